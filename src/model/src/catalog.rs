@@ -1,0 +1,278 @@
+//! The catalog: which streams and groups exist, and in which shard each partition lives.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    GroupId, IdSeed, Name, PartitionKey, Refusal, Reply, Row, RowKey, ShardId, StreamConfig,
+    StreamId, StreamName, StreamPatch, Timestamp, limits,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamDef {
+    pub id: StreamId,
+    pub name: StreamName,
+    pub id_seed: IdSeed,
+    pub created_at: Timestamp,
+    pub config: StreamConfig,
+    /// The shard of each partition.
+    pub shards: Vec<ShardId>,
+}
+
+impl StreamDef {
+    /// Finds a partition that a caller named.
+    pub fn locate(&self, partition: u32) -> Result<(ShardId, PartitionKey), Refusal> {
+        Refusal::check_range("partition", partition.into(), 0..=self.shards.len() as u64 - 1)?;
+        Ok((self.shards[partition as usize], PartitionKey { stream: self.id, partition }))
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = (ShardId, PartitionKey)> {
+        (0..)
+            .zip(&self.shards)
+            .map(|(partition, shard)| (*shard, PartitionKey { stream: self.id, partition }))
+    }
+
+    /// Deals the partitions that have no shard yet round the data shards.
+    fn place_partitions(&mut self, data_shards: u32) {
+        for partition in self.shards.len() as u64..self.config.partitions.into() {
+            let turn = (self.id.0 + partition) % u64::from(data_shards.max(1));
+            self.shards.push(ShardId(1 + turn as u32));
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupDef {
+    pub id: GroupId,
+    pub name: Name,
+    pub lease_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CatalogCommand {
+    /// Creates a stream, or confirms that it exists with the given settings.
+    PutStream {
+        name: StreamName,
+        patch: StreamPatch,
+        id_seed: IdSeed,
+        data_shards: u32,
+    },
+    PatchStream {
+        name: StreamName,
+        patch: StreamPatch,
+        data_shards: u32,
+    },
+    DeleteStream {
+        name: StreamName,
+    },
+    PutGroup {
+        stream: StreamName,
+        group: Name,
+        lease_ms: Option<u64>,
+    },
+    DeleteGroup {
+        stream: StreamName,
+        group: Name,
+    },
+}
+
+impl CatalogCommand {
+    pub fn stream(&self) -> &StreamName {
+        match self {
+            Self::PutStream { name, .. }
+            | Self::PatchStream { name, .. }
+            | Self::DeleteStream { name } => name,
+            Self::PutGroup { stream, .. } | Self::DeleteGroup { stream, .. } => stream,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    def: Arc<StreamDef>,
+    groups: BTreeMap<Name, GroupDef>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    /// Streams and groups draw their ids from this one counter.
+    last_id: u64,
+    ids: BTreeMap<StreamName, StreamId>,
+    entries: BTreeMap<StreamId, Entry>,
+}
+
+impl Catalog {
+    pub fn stream(&self, name: &StreamName) -> Result<&Arc<StreamDef>, Refusal> {
+        let found = self.ids.get(name).and_then(|id| self.stream_by_id(*id));
+        found.ok_or_else(|| Refusal::StreamNotFound(name.name.clone()))
+    }
+
+    pub fn stream_by_id(&self, id: StreamId) -> Option<&Arc<StreamDef>> {
+        self.entries.get(&id).map(|entry| &entry.def)
+    }
+
+    pub fn all_streams(&self) -> impl ExactSizeIterator<Item = &Arc<StreamDef>> {
+        self.entries.values().map(|entry| &entry.def)
+    }
+
+    /// A tenant's streams by name, from just after `after`.
+    pub fn streams(
+        &self,
+        tenant: &Name,
+        after: Option<Name>,
+    ) -> impl Iterator<Item = &Arc<StreamDef>> {
+        let start =
+            StreamName { tenant: tenant.clone(), name: after.unwrap_or_else(Name::before_all) };
+        self.ids
+            .range((Bound::Excluded(start), Bound::Unbounded))
+            .take_while(move |(name, _)| name.tenant == *tenant)
+            .filter_map(|(_, id)| self.stream_by_id(*id))
+    }
+
+    pub fn group(&self, stream: StreamId, name: &Name) -> Result<&GroupDef, Refusal> {
+        let entry = self.entries.get(&stream).ok_or(Refusal::StreamDeleted)?;
+        entry.groups.get(name).ok_or_else(|| Refusal::GroupNotFound(name.clone()))
+    }
+
+    /// A stream's groups by name.
+    pub fn groups(&self, stream: StreamId) -> impl Iterator<Item = &GroupDef> {
+        self.entries.get(&stream).into_iter().flat_map(|entry| entry.groups.values())
+    }
+
+    /// Whether the catalog once held this stream and has deleted it.
+    pub fn has_deleted(&self, stream: StreamId) -> bool {
+        stream.0 <= self.last_id && !self.entries.contains_key(&stream)
+    }
+
+    pub(crate) fn apply(
+        &mut self,
+        now: Timestamp,
+        command: CatalogCommand,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        match command {
+            CatalogCommand::PutStream { name, patch, id_seed, data_shards } => {
+                if let Ok(existing) = self.stream(&name) {
+                    return existing.config.check_agrees(&name.name, &patch).map(|()| Reply::Done);
+                }
+                let config = StreamConfig::created(&patch)?;
+                let id = StreamId(self.draw_id(dirty));
+                let mut def =
+                    StreamDef { id, name, id_seed, created_at: now, config, shards: Vec::new() };
+                def.place_partitions(data_shards);
+                self.set_stream(def);
+                dirty.insert(RowKey::Stream(id));
+                Ok(Reply::Created)
+            }
+            CatalogCommand::PatchStream { name, patch, data_shards } => {
+                let mut def = StreamDef::clone(self.stream(&name)?);
+                def.config = def.config.patched(&patch)?;
+                def.place_partitions(data_shards);
+                dirty.insert(RowKey::Stream(def.id));
+                self.set_stream(def);
+                Ok(Reply::Done)
+            }
+            CatalogCommand::DeleteStream { name } => self.delete_stream(&name, dirty),
+            CatalogCommand::PutGroup { stream, group, lease_ms } => {
+                self.put_group(self.stream(&stream)?.id, group, lease_ms, dirty)
+            }
+            CatalogCommand::DeleteGroup { stream, group } => {
+                let stream = self.stream(&stream)?.id;
+                dirty.insert(RowKey::Group(stream, self.group(stream, &group)?.id));
+                self.entries.entry(stream).and_modify(|entry| drop(entry.groups.remove(&group)));
+                Ok(Reply::Done)
+            }
+        }
+    }
+
+    fn delete_stream(
+        &mut self,
+        name: &StreamName,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        let def = self.stream(name)?;
+        if def.config.protected {
+            return Err(Refusal::Protected(name.name.clone()));
+        }
+        let id = def.id;
+        dirty.insert(RowKey::Stream(id));
+        dirty.extend(self.groups(id).map(|group| RowKey::Group(id, group.id)));
+        self.ids.remove(name);
+        self.entries.remove(&id);
+        Ok(Reply::Done)
+    }
+
+    fn put_group(
+        &mut self,
+        stream: StreamId,
+        name: Name,
+        lease_ms: Option<u64>,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        if let Some(lease_ms) = lease_ms {
+            Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
+        }
+        let (mut group, reply) = match self.group(stream, &name) {
+            Ok(existing) => (existing.clone(), Reply::Done),
+            Err(_) if self.groups(stream).count() >= limits::GROUPS_PER_STREAM => {
+                return Err(Refusal::Invalid(format!(
+                    "the stream has the most groups allowed, {}; delete one that is unused",
+                    limits::GROUPS_PER_STREAM
+                )));
+            }
+            Err(_) => {
+                let id = GroupId(self.draw_id(dirty));
+                (GroupDef { id, name, lease_ms: limits::DEFAULT_LEASE_MS }, Reply::Created)
+            }
+        };
+        group.lease_ms = lease_ms.unwrap_or(group.lease_ms);
+        dirty.insert(RowKey::Group(stream, group.id));
+        self.set_group(stream, group);
+        Ok(reply)
+    }
+
+    fn draw_id(&mut self, dirty: &mut BTreeSet<RowKey>) -> u64 {
+        dirty.insert(RowKey::CatalogCounter);
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub(crate) fn set_last_id(&mut self, last_id: u64) {
+        self.last_id = last_id;
+    }
+
+    pub(crate) fn set_stream(&mut self, def: StreamDef) {
+        self.ids.insert(def.name.clone(), def.id);
+        let groups = self.entries.remove(&def.id).map(|entry| entry.groups).unwrap_or_default();
+        self.entries.insert(def.id, Entry { def: Arc::new(def), groups });
+    }
+
+    pub(crate) fn set_group(&mut self, stream: StreamId, group: GroupDef) {
+        if let Some(entry) = self.entries.get_mut(&stream) {
+            entry.groups.insert(group.name.clone(), group);
+        }
+    }
+
+    pub(crate) fn counter_row(&self) -> Option<Row> {
+        (self.last_id > 0).then_some(Row::CatalogCounter(self.last_id))
+    }
+
+    pub(crate) fn group_row(&self, stream: StreamId, id: GroupId) -> Option<Row> {
+        self.groups(stream)
+            .find(|group| group.id == id)
+            .map(|group| Row::Group(stream, group.clone()))
+    }
+
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
+        let streams = self.entries.iter().flat_map(|(id, entry)| {
+            let groups = entry.groups.values().map(|group| Row::Group(*id, group.clone()));
+            [Row::Stream(StreamDef::clone(&entry.def))].into_iter().chain(groups)
+        });
+        self.counter_row().into_iter().chain(streams)
+    }
+}

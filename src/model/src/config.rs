@@ -1,0 +1,145 @@
+//! A stream's settings, their defaults and their rules.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Name, Refusal, limits};
+
+/// How safe a record must be before it is acknowledged, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Durability {
+    LocalAppend,
+    LocalFsync,
+    Quorum,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WhenFull {
+    DropOldest,
+    Reject,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cleanup {
+    /// Records go by age and size alone.
+    Delete,
+    /// Records also go once every durable cursor is past them.
+    Acked,
+}
+
+macro_rules! shown_as {
+    ($type:ty { $($variant:ident => $text:literal),+ }) => {
+        impl std::fmt::Display for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.write_str(match self { $(Self::$variant => $text),+ })
+            }
+        }
+    };
+}
+
+shown_as!(Durability { LocalAppend => "local-append", LocalFsync => "local-fsync", Quorum => "quorum" });
+shown_as!(WhenFull { DropOldest => "drop_oldest", Reject => "reject" });
+shown_as!(Cleanup { Delete => "delete", Acked => "acked" });
+
+/// Declares each setting once, for the full settings, the patch, and the comparison of the two.
+macro_rules! settings {
+    ($($field:ident: $type:ty = $default:expr, $shown:literal;)+) => {
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub struct StreamConfig {
+            $(pub $field: $type,)+
+        }
+
+        impl Default for StreamConfig {
+            fn default() -> Self {
+                Self { $($field: $default,)+ }
+            }
+        }
+
+        /// The settings that a request gave.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub struct StreamPatch {
+            $(#[serde(default)] pub $field: Option<$type>,)+
+        }
+
+        impl StreamConfig {
+            fn overlaid(&self, patch: &StreamPatch) -> Self {
+                Self { $($field: patch.$field.unwrap_or(self.$field),)+ }
+            }
+
+            /// Refuses a patch that gives any setting another value than it has.
+            pub(crate) fn check_agrees(&self, stream: &Name, patch: &StreamPatch) -> Result<(), Refusal> {
+                $(if let Some(requested) = patch.$field.filter(|given| *given != self.$field) {
+                    return Err(Refusal::ConfigConflict {
+                        stream: stream.clone(),
+                        field: $shown,
+                        current: self.$field.to_string(),
+                        requested: requested.to_string(),
+                    });
+                })+
+                Ok(())
+            }
+        }
+    };
+}
+
+settings! {
+    partitions: u32 = 1, "partitions";
+    max_age_ms: u64 = 7 * 24 * 60 * 60 * 1000, "retention.max_age_ms";
+    max_bytes: u64 = 10 * limits::GIB, "retention.max_bytes";
+    when_full: WhenFull = WhenFull::DropOldest, "when_full";
+    cleanup: Cleanup = Cleanup::Delete, "cleanup";
+    dedup_window_ms: u64 = 2 * 60 * 1000, "dedup_window_ms";
+    max_record_bytes: u64 = limits::DEFAULT_RECORD_BYTES, "max_record_bytes";
+    segment_bytes: u64 = 64 * limits::MIB, "segment_bytes";
+    durability_floor: Durability = Durability::LocalAppend, "durability_mode";
+    replicas: u32 = 1, "replicas";
+    protected: bool = false, "protected";
+}
+
+impl StreamConfig {
+    /// The settings of a new stream.
+    pub fn created(patch: &StreamPatch) -> Result<Self, Refusal> {
+        let mut config = Self::default().overlaid(patch);
+        if config.cleanup == Cleanup::Acked && patch.when_full.is_none() {
+            config.when_full = WhenFull::Reject;
+        }
+        config.validated()
+    }
+
+    /// The settings of an existing stream after a change.
+    pub fn patched(&self, patch: &StreamPatch) -> Result<Self, Refusal> {
+        let config = self.overlaid(patch);
+        if config.partitions < self.partitions {
+            return Err(Refusal::Invalid(format!(
+                "partitions can only grow: the stream has {}, so use at least that",
+                self.partitions
+            )));
+        }
+        config.validated()
+    }
+
+    fn validated(self) -> Result<Self, Refusal> {
+        let check = Refusal::check_range;
+        check("partitions", self.partitions.into(), 1..=limits::PARTITIONS.into())?;
+        check("retention.max_age_ms", self.max_age_ms, 1..=u64::MAX)?;
+        check("retention.max_bytes", self.max_bytes, 1..=u64::MAX)?;
+        check("max_record_bytes", self.max_record_bytes, 1..=limits::RECORD_BYTES)?;
+        check(
+            "segment_bytes",
+            self.segment_bytes,
+            limits::MIN_SEGMENT_BYTES..=limits::SEGMENT_BYTES,
+        )?;
+        check("replicas", self.replicas.into(), 1..=u64::MAX)?;
+        Ok(self)
+    }
+
+    /// The size at which a segment is closed. Disk is freed a segment at a time, so a small
+    /// stream gets small segments.
+    pub(crate) fn roll_bytes(&self) -> u64 {
+        self.segment_bytes.min((self.max_bytes / 8).max(16 * limits::KIB))
+    }
+
+    /// The age at which a segment is closed, so that a slow stream frees disk too.
+    pub(crate) fn roll_ms(&self) -> u64 {
+        (self.max_age_ms / 8).max(1000)
+    }
+}

@@ -1,0 +1,37 @@
+//! Every fixed limit on what a client may send or ask for.
+
+pub const KIB: u64 = 1024;
+pub const MIB: u64 = 1024 * KIB;
+pub const GIB: u64 = 1024 * MIB;
+
+pub const NAME_CHARS: usize = 249;
+pub const REQUEST_BYTES: u64 = 32 * MIB;
+pub const BATCH_RECORDS: usize = 10_000;
+pub const DEFAULT_RECORD_BYTES: u64 = MIB;
+pub const RECORD_BYTES: u64 = 16 * MIB;
+pub const HEADERS_BYTES: u64 = 64 * KIB;
+pub const KEY_BYTES: u64 = 64 * KIB;
+/// For `message_id`, `type`, `correlation_id`, `reply_to`, and producer and consumer ids.
+pub const LABEL_BYTES: u64 = KIB;
+pub const JSON_DEPTH: usize = 128;
+pub const HIGHEST_PRIORITY: u8 = 9;
+
+pub const DEFAULT_PAGE_RECORDS: u32 = 100;
+pub const PAGE_RECORDS: u32 = 10_000;
+pub const PAGE_BYTES: u64 = 8 * MIB;
+pub const WAIT_MS: u64 = 5 * 60 * 1000;
+
+pub const PARTITIONS: u32 = 1024;
+pub const MIN_SEGMENT_BYTES: u64 = KIB;
+pub const SEGMENT_BYTES: u64 = GIB;
+
+pub const GROUPS_PER_STREAM: usize = 10_000;
+pub const GROUP_MEMBERS: usize = 10_000;
+pub const DEFAULT_LEASE_MS: u64 = 30_000;
+pub const MIN_LEASE_MS: u64 = 100;
+pub const LEASE_MS: u64 = 24 * 60 * 60 * 1000;
+
+/// Message ids and producer sequences that one shard remembers, unless configured otherwise.
+pub const DEFAULT_DEDUP_ENTRIES: u64 = 250_000;
+/// A producer's sequence is remembered at least this long, whatever the stream's dedup window.
+pub const PRODUCER_WINDOW_MS: u64 = 10 * 60 * 1000;

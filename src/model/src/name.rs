@@ -1,0 +1,82 @@
+//! Validated names of tenants, streams and groups.
+
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Refusal, limits};
+
+/// 1 to 249 characters of `A-Z a-z 0-9 . _ -`, and not `.` or `..`. Safe to print as it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Name(Arc<str>);
+
+impl Name {
+    /// Checks `text`. `kind` says what it names, for the refusal.
+    pub fn new(kind: &str, text: &str) -> Result<Self, Refusal> {
+        let is_allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+        let flaw = if let Some(stray) = text.chars().find(|c| !is_allowed(c)) {
+            format!("contains {stray:?}")
+        } else if text.is_empty() {
+            "is empty".to_owned()
+        } else if text.len() > limits::NAME_CHARS {
+            format!("has {} characters", text.len())
+        } else if matches!(text, "." | "..") {
+            format!("is {text:?}")
+        } else {
+            return Ok(Self(text.into()));
+        };
+        Err(Refusal::Invalid(format!(
+            "the {kind} name {flaw}; use 1 to {} characters of A-Z a-z 0-9 . _ - (not . or ..)",
+            limits::NAME_CHARS
+        )))
+    }
+
+    /// The tenant that always exists.
+    pub fn default_tenant() -> Self {
+        Self("default".into())
+    }
+
+    /// Sorts before every real name, to start a range with.
+    pub(crate) fn before_all() -> Self {
+        Self("".into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+/// A stream's name within its tenant.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct StreamName {
+    pub tenant: Name,
+    pub name: Name,
+}
+
+impl fmt::Display for StreamName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(formatter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_follow_the_rule() {
+        for good in ["a", "Orders.eu_1-x", "...", &"x".repeat(249)] {
+            assert!(Name::new("stream", good).is_ok(), "{good}");
+        }
+        for bad in ["", ".", "..", "a/b", "a b", "é", "a\n", &"x".repeat(250)] {
+            assert!(Name::new("stream", bad).is_err(), "{bad}");
+        }
+    }
+}

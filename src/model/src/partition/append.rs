@@ -1,0 +1,260 @@
+//! Appending a batch: dedup, conditions, the size limit, offsets and segments.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Changes, Partition, Segment};
+use crate::{
+    DedupKey, Effect, Offset, Refusal, RowKey, Timestamp, WhenFull,
+    dedup::DedupEntry,
+    format::{BatchBody, BatchHeader},
+    limits,
+};
+
+/// A batch for one partition. Records are named by their index in it, in rising order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Append {
+    pub body: BatchBody,
+    pub message_ids: Vec<(u32, DedupKey)>,
+    pub expected_offsets: Vec<(u32, Offset)>,
+    pub producer: Option<DedupKey>,
+}
+
+/// Where the records of a batch are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Appended {
+    /// The offset of the first record that was not stored before the batch.
+    base_offset: Offset,
+    /// The records that were stored before the batch, by index.
+    duplicates: Vec<(u32, Offset)>,
+    /// Whether the whole batch had been applied before.
+    is_retry: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub offset: Offset,
+    pub duplicate: bool,
+}
+
+impl Appended {
+    pub fn placement(&self, index: u32) -> Placement {
+        match self.duplicates.binary_search_by_key(&index, |duplicate| duplicate.0) {
+            Ok(found) => Placement { offset: self.duplicates[found].1, duplicate: true },
+            Err(duplicates_before) => Placement {
+                offset: self.base_offset.plus(u64::from(index) - duplicates_before as u64),
+                duplicate: self.is_retry,
+            },
+        }
+    }
+}
+
+impl Partition {
+    pub(super) fn append(
+        &mut self,
+        now: Timestamp,
+        append: Append,
+        changes: &mut Changes<'_>,
+    ) -> Result<Appended, Refusal> {
+        self.expire_dedup(now);
+        if let Some(first_try) = self.find_first_try(&append)? {
+            return Ok(first_try);
+        }
+        let appended = self.find_duplicates(&append)?;
+        let Some(body) = without_duplicates(&append.body, &appended) else { return Ok(appended) };
+        self.check_expected_offsets(&append, &appended)?;
+        self.check_room(&body)?;
+
+        let time = now.max(self.head.last_time);
+        self.remember(&append, &appended, time);
+        self.write(body, time, changes);
+        self.remove_excess_segments(changes);
+        Ok(appended)
+    }
+
+    pub(super) fn expire_dedup(&mut self, now: Timestamp) {
+        let cutoffs = self.dedup_cutoffs(now);
+        self.dedup_windows_mut()
+            .into_iter()
+            .zip(cutoffs)
+            .for_each(|(window, cutoff)| window.expire(cutoff));
+    }
+
+    /// Whether a dedup window holds nothing but expired entries.
+    pub fn has_stale_dedup(&self, now: Timestamp) -> bool {
+        let mut windows = self.dedup_windows().into_iter().zip(self.dedup_cutoffs(now));
+        windows.any(|(window, cutoff)| window.newest_time().is_some_and(|newest| newest <= cutoff))
+    }
+
+    fn dedup_cutoffs(&self, now: Timestamp) -> [Timestamp; 2] {
+        let window_ms = self.head.spec.config.dedup_window_ms;
+        let message_ids =
+            if window_ms == 0 { Timestamp(i64::MAX) } else { now.minus_ms(window_ms) };
+        [message_ids, now.minus_ms(window_ms.max(limits::PRODUCER_WINDOW_MS))]
+    }
+
+    /// The answer that this producer sequence got the first time, if it is a retry.
+    fn find_first_try(&self, append: &Append) -> Result<Option<Appended>, Refusal> {
+        let Some(key) = append.producer else { return Ok(None) };
+        let Some(first) = self.producer_batches.get(&key) else { return Ok(None) };
+        if first.key.content != key.content {
+            return Err(Refusal::DuplicateConflict {
+                what: "this producer sequence",
+                offset: first.offset,
+            });
+        }
+        let duplicates = append.message_ids.iter().filter_map(|(index, _)| {
+            Some((*index, self.producer_batches.get(&key.for_record(*index))?.offset))
+        });
+        Ok(Some(Appended {
+            base_offset: first.offset,
+            duplicates: duplicates.collect(),
+            is_retry: true,
+        }))
+    }
+
+    fn find_duplicates(&self, append: &Append) -> Result<Appended, Refusal> {
+        let mut appended = Appended { base_offset: self.head.end_offset, ..Appended::default() };
+        if self.head.spec.config.dedup_window_ms == 0 {
+            return Ok(appended);
+        }
+        let mut in_this_batch = HashMap::new();
+        for (index, key) in &append.message_ids {
+            let (content, offset) = match (self.message_ids.get(key), in_this_batch.entry(key.id()))
+            {
+                (Some(stored), _) => (stored.key.content, stored.offset),
+                (None, Entry::Occupied(earlier)) => *earlier.get(),
+                (None, Entry::Vacant(new)) => {
+                    new.insert((key.content, appended.placement(*index).offset));
+                    continue;
+                }
+            };
+            if content != key.content {
+                return Err(Refusal::DuplicateConflict { what: "this message_id", offset });
+            }
+            appended.duplicates.push((*index, offset));
+        }
+        Ok(appended)
+    }
+
+    fn check_expected_offsets(&self, append: &Append, appended: &Appended) -> Result<(), Refusal> {
+        // A writer can't see hidden records at the end, so it may be behind by as many.
+        let unseen = self.head.end_offset.since(self.head.visible_end);
+        for (index, expected) in append.expected_offsets.iter().copied() {
+            let Placement { offset: actual, duplicate } = appended.placement(index);
+            if !duplicate && (expected > actual || actual.since(expected) > unseen) {
+                return Err(Refusal::OffsetConflict { expected, actual });
+            }
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, body: &BatchBody) -> Result<(), Refusal> {
+        let config = &self.head.spec.config;
+        let (bytes, max_bytes) = (self.bytes(), config.max_bytes);
+        let batch_bytes = (BatchHeader::BYTES + body.bytes.len()) as u64;
+        if config.when_full == WhenFull::Reject && bytes + batch_bytes > max_bytes {
+            return Err(Refusal::StreamFull { bytes, max_bytes });
+        }
+        Ok(())
+    }
+
+    fn remember(&mut self, append: &Append, appended: &Appended, time: Timestamp) {
+        if self.head.spec.config.dedup_window_ms > 0 {
+            for (index, key) in append.message_ids.iter().copied() {
+                if let Placement { offset, duplicate: false } = appended.placement(index) {
+                    self.message_ids.insert(DedupEntry { key, offset, time });
+                }
+            }
+        }
+        if let Some(key) = append.producer {
+            self.producer_batches.insert(DedupEntry { key, offset: appended.base_offset, time });
+            // A retry must get the same offsets even after the message ids are forgotten.
+            for (index, offset) in appended.duplicates.iter().copied() {
+                self.producer_batches.insert(DedupEntry {
+                    key: key.for_record(index),
+                    offset,
+                    time,
+                });
+            }
+        }
+    }
+
+    fn write(&mut self, body: BatchBody, time: Timestamp, changes: &mut Changes<'_>) {
+        let base_offset = self.head.end_offset;
+        let header = BatchHeader {
+            body_bytes: body.bytes.len() as u32,
+            body_crc: body.crc,
+            base_offset,
+            time,
+            hidden_before: self.head.hidden_records,
+            records: body.records,
+            span: body.records,
+            hidden: body.hidden,
+        };
+        if self.segments.is_empty() {
+            self.head.first_time = time;
+        }
+        let mut segment = match self.segments.back().copied() {
+            Some(last) if self.has_room(&last, &header) => {
+                self.segments.pop_back();
+                last
+            }
+            _ => Segment {
+                base_offset,
+                end_offset: base_offset,
+                bytes: 0,
+                first_time: time,
+                last_time: time,
+            },
+        };
+        changes.effects.push(Effect::WriteBatch {
+            key: self.key,
+            segment: segment.base_offset,
+            position: segment.bytes,
+            header,
+            body: body.bytes,
+        });
+        changes
+            .dirty
+            .extend([RowKey::Partition(self.key), RowKey::Segment(self.key, segment.base_offset)]);
+
+        segment.end_offset = header.end_offset();
+        segment.bytes += header.batch_bytes();
+        segment.last_time = time;
+        self.segments.push_back(segment);
+        self.segment_bytes += header.batch_bytes();
+        self.head.end_offset = header.end_offset();
+        self.head.last_time = time;
+        self.head.hidden_records += u64::from(body.hidden);
+        if body.visible_span > 0 {
+            self.head.visible_end = base_offset.plus(body.visible_span.into());
+        }
+    }
+
+    fn has_room(&self, segment: &Segment, header: &BatchHeader) -> bool {
+        let config = &self.head.spec.config;
+        segment.bytes + header.batch_bytes() <= config.roll_bytes()
+            && header.time.ms_since(segment.first_time) < config.roll_ms()
+    }
+}
+
+/// The body to store, or `None` if every record is a duplicate.
+fn without_duplicates(body: &BatchBody, appended: &Appended) -> Option<BatchBody> {
+    let records = body.records.saturating_sub(appended.duplicates.len() as u32);
+    if records == 0 {
+        return None;
+    }
+    if appended.duplicates.is_empty() {
+        return Some(body.clone());
+    }
+    let kept = body.retain(|index| !appended.placement(index as u32).duplicate);
+    // A body that was damaged in the log still takes its offsets, so that later ones don't move.
+    Some(kept.unwrap_or_else(|_| BatchBody {
+        records,
+        hidden: 0,
+        visible_span: records,
+        ..body.clone()
+    }))
+}

@@ -1,0 +1,129 @@
+//! Which records a partition should give up, and giving them up.
+//!
+//! The state knows segments but not the records in them. So retention has two steps: the state
+//! gives a [`Target`], and the store reads the segment to turn it into an exact [`Trim`].
+
+use serde::{Deserialize, Serialize};
+
+use super::{Changes, Partition, Segment};
+use crate::{Cleanup, Effect, Offset, RowKey, Timestamp, WhenFull};
+
+/// Describes a record: the first that is at or past all three of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub offset: Offset,
+    pub time: Timestamp,
+    /// A segment's base offset and a position in it.
+    pub position: (Offset, u64),
+}
+
+impl Target {
+    pub fn offset(offset: Offset) -> Self {
+        Self { offset, time: Timestamp(i64::MIN), position: (Offset(0), 0) }
+    }
+
+    pub fn time(time: Timestamp) -> Self {
+        Self { time, ..Self::offset(Offset(0)) }
+    }
+
+    /// Whether `segment` may hold the record, or comes after it.
+    pub(super) fn is_reached_by(&self, segment: &Segment) -> bool {
+        segment.end_offset > self.offset
+            && segment.last_time >= self.time
+            && segment.base_offset >= self.position.0
+    }
+}
+
+/// Removes the records before `first_offset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trim {
+    pub first_offset: Offset,
+    /// Where that record starts in its segment, and its time; 0 for both if it doesn't exist yet.
+    pub position: u64,
+    pub time: Timestamp,
+}
+
+impl Partition {
+    /// The first record to keep, if retention wants any removed now.
+    pub fn trim_target(&self, now: Timestamp) -> Option<Target> {
+        self.segments.front()?;
+        let config = &self.head.spec.config;
+        let oldest_kept = now.minus_ms(config.max_age_ms);
+        // The slack saves a busy stream from being trimmed at every look.
+        let is_too_old = self.head.first_time < oldest_kept.minus_ms(config.max_age_ms / 100);
+        let acked = self.acked_offset().filter(|offset| *offset > self.head.first_offset);
+        let excess_end = self.excess_end();
+        (is_too_old || acked.is_some() || excess_end.is_some()).then(|| Target {
+            offset: acked.unwrap_or(self.head.first_offset),
+            time: oldest_kept,
+            position: excess_end.unwrap_or_default(),
+        })
+    }
+
+    /// With `cleanup: acked`, the offset that every durable cursor has passed.
+    fn acked_offset(&self) -> Option<Offset> {
+        if self.head.spec.config.cleanup != Cleanup::Acked {
+            return None;
+        }
+        self.cursors.values().filter_map(|cursor| cursor.next_offset).min()
+    }
+
+    /// The place before which bytes are over the size limit. The newest record always stays.
+    fn excess_end(&self) -> Option<(Offset, u64)> {
+        if self.excess_bytes() == 0 || self.head.end_offset.since(self.head.first_offset) <= 1 {
+            return None;
+        }
+        let mut position = self.head.trimmed_bytes + self.excess_bytes();
+        for segment in &self.segments {
+            if position < segment.bytes {
+                return Some((segment.base_offset, position));
+            }
+            position -= segment.bytes;
+        }
+        None
+    }
+
+    fn excess_bytes(&self) -> u64 {
+        let config = &self.head.spec.config;
+        match config.when_full {
+            WhenFull::DropOldest => self.bytes().saturating_sub(config.max_bytes),
+            WhenFull::Reject => 0,
+        }
+    }
+
+    pub(super) fn trim(&mut self, trim: Trim, changes: &mut Changes<'_>) {
+        if trim.first_offset <= self.head.first_offset || trim.first_offset > self.head.end_offset {
+            return;
+        }
+        while self.segments.front().is_some_and(|oldest| oldest.end_offset <= trim.first_offset) {
+            self.remove_oldest_segment(changes);
+        }
+        self.head.first_offset = trim.first_offset;
+        if let Some(oldest) = self.segments.front() {
+            self.head.trimmed_bytes = trim.position.min(oldest.bytes);
+            self.head.first_time = trim.time.max(oldest.first_time);
+        }
+        changes.dirty.insert(RowKey::Partition(self.key));
+    }
+
+    /// Keeps a fast stream within a segment of its size limit between two looks of the janitor.
+    pub(super) fn remove_excess_segments(&mut self, changes: &mut Changes<'_>) {
+        while self.segments.len() > 1
+            && self.segments[0].bytes - self.head.trimmed_bytes <= self.excess_bytes()
+        {
+            self.remove_oldest_segment(changes);
+        }
+    }
+
+    pub(super) fn remove_oldest_segment(&mut self, changes: &mut Changes<'_>) -> bool {
+        let Some(oldest) = self.segments.pop_front() else { return false };
+        self.segment_bytes -= oldest.bytes;
+        self.head.trimmed_bytes = 0;
+        self.head.first_offset = oldest.end_offset;
+        self.head.first_time =
+            self.segments.front().map_or(oldest.last_time, |next| next.first_time);
+        changes.effects.push(Effect::RemoveSegment { key: self.key, segment: oldest.base_offset });
+        changes.dirty.insert(RowKey::Segment(self.key, oldest.base_offset));
+        true
+    }
+}

@@ -1,0 +1,170 @@
+//! Checks the records of a publish and encodes them into one batch a partition.
+
+use std::collections::BTreeMap;
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed};
+
+use crate::{
+    Append, DedupKey, Offset, Refusal, StreamConfig, Timestamp,
+    format::{BodyBuilder, ProducerStamp, Record},
+    limits,
+    partitioner::partition_for,
+};
+
+/// A record as it is published: its content, and where it must go.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NewRecord<'a> {
+    pub record: Record<'a>,
+    pub partition: Option<u32>,
+    pub expected_offset: Option<Offset>,
+}
+
+/// Names a batch, so that a retry of it can be recognised.
+#[derive(Clone, Copy, Debug)]
+pub struct Producer<'a> {
+    pub id: &'a str,
+    pub sequence: u64,
+}
+
+/// The part of a publish that goes to one partition.
+#[derive(Debug)]
+pub struct PartitionBatch {
+    pub partition: u32,
+    pub append: Append,
+}
+
+#[derive(Debug)]
+pub struct PublishBuilder<'a> {
+    config: &'a StreamConfig,
+    now: Timestamp,
+    producer: Option<Producer<'a>>,
+    keyless_partition: u32,
+    capacity_bytes: usize,
+    batches: BTreeMap<u32, (BodyBuilder, Append)>,
+}
+
+impl<'a> PublishBuilder<'a> {
+    /// `spread` is any number that varies between requests. It picks the partition for records
+    /// that have nothing else to pick it by.
+    pub fn new(
+        config: &'a StreamConfig,
+        now: Timestamp,
+        producer: Option<Producer<'a>>,
+        spread: u64,
+        request_bytes: usize,
+    ) -> Result<Self, Refusal> {
+        if let Some(producer) = producer {
+            Refusal::check_label("producer.id", producer.id.as_bytes())?;
+        }
+        // A retried batch has to land where its first try did.
+        let spread =
+            producer.map_or(spread, |it| xxh3_64(it.id.as_bytes()).wrapping_add(it.sequence));
+        Ok(Self {
+            config,
+            now,
+            producer,
+            keyless_partition: (spread % u64::from(config.partitions)) as u32,
+            capacity_bytes: request_bytes / config.partitions as usize,
+            batches: BTreeMap::new(),
+        })
+    }
+
+    /// Adds a record and gives its partition.
+    pub fn push(&mut self, new: &NewRecord<'_>) -> Result<u32, Refusal> {
+        let record = &new.record;
+        self.check_sizes(record)?;
+        self.check_schedule(record)?;
+        let partition = self.pick_partition(new)?;
+        let (body, append) = self.batches.entry(partition).or_insert_with(|| {
+            let stamp = self.producer.map(|Producer { id, sequence }| ProducerStamp {
+                id: xxh3_64(id.as_bytes()),
+                epoch: 0,
+                sequence,
+            });
+            (BodyBuilder::new(stamp, self.capacity_bytes), Append::default())
+        });
+        let index = body.push(record);
+        if let Some(id) = record.message_id {
+            let content = xxh3_64_with_seed(record.payload.as_bytes(), record.payload.kind());
+            append.message_ids.push((index, DedupKey::new(xxh3_128(id.as_bytes()), content)));
+        }
+        append.expected_offsets.extend(new.expected_offset.map(|offset| (index, offset)));
+        Ok(partition)
+    }
+
+    /// The batches, in the order of their partitions.
+    pub fn finish(self) -> Vec<PartitionBatch> {
+        let producer = self.producer;
+        let finish = |(partition, (body, append)): (u32, (BodyBuilder, Append))| {
+            let body = body.finish();
+            let producer = producer.map(|Producer { id, sequence }| {
+                let content = (body.bytes.len() as u64) << 32 | u64::from(body.crc);
+                DedupKey::new(xxh3_128_with_seed(id.as_bytes(), sequence), content)
+            });
+            PartitionBatch { partition, append: Append { body, producer, ..append } }
+        };
+        self.batches.into_iter().map(finish).collect()
+    }
+
+    fn pick_partition(&self, new: &NewRecord<'_>) -> Result<u32, Refusal> {
+        let partitions = self.config.partitions;
+        if let Some(partition) = new.partition {
+            Refusal::check_range("partition", partition.into(), 0..=u64::from(partitions - 1))?;
+            return Ok(partition);
+        }
+        Ok(match new.record.key.or(new.record.message_id.map(str::as_bytes)) {
+            Some(key) if partitions > 1 => partition_for(key, partitions),
+            _ => self.keyless_partition,
+        })
+    }
+
+    fn check_sizes(&self, record: &Record<'_>) -> Result<(), Refusal> {
+        let (bytes, limit) = (record.payload.as_bytes().len(), self.config.max_record_bytes);
+        if bytes as u64 > limit {
+            return Err(Refusal::TooLarge(format!(
+                "the payload is {bytes} bytes and the stream's max_record_bytes is {limit}; \
+                 send less, or raise it (to at most {})",
+                limits::RECORD_BYTES
+            )));
+        }
+        Refusal::check_size("key", record.key.map_or(0, <[u8]>::len), limits::KEY_BYTES)?;
+        if !record.headers.is_empty() {
+            Refusal::check_size("headers", record.headers.content_bytes(), limits::HEADERS_BYTES)?;
+        }
+        if let Some(id) = record.message_id {
+            Refusal::check_label("message_id", id.as_bytes())?;
+        }
+        for (field, label) in [
+            ("type", record.record_type),
+            ("correlation_id", record.correlation_id),
+            ("reply_to", record.reply_to),
+        ] {
+            Refusal::check_size(field, label.map_or(0, str::len), limits::LABEL_BYTES)?;
+        }
+        Ok(())
+    }
+
+    fn check_schedule(&self, record: &Record<'_>) -> Result<(), Refusal> {
+        if let Some(priority) = record.priority {
+            Refusal::check_range("priority", priority.into(), 0..=limits::HIGHEST_PRIORITY.into())?;
+        }
+        if let Some(ttl_ms) = record.ttl_ms {
+            Refusal::check_range("ttl_ms", ttl_ms, 1..=u64::MAX)?;
+        }
+        let Some(due_at) = record.due_at(self.now) else { return Ok(()) };
+        let delay_ms = due_at.ms_since(self.now);
+        let lifetimes = [
+            ("its ttl_ms", record.ttl_ms),
+            ("the stream's retention.max_age_ms", Some(self.config.max_age_ms)),
+        ];
+        for (limit, lifetime_ms) in lifetimes {
+            if let Some(lifetime_ms) = lifetime_ms.filter(|lifetime_ms| delay_ms >= *lifetime_ms) {
+                return Err(Refusal::Invalid(format!(
+                    "the record is delayed by {delay_ms} ms but {limit} is {lifetime_ms}, \
+                     so it would be gone before it is due; shorten the delay"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! Why a request was refused. A refusal always means that nothing changed.
+
+use crate::{Name, Offset};
+
+/// Each message names the cause and the remedy, and is shown to the caller as it is.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("stream '{0}' does not exist; create it first with PUT /v1/streams/{0}")]
+    StreamNotFound(Name),
+    #[error("the stream was deleted while this request was under way; create it again")]
+    StreamDeleted,
+    #[error("group '{0}' does not exist on this stream; a read, poll or commit creates it")]
+    GroupNotFound(Name),
+    #[error(
+        "stream '{stream}' exists with {field} = {current}, not {requested}; \
+         leave the field out, or change it with PATCH"
+    )]
+    ConfigConflict { stream: Name, field: &'static str, current: String, requested: String },
+    #[error("stream '{0}' is protected; PATCH it with \"protected\": false first")]
+    Protected(Name),
+    #[error(
+        "{what} was already stored at offset {offset} with other content; \
+         use a new one for new content"
+    )]
+    DuplicateConflict { what: &'static str, offset: Offset },
+    #[error(
+        "expected_offset is {expected}, but the record would get offset {actual}; \
+         read the newer records and try again"
+    )]
+    OffsetConflict { expected: Offset, actual: Offset },
+    #[error("offset {offset} is past the end of the partition; use at most {end}")]
+    OffsetOutOfRange { offset: Offset, end: Offset },
+    #[error(
+        "the partition holds {bytes} of its {max_bytes} bytes and when_full is 'reject'; \
+         raise retention.max_bytes, or wait until records are removed"
+    )]
+    StreamFull { bytes: u64, max_bytes: u64 },
+    #[error(
+        "partition {partition} has passed to another member, or the group was moved by a seek; \
+         poll again and go on from there"
+    )]
+    Fenced { partition: u32 },
+}
+
+impl Refusal {
+    /// Refuses a value outside `range`, naming the field.
+    pub fn check_range(
+        field: &str,
+        value: u64,
+        range: std::ops::RangeInclusive<u64>,
+    ) -> Result<(), Self> {
+        match (range.contains(&value), *range.start(), *range.end()) {
+            (true, ..) => Ok(()),
+            (_, min, u64::MAX) => {
+                Err(Self::Invalid(format!("{field} is {value}; use at least {min}")))
+            }
+            (_, min, max) => Err(Self::Invalid(format!("{field} is {value}; use {min} to {max}"))),
+        }
+    }
+
+    /// Refuses something of more than `limit` bytes, naming it.
+    pub fn check_size(what: &str, bytes: usize, limit: u64) -> Result<(), Self> {
+        if bytes as u64 <= limit {
+            return Ok(());
+        }
+        Err(Self::TooLarge(format!("{what} is {bytes} bytes; the limit is {limit} bytes")))
+    }
+
+    /// Refuses an id or a similar label that is empty or too long.
+    pub fn check_label(field: &str, label: &[u8]) -> Result<(), Self> {
+        if label.is_empty() {
+            return Err(Self::Invalid(format!("{field} is empty; give it a value")));
+        }
+        Self::check_size(field, label.len(), crate::limits::LABEL_BYTES)
+    }
+
+    /// Says which part of a request, such as one record of a batch, the refusal is about.
+    pub fn within(self, part: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Invalid(message) => Self::Invalid(format!("{part}: {message}")),
+            Self::TooLarge(message) => Self::TooLarge(format!("{part}: {message}")),
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,208 @@
+use super::*;
+use crate::{
+    Appended, CatalogCommand, Fence, GroupId, IdSeed, Name, NewRecord, Offset, PartitionCommand,
+    PartitionSpec, Producer, PublishBuilder, StreamConfig, StreamId, StreamName, StreamPatch, Trim,
+    format::{Payload, Record},
+};
+
+fn key(stream: u64) -> PartitionKey {
+    PartitionKey { stream: StreamId(stream), partition: 0 }
+}
+
+fn stream_name(number: u64) -> StreamName {
+    StreamName {
+        tenant: Name::default_tenant(),
+        name: Name::new("stream", &format!("s{number}")).unwrap(),
+    }
+}
+
+fn put_partition(stream: u64, config: StreamConfig) -> Command {
+    let spec = PartitionSpec { stream: stream_name(stream), id_seed: IdSeed(1), config };
+    Command::PutPartition(key(stream), Box::new(spec))
+}
+
+fn append(stream: u64, records: &[NewRecord<'_>], sequence: Option<u64>) -> Command {
+    let config = StreamConfig::default();
+    let producer = sequence.map(|sequence| Producer { id: "p", sequence });
+    let mut builder = PublishBuilder::new(&config, Timestamp(0), producer, 0, 0).unwrap();
+    for record in records {
+        builder.push(record).unwrap();
+    }
+    Command::Partition(key(stream), PartitionCommand::Append(builder.finish().remove(0).append))
+}
+
+fn record(message_id: Option<&str>) -> NewRecord<'_> {
+    let record = Record { payload: Payload::Text(b"payload"), message_id, ..Record::default() };
+    NewRecord { record, ..NewRecord::default() }
+}
+
+fn shard_with_streams(streams: u64) -> ShardState {
+    let mut state = ShardState::default();
+    for stream in 1..=streams {
+        state
+            .apply(Timestamp(0), put_partition(stream, StreamConfig::default()), &mut Vec::new())
+            .unwrap();
+    }
+    state
+}
+
+fn appended(state: &mut ShardState, now_ms: i64, command: Command) -> Result<Appended, Refusal> {
+    match state.apply(Timestamp(now_ms), command, &mut Vec::new())? {
+        Reply::Appended(appended) => Ok(appended),
+        other => panic!("an append gave {other:?}"),
+    }
+}
+
+fn offsets(appended: &Appended, records: u32) -> Vec<u64> {
+    (0..records).map(|index| appended.placement(index).offset.0).collect()
+}
+
+/// A command for one of the three streams from `oldest`, which moves on when that one is dropped.
+fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64) -> Command {
+    let stream = *oldest + rng.u64(..3);
+    let end = state.partition(key(stream)).map_or(0, |partition| partition.end_offset().0);
+    let (group, offset) = (GroupId(rng.u64(1..3)), Offset(rng.u64(..=end + 1)));
+    let fence = Fence { consumer: format!("c{}", rng.u8(..2)), generation: rng.u64(..4) };
+    let (name, group_name) = (stream_name(stream), stream_name(rng.u64(..2)).name);
+    let patch = StreamPatch { partitions: Some(rng.u32(1..4)), ..StreamPatch::default() };
+    let on_partition = |command| Command::Partition(key(stream), command);
+    match rng.u8(..30) {
+        0 | 1 => {
+            let (max_bytes, dedup_window_ms) = (rng.u64(500..9000), rng.u64(..3) * 400);
+            put_partition(
+                stream,
+                StreamConfig {
+                    max_bytes,
+                    dedup_window_ms,
+                    segment_bytes: 1024,
+                    ..Default::default()
+                },
+            )
+        }
+        2 if rng.u8(..4) == 0 => {
+            Command::DropPartition(key(std::mem::replace(oldest, *oldest + 1)))
+        }
+        2 => Command::SetDedupLimit { entries: rng.u64(..60) },
+        3 => on_partition(PartitionCommand::Trim(Trim {
+            first_offset: offset,
+            position: 60,
+            time: Timestamp(0),
+        })),
+        4 => on_partition(PartitionCommand::ExpireDedup),
+        5 => on_partition(PartitionCommand::Claim { group, owner: fence }),
+        6 => on_partition(PartitionCommand::Commit {
+            group,
+            next_offset: offset,
+            fence: rng.bool().then_some(fence),
+        }),
+        7 => on_partition(PartitionCommand::Seek {
+            group,
+            next_offset: offset,
+            generation: fence.generation,
+        }),
+        8 => on_partition(PartitionCommand::DropCursor { group }),
+        9 => Command::Catalog(CatalogCommand::PutStream {
+            name,
+            patch,
+            id_seed: IdSeed(7),
+            data_shards: 2,
+        }),
+        10 => Command::Catalog(CatalogCommand::PatchStream { name, patch, data_shards: 3 }),
+        11 => Command::Catalog(CatalogCommand::DeleteStream { name }),
+        12 => Command::Catalog(CatalogCommand::PutGroup {
+            stream: name,
+            group: group_name,
+            lease_ms: None,
+        }),
+        13 => Command::Catalog(CatalogCommand::DeleteGroup { stream: name, group: group_name }),
+        _ => {
+            let ids: Vec<_> =
+                (0..rng.u8(1..6)).map(|_| rng.bool().then(|| rng.u8(..40).to_string())).collect();
+            let records: Vec<_> = ids.iter().map(|id| record(id.as_deref())).collect();
+            append(stream, &records, rng.bool().then(|| rng.u64(..200)))
+        }
+    }
+}
+
+fn through_the_log(command: &Command) -> Command {
+    let mut encoded = Vec::new();
+    command.encode(&mut encoded);
+    Command::decode(&encoded, command.body().map(|body| body.0.clone()).unwrap_or_default())
+        .unwrap()
+}
+
+#[test]
+fn a_checkpoint_and_a_replay_give_the_live_state() {
+    for seed in 0..100 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (mut live, mut restored) = (ShardState::default(), ShardState::default());
+        let (mut rows, mut dedup) = (BTreeMap::new(), Vec::new());
+        let (mut now, mut oldest_stream) = (Timestamp(0), 1);
+        for _ in 0..400 {
+            now.0 += rng.i64(-20..60);
+            let command = random_command(&mut rng, &live, &mut oldest_stream);
+            let (mut effects, mut replayed_effects) = (Vec::new(), Vec::new());
+            let replayed = restored.apply(now, through_the_log(&command), &mut replayed_effects);
+            assert_eq!(live.apply(now, command, &mut effects), replayed, "seed {seed}");
+            assert_eq!(effects, replayed_effects, "seed {seed}");
+            if rng.u8(..20) > 0 {
+                continue;
+            }
+            rows.extend(live.take_row_changes().into_iter().map(|(key, row)| (key.encode(), row)));
+            let whole = rng.u8(..4) == 0;
+            dedup.retain(|_| !whole);
+            dedup.extend(live.take_dedup_changes(whole));
+            restored = ShardState::default();
+            for row in rows.values().flatten() {
+                restored.restore_row(Row::decode(&row.encode()).unwrap()).unwrap();
+            }
+            dedup.iter().cloned().for_each(|change| restored.restore_dedup(change));
+            assert!(live.rows().eq(restored.rows()), "seed {seed}");
+            assert_eq!(live.dedup_entries(), restored.dedup_entries(), "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_retried_batch_gets_its_first_offsets_after_its_message_ids_are_forgotten() {
+    let mut state = shard_with_streams(1);
+    appended(&mut state, 0, append(1, &[record(Some("old"))], None)).unwrap();
+    let batch =
+        [record(None), record(Some("old")), record(Some("new")), record(Some("new")), record(None)];
+    let first = appended(&mut state, 1, append(1, &batch, Some(0))).unwrap();
+    assert_eq!(offsets(&first, 5), [1, 0, 2, 2, 3]);
+
+    let retry = appended(&mut state, 5 * 60 * 1000, append(1, &batch, Some(0))).unwrap();
+    assert_eq!(offsets(&retry, 5), [1, 0, 2, 2, 3]);
+    assert!(retry.placement(0).duplicate);
+    assert_eq!(state.partition(key(1)).unwrap().end_offset(), Offset(4));
+}
+
+#[test]
+fn at_the_dedup_bound_the_busiest_partition_forgets_first() {
+    let mut state = shard_with_streams(2);
+    state.apply(Timestamp(0), Command::SetDedupLimit { entries: 100 }, &mut Vec::new()).unwrap();
+    let mut is_duplicate = |stream, id: &str| {
+        appended(&mut state, 0, append(stream, &[record(Some(id))], None))
+            .unwrap()
+            .placement(0)
+            .duplicate
+    };
+    assert!(!is_duplicate(1, "quiet"));
+    assert!((0..1000).all(|number| !is_duplicate(2, &number.to_string())));
+    assert!(is_duplicate(1, "quiet") && is_duplicate(2, "999") && !is_duplicate(2, "0"));
+    assert!(state.dedup_entries() <= 100 && state.dedup_evicted() >= 900);
+}
+
+#[test]
+fn hidden_records_do_not_make_an_expected_offset_wrong() {
+    let mut state = shard_with_streams(1);
+    let mut hidden = record(None);
+    hidden.record.hidden = true;
+    appended(&mut state, 0, append(1, &[record(None), hidden, hidden], None)).unwrap();
+    let expecting = |offset| [NewRecord { expected_offset: Some(Offset(offset)), ..record(None) }];
+    assert!(appended(&mut state, 0, append(1, &expecting(0), None)).is_err());
+    assert!(appended(&mut state, 0, append(1, &expecting(4), None)).is_err());
+    assert_eq!(offsets(&appended(&mut state, 0, append(1, &expecting(1), None)).unwrap(), 1), [3]);
+    assert!(appended(&mut state, 0, append(1, &expecting(3), None)).is_err());
+}
