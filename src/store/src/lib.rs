@@ -1,1 +1,23 @@
+//! Everything on disk: command logs, segments, indexes and checkpoints.
+//!
+//! This is the only crate that names sled or touches data files. Its interface is blocking, and
+//! each shard has two threads of its own: one commits, and one makes checkpoints.
 
+mod checkpoint;
+pub mod clock;
+mod directory;
+mod disk;
+mod error;
+pub mod faults;
+mod files;
+mod findings;
+mod log;
+mod segment;
+mod shard;
+mod store;
+
+pub use disk::DiskUsage;
+pub use error::{OpenError, StoreError};
+pub use findings::{Finding, FindingKind};
+pub use shard::{Applied, Page, Proposal, ReadRequest, Shard, ShardStats, StoredRecord};
+pub use store::{AppendObserver, Store, StoreOptions};

@@ -1,0 +1,53 @@
+//! The data directory's lock and format version.
+
+use std::{
+    fs::{self, File, TryLockError},
+    os::unix::fs::FileExt,
+    path::Path,
+};
+
+use crate::{OpenError, error::AtPath, files};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// Keeps other processes out of the data directory until it is dropped.
+#[derive(Debug)]
+pub struct DirectoryLock {
+    _file: File,
+}
+
+/// Creates the data directory if need be, locks it, and checks that this release can read it.
+pub fn claim(root: &Path) -> Result<DirectoryLock, OpenError> {
+    files::create_directory(root).at(root)?;
+    let lock_path = root.join("LOCK");
+    let file = files::open_for_writing(&lock_path).at(root)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::Error(cause)) => return Err(cause).at(&lock_path),
+        Err(TryLockError::WouldBlock) => {
+            let pid = fs::read_to_string(&lock_path)
+                .ok()
+                .and_then(|text| text.trim().parse::<u32>().ok());
+            let holder = pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default();
+            return Err(OpenError::Locked { path: root.to_owned(), holder });
+        }
+    }
+    // The pid only improves a message, so a full disk must not stop the start here.
+    let _ = file.write_all_at(format!("{:<10}\n", std::process::id()).as_bytes(), 0);
+    check_format(root)?;
+    Ok(DirectoryLock { _file: file })
+}
+
+fn check_format(root: &Path) -> Result<(), OpenError> {
+    let path = root.join("FORMAT");
+    let Some(bytes) = files::if_present(fs::read(&path)).at(&path)? else {
+        return files::replace(&path, format!("{FORMAT_VERSION}\n").as_bytes()).at(&path);
+    };
+    match String::from_utf8_lossy(&bytes).trim().parse() {
+        Ok(FORMAT_VERSION) => Ok(()),
+        Ok(found) if found > FORMAT_VERSION => {
+            Err(OpenError::NewerFormat { path: root.to_owned(), found, supported: FORMAT_VERSION })
+        }
+        _ => Err(OpenError::NotADataDirectory { path }),
+    }
+}

@@ -1,0 +1,80 @@
+//! Where work waits for a shard's commit thread. Whatever gathers here shares the next sync.
+
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::{Proposal, keeper::Saved};
+use crate::StoreError;
+
+#[derive(Default)]
+pub struct Mail {
+    pub proposals: Vec<Proposal>,
+    pub saved: Option<Saved>,
+    /// Once set, new proposals get this error.
+    pub closed: Option<StoreError>,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    mail: Mutex<Mail>,
+    arrived: Condvar,
+}
+
+impl Inbox {
+    pub fn propose(&self, proposal: Proposal) {
+        let mut mail = self.mail.lock();
+        if let Some(error) = mail.closed.clone() {
+            drop(mail);
+            return (proposal.done)(Err(error));
+        }
+        mail.proposals.push(proposal);
+        drop(mail);
+        self.arrived.notify_one();
+    }
+
+    pub fn checkpoint_saved(&self, saved: Saved) {
+        self.mail.lock().saved = Some(saved);
+        self.arrived.notify_one();
+    }
+
+    pub fn close(&self, reason: StoreError) {
+        self.mail.lock().closed.get_or_insert(reason);
+        self.arrived.notify_one();
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        match &self.mail.lock().closed {
+            Some(StoreError::Unavailable(cause)) => Some(cause.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn has_proposals(&self) -> bool {
+        !self.mail.lock().proposals.is_empty()
+    }
+
+    /// Takes all that has arrived, waiting for something until `deadline` if there is one.
+    pub fn take(&self, deadline: Option<Instant>) -> Mail {
+        let mut mail = self.mail.lock();
+        let is_empty = |mail: &mut Mail| {
+            mail.proposals.is_empty() && mail.saved.is_none() && mail.closed.is_none()
+        };
+        match deadline {
+            Some(deadline) => drop(self.arrived.wait_while_until(&mut mail, is_empty, deadline)),
+            None => self.arrived.wait_while(&mut mail, is_empty),
+        }
+        Mail {
+            proposals: std::mem::take(&mut mail.proposals),
+            saved: mail.saved.take(),
+            closed: mail.closed.clone(),
+        }
+    }
+
+    /// Waits until `deadline` at most for a checkpoint to be saved, leaving proposals where they are.
+    pub fn wait_for_checkpoint(&self, deadline: Instant) -> Option<Saved> {
+        let mut mail = self.mail.lock();
+        self.arrived.wait_while_until(&mut mail, |mail| mail.saved.is_none(), deadline);
+        mail.saved.take()
+    }
+}

@@ -1,0 +1,142 @@
+//! A shard: propose a command, and it is committed to the log, applied, and answered.
+
+mod applier;
+mod committer;
+mod inbox;
+mod keeper;
+mod read;
+mod recovery;
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::AtomicU64},
+    thread::JoinHandle,
+};
+
+use mq_model::{Command, LogIndex, PartitionKey, Reply, ShardId, ShardState};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use self::inbox::Inbox;
+pub use self::read::{Page, ReadRequest, StoredRecord};
+use crate::{OpenError, StoreError, error::AtPath, log::Entry, segment::Batch, store::Context};
+
+type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
+
+/// A command on its way to the log.
+pub struct Proposal {
+    command: Command,
+    entry: Entry,
+    needs_sync: bool,
+    done: Completion,
+}
+
+impl Proposal {
+    /// `done` is called once, on the shard's thread, so it must not block.
+    pub fn new(
+        command: Command,
+        done: impl FnOnce(Result<Reply, StoreError>) + Send + 'static,
+    ) -> Self {
+        let mut entry = Entry { command: Vec::with_capacity(64), ..Entry::default() };
+        command.encode(&mut entry.command);
+        if let Some((body, crc)) = command.body() {
+            (entry.body, entry.body_crc) = (body.clone(), crc);
+        }
+        Self { command, entry, needs_sync: true, done: Box::new(done) }
+    }
+
+    /// Commits once the command is written, and leaves the sync for a moment later.
+    pub fn without_sync(self) -> Self {
+        Self { needs_sync: false, ..self }
+    }
+}
+
+/// What the committed commands have made. Readers see nothing else.
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub state: ShardState,
+    pub index: LogIndex,
+    /// Each partition's newest batches, which are in the log but not yet in a segment file.
+    tails: HashMap<PartitionKey, Tail>,
+}
+
+#[derive(Debug, Default)]
+struct Tail {
+    batches: Vec<Batch>,
+    bytes: u64,
+}
+
+/// Counts since the process started.
+#[derive(Debug, Default)]
+pub struct ShardStats {
+    pub commands: AtomicU64,
+    pub syncs: AtomicU64,
+    pub checkpoints: AtomicU64,
+}
+
+/// What a shard's handle shares with its threads.
+struct Shared {
+    id: ShardId,
+    segments_path: PathBuf,
+    context: Arc<Context>,
+    applied: RwLock<Applied>,
+    inbox: Inbox,
+    stats: ShardStats,
+}
+
+pub struct Shard {
+    shared: Arc<Shared>,
+    committer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
+}
+
+impl Shard {
+    pub(crate) fn open(
+        id: ShardId,
+        directory: &Path,
+        context: &Arc<Context>,
+    ) -> Result<Self, OpenError> {
+        let (shared, committer) = recovery::recover(id, directory, context)?;
+        let thread = std::thread::Builder::new().name(format!("commit-{id}"));
+        let committer = thread.spawn(move || committer.run()).at(directory)?;
+        Ok(Self { shared, committer: Mutex::new(Some(committer)) })
+    }
+
+    pub fn id(&self) -> ShardId {
+        self.shared.id
+    }
+
+    /// Commands are applied in the order in which they are proposed. The caller bounds how many wait.
+    pub fn propose(&self, proposal: Proposal) {
+        self.shared.inbox.propose(proposal);
+    }
+
+    /// The shard applies nothing while this is held, so hold it briefly.
+    pub fn applied(&self) -> RwLockReadGuard<'_, Applied> {
+        self.shared.applied.read()
+    }
+
+    pub fn stats(&self) -> &ShardStats {
+        &self.shared.stats
+    }
+
+    /// Why the shard takes no more commands, if it has stopped after a failure.
+    pub fn failure(&self) -> Option<String> {
+        self.shared.inbox.failure()
+    }
+
+    pub(crate) fn close(&self) -> Result<(), StoreError> {
+        self.shared.inbox.close(StoreError::Closed);
+        let Some(committer) = self.committer.lock().take() else { return Ok(()) };
+        committer
+            .join()
+            .unwrap_or_else(|_| Err(StoreError::Unavailable("the commit thread panicked".into())))
+    }
+}
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::error!(%error, shard = %self.id(), "closing a shard failed");
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Reading a partition. Readers look at the applied state briefly and do their own IO.
+
+use std::{
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use mq_model::{
+    Filter, Offset, PartitionKey, Segment, Target, Timestamp, Trim,
+    format::{BatchHeader, Record, Records},
+    limits::MIB,
+};
+
+use super::Shard;
+use crate::{
+    StoreError,
+    segment::{Batch, Found, SegmentId, SegmentScan},
+};
+
+/// A read that finds little to keep ends after this much, so that it can be cancelled.
+const SCAN_BYTES: u64 = 64 * MIB;
+
+#[derive(Clone, Debug)]
+pub struct ReadRequest {
+    pub key: PartitionKey,
+    pub from: Offset,
+    pub max_records: usize,
+    /// The first record is given even if it is larger.
+    pub max_bytes: u64,
+    pub filter: Option<Arc<Filter>>,
+    pub include_hidden: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredRecord {
+    pub offset: Offset,
+    pub time: Timestamp,
+    encoded: Bytes,
+}
+
+impl StoredRecord {
+    pub fn content(&self) -> Record<'_> {
+        // It was decoded once already, to find where it ends.
+        Record::decode(&mut &self.encoded[..]).map(|(_, record)| record).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Page {
+    pub records: Vec<StoredRecord>,
+    /// The stored size of `records`.
+    pub bytes: u64,
+    pub next_offset: Offset,
+    pub first_offset: Offset,
+    pub end_offset: Offset,
+    /// Offsets passed over because retention removed their records, or because they are damaged.
+    pub skipped_records: u64,
+    pub damaged: Vec<Range<Offset>>,
+}
+
+impl Page {
+    /// Takes what `request` wants from a batch, and breaks once the page is full.
+    fn take_from(&mut self, batch: &Batch, request: &ReadRequest) -> ControlFlow<()> {
+        for (offset, record, place) in records_of(batch) {
+            if offset < self.next_offset {
+                continue;
+            }
+            let is_wanted = (request.include_hidden || !record.hidden)
+                && request.filter.as_ref().is_none_or(|filter| filter.matches(&record));
+            if is_wanted {
+                if !self.records.is_empty() && self.bytes + place.len() as u64 > request.max_bytes {
+                    return ControlFlow::Break(());
+                }
+                self.bytes += place.len() as u64;
+                let encoded = match request.filter {
+                    // A slice would keep all that was scanned around it in memory.
+                    Some(_) => Bytes::copy_from_slice(&batch.body[place]),
+                    None => batch.body.slice(place),
+                };
+                self.records.push(StoredRecord { offset, time: batch.header.time, encoded });
+            }
+            self.next_offset = offset.plus(1);
+            if self.records.len() >= request.max_records {
+                return ControlFlow::Break(());
+            }
+        }
+        self.next_offset = self.next_offset.max(batch.header.end_offset());
+        ControlFlow::Continue(())
+    }
+
+    fn skip_to(&mut self, offset: Offset) {
+        self.skipped_records += offset.since(self.next_offset);
+        self.next_offset = self.next_offset.max(offset);
+    }
+}
+
+/// Each record of a batch, with its offset and its place in the body.
+fn records_of(batch: &Batch) -> impl Iterator<Item = (Offset, Record<'_>, Range<usize>)> {
+    let mut records = Records::new(&batch.body).ok();
+    std::iter::from_fn(move || {
+        let records = records.as_mut()?;
+        let start = batch.body.len() - records.remaining().len();
+        let (delta, record) = records.next()?.ok()?;
+        let end = batch.body.len() - records.remaining().len();
+        Some((batch.header.base_offset.plus(delta.into()), record, start..end))
+    })
+}
+
+/// Where the next records are.
+enum Source {
+    /// As much of a segment as is in its file.
+    File(Segment),
+    Tail(Vec<Batch>),
+    End,
+}
+
+/// A look at a partition at one moment.
+struct View {
+    source: Source,
+    first_offset: Offset,
+    end_offset: Offset,
+}
+
+impl Shard {
+    /// Reads a page. It blocks on the disk unless [`Self::is_in_memory`] said otherwise.
+    pub fn read(&self, request: &ReadRequest) -> Result<Page, StoreError> {
+        self.applied().state.partition(request.key)?.check_within(request.from)?;
+        let mut page = Page { next_offset: request.from, ..Page::default() };
+        let mut scanned_bytes = 0;
+        loop {
+            let target = Target::offset(page.next_offset);
+            let view = self.view(request.key, &target, request.max_records)?;
+            (page.first_offset, page.end_offset) = (view.first_offset, view.end_offset);
+            // A gap comes only at the start of a page, so that a caller can tell where it was.
+            if page.next_offset < view.first_offset && !page.records.is_empty() {
+                return Ok(page);
+            }
+            page.skip_to(view.first_offset);
+            let flow =
+                self.scan(request.key, view.source, &Target::offset(page.next_offset), |found| {
+                    match found {
+                        _ if scanned_bytes >= SCAN_BYTES => ControlFlow::Break(()),
+                        Found::Batch(batch) if batch.header.end_offset() <= page.next_offset => {
+                            ControlFlow::Continue(())
+                        }
+                        Found::Batch(batch) => {
+                            scanned_bytes += batch.header.batch_bytes();
+                            page.take_from(&batch, request)
+                        }
+                        Found::Damaged { offsets, .. } => {
+                            if offsets.end > page.next_offset {
+                                page.damaged.push(page.next_offset..offsets.end);
+                                page.skip_to(offsets.end);
+                            }
+                            ControlFlow::Continue(())
+                        }
+                    }
+                })?;
+            if flow.is_break() || page.next_offset >= page.end_offset {
+                return Ok(page);
+            }
+        }
+    }
+
+    /// Whether a read from `offset` needs no file.
+    pub fn is_in_memory(&self, key: PartitionKey, offset: Offset) -> bool {
+        let applied = self.applied();
+        let tail_start = applied
+            .tails
+            .get(&key)
+            .and_then(|tail| tail.batches.first())
+            .map(|it| it.header.base_offset);
+        let start =
+            tail_start.or_else(|| applied.state.partition(key).ok().map(|it| it.end_offset()));
+        start.is_none_or(|start| offset >= start)
+    }
+
+    /// Finds the record that `target` describes, or the end of the partition. It blocks on the disk.
+    pub fn locate(&self, key: PartitionKey, mut target: Target) -> Result<Trim, StoreError> {
+        loop {
+            let view = self.view(key, &target, usize::MAX)?;
+            target.offset = target.offset.max(view.first_offset);
+            if matches!(view.source, Source::End) {
+                return Ok(Trim { first_offset: view.end_offset, position: 0, time: Timestamp(0) });
+            }
+            let mut passed = target.offset;
+            let flow = self.scan(key, view.source, &target, |found| match found {
+                Found::Batch(batch) => {
+                    passed = passed.max(batch.header.end_offset());
+                    find_in(&batch, &target, view.end_offset)
+                        .map_or(ControlFlow::Continue(()), ControlFlow::Break)
+                }
+                // The record may be among the damaged ones, and stopping here hides nothing.
+                Found::Damaged { offsets, position } if offsets.end > target.offset => {
+                    ControlFlow::Break(Trim {
+                        first_offset: offsets.start.max(target.offset),
+                        position,
+                        time: Timestamp(0),
+                    })
+                }
+                Found::Damaged { .. } => ControlFlow::Continue(()),
+            })?;
+            if let ControlFlow::Break(found) = flow {
+                return Ok(found);
+            }
+            target.offset = passed;
+        }
+    }
+
+    fn view(
+        &self,
+        key: PartitionKey,
+        target: &Target,
+        max_batches: usize,
+    ) -> Result<View, StoreError> {
+        let applied = self.applied();
+        let partition = applied.state.partition(key)?;
+        let from = target.offset.max(partition.first_offset());
+        let tail = applied.tails.get(&key).map_or(&[][..], |tail| &tail.batches);
+        let source = match (partition.segment_for(target), tail.first()) {
+            (None, _) => Source::End,
+            (Some(segment), Some(first))
+                if first.header.base_offset <= from.max(segment.base_offset) =>
+            {
+                let start = tail.partition_point(|batch| batch.header.end_offset() <= from);
+                Source::Tail(tail[start..].iter().take(max_batches).cloned().collect())
+            }
+            (Some(segment), Some(first)) if first.segment == segment.base_offset => {
+                Source::File(Segment {
+                    bytes: first.position,
+                    end_offset: first.header.base_offset,
+                    ..*segment
+                })
+            }
+            (Some(segment), _) => Source::File(*segment),
+        };
+        Ok(View {
+            source,
+            first_offset: partition.first_offset(),
+            end_offset: partition.end_offset(),
+        })
+    }
+
+    /// Visits what `source` holds, from `target` or a little before it.
+    fn scan<T>(
+        &self,
+        key: PartitionKey,
+        source: Source,
+        target: &Target,
+        mut visit: impl FnMut(Found) -> ControlFlow<T>,
+    ) -> Result<ControlFlow<T>, StoreError> {
+        let extent = match source {
+            Source::End => return Ok(ControlFlow::Continue(())),
+            Source::Tail(batches) => {
+                return Ok(batches.into_iter().map(checked).try_for_each(visit));
+            }
+            Source::File(extent) => extent,
+        };
+        let id = SegmentId { key, base_offset: extent.base_offset };
+        let mut scan = SegmentScan::open(
+            &self.shared.segments_path,
+            &self.shared.context.findings,
+            id,
+            extent,
+        )?;
+        if scan.is_missing()
+            && self.applied().state.partition(key)?.first_offset() >= extent.end_offset
+        {
+            return Ok(ControlFlow::Continue(()));
+        }
+        scan.seek(target)?;
+        while let Some(found) = scan.next()? {
+            if let flow @ ControlFlow::Break(_) = visit(found) {
+                return Ok(flow);
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+}
+
+/// A batch in a tail can be damaged too, if it was replayed from a damaged log.
+fn checked(batch: Batch) -> Found {
+    if crc32fast::hash(&batch.body) == batch.header.body_crc {
+        return Found::Batch(batch);
+    }
+    Found::Damaged {
+        offsets: batch.header.base_offset..batch.header.end_offset(),
+        position: batch.position,
+    }
+}
+
+fn find_in(batch: &Batch, target: &Target, end_offset: Offset) -> Option<Trim> {
+    if batch.header.time < target.time {
+        return None;
+    }
+    records_of(batch).enumerate().find_map(|(index, (offset, _, place))| {
+        let position =
+            batch.position + if index == 0 { 0 } else { (BatchHeader::BYTES + place.start) as u64 };
+        let is_newest = offset.plus(1) == end_offset;
+        (offset >= target.offset && ((batch.segment, position) >= target.position || is_newest))
+            .then_some(Trim { first_offset: offset, position, time: batch.header.time })
+    })
+}
