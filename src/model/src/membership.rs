@@ -83,6 +83,10 @@ impl Membership {
         owners
     }
 
+    pub fn has_member(&self, consumer: &str) -> bool {
+        self.leases.contains_key(consumer)
+    }
+
     pub fn owner(&self, partition: u32) -> Option<&str> {
         self.owners.get(partition as usize)?.as_deref()
     }
@@ -118,7 +122,7 @@ mod tests {
             for _ in 0..50 {
                 let consumer = format!("c{}", rng.u8(..8));
                 let held: Vec<_> = group.partitions_of(&consumer).collect();
-                if group.members().any(|(member, _)| member == consumer) {
+                if group.has_member(&consumer) {
                     group.leave(&consumer);
                     assert_eq!(group.settle(0, partitions), held, "seed {seed}");
                 } else {

@@ -44,6 +44,8 @@ pub enum Refusal {
          poll again and go on from there"
     )]
     Fenced { partition: u32 },
+    #[error("this consumer is not a member, or its lease has ended; poll to join the group again")]
+    NotAMember,
 }
 
 impl Refusal {

@@ -1,0 +1,272 @@
+//! Consumer groups.
+
+use std::{sync::Arc, time::Duration};
+
+use mq_model::{CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef};
+use mq_store::Page;
+use tokio::time::Instant;
+
+use super::{Broker, ReadOptions, Start, records::is_blank};
+use crate::{
+    Assignment, BrokerError, Member,
+    core::Answer,
+    group::{GroupMessage, GroupRef, Renewal, Step},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct CursorInfo {
+    pub partition: u32,
+    pub next_offset: Offset,
+    pub end_offset: Offset,
+    pub lag: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupInfo {
+    pub def: GroupDef,
+    pub members: Vec<Member>,
+    pub cursors: Vec<CursorInfo>,
+}
+
+#[derive(Debug, Default)]
+pub struct Polled {
+    /// Its positions are those after the pages.
+    pub assignment: Assignment,
+    pub pages: Vec<(u32, Page)>,
+}
+
+impl Broker {
+    pub fn group(&self, stream: &StreamDef, name: &Name) -> Result<GroupDef, Refusal> {
+        self.0.core.with_catalog(|catalog| catalog.group(stream.id, name).cloned())
+    }
+
+    /// Up to `count` of a stream's groups by name, from just after `after`.
+    pub fn groups(&self, stream: &StreamDef, after: Option<&Name>, count: usize) -> Vec<GroupDef> {
+        self.0.core.with_catalog(|catalog| {
+            catalog
+                .groups(stream.id)
+                .filter(|group| Some(&group.name) > after)
+                .take(count)
+                .cloned()
+                .collect()
+        })
+    }
+
+    /// Creates or updates a group. Says whether it was created.
+    pub async fn put_group(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        lease_ms: Option<u64>,
+    ) -> Result<(bool, GroupDef), BrokerError> {
+        let (reply, _) = self
+            .change(CatalogCommand::PutGroup {
+                stream: stream.name.clone(),
+                group: name.clone(),
+                lease_ms,
+            })
+            .await?;
+        Ok((reply == Reply::Created, self.group(stream, name)?))
+    }
+
+    /// The group, which is created if this is its first use.
+    pub async fn use_group(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+    ) -> Result<GroupDef, BrokerError> {
+        match self.group(stream, name) {
+            Err(Refusal::GroupNotFound(_)) => Ok(self.put_group(stream, name, None).await?.1),
+            found => Ok(found?),
+        }
+    }
+
+    pub async fn delete_group(&self, stream: &StreamDef, group: Name) -> Result<(), BrokerError> {
+        self.change(CatalogCommand::DeleteGroup { stream: stream.name.clone(), group })
+            .await
+            .map(drop)
+    }
+
+    pub fn cursor(
+        &self,
+        stream: &StreamDef,
+        group: &GroupDef,
+        partition: u32,
+    ) -> Result<CursorInfo, BrokerError> {
+        self.0.core.with_partition(stream.locate(partition)?, |it| CursorInfo {
+            partition,
+            next_offset: it.resume_offset(group.id),
+            end_offset: it.end_offset(),
+            lag: it.lag(group.id),
+        })
+    }
+
+    pub async fn describe_group(
+        &self,
+        stream: &Arc<StreamDef>,
+        def: GroupDef,
+    ) -> Result<GroupInfo, BrokerError> {
+        let members =
+            self.ask_group(stream, &def, |answer| GroupMessage::Members { answer }).await?;
+        let cursors = (0..stream.config.partitions)
+            .filter_map(|partition| self.cursor(stream, &def, partition).ok());
+        Ok(GroupInfo { members, cursors: cursors.collect(), def })
+    }
+
+    /// Joins the group or stays in it, and reads on from the member's last poll.
+    pub async fn poll(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        consumer: &str,
+        from_cursor: bool,
+        options: &ReadOptions,
+    ) -> Result<Polled, BrokerError> {
+        let deadline = Instant::now() + options.wait;
+        let mut watch = self.watch(stream);
+        let mut renewal = Renewal::Join { from_cursor };
+        let mut polled = Polled::default();
+        loop {
+            let stream = self.refreshed(stream)?;
+            let group = self.group(&stream, name)?;
+            let Some(assignment) = self.renew(&stream, &group, consumer, renewal).await? else {
+                polled.assignment.positions.clear();
+                return Ok(polled);
+            };
+            renewal = Renewal::Stay;
+            polled = self.read_assigned(&stream, &group, consumer, assignment, options).await?;
+            if !polled.pages.iter().all(|(_, page)| is_blank(page))
+                || !watch.may_wait_until(deadline)
+            {
+                return Ok(polled);
+            }
+            // Waking early keeps this lease, and picks up the partitions of a member that has died.
+            let nap = polled.assignment.next_expiry.min(Duration::from_millis(group.lease_ms / 3));
+            watch.changed(deadline.min(Instant::now() + nap)).await;
+        }
+    }
+
+    async fn read_assigned(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        consumer: &str,
+        mut assignment: Assignment,
+        options: &ReadOptions,
+    ) -> Result<Polled, BrokerError> {
+        let (mut room, mut pages, mut steps) = (options.clone(), Vec::new(), Vec::new());
+        let count = assignment.positions.len();
+        // Starting anywhere keeps one busy partition from starving the others.
+        for &(partition, from) in
+            assignment.positions.iter().cycle().skip(fastrand::usize(..=count)).take(count)
+        {
+            let page = self.read_now(stream, partition, from, &room).await?;
+            if page.bytes > room.max_bytes && room.max_records < options.max_records {
+                break;
+            }
+            room.max_records -= page.records.len();
+            room.max_bytes = room.max_bytes.saturating_sub(page.bytes);
+            if page.next_offset > from {
+                steps.push(Step { partition, from, to: page.next_offset });
+                pages.push((partition, page));
+            }
+            if room.max_records == 0 || room.max_bytes == 0 {
+                break;
+            }
+        }
+        if !steps.is_empty() {
+            let (consumer, generation) = (consumer.to_owned(), assignment.generation);
+            let taken = self
+                .ask_group(stream, group, |answer| GroupMessage::Advance {
+                    consumer,
+                    generation,
+                    steps,
+                    answer,
+                })
+                .await?;
+            pages.retain(|(partition, _)| taken.contains(partition));
+        }
+        for (partition, position) in &mut assignment.positions {
+            *position = pages
+                .iter()
+                .find(|(read, _)| read == partition)
+                .map_or(*position, |(_, page)| page.next_offset);
+        }
+        Ok(Polled { assignment, pages })
+    }
+
+    pub async fn heartbeat(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        consumer: &str,
+    ) -> Result<Assignment, BrokerError> {
+        Ok(self.renew(stream, group, consumer, Renewal::Stay).await?.ok_or(Refusal::NotAMember)?)
+    }
+
+    pub async fn leave(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        consumer: String,
+    ) -> Result<(), BrokerError> {
+        self.ask_group(stream, group, |answer| GroupMessage::Leave { consumer, answer }).await
+    }
+
+    /// Moves a cursor. A member gives the generation of its poll, and others give none.
+    pub async fn commit(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        (partition, next_offset): (u32, Offset),
+        consumer: Option<String>,
+        generation: Option<u64>,
+    ) -> Result<(), BrokerError> {
+        let commit =
+            |answer| GroupMessage::Commit { partition, next_offset, consumer, generation, answer };
+        self.ask_group(stream, group, commit).await.map(drop)
+    }
+
+    /// Moves the cursor of one partition, or of all.
+    pub async fn seek(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        only: Option<u32>,
+        to: Start,
+    ) -> Result<(), BrokerError> {
+        let mut offsets = Vec::new();
+        for partition in only.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
+            offsets.push((partition, self.resolve(stream, partition, to).await?));
+        }
+        self.ask_group(stream, group, |answer| GroupMessage::Seek { offsets, answer }).await
+    }
+
+    async fn renew(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        consumer: &str,
+        renewal: Renewal,
+    ) -> Result<Option<Assignment>, BrokerError> {
+        self.ask_group(stream, group, |answer| GroupMessage::Renew {
+            consumer: consumer.to_owned(),
+            renewal,
+            answer,
+        })
+        .await
+    }
+
+    async fn ask_group<T>(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        message: impl FnOnce(Answer<T>) -> GroupMessage,
+    ) -> Result<T, BrokerError> {
+        let key = (stream.name.tenant.clone(), group.name.clone());
+        let mailbox = self.0.groups.get(key, || format!("group:{}", group.name));
+        mailbox.keep_for(Duration::from_millis(group.lease_ms));
+        let of = GroupRef { stream: Arc::clone(stream), group: group.clone() };
+        mailbox.ask(0, |answer| (of, message(answer))).await
+    }
+}

@@ -1,0 +1,101 @@
+//! Creating, changing, describing and deleting streams.
+
+use std::sync::Arc;
+
+use mq_model::{
+    CatalogCommand, IdSeed, Name, Offset, Refusal, Reply, StreamDef, StreamName, StreamPatch,
+};
+
+use super::Broker;
+use crate::{BrokerError, catalog::CatalogMessage};
+
+#[derive(Clone, Copy, Debug)]
+pub struct PartitionInfo {
+    pub partition: u32,
+    pub first_offset: Offset,
+    pub end_offset: Offset,
+    pub bytes: u64,
+}
+
+impl Broker {
+    pub fn stream(&self, name: &StreamName) -> Result<Arc<StreamDef>, Refusal> {
+        self.0.core.with_catalog(|catalog| catalog.stream(name).cloned())
+    }
+
+    /// The stream as it is now, unless it has been deleted; one made again under its name is another.
+    pub fn refreshed(&self, stream: &StreamDef) -> Result<Arc<StreamDef>, Refusal> {
+        self.0
+            .core
+            .with_catalog(|catalog| catalog.stream_by_id(stream.id).cloned())
+            .ok_or(Refusal::StreamDeleted)
+    }
+
+    /// Up to `count` of a tenant's streams by name, from just after `after`.
+    pub fn streams(&self, tenant: &Name, after: Option<Name>, count: usize) -> Vec<Arc<StreamDef>> {
+        self.0
+            .core
+            .with_catalog(|catalog| catalog.streams(tenant, after).take(count).cloned().collect())
+    }
+
+    pub fn partitions(&self, stream: &StreamDef) -> Vec<PartitionInfo> {
+        let describe = |place| {
+            self.0.core.with_partition(place, |partition| PartitionInfo {
+                partition: partition.key().partition,
+                first_offset: partition.first_offset(),
+                end_offset: partition.end_offset(),
+                bytes: partition.bytes(),
+            })
+        };
+        // A partition is missing only while its stream is being created or deleted.
+        stream.partitions().filter_map(|place| describe(place).ok()).collect()
+    }
+
+    /// Creates a stream, or confirms that it exists as given. Says whether it was created.
+    pub async fn put_stream(
+        &self,
+        name: StreamName,
+        patch: StreamPatch,
+    ) -> Result<(bool, Arc<StreamDef>), BrokerError> {
+        check_replicas(&patch)?;
+        let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.data_shards());
+        let (reply, stream) =
+            self.change(CatalogCommand::PutStream { name, patch, id_seed, data_shards }).await?;
+        Ok((reply == Reply::Created, stream.ok_or(Refusal::StreamDeleted)?))
+    }
+
+    pub async fn patch_stream(
+        &self,
+        name: StreamName,
+        patch: StreamPatch,
+    ) -> Result<Arc<StreamDef>, BrokerError> {
+        check_replicas(&patch)?;
+        let (_, stream) = self
+            .change(CatalogCommand::PatchStream { name, patch, data_shards: self.data_shards() })
+            .await?;
+        Ok(stream.ok_or(Refusal::StreamDeleted)?)
+    }
+
+    pub async fn delete_stream(&self, name: StreamName) -> Result<(), BrokerError> {
+        self.change(CatalogCommand::DeleteStream { name }).await.map(drop)
+    }
+
+    pub(super) async fn change(
+        &self,
+        command: CatalogCommand,
+    ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
+        self.0.catalog.ask(0, |answer| CatalogMessage::Change(command, answer)).await
+    }
+
+    fn data_shards(&self) -> u32 {
+        self.0.core.store.data_shards().len() as u32
+    }
+}
+
+fn check_replicas(patch: &StreamPatch) -> Result<(), Refusal> {
+    match patch.replicas {
+        Some(replicas @ 2..) => Err(Refusal::Invalid(format!(
+            "replicas is {replicas}, but this broker has 1 node; use 1"
+        ))),
+        _ => Ok(()),
+    }
+}

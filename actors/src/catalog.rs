@@ -1,0 +1,105 @@
+//! The catalog's actor. It makes one change at a time, and answers once the data shards agree.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures_util::future::join_all;
+use mq_model::{CatalogCommand, Command, PartitionKey, Reply, ShardId, StreamDef, reconcile};
+use mq_store::{StoreError, faults};
+
+use crate::{
+    BrokerError,
+    core::{Answer, Core},
+    supervision::{Behavior, Permit},
+};
+
+pub(crate) enum CatalogMessage {
+    /// Answers with the stream as it is after the change.
+    Change(CatalogCommand, Answer<(Reply, Option<Arc<StreamDef>>)>),
+    /// Finishes whatever a crash or a failure has left half done.
+    CatchUp(Answer<()>),
+}
+
+pub(crate) struct CatalogActor {
+    core: Arc<Core>,
+    /// Whether some data shard may not agree with the catalog.
+    is_behind: bool,
+}
+
+impl Behavior for CatalogActor {
+    type Message = CatalogMessage;
+
+    fn start(core: Arc<Core>) -> Self {
+        Self { core, is_behind: true }
+    }
+
+    async fn handle(&mut self, message: CatalogMessage, _permit: Permit) {
+        match message {
+            CatalogMessage::Change(command, answer) => {
+                drop(answer.send(self.change(command).await))
+            }
+            CatalogMessage::CatchUp(answer) => drop(answer.send(self.catch_up().await)),
+        }
+    }
+}
+
+impl CatalogActor {
+    async fn change(
+        &mut self,
+        command: CatalogCommand,
+    ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
+        let name = command.stream().clone();
+        let look = |core: &Core| core.with_catalog(|catalog| catalog.stream(&name).ok().cloned());
+        let before = look(&self.core);
+        let reply = self.core.propose(ShardId::CATALOG, Command::Catalog(command)).await?;
+        faults::crash("after-catalog-commit");
+        let after = look(&self.core);
+        if let Some(def) = after.as_ref().or(before.as_ref()) {
+            let outcome = self.reconcile(def.partitions().collect()).await;
+            self.core.watchers.wake(def.id);
+            if let Err(error) = outcome {
+                self.is_behind = true;
+                return Err(StoreError::OutcomeUnknown(format!(
+                    "the change is recorded but not yet in force ({error})"
+                ))
+                .into());
+            }
+        }
+        Ok((reply, after))
+    }
+
+    async fn catch_up(&mut self) -> Result<(), BrokerError> {
+        if self.is_behind {
+            let mut partitions: BTreeSet<_> = self.core.with_catalog(|catalog| {
+                catalog.all_streams().flat_map(|def| def.partitions()).collect()
+            });
+            for shard in self.core.store.data_shards() {
+                partitions.extend(
+                    shard
+                        .applied()
+                        .state
+                        .partitions()
+                        .map(|partition| (shard.id(), partition.key())),
+                );
+            }
+            self.reconcile(partitions).await?;
+            self.is_behind = false;
+        }
+        Ok(())
+    }
+
+    async fn reconcile(
+        &self,
+        partitions: BTreeSet<(ShardId, PartitionKey)>,
+    ) -> Result<(), BrokerError> {
+        let mut proposed = Vec::new();
+        for (shard_id, key) in partitions {
+            let shard = self.core.store.shard(shard_id)?;
+            let commands = self.core.with_catalog(|catalog| {
+                reconcile(catalog, key, shard.applied().state.partition(key).ok())
+            });
+            proposed
+                .extend(commands.into_iter().map(|command| self.core.propose(shard_id, command)));
+        }
+        join_all(proposed).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+}

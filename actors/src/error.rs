@@ -1,0 +1,29 @@
+//! Why the broker did not do what was asked.
+
+use mq_model::Refusal;
+use mq_store::StoreError;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BrokerError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("{0} has too much work waiting; nothing was stored, so retry after a moment")]
+    Overloaded(String),
+    #[error("{0} crashed and is being restarted; nothing was stored, so retry after a moment")]
+    Restarting(String),
+    #[error("{0} kept crashing and has been parked; see the broker's log, then restart the broker")]
+    Parked(String),
+}
+
+impl From<Refusal> for BrokerError {
+    fn from(refusal: Refusal) -> Self {
+        Self::Store(refusal.into())
+    }
+}
+
+impl BrokerError {
+    /// For a request that was accepted and then dropped without an answer.
+    pub(crate) fn unanswered() -> Self {
+        StoreError::OutcomeUnknown("the component that had the request crashed".into()).into()
+    }
+}

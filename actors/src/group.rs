@@ -1,0 +1,320 @@
+//! A consumer group's actor: its members, who reads which partition, and how far each has polled.
+//!
+//! Cursors and fences are in the store. After a restart the members come back by polling, and
+//! start again at the cursors.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::try_join_all;
+use mq_model::{
+    Command, Cursor, Fence, GroupDef, GroupId, Membership, Offset, PartitionCommand, Refusal,
+    Reply, StreamDef, StreamId,
+};
+
+use crate::{
+    BrokerError,
+    core::{Answer, Core},
+    supervision::{Behavior, Permit},
+};
+
+/// A group on one stream. One actor serves a group's name on all streams of its tenant.
+#[derive(Clone, Debug)]
+pub(crate) struct GroupRef {
+    pub stream: Arc<StreamDef>,
+    pub group: GroupDef,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Renewal {
+    /// A poll. `from_cursor` forgets how far the member had got.
+    Join { from_cursor: bool },
+    /// A heartbeat, or a long poll that is still waiting. Neither makes a new member.
+    Stay,
+}
+
+/// A member's progress in one partition.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Step {
+    pub partition: u32,
+    pub from: Offset,
+    pub to: Offset,
+}
+
+pub(crate) enum GroupMessage {
+    /// Answers `None` to a consumer that is not a member and may not become one.
+    Renew {
+        consumer: String,
+        renewal: Renewal,
+        answer: Answer<Option<Assignment>>,
+    },
+    /// Answers with the partitions whose step was taken: those that the member still has at `from`.
+    Advance {
+        consumer: String,
+        generation: u64,
+        steps: Vec<Step>,
+        answer: Answer<Vec<u32>>,
+    },
+    Leave {
+        consumer: String,
+        answer: Answer<()>,
+    },
+    Commit {
+        partition: u32,
+        next_offset: Offset,
+        consumer: Option<String>,
+        generation: Option<u64>,
+        answer: Answer<Reply>,
+    },
+    Seek {
+        offsets: Vec<(u32, Offset)>,
+        answer: Answer<()>,
+    },
+    Members {
+        answer: Answer<Vec<Member>>,
+    },
+}
+
+/// What a member reads now.
+#[derive(Clone, Debug, Default)]
+pub struct Assignment {
+    pub generation: u64,
+    pub lease_ms: u64,
+    /// Each of its partitions, and where its next poll starts.
+    pub positions: Vec<(u32, Offset)>,
+    /// When some member's lease ends, so that partitions may move.
+    pub(crate) next_expiry: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub consumer: String,
+    pub partitions: Vec<u32>,
+    pub lease_remaining_ms: u64,
+}
+
+#[derive(Debug, Default)]
+struct Readers {
+    membership: Membership,
+    generation: u64,
+    /// For each partition that its owner has polled: where, and since which generation.
+    positions: HashMap<u32, (Offset, u64)>,
+}
+
+pub(crate) struct GroupActor {
+    core: Arc<Core>,
+    started: Instant,
+    streams: HashMap<StreamId, (GroupId, Readers)>,
+}
+
+impl Behavior for GroupActor {
+    type Message = (GroupRef, GroupMessage);
+
+    fn start(core: Arc<Core>) -> Self {
+        Self { core, started: Instant::now(), streams: HashMap::new() }
+    }
+
+    async fn handle(&mut self, (of, message): Self::Message, permit: Permit) {
+        // A group that was deleted and made again starts afresh.
+        let known = self.streams.remove(&of.stream.id).filter(|(id, _)| *id == of.group.id);
+        let now_ms = self.started.elapsed().as_millis() as u64;
+        let mut turn = Turn::new(&self.core, &of, known.map(|(_, readers)| readers), now_ms);
+        match message {
+            GroupMessage::Renew { consumer, renewal, answer } => {
+                drop(answer.send(turn.renew(&consumer, renewal).await))
+            }
+            GroupMessage::Advance { consumer, generation, steps, answer } => {
+                drop(answer.send(Ok(turn.advance(&consumer, generation, &steps))));
+            }
+            GroupMessage::Leave { consumer, answer } => {
+                turn.readers.membership.leave(&consumer);
+                turn.settle();
+                self.core.watchers.wake(of.stream.id);
+                drop(answer.send(Ok(())));
+            }
+            GroupMessage::Commit { partition, next_offset, consumer, generation, answer } => {
+                turn.commit(partition, next_offset, (consumer, generation), answer, permit);
+            }
+            GroupMessage::Seek { offsets, answer } => drop(answer.send(turn.seek(&offsets).await)),
+            GroupMessage::Members { answer } => drop(answer.send(Ok(turn.members()))),
+        }
+        if turn.readers.membership.members().next().is_some() {
+            self.streams.insert(of.stream.id, (of.group.id, turn.readers));
+        }
+    }
+}
+
+/// The handling of one message.
+struct Turn<'a> {
+    core: &'a Core,
+    of: &'a GroupRef,
+    readers: Readers,
+    now_ms: u64,
+}
+
+impl<'a> Turn<'a> {
+    fn new(core: &'a Core, of: &'a GroupRef, known: Option<Readers>, now_ms: u64) -> Self {
+        let is_new = known.is_none();
+        let mut turn = Self { core, of, readers: known.unwrap_or_default(), now_ms };
+        if is_new {
+            turn.readers.generation =
+                turn.all_partitions().map(|it| turn.cursor(it).generation).max().unwrap_or(0);
+        }
+        turn.settle();
+        turn
+    }
+
+    fn all_partitions(&self) -> std::ops::Range<u32> {
+        0..self.of.stream.config.partitions
+    }
+
+    fn cursor(&self, partition: u32) -> Cursor {
+        let look =
+            |place| self.core.with_partition(place, |it| it.cursor(self.of.group.id).cloned()).ok();
+        self.of.stream.locate(partition).ok().and_then(look).flatten().unwrap_or_default()
+    }
+
+    fn settle(&mut self) {
+        let moved = self.readers.membership.settle(self.now_ms, self.all_partitions().len());
+        self.readers.positions.retain(|partition, _| !moved.contains(partition));
+        if moved.iter().any(|partition| self.readers.membership.owner(*partition).is_some()) {
+            self.core.watchers.wake(self.of.stream.id);
+        }
+    }
+
+    async fn renew(
+        &mut self,
+        consumer: &str,
+        renewal: Renewal,
+    ) -> Result<Option<Assignment>, BrokerError> {
+        if renewal == Renewal::Stay && !self.readers.membership.has_member(consumer) {
+            return Ok(None);
+        }
+        let lease_ms = self.of.group.lease_ms;
+        self.readers.membership.renew(consumer, self.now_ms + lease_ms)?;
+        self.settle();
+        let owned = self.readers.membership.partitions_of(consumer);
+        let owned: Vec<_> =
+            owned.filter(|partition| self.all_partitions().contains(partition)).collect();
+        if renewal == (Renewal::Join { from_cursor: true }) {
+            self.readers.positions.retain(|partition, _| !owned.contains(partition));
+        }
+        self.claim(consumer, &owned).await?;
+
+        let mut positions = Vec::new();
+        for partition in owned {
+            let place = self.of.stream.locate(partition)?;
+            let resume =
+                self.core.with_partition(place, |it| it.resume_offset(self.of.group.id))?;
+            let (position, _) = self
+                .readers
+                .positions
+                .entry(partition)
+                .or_insert((resume, self.readers.generation));
+            positions.push((partition, *position));
+        }
+        let next_expiry_ms =
+            self.readers.membership.members().map(|(_, until_ms)| until_ms - self.now_ms).min();
+        let next_expiry = Duration::from_millis(next_expiry_ms.unwrap_or(lease_ms));
+        Ok(Some(Assignment {
+            generation: self.readers.generation,
+            lease_ms,
+            positions,
+            next_expiry,
+        }))
+    }
+
+    /// Fences whoever had these partitions before. Only then is the cursor sure to stay put.
+    async fn claim(&mut self, consumer: &str, owned: &[u32]) -> Result<(), BrokerError> {
+        let is_unclaimed = |partition: &&u32| {
+            !self.readers.positions.contains_key(partition)
+                && self.cursor(**partition).owner.as_deref() != Some(consumer)
+        };
+        let unclaimed: Vec<_> = owned.iter().filter(is_unclaimed).copied().collect();
+        if unclaimed.is_empty() {
+            return Ok(());
+        }
+        self.readers.generation += 1;
+        let owner = Fence { consumer: consumer.to_owned(), generation: self.readers.generation };
+        let claim = |partition| {
+            (partition, PartitionCommand::Claim { group: self.of.group.id, owner: owner.clone() })
+        };
+        self.propose_all(unclaimed.into_iter().map(claim).collect()).await
+    }
+
+    fn advance(&mut self, consumer: &str, generation: u64, steps: &[Step]) -> Vec<u32> {
+        let Readers { membership, positions, .. } = &mut self.readers;
+        let take = |step: &Step| {
+            let (position, since) = positions.get_mut(&step.partition)?;
+            let is_valid = membership.owner(step.partition) == Some(consumer)
+                && *since <= generation
+                && *position == step.from;
+            is_valid.then(|| *position = step.to).map(|()| step.partition)
+        };
+        steps.iter().filter_map(take).collect()
+    }
+
+    fn commit(
+        &self,
+        partition: u32,
+        next_offset: Offset,
+        (consumer, generation): (Option<String>, Option<u64>),
+        answer: Answer<Reply>,
+        permit: Permit,
+    ) {
+        let belongs_to_another = self
+            .readers
+            .membership
+            .owner(partition)
+            .is_some_and(|it| Some(it) != consumer.as_deref());
+        let place = if belongs_to_another {
+            Err(Refusal::Fenced { partition })
+        } else {
+            self.of.stream.locate(partition)
+        };
+        let (shard, key) = match place {
+            Ok(place) => place,
+            Err(refusal) => return drop(answer.send(Err(refusal.into()))),
+        };
+        let fence =
+            consumer.zip(generation).map(|(consumer, generation)| Fence { consumer, generation });
+        let commit = PartitionCommand::Commit { group: self.of.group.id, next_offset, fence };
+        self.core.submit(shard, Command::Partition(key, commit), true, answer, permit);
+    }
+
+    async fn seek(&mut self, offsets: &[(u32, Offset)]) -> Result<(), BrokerError> {
+        self.readers.generation += 1;
+        self.readers
+            .positions
+            .retain(|partition, _| offsets.iter().all(|(moved, _)| moved != partition));
+        let (group, generation) = (self.of.group.id, self.readers.generation);
+        let seek = |&(partition, next_offset): &(u32, Offset)| {
+            (partition, PartitionCommand::Seek { group, next_offset, generation })
+        };
+        let outcome = self.propose_all(offsets.iter().map(seek).collect()).await;
+        self.core.watchers.wake(self.of.stream.id);
+        outcome
+    }
+
+    async fn propose_all(&self, commands: Vec<(u32, PartitionCommand)>) -> Result<(), BrokerError> {
+        let mut proposed = Vec::new();
+        for (partition, command) in commands {
+            let (shard, key) = self.of.stream.locate(partition)?;
+            proposed.push(self.core.propose(shard, Command::Partition(key, command)));
+        }
+        try_join_all(proposed).await.map(drop)
+    }
+
+    fn members(&self) -> Vec<Member> {
+        let membership = &self.readers.membership;
+        let describe = |(consumer, until_ms): (&str, u64)| Member {
+            consumer: consumer.to_owned(),
+            partitions: membership.partitions_of(consumer).collect(),
+            lease_remaining_ms: until_ms - self.now_ms,
+        };
+        membership.members().map(describe).collect()
+    }
+}

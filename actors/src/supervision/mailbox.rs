@@ -1,0 +1,191 @@
+//! An actor's address, which outlasts its restarts and bounds the bytes that wait for it.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use mq_model::limits::MIB;
+use parking_lot::Mutex;
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::supervisor::{Child, Supervisor};
+use crate::{
+    BrokerError,
+    core::{Answer, Core},
+};
+
+/// Room for the largest request, with its overhead.
+const MAILBOX_BYTES: u64 = 40 * MIB;
+/// What a message is taken to weigh apart from its records.
+const MESSAGE_BYTES: usize = 1024;
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+/// An actor is parked at this many crashes, each within [`STABLE_AFTER`] of the one before.
+const MAX_CRASHES: u32 = 8;
+const STABLE_AFTER: Duration = Duration::from_secs(30);
+
+/// A message's share of its mailbox, which is given back when this is dropped.
+pub(crate) type Permit = OwnedSemaphorePermit;
+
+/// What one kind of actor does. After a crash it is made again by [`Self::start`].
+pub(crate) trait Behavior: Send + Sized + 'static {
+    type Message: Send + 'static;
+
+    fn start(core: Arc<Core>) -> Self;
+
+    fn handle(&mut self, message: Self::Message, permit: Permit)
+    -> impl Future<Output = ()> + Send;
+}
+
+enum Status<M> {
+    Running(ActorRef<(M, Permit)>),
+    Restarting,
+    Parked,
+}
+
+struct State<M> {
+    status: Status<M>,
+    crashes: u32,
+    last_crash: Option<Instant>,
+    needed_until: Instant,
+}
+
+pub(crate) struct Mailbox<B: Behavior> {
+    target: Arc<str>,
+    core: Arc<Core>,
+    supervisor: Supervisor,
+    room: Arc<Semaphore>,
+    state: Mutex<State<B::Message>>,
+}
+
+impl<B: Behavior> Mailbox<B> {
+    /// Starts an actor. `target` names it to operators, as in `stream:orders/0`.
+    pub fn start(target: &str, core: &Arc<Core>, supervisor: &Supervisor) -> Arc<Self> {
+        let state = State {
+            status: Status::Restarting,
+            crashes: 0,
+            last_crash: None,
+            needed_until: Instant::now(),
+        };
+        let mailbox = Arc::new(Self {
+            target: target.into(),
+            core: Arc::clone(core),
+            supervisor: supervisor.clone(),
+            room: Arc::new(Semaphore::new(MAILBOX_BYTES as usize)),
+            state: state.into(),
+        });
+        Arc::clone(&mailbox).restart();
+        mailbox
+    }
+
+    /// Sends a message that carries `bytes` at once, and gives its answer later.
+    pub fn ask<T, F: FnOnce(Answer<T>) -> B::Message>(
+        &self,
+        bytes: usize,
+        message: F,
+    ) -> impl Future<Output = Result<T, BrokerError>> + use<B, T, F> {
+        let (answer, outcome) = oneshot::channel();
+        let sent = self.send(bytes, message(answer));
+        async move {
+            sent?;
+            outcome.await.unwrap_or_else(|_| Err(BrokerError::unanswered()))
+        }
+    }
+
+    fn send(&self, bytes: usize, message: B::Message) -> Result<(), BrokerError> {
+        let target = || self.target.to_string();
+        let weight = (bytes + MESSAGE_BYTES).min(MAILBOX_BYTES as usize) as u32;
+        let permit = Arc::clone(&self.room).try_acquire_many_owned(weight);
+        let permit = permit.map_err(|_| BrokerError::Overloaded(target()))?;
+        let mut state = self.state.lock();
+        state.needed_until = state.needed_until.max(Instant::now());
+        match &state.status {
+            Status::Running(actor) => {
+                actor.send_message((message, permit)).map_err(|_| BrokerError::Restarting(target()))
+            }
+            Status::Restarting => Err(BrokerError::Restarting(target())),
+            Status::Parked => Err(BrokerError::Parked(target())),
+        }
+    }
+
+    /// Keeps the actor from being stopped as idle, because it holds something that lasts so long.
+    pub fn keep_for(&self, duration: Duration) {
+        let mut state = self.state.lock();
+        state.needed_until = state.needed_until.max(Instant::now() + duration);
+    }
+
+    pub(super) fn has_been_idle_for(&self, duration: Duration) -> bool {
+        let state = self.state.lock();
+        matches!(state.status, Status::Running(_))
+            && state.needed_until.elapsed() >= duration
+            && self.room.available_permits() == MAILBOX_BYTES as usize
+    }
+}
+
+impl<B: Behavior> Child for Mailbox<B> {
+    fn target(&self) -> &str {
+        &self.target
+    }
+
+    fn crashed(&self) -> Option<Duration> {
+        let mut state = self.state.lock();
+        let is_relapse =
+            state.last_crash.replace(Instant::now()).is_some_and(|at| at.elapsed() < STABLE_AFTER);
+        state.crashes = if is_relapse { state.crashes + 1 } else { 1 };
+        let backoff =
+            (state.crashes < MAX_CRASHES).then(|| FIRST_BACKOFF * (1 << (state.crashes - 1)));
+        state.status = if backoff.is_some() { Status::Restarting } else { Status::Parked };
+        backoff
+    }
+
+    fn restart(self: Arc<Self>) {
+        let shell = Shell::<B> {
+            target: Arc::clone(&self.target),
+            core: Arc::clone(&self.core),
+            start: B::start,
+        };
+        let child: Weak<Self> = Arc::downgrade(&self);
+        let mut state = self.state.lock();
+        state.status = self.supervisor.spawn(shell, child).map_or(Status::Parked, Status::Running);
+    }
+}
+
+impl<B: Behavior> Drop for Mailbox<B> {
+    fn drop(&mut self) {
+        if let Status::Running(actor) = &self.state.get_mut().status {
+            actor.stop(None);
+        }
+    }
+}
+
+/// Runs a [`Behavior`] as a ractor actor.
+struct Shell<B> {
+    target: Arc<str>,
+    core: Arc<Core>,
+    start: fn(Arc<Core>) -> B,
+}
+
+impl<B: Behavior> Actor for Shell<B> {
+    type Msg = (B::Message, Permit);
+    type State = B;
+    type Arguments = ();
+
+    async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<B, ActorProcessingErr> {
+        Ok((self.start)(Arc::clone(&self.core)))
+    }
+
+    async fn handle(
+        &self,
+        _: ActorRef<Self::Msg>,
+        (message, permit): Self::Msg,
+        behavior: &mut B,
+    ) -> Result<(), ActorProcessingErr> {
+        assert!(
+            !mq_store::faults::strikes(format_args!("panic/{}", self.target)),
+            "injected fault"
+        );
+        behavior.handle(message, permit).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,11 @@
+//! What ractor leaves to its users: restarts with backoff, and mailboxes that are bounded.
+
+mod mailbox;
+mod registry;
+mod supervisor;
+
+pub(crate) use self::{
+    mailbox::{Behavior, Mailbox, Permit},
+    registry::Registry,
+    supervisor::Supervisor,
+};
