@@ -227,19 +227,21 @@ impl Broker {
         self.ask_group(stream, group, commit).await.map(drop)
     }
 
-    /// Moves the cursor of one partition, or of all.
+    /// Moves the cursor of one partition or of all, creating the group if this is its first use.
     pub async fn seek(
         &self,
         stream: &Arc<StreamDef>,
-        group: &GroupDef,
+        name: &Name,
         only: Option<u32>,
         to: Start,
-    ) -> Result<(), BrokerError> {
+    ) -> Result<GroupDef, BrokerError> {
         let mut offsets = Vec::new();
         for partition in only.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
             offsets.push((partition, self.resolve(stream, partition, to).await?));
         }
-        self.ask_group(stream, group, |answer| GroupMessage::Seek { offsets, answer }).await
+        let group = self.use_group(stream, name).await?;
+        self.ask_group(stream, &group, |answer| GroupMessage::Seek { offsets, answer }).await?;
+        Ok(group)
     }
 
     async fn renew(

@@ -1,1 +1,52 @@
+//! The wire types and error codes of the HTTP API, shared by the server and the SDK.
+//!
+//! Every type here can gain fields or variants without breaking its users. So make a request with
+//! `default()` or a constructor and its setters, and give a `match` a `_` arm.
 
+#[macro_use]
+mod macros;
+
+mod error;
+mod group;
+mod health;
+mod publish;
+mod read;
+mod record;
+mod stream;
+
+pub use error::{ErrorBody, ErrorCode, ErrorDetail};
+pub use group::{
+    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, MemberInfo,
+    MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo,
+};
+pub use health::{
+    ActorHealth, Health, HealthStatus, Readiness, Release, SecurityHealth, StorageHealth,
+    StorageProblem,
+};
+pub use publish::{
+    BatchReceipt, BatchRequest, ProducerSequence, PublishReceipt, PublishRequest, RecordReceipt,
+};
+pub use read::{
+    Filter, Gap, OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, TAIL_POSITION_HEADER,
+    TailQuery,
+};
+pub use record::{NewRecord, Record};
+pub use stream::{
+    Cleanup, DurabilityMode, ListQuery, PartitionInfo, Retention, RetentionSettings, StreamInfo,
+    StreamList, StreamSettings, WhenFull,
+};
+
+/// A time on the wire: RFC 3339, in UTC.
+pub type Time = chrono::DateTime<chrono::Utc>;
+
+/// Text that is not one of an enum's values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnknownValue(String);
+
+impl std::fmt::Display for UnknownValue {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for UnknownValue {}

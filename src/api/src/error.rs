@@ -1,0 +1,62 @@
+//! The one catalogue of error codes. A code never changes its meaning or its status.
+
+macro_rules! codes {
+    ($($(#[$about:meta])* $variant:ident = $word:literal $status:literal,)+) => {
+        words! {
+            /// What went wrong, for programs to act on.
+            ErrorCode { $($(#[$about])* $variant = $word,)+ } else Unknown
+        }
+
+        impl ErrorCode {
+            /// The HTTP status that goes with the code.
+            pub fn status(self) -> u16 {
+                match self { $(Self::$variant => $status,)+ }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidRequest = "invalid_request" 400,
+    OffsetOutOfRange = "offset_out_of_range" 400,
+    Forbidden = "forbidden" 403,
+    RouteNotFound = "route_not_found" 404,
+    TenantNotFound = "tenant_not_found" 404,
+    StreamNotFound = "stream_not_found" 404,
+    GroupNotFound = "group_not_found" 404,
+    MetricsDisabled = "metrics_disabled" 404,
+    MethodNotAllowed = "method_not_allowed" 405,
+    RequestTimeout = "request_timeout" 408,
+    StreamConfigConflict = "stream_config_conflict" 409,
+    StreamProtected = "stream_protected" 409,
+    DuplicateConflict = "duplicate_conflict" 409,
+    OffsetConflict = "offset_conflict" 409,
+    Fenced = "fenced" 409,
+    PayloadTooLarge = "payload_too_large" 413,
+    Overloaded = "overloaded" 503,
+    Unavailable = "unavailable" 503,
+    OutcomeUnknown = "outcome_unknown" 503,
+    StreamFull = "stream_full" 507,
+    WriteNotAllowed = "write_not_allowed" 507,
+    #[default]
+    Unknown = "unknown" 500,
+}
+
+responses! {
+    /// The body of every error. Nothing was stored, unless the code is `outcome_unknown`.
+    pub struct ErrorBody {
+        pub error: ErrorDetail,
+    }
+
+    pub struct ErrorDetail {
+        pub code: ErrorCode,
+        /// The cause and the remedy, for people.
+        pub message: String,
+    }
+}
+
+impl ErrorDetail {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+}

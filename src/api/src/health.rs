@@ -1,0 +1,64 @@
+//! Health and readiness.
+
+words! {
+    HealthStatus {
+        #[default]
+        Ok = "ok",
+        /// Still recovering its data directory.
+        Starting = "starting",
+        /// Serving, but something needs an operator.
+        Degraded = "degraded",
+        /// Some writes can't be taken until the broker is restarted.
+        Failed = "failed",
+    } else Degraded
+}
+
+responses! {
+    pub struct Health {
+        pub status: HealthStatus,
+        /// Always `mq`.
+        pub service: String,
+        pub node_id: String,
+        pub site: String,
+        pub storage: StorageHealth,
+        pub actors: ActorHealth,
+        pub security: SecurityHealth,
+        pub release: Release,
+    }
+
+    pub struct StorageHealth {
+        pub status: HealthStatus,
+        pub accepts_publishes: bool,
+        pub free_bytes: u64,
+        pub min_free_bytes: u64,
+        /// What has been found since the broker started.
+        pub problems: Vec<StorageProblem>,
+    }
+
+    pub struct StorageProblem {
+        /// `disk_full`, `shard_stopped`, `damaged`, `repaired` or `unknown_file`.
+        pub kind: String,
+        /// Relative to the data directory.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub file: Option<String>,
+        pub message: String,
+    }
+
+    pub struct ActorHealth {
+        pub restarts: u64,
+        /// The actors that kept crashing and are no longer restarted.
+        pub parked: Vec<String>,
+    }
+
+    pub struct SecurityHealth {
+        pub auth_mode: String,
+    }
+
+    pub struct Release {
+        pub version: String,
+    }
+
+    pub struct Readiness {
+        pub ready: bool,
+    }
+}

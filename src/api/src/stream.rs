@@ -1,0 +1,147 @@
+//! Streams and their settings.
+
+use chrono::{DateTime, Utc};
+
+words! {
+    /// How safe a record is when it is acknowledged.
+    DurabilityMode {
+        /// Written to the operating system, and synced within 200 ms.
+        LocalAppend = "local-append",
+        /// Synced on the leader.
+        LocalFsync = "local-fsync",
+        /// Synced on a majority of the replicas, which on one node is that node.
+        #[default]
+        Quorum = "quorum",
+    }
+}
+
+words! {
+    /// What happens to a publish once a partition has reached `retention.max_bytes`.
+    WhenFull {
+        #[default]
+        DropOldest = "drop_oldest",
+        Reject = "reject",
+    }
+}
+
+words! {
+    /// What removes records, besides the age and size limits.
+    Cleanup {
+        /// Nothing else.
+        #[default]
+        Delete = "delete",
+        /// A later record with the same key.
+        Compact = "compact",
+        /// Every consumer having passed them.
+        Acked = "acked",
+    }
+}
+
+requests! {
+    /// A field that is left out takes its default in a new stream, and stays as it is otherwise.
+    pub struct StreamSettings {
+        /// 1 to 1,024. Default 1. It can only grow.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub partitions: Option<u32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub retention: Option<RetentionSettings>,
+        /// Default `drop_oldest`, or `reject` with `cleanup: acked`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub when_full: Option<WhenFull>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub cleanup: Option<Cleanup>,
+        /// How long a `message_id` is remembered. Default 2 minutes; 0 turns that off.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub dedup_window_ms: Option<u64>,
+        /// The largest payload. Default 1 MiB, at most 16 MiB.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_record_bytes: Option<u64>,
+        /// 1 KiB to 1 GiB. Default 64 MiB.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub segment_bytes: Option<u64>,
+        /// The weakest mode that a publish gets, whatever it asks for. Default `local-append`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub durability_mode: Option<DurabilityMode>,
+        /// At most the number of nodes.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub replicas: Option<u32>,
+        /// Refuse to delete the stream.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub protected: Option<bool>,
+    }
+
+    pub struct RetentionSettings {
+        /// Default 7 days.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_age_ms: Option<u64>,
+        /// For each partition. Default 10 GiB.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_bytes: Option<u64>,
+    }
+}
+
+setters!(StreamSettings {
+    partitions: u32,
+    retention: RetentionSettings,
+    when_full: WhenFull,
+    cleanup: Cleanup,
+    dedup_window_ms: u64,
+    max_record_bytes: u64,
+    segment_bytes: u64,
+    durability_mode: DurabilityMode,
+    replicas: u32,
+    protected: bool
+});
+setters!(RetentionSettings { max_age_ms: u64, max_bytes: u64 });
+
+queries! {
+    pub struct ListQuery {
+        /// The `next_page` of the page before.
+        pub page: Option<String>,
+        /// Entries in a page. Default 100, at most 10,000.
+        pub max_records: Option<u32>,
+    }
+}
+
+setters!(ListQuery { max_records: u32; page: String });
+
+responses! {
+    pub struct StreamInfo {
+        pub name: String,
+        /// Never reused: a stream that is deleted and made again has another.
+        pub id: u64,
+        pub created_at: DateTime<Utc>,
+        pub partitions: u32,
+        pub retention: Retention,
+        pub when_full: WhenFull,
+        pub cleanup: Cleanup,
+        pub dedup_window_ms: u64,
+        pub max_record_bytes: u64,
+        pub segment_bytes: u64,
+        pub durability_mode: DurabilityMode,
+        pub replicas: u32,
+        pub protected: bool,
+        pub records: u64,
+        pub stored_bytes: u64,
+        pub offsets: Vec<PartitionInfo>,
+    }
+
+    pub struct Retention {
+        pub max_age_ms: u64,
+        pub max_bytes: u64,
+    }
+
+    pub struct PartitionInfo {
+        pub partition: u32,
+        pub first_offset: u64,
+        /// The offset that the next record will get.
+        pub end_offset: u64,
+        pub stored_bytes: u64,
+    }
+
+    pub struct StreamList {
+        pub streams: Vec<StreamInfo>,
+        /// `null` on the last page.
+        pub next_page: Option<String>,
+    }
+}

@@ -1,0 +1,80 @@
+//! Turns every failure into the API's one shape of error.
+
+use axum::{
+    Json,
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use mq_actors::{BrokerError, StoreError};
+use mq_api::{ErrorBody, ErrorCode, ErrorDetail, build};
+use mq_model::Refusal;
+
+/// A message may quote the request, which can be far longer than anyone wants back.
+const MESSAGE_CHARS: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub struct ApiError(pub ErrorDetail);
+
+impl ApiError {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        if let Some((cut, _)) = message.char_indices().nth(MESSAGE_CHARS) {
+            message.replace_range(cut.., "…");
+        }
+        Self(ErrorDetail::new(code, message))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidRequest, message)
+    }
+
+    pub fn into_body(self) -> ErrorBody {
+        build!(ErrorBody { error: self.0 })
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::Invalid(_) => ErrorCode::InvalidRequest,
+            Refusal::TooLarge(_) => ErrorCode::PayloadTooLarge,
+            Refusal::StreamNotFound(_) | Refusal::StreamDeleted => ErrorCode::StreamNotFound,
+            Refusal::GroupNotFound(_) => ErrorCode::GroupNotFound,
+            Refusal::ConfigConflict { .. } => ErrorCode::StreamConfigConflict,
+            Refusal::Protected(_) => ErrorCode::StreamProtected,
+            Refusal::DuplicateConflict { .. } => ErrorCode::DuplicateConflict,
+            Refusal::OffsetConflict { .. } => ErrorCode::OffsetConflict,
+            Refusal::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
+            Refusal::StreamFull { .. } => ErrorCode::StreamFull,
+            Refusal::Fenced { .. } | Refusal::NotAMember => ErrorCode::Fenced,
+        };
+        Self::new(code, refusal.to_string())
+    }
+}
+
+impl From<BrokerError> for ApiError {
+    fn from(error: BrokerError) -> Self {
+        let code = match error {
+            BrokerError::Store(StoreError::Refused(refusal)) => return refusal.into(),
+            BrokerError::Store(StoreError::DiskFull) => ErrorCode::WriteNotAllowed,
+            BrokerError::Store(StoreError::OutcomeUnknown(_)) => ErrorCode::OutcomeUnknown,
+            BrokerError::Overloaded(_) => ErrorCode::Overloaded,
+            BrokerError::Store(StoreError::Unavailable(_) | StoreError::Closed)
+            | BrokerError::Restarting(_)
+            | BrokerError::Parked(_) => ErrorCode::Unavailable,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let status =
+            StatusCode::from_u16(self.0.code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response = (status, Json(self.into_body())).into_response();
+        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

@@ -1,0 +1,167 @@
+//! Takes a request apart, refusing what is wrong with it in the API's own words.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    extract::{FromRequest, FromRequestParts, RawPathParams, Request},
+    http::{header, request::Parts},
+};
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::Body as _;
+use mq_api::ErrorCode;
+use mq_model::{Name, Refusal, StreamName, limits};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
+
+use super::budget::Charge;
+use crate::{app::App, error::ApiError, json};
+
+/// A body gets this long, and a second more for each [`SLOWEST_BYTES_PER_SECOND`] that has come.
+const BODY_DEADLINE: Duration = Duration::from_secs(30);
+const SLOWEST_BYTES_PER_SECOND: usize = 64 * 1024;
+/// A body this small is taken even when the budget is spent, so commits outlast a flood of publishes.
+const SMALL_BODY_BYTES: usize = 16 * 1024;
+
+pub struct Tenant(pub Name);
+
+impl<S: Sync> FromRequestParts<S> for Tenant {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let tenant = Name::default_tenant();
+        match parts.headers.get("x-tenant").filter(|named| *named != tenant.as_str()) {
+            Some(named) => {
+                let named = Name::new("tenant", &String::from_utf8_lossy(named.as_bytes()))?;
+                Err(ApiError::new(
+                    ErrorCode::TenantNotFound,
+                    format!("tenant '{named}' does not exist; leave X-Tenant out"),
+                ))
+            }
+            None => Ok(Self(tenant)),
+        }
+    }
+}
+
+async fn name_in_path(parts: &mut Parts, kind: &str) -> Result<Name, ApiError> {
+    let params = RawPathParams::from_request_parts(parts, &()).await;
+    let params = params
+        .map_err(|_| ApiError::invalid("a name in the path is not UTF-8; use A-Z a-z 0-9 . _ -"))?;
+    Ok(Name::new(kind, params.iter().find(|(key, _)| *key == kind).map_or("", |(_, text)| text))?)
+}
+
+/// The `{stream}` of a path, in the caller's tenant.
+pub struct StreamPath(pub StreamName);
+
+impl<S: Sync> FromRequestParts<S> for StreamPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let Tenant(tenant) = Tenant::from_request_parts(parts, state).await?;
+        Ok(Self(StreamName { tenant, name: name_in_path(parts, "stream").await? }))
+    }
+}
+
+/// The `{stream}` and the `{group}` of a path.
+pub struct GroupPath(pub StreamName, pub Name);
+
+impl<S: Sync> FromRequestParts<S> for GroupPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let StreamPath(stream) = StreamPath::from_request_parts(parts, state).await?;
+        Ok(Self(stream, name_in_path(parts, "group").await?))
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        json::parse_query(parts.uri.query().unwrap_or_default()).map(Self)
+    }
+}
+
+/// For a route that takes no query parameters, so that one given by mistake is not ignored.
+pub struct NoQuery;
+
+impl<S: Sync> FromRequestParts<S> for NoQuery {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        match parts.uri.query().and_then(|query| form_urlencoded::parse(query.as_bytes()).next()) {
+            Some((name, _)) => Err(ApiError::invalid(format!(
+                "unknown query parameter {name:?}; this route takes none"
+            ))),
+            None => Ok(Self),
+        }
+    }
+}
+
+/// A whole request body, which counts against the budget until `charge` is dropped.
+pub struct Body {
+    pub bytes: Bytes,
+    pub charge: Charge,
+}
+
+impl FromRequest<Arc<App>> for Body {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
+        if request
+            .headers()
+            .get(header::CONTENT_ENCODING)
+            .is_some_and(|encoding| encoding != "identity")
+        {
+            return Err(ApiError::invalid(
+                "Content-Encoding is not supported; send the body uncompressed",
+            ));
+        }
+        let mut body = request.into_body();
+        let check_size =
+            |bytes: usize| Refusal::check_size("the request", bytes, limits::REQUEST_BYTES);
+        check_size(body.size_hint().lower() as usize)?;
+
+        // Charged as it arrives, so that announcing a large body and not sending it costs nothing.
+        let (mut charge, mut joined, started) =
+            (app.requests.charge(0), Vec::new(), Instant::now());
+        loop {
+            let deadline = started
+                + BODY_DEADLINE
+                + Duration::from_secs((joined.len() / SLOWEST_BYTES_PER_SECOND) as u64);
+            let frame = timeout_at(deadline, body.frame()).await;
+            let frame = frame.map_err(|_| {
+                ApiError::new(ErrorCode::RequestTimeout, "the body came too slowly; send it again")
+            })?;
+            let Some(frame) = frame else { return Ok(Self { bytes: joined.into(), charge }) };
+            let frame = frame
+                .map_err(|error| ApiError::invalid(format!("the body was cut short: {error}")))?;
+            let Ok(bytes) = frame.into_data() else { continue };
+
+            let received = joined.len() + bytes.len();
+            check_size(received)?;
+            charge.add(bytes.len());
+            if received > SMALL_BODY_BYTES && app.requests.is_spent() {
+                let message = "the broker has too many requests under way; nothing was stored, so retry after a moment";
+                return Err(ApiError::new(ErrorCode::Overloaded, message));
+            }
+            if joined.is_empty() && body.is_end_stream() {
+                return Ok(Self { bytes, charge });
+            }
+            joined.reserve(bytes.len() + (body.size_hint().lower() as usize).min(16 * received));
+            joined.extend_from_slice(&bytes);
+        }
+    }
+}
+
+pub struct JsonBody<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for JsonBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
+        json::parse_body(&Body::from_request(request, app).await?.bytes).map(Self)
+    }
+}

@@ -1,0 +1,118 @@
+//! Accepts connections and serves each, with the timeouts and the shutdown that `axum::serve` lacks.
+
+use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    io::AsyncReadExt,
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::Semaphore,
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{Front, stall::StallGuard};
+
+/// Also how long an idle connection is kept.
+const HEADER_DEADLINE: Duration = Duration::from_secs(60);
+const BACKLOG: u32 = 4096;
+/// File descriptors that connections leave to the store.
+const STORE_DESCRIPTORS: u64 = 128;
+const MAX_CONNECTIONS: u64 = 65_536;
+
+pub struct Listener {
+    address: SocketAddr,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Listener {
+    pub fn start(address: SocketAddr, front: &Arc<Front>) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let socket = socket.listen(BACKLOG)?;
+        let listener = Self {
+            address: socket.local_addr()?,
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        };
+        let accepting =
+            accept(socket, Arc::clone(front), listener.stopping.clone(), listener.tasks.clone());
+        listener.tasks.spawn(listener.stopping.clone().run_until_cancelled_owned(accepting));
+        Ok(listener)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Takes no more requests. The future ends when those under way have been answered.
+    pub fn stop(self) -> impl Future<Output = ()> {
+        self.stopping.cancel();
+        self.tasks.close();
+        async move { self.tasks.wait().await }
+    }
+}
+
+/// Raises the limit on open files as far as is allowed, and gives the connections that fit in it.
+fn connection_limit() -> usize {
+    let allowed = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    descriptors.saturating_sub(STORE_DESCRIPTORS).clamp(16, MAX_CONNECTIONS) as usize
+}
+
+async fn accept(
+    socket: TcpListener,
+    front: Arc<Front>,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+) {
+    let room = Arc::new(Semaphore::new(connection_limit()));
+    while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+        match socket.accept().await {
+            Ok((stream, _)) => {
+                let served = serve_connection(stream, Arc::clone(&front), stopping.child_token());
+                tasks.spawn(async move { (served.await, permit) });
+            }
+            Err(error) => {
+                tracing::warn!(%error, "accepting a connection failed");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn serve_connection(mut stream: TcpStream, front: Arc<Front>, stopping: CancellationToken) {
+    let _ = stream.set_nodelay(true);
+    {
+        let front = &*front;
+        let service =
+            service_fn(|request| async move { Ok::<_, Infallible>(front.handle(request).await) });
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
+        let mut connection =
+            pin!(builder.serve_connection(TokioIo::new(StallGuard::new(&mut stream)), service));
+        if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+    linger(stream).await;
+}
+
+/// Closing with bytes unread resets the connection, and a client that was still sending a refused
+/// body would never see why it was refused.
+async fn linger(mut stream: TcpStream) {
+    let (deadline, mut discarded) = (Instant::now() + Duration::from_secs(3), vec![0; 16 * 1024]);
+    while let Ok(Ok(Ok(1..))) =
+        timeout_at(deadline, timeout(Duration::from_millis(250), stream.read(&mut discarded))).await
+    {
+        if Instant::now() >= deadline {
+            return;
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! JSON in and out. Records have their own reader and writer, which allocate nothing for each.
+
+mod parse;
+mod record_in;
+mod record_out;
+
+pub use self::{
+    parse::{nearest, parse_body, parse_filter, parse_query},
+    record_in::{BatchIn, RecordIn, Scratch},
+    record_out::{JsonWriter, to_time},
+};
+
+#[cfg(test)]
+mod tests;

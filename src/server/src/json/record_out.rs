@@ -1,0 +1,154 @@
+//! Writes records and receipts straight into a response. The output mirrors the types in `mq_api`.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::SecondsFormat;
+use mq_actors::StoredRecord;
+use mq_api::Time;
+use mq_model::{
+    IdSeed, Offset, Timestamp,
+    format::{Delay, Payload, Record},
+};
+use serde::Serialize;
+
+/// The last moment that RFC 3339 can write.
+const LAST_TIME_MS: i64 = 253_402_300_799_999;
+
+pub fn to_time(time: Timestamp) -> Time {
+    Time::from_timestamp_millis(time.0.min(LAST_TIME_MS)).unwrap_or_default()
+}
+
+#[derive(Debug)]
+pub struct JsonWriter {
+    pub bytes: Vec<u8>,
+    /// The last time that was written, since the records of a batch share one.
+    formatted: (Option<Timestamp>, String),
+}
+
+impl JsonWriter {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), formatted: Default::default() }
+    }
+
+    pub fn raw(&mut self, json: &str) -> &mut Self {
+        self.bytes.extend_from_slice(json.as_bytes());
+        self
+    }
+
+    pub fn number(&mut self, number: u64) -> &mut Self {
+        self.raw(itoa::Buffer::new().format(number))
+    }
+
+    pub fn value(&mut self, value: &(impl Serialize + ?Sized)) -> &mut Self {
+        // Wire types have string keys and memory takes every write, so this can't fail.
+        let _ = serde_json::to_writer(&mut self.bytes, value);
+        self
+    }
+
+    /// Starts the next element of an array or object.
+    pub fn separate(&mut self) -> &mut Self {
+        if matches!(self.bytes.last(), Some(b'[' | b'{')) { self } else { self.raw(",") }
+    }
+
+    pub fn string(&mut self, text: &[u8]) -> &mut Self {
+        // No early exit, so that the compiler can check many bytes at a time.
+        let is_plain = text.iter().fold(true, |plain, byte| {
+            plain & matches!(byte, b' '..=b'!' | b'#'..=b'[' | b']'..=b'~')
+        });
+        if !is_plain {
+            return self.value(&String::from_utf8_lossy(text));
+        }
+        self.raw("\"").bytes.extend_from_slice(text);
+        self.raw("\"")
+    }
+
+    /// The id that the producer gave, or else the one that the record's place gives.
+    pub fn message_id(
+        &mut self,
+        given: Option<&str>,
+        seed: IdSeed,
+        partition: u32,
+        offset: Offset,
+    ) -> &mut Self {
+        self.raw(",\"message_id\":");
+        match given {
+            Some(id) => self.string(id.as_bytes()),
+            None => self
+                .raw("\"")
+                .raw(seed.message_id(partition, offset).hyphenated().encode_lower(&mut [0; 36]))
+                .raw("\""),
+        }
+    }
+
+    fn time(&mut self, time: Timestamp) -> &mut Self {
+        if self.formatted.0 != Some(time) {
+            self.formatted = (
+                Some(time),
+                format!("\"{}\"", to_time(time).to_rfc3339_opts(SecondsFormat::Millis, true)),
+            );
+        }
+        self.bytes.extend_from_slice(self.formatted.1.as_bytes());
+        self
+    }
+
+    pub fn record(&mut self, seed: IdSeed, partition: u32, stored: &StoredRecord) -> &mut Self {
+        let record = stored.content();
+        self.raw("{\"partition\":")
+            .number(partition.into())
+            .raw(",\"offset\":")
+            .number(stored.offset.0);
+        self.raw(",\"timestamp\":").time(stored.time).message_id(
+            record.message_id,
+            seed,
+            partition,
+            stored.offset,
+        );
+        self.labels(&record);
+        self.schedule(&record, stored.time);
+        match record.payload {
+            Payload::Null => self.raw(",\"payload\":null}"),
+            Payload::Text(text) => self.raw(",\"payload\":").string(text).raw("}"),
+            Payload::Json(json) => {
+                self.raw(",\"payload\":").bytes.extend_from_slice(json);
+                self.raw("}")
+            }
+            Payload::Bytes(bytes) => {
+                self.raw(",\"payload_base64\":\"").raw(&BASE64_STANDARD.encode(bytes)).raw("\"}")
+            }
+        }
+    }
+
+    fn labels(&mut self, record: &Record<'_>) {
+        for (field, text) in [
+            (",\"key\":", record.key),
+            (",\"type\":", record.record_type.map(str::as_bytes)),
+            (",\"correlation_id\":", record.correlation_id.map(str::as_bytes)),
+            (",\"reply_to\":", record.reply_to.map(str::as_bytes)),
+        ] {
+            if let Some(text) = text {
+                self.raw(field).string(text);
+            }
+        }
+        if !record.headers.is_empty() {
+            self.raw(",\"headers\":{");
+            for (name, value) in record.headers.iter() {
+                self.separate().string(name.as_bytes()).raw(":").string(value.unwrap_or_default());
+            }
+            self.raw("}");
+        }
+    }
+
+    fn schedule(&mut self, record: &Record<'_>, stored_at: Timestamp) {
+        if let Some(priority) = record.priority {
+            self.raw(",\"priority\":").number(priority.into());
+        }
+        if let Some(Delay::ForMs(ms)) = record.delay {
+            self.raw(",\"delay_ms\":").number(ms);
+        }
+        if let Some(due_at) = record.due_at(stored_at) {
+            self.raw(",\"deliver_at\":").time(due_at);
+        }
+        if let Some(ttl_ms) = record.ttl_ms {
+            self.raw(",\"ttl_ms\":").number(ttl_ms);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The routes, and the OpenAPI document that is generated from them.
+
+mod groups;
+mod openapi;
+mod process;
+mod publish;
+mod read;
+mod streams;
+mod tail;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    body::Bytes,
+    http::{HeaderValue, Method, StatusCode, Uri, header},
+    response::{IntoResponse, Response},
+};
+use mq_api::{ErrorCode, ListQuery};
+use mq_model::{Name, Refusal, limits};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+pub use self::process::starting_health;
+use crate::{app::App, error::ApiError};
+
+type State = axum::extract::State<Arc<App>>;
+type Answer<T = Response> = Result<T, ApiError>;
+
+fn documented_routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::default()
+        .routes(routes!(process::health))
+        .routes(routes!(process::ready))
+        .routes(routes!(process::metrics))
+        .routes(routes!(openapi::openapi))
+        .routes(routes!(streams::list_streams))
+        .routes(routes!(
+            streams::get_stream,
+            streams::put_stream,
+            streams::patch_stream,
+            streams::delete_stream
+        ))
+        .routes(routes!(publish::publish, read::read))
+        .routes(routes!(publish::publish_batch))
+        .routes(routes!(tail::tail))
+        .routes(routes!(groups::list_groups))
+        .routes(routes!(groups::get_group, groups::put_group, groups::delete_group))
+        .routes(routes!(groups::poll))
+        .routes(routes!(groups::heartbeat))
+        .routes(routes!(groups::leave))
+        .routes(routes!(groups::commit))
+        .routes(routes!(groups::seek))
+}
+
+pub fn router(app: Arc<App>) -> Router {
+    let refusal = |code, what: &'static str| {
+        move |method: Method, uri: Uri| async move {
+            ApiError::new(
+                code,
+                format!("{method} {} {what}; /v1/openapi.json lists the routes", uri.path()),
+            )
+        }
+    };
+    Router::from(documented_routes())
+        .fallback(refusal(ErrorCode::RouteNotFound, "is not a route"))
+        .method_not_allowed_fallback(refusal(
+            ErrorCode::MethodNotAllowed,
+            "uses a method that the route does not have",
+        ))
+        .with_state(app)
+}
+
+/// A response whose JSON has been written already.
+fn json_response(status: StatusCode, json: impl Into<Bytes>) -> Response {
+    let mut response = axum::body::Body::from(json.into()).into_response();
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+fn put_status(created: bool) -> StatusCode {
+    if created { StatusCode::CREATED } else { StatusCode::OK }
+}
+
+fn page_size(max_records: Option<u32>) -> Result<usize, Refusal> {
+    let size = max_records.unwrap_or(limits::DEFAULT_PAGE_RECORDS);
+    Refusal::check_range("max_records", size.into(), 1..=limits::PAGE_RECORDS.into())?;
+    Ok(size as usize)
+}
+
+/// One page of a list that is sorted by name, and its `next_page`.
+fn list_page<T>(
+    query: &ListQuery,
+    list: impl FnOnce(Option<Name>, usize) -> Vec<T>,
+    name: impl Fn(&T) -> &Name,
+) -> Answer<(Vec<T>, Option<String>)> {
+    let after = query
+        .page
+        .as_deref()
+        .filter(|page| !page.is_empty())
+        .map(|page| Name::new("page", page))
+        .transpose();
+    let after =
+        after.map_err(|_| ApiError::invalid("page must be the next_page of the page before"))?;
+    let size = page_size(query.max_records)?;
+    let mut items = list(after, size + 1);
+    let has_more = items.len() > size;
+    items.truncate(size);
+    let next_page = items.last().filter(|_| has_more).map(|last| name(last).to_string());
+    Ok((items, next_page))
+}

@@ -1,0 +1,72 @@
+//! The OpenAPI document, with what all routes have in common added to each.
+
+use std::sync::LazyLock;
+
+use axum::{http::StatusCode, response::Response};
+use mq_api::{ErrorBody, Filter, Gap};
+use utoipa::{
+    OpenApi,
+    openapi::{
+        ContentBuilder, ObjectBuilder, Ref, Required, ResponseBuilder, Type,
+        path::{Operation, ParameterBuilder, ParameterIn},
+    },
+};
+
+use crate::http::NoQuery;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "mq", description = "The HTTP API of the mq message broker."),
+    components(schemas(ErrorBody, Filter, Gap))
+)]
+struct Base;
+
+static DOCUMENT: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut document = Base::openapi().merge_from(super::documented_routes().into_openapi());
+    for (path, item) in &mut document.paths.paths {
+        for operation in
+            [&mut item.get, &mut item.put, &mut item.post, &mut item.patch, &mut item.delete]
+                .into_iter()
+                .flatten()
+        {
+            add_common_parts(path, operation);
+        }
+    }
+    serde_json::to_vec(&document).unwrap_or_default()
+});
+
+fn add_common_parts(path: &str, operation: &mut Operation) {
+    let name = ObjectBuilder::new()
+        .schema_type(Type::String)
+        .pattern(Some("^[A-Za-z0-9._-]{1,249}$"))
+        .build();
+    let parameter = |called: &str, place, required| {
+        ParameterBuilder::new()
+            .name(called)
+            .parameter_in(place)
+            .required(required)
+            .schema(Some(name.clone()))
+            .build()
+            .into()
+    };
+    let parameters = operation.parameters.get_or_insert_default();
+    let in_path = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+    parameters
+        .splice(0..0, in_path.map(|called| parameter(called, ParameterIn::Path, Required::True)));
+    if path.starts_with("/v1/streams") {
+        parameters.push(parameter("X-Tenant", ParameterIn::Header, Required::False));
+    }
+    let error = ResponseBuilder::new()
+        .description("An error. Nothing was stored, unless its code is `outcome_unknown`.")
+        .content(
+            "application/json",
+            ContentBuilder::new().schema(Some(Ref::from_schema_name("ErrorBody"))).build(),
+        );
+    operation.responses.responses.insert("default".to_owned(), error.build().into());
+}
+
+/// This document.
+#[utoipa::path(get, path = "/v1/openapi.json", tag = "process", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+pub async fn openapi(_: NoQuery) -> Response {
+    super::json_response(StatusCode::OK, DOCUMENT.as_slice())
+}

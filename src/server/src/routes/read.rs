@@ -1,0 +1,112 @@
+//! Reading a page of records.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use mq_actors::{Page, ReadOptions, Start};
+use mq_api::{OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, Time, build};
+use mq_model::{Name, Offset, Refusal, StreamDef, Timestamp, limits};
+
+use super::{Answer, State, json_response, page_size};
+use crate::{
+    app::App,
+    error::ApiError,
+    http::{Query, StreamPath},
+    json::{JsonWriter, parse_filter},
+};
+
+/// The size of a page while slow readers hold the whole response budget.
+const SCARCE_PAGE_BYTES: u64 = 64 * limits::KIB;
+/// About what a record's field names, offset, time and id take in JSON.
+const RECORD_OVERHEAD_BYTES: usize = 140;
+
+pub fn read_options(
+    app: &App,
+    max_records: Option<u32>,
+    wait_ms: Option<u64>,
+    include_test: Option<bool>,
+) -> Answer<ReadOptions> {
+    let wait_ms = wait_ms.unwrap_or(0);
+    Refusal::check_range("wait_ms", wait_ms, 0..=limits::WAIT_MS)?;
+    Ok(ReadOptions {
+        max_records: page_size(max_records)?,
+        max_bytes: if app.responses.is_spent() { SCARCE_PAGE_BYTES } else { limits::PAGE_BYTES },
+        wait: Duration::from_millis(wait_ms),
+        filter: None,
+        include_hidden: include_test.unwrap_or(false),
+    })
+}
+
+pub fn start_at(time: Time) -> Start {
+    Start::Time(Timestamp(time.timestamp_millis()))
+}
+
+pub fn requested_start(offset: Option<u64>, time: Option<Time>) -> Answer<Option<Start>> {
+    match (offset, time) {
+        (Some(_), Some(_)) => Err(ApiError::invalid("give start_offset or start_time, not both")),
+        _ => Ok(offset.map(|offset| Start::Offset(Offset(offset))).or(time.map(start_at))),
+    }
+}
+
+/// Starts a response with its `records`.
+pub fn write_records(app: &App, stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
+    let records: usize = pages.iter().map(|(_, page)| page.records.len()).sum();
+    let bytes: u64 = pages.iter().map(|(_, page)| page.bytes).sum();
+    let mut json =
+        JsonWriter::with_capacity(256 + bytes as usize + RECORD_OVERHEAD_BYTES * records);
+    json.raw("{\"records\":[");
+    for (partition, page) in pages {
+        for record in &page.records {
+            json.separate().record(stream.id_seed, *partition, record);
+        }
+    }
+    json.raw("]");
+    app.metrics.read_records.inc_by(records as u64);
+    json
+}
+
+/// Read records of one partition.
+///
+/// A read below `first_offset` starts there, and counts the gap in `skipped_records`.
+#[utoipa::path(get, path = "/v1/streams/{stream}/records", tag = "records", params(ReadQuery),
+    responses((status = 200, description = "One page", body = ReadResponse)))]
+pub async fn read(
+    app: State,
+    StreamPath(name): StreamPath,
+    Query(query): Query<ReadQuery>,
+) -> Answer {
+    let stream = app.broker.stream(&name)?;
+    let filter = parse_filter(query.filter.as_deref())?;
+    let options = ReadOptions {
+        filter,
+        ..read_options(&app, query.max_records, query.wait_ms, query.include_test)?
+    };
+    let partition = query.partition.unwrap_or(0);
+    let start = requested_start(query.start_offset, query.start_time)?;
+    query.consumer_id.map_or(Ok(()), |id| Refusal::check_label("consumer_id", id.as_bytes()))?;
+    // All that can be refused is, before a group is created.
+    let mut from = app.broker.resolve(&stream, partition, start.unwrap_or(Start::First)).await?;
+    if let Some(group) = query.consumer_group {
+        let group = app.broker.use_group(&stream, &Name::new("group", &group)?).await?;
+        if start.is_none() {
+            from = app.broker.cursor(&stream, &group, partition)?.next_offset;
+        }
+    }
+
+    let pages = [(partition, app.broker.read(&stream, partition, from, &options).await?)];
+    let (mut json, [(_, page)]) = (write_records(&app, &stream, &pages), pages);
+    let damaged = page
+        .damaged
+        .iter()
+        .map(|it| build!(OffsetRange { start_offset: it.start.0, end_offset: it.end.0 }));
+    let diagnostics = build!(ReadDiagnostics {
+        first_offset: page.first_offset.0,
+        end_offset: page.end_offset.0,
+        skipped_records: page.skipped_records,
+        damaged: damaged.collect(),
+    });
+    json.raw(",\"next_offset\":").number(page.next_offset.0);
+    json.raw(",\"end_of_stream\":").value(&(page.next_offset >= page.end_offset));
+    json.raw(",\"diagnostics\":").value(&diagnostics).raw("}");
+    Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
+}

@@ -1,0 +1,163 @@
+//! Streams and their settings.
+
+use axum::{Json, http::StatusCode};
+use mq_actors::Broker;
+use mq_api::{
+    self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
+    StreamSettings, build,
+};
+use mq_model::{Cleanup, Durability, StreamDef, StreamPatch, WhenFull};
+
+use super::{Answer, State, list_page, put_status};
+use crate::{
+    error::ApiError,
+    http::{JsonBody, NoQuery, Query, StreamPath, Tenant},
+    json::to_time,
+};
+
+pub fn to_durability(mode: DurabilityMode) -> Durability {
+    match mode {
+        DurabilityMode::LocalAppend => Durability::LocalAppend,
+        DurabilityMode::LocalFsync => Durability::LocalFsync,
+        _ => Durability::Quorum,
+    }
+}
+
+pub fn to_mode(durability: Durability) -> DurabilityMode {
+    match durability {
+        Durability::LocalAppend => DurabilityMode::LocalAppend,
+        Durability::LocalFsync => DurabilityMode::LocalFsync,
+        Durability::Quorum => DurabilityMode::Quorum,
+    }
+}
+
+fn to_patch(settings: StreamSettings) -> Answer<StreamPatch> {
+    let cleanup = settings.cleanup.map(|cleanup| match cleanup {
+        api::Cleanup::Delete => Ok(Cleanup::Delete),
+        api::Cleanup::Acked => Ok(Cleanup::Acked),
+        other => Err(ApiError::invalid(format!(
+            "this release has no cleanup '{other}'; use delete or acked"
+        ))),
+    });
+    let retention = settings.retention.unwrap_or_default();
+    Ok(StreamPatch {
+        partitions: settings.partitions,
+        max_age_ms: retention.max_age_ms,
+        max_bytes: retention.max_bytes,
+        when_full: settings.when_full.map(|it| {
+            if it == api::WhenFull::Reject { WhenFull::Reject } else { WhenFull::DropOldest }
+        }),
+        cleanup: cleanup.transpose()?,
+        dedup_window_ms: settings.dedup_window_ms,
+        max_record_bytes: settings.max_record_bytes,
+        segment_bytes: settings.segment_bytes,
+        durability_floor: settings.durability_mode.map(to_durability),
+        replicas: settings.replicas,
+        protected: settings.protected,
+    })
+}
+
+fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
+    let (config, partitions) = (&stream.config, broker.partitions(stream));
+    let offsets = partitions.iter().map(|it| {
+        build!(PartitionInfo {
+            partition: it.partition,
+            first_offset: it.first_offset.0,
+            end_offset: it.end_offset.0,
+            stored_bytes: it.bytes
+        })
+    });
+    build!(StreamInfo {
+        name: stream.name.to_string(),
+        id: stream.id.0,
+        created_at: to_time(stream.created_at),
+        partitions: config.partitions,
+        retention: build!(Retention { max_age_ms: config.max_age_ms, max_bytes: config.max_bytes }),
+        when_full: match config.when_full {
+            WhenFull::DropOldest => api::WhenFull::DropOldest,
+            WhenFull::Reject => api::WhenFull::Reject,
+        },
+        cleanup: match config.cleanup {
+            Cleanup::Delete => api::Cleanup::Delete,
+            Cleanup::Acked => api::Cleanup::Acked,
+        },
+        dedup_window_ms: config.dedup_window_ms,
+        max_record_bytes: config.max_record_bytes,
+        segment_bytes: config.segment_bytes,
+        durability_mode: to_mode(config.durability_floor),
+        replicas: config.replicas,
+        protected: config.protected,
+        records: partitions.iter().map(|it| it.end_offset.since(it.first_offset)).sum(),
+        stored_bytes: partitions.iter().map(|it| it.bytes).sum(),
+        offsets: offsets.collect(),
+    })
+}
+
+/// List the streams by name.
+#[utoipa::path(get, path = "/v1/streams", tag = "streams", params(ListQuery),
+    responses((status = 200, description = "One page", body = StreamList)))]
+pub async fn list_streams(
+    app: State,
+    Tenant(tenant): Tenant,
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<StreamList>> {
+    let (streams, next_page) = list_page(
+        &query,
+        |after, count| app.broker.streams(&tenant, after, count),
+        |it| &it.name.name,
+    )?;
+    Ok(Json(build!(StreamList {
+        streams: streams.iter().map(|it| describe(&app.broker, it)).collect(),
+        next_page
+    })))
+}
+
+/// Describe a stream.
+#[utoipa::path(get, path = "/v1/streams/{stream}", tag = "streams",
+    responses((status = 200, description = "The stream", body = StreamInfo)))]
+pub async fn get_stream(
+    app: State,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+) -> Answer<Json<StreamInfo>> {
+    Ok(Json(describe(&app.broker, &*app.broker.stream(&name)?)))
+}
+
+/// Create a stream, or confirm that it exists.
+///
+/// If it exists and a given field differs, the answer is 409 `stream_config_conflict`.
+#[utoipa::path(put, path = "/v1/streams/{stream}", tag = "streams", request_body = Option<StreamSettings>,
+    responses((status = 201, description = "Created", body = StreamInfo), (status = 200, description = "It exists", body = StreamInfo)))]
+pub async fn put_stream(
+    app: State,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(settings): JsonBody<StreamSettings>,
+) -> Answer<(StatusCode, Json<StreamInfo>)> {
+    let (created, stream) = app.broker.put_stream(name, to_patch(settings)?).await?;
+    Ok((put_status(created), Json(describe(&app.broker, &stream))))
+}
+
+/// Change the given settings of a stream.
+#[utoipa::path(patch, path = "/v1/streams/{stream}", tag = "streams", request_body = StreamSettings,
+    responses((status = 200, description = "The stream as it now is", body = StreamInfo)))]
+pub async fn patch_stream(
+    app: State,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(settings): JsonBody<StreamSettings>,
+) -> Answer<Json<StreamInfo>> {
+    let stream = app.broker.patch_stream(name, to_patch(settings)?).await?;
+    Ok(Json(describe(&app.broker, &stream)))
+}
+
+/// Delete a stream with its records and its groups.
+#[utoipa::path(delete, path = "/v1/streams/{stream}", tag = "streams", responses((status = 204, description = "Deleted")))]
+pub async fn delete_stream(
+    app: State,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
+    app.broker.delete_stream(name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,185 @@
+//! The live tail, as server-sent events.
+//!
+//! An event's id is its record's offset when one partition is tailed. With several it is where
+//! each goes on, as in `0:17,1:4`.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    http::{HeaderMap, HeaderName, header},
+    response::IntoResponse,
+};
+use futures_util::{StreamExt, stream};
+use mq_actors::{Page, ReadOptions, Start, Watch};
+use mq_api::{Gap, TAIL_POSITION_HEADER, TailQuery, build};
+use mq_model::{Offset, StreamDef, limits::KIB};
+use tokio::time::Instant;
+
+use super::{
+    Answer, State,
+    read::{read_options, requested_start},
+};
+use crate::{
+    app::App,
+    error::ApiError,
+    http::{Query, StreamPath},
+    json::{JsonWriter, parse_filter},
+};
+
+/// A comment this often keeps proxies from closing the connection, and finds a client that is gone.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+const CHUNK_BYTES: u64 = 128 * KIB;
+
+struct Tail {
+    app: Arc<App>,
+    stream: Arc<StreamDef>,
+    follows_all_partitions: bool,
+    positions: BTreeMap<u32, Offset>,
+    options: ReadOptions,
+    watch: Watch,
+}
+
+/// Follow a stream live.
+///
+/// Each unnamed event is a `Record`. The event `gap` is a `Gap`, and the event `error` is an
+/// `ErrorBody` that ends the tail. To resume, send the last event's id as `Last-Event-ID`.
+#[utoipa::path(get, path = "/v1/streams/{stream}/tail", tag = "records",
+    params(TailQuery, ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event")),
+    responses((status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream")))]
+pub async fn tail(
+    app: State,
+    StreamPath(name): StreamPath,
+    Query(query): Query<TailQuery>,
+    headers: HeaderMap,
+) -> Answer {
+    let stream = app.broker.stream(&name)?;
+    let filter = parse_filter(query.filter.as_deref())?;
+    let options = ReadOptions {
+        filter,
+        max_bytes: CHUNK_BYTES,
+        ..read_options(&app, None, None, query.include_test)?
+    };
+    let start = requested_start(query.start_offset, query.start_time)?.unwrap_or(Start::End);
+    let resumed = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
+        let positions = id.to_str().ok().and_then(|id| parse_id(id, query.partition.unwrap_or(0)));
+        positions.ok_or_else(|| {
+            ApiError::invalid("Last-Event-ID must be the id of an event of this tail")
+        })
+    });
+    let resumed = resumed.transpose()?;
+
+    let mut positions = BTreeMap::new();
+    for partition in query.partition.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
+        let resume = |known: &BTreeMap<u32, Offset>| {
+            known.get(&partition).map_or(Start::First, |it| Start::Offset(*it))
+        };
+        positions.insert(
+            partition,
+            app.broker.resolve(&stream, partition, resumed.as_ref().map_or(start, resume)).await?,
+        );
+    }
+    let watch = app.broker.watch(&stream);
+    let tail = Tail {
+        app: app.0,
+        stream,
+        follows_all_partitions: query.partition.is_none(),
+        positions,
+        options,
+        watch,
+    };
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream".to_owned()),
+        (header::CACHE_CONTROL, "no-cache".to_owned()),
+        (HeaderName::from_static(TAIL_POSITION_HEADER), tail.all_positions()),
+    ];
+    // A chunk is read only when the client has taken the one before, so a slow client costs no memory.
+    let chunks = stream::unfold(Some(tail), |tail| async {
+        let mut tail = tail.filter(|tail| !tail.watch.is_stopping())?;
+        let mut json = JsonWriter::with_capacity(0);
+        let outcome = tail.next_chunk(&mut json).await;
+        if let Err(error) = &outcome {
+            json.raw("event: error\ndata: ").value(&error.clone().into_body()).raw("\n\n");
+        }
+        Some((json.bytes, outcome.is_ok().then_some(tail)))
+    });
+    let chunks = stream::iter([b": connected\n\n".to_vec()]).chain(chunks).map(Ok::<_, Infallible>);
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+fn parse_id(id: &str, only_partition: u32) -> Option<BTreeMap<u32, Offset>> {
+    if let Ok(last) = id.trim().parse() {
+        return Some([(only_partition, Offset(last).plus(1))].into());
+    }
+    let parse = |(partition, next): (&str, &str)| {
+        Some((partition.parse().ok()?, Offset(next.parse().ok()?)))
+    };
+    id.trim().split(',').map(|position| parse(position.split_once(':')?)).collect()
+}
+
+impl Tail {
+    async fn next_chunk(&mut self, json: &mut JsonWriter) -> Answer<()> {
+        let deadline = Instant::now() + KEEP_ALIVE;
+        loop {
+            self.stream = self.app.broker.refreshed(&self.stream)?;
+            if self.follows_all_partitions {
+                self.positions.extend(
+                    (self.positions.len() as u32..self.stream.config.partitions)
+                        .map(|new| (new, Offset(0))),
+                );
+            }
+            let mut positions: Vec<_> =
+                self.positions.iter().map(|(partition, from)| (*partition, *from)).collect();
+            let first = self.app.broker.next_turn() as usize % positions.len();
+            positions.rotate_left(first);
+            for (partition, from) in positions {
+                if json.bytes.len() as u64 >= CHUNK_BYTES {
+                    break;
+                }
+                let page =
+                    self.app.broker.read(&self.stream, partition, from, &self.options).await?;
+                self.write_page(partition, &page, json);
+            }
+            if !json.bytes.is_empty() {
+                return Ok(());
+            }
+            if self.watch.is_stopping() || Instant::now() >= deadline {
+                json.raw(": idle\n\n");
+                return Ok(());
+            }
+            self.watch.changed(deadline).await;
+        }
+    }
+
+    fn write_page(&mut self, partition: u32, page: &Page, json: &mut JsonWriter) {
+        if page.skipped_records > 0 {
+            let gap = build!(Gap { partition, skipped_records: page.skipped_records });
+            json.raw("event: gap\ndata: ").value(&gap).raw("\n\n");
+        }
+        for record in &page.records {
+            self.positions.insert(partition, record.offset.plus(1));
+            match self.positions.len() {
+                1 => json.raw("id: ").number(record.offset.0),
+                _ => json.raw("id: ").raw(&self.all_positions()),
+            };
+            let start = json.raw("\ndata: ").bytes.len();
+            json.record(self.stream.id_seed, partition, record);
+            // A JSON payload may have line breaks between its tokens, and they would end the field.
+            json.bytes[start..]
+                .iter_mut()
+                .filter(|byte| matches!(byte, b'\r' | b'\n'))
+                .for_each(|byte| *byte = b' ');
+            json.raw("\n\n");
+        }
+        self.positions.insert(partition, page.next_offset);
+        self.app.metrics.read_records.inc_by(page.records.len() as u64);
+    }
+
+    fn all_positions(&self) -> String {
+        self.positions
+            .iter()
+            .map(|(partition, next)| format!("{partition}:{next}"))
+            .collect::<Vec<_>>()
+            .join(",")
+    }
+}
