@@ -1,1 +1,42 @@
+//! The Rust SDK for the mq message broker. It runs on tokio.
+//!
+//! [`Client`] has a call for each route, and makes one request for each. [`Producer`] and
+//! [`Consumer`] add batching, retries and leases.
+//!
+//! ```no_run
+//! use futures_util::TryStreamExt;
+//! use mq_client::{Client, ConsumerOptions, NewRecord, ProducerOptions, StreamSettings};
+//!
+//! # async fn run() -> Result<(), mq_client::Error> {
+//! let client = Client::new("http://127.0.0.1:9101")?;
+//! client.create_stream("orders", &StreamSettings::default()).await?;
+//!
+//! let producer = client.producer("orders", ProducerOptions::default());
+//! let stored = producer.send(NewRecord::text("hello").key("customer-7")).await.await?;
+//! println!("stored at offset {}", stored.offset);
+//!
+//! let mut consumer = client.group("orders", "billing").consumer(ConsumerOptions::default());
+//! while let Some(message) = consumer.try_next().await? {
+//!     println!("{:?}", message.text());
+//!     consumer.commit(&message).await?;
+//! }
+//! # Ok(())
+//! # }
+//! ```
 
+mod client;
+mod consumer;
+mod error;
+mod group;
+mod producer;
+mod retry;
+mod tail;
+mod transport;
+
+pub use client::{Client, ClientOptions};
+pub use consumer::{Consumer, ConsumerOptions, Message};
+pub use error::Error;
+pub use group::Group;
+pub use mq_api::*;
+pub use producer::{Pending, Producer, ProducerOptions, Stored};
+pub use tail::Tail;

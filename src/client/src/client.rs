@@ -1,0 +1,164 @@
+//! One call for each route.
+
+use std::{sync::Arc, time::Duration};
+
+use mq_api::{
+    BatchReceipt, BatchRequest, GroupList, Health, ListQuery, PublishReceipt, PublishRequest,
+    ReadQuery, ReadResponse, Readiness, StreamInfo, StreamList, StreamSettings, TailQuery,
+};
+use reqwest::Method;
+
+use crate::{
+    Error, Group, Producer, ProducerOptions, Tail,
+    transport::{Call, Transport},
+};
+
+#[derive(Clone, Debug)]
+pub struct ClientOptions {
+    timeout: Duration,
+    retry_for: Duration,
+}
+
+impl Default for ClientOptions {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(30), retry_for: Duration::from_secs(60) }
+    }
+}
+
+impl ClientOptions {
+    /// How long one request may take, besides any wait that it asks for. Default 30 s.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How long producers, consumers and tails keep trying a broker that is away. Default 60 s.
+    #[must_use]
+    pub fn retry_for(self, retry_for: Duration) -> Self {
+        Self { retry_for, ..self }
+    }
+}
+
+/// A pool of connections to one broker. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) transport: Arc<Transport>,
+    pub(crate) retry_for: Duration,
+}
+
+impl Client {
+    /// `url` is such as `http://127.0.0.1:9101`. No connection is made until the first call.
+    pub fn new(url: &str) -> Result<Self, Error> {
+        Self::with_options(url, ClientOptions::default())
+    }
+
+    pub fn with_options(url: &str, options: ClientOptions) -> Result<Self, Error> {
+        Ok(Self {
+            transport: Arc::new(Transport::new(url, options.timeout)?),
+            retry_for: options.retry_for,
+        })
+    }
+
+    /// The broker's scheme, host and port.
+    pub fn url(&self) -> String {
+        self.transport.origin()
+    }
+
+    pub(crate) fn on_stream(&self, method: Method, stream: &str, rest: &[&str]) -> Call<'_> {
+        self.transport.call(method, &[&["v1", "streams", stream], rest].concat())
+    }
+
+    pub async fn health(&self) -> Result<Health, Error> {
+        self.transport.call(Method::GET, &["health"]).answer().await
+    }
+
+    /// Fails with `unavailable` until the broker can serve.
+    pub async fn ready(&self) -> Result<Readiness, Error> {
+        self.transport.call(Method::GET, &["ready"]).answer().await
+    }
+
+    /// Prometheus text.
+    pub async fn metrics(&self) -> Result<String, Error> {
+        self.transport.call(Method::GET, &["metrics"]).text().await
+    }
+
+    /// The OpenAPI document, as JSON.
+    pub async fn openapi(&self) -> Result<String, Error> {
+        self.transport.call(Method::GET, &["v1", "openapi.json"]).text().await
+    }
+
+    /// Creates a stream. It is no error if the stream exists and agrees with `settings`.
+    pub async fn create_stream(
+        &self,
+        stream: &str,
+        settings: &StreamSettings,
+    ) -> Result<StreamInfo, Error> {
+        self.on_stream(Method::PUT, stream, &[]).json(settings).answer().await
+    }
+
+    pub async fn update_stream(
+        &self,
+        stream: &str,
+        changes: &StreamSettings,
+    ) -> Result<StreamInfo, Error> {
+        self.on_stream(Method::PATCH, stream, &[]).json(changes).answer().await
+    }
+
+    pub async fn stream(&self, stream: &str) -> Result<StreamInfo, Error> {
+        self.on_stream(Method::GET, stream, &[]).answer().await
+    }
+
+    pub async fn streams(&self, query: &ListQuery) -> Result<StreamList, Error> {
+        self.transport.call(Method::GET, &["v1", "streams"]).query(query).answer().await
+    }
+
+    /// Deletes a stream with its records and its groups.
+    pub async fn delete_stream(&self, stream: &str) -> Result<(), Error> {
+        self.on_stream(Method::DELETE, stream, &[]).send().await.map(drop)
+    }
+
+    /// Publishes a [`crate::NewRecord`], or a [`PublishRequest`] that also gives a durability mode.
+    pub async fn publish(
+        &self,
+        stream: &str,
+        record: impl Into<PublishRequest>,
+    ) -> Result<PublishReceipt, Error> {
+        self.on_stream(Method::POST, stream, &["records"]).json(&record.into()).answer().await
+    }
+
+    /// If only some partitions take their records this succeeds, and the others' receipts have `error`.
+    pub async fn publish_batch(
+        &self,
+        stream: &str,
+        batch: &BatchRequest,
+    ) -> Result<BatchReceipt, Error> {
+        self.on_stream(Method::POST, stream, &["records", "batch"]).json(batch).answer().await
+    }
+
+    /// Starts a producer. It must be called within a tokio runtime.
+    pub fn producer(&self, stream: &str, options: ProducerOptions) -> Producer {
+        Producer::start(self.clone(), stream.to_owned(), options)
+    }
+
+    pub async fn read(&self, stream: &str, query: &ReadQuery) -> Result<ReadResponse, Error> {
+        self.on_stream(Method::GET, stream, &["records"])
+            .query(query)
+            .waiting(query.wait_ms)
+            .answer()
+            .await
+    }
+
+    /// Follows a stream. Once this has returned, no later record is missed.
+    pub async fn tail(&self, stream: &str, query: TailQuery) -> Result<Tail, Error> {
+        Tail::open(self.clone(), stream.to_owned(), query).await
+    }
+
+    pub async fn groups(&self, stream: &str, query: &ListQuery) -> Result<GroupList, Error> {
+        self.on_stream(Method::GET, stream, &["groups"]).query(query).answer().await
+    }
+
+    /// A handle for the calls about one consumer group.
+    pub fn group(&self, stream: &str, group: &str) -> Group {
+        Group { client: self.clone(), stream: stream.into(), name: group.into() }
+    }
+}

@@ -1,0 +1,72 @@
+//! Everything that a call can fail with.
+
+use mq_api::{ErrorCode, ErrorDetail, Gap};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The broker answered with an error.
+    #[error("{message} ({code})")]
+    #[non_exhaustive]
+    Api { code: ErrorCode, message: String },
+    /// No connection could be made, so nothing was sent.
+    #[error("cannot reach the broker at {url}: {cause}; check that `mq serve` is running there")]
+    #[non_exhaustive]
+    Unreachable { url: String, cause: String },
+    /// The request may have arrived, but no answer did.
+    #[error("no answer came from {url}, so the request may or may not have taken effect: {cause}")]
+    #[non_exhaustive]
+    NoAnswer { url: String, cause: String },
+    /// Something answered, but not as mq does.
+    #[error("{url} did not answer as mq does (status {status}): {cause}")]
+    #[non_exhaustive]
+    Unexpected { url: String, status: u16, cause: String },
+    /// The call was not made, because of one of its arguments.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// A tail or a consumer had to pass over records. It goes on after them if it is polled again.
+    #[error(
+        "{} records of partition {} were skipped, because retention removed them or they are damaged",
+        .0.skipped_records, .0.partition
+    )]
+    Skipped(Gap),
+    /// The record was not sent, because an earlier one failed and the producer was told to stop then.
+    #[error("not sent, because an earlier record failed")]
+    NotSent,
+}
+
+impl Error {
+    /// The broker's code, if the broker answered.
+    pub fn code(&self) -> Option<ErrorCode> {
+        match self {
+            Self::Api { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// Whether the same call may work a little later.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Api { code, .. } => matches!(code.status(), 408 | 429 | 503),
+            Self::Unreachable { .. } | Self::NoAnswer { .. } => true,
+            Self::Unexpected { status, .. } => matches!(status, 502..=504),
+            _ => false,
+        }
+    }
+
+    /// Whether the request may have taken effect although it failed.
+    pub fn is_outcome_unknown(&self) -> bool {
+        matches!(
+            self,
+            Self::NoAnswer { .. }
+                | Self::Unexpected { .. }
+                | Self::Api { code: ErrorCode::OutcomeUnknown, .. }
+        )
+    }
+}
+
+impl From<ErrorDetail> for Error {
+    fn from(detail: ErrorDetail) -> Self {
+        Self::Api { code: detail.code, message: detail.message }
+    }
+}

@@ -1,0 +1,194 @@
+//! HTTP. No type of the HTTP library is part of the SDK's interface.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use mq_api::ErrorBody;
+use reqwest::{Method, RequestBuilder, Response};
+use serde::{Serialize, de::DeserializeOwned};
+use url::{Host, Url};
+
+use crate::Error;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Shorter than the broker's own, so that the broker never closes a connection as it is reused.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) struct Transport {
+    http: reqwest::Client,
+    base: Url,
+    timeout: Duration,
+}
+
+impl Transport {
+    pub fn new(target: &str, timeout: Duration) -> Result<Self, Error> {
+        let with_scheme =
+            if target.contains("://") { target.to_owned() } else { format!("http://{target}") };
+        let base =
+            Url::parse(&with_scheme).ok().filter(|url| url.scheme() == "http" && url.has_host());
+        let base = base.ok_or_else(|| {
+            Error::InvalidArgument(format!(
+                "{target:?} is not a broker's address, such as http://127.0.0.1:9101"
+            ))
+        })?;
+        let is_local = match base.host() {
+            Some(Host::Ipv4(ip)) => ip.is_loopback(),
+            Some(Host::Ipv6(ip)) => ip.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
+        };
+        let http = reqwest::Client::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .redirect(reqwest::redirect::Policy::none());
+        let http = if is_local { http.no_proxy() } else { http }.build();
+        Ok(Self {
+            http: http.map_err(|error| Error::InvalidArgument(root_cause(&error)))?,
+            base,
+            timeout,
+        })
+    }
+
+    pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path);
+        }
+        // A URL would swallow these, and the call would go to another route.
+        let flaw = path
+            .iter()
+            .find(|part| matches!(**part, "" | "." | "..") || part.contains(['\t', '\n', '\r']));
+        let flaw = flaw.map(|name| {
+            Error::InvalidArgument(format!(
+                "{name:?} is not a name; use 1 to 249 characters of A-Z a-z 0-9 . _ -"
+            ))
+        });
+        Call {
+            transport: self,
+            method,
+            url,
+            body: None,
+            last_event_id: None,
+            timeout: Some(self.timeout),
+            flaw,
+        }
+    }
+
+    pub fn no_answer(&self, cause: impl Into<String>) -> Error {
+        Error::NoAnswer { url: self.origin(), cause: cause.into() }
+    }
+
+    pub fn unexpected(&self, status: u16, cause: impl ToString) -> Error {
+        Error::Unexpected { url: self.origin(), status, cause: cause.to_string() }
+    }
+
+    pub fn failed(&self, error: &reqwest::Error) -> Error {
+        let cause = root_cause(error);
+        if error.is_connect() {
+            Error::Unreachable { url: self.origin(), cause }
+        } else {
+            self.no_answer(cause)
+        }
+    }
+
+    pub fn origin(&self) -> String {
+        self.base.origin().ascii_serialization()
+    }
+}
+
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+    serde_json::to_vec(value).map_err(|error| Error::InvalidArgument(error.to_string()))
+}
+
+/// A request that is being put together.
+pub(crate) struct Call<'a> {
+    transport: &'a Transport,
+    method: Method,
+    url: Url,
+    body: Option<Bytes>,
+    last_event_id: Option<String>,
+    timeout: Option<Duration>,
+    flaw: Option<Error>,
+}
+
+impl Call<'_> {
+    pub fn query(mut self, query: &impl Serialize) -> Self {
+        match serde_urlencoded::to_string(query) {
+            Ok(query) => self.url.set_query(Some(query.as_str()).filter(|query| !query.is_empty())),
+            Err(error) => self.flaw = Some(Error::InvalidArgument(error.to_string())),
+        }
+        self
+    }
+
+    pub fn json(self, body: &impl Serialize) -> Self {
+        match to_json(body) {
+            Ok(json) => self.encoded(json.into()),
+            Err(error) => Self { flaw: Some(error), ..self },
+        }
+    }
+
+    pub fn encoded(self, json: Bytes) -> Self {
+        Self { body: Some(json), ..self }
+    }
+
+    /// Allows for the time that a long poll was asked to wait.
+    pub fn waiting(self, wait_ms: Option<u64>) -> Self {
+        let wait = Duration::from_millis(wait_ms.unwrap_or(0));
+        Self { timeout: self.timeout.map(|timeout| timeout.saturating_add(wait)), ..self }
+    }
+
+    /// For an event stream, whose body never ends.
+    pub fn events_after(self, last_event_id: Option<String>) -> Self {
+        Self { timeout: None, last_event_id, ..self }
+    }
+
+    fn into_request(self) -> Result<RequestBuilder, Error> {
+        self.flaw.map_or(Ok(()), Err)?;
+        let mut request = self.transport.http.request(self.method, self.url);
+        if let Some(timeout) = self.timeout {
+            request = request.timeout(timeout);
+        }
+        if let Some(id) = self.last_event_id {
+            request = request.header("last-event-id", id);
+        }
+        Ok(match self.body {
+            Some(body) => {
+                request.header(reqwest::header::CONTENT_TYPE, "application/json").body(body)
+            }
+            None => request,
+        })
+    }
+
+    /// Sends the request, and gives the response if it is a success.
+    pub async fn send(self) -> Result<Response, Error> {
+        let transport = self.transport;
+        let response =
+            self.into_request()?.send().await.map_err(|error| transport.failed(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.bytes().await.map_err(|error| transport.failed(&error))?;
+        Err(match serde_json::from_slice::<ErrorBody>(&body) {
+            Ok(body) => body.error.into(),
+            Err(_) => transport.unexpected(status.as_u16(), "the body is not an mq error"),
+        })
+    }
+
+    pub async fn text(self) -> Result<String, Error> {
+        let transport = self.transport;
+        self.send().await?.text().await.map_err(|error| transport.failed(&error))
+    }
+
+    pub async fn answer<T: DeserializeOwned>(self) -> Result<T, Error> {
+        let transport = self.transport;
+        let response = self.send().await?;
+        let status = response.status().as_u16();
+        let body = response.bytes().await.map_err(|error| transport.failed(&error))?;
+        serde_json::from_slice(&body).map_err(|error| transport.unexpected(status, error))
+    }
+}
