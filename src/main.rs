@@ -1,1 +1,8 @@
-fn main() {}
+//! The `mq` binary.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    mq_cli::main()
+}

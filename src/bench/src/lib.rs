@@ -1,1 +1,13 @@
+//! A closed-loop load generator.
+//!
+//! Each connection sends a round of records, waits until all are acknowledged, and sends the
+//! next. The client is a bare socket with requests that are encoded once, so that it takes little
+//! of the machine, and so that clients for other brokers can be just as light.
 
+mod load;
+mod mq;
+mod wire;
+
+pub use load::{Load, Publisher, Report, run};
+pub use mq::MqTarget;
+pub use wire::Wire;

@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Functions that the other scripts share. Source this file; don't run it.
+
+PATH=$PATH:/usr/sbin:/sbin
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Usage: install_debian COMMAND:PACKAGE...
+# Installs each package whose command is missing, without starting its service.
+install_debian() {
+    local pair missing=() policy=/usr/sbin/policy-rc.d status=0
+    for pair in "$@"; do
+        command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || die "install ${missing[*]}, then run this again"
+    if [[ -e $policy ]]; then
+        policy=
+    else
+        printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
+    fi
+    as_root apt-get update -qq >&2 &&
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2 ||
+        status=$?
+    [[ -z $policy ]] || as_root rm "$policy"
+    return "$status"
+}
+
+is_listening() {
+    (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
+}
+
+# Prints a port that no socket uses, from below the range that the kernel hands out by itself.
+free_port() {
+    local port
+    while true; do
+        port=$((20000 + RANDOM % 10000))
+        grep -qs ":$(printf '%04X' "$port") " /proc/net/tcp /proc/net/tcp6 || break
+    done
+    echo "$port"
+}
+
+# Usage: wait_for_port PORT PID
+# Fails if the process ends first, or after 30 seconds.
+wait_for_port() {
+    local deadline=$((SECONDS + 30))
+    until is_listening "$1"; do
+        kill -0 "$2" 2>/dev/null && ((SECONDS < deadline)) || return 1
+        sleep 0.05
+    done
+}

@@ -1,0 +1,113 @@
+//! `mq bench`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::{Args, value_parser};
+use mq_bench::{Load, MqTarget, Report};
+use mq_client::DurabilityMode;
+
+use crate::{
+    output::{self, Output},
+    values::{self, Target},
+};
+
+const REQUEST_BYTES: u64 = 30 << 20;
+const LONGEST_RUN: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Debug, Args)]
+pub struct Bench {
+    /// How many connections publish at once
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(u16).range(1..=10_000))]
+    connections: u16,
+    /// The records in each request
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u16).range(1..=10_000))]
+    batch: u16,
+    /// The size of each payload
+    #[arg(long, default_value = "100", value_parser = values::size)]
+    size: u64,
+    /// How many streams to spread the load over
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=10_000))]
+    streams: u16,
+    /// How long to measure, after a warm-up of a tenth as long
+    #[arg(long, default_value = "5s", value_parser = values::duration)]
+    duration: Duration,
+    /// local-append, local-fsync or quorum
+    #[arg(long, default_value = "quorum", value_name = "MODE")]
+    durability: DurabilityMode,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Bench {
+    pub async fn run(self) -> Result<()> {
+        let request_bytes = self.size.saturating_mul(self.batch.into());
+        ensure!(
+            request_bytes <= REQUEST_BYTES,
+            "--batch times --size is more than a request may hold; lower one"
+        );
+        ensure!(
+            request_bytes * u64::from(self.streams) <= 1 << 30,
+            "the requests would take over 1 GiB; lower --streams"
+        );
+        ensure!(
+            !self.duration.is_zero() && self.duration <= LONGEST_RUN,
+            "--duration must be above 0 and at most 24h"
+        );
+        let load = Load {
+            connections: self.connections.into(),
+            batch: self.batch.into(),
+            record_bytes: self.size as usize,
+            warm_up: self.duration / 10,
+            duration: self.duration,
+        };
+        let target = MqTarget {
+            client: self.target.client()?,
+            durability_mode: self.durability,
+            streams: self.streams.into(),
+        };
+        let report = tokio::select! {
+            report = target.measure(&load, crate::interruption()?) => report?,
+            never = show_progress(load.warm_up + load.duration) => match never {},
+        };
+        Output { json: self.json }.show(&report, |report| self.describe(report))
+    }
+
+    fn describe(&self, report: &Report) -> String {
+        let Report { p50_ms, p90_ms, p99_ms, p999_ms, max_ms, .. } = report;
+        let (connections, batch) = (
+            output::count(self.connections.into(), "connection"),
+            output::count(self.batch.into(), "record"),
+        );
+        output::fields([
+            (
+                "load",
+                format!(
+                    "{connections}, each with {batch} of {} in flight",
+                    output::size(self.size)
+                ),
+            ),
+            ("durability", self.durability.to_string()),
+            ("records/s", format!("{:.0}", report.records_per_second)),
+            ("payload/s", output::size(report.payload_bytes_per_second as u64)),
+            (
+                "request ms",
+                format!(
+                    "p50 {p50_ms:.2}  p90 {p90_ms:.2}  p99 {p99_ms:.2}  p99.9 {p999_ms:.2}  max {max_ms:.2}"
+                ),
+            ),
+        ])
+    }
+}
+
+async fn show_progress(total: Duration) -> std::convert::Infallible {
+    let (bar, started) =
+        (output::progress(Some(total.as_millis() as u64), "{wide_bar} {elapsed}"), Instant::now());
+    loop {
+        bar.set_position(started.elapsed().as_millis() as u64);
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}

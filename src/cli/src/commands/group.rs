@@ -1,0 +1,251 @@
+//! `mq cli group`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use mq_client::{
+    Client, CommitRequest, Group, GroupInfo, GroupList, GroupSettings, ListQuery, PollRequest,
+    Position, SeekRequest, SeekTo, Time, build,
+};
+
+use super::{LARGEST_PAGE, confirm, consume::Consume};
+use crate::{
+    output::{self, Output},
+    values,
+};
+
+#[derive(Debug, Args)]
+pub struct GroupName {
+    pub stream: String,
+    group: String,
+}
+
+impl GroupName {
+    pub fn of(&self, client: &Client) -> Group {
+        client.group(&self.stream, &self.group)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Member {
+    #[command(flatten)]
+    name: GroupName,
+    /// The member's name
+    #[arg(long, value_name = "ID")]
+    consumer_id: String,
+}
+
+#[derive(Debug, Args)]
+#[group(required = true, multiple = false)]
+pub struct Destination {
+    /// To this offset
+    #[arg(long, value_name = "N")]
+    offset: Option<u64>,
+    /// To this time, or this long ago, as in 15m
+    #[arg(long, value_parser = values::time)]
+    time: Option<Time>,
+    /// To the start or the end
+    #[arg(long, value_name = "start|end")]
+    to: Option<SeekTo>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum GroupCommand {
+    /// Print the records that the group has not read, and commit them
+    Consume(Consume),
+    /// List a stream's groups with their lag
+    #[command(visible_alias = "ls")]
+    List { stream: String },
+    /// Show a group's members, cursors and lag
+    #[command(visible_alias = "get")]
+    Show(GroupName),
+    /// Create a group, or change its settings
+    #[command(visible_alias = "update")]
+    Create {
+        #[command(flatten)]
+        name: GroupName,
+        /// How long a silent member keeps its partitions [default: 30s]
+        #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+        lease: Option<u64>,
+    },
+    /// Delete a group and its cursors
+    Delete {
+        #[command(flatten)]
+        name: GroupName,
+        /// Don't ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Move a group, to replay records or to skip them
+    Seek {
+        #[command(flatten)]
+        name: GroupName,
+        #[command(flatten)]
+        destination: Destination,
+        /// Only this partition
+        #[arg(long, short, value_name = "N")]
+        partition: Option<u32>,
+    },
+    /// Poll once as a member, without committing
+    Poll {
+        #[command(flatten)]
+        member: Member,
+        /// At most this many records [default: 100]
+        #[arg(long, short = 'n', value_name = "N")]
+        count: Option<u32>,
+        /// How long to wait if there is no record
+        #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+        wait: Option<u64>,
+        /// Start again at the cursors, rather than after the last poll
+        #[arg(long)]
+        from_cursor: bool,
+    },
+    /// Move one partition's cursor
+    Commit {
+        #[command(flatten)]
+        name: GroupName,
+        /// The offset after the last record that is done with
+        #[arg(long, value_name = "N")]
+        next_offset: u64,
+        #[arg(long, short, value_name = "N", default_value_t = 0)]
+        partition: u32,
+        /// The member that commits
+        #[arg(long, value_name = "ID")]
+        consumer_id: Option<String>,
+        /// The generation of that member's poll
+        #[arg(long, value_name = "N", requires = "consumer_id")]
+        generation: Option<u64>,
+    },
+    /// Keep a member's lease
+    Heartbeat(Member),
+    /// Take a member out, so that its partitions move on at once
+    Leave(Member),
+}
+
+impl GroupCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Consume(consume) => consume.run(client, output).await,
+            Self::List { stream } => {
+                // A stream has no more groups than fit in one such page.
+                output.show(
+                    &client
+                        .groups(&stream, &ListQuery::default().max_records(LARGEST_PAGE))
+                        .await?,
+                    describe_list,
+                )
+            }
+            Self::Show(name) => output.show(&name.of(client).info().await?, describe),
+            Self::Create { name, lease } => output.show(
+                &name.of(client).put(&build!(GroupSettings { lease_ms: lease })).await?,
+                describe,
+            ),
+            Self::Delete { name, yes } => delete(client, &name, yes, output).await,
+            Self::Seek { name, destination: Destination { offset, time, to }, partition } => output
+                .show(
+                    &name
+                        .of(client)
+                        .seek(&build!(SeekRequest { partition, offset, time, to }))
+                        .await?,
+                    describe,
+                ),
+            Self::Poll { member: Member { name, consumer_id }, count, wait, from_cursor } => {
+                let request =
+                    build!(PollRequest { consumer_id, max_records: count, wait_ms: wait })
+                        .from_cursor(from_cursor);
+                let polled = name.of(client).poll(&request).await?;
+                if !output.json {
+                    output.records(&polled.records, false)?;
+                }
+                output.show(&polled, |polled| {
+                    describe_positions(polled.generation, &polled.partitions)
+                })
+            }
+            Self::Commit { name, next_offset, partition, consumer_id, generation } => {
+                let request = build!(CommitRequest {
+                    partition: Some(partition),
+                    next_offset,
+                    consumer_id,
+                    generation
+                });
+                output.show(&name.of(client).commit(&request).await?, |cursor| {
+                    format!(
+                        "Partition {partition} goes on at offset {}, with a lag of {}.",
+                        cursor.next_offset, cursor.lag
+                    )
+                })
+            }
+            Self::Heartbeat(Member { name, consumer_id }) => output
+                .show(&name.of(client).heartbeat(&consumer_id).await?, |held| {
+                    describe_positions(held.generation, &held.partitions)
+                }),
+            Self::Leave(Member { name, consumer_id }) => {
+                output.show(&name.of(client).leave(&consumer_id).await?, describe)
+            }
+        }
+    }
+}
+
+async fn delete(
+    client: &Client,
+    name: &GroupName,
+    is_confirmed: bool,
+    output: Output,
+) -> Result<()> {
+    let group = name.of(client);
+    if !is_confirmed {
+        let info = group.info().await?;
+        confirm(&format!(
+            "Delete group {} of stream {}, and forget how far it has read?",
+            info.name, info.stream
+        ))?;
+    }
+    group.delete().await?;
+    output.show(&serde_json::json!({ "deleted": name.group }), |_| {
+        format!("Deleted group {}.", name.group)
+    })
+}
+
+fn describe_list(list: &GroupList) -> String {
+    if list.groups.is_empty() {
+        return "The stream has no groups. Start one with: mq cli group consume STREAM GROUP"
+            .to_owned();
+    }
+    let row = |it: &GroupInfo| [it.name.clone(), it.members.len().to_string(), it.lag.to_string()];
+    output::table(["GROUP", "MEMBERS", "LAG"], list.groups.iter().map(row))
+}
+
+fn describe(group: &GroupInfo) -> String {
+    let summary = output::fields([
+        ("group", format!("{} of stream {}", group.name, group.stream)),
+        ("lag", group.lag.to_string()),
+        ("lease", output::duration(group.lease_ms)),
+        ("members", group.members.len().to_string()),
+    ]);
+    let rows = group.partitions.iter().map(|it| {
+        let owner = group.members.iter().find(|member| member.partitions.contains(&it.partition));
+        let owner = owner.map_or_else(|| "-".to_owned(), |member| member.consumer_id.clone());
+        [
+            it.partition.to_string(),
+            it.next_offset.to_string(),
+            it.end_offset.to_string(),
+            it.lag.to_string(),
+            owner,
+        ]
+    });
+    format!(
+        "{summary}\n\n{}",
+        output::table(["PARTITION", "NEXT OFFSET", "END OFFSET", "LAG", "MEMBER"], rows)
+    )
+}
+
+fn describe_positions(generation: u64, positions: &[Position]) -> String {
+    let row = |it: &Position| {
+        [
+            it.partition.to_string(),
+            it.next_offset.to_string(),
+            it.skipped_records.to_string(),
+            generation.to_string(),
+        ]
+    };
+    output::table(["PARTITION", "NEXT OFFSET", "SKIPPED", "GENERATION"], positions.iter().map(row))
+}

@@ -1,0 +1,44 @@
+//! `mq cli health`.
+
+use anyhow::{Result, ensure};
+use mq_client::{Client, Health, HealthStatus};
+
+use crate::output::{self, Output};
+
+pub async fn health(client: &Client, output: Output) -> Result<()> {
+    let health = client.health().await?;
+    output.show(&health, describe)?;
+    ensure!(health.status == HealthStatus::Ok, "the broker's status is {}", health.status);
+    Ok(())
+}
+
+fn describe(health: &Health) -> String {
+    let summary = output::fields([
+        ("status", health.status.to_string()),
+        ("node", format!("{} in site {}", health.node_id, health.site)),
+        ("version", health.release.version.clone()),
+        ("auth mode", health.security.auth_mode.clone()),
+        (
+            "storage",
+            format!("{}, {} free", health.storage.status, output::size(health.storage.free_bytes)),
+        ),
+        ("restarts", health.actors.restarts.to_string()),
+    ]);
+    let storage = health
+        .storage
+        .problems
+        .iter()
+        .map(|it| [it.kind.clone(), it.file.clone().unwrap_or_default(), it.message.clone()]);
+    let parked = health
+        .actors
+        .parked
+        .iter()
+        .map(|it| ["parked".to_owned(), it.clone(), "it kept crashing".to_owned()]);
+    let problems: Vec<_> = storage.chain(parked).collect();
+    match problems.is_empty() {
+        true => summary,
+        false => {
+            format!("{summary}\n\n{}", output::table(["PROBLEM", "WHERE", "DETAIL"], problems))
+        }
+    }
+}

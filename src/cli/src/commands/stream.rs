@@ -1,0 +1,203 @@
+//! `mq cli stream`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use mq_client::{
+    Cleanup, Client, DurabilityMode, ListQuery, RetentionSettings, StreamInfo, StreamList,
+    StreamSettings, WhenFull, build,
+};
+
+use super::{LARGEST_PAGE, confirm};
+use crate::{
+    output::{self, Output},
+    values,
+};
+
+#[derive(Debug, Subcommand)]
+pub enum StreamCommand {
+    /// Create a stream; it is no error if it exists with these settings
+    Create {
+        stream: String,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// List the streams
+    #[command(visible_alias = "ls")]
+    List,
+    /// Show a stream's settings and offsets
+    #[command(visible_alias = "get")]
+    Show { stream: String },
+    /// Change the given settings of a stream
+    Update {
+        stream: String,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Delete a stream with its records and its groups
+    Delete {
+        stream: String,
+        /// Don't ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Settings {
+    /// How many partitions; it can only grow [default: 1]
+    #[arg(long, value_name = "N")]
+    partitions: Option<u32>,
+    /// Remove records older than this [default: 7d]
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    max_age: Option<u64>,
+    /// The most that each partition holds [default: 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_bytes: Option<u64>,
+    /// drop_oldest or reject [default: drop_oldest]
+    #[arg(long, value_name = "WHAT")]
+    when_full: Option<WhenFull>,
+    /// delete, or acked to also remove what every consumer has passed [default: delete]
+    #[arg(long, value_name = "HOW")]
+    cleanup: Option<Cleanup>,
+    /// How long a message id is remembered [default: 2m]
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    dedup_window: Option<u64>,
+    /// The largest payload, up to 16MiB [default: 1MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_record_bytes: Option<u64>,
+    /// The size of a segment file [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    segment_bytes: Option<u64>,
+    /// The weakest mode that a publish gets: local-append, local-fsync or quorum
+    #[arg(long, value_name = "MODE")]
+    durability: Option<DurabilityMode>,
+    /// How many nodes hold each partition
+    #[arg(long, value_name = "N")]
+    replicas: Option<u32>,
+    /// Refuse to delete the stream; undo it with --protected=false
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    protected: Option<bool>,
+}
+
+impl From<Settings> for StreamSettings {
+    fn from(given: Settings) -> Self {
+        build!(StreamSettings {
+            partitions: given.partitions,
+            retention: Some(build!(RetentionSettings {
+                max_age_ms: given.max_age,
+                max_bytes: given.max_bytes
+            })),
+            when_full: given.when_full,
+            cleanup: given.cleanup,
+            dedup_window_ms: given.dedup_window,
+            max_record_bytes: given.max_record_bytes,
+            segment_bytes: given.segment_bytes,
+            durability_mode: given.durability,
+            replicas: given.replicas,
+            protected: given.protected,
+        })
+    }
+}
+
+impl StreamCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Create { stream, settings } => {
+                output.show(&client.create_stream(&stream, &settings.into()).await?, describe)
+            }
+            Self::Update { stream, settings } => {
+                output.show(&client.update_stream(&stream, &settings.into()).await?, describe)
+            }
+            Self::Show { stream } => output.show(&client.stream(&stream).await?, describe),
+            Self::List => output.show(&list_all(client).await?, describe_list),
+            Self::Delete { stream, yes } => {
+                if !yes {
+                    let info = client.stream(&stream).await?;
+                    confirm(&format!(
+                        "Delete stream {} and its {}?",
+                        info.name,
+                        output::count(info.records, "record")
+                    ))?;
+                }
+                client.delete_stream(&stream).await?;
+                output.show(&serde_json::json!({ "deleted": stream }), |_| {
+                    format!("Deleted stream {stream}.")
+                })
+            }
+        }
+    }
+}
+
+async fn list_all(client: &Client) -> Result<StreamList> {
+    let query = ListQuery::default().max_records(LARGEST_PAGE);
+    let mut all = client.streams(&query).await?;
+    while let Some(page) = all.next_page.take() {
+        let more = client.streams(&query.clone().page(page)).await?;
+        all.streams.extend(more.streams);
+        all.next_page = more.next_page;
+    }
+    Ok(all)
+}
+
+fn retention(stream: &StreamInfo) -> String {
+    format!(
+        "{} or {} a partition",
+        output::duration(stream.retention.max_age_ms),
+        output::size(stream.retention.max_bytes)
+    )
+}
+
+fn describe_list(list: &StreamList) -> String {
+    if list.streams.is_empty() {
+        return "There are no streams. Create one with: mq cli stream create NAME".to_owned();
+    }
+    let row = |it: &StreamInfo| {
+        [
+            it.name.clone(),
+            it.partitions.to_string(),
+            it.records.to_string(),
+            output::size(it.stored_bytes),
+            retention(it),
+        ]
+    };
+    output::table(
+        ["STREAM", "PARTITIONS", "RECORDS", "SIZE", "RETENTION"],
+        list.streams.iter().map(row),
+    )
+}
+
+fn describe(stream: &StreamInfo) -> String {
+    let settings = output::fields([
+        ("stream", stream.name.clone()),
+        ("created", output::time(stream.created_at)),
+        (
+            "holds",
+            format!(
+                "{}, {}",
+                output::count(stream.records, "record"),
+                output::size(stream.stored_bytes)
+            ),
+        ),
+        ("retention", retention(stream)),
+        ("when full", stream.when_full.to_string()),
+        ("cleanup", stream.cleanup.to_string()),
+        ("dedup window", output::duration(stream.dedup_window_ms)),
+        ("largest record", output::size(stream.max_record_bytes)),
+        ("segment size", output::size(stream.segment_bytes)),
+        ("durability", format!("at least {}", stream.durability_mode)),
+        ("replicas", stream.replicas.to_string()),
+        ("protected", stream.protected.to_string()),
+    ]);
+    let rows = stream.offsets.iter().map(|it| {
+        [
+            it.partition.to_string(),
+            it.first_offset.to_string(),
+            it.end_offset.to_string(),
+            output::size(it.stored_bytes),
+        ]
+    });
+    format!(
+        "{settings}\n\n{}",
+        output::table(["PARTITION", "FIRST OFFSET", "END OFFSET", "SIZE"], rows)
+    )
+}

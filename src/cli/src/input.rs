@@ -1,0 +1,150 @@
+//! Turns a file or standard input into records.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use mq_client::NewRecord;
+
+/// No stream takes a larger payload, so no more than this is held of a line that never ends.
+const LINE_BYTES: u64 = 24 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Each line is a payload, byte for byte; a carriage return is part of its line
+    Lines,
+    /// Each line is a JSON payload; blank lines are skipped
+    #[value(alias = "json", alias = "ndjson")]
+    Jsonl,
+    /// Each line is a whole record as the API takes it, with its own key, headers and so on
+    Records,
+    /// The whole input is one payload
+    Whole,
+}
+
+impl Format {
+    pub fn of_file(path: &Path) -> Self {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if extension == "jsonl" || extension == "ndjson" { Self::Jsonl } else { Self::Lines }
+    }
+
+    pub fn parse(self, bytes: Vec<u8>) -> Result<NewRecord> {
+        let explain = |error: serde_json::Error| {
+            let message = error.to_string();
+            anyhow!(
+                "{} at column {}",
+                message.rsplit_once(" at line ").map_or(&*message, |it| it.0),
+                error.column()
+            )
+        };
+        match (self, String::from_utf8(bytes)) {
+            (Self::Lines | Self::Whole, Ok(text)) => Ok(NewRecord::text(text)),
+            (Self::Lines | Self::Whole, Err(binary)) => Ok(NewRecord::bytes(binary.as_bytes())),
+            (Self::Jsonl | Self::Records, Err(_)) => {
+                bail!("it is not UTF-8; convert the file to UTF-8")
+            }
+            (Self::Jsonl, Ok(json)) => {
+                NewRecord::raw_json(json).map_err(explain).context("it is not JSON")
+            }
+            (Self::Records, Ok(json)) => {
+                serde_json::from_str(&json).map_err(explain).context("it is not a record")
+            }
+        }
+    }
+}
+
+/// A record, and where it was in the input.
+#[derive(Debug)]
+pub struct Line {
+    pub number: u64,
+    /// How far into the input it ends.
+    pub end_byte: u64,
+    pub record: Result<NewRecord>,
+}
+
+/// The lines of an input, up to and including the first bad one.
+pub struct Lines {
+    reader: Option<BufReader<Box<dyn Read + Send>>>,
+    format: Format,
+    pub total_bytes: Option<u64>,
+    first_wanted: u64,
+    number: u64,
+    end_byte: u64,
+}
+
+impl Lines {
+    /// Opens a file, or standard input if there is none.
+    pub fn open(path: Option<&Path>, format: Format) -> Result<Self> {
+        let (reader, total_bytes): (Box<dyn Read + Send>, _) = match path {
+            Some(path) => {
+                let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
+                let metadata = file.metadata()?;
+                ensure!(!metadata.is_dir(), "{path:?} is a directory; name a file");
+                (Box::new(file), metadata.is_file().then_some(metadata.len()))
+            }
+            None => (Box::new(io::stdin()), None),
+        };
+        Ok(Self {
+            reader: Some(BufReader::with_capacity(1 << 16, reader)),
+            format,
+            total_bytes,
+            first_wanted: 1,
+            number: 0,
+            end_byte: 0,
+        })
+    }
+
+    /// Passes over earlier lines, whatever they hold.
+    pub fn starting_at(self, first_wanted: u64) -> Self {
+        Self { first_wanted, ..self }
+    }
+
+    fn read(&mut self) -> Result<Option<NewRecord>> {
+        loop {
+            let Some(reader) = &mut self.reader else { return Ok(None) };
+            self.number += 1;
+            if self.number < self.first_wanted {
+                match reader.skip_until(b'\n')? {
+                    0 => return Ok(None),
+                    skipped => self.end_byte += skipped as u64,
+                }
+                continue;
+            }
+            let (mut bytes, mut limited) = (Vec::new(), reader.take(LINE_BYTES));
+            self.end_byte += match self.format {
+                Format::Whole => limited.read_to_end(&mut bytes)?,
+                _ => limited.read_until(b'\n', &mut bytes)?,
+            } as u64;
+            ensure!(limited.limit() > 0, "it is larger than any record can be, which is 16 MiB");
+            if self.format == Format::Whole {
+                self.reader = None;
+                return self.format.parse(bytes).map(Some);
+            }
+            if bytes.is_empty() {
+                return Ok(None);
+            }
+            bytes.pop_if(|last| *last == b'\n');
+            if self.format != Format::Lines && bytes.starts_with(BYTE_ORDER_MARK) {
+                bytes.drain(..BYTE_ORDER_MARK.len());
+            }
+            if self.format == Format::Lines || !bytes.trim_ascii().is_empty() {
+                return self.format.parse(bytes).map(Some);
+            }
+        }
+    }
+}
+
+impl Iterator for Lines {
+    type Item = Line;
+
+    fn next(&mut self) -> Option<Line> {
+        let record = self.read().transpose()?;
+        self.reader.take_if(|_| record.is_err());
+        Some(Line { number: self.number, end_byte: self.end_byte, record })
+    }
+}

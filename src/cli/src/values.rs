@@ -1,0 +1,87 @@
+//! Values as people type them.
+
+use std::time::Duration;
+
+use chrono::{NaiveDate, NaiveTime, TimeDelta, Utc};
+use clap::Args;
+use mq_client::{Client, ClientOptions, Filter, Time};
+
+pub use mq_server::parse_size as size;
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text.trim())
+        .map_err(|_| "give a duration with its unit, as in 500ms, 30s, 2h or 7d".to_owned())
+}
+
+pub fn milliseconds(text: &str) -> Result<u64, String> {
+    duration(text)?.as_millis().try_into().map_err(|_| "that is too long".to_owned())
+}
+
+/// An RFC 3339 time, a date in UTC, or a duration that means so long ago.
+pub fn time(text: &str) -> Result<Time, String> {
+    let date =
+        || text.parse::<NaiveDate>().ok().map(|date| date.and_time(NaiveTime::MIN).and_utc());
+    let ago = || {
+        Utc::now().checked_sub_signed(
+            TimeDelta::from_std(duration(text.trim_end_matches("ago")).ok()?).ok()?,
+        )
+    };
+    let time = text.parse().ok().or_else(date).or_else(ago);
+    time.ok_or_else(|| {
+        "give a time as in 2030-01-31T12:00:00Z, a date, or how long ago, as in 15m".to_owned()
+    })
+}
+
+pub fn header(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("give a header as NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Target {
+    /// The broker's address
+    #[arg(
+        long,
+        global = true,
+        env = "MQ_TARGET",
+        value_name = "URL",
+        default_value = "http://127.0.0.1:9101"
+    )]
+    target: String,
+    /// How long publish, tail and consume keep trying if the broker goes away
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    retry_for: Duration,
+}
+
+impl Target {
+    pub fn client(&self) -> Result<Client, mq_client::Error> {
+        Client::with_options(&self.target, ClientOptions::default().retry_for(self.retry_for))
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct FilterArgs {
+    /// Only records of this type; * matches one dotted part and > the rest
+    #[arg(long = "type", value_name = "PATTERN")]
+    record_type: Option<String>,
+    /// Only records with this key
+    #[arg(long)]
+    key: Option<String>,
+    /// Only records with this header; may be repeated
+    #[arg(long = "header", value_name = "NAME=VALUE", value_parser = header)]
+    headers: Vec<(String, String)>,
+}
+
+impl FilterArgs {
+    pub fn into_query(self) -> Option<String> {
+        let headers = Some(self.headers)
+            .filter(|headers| !headers.is_empty())
+            .map(|it| it.into_iter().collect());
+        let is_empty = self.record_type.is_none() && self.key.is_none() && headers.is_none();
+        (!is_empty).then(|| {
+            mq_client::build!(Filter { record_type: self.record_type, key: self.key, headers })
+                .into()
+        })
+    }
+}
