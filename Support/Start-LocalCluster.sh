@@ -24,6 +24,7 @@ if [[ -z $mq ]]; then
 fi
 
 pid_files=()
+# shellcheck disable=SC2317 # The trap calls it.
 stop() {
     local running
     mapfile -t running < <(jobs -pr)

@@ -235,8 +235,9 @@ impl Committer {
     }
 
     fn sync_log(&mut self) -> io::Result<()> {
-        self.shared.stats.syncs.fetch_add((!self.log.is_synced()).into(), Relaxed);
+        let is_needed = !self.log.is_synced();
         self.log.sync()?;
+        self.shared.stats.syncs.fetch_add(is_needed.into(), Relaxed);
         self.log.seal();
         self.unsynced = None;
         Ok(())

@@ -1,0 +1,168 @@
+//! Starting, configuring and stopping the process.
+
+use std::{
+    fs,
+    io::Write,
+    net::{TcpListener, TcpStream},
+    process::{Command, Stdio},
+};
+
+use mq_harness::{
+    Api, Broker, Workload, assert_has, built, eventually, mq, private_address, run, signal,
+};
+use rustix::process::Signal;
+use serde_json::json;
+
+fn refusal(mut command: Command) -> String {
+    run(&mut command, b"").failure(1)
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file() {
+    let mut broker = Broker::stopped(&["--node-id", "from-flag"]);
+    let config = broker.scratch.path().join("mq.toml");
+    fs::write(
+        &config,
+        "\u{feff}node_id = 'from-file'\r\nsite = 'from-file'\r\nmin-free-bytes = '1 MiB'\r\n",
+    )
+    .unwrap();
+    let mut command = broker.command();
+    command
+        .env("MQ_CONFIG", &config)
+        .env("MQ_NODE_ID", "from-env")
+        .env("MQ_SITE", "from-env")
+        .env_remove("MQ_METRICS_EXPOSURE");
+    broker.launch_as(command);
+
+    let health = broker.health();
+    assert_eq!(
+        [&health["node_id"], &health["site"], &health["service"], &health["status"]],
+        ["from-flag", "from-env", "mq", "ok"]
+    );
+    assert_eq!(
+        [&health["storage"]["status"], &health["security"]["auth_mode"]],
+        ["ok", "insecure-local"]
+    );
+    assert_eq!(health["storage"]["min_free_bytes"], 1 << 20);
+    assert_eq!(health["release"]["version"], env!("CARGO_PKG_VERSION"));
+    broker.get("/ready").is(200);
+    broker.get("/metrics").fails(404, "metrics_disabled");
+}
+
+#[test]
+fn a_bad_config_file_names_the_line_or_the_setting() {
+    let broker = Broker::stopped(&[]);
+    let config = broker.scratch.path().join("mq.toml");
+    for (text, parts) in [
+        ("site = 'a'\ndata_dri = 'x'", &["\"data_dri\"", "\"data_dir\""][..]),
+        ("site = 'a'\nlisten = ", &["line 2"]),
+        ("min_free_bytes = 'lots'", &["min_free_bytes", "10GiB"]),
+        ("metrics_exposure = 'yes'", &["metrics_exposure", "none, http"]),
+        ("[site]\nname = 'a'", &["site must be a string"]),
+    ] {
+        fs::write(&config, text).unwrap();
+        assert_has(&run(broker.command().arg("--config").arg(&config), b"").failure(1), parts);
+    }
+    assert_has(
+        &refusal(mq(&["serve", "--config", "absent.toml"])),
+        &["absent.toml", "No such file"],
+    );
+}
+
+#[test]
+fn what_stops_a_start_is_named_with_its_remedy() {
+    let running = Broker::start();
+    let mut other = Broker::stopped(&[]);
+    {
+        let _taken = TcpListener::bind(other.address).unwrap();
+        assert_has(&refusal(other.command()), &[&other.address.to_string(), "--listen"]);
+    }
+    other.address = private_address();
+    other.data_dir = running.data_dir.clone();
+    assert_has(
+        &refusal(other.command()),
+        &["locked", &format!("pid {}", running.pid()), "--data-dir"],
+    );
+    other.data_dir = running.data_dir.join("FORMAT/beneath-a-file");
+    assert_has(&refusal(other.command()), &["FORMAT", "writable"]);
+
+    other.data_dir = other.scratch.path().to_owned();
+    fs::write(other.data_dir.join("FORMAT"), "99\n").unwrap();
+    assert_has(&refusal(other.command()), &["version 99", "newer release"]);
+    other.address.set_ip([0, 0, 0, 0].into());
+    assert_has(&refusal(other.command()), &["insecure-local", "loopback"]);
+}
+
+#[test]
+fn below_the_free_space_floor_only_publishes_are_refused() {
+    let broker = Broker::with(&["--min-free-bytes", "1000PB"]);
+    broker.create("s", json!({}));
+    assert_has(
+        &broker.publish("s", json!({"payload": 1})).fails(507, "write_not_allowed"),
+        &["--min-free-bytes"],
+    );
+    broker.post("s/groups/g/commit", json!({"next_offset": 0})).is(200);
+    assert_eq!(broker.health()["storage"]["problems"][0]["kind"], "disk_full");
+}
+
+#[test]
+fn sigterm_finishes_accepted_writes_ends_waits_and_exits_0() {
+    let mut broker = Broker::with_stream(json!({}));
+    let api = Api::clone(&broker);
+    let workload = Workload::new(&api, &["quorum", "local-append"]);
+    let mut tail = api.events(api.request("GET", "s/tail"));
+    let mut stuck = TcpStream::connect(broker.address).unwrap();
+    write!(
+        stuck,
+        "POST /v1/streams/s/records HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{{"
+    )
+    .unwrap();
+    std::thread::scope(|scope| {
+        let poll = scope
+            .spawn(|| api.post("s/groups/g/poll", json!({"consumer_id": "a", "wait_ms": 300_000})));
+        eventually("the poll is waiting", || api.get("s/groups/g").text.contains("consumer_id"));
+        workload.run_until(&api, 500, || broker.stop());
+        assert_eq!(poll.join().unwrap().is(200)["records"], json!([]));
+    });
+    assert_eq!(tail.next(), None);
+    broker.launch();
+    workload.check(&broker);
+    assert!(!broker.log().contains("replayed"), "a clean stop leaves nothing to replay");
+}
+
+#[test]
+fn the_local_cluster_script_runs_until_sigterm() {
+    let directory = tempfile::tempdir().unwrap();
+    // The script listens on 127.0.0.1, so this stays below the ports that the kernel hands out.
+    let port = (10_000 + fastrand::u16(..9000)..)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap();
+    let mut script = Command::new("bash")
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/Support/Start-LocalCluster.sh"))
+        .env("MQ_BIN", built("mq"))
+        .env("STORNAMICS_LOCAL_CLUSTER_DIR", directory.path())
+        .env("MQ_LOCAL_CLUSTER_PORT", port.to_string())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let api = Api::new(format!("http://127.0.0.1:{port}"));
+    eventually("the node is ready", || {
+        api.try_send(api.request("GET", "/ready")).is_ok_and(|it| it.status == 200)
+    });
+    eventually("the pid is written", || {
+        fs::read(directory.path().join("node-1.pid")).is_ok_and(|pid| !pid.is_empty())
+    });
+    let (health, metrics) = (api.health(), api.get("/metrics"));
+    signal(script.id(), Signal::TERM);
+
+    assert_eq!(script.wait().unwrap().code(), Some(0));
+    assert_eq!(
+        (&health["site"], &health["node_id"], metrics.status),
+        (&json!("site-a"), &json!("node-1"), 200)
+    );
+    assert!(
+        directory.path().join("node-1/FORMAT").exists()
+            && TcpStream::connect(("127.0.0.1", port)).is_err()
+    );
+}

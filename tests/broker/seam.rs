@@ -1,0 +1,97 @@
+//! The command logs alone determine the state. Every durable feature belongs in `use_everything`.
+
+use std::{fs, path::Path, sync::Arc};
+
+use mq_harness::{Broker, Workload, copy_tree, eventually, files_in};
+use mq_store::{Store, StoreOptions};
+use serde_json::json;
+
+fn use_everything(broker: &mut Broker) {
+    Workload::new(broker, &["quorum", "local-append"]).run_until(broker, 1000, || ());
+
+    broker.create("sized", json!({"partitions": 2, "retention": {"max_bytes": 50_000}}));
+    for sequence in 0..30 {
+        let records: Vec<_> = (0..8).map(|it| json!({"payload": "x".repeat(900), "message_id": (sequence * 5 + it).to_string()})).collect();
+        let batch = json!({"records": records, "producer": {"id": "p", "sequence": sequence}});
+        broker.post("sized/records/batch", &batch).is(201);
+        broker.post("sized/records/batch", &batch).is(201);
+    }
+    broker.call("PATCH", "sized", json!({"partitions": 3, "protected": true})).is(200);
+    broker.call("PUT", "sized/groups/g", json!({"lease_ms": 60_000})).is(201);
+    broker.post("sized/groups/g/poll", json!({"consumer_id": "a"})).is(200);
+    broker.post("sized/groups/g/poll", json!({"consumer_id": "b"})).is(200);
+    broker.post("sized/groups/g/seek", json!({"to": "end"})).is(200);
+    broker.post("sized/groups/gone/commit", json!({"next_offset": 1})).is(200);
+    broker.call("DELETE", "sized/groups/gone", "").is(204);
+    broker.crash_and_restart();
+
+    for (stream, settings) in [
+        ("aged", json!({"retention": {"max_age_ms": 1}})),
+        ("acked", json!({"cleanup": "acked"})),
+        ("deleted", json!({})),
+    ] {
+        broker.create(stream, settings);
+        broker.fill(stream, 0, 0..5);
+        broker.post(&format!("{stream}/groups/g/commit"), json!({"next_offset": 5})).is(200);
+    }
+    broker.call("DELETE", "deleted", "").is(204);
+    eventually("retention has acted", || {
+        ["aged", "acked"].iter().all(|stream| broker.get(stream).is(200)["records"] == 0)
+    });
+}
+
+/// Each shard's rows and dedup entries, and then each segment and index.
+fn everything_in(directory: &Path) -> Vec<String> {
+    let options = StoreOptions {
+        directory: directory.into(),
+        data_shards: 2,
+        min_free_bytes: Some(0),
+        keep_command_log: true,
+    };
+    let store = Store::open(&options, Arc::new(drop)).unwrap();
+    let mut found = Vec::new();
+    for shard in store.shards() {
+        let (index, mut state) = {
+            let applied = shard.applied();
+            (applied.index, applied.state.clone())
+        };
+        found.push(format!("shard {} at {index}", shard.id()));
+        found.extend(state.rows().map(|row| format!("{row:?}")));
+        found.extend(state.take_dedup_changes(true).iter().map(|change| format!("{change:?}")));
+    }
+    store.close().unwrap();
+    assert_eq!(store.findings(), []);
+    let describe = |path: &Path| {
+        format!("{:?} {}", path.strip_prefix(directory), fs::read(path).unwrap().escape_ascii())
+    };
+    found.extend(files_in(directory, "segments").iter().map(|path| describe(path)));
+    found
+}
+
+#[test]
+fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
+    let mut broker = Broker::with(&["--keep-command-log", "--dedup-entries", "100"]);
+    use_everything(&mut broker);
+    broker.stop();
+    let replica = broker.scratch.path().join("replica");
+    copy_tree(&broker.data_dir, &replica, ".log");
+
+    let (original, rebuilt) = (everything_in(&broker.data_dir), everything_in(&replica));
+    for kind in [
+        "Settings(",
+        "Stream(",
+        "Group(",
+        "Partition(",
+        "Segment(",
+        "Cursor(",
+        "DedupChange",
+        ".seg",
+        ".idx",
+    ] {
+        assert!(original.iter().any(|line| line.contains(kind)), "the test makes no {kind}");
+    }
+    assert_eq!(original.len(), rebuilt.len());
+    for (original, rebuilt) in original.iter().zip(&rebuilt) {
+        assert!(original == rebuilt, "{original:.600}\nis not\n{rebuilt:.600}");
+    }
+}

@@ -1,0 +1,81 @@
+//! Creating, changing, listing and deleting streams.
+
+use mq_harness::{Broker, assert_has, column, eventually, files_in};
+use serde_json::json;
+
+#[test]
+fn put_creates_or_confirms_and_only_patch_changes() {
+    let mut broker = Broker::start();
+    let created = broker.create("s", json!({"partitions": 2}));
+    assert_eq!(created["retention"], json!({"max_age_ms": 604_800_000, "max_bytes": 10_u64 << 30}));
+    assert_eq!(broker.call("PUT", "s", "{}").is(200), created);
+    let conflict = broker.call("PUT", "s", json!({"retention": {"max_bytes": 5}}));
+    assert_has(&conflict.fails(409, "stream_config_conflict"), &["retention.max_bytes", "PATCH"]);
+
+    let changed = broker
+        .call("PATCH", "s", json!({"partitions": 3, "retention": {"max_bytes": 5000}}))
+        .is(200);
+    assert_eq!(changed["retention"], json!({"max_age_ms": 604_800_000, "max_bytes": 5000}));
+    assert_has(
+        &broker.call("PATCH", "s", json!({"partitions": 2})).fails(400, "invalid_request"),
+        &["only grow"],
+    );
+    broker.crash_and_restart();
+    assert_eq!(broker.get("s").is(200), changed);
+    assert_eq!(broker.publish("s", json!({"payload": 1, "partition": 2})).is(201)["offset"], 0);
+}
+
+#[test]
+fn lists_are_paged_by_name_and_names_are_case_sensitive() {
+    let broker = Broker::start();
+    let longest = "z".repeat(249);
+    for name in ["b", "a", "A", "...", &longest] {
+        broker.create(name, json!({}));
+    }
+    broker.publish(&longest, json!({"payload": 1})).is(201);
+    broker.call("PUT", &format!("{longest}z"), "").fails(400, "invalid_request");
+    let first = broker.get("/v1/streams?max_records=3").is(200);
+    assert_eq!(column(&first["streams"], "name"), json!(["...", "A", "a"]));
+    let second = broker
+        .get(&format!("/v1/streams?max_records=2&page={}", first["next_page"].as_str().unwrap()))
+        .is(200);
+    assert_eq!(
+        (column(&second["streams"], "name"), &second["next_page"]),
+        (json!(["b", longest]), &json!(null))
+    );
+}
+
+#[test]
+fn a_deleted_stream_frees_its_disk_and_leaves_nothing_to_its_successor() {
+    let broker = Broker::with_stream(json!({"protected": true}));
+    let first_id = broker.get("s").is(200)["id"].clone();
+    broker.publish("s", json!({"payload": "x".repeat(300_000), "message_id": "m"})).is(201);
+    broker.post("s/groups/g/commit", json!({"next_offset": 1})).is(200);
+    eventually("the record is in a segment", || !files_in(&broker.data_dir, ".seg").is_empty());
+
+    broker.call("DELETE", "s", "").fails(409, "stream_protected");
+    broker.call("PATCH", "s", json!({"protected": false})).is(200);
+    broker.call("DELETE", "s", "").is(204);
+    broker.call("DELETE", "s", "").fails(404, "stream_not_found");
+    eventually("the files are gone", || files_in(&broker.data_dir, "segments").is_empty());
+
+    assert_ne!(broker.create("s", json!({}))["id"], first_id);
+    broker.get("s/groups/g").fails(404, "group_not_found");
+    let receipt = broker.publish("s", json!({"payload": "new", "message_id": "m"})).is(201);
+    assert_eq!((&receipt["offset"], &receipt["duplicate"]), (&json!(0), &json!(false)));
+}
+
+#[test]
+fn shards_can_be_added_to_existing_data() {
+    let mut first = Broker::with(&["--data-shards", "1"]);
+    first.create("old", json!({}));
+    first.fill("old", 0, ["kept"]);
+    first.stop();
+    let second = Broker::at(&first.data_dir, &["--data-shards", "3"]);
+    second.create("new", json!({"partitions": 3}));
+    (0..3).for_each(|partition| second.fill("new", partition, [1]));
+    assert_eq!(second.payloads("old"), json!(["kept"]));
+    eventually("the newest shard has records", || {
+        !files_in(&second.data_dir, "shards/3/segments").is_empty()
+    });
+}

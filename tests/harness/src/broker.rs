@@ -1,0 +1,189 @@
+//! A broker process with a data directory of its own.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    ops::Deref,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::{Api, Finished, eventually, mq, run, signal};
+
+/// A free port on a loopback address that no other test uses, so it stays free across a restart.
+pub fn private_address() -> SocketAddr {
+    let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+}
+
+/// It derefs to its [`Api`], and is killed when it is dropped.
+#[derive(Debug)]
+pub struct Broker {
+    pub address: SocketAddr,
+    pub data_dir: PathBuf,
+    /// For the test's own files.
+    pub scratch: TempDir,
+    api: Api,
+    args: Vec<String>,
+    process: Option<Child>,
+}
+
+impl Deref for Broker {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+impl Broker {
+    pub fn start() -> Self {
+        Self::with(&[])
+    }
+
+    /// Starts a broker that has one stream, `s`.
+    pub fn with_stream(settings: serde_json::Value) -> Self {
+        let broker = Self::start();
+        broker.create("s", settings);
+        broker
+    }
+
+    pub fn with(args: &[&str]) -> Self {
+        let mut broker = Self::stopped(args);
+        broker.launch();
+        broker
+    }
+
+    pub fn at(data_dir: &Path, args: &[&str]) -> Self {
+        let mut broker = Self::stopped(args);
+        broker.data_dir = data_dir.to_owned();
+        broker.launch();
+        broker
+    }
+
+    /// A broker that has not been launched yet.
+    pub fn stopped(args: &[&str]) -> Self {
+        let (scratch, address) = (TempDir::new().unwrap(), private_address());
+        fs::create_dir_all(scratch.path().join("faults/panic")).unwrap();
+        let (data_dir, api) = (scratch.path().join("data"), Api::new(format!("http://{address}")));
+        Self {
+            address,
+            data_dir,
+            scratch,
+            api,
+            args: args.iter().map(|arg| arg.to_string()).collect(),
+            process: None,
+        }
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = mq(&["serve", "--listen", &self.address.to_string(), "--data-dir"]);
+        command.arg(&self.data_dir).args(&self.args);
+        command
+            .env("MQ_METRICS_EXPOSURE", "http")
+            .env("MQ_FAULT_DIR", self.scratch.path().join("faults"));
+        command
+    }
+
+    pub fn launch(&mut self) {
+        self.launch_as(self.command());
+    }
+
+    /// Runs `command`, and waits until it says that it is listening.
+    pub fn launch_as(&mut self, mut command: Command) {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.scratch.path().join("log"))
+            .unwrap();
+        let process =
+            self.process.insert(command.stdout(Stdio::piped()).stderr(log).spawn().unwrap());
+        let mut line = String::new();
+        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert!(line.contains(&self.api.url), "the broker did not start");
+        self.api = Api::new(self.api.url.clone());
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        signal(self.pid(), Signal::KILL);
+        self.wait();
+    }
+
+    /// SIGTERM, which must end in exit code 0.
+    pub fn stop(&mut self) {
+        signal(self.pid(), Signal::TERM);
+        assert_eq!(self.wait().code(), Some(0));
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        eventually("the broker has ended", || {
+            self.process.as_mut().unwrap().try_wait().unwrap().is_some()
+        });
+        self.process.take().unwrap().wait().unwrap()
+    }
+
+    pub fn crash_and_restart(&mut self) {
+        self.kill();
+        self.launch();
+    }
+
+    /// Switches on one of the faults that `mq_store::faults` offers. Gives the file that is its switch.
+    pub fn inject(&self, fault: &str, value: impl ToString) -> PathBuf {
+        let (draft, path) =
+            (self.scratch.path().join("fault"), self.scratch.path().join("faults").join(fault));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&draft, value.to_string()).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.scratch.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn cli_command(&self, args: &[&str]) -> Command {
+        mq(&[&["cli", "--target", &self.api.url], args].concat())
+    }
+
+    pub fn cli(&self, args: &[&str]) -> Finished {
+        run(&mut self.cli_command(args), b"")
+    }
+
+    /// A field of `/proc/PID/status` that is a size, such as `RssAnon`.
+    pub fn memory_bytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        1024 * line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+    }
+
+    pub fn open_sockets(&self) -> usize {
+        let links = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
+        links
+            .filter(|link| {
+                fs::read_link(link.path())
+                    .is_ok_and(|to| to.to_string_lossy().starts_with("socket:"))
+            })
+            .count()
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
+        if std::thread::panicking() {
+            eprintln!("--- the broker's log ---\n{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Runs the real `mq` binary, and talks to it over real sockets.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod api;
+mod broker;
+mod command;
+mod files;
+mod workload;
+
+use std::time::{Duration, Instant};
+
+pub use self::{
+    api::{Answer, Api, Events, pipeline},
+    broker::{Broker, private_address},
+    command::{Finished, built, mq, run, signal},
+    files::{copy_tree, files_in, flip_bit, tree_bytes},
+    workload::Workload,
+};
+
+/// Only a test that is failing waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}
+
+/// One field of each element of a JSON array.
+#[track_caller]
+pub fn column(array: &serde_json::Value, field: &str) -> serde_json::Value {
+    array.as_array().unwrap().iter().map(|element| element[field].clone()).collect()
+}

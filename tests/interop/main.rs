@@ -1,0 +1,7 @@
+//! Tests that need more than Rust: root, loop mounts and other programs. `.ci/interop` runs them.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod full_disk;
+mod power_cut;
+mod volume;

@@ -1,0 +1,90 @@
+//! Power cuts, which unlike `kill -9` take whatever was not synced.
+
+use std::fs;
+
+use mq_harness::{Api, Broker, Workload, eventually};
+use serde_json::json;
+
+use crate::volume::Volume;
+
+/// Cuts the power of a broker that has been killed, and starts another on what is left.
+fn restart_after_cut(volume: &Volume) -> (Broker, Volume) {
+    fs::write(volume.path("unsynced"), "a control").unwrap();
+    let survivor = volume.after_power_cut();
+    assert!(
+        fs::read(survivor.path("unsynced")).unwrap_or_default().is_empty(),
+        "the cut must take unsynced data"
+    );
+    (Broker::at(&survivor.path("data"), &[]), survivor)
+}
+
+fn on_new_volume() -> (Broker, Volume) {
+    let volume = Volume::new(256);
+    (Broker::at(&volume.path("data"), &[]), volume)
+}
+
+#[test]
+fn power_cuts_under_load_take_no_acknowledged_record_or_commit() {
+    let mut site = on_new_volume();
+    let workload = Workload::new(&site.0, &["quorum", "local-fsync"]);
+    for round in 0..8 {
+        // Odd rounds cut after a checkpoint has trimmed the log, so segments and sled must hold.
+        if round % 2 == 1 {
+            workload.run_until(&site.0, 1500, || ());
+            site.0.stop();
+            site.0.launch();
+        }
+        workload.run_until(&Api::clone(&site.0), 1 + 200 * round, || site.0.kill());
+        site = restart_after_cut(&site.1);
+        workload.check(&site.0);
+        assert_eq!(site.0.health()["storage"]["problems"], json!([]), "round {round}");
+    }
+}
+
+#[test]
+fn each_kind_of_answered_change_outlasts_a_power_cut_that_follows_it() {
+    let mut site = on_new_volume();
+    let repeat = r#"{"payload": 1, "message_id": "m", "partition": 0}"#;
+    for (method, path, body) in [
+        ("PUT", "s", "{}"),
+        ("POST", "s/records", repeat),
+        ("PATCH", "s", r#"{"partitions": 2}"#),
+        ("PUT", "s/groups/g", r#"{"lease_ms": 5000}"#),
+        ("POST", "s/groups/g/commit", r#"{"next_offset": 1}"#),
+        ("POST", "s/groups/g/seek", r#"{"to": "start"}"#),
+        ("DELETE", "s/groups/g", ""),
+        ("POST", "s/records", repeat),
+        ("DELETE", "s", ""),
+    ] {
+        assert!(site.0.call(method, path, body).status < 300);
+        let look = |api: &Api| {
+            [api.get("/v1/streams").text, api.get("s/groups").text, api.get("s/records").text]
+        };
+        let before = look(&site.0);
+        site.0.kill();
+        site = restart_after_cut(&site.1);
+        assert_eq!(look(&site.0), before, "{method} {path}");
+    }
+}
+
+#[test]
+fn local_append_is_synced_soon_and_a_cut_before_that_leaves_a_clean_prefix() {
+    let mut site = on_new_volume();
+    site.0.create("s", json!({}));
+    let lazy = |payload: String| json!({"payload": payload, "durability_mode": "local-append"});
+    let syncs = site.0.metric("mq_log_syncs_total");
+    site.0.publish("s", lazy("synced later".into())).is(201);
+    eventually("it is synced", || site.0.metric("mq_log_syncs_total") > syncs);
+    site.0.inject("stall-log-sync", "");
+    let _ = site.0.try_send(
+        site.0
+            .request("POST", "s/records")
+            .body(lazy("x".repeat(300_000)).to_string())
+            .timeout(std::time::Duration::from_secs(2)),
+    );
+    site.0.kill();
+
+    site = restart_after_cut(&site.1);
+    site.0.fill("s", 0, ["next"]);
+    assert_eq!(site.0.payloads("s"), json!(["synced later", "next"]));
+}
