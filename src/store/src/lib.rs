@@ -1,7 +1,7 @@
 //! Everything on disk: command logs, segments, indexes and checkpoints.
 //!
 //! This is the only crate that names sled or touches data files. Its interface is blocking, and
-//! each shard has two threads of its own: one commits, and one makes checkpoints.
+//! each shard has three threads: one commits, one writes segments, and one saves checkpoints.
 
 mod checkpoint;
 pub mod clock;

@@ -32,17 +32,17 @@ impl CommandLog {
                 format!("the command log is missing; any change after command {applied} is lost");
             self.context.findings.report(FindingKind::Damaged, &self.directory, detail);
         }
+        // After `kill -9` the last entries may be in the page cache only, and they are about to count.
+        if let Some(path) = self.files.back().map(|last| self.path(last)) {
+            files::sync(&path).at(&path)?;
+        }
         for number in 0..self.files.len() {
             let overridden_from = self.files.get(number + 1).map(|next| next.first_index);
             if overridden_from.is_none_or(|index| index > self.synced_through.next()) {
                 self.replay_file(self.files[number], overridden_from, &mut apply)?;
             }
         }
-        // After `kill -9` the last entries may be in the page cache only, and they are about to be served.
-        match self.files.back().map(|last| self.path(last)) {
-            Some(path) => files::sync(&path).at(&path),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     fn replay_file(

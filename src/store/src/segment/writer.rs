@@ -72,7 +72,12 @@ impl SegmentWriter {
             slices.extend([IoSlice::new(header), IoSlice::new(&batch.body)]);
             slots.cover(batch.position..batch.position + batch.header.batch_bytes(), batch.into());
         }
-        write_all_from(&mut files::open_for_writing(&path)?, start, &mut slices)?;
+        let mut file = files::open_for_writing(&path)?;
+        write_all_from(&mut file, start, &mut slices)?;
+        // Linux answers this by starting to write the dirty pages, and keeps them cached. Left to
+        // the checkpoint, they would all go at once and hold up the log's syncs.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(&file, start, None, rustix::fs::Advice::DontNeed);
         self.unsynced.insert(path);
 
         let index_path = id.index_path(&self.directory);

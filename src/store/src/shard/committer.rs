@@ -11,14 +11,16 @@ use mq_model::limits::MIB;
 
 use super::{
     Proposal, Shared,
-    applier::Applier,
-    keeper::{Keeper, Saved},
+    flusher::FlushJob,
+    saver::Saved,
+    worker::{RETRY_INTERVAL, Worker},
 };
 use crate::{
     StoreError,
     checkpoint::Checkpoint,
     clock,
     log::{CommandLog, Entry},
+    segment::SegmentId,
 };
 
 /// `local-append` promises a sync within 200 ms, which includes the sync itself.
@@ -30,7 +32,6 @@ const CHECKPOINT_AFTER: Duration = Duration::from_secs(10);
 const CHECKPOINT_WHEN_IDLE_FOR: Duration = Duration::from_secs(1);
 /// With this much logged while a checkpoint is being saved, commits slow down to let it finish.
 const BACKLOG_BYTES: u64 = 2 * CHECKPOINT_BYTES;
-const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const CLOSING_WAIT: Duration = Duration::from_secs(1);
 
 /// Work that has been put off since some time.
@@ -47,39 +48,39 @@ fn add_to(backlog: &mut Option<Backlog>, bytes: u64) {
 pub struct Committer {
     shared: Arc<Shared>,
     log: CommandLog,
-    applier: Applier,
-    keeper: Keeper,
+    flusher: Worker<FlushJob>,
     unsynced: Option<Backlog>,
+    /// Why syncing `unsynced` failed, and when to try again. No publish is taken until it works.
+    sync_failure: Option<(StoreError, Instant)>,
+    /// Segments whose files go once the log is synced.
+    removed: Vec<SegmentId>,
     /// What is logged and not yet part of a checkpoint.
     unsaved: Option<Backlog>,
     is_saving: bool,
     saved_dedup_entries: Option<u64>,
     last_commit: Instant,
-    /// Why work that was put off has failed, and when to try it again. No publish is taken till then.
-    stuck: Option<(StoreError, Instant)>,
 }
 
 impl Committer {
     pub(super) fn new(
         shared: &Arc<Shared>,
         log: CommandLog,
-        applier: Applier,
-        keeper: Keeper,
+        flusher: Worker<FlushJob>,
         saved_dedup_entries: Option<u64>,
         needs_checkpoint: bool,
     ) -> Self {
         Self {
             shared: Arc::clone(shared),
             log,
-            applier,
-            keeper,
+            flusher,
             unsynced: None,
+            sync_failure: None,
+            removed: Vec::new(),
             unsaved: needs_checkpoint
                 .then(|| Backlog { since: Instant::now(), bytes: CHECKPOINT_BYTES }),
             is_saving: false,
             saved_dedup_entries,
             last_commit: Instant::now(),
-            stuck: None,
         }
     }
 
@@ -87,24 +88,22 @@ impl Committer {
     pub fn run(mut self) -> Result<(), StoreError> {
         if catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() {
             // The state may be half changed, so it must not reach a checkpoint.
-            let error =
-                StoreError::Unavailable(format!("shard {} met a bug; restart mq", self.shared.id));
-            self.shared.inbox.close(error.clone());
+            let cause = format!("shard {} met a bug; restart mq", self.shared.id);
+            self.shared.inbox.fail(cause.clone());
             for proposal in self.shared.inbox.take(None).proposals {
-                (proposal.done)(Err(error.clone()));
+                (proposal.done)(Err(StoreError::Unavailable(cause.clone())));
             }
-            return Err(error);
+            return Err(StoreError::Unavailable(cause));
         }
-        self.log.sync()?;
-        self.log.seal();
+        self.sync_log()?;
         // The rest only shortens the next start, as the log has everything.
-        if self.is_saving {
+        if self.is_saving && self.shared.inbox.failure().is_none() {
             self.wait_for_checkpoint(CLOSING_WAIT);
         }
-        if self.unsaved.is_some() && !self.is_saving && self.shared.inbox.failure().is_none() {
-            let _ = self.start_checkpoint();
+        if self.unsaved.is_some() && !self.is_saving {
+            self.start_checkpoint();
         }
-        self.keeper.finish();
+        drop(self.flusher);
         if let Some(saved) = self.shared.inbox.take(None).saved {
             self.log.purge(saved.applied, false);
         }
@@ -113,7 +112,8 @@ impl Committer {
 
     fn serve(&mut self) {
         loop {
-            let mail = self.shared.inbox.take(self.next_deadline());
+            let deadline = self.sync_deadline().into_iter().chain(self.checkpoint_deadline()).min();
+            let mail = self.shared.inbox.take(deadline);
             mail.saved.into_iter().for_each(|saved| self.finish_checkpoint(saved));
             self.commit(mail.proposals);
             if mail.closed.is_some() {
@@ -145,7 +145,7 @@ impl Committer {
 
         let (commands, completions): (Vec<_>, Vec<_>) =
             proposals.into_iter().map(|proposal| ((time, proposal.command), proposal.done)).unzip();
-        let replies = self.applier.apply(commands);
+        let replies = self.shared.apply(commands, &mut self.removed);
         self.shared.stats.commands.fetch_add(replies.len() as u64, Relaxed);
         self.shared.stats.syncs.fetch_add(sync.into(), Relaxed);
         completions
@@ -153,11 +153,12 @@ impl Committer {
             .zip(replies)
             .for_each(|(done, reply)| done(reply.map_err(Into::into)));
 
-        self.keeper.remove(self.applier.take_removed());
         self.last_commit = Instant::now();
         add_to(&mut self.unsaved, bytes);
         add_to(&mut self.unsynced, bytes);
-        self.unsynced.take_if(|_| self.log.is_synced());
+        if self.log.is_synced() {
+            self.note_synced();
+        }
     }
 
     fn refuse_publishes_if_stuck(&self, proposals: &mut Vec<Proposal>) {
@@ -165,73 +166,59 @@ impl Committer {
         if !proposals.iter().any(is_publish) {
             return;
         }
-        let error = match &self.stuck {
-            Some((error, _)) => error.clone(),
-            None if self.shared.context.disk.usage().is_full => StoreError::DiskFull,
-            None => return,
-        };
-        proposals
-            .extract_if(.., |it| is_publish(it))
-            .for_each(|proposal| (proposal.done)(Err(error.clone())));
+        let sync_failure = self.sync_failure.as_ref().map(|(error, _)| error.clone());
+        let failure = sync_failure.or_else(|| self.shared.write_failure.lock().clone());
+        let is_full = || self.shared.context.disk.usage().is_full.then_some(StoreError::DiskFull);
+        if let Some(error) = failure.or_else(is_full) {
+            proposals
+                .extract_if(.., |it| is_publish(it))
+                .for_each(|proposal| (proposal.done)(Err(error.clone())));
+        }
     }
 
     fn sync_deadline(&self) -> Option<Instant> {
-        self.unsynced.map(|it| {
-            if it.bytes >= LAZY_SYNC_BYTES { it.since } else { it.since + LAZY_SYNC_AFTER }
+        self.unsynced.map(|unsynced| match self.sync_failure {
+            Some((_, retry_at)) => retry_at,
+            None if unsynced.bytes >= LAZY_SYNC_BYTES => unsynced.since,
+            None => unsynced.since + LAZY_SYNC_AFTER,
         })
     }
 
+    /// A checkpoint must not be ahead of the synced log, so one that is due waits for the next sync.
     fn checkpoint_deadline(&self) -> Option<Instant> {
-        let idle = self.last_commit + CHECKPOINT_WHEN_IDLE_FOR;
-        match self.unsaved {
-            _ if self.is_saving => None,
-            Some(unsaved) if unsaved.bytes >= CHECKPOINT_BYTES => Some(unsaved.since),
-            Some(unsaved) => Some(idle.min(unsaved.since + CHECKPOINT_AFTER)),
-            None => None,
-        }
-    }
-
-    fn next_deadline(&self) -> Option<Instant> {
-        match &self.stuck {
-            Some((_, retry_at)) => Some(*retry_at),
-            None => self.sync_deadline().into_iter().chain(self.checkpoint_deadline()).min(),
-        }
+        let unsaved = self.unsaved.filter(|_| !self.is_saving && self.unsynced.is_none())?;
+        Some(match unsaved.bytes {
+            CHECKPOINT_BYTES.. => unsaved.since,
+            _ => {
+                (self.last_commit + CHECKPOINT_WHEN_IDLE_FOR).min(unsaved.since + CHECKPOINT_AFTER)
+            }
+        })
     }
 
     /// Does the work that was put off and is now due.
     fn catch_up(&mut self) {
-        let now = Instant::now();
-        if self.stuck.as_ref().is_some_and(|(_, retry_at)| now < *retry_at) {
-            return;
+        let is_due = |deadline: Option<Instant>| deadline.is_some_and(|it| it <= Instant::now());
+        let is_far_ahead =
+            self.is_saving && self.unsaved.is_some_and(|unsaved| unsaved.bytes >= BACKLOG_BYTES);
+        let must_wait = is_far_ahead || self.shared.applied.read().tails.is_full();
+        if (must_wait || is_due(self.sync_deadline()))
+            && let Err(error) = self.sync_log()
+        {
+            self.sync_failure = Some((error.into(), Instant::now() + RETRY_INTERVAL));
         }
-        let outcome = self.try_catch_up(now);
-        if let (Err(error), None) = (&outcome, &self.stuck) {
-            tracing::error!(%error, shard = %self.shared.id, "a write failed; refusing publishes until it works");
+        let is_writing = || self.shared.write_failure.lock().is_none();
+        if self.shared.applied.read().tails.is_any_due() && is_writing() {
+            self.flusher.send(FlushJob::Write);
         }
-        self.stuck = outcome.err().map(|error| (error.into(), now + RETRY_INTERVAL));
-    }
-
-    fn try_catch_up(&mut self, now: Instant) -> io::Result<()> {
-        let is_retry = self.stuck.is_some();
-        let is_due = |deadline: Option<Instant>| {
-            deadline.is_some_and(|deadline| is_retry || deadline <= now)
-        };
-        if is_due(self.sync_deadline()) {
-            self.sync_log()?;
+        while self.shared.applied.read().tails.is_full() && is_writing() {
+            std::thread::sleep(Duration::from_micros(200));
         }
-        if is_retry {
-            self.applier.flush_all()?
-        } else {
-            self.applier.flush_due()?
-        }
-        if self.is_saving && self.unsaved.is_some_and(|unsaved| unsaved.bytes >= BACKLOG_BYTES) {
-            self.sync_log()?;
+        if is_far_ahead && is_writing() {
             self.wait_for_checkpoint(RETRY_INTERVAL);
         }
         if is_due(self.checkpoint_deadline()) {
-            self.start_checkpoint()?;
+            self.start_checkpoint();
         }
-        Ok(())
     }
 
     fn sync_log(&mut self) -> io::Result<()> {
@@ -239,20 +226,26 @@ impl Committer {
         self.log.sync()?;
         self.shared.stats.syncs.fetch_add(is_needed.into(), Relaxed);
         self.log.seal();
-        self.unsynced = None;
+        self.note_synced();
         Ok(())
     }
 
-    fn start_checkpoint(&mut self) -> io::Result<()> {
-        self.sync_log()?;
-        self.applier.flush_all()?;
+    fn note_synced(&mut self) {
+        (self.unsynced, self.sync_failure) = (None, None);
+        if !self.removed.is_empty() {
+            self.flusher.send(FlushJob::Remove(std::mem::take(&mut self.removed)));
+        }
+    }
+
+    fn start_checkpoint(&mut self) {
         let mut applied = self.shared.applied.write();
         let index = applied.index;
-        let checkpoint = Checkpoint::take(&mut applied.state, index, self.saved_dedup_entries);
-        drop(applied);
-        self.keeper.save(checkpoint, self.applier.take_unsynced());
+        self.flusher.send(FlushJob::Checkpoint(Checkpoint::take(
+            &mut applied.state,
+            index,
+            self.saved_dedup_entries,
+        )));
         (self.unsaved, self.is_saving) = (None, true);
-        Ok(())
     }
 
     fn wait_for_checkpoint(&mut self, at_most: Duration) {

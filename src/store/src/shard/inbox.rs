@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Proposal, keeper::Saved};
+use super::{Proposal, saver::Saved};
 use crate::StoreError;
 
 #[derive(Default)]
@@ -38,8 +38,13 @@ impl Inbox {
         self.arrived.notify_one();
     }
 
-    pub fn close(&self, reason: StoreError) {
-        self.mail.lock().closed.get_or_insert(reason);
+    pub fn close(&self) {
+        self.mail.lock().closed.get_or_insert(StoreError::Closed);
+        self.arrived.notify_one();
+    }
+
+    pub fn fail(&self, cause: String) {
+        self.mail.lock().closed = Some(StoreError::Unavailable(cause));
         self.arrived.notify_one();
     }
 

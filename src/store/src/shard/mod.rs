@@ -2,24 +2,26 @@
 
 mod applier;
 mod committer;
+mod flusher;
 mod inbox;
-mod keeper;
 mod read;
 mod recovery;
+mod saver;
+mod tails;
+mod worker;
 
 use std::{
-    collections::HashMap,
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicU64},
     thread::JoinHandle,
 };
 
-use mq_model::{Command, LogIndex, PartitionKey, Reply, ShardId, ShardState};
+use mq_model::{Command, LogIndex, Reply, ShardId, ShardState};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use self::inbox::Inbox;
 pub use self::read::{Page, ReadRequest, StoredRecord};
-use crate::{OpenError, StoreError, error::AtPath, log::Entry, segment::Batch, store::Context};
+use self::{inbox::Inbox, tails::Tails};
+use crate::{OpenError, StoreError, error::AtPath, log::Entry, store::Context};
 
 type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
 
@@ -56,14 +58,7 @@ impl Proposal {
 pub struct Applied {
     pub state: ShardState,
     pub index: LogIndex,
-    /// Each partition's newest batches, which are in the log but not yet in a segment file.
-    tails: HashMap<PartitionKey, Tail>,
-}
-
-#[derive(Debug, Default)]
-struct Tail {
-    batches: Vec<Batch>,
-    bytes: u64,
+    tails: Tails,
 }
 
 /// Counts since the process started.
@@ -81,6 +76,8 @@ struct Shared {
     context: Arc<Context>,
     applied: RwLock<Applied>,
     inbox: Inbox,
+    /// Why tails can't be written to their segments. No publish is taken meanwhile.
+    write_failure: Mutex<Option<StoreError>>,
     stats: ShardStats,
 }
 
@@ -125,7 +122,7 @@ impl Shard {
     }
 
     pub(crate) fn close(&self) -> Result<(), StoreError> {
-        self.shared.inbox.close(StoreError::Closed);
+        self.shared.inbox.close();
         let Some(committer) = self.committer.lock().take() else { return Ok(()) };
         committer
             .join()

@@ -166,11 +166,7 @@ impl Shard {
     /// Whether a read from `offset` needs no file.
     pub fn is_in_memory(&self, key: PartitionKey, offset: Offset) -> bool {
         let applied = self.applied();
-        let tail_start = applied
-            .tails
-            .get(&key)
-            .and_then(|tail| tail.batches.first())
-            .map(|it| it.header.base_offset);
+        let tail_start = applied.tails.of(key).first().map(|batch| batch.header.base_offset);
         let start =
             tail_start.or_else(|| applied.state.partition(key).ok().map(|it| it.end_offset()));
         start.is_none_or(|start| offset >= start)
@@ -217,7 +213,7 @@ impl Shard {
         let applied = self.applied();
         let partition = applied.state.partition(key)?;
         let from = target.offset.max(partition.first_offset());
-        let tail = applied.tails.get(&key).map_or(&[][..], |tail| &tail.batches);
+        let tail = applied.tails.of(key);
         let source = match (partition.segment_for(target), tail.first()) {
             (None, _) => Source::End,
             (Some(segment), Some(first))

@@ -5,11 +5,7 @@ use std::{collections::BTreeSet, fs, io, path::Path, sync::Arc};
 use mq_model::{Command, ShardId};
 
 use super::{
-    Applied, ShardStats, Shared,
-    applier::Applier,
-    committer::Committer,
-    inbox::Inbox,
-    keeper::{self, Keeper},
+    Applied, ShardStats, Shared, committer::Committer, flusher::Flusher, inbox::Inbox, saver,
 };
 use crate::{
     FindingKind, OpenError,
@@ -38,41 +34,38 @@ pub(super) fn recover(
         applied: Applied { state: restored.state, index: restored.applied, ..Applied::default() }
             .into(),
         inbox: Inbox::default(),
+        write_failure: None.into(),
         stats: ShardStats::default(),
     });
 
-    let mut applier = Applier::new(&shared);
-    // On a full disk the batches stay in memory, and the commit thread goes on trying.
+    let mut flusher = Flusher::new(&shared);
+    // On a full disk the batches stay in memory, and the flusher's thread goes on trying.
     let mut can_write = true;
     log.replay(restored.applied, |entry| {
         let Ok(command) = Command::decode(&entry.command, entry.body) else { return false };
-        applier.apply([(entry.time, command)]);
-        keeper::remove_segments(&shared, &applier.take_removed());
-        can_write = can_write && applier.flush_due().is_ok();
+        let mut removed = Vec::new();
+        shared.apply([(entry.time, command)], &mut removed);
+        flusher.remove(&removed);
+        can_write = can_write && flusher.write(false).is_ok();
         true
     })?;
-    let _ = applier.flush_all();
-    survey(&shared, &mut applier).at(&shared.segments_path)?;
+    let _ = flusher.write(true);
+    survey(&shared, &mut flusher).at(&shared.segments_path)?;
 
     let replayed = log.last_index().0 - restored.applied.0;
     if replayed > 0 {
         tracing::info!(shard = %id, commands = replayed, "replayed the command log");
     }
-    let keeper = Keeper::start(&shared, checkpoints).at(directory)?;
+    let flusher =
+        saver::start(&shared, checkpoints).and_then(|saver| flusher.start(saver)).at(directory)?;
     let needs_checkpoint = replayed > 0 || restored.needs_repair;
-    let committer = Committer::new(
-        &shared,
-        log,
-        applier,
-        keeper,
-        restored.saved_dedup_entries,
-        needs_checkpoint,
-    );
+    let committer =
+        Committer::new(&shared, log, flusher, restored.saved_dedup_entries, needs_checkpoint);
     Ok((shared, committer))
 }
 
 /// Cuts torn tails, and reports files that are missing, short or unknown.
-fn survey(shared: &Shared, applier: &mut Applier) -> io::Result<()> {
+fn survey(shared: &Shared, flusher: &mut Flusher) -> io::Result<()> {
     let (directory, findings) = (&shared.segments_path, &shared.context.findings);
     let mut unknown: BTreeSet<_> =
         files::list(directory)?.into_iter().map(|name| directory.join(name)).collect();
@@ -93,7 +86,7 @@ fn survey(shared: &Shared, applier: &mut Applier) -> io::Result<()> {
                     "cut a tail that was never synced"
                 );
                 files::open_for_writing(&path)?.set_len(expected)?;
-            } else if actual < expected && !applied.tails.contains_key(&id.key) {
+            } else if actual < expected && applied.tails.of(id.key).is_empty() {
                 let detail = format!(
                     "the segment has {actual} of its {expected} bytes; reads skip the rest"
                 );
@@ -103,7 +96,7 @@ fn survey(shared: &Shared, applier: &mut Applier) -> io::Result<()> {
     }
     for path in unknown {
         findings.report(FindingKind::UnknownFile, &path, "no stream has this file; kept");
-        applier.protect(path);
+        flusher.protect(path);
     }
     Ok(())
 }

@@ -1,0 +1,98 @@
+//! A shard's second thread, and the only one that changes segment files: it writes tails out, and
+//! deletes what has been removed.
+
+use std::{fs, io, path::PathBuf, sync::Arc};
+
+use mq_model::PartitionKey;
+
+use super::{Shared, saver::Saver, worker::Worker};
+use crate::{
+    checkpoint::Checkpoint,
+    faults, files,
+    segment::{SegmentId, SegmentWriter},
+};
+
+pub enum FlushJob {
+    /// Some tail is due to be written.
+    Write,
+    Remove(Vec<SegmentId>),
+    /// Write all tails, and pass the checkpoint on to be saved.
+    Checkpoint(Checkpoint),
+}
+
+pub struct Flusher {
+    shared: Arc<Shared>,
+    writer: SegmentWriter,
+}
+
+impl Flusher {
+    pub(super) fn new(shared: &Arc<Shared>) -> Self {
+        Self { shared: Arc::clone(shared), writer: SegmentWriter::new(&shared.segments_path) }
+    }
+
+    pub fn protect(&mut self, stranger: PathBuf) {
+        self.writer.protect(stranger);
+    }
+
+    /// Writes the tails that are due, or all of them.
+    pub fn write(&mut self, all: bool) -> io::Result<()> {
+        let applied = self.shared.applied.read();
+        let keys = if all { applied.tails.all() } else { applied.tails.due() };
+        drop(applied);
+        keys.into_iter().try_for_each(|key| self.write_tail(key))
+    }
+
+    fn write_tail(&mut self, key: PartitionKey) -> io::Result<()> {
+        let applied = self.shared.applied.read();
+        let batches = applied.tails.of(key).to_vec();
+        let spec = applied.state.partition(key).map(|partition| partition.spec().clone());
+        drop(applied);
+        if let Ok(spec) = spec {
+            self.shared.context.disk.with_reserve(|| self.writer.write(key, &spec, &batches))?;
+        }
+        let last = batches.last().map(|batch| batch.header.base_offset);
+        self.shared.applied.write().tails.release(key, |_, base_offset| Some(base_offset) <= last);
+        Ok(())
+    }
+
+    /// The commands that removed `segments` must be synced, or a power cut could undo them.
+    pub fn remove(&self, segments: &[SegmentId]) {
+        let directory = &self.shared.segments_path;
+        for id in segments {
+            self.shared
+                .applied
+                .write()
+                .tails
+                .release(id.key, |segment, _| segment <= id.base_offset);
+            for path in [id.path(directory), id.index_path(directory)] {
+                if let Err(error) = files::if_present(fs::remove_file(&path)) {
+                    tracing::error!(%error, ?path, "an expired segment could not be deleted");
+                }
+                self.shared.context.findings.forget(&path);
+                faults::crash("between-removals");
+            }
+        }
+    }
+
+    pub fn start(mut self, saver: Saver) -> io::Result<Worker<FlushJob>> {
+        let mut waiting = None;
+        Worker::start(format!("flush-{}", self.shared.id), move |job| {
+            match job {
+                Some(FlushJob::Remove(segments)) => self.remove(&segments),
+                Some(FlushJob::Checkpoint(checkpoint)) => waiting = Some(checkpoint),
+                Some(FlushJob::Write) | None => {}
+            }
+            let was_failing = self.shared.write_failure.lock().is_some();
+            let outcome = self.write(was_failing || waiting.is_some());
+            if let Some(checkpoint) = waiting.take_if(|_| outcome.is_ok()) {
+                saver.send((checkpoint, self.writer.take_unsynced()));
+            }
+            if let (Err(error), false) = (&outcome, was_failing) {
+                tracing::error!(%error, shard = %self.shared.id, "writing a segment failed; refusing publishes until it works");
+            }
+            let is_done = outcome.is_ok();
+            *self.shared.write_failure.lock() = outcome.err().map(Into::into);
+            is_done
+        })
+    }
+}
