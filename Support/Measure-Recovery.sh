@@ -17,7 +17,7 @@ bin=${CARGO_TARGET_DIR:-$root/target}/release
 work=$(mktemp -d "${MQ_BENCH_DIR:-$bin/..}/measure-recovery.XXXXXX")
 address=127.0.0.1:$(free_port)
 broker=
-trap '[[ -z $broker ]] || kill -9 "$broker"; wait; rm -rf "$work"' EXIT
+trap '[[ -z $broker ]] || kill "$broker"; wait; rm -rf "$work"' EXIT
 
 cli() { "$bin/mq" cli --target "$address" --retry-for 0s "$@"; }
 now_ms() { date +%s%3N; }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Offset, PartitionKey, Timestamp};
 
+/// A long change is split, so that it can be written and read a piece at a time.
+const CHANGE_ENTRIES: usize = if cfg!(test) { 4 } else { 1024 };
+
 /// The hash of a message id or a producer sequence, and the hash of what was sent under it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DedupKey {
@@ -121,17 +124,29 @@ impl DedupWindow {
     }
 
     /// Describes the whole window, or what happened to it since [`Self::mark_saved`].
-    pub fn change(&self, key: PartitionKey, window: u8, whole: bool) -> Option<DedupChange> {
+    pub fn describe(
+        &self,
+        key: PartitionKey,
+        window: u8,
+        whole: bool,
+        changes: &mut Vec<DedupChange>,
+    ) {
         let held = self.first_number..self.next_number();
         let known = if whole { 0..0 } else { self.saved.clone() };
-        let added_from = known.end.max(held.start);
-        (held != known).then(|| DedupChange {
-            key,
-            window,
-            first_number: held.start,
-            added_from,
-            added: self.entries.range((added_from - held.start) as usize..).copied().collect(),
-        })
+        if held == known {
+            return;
+        }
+        for added_from in (known.end.max(held.start)..=held.end).step_by(CHANGE_ENTRIES) {
+            let added =
+                self.entries.range((added_from - held.start) as usize..).take(CHANGE_ENTRIES);
+            changes.push(DedupChange {
+                key,
+                window,
+                first_number: held.start,
+                added_from,
+                added: added.copied().collect(),
+            });
+        }
     }
 
     pub fn mark_saved(&mut self) {

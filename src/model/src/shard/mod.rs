@@ -123,7 +123,7 @@ impl ShardState {
         let mut changes = Vec::new();
         for (key, partition) in &mut self.partitions {
             for (number, window) in (0..).zip(partition.dedup_windows_mut()) {
-                changes.extend(window.change(*key, number, whole));
+                window.describe(*key, number, whole, &mut changes);
                 window.mark_saved();
             }
         }

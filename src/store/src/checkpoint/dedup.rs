@@ -45,15 +45,10 @@ impl DedupExtent {
         } else {
             self
         };
-        let mut frames = Vec::new();
-        for change in changes {
-            journal::encode(change, &mut frames)?;
-            extent.entries += change.added_entries() as u64 + 1;
+        if !changes.is_empty() {
+            extent.bytes = journal::write_at(&extent.path(directory), extent.bytes, changes)?;
+            extent.entries += changes.iter().map(|it| it.added_entries() as u64 + 1).sum::<u64>();
         }
-        if !frames.is_empty() {
-            journal::write_at(&extent.path(directory), extent.bytes, &frames)?;
-        }
-        extent.bytes += frames.len() as u64;
         Ok(extent)
     }
 

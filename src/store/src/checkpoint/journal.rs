@@ -4,7 +4,11 @@
 //! frame := length:u32 crc:u32 value
 //! ```
 
-use std::{fs, io, os::unix::fs::FileExt, path::Path};
+use std::{
+    fs::File,
+    io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
+    path::Path,
+};
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -22,13 +26,23 @@ pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes `frames` the end of the file from `position` on, and syncs.
-pub fn write_at(path: &Path, position: u64, frames: &[u8]) -> io::Result<()> {
-    let file = files::open_for_writing(path)?;
-    file.write_all_at(frames, position)?;
-    file.set_len(position + frames.len() as u64)?;
+/// Makes `values` the end of the file from `position` on, and syncs. Gives the file's new size.
+pub fn write_at(path: &Path, position: u64, values: &[impl Serialize]) -> io::Result<u64> {
+    let (mut file, mut frame) = (BufWriter::new(files::open_for_writing(path)?), Vec::new());
+    file.seek(SeekFrom::Start(position))?;
+    for value in values {
+        frame.clear();
+        encode(value, &mut frame)?;
+        file.write_all(&frame)?;
+    }
+    let end = file.stream_position()?;
+    let file = file.into_inner()?;
+    file.set_len(end)?;
     file.sync_data()?;
-    if position == 0 { files::sync_parent(path) } else { Ok(()) }
+    if position == 0 {
+        files::sync_parent(path)?;
+    }
+    Ok(end)
 }
 
 /// Visits the values in the first `max_bytes`, up to any that is not valid. Gives their size.
@@ -37,22 +51,21 @@ pub fn read<T: DeserializeOwned>(
     max_bytes: u64,
     mut visit: impl FnMut(T),
 ) -> io::Result<u64> {
-    let bytes = files::if_present(fs::read(path))?.unwrap_or_default();
-    let bytes = &bytes[..max_bytes.min(bytes.len() as u64) as usize];
-    let mut rest = bytes;
-    while let Some((value, after)) = decode(rest) {
+    let Some(file) = files::if_present(File::open(path))? else { return Ok(0) };
+    let (mut file, mut valid_bytes) = (BufReader::new(file).take(max_bytes), 0);
+    while let Some(encoded) = read_frame(&mut file)?
+        && let Ok(value) = rmp_serde::from_slice(&encoded)
+    {
         visit(value);
-        rest = after;
+        valid_bytes += (FRAME_HEAD_BYTES + encoded.len()) as u64;
     }
-    Ok((bytes.len() - rest.len()) as u64)
+    Ok(valid_bytes)
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<(T, &[u8])> {
-    let (length, rest) = bytes.split_first_chunk()?;
-    let (crc, rest) = rest.split_first_chunk()?;
-    let (value, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-    if crc32fast::hash(value) != u32::from_le_bytes(*crc) {
-        return None;
-    }
-    Some((rmp_serde::from_slice(value).ok()?, rest))
+fn read_frame(file: &mut impl Read) -> io::Result<Option<Vec<u8>>> {
+    let (mut head, mut value) = (Vec::new(), Vec::new());
+    file.take(FRAME_HEAD_BYTES as u64).read_to_end(&mut head)?;
+    let ([length, crc], []) = head.as_chunks() else { return Ok(None) };
+    file.take(u32::from_le_bytes(*length).into()).read_to_end(&mut value)?;
+    Ok((crc32fast::hash(&value) == u32::from_le_bytes(*crc)).then_some(value))
 }

@@ -46,17 +46,19 @@ impl Mirror {
 
     /// Saves `snapshot`, which differs from the last one saved by `updates`.
     pub fn save(&mut self, snapshot: &Snapshot, updates: &RowUpdates) -> io::Result<()> {
-        let mut frame = Vec::new();
-        let position =
-            self.valid_bytes.take().filter(|bytes| *bytes <= 2 * snapshot.bytes() + SLACK_BYTES);
-        if let Some(position) = position {
-            journal::encode(&(snapshot.stamp, updates), &mut frame)?;
-            journal::write_at(&self.path, position, &frame)?;
-        } else {
-            journal::encode(&(snapshot.stamp, snapshot.as_updates()), &mut frame)?;
-            files::replace(&self.path, &frame)?;
-        }
-        self.valid_bytes = Some(position.unwrap_or(0) + frame.len() as u64);
+        let worth_keeping = 2 * snapshot.bytes() + SLACK_BYTES;
+        self.valid_bytes =
+            Some(match self.valid_bytes.take().filter(|bytes| *bytes <= worth_keeping) {
+                Some(position) => {
+                    journal::write_at(&self.path, position, &[(snapshot.stamp, updates)])?
+                }
+                None => {
+                    let mut frame = Vec::new();
+                    journal::encode(&(snapshot.stamp, snapshot.as_updates()), &mut frame)?;
+                    files::replace(&self.path, &frame)?;
+                    frame.len() as u64
+                }
+            });
         Ok(())
     }
 }
