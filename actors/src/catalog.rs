@@ -9,7 +9,7 @@ use mq_store::{StoreError, faults};
 use crate::{
     BrokerError,
     core::{Answer, Core},
-    supervision::{Behavior, Permit},
+    supervision::{Address, Behavior, Permit},
 };
 
 pub(crate) enum CatalogMessage {
@@ -28,7 +28,7 @@ pub(crate) struct CatalogActor {
 impl Behavior for CatalogActor {
     type Message = CatalogMessage;
 
-    fn start(core: Arc<Core>) -> Self {
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
         Self { core, is_behind: true }
     }
 
@@ -47,24 +47,31 @@ impl CatalogActor {
         &mut self,
         command: CatalogCommand,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        let name = command.stream().clone();
-        let look = |core: &Core| core.with_catalog(|catalog| catalog.stream(&name).ok().cloned());
+        let name = command.stream().cloned();
+        let look =
+            |core: &Core| core.with_catalog(|catalog| catalog.stream(name.as_ref()?).ok().cloned());
         let before = look(&self.core);
         let reply = self.core.propose(ShardId::CATALOG, Command::Catalog(command)).await?;
         faults::crash("after-catalog-commit");
         let after = look(&self.core);
-        if let Some(def) = after.as_ref().or(before.as_ref()) {
-            let outcome = self.reconcile(def.partitions().collect()).await;
-            self.core.watchers.wake(def.id);
-            if let Err(error) = outcome {
-                self.is_behind = true;
-                return Err(StoreError::OutcomeUnknown(format!(
-                    "the change is recorded but not yet in force ({error})"
-                ))
-                .into());
+        let outcome = match after.as_ref().or(before.as_ref()) {
+            Some(def) => {
+                let outcome = self.reconcile(def.partitions().collect()).await;
+                self.core.watchers.wake(def.id);
+                outcome
             }
-        }
-        Ok((reply, after))
+            None => {
+                self.is_behind = true;
+                self.catch_up().await
+            }
+        };
+        self.is_behind |= outcome.is_err();
+        let unfinished = |error| {
+            StoreError::OutcomeUnknown(format!(
+                "the change is recorded but not yet in force ({error})"
+            ))
+        };
+        Ok(outcome.map(|()| (reply, after)).map_err(unfinished)?)
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
@@ -94,9 +101,8 @@ impl CatalogActor {
         let mut proposed = Vec::new();
         for (shard_id, key) in partitions {
             let shard = self.core.store.shard(shard_id)?;
-            let commands = self.core.with_catalog(|catalog| {
-                reconcile(catalog, key, shard.applied().state.partition(key).ok())
-            });
+            let commands =
+                self.core.with_catalog(|catalog| reconcile(catalog, &shard.applied().state, key));
             proposed
                 .extend(commands.into_iter().map(|command| self.core.propose(shard_id, command)));
         }

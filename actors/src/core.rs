@@ -1,15 +1,28 @@
 //! What every actor is started from: the store, and the means to wake readers.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use mq_model::{Catalog, Command, Partition, PartitionKey, Reply, ShardId};
+use mq_model::{
+    Catalog, Command, Partition, PartitionKey, Refusal, Reply, ShardId, ShardState, StreamId,
+    SubscriptionId,
+    queue::{Queue, QueueCommand, QueueKey, QueueReply, Verdict},
+};
 use mq_store::{Proposal, Shard, Store, StoreError};
 use tokio::sync::oneshot;
 
-use crate::{BrokerError, watchers::Watchers};
+use crate::{BrokerError, DeliveryId, Subscription, watchers::Watchers};
 
 /// Where an actor sends its answer.
 pub(crate) type Answer<T> = oneshot::Sender<Result<T, BrokerError>>;
+
+/// The outcome of settling. Deliveries are named by their index in the request.
+#[derive(Debug, Default)]
+pub struct Settled {
+    pub stale: Vec<usize>,
+    /// Those whose change could not be stored, and why.
+    pub failed: Option<(Vec<usize>, BrokerError)>,
+    pub(crate) has_dead: bool,
+}
 
 pub(crate) struct Core {
     pub store: Store,
@@ -60,15 +73,89 @@ impl Core {
         Ok(look(self.store.shard(shard)?.applied().state.partition(key)?))
     }
 
+    pub fn subscription(
+        &self,
+        (stream, id): (StreamId, SubscriptionId),
+    ) -> Result<Subscription, Refusal> {
+        self.with_catalog(|catalog| {
+            let def = catalog.subscription_by_id(stream, id).cloned();
+            let stream = catalog.stream_by_id(stream).cloned().ok_or(Refusal::StreamDeleted)?;
+            Ok(Subscription { stream, def: def.ok_or(Refusal::SubscriptionDeleted)? })
+        })
+    }
+
+    pub fn with_queue<T>(
+        &self,
+        (shard, key): (ShardId, QueueKey),
+        look: impl FnOnce(&Queue, &ShardState) -> T,
+    ) -> Result<T, BrokerError> {
+        let state = &self.store.shard(shard)?.applied().state;
+        Ok(look(state.queue(key)?, state))
+    }
+
+    /// Proposes one command a partition at once. Ids that are plainly stale cost no write.
+    pub fn settle(
+        &self,
+        subscription: &Subscription,
+        verdict: &Verdict,
+        ids: &[DeliveryId],
+    ) -> impl Future<Output = Settled> + use<> {
+        let (mut settled, mut by_partition, mut proposed) =
+            (Settled::default(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        (0..ids.len())
+            .for_each(|index| by_partition.entry(ids[index].partition).or_default().push(index));
+        for (partition, mut indexes) in by_partition {
+            let place = subscription.queue(partition).ok();
+            let is_live = |queue: &Queue, id: &DeliveryId| {
+                id.subscription == subscription.def.id && queue.is_leased(id.slot, id.token)
+            };
+            let sift = |queue: &Queue, _: &ShardState| {
+                settled.stale.extend(indexes.extract_if(.., |it| !is_live(queue, &ids[*it])))
+            };
+            let place = place.filter(|place| self.with_queue(*place, sift).is_ok());
+            match place.filter(|_| !indexes.is_empty()) {
+                Some((shard, key)) => {
+                    let deliveries =
+                        indexes.iter().map(|index| (ids[*index].slot, ids[*index].token)).collect();
+                    let command = QueueCommand::Settle { verdict: verdict.clone(), deliveries };
+                    proposed.push((indexes, self.propose(shard, Command::Queue(key, command))));
+                }
+                None => settled.stale.extend(indexes),
+            }
+        }
+        async move {
+            for (indexes, reply) in proposed {
+                match reply.await {
+                    Ok(Reply::Queue(QueueReply::Settled { stale, has_dead })) => {
+                        settled.stale.extend(stale.into_iter().map(|it| indexes[it as usize]));
+                        settled.has_dead |= has_dead;
+                    }
+                    other => {
+                        let error = other.err().unwrap_or_else(BrokerError::unanswered);
+                        settled.failed.get_or_insert((Vec::new(), error)).0.extend(indexes);
+                    }
+                }
+            }
+            settled
+        }
+    }
+
     /// Runs disk work where it holds up no other task.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, BrokerError> {
+        let core = Arc::clone(self);
+        let outcome = tokio::task::spawn_blocking(move || work(&core)).await;
+        Ok(outcome
+            .map_err(|error| StoreError::Unavailable(format!("a read failed: {error}")))??)
+    }
+
     pub async fn on_disk<T: Send + 'static>(
         self: &Arc<Self>,
         shard: ShardId,
         work: impl FnOnce(&Shard) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, BrokerError> {
-        let core = Arc::clone(self);
-        let outcome = tokio::task::spawn_blocking(move || work(core.store.shard(shard)?)).await;
-        Ok(outcome
-            .map_err(|error| StoreError::Unavailable(format!("a read failed: {error}")))??)
+        self.blocking(move |core| work(core.store.shard(shard)?)).await
     }
 }

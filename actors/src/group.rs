@@ -18,7 +18,7 @@ use mq_model::{
 use crate::{
     BrokerError,
     core::{Answer, Core},
-    supervision::{Behavior, Permit},
+    supervision::{Address, Behavior, Permit},
 };
 
 /// A group on one stream. One actor serves a group's name on all streams of its tenant.
@@ -113,7 +113,7 @@ pub(crate) struct GroupActor {
 impl Behavior for GroupActor {
     type Message = (GroupRef, GroupMessage);
 
-    fn start(core: Arc<Core>) -> Self {
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
         Self { core, started: Instant::now(), streams: HashMap::new() }
     }
 
@@ -270,10 +270,17 @@ impl<'a> Turn<'a> {
             .membership
             .owner(partition)
             .is_some_and(|it| Some(it) != consumer.as_deref());
-        let place = if belongs_to_another {
-            Err(Refusal::Fenced { partition })
-        } else {
-            self.of.stream.locate(partition)
+        let is_member = consumer.as_ref().is_some_and(|it| self.readers.membership.has_member(it));
+        let place = match generation {
+            _ if belongs_to_another => Err(Refusal::Fenced { partition }),
+            // Without it, a commit of what was polled before a seek would undo the seek.
+            None if is_member => Err(Refusal::Invalid(
+                "a member's commit needs the generation that its poll gave".into(),
+            )),
+            Some(never_given) if never_given > self.readers.generation => {
+                Err(Refusal::Fenced { partition })
+            }
+            _ => self.of.stream.locate(partition),
         };
         let (shard, key) = match place {
             Ok(place) => place,

@@ -8,7 +8,7 @@ use mq_store::{Shard, StoreError, clock};
 
 use crate::{
     core::{Answer, Core},
-    supervision::{Behavior, Permit},
+    supervision::{Address, Behavior, Permit},
 };
 
 /// Asks for one round over all partitions.
@@ -21,7 +21,7 @@ pub(crate) struct Janitor {
 impl Behavior for Janitor {
     type Message = Round;
 
-    fn start(core: Arc<Core>) -> Self {
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
         Self { core }
     }
 
@@ -39,15 +39,20 @@ impl Behavior for Janitor {
 fn plan(shard: &Shard) -> Result<Vec<Command>, StoreError> {
     let now = clock::now();
     let (mut commands, mut targets) = (Vec::new(), Vec::new());
-    for partition in shard.applied().state.partitions() {
+    let applied = shard.applied();
+    for partition in applied.state.partitions() {
         let key = partition.key();
         targets.extend(
-            partition.trim_target(now).map(|target| (key, partition.first_offset(), target)),
+            applied
+                .state
+                .trim_target(partition, now)
+                .map(|target| (key, partition.first_offset(), target)),
         );
         if partition.has_stale_dedup(now) {
             commands.push(Command::Partition(key, PartitionCommand::ExpireDedup));
         }
     }
+    drop(applied);
     for (key, first_offset, target) in targets {
         match shard.locate(key, target) {
             Ok(trim) if trim.first_offset > first_offset => {

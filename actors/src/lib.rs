@@ -7,7 +7,8 @@
 //! ├─ catalog      changes definitions, and carries each change to the data shards
 //! ├─ janitor      retention
 //! ├─ streams      an actor for each partition that is being published to
-//! └─ consumers    an actor for each consumer group in use
+//! ├─ consumers    an actor for each consumer group and subscription in use
+//! └─ flows        an actor for each router
 //! ```
 //!
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
@@ -20,16 +21,22 @@ mod error;
 mod group;
 mod janitor;
 mod partition;
+mod router;
+mod signals;
+mod subscription;
 mod supervision;
 mod watchers;
 
 pub use broker::{
-    Broker, BrokerOptions, CursorInfo, GroupInfo, Health, PartitionInfo, Polled, ReadOptions,
-    ShardFigures, Start,
+    Broker, BrokerOptions, Clearing, CursorInfo, DeadLetterId, GroupInfo, Health, JournalPage,
+    PartitionInfo, Polled, ReadOptions, RouterStatus, Selection, ShardFigures, Start, Unsettled,
 };
+pub use core::Settled;
 pub use error::BrokerError;
 pub use group::{Assignment, Member};
 pub use mq_store::{
     DiskUsage, Finding, FindingKind, OpenError, Page, StoreError, StoreOptions, StoredRecord, clock,
 };
+pub use signals::Listener;
+pub use subscription::{Census, Delivery, DeliveryId, Subscription};
 pub use watchers::Watch;

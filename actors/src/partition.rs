@@ -9,7 +9,7 @@ use mq_model::{Append, Command, Durability, PartitionCommand, PartitionKey, Repl
 
 use crate::{
     core::{Answer, Core},
-    supervision::{Behavior, Permit},
+    supervision::{Address, Behavior, Permit},
 };
 
 pub(crate) struct Publish {
@@ -27,7 +27,7 @@ pub(crate) struct PartitionActor {
 impl Behavior for PartitionActor {
     type Message = Publish;
 
-    fn start(core: Arc<Core>) -> Self {
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
         Self { core }
     }
 

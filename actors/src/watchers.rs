@@ -35,6 +35,10 @@ impl Watchers {
         self.streams.lock().retain(|_, sender| !sender.is_closed());
     }
 
+    pub async fn stopping(&self) {
+        self.stopping.cancelled().await;
+    }
+
     /// Ends every wait, now and from now on.
     pub fn stop(&self) {
         self.stopping.cancel();

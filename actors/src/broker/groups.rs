@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use mq_model::{CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef};
+use mq_model::{CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef, limits};
 use mq_store::Page;
 use tokio::time::Instant;
 
@@ -19,6 +19,7 @@ pub struct CursorInfo {
     pub next_offset: Offset,
     pub end_offset: Offset,
     pub lag: u64,
+    pub lost: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -98,6 +99,7 @@ impl Broker {
             next_offset: it.resume_offset(group.id),
             end_offset: it.end_offset(),
             lag: it.lag(group.id),
+            lost: it.lost(group.id),
         })
     }
 
@@ -200,8 +202,14 @@ impl Broker {
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         consumer: &str,
+        lease_ms: Option<u64>,
     ) -> Result<Assignment, BrokerError> {
-        Ok(self.renew(stream, group, consumer, Renewal::Stay).await?.ok_or(Refusal::NotAMember)?)
+        let lease_ms = lease_ms.unwrap_or(group.lease_ms);
+        Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
+        Ok(self
+            .renew(stream, &GroupDef { lease_ms, ..group.clone() }, consumer, Renewal::Stay)
+            .await?
+            .ok_or(Refusal::NotAMember)?)
     }
 
     pub async fn leave(
@@ -235,10 +243,7 @@ impl Broker {
         only: Option<u32>,
         to: Start,
     ) -> Result<GroupDef, BrokerError> {
-        let mut offsets = Vec::new();
-        for partition in only.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
-            offsets.push((partition, self.resolve(stream, partition, to).await?));
-        }
+        let offsets = self.resolve_each(stream, only, to).await?;
         let group = self.use_group(stream, name).await?;
         self.ask_group(stream, &group, |answer| GroupMessage::Seek { offsets, answer }).await?;
         Ok(group)

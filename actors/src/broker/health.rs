@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use mq_model::ShardId;
+use mq_model::{ShardId, queue::Totals};
 use mq_store::{DiskUsage, Finding, Shard};
 
 use super::Broker;
@@ -27,6 +27,11 @@ pub struct ShardFigures {
     pub dedup_entries: u64,
     pub dedup_evicted: u64,
     pub stored_bytes: u64,
+    /// Of the subscriptions that exist.
+    pub queues: Totals,
+    pub in_flight: u64,
+    /// By the routers that exist.
+    pub routed: u64,
 }
 
 impl Broker {
@@ -52,6 +57,13 @@ impl Broker {
                 dedup_entries: state.dedup_entries() as u64,
                 dedup_evicted: state.dedup_evicted(),
                 stored_bytes: state.partitions().map(|partition| partition.bytes()).sum(),
+                queues: state.queues().fold(Totals::default(), |sum, queue| sum + queue.totals()),
+                in_flight: state.queues().map(|queue| u64::from(queue.entries().in_flight())).sum(),
+                routed: state
+                    .partitions()
+                    .flat_map(|it| it.flow_cursors())
+                    .map(|cursor| cursor.totals.copied)
+                    .sum(),
             }
         };
         self.0.core.store.shards().iter().map(figures).collect()

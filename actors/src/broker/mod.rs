@@ -1,37 +1,42 @@
 //! The handle through which listeners use the broker.
 
+mod dead_letters;
 mod groups;
 mod health;
 mod records;
+mod rounds;
+mod routing;
 mod streams;
+mod subscriptions;
 
-use std::{
-    sync::{Arc, Weak, atomic::AtomicU64},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicU64};
 
 use futures_util::future::try_join_all;
-use mq_model::{Command, Name, PartitionKey};
+use mq_model::{Command, FlowId, Name, PartitionKey, StreamId, SubscriptionId};
 use mq_store::{OpenError, Store, StoreError, StoreOptions};
 
 pub use self::{
+    dead_letters::{Clearing, DeadLetterId, Selection},
     groups::{CursorInfo, GroupInfo, Polled},
     health::{Health, ShardFigures},
     records::{ReadOptions, Start},
+    routing::RouterStatus,
     streams::PartitionInfo,
+    subscriptions::{JournalPage, Unsettled},
 };
 use crate::{
     BrokerError,
     catalog::{CatalogActor, CatalogMessage},
     core::Core,
     group::GroupActor,
-    janitor::{Janitor, Round},
+    janitor::Janitor,
     partition::PartitionActor,
+    router::RouterActor,
+    signals::Signals,
+    subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
     watchers::Watchers,
 };
-
-const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug)]
 pub struct BrokerOptions {
@@ -51,6 +56,9 @@ struct Inner {
     partitions: Registry<PartitionKey, PartitionActor>,
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
+    subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
+    routers: Registry<FlowId, RouterActor>,
+    signals: Signals,
     /// Takes turns over partitions, for records and polls that have no reason to prefer one.
     turn: AtomicU64,
 }
@@ -78,17 +86,21 @@ impl Broker {
         if let Err(error) = broker.0.catalog.ask(0, CatalogMessage::CatchUp).await {
             tracing::warn!(%error, "a change to the catalog could not be finished yet");
         }
-        tokio::spawn(run_rounds(Arc::downgrade(&broker.0)));
+        tokio::spawn(rounds::run(Arc::downgrade(&broker.0)));
         Ok(broker)
     }
 
     async fn supervise(core: Arc<Core>) -> Result<Self, ractor::SpawnErr> {
         let root = Supervisor::root().await?;
+        let consumers = root.branch().await?;
         Ok(Self(Arc::new(Inner {
             catalog: Mailbox::start("catalog", &core, &root),
             janitor: Mailbox::start("janitor", &core, &root),
             partitions: Registry::new(&core, root.branch().await?),
-            groups: Registry::new(&core, root.branch().await?),
+            groups: Registry::new(&core, consumers.clone()),
+            subscriptions: Registry::new(&core, consumers),
+            routers: Registry::new(&core, root.branch().await?),
+            signals: Signals::default(),
             turn: AtomicU64::new(0),
             core,
             root,
@@ -114,6 +126,11 @@ impl Broker {
         self.0.core.watchers.stop();
     }
 
+    /// Ends when [`Self::end_waits`] is called.
+    pub async fn stopping(&self) {
+        self.0.core.watchers.stopping().await;
+    }
+
     /// Stops the actors, commits what they had proposed, and syncs.
     pub async fn shut_down(&self) -> Result<(), StoreError> {
         self.end_waits();
@@ -126,20 +143,5 @@ impl Broker {
     /// A number that differs from one call to the next.
     pub fn next_turn(&self) -> u64 {
         self.0.turn.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
-    }
-}
-
-/// The broker's only recurring timer. It is outside the actors so that it outlasts their restarts.
-async fn run_rounds(broker: Weak<Inner>) {
-    while let Some(inner) = broker.upgrade() {
-        let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
-        let _ = inner.janitor.ask(0, Round).await;
-        inner
-            .partitions
-            .sweep(|key| inner.core.with_catalog(|catalog| catalog.has_deleted(key.stream)));
-        inner.groups.sweep(|_| false);
-        inner.core.watchers.forget_unwatched();
-        drop(inner);
-        tokio::time::sleep(ROUND_INTERVAL).await;
     }
 }

@@ -77,6 +77,20 @@ impl Broker {
         }
     }
 
+    /// Resolves `start` in one partition, or in all.
+    pub(super) async fn resolve_each(
+        &self,
+        stream: &StreamDef,
+        only: Option<u32>,
+        start: Start,
+    ) -> Result<Vec<(u32, Offset)>, BrokerError> {
+        let mut offsets = Vec::new();
+        for partition in only.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
+            offsets.push((partition, self.resolve(stream, partition, start).await?));
+        }
+        Ok(offsets)
+    }
+
     pub fn watch(&self, stream: &StreamDef) -> Watch {
         self.0.core.watchers.watch(stream.id)
     }

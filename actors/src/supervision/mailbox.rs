@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::supervisor::{Child, Supervisor};
+use super::{
+    Address,
+    supervisor::{Child, Supervisor},
+};
 use crate::{
     BrokerError,
     core::{Answer, Core},
@@ -32,7 +35,7 @@ pub(crate) type Permit = OwnedSemaphorePermit;
 pub(crate) trait Behavior: Send + Sized + 'static {
     type Message: Send + 'static;
 
-    fn start(core: Arc<Core>) -> Self;
+    fn start(core: Arc<Core>, myself: Address<Self>) -> Self;
 
     fn handle(&mut self, message: Self::Message, permit: Permit)
     -> impl Future<Output = ()> + Send;
@@ -86,17 +89,26 @@ impl<B: Behavior> Mailbox<B> {
         message: F,
     ) -> impl Future<Output = Result<T, BrokerError>> + use<B, T, F> {
         let (answer, outcome) = oneshot::channel();
-        let sent = self.send(bytes, message(answer));
+        let sent = self.send((bytes + MESSAGE_BYTES).min(MAILBOX_BYTES as usize), message(answer));
         async move {
             sent?;
             outcome.await.unwrap_or_else(|_| Err(BrokerError::unanswered()))
         }
     }
 
-    fn send(&self, bytes: usize, message: B::Message) -> Result<(), BrokerError> {
+    /// Sends one of the broker's own messages, of which there are few, even to a full mailbox.
+    pub fn tell(&self, message: B::Message) {
+        let _ = self.send(usize::from(self.room.available_permits() > MESSAGE_BYTES), message);
+    }
+
+    /// Whether every message has been dealt with.
+    pub fn is_empty(&self) -> bool {
+        self.room.available_permits() == MAILBOX_BYTES as usize
+    }
+
+    fn send(&self, weight: usize, message: B::Message) -> Result<(), BrokerError> {
         let target = || self.target.to_string();
-        let weight = (bytes + MESSAGE_BYTES).min(MAILBOX_BYTES as usize) as u32;
-        let permit = Arc::clone(&self.room).try_acquire_many_owned(weight);
+        let permit = Arc::clone(&self.room).try_acquire_many_owned(weight as u32);
         let permit = permit.map_err(|_| BrokerError::Overloaded(target()))?;
         let mut state = self.state.lock();
         state.needed_until = state.needed_until.max(Instant::now());
@@ -119,7 +131,7 @@ impl<B: Behavior> Mailbox<B> {
         let state = self.state.lock();
         matches!(state.status, Status::Running(_))
             && state.needed_until.elapsed() >= duration
-            && self.room.available_permits() == MAILBOX_BYTES as usize
+            && self.is_empty()
     }
 }
 
@@ -143,7 +155,7 @@ impl<B: Behavior> Child for Mailbox<B> {
         let shell = Shell::<B> {
             target: Arc::clone(&self.target),
             core: Arc::clone(&self.core),
-            start: B::start,
+            mailbox: Arc::downgrade(&self),
         };
         let child: Weak<Self> = Arc::downgrade(&self);
         let mut state = self.state.lock();
@@ -160,10 +172,10 @@ impl<B: Behavior> Drop for Mailbox<B> {
 }
 
 /// Runs a [`Behavior`] as a ractor actor.
-struct Shell<B> {
+struct Shell<B: Behavior> {
     target: Arc<str>,
     core: Arc<Core>,
-    start: fn(Arc<Core>) -> B,
+    mailbox: Weak<Mailbox<B>>,
 }
 
 impl<B: Behavior> Actor for Shell<B> {
@@ -172,7 +184,7 @@ impl<B: Behavior> Actor for Shell<B> {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<B, ActorProcessingErr> {
-        Ok((self.start)(Arc::clone(&self.core)))
+        Ok(B::start(Arc::clone(&self.core), Address(Weak::clone(&self.mailbox))))
     }
 
     async fn handle(

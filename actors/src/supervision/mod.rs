@@ -1,10 +1,12 @@
 //! What ractor leaves to its users: restarts with backoff, and mailboxes that are bounded.
 
+mod address;
 mod mailbox;
 mod registry;
 mod supervisor;
 
 pub(crate) use self::{
+    address::{Address, Alarm},
     mailbox::{Behavior, Mailbox, Permit},
     registry::Registry,
     supervisor::Supervisor,

@@ -32,7 +32,7 @@ impl<K: Eq + Hash, B: Behavior> Registry<K, B> {
     pub fn sweep(&self, is_gone: impl Fn(&K) -> bool) {
         self.mailboxes.write().retain(|key, mailbox| {
             Arc::strong_count(mailbox) > 1
-                || !(is_gone(key) || mailbox.has_been_idle_for(IDLE_AFTER))
+                || !(mailbox.is_empty() && is_gone(key) || mailbox.has_been_idle_for(IDLE_AFTER))
         });
     }
 }

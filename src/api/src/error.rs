@@ -24,6 +24,8 @@ codes! {
     TenantNotFound = "tenant_not_found" 404,
     StreamNotFound = "stream_not_found" 404,
     GroupNotFound = "group_not_found" 404,
+    SubscriptionNotFound = "subscription_not_found" 404,
+    RouterNotFound = "router_not_found" 404,
     MetricsDisabled = "metrics_disabled" 404,
     MethodNotAllowed = "method_not_allowed" 405,
     RequestTimeout = "request_timeout" 408,
@@ -33,9 +35,12 @@ codes! {
     OffsetConflict = "offset_conflict" 409,
     Fenced = "fenced" 409,
     PayloadTooLarge = "payload_too_large" 413,
+    /// It ends the signals of a listener that fell too far behind.
+    SlowListener = "slow_listener" 429,
     Overloaded = "overloaded" 503,
     Unavailable = "unavailable" 503,
     OutcomeUnknown = "outcome_unknown" 503,
+    QueuePersistenceError = "queue_persistence_error" 503,
     StreamFull = "stream_full" 507,
     WriteNotAllowed = "write_not_allowed" 507,
     #[default]

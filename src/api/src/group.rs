@@ -35,6 +35,13 @@ requests! {
         pub include_test: Option<bool>,
     }
 
+    pub struct HeartbeatRequest {
+        pub consumer_id: String,
+        /// Keep the lease for this long, rather than for the group's `lease_ms`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub lease_ms: Option<u64>,
+    }
+
     pub struct MemberRequest {
         pub consumer_id: String,
     }
@@ -77,6 +84,14 @@ impl PollRequest {
     }
 }
 
+setters!(HeartbeatRequest { lease_ms: u64 });
+
+impl<T: Into<String>> From<T> for HeartbeatRequest {
+    fn from(consumer_id: T) -> Self {
+        Self { consumer_id: consumer_id.into(), lease_ms: None }
+    }
+}
+
 impl MemberRequest {
     pub fn new(consumer_id: impl Into<String>) -> Self {
         Self { consumer_id: consumer_id.into() }
@@ -96,6 +111,8 @@ responses! {
         pub lease_ms: u64,
         /// The lag of all partitions together.
         pub lag: u64,
+        /// What all partitions together have lost.
+        pub lost: u64,
         pub members: Vec<MemberInfo>,
         pub partitions: Vec<CursorInfo>,
     }
@@ -112,6 +129,8 @@ responses! {
         pub end_offset: u64,
         /// The records that exist and have not been committed.
         pub lag: u64,
+        /// The records that retention removed before they were committed.
+        pub lost: u64,
     }
 
     pub struct GroupList {

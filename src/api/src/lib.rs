@@ -5,19 +5,35 @@
 
 #[macro_use]
 mod macros;
+#[macro_use]
+mod payload;
 
+mod dead_letter;
+mod delivery;
 mod error;
 mod group;
 mod health;
 mod publish;
 mod read;
 mod record;
+mod router;
+mod shapes;
+mod signal;
 mod stream;
+mod subscription;
 
+pub use dead_letter::{
+    DeadLetter, DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, RedriveRequest,
+    RedriveResponse,
+};
+pub use delivery::{
+    Delivery, DeliveryInfo, DeliveryList, DeliveryQuery, DeliveryState, ExtendRequest, NackRequest,
+    ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse,
+};
 pub use error::{ErrorBody, ErrorCode, ErrorDetail};
 pub use group::{
-    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, MemberInfo,
-    MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo,
+    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
+    MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo,
 };
 pub use health::{
     ActorHealth, Health, HealthStatus, Readiness, Release, SecurityHealth, StorageHealth,
@@ -30,10 +46,18 @@ pub use read::{
     Filter, Gap, OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, TAIL_POSITION_HEADER,
     TailQuery,
 };
-pub use record::{NewRecord, Record};
+pub use record::{Hop, NewRecord, Record, Step};
+pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
+#[doc(hidden)]
+pub use shapes::object;
+pub use signal::{NewSignal, Signal, SignalReceipt};
 pub use stream::{
     Cleanup, DurabilityMode, ListQuery, PartitionInfo, Retention, RetentionSettings, StreamInfo,
     StreamList, StreamSettings, WhenFull,
+};
+pub use subscription::{
+    ConsumerInfo, JournalEvent, JournalPage, JournalQuery, StartAt, SubscriptionInfo,
+    SubscriptionList, SubscriptionSettings,
 };
 
 /// A time on the wire: RFC 3339, in UTC.

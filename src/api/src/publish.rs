@@ -29,7 +29,7 @@ requests! {
         /// The least that is acceptable. Default `quorum`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub durability_mode: Option<DurabilityMode>,
-        #[serde(skip_serializing_if = "Option::is_none")]
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub producer: Option<ProducerSequence>,
     }
 

@@ -25,6 +25,21 @@ requests! {
 setters!(Filter { ; record_type: String, key: String });
 
 impl Filter {
+    /// Reads a filter in a response, leaving out conditions that only a newer server knows.
+    pub(crate) fn from_newer<'de, D: serde::Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Self, D::Error> {
+        #[derive(serde::Deserialize)]
+        struct Known {
+            r#type: Option<String>,
+            key: Option<String>,
+            headers: Option<BTreeMap<String, String>>,
+        }
+        let Known { r#type: record_type, key, headers } =
+            serde::Deserialize::deserialize(deserializer)?;
+        Ok(Self { record_type, key, headers })
+    }
+
     /// Requires a header.
     #[must_use]
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {

@@ -2,16 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
 use chrono::{DateTime, Utc};
 
-/// Keeps `"payload": null`, which is a tombstone, apart from no payload at all.
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
-    Deserialize::deserialize(deserializer).map(Some)
-}
+use crate::shapes::present;
 
 requests! {
     /// A record to publish. It has exactly one of `payload` and `payload_base64`.
@@ -59,33 +54,11 @@ setters!(NewRecord {
     message_id: String, key: String, record_type: String, correlation_id: String, reply_to: String
 });
 
+payload_makers!(NewRecord);
+
 impl NewRecord {
-    pub fn text(text: impl AsRef<str>) -> Self {
-        Self { payload: to_raw_value(text.as_ref()).ok(), ..Self::default() }
-    }
-
-    pub fn json(value: &impl Serialize) -> serde_json::Result<Self> {
-        Ok(Self { payload: Some(to_raw_value(value)?), ..Self::default() })
-    }
-
-    /// JSON that is already text. It is checked, and kept digit for digit.
-    pub fn raw_json(json: impl Into<String>) -> serde_json::Result<Self> {
-        Ok(Self { payload: Some(RawValue::from_string(json.into())?), ..Self::default() })
-    }
-
-    pub fn bytes(bytes: impl AsRef<[u8]>) -> Self {
-        Self { payload_base64: Some(BASE64_STANDARD.encode(bytes)), ..Self::default() }
-    }
-
     pub fn tombstone() -> Self {
         Self { payload: Some(RawValue::NULL.to_owned()), ..Self::default() }
-    }
-
-    /// Adds a header.
-    #[must_use]
-    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.headers.get_or_insert_default().insert(name.into(), value.into());
-        self
     }
 }
 
@@ -116,40 +89,54 @@ responses! {
         pub deliver_at: Option<DateTime<Utc>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ttl_ms: Option<u64>,
+        /// For a copy: each step that brought it here, oldest first.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub hops: Vec<Hop>,
         #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
         #[cfg_attr(feature = "openapi", schema(value_type = Value))]
         pub payload: Option<Box<RawValue>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub payload_base64: Option<String>,
     }
+
+    /// Who copied a record, and from where.
+    pub struct Hop {
+        pub step: Step,
+        /// The name of what made the copy, such as a router.
+        pub component: String,
+        pub stream: String,
+        pub partition: u32,
+        pub offset: u64,
+        /// When the record was stored there.
+        pub timestamp: DateTime<Utc>,
+    }
 }
 
+payload_readers!(Record);
+
 impl Record {
-    /// The payload, if it is a string.
-    pub fn text(&self) -> Option<String> {
-        serde_json::from_str(self.payload.as_ref()?.get()).ok()
-    }
-
-    /// The payload as a `T`. Bytes are parsed as JSON too.
-    pub fn json<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
-        match &self.payload {
-            Some(payload) => serde_json::from_str(payload.get()),
-            None => serde_json::from_slice(&self.bytes()),
-        }
-    }
-
-    /// The payload's bytes: a string's UTF-8, other JSON as it was sent, and none for a tombstone.
-    pub fn bytes(&self) -> Vec<u8> {
-        match (&self.payload, &self.payload_base64) {
-            (_, Some(encoded)) => BASE64_STANDARD.decode(encoded).unwrap_or_default(),
-            (Some(json), _) if !self.is_tombstone() => {
-                self.text().unwrap_or_else(|| json.get().to_owned()).into_bytes()
-            }
-            _ => Vec::new(),
-        }
-    }
-
     pub fn is_tombstone(&self) -> bool {
         self.payload.as_ref().is_some_and(|payload| payload.get() == "null")
     }
+}
+
+words! {
+    /// Something that happened to a record.
+    Step {
+        Routed = "routed",
+        Delivered = "delivered",
+        Acked = "acked",
+        Nacked = "nacked",
+        Released = "released",
+        Rejected = "rejected",
+        LeaseExpired = "lease_expired",
+        Expired = "expired",
+        DeadLettered = "dead_lettered",
+        Redriven = "redriven",
+        Discarded = "discarded",
+        /// Retention removed it, or it was damaged, before it was settled.
+        Lost = "lost",
+        #[default]
+        Unknown = "unknown",
+    } else Unknown
 }

@@ -43,7 +43,7 @@ requests! {
         /// 1 to 1,024. Default 1. It can only grow.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub partitions: Option<u32>,
-        #[serde(skip_serializing_if = "Option::is_none")]
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub retention: Option<RetentionSettings>,
         /// Default `drop_oldest`, or `reject` with `cleanup: acked`.
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use mq_client::NewRecord;
+use mq_client::{NewRecord, Record, build};
 
 /// No stream takes a larger payload, so no more than this is held of a line that never ends.
 const LINE_BYTES: u64 = 24 << 20;
@@ -21,7 +21,7 @@ pub enum Format {
     /// Each line is a JSON payload; blank lines are skipped
     #[value(alias = "json", alias = "ndjson")]
     Jsonl,
-    /// Each line is a whole record as the API takes it, with its own key, headers and so on
+    /// Each line is a whole record as the API takes it, or as read --json prints it
     Records,
     /// The whole input is one payload
     Whole,
@@ -51,11 +51,30 @@ impl Format {
             (Self::Jsonl, Ok(json)) => {
                 NewRecord::raw_json(json).map_err(explain).context("it is not JSON")
             }
-            (Self::Records, Ok(json)) => {
-                serde_json::from_str(&json).map_err(explain).context("it is not a record")
-            }
+            (Self::Records, Ok(json)) => serde_json::from_str(&json)
+                .or_else(|error| parse_read_back(&json).ok_or(error))
+                .map_err(explain)
+                .context("it is not a record"),
         }
     }
+}
+
+/// Takes a record as `read --json` prints it, leaving out where and when it was stored.
+fn parse_read_back(json: &str) -> Option<NewRecord> {
+    let read: Record = serde_json::from_str(json).ok()?;
+    Some(build!(NewRecord {
+        payload: read.payload,
+        payload_base64: read.payload_base64,
+        message_id: Some(read.message_id),
+        key: read.key,
+        record_type: read.record_type,
+        correlation_id: read.correlation_id,
+        reply_to: read.reply_to,
+        headers: Some(read.headers),
+        priority: read.priority,
+        deliver_at: read.deliver_at,
+        ttl_ms: read.ttl_ms,
+    }))
 }
 
 /// A record, and where it was in the input.

@@ -12,7 +12,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 refused or failed; 2 wrong usage; \
-                          3 the broker is unreachable or unavailable, so a retry may work.";
+                          3 a retry may work, as when the broker is unreachable.";
 
 /// A message broker that never loses an acknowledged message
 #[derive(Debug, Parser)]
@@ -36,13 +36,19 @@ enum Mode {
     Completions { shell: clap_complete::Shell },
 }
 
+/// A failure that a later try may not meet.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Transient(String);
+
 pub fn main() -> ExitCode {
     let Err(error) = run(Arguments::parse().mode) else { return ExitCode::SUCCESS };
     if error.is::<output::ReaderGone>() {
         return ExitCode::SUCCESS;
     }
     output::note(format_args!("error: {error:#}"));
-    let is_transient = error.downcast_ref().is_some_and(mq_client::Error::is_transient);
+    let is_transient =
+        error.is::<Transient>() || error.downcast_ref().is_some_and(mq_client::Error::is_transient);
     ExitCode::from(if is_transient { 3 } else { 1 })
 }
 

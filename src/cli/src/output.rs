@@ -9,20 +9,15 @@ use anyhow::{Context, Result};
 use chrono::SecondsFormat;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use mq_client::{Record, Time};
+use mq_client::{Filter, Record, Time};
 use serde::Serialize;
 
+use crate::values::PayloadArgs;
+
 /// Standard output was closed, as by `| head`. That ends a command quietly.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
 pub struct ReaderGone;
-
-impl Display for ReaderGone {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("standard output was closed")
-    }
-}
-
-impl std::error::Error for ReaderGone {}
 
 pub fn to_stdout(
     write: impl FnOnce(&mut BufWriter<StdoutLock<'_>>) -> io::Result<()>,
@@ -55,7 +50,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// JSON on one line. What is replaced can only be space between tokens, or be inside a string.
-fn json_line(value: &impl Serialize) -> io::Result<String> {
+pub fn json_line(value: &impl Serialize) -> io::Result<String> {
     let json = serde_json::to_string(value)?;
     Ok(json.chars().fold(String::with_capacity(json.len()), |mut line, character| {
         match character {
@@ -93,8 +88,22 @@ pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
 }
 
+/// In the units that the options take.
 pub fn duration(ms: u64) -> String {
-    humantime::format_duration(std::time::Duration::from_millis(ms)).to_string()
+    let mut rest = ms;
+    let parts = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")].map(
+        |(size, unit)| {
+            let count = rest / size;
+            rest %= size;
+            if count == 0 { String::new() } else { format!("{count}{unit}") }
+        },
+    );
+    if ms == 0 { "0s".to_owned() } else { parts.concat() }
+}
+
+/// As [`duration`], without the milliseconds once there are seconds.
+pub fn age(ms: u64) -> String {
+    duration(if ms < 1000 { ms } else { ms - ms % 1000 })
 }
 
 pub fn time(time: Time) -> String {
@@ -135,23 +144,51 @@ impl Output {
         })
     }
 
-    /// Prints a line for each record. With `raw`, that is its payload's bytes and nothing else.
+    /// Prints a line for each record.
     pub fn records<'a>(
         self,
         records: impl IntoIterator<Item = &'a Record>,
-        raw: bool,
+        only: PayloadArgs,
     ) -> Result<()> {
         to_stdout(|out| {
-            records.into_iter().try_for_each(|record| match (raw, self.json) {
-                (true, _) => out.write_all(&record.bytes()).and_then(|()| out.write_all(b"\n")),
-                (false, true) => writeln!(out, "{}", json_line(record)?),
-                (false, false) => writeln!(out, "{}", printable(&describe_record(record))),
+            records.into_iter().try_for_each(|record| {
+                match (&record.payload, &record.payload_base64) {
+                    _ if only.raw => {
+                        out.write_all(&record.bytes()).and_then(|()| out.write_all(b"\n"))
+                    }
+                    (Some(json), _) if only.jsonl => {
+                        writeln!(out, "{}", json.get().replace(['\r', '\n'], " "))
+                    }
+                    (_, base64) if only.jsonl => writeln!(out, "{}", json_line(base64)?),
+                    _ if self.json => writeln!(out, "{}", json_line(record)?),
+                    _ => writeln!(out, "{}", printable(&describe_record(record))),
+                }
             })
         })
     }
+
+    pub fn deleted(self, kind: &str, name: &str) -> Result<()> {
+        self.show(&serde_json::json!({ "deleted": name }), |_| format!("Deleted {kind} {name}."))
+    }
 }
 
-fn describe_record(record: &Record) -> String {
+pub fn filter(filter: &Filter) -> String {
+    let labels = [("type", &filter.record_type), ("key", &filter.key)];
+    let labels =
+        labels.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?)));
+    let headers =
+        filter.headers.iter().flatten().map(|(name, value)| format!("header.{name}={value}"));
+    labels
+        .chain(headers)
+        .reduce(|all, next| format!("{all},{next}"))
+        .unwrap_or_else(|| "all".to_owned())
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".to_owned(), |it| it.to_string())
+}
+
+pub fn describe_record(record: &Record) -> String {
     let labels = [("type", &record.record_type), ("key", &record.key)];
     let labels: String = labels
         .iter()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{NaiveDate, NaiveTime, TimeDelta, Utc};
 use clap::Args;
-use mq_client::{Client, ClientOptions, Filter, Time};
+use mq_client::{Client, ClientOptions, Filter, SeekRequest, SeekTo, Time, build};
 
 pub use mq_server::parse_size as size;
 
@@ -49,7 +49,7 @@ pub struct Target {
         default_value = "http://127.0.0.1:9101"
     )]
     target: String,
-    /// How long publish, tail and consume keep trying if the broker goes away
+    /// How long publish, tail, consume and work keep trying if the broker goes away
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     retry_for: Duration,
 }
@@ -74,14 +74,57 @@ pub struct FilterArgs {
 }
 
 impl FilterArgs {
-    pub fn into_query(self) -> Option<String> {
+    pub fn into_filter(self) -> Option<Filter> {
         let headers = Some(self.headers)
             .filter(|headers| !headers.is_empty())
             .map(|it| it.into_iter().collect());
         let is_empty = self.record_type.is_none() && self.key.is_none() && headers.is_none();
-        (!is_empty).then(|| {
-            mq_client::build!(Filter { record_type: self.record_type, key: self.key, headers })
-                .into()
-        })
+        (!is_empty)
+            .then(|| build!(Filter { record_type: self.record_type, key: self.key, headers }))
     }
+
+    pub fn into_query(self) -> Option<String> {
+        self.into_filter().map(Into::into)
+    }
+}
+
+#[derive(Debug, Args)]
+#[group(required = true, multiple = false)]
+struct Destination {
+    /// To this offset
+    #[arg(long, value_name = "N")]
+    offset: Option<u64>,
+    /// To this time, or this long ago, as in 15m
+    #[arg(long, value_parser = time)]
+    time: Option<Time>,
+    /// To the start or the end
+    #[arg(long, value_name = "start|end")]
+    to: Option<SeekTo>,
+}
+
+#[derive(Debug, Args)]
+pub struct SeekArgs {
+    #[command(flatten)]
+    destination: Destination,
+    /// Only this partition
+    #[arg(long, short, value_name = "N")]
+    partition: Option<u32>,
+}
+
+impl From<SeekArgs> for SeekRequest {
+    fn from(
+        SeekArgs { destination: Destination { offset, time, to }, partition }: SeekArgs,
+    ) -> Self {
+        build!(SeekRequest { partition, offset, time, to })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Args)]
+pub struct PayloadArgs {
+    /// Print only the payloads, byte for byte, each followed by a newline
+    #[arg(long, conflicts_with = "json")]
+    pub raw: bool,
+    /// Print only the payloads, as JSON Lines; unlike --raw, it keeps a string's quotes
+    #[arg(long, conflicts_with_all = ["json", "raw"])]
+    pub jsonl: bool,
 }

@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use mq_api::{
     BatchReceipt, BatchRequest, GroupList, Health, ListQuery, PublishReceipt, PublishRequest,
-    ReadQuery, ReadResponse, Readiness, StreamInfo, StreamList, StreamSettings, TailQuery,
+    ReadQuery, ReadResponse, Readiness, RouterInfo, RouterList, RouterSettings, StreamInfo,
+    StreamList, StreamSettings, SubscriptionList, TailQuery,
 };
 use reqwest::Method;
 
 use crate::{
-    Error, Group, Producer, ProducerOptions, Tail,
+    Error, Group, Producer, ProducerOptions, Subscription, Tail,
     transport::{Call, Transport},
 };
 
@@ -32,7 +33,7 @@ impl ClientOptions {
         Self { timeout, ..self }
     }
 
-    /// How long producers, consumers and tails keep trying a broker that is away. Default 60 s.
+    /// How long producers, consumers, workers and tails keep trying a broker that is away. Default 60 s.
     #[must_use]
     pub fn retry_for(self, retry_for: Duration) -> Self {
         Self { retry_for, ..self }
@@ -112,7 +113,7 @@ impl Client {
         self.transport.call(Method::GET, &["v1", "streams"]).query(query).answer().await
     }
 
-    /// Deletes a stream with its records and its groups.
+    /// Deletes a stream with its records, groups and subscriptions.
     pub async fn delete_stream(&self, stream: &str) -> Result<(), Error> {
         self.on_stream(Method::DELETE, stream, &[]).send().await.map(drop)
     }
@@ -160,5 +161,39 @@ impl Client {
     /// A handle for the calls about one consumer group.
     pub fn group(&self, stream: &str, group: &str) -> Group {
         Group { client: self.clone(), stream: stream.into(), name: group.into() }
+    }
+
+    pub async fn subscriptions(
+        &self,
+        stream: &str,
+        query: &ListQuery,
+    ) -> Result<SubscriptionList, Error> {
+        self.on_stream(Method::GET, stream, &["subscriptions"]).query(query).answer().await
+    }
+
+    /// A handle for the calls about one subscription.
+    pub fn subscription(&self, stream: &str, subscription: &str) -> Subscription {
+        Subscription { client: self.clone(), stream: stream.into(), name: subscription.into() }
+    }
+
+    /// Creates a router, or replaces its rules and keeps its progress.
+    pub async fn put_router(
+        &self,
+        router: &str,
+        settings: &RouterSettings,
+    ) -> Result<RouterInfo, Error> {
+        self.transport.call(Method::PUT, &["v1", "routers", router]).json(settings).answer().await
+    }
+
+    pub async fn router(&self, router: &str) -> Result<RouterInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "routers", router]).answer().await
+    }
+
+    pub async fn routers(&self, query: &ListQuery) -> Result<RouterList, Error> {
+        self.transport.call(Method::GET, &["v1", "routers"]).query(query).answer().await
+    }
+
+    pub async fn delete_router(&self, router: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "routers", router]).send().await.map(drop)
     }
 }

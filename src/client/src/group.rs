@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use mq_api::{
-    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupSettings, MemberRequest, PollRequest,
-    PollResponse, SeekRequest,
+    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupSettings, HeartbeatRequest,
+    MemberRequest, PollRequest, PollResponse, SeekRequest,
 };
 use reqwest::Method;
 
@@ -40,11 +40,12 @@ impl Group {
         self.call(Method::POST, &["poll"]).json(request).waiting(request.wait_ms).answer().await
     }
 
-    pub async fn heartbeat(&self, consumer_id: &str) -> Result<Assignment, Error> {
-        self.call(Method::POST, &["heartbeat"])
-            .json(&MemberRequest::new(consumer_id))
-            .answer()
-            .await
+    /// Takes a consumer id, or a [`HeartbeatRequest`] that also gives the lease's length.
+    pub async fn heartbeat(
+        &self,
+        request: impl Into<HeartbeatRequest>,
+    ) -> Result<Assignment, Error> {
+        self.call(Method::POST, &["heartbeat"]).json(&request.into()).answer().await
     }
 
     pub async fn leave(&self, consumer_id: &str) -> Result<GroupInfo, Error> {

@@ -1,7 +1,7 @@
 //! The Rust SDK for the mq message broker. It runs on tokio.
 //!
-//! [`Client`] has a call for each route, and makes one request for each. [`Producer`] and
-//! [`Consumer`] add batching, retries and leases.
+//! [`Client`] has a call for each route, and makes one request for each. [`Producer`], [`Consumer`]
+//! and [`Worker`] add batching, retries and leases.
 //!
 //! ```no_run
 //! use futures_util::TryStreamExt;
@@ -27,11 +27,15 @@
 mod client;
 mod consumer;
 mod error;
+mod events;
 mod group;
 mod producer;
 mod retry;
+mod signals;
+mod subscription;
 mod tail;
 mod transport;
+mod worker;
 
 pub use client::{Client, ClientOptions};
 pub use consumer::{Consumer, ConsumerOptions, Message};
@@ -39,4 +43,7 @@ pub use error::Error;
 pub use group::Group;
 pub use mq_api::*;
 pub use producer::{Pending, Producer, ProducerOptions, Stored};
+pub use signals::Signals;
+pub use subscription::Subscription;
 pub use tail::Tail;
+pub use worker::{Failure, Worker, WorkerOptions, WorkerReport};

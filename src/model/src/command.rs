@@ -7,8 +7,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Append, Appended, CatalogCommand, Fence, GroupId, Offset, PartitionKey, PartitionSpec, Trim,
+    Append, Appended, CatalogCommand, Fence, FlowCursor, FlowId, GroupId, Offset, PartitionKey,
+    PartitionSpec, Trim,
     format::{BatchHeader, Malformed},
+    queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +20,14 @@ pub enum Command {
     PutPartition(PartitionKey, Box<PartitionSpec>),
     DropPartition(PartitionKey),
     Partition(PartitionKey, PartitionCommand),
+    /// Creates a queue, or gives it new settings. A new one starts at the end if `from_end`.
+    PutQueue {
+        key: QueueKey,
+        config: Box<QueueConfig>,
+        from_end: bool,
+    },
+    DropQueue(QueueKey),
+    Queue(QueueKey, QueueCommand),
     /// Bounds dedup memory. It is a command because a replay has to forget the same entries.
     SetDedupLimit {
         entries: u64,
@@ -50,6 +60,19 @@ pub enum PartitionCommand {
     DropCursor {
         group: GroupId,
     },
+    OpenFlow {
+        flow: FlowId,
+        from_end: bool,
+    },
+    /// Replaces a flow's cursor with the one whose sequence is next.
+    StepFlow {
+        flow: FlowId,
+        cursor: FlowCursor,
+    },
+    /// Forgets a flow, both as a reader and as a writer.
+    DropFlow {
+        flow: FlowId,
+    },
 }
 
 impl Command {
@@ -60,8 +83,10 @@ impl Command {
 
     pub fn decode(encoded: &[u8], body: Bytes) -> Result<Self, Malformed> {
         let mut command = rmp_serde::from_slice(encoded).map_err(|_| Malformed)?;
-        if let Self::Partition(_, PartitionCommand::Append(append)) = &mut command {
-            append.body.bytes = body;
+        if let Self::Partition(_, PartitionCommand::Append(Append { body: batch, .. }))
+        | Self::Queue(_, QueueCommand::Bury { copies: batch, .. }) = &mut command
+        {
+            batch.bytes = body;
         }
         Ok(command)
     }
@@ -69,8 +94,9 @@ impl Command {
     /// The records that the command carries, and their checksum.
     pub fn body(&self) -> Option<(&Bytes, u32)> {
         match self {
-            Self::Partition(_, PartitionCommand::Append(append)) => {
-                Some((&append.body.bytes, append.body.crc))
+            Self::Partition(_, PartitionCommand::Append(Append { body: batch, .. }))
+            | Self::Queue(_, QueueCommand::Bury { copies: batch, .. }) => {
+                Some((&batch.bytes, batch.crc))
             }
             _ => None,
         }
@@ -82,6 +108,9 @@ pub enum Reply {
     Done,
     Created,
     Appended(Appended),
+    Queue(QueueReply),
+    /// The command had been overtaken by another, and changed nothing.
+    Outdated,
 }
 
 /// What the store has to do to segment files because of a command. A segment is named by its

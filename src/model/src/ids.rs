@@ -38,6 +38,14 @@ number! {
     GroupId(u64)
 }
 number! {
+    /// Identifies a subscription. Never reused.
+    SubscriptionId(u64)
+}
+number! {
+    /// Identifies something that copies records, such as a router. Never reused.
+    FlowId(u64)
+}
+number! {
     /// Identifies a shard. Shard 0 holds the catalog and the others hold partitions.
     ShardId(u32)
 }
@@ -64,6 +72,17 @@ impl Offset {
 impl LogIndex {
     pub fn next(self) -> Self {
         Self(self.0 + 1)
+    }
+}
+
+impl SubscriptionId {
+    /// The internal stream that holds its dead letters.
+    pub fn dead_letters(self) -> StreamId {
+        StreamId(self.0)
+    }
+
+    pub fn journal(self) -> StreamId {
+        StreamId(self.0 + 1)
     }
 }
 

@@ -9,31 +9,47 @@ mod config;
 mod dedup;
 mod filter;
 pub mod format;
+mod hop;
 mod ids;
+mod lane;
 pub mod limits;
 mod membership;
 mod name;
 mod partition;
 mod partitioner;
 mod publish;
+pub mod queue;
 mod reconcile;
 mod refusal;
 mod row;
+mod runs;
 mod shard;
+mod subject;
 
-pub use catalog::{Catalog, CatalogCommand, GroupDef, StreamDef};
+pub use catalog::{
+    Catalog, CatalogCommand, GroupDef, RouterDef, Routes, Rule, StreamDef, SubscriptionDef,
+};
 pub use command::{Command, Effect, PartitionCommand, Reply};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
 pub use dedup::{DedupChange, DedupKey};
 pub use filter::Filter;
-pub use ids::{GroupId, IdSeed, LogIndex, Offset, PartitionKey, ShardId, StreamId, Timestamp};
+pub use hop::{Hop, Step};
+pub use ids::{
+    FlowId, GroupId, IdSeed, LogIndex, Offset, PartitionKey, ShardId, StreamId, SubscriptionId,
+    Timestamp,
+};
+pub use lane::{Lane, LaneKey, LaneSpan, Schedule};
 pub use membership::Membership;
 pub use name::{Name, StreamName};
 pub use partition::{
-    Append, Appended, Cursor, Fence, Partition, PartitionSpec, Placement, Segment, Target, Trim,
+    Append, Appended, Cursor, Fence, FlowCursor, FlowTotals, Origin, Part, Partition,
+    PartitionSpec, Placement, Plan, Segment, Target, Trim,
 };
-pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder};
+pub use partitioner::partition_for;
+pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, check_labels};
 pub use reconcile::reconcile;
 pub use refusal::Refusal;
 pub use row::{Row, RowChange, RowKey};
+pub use runs::Runs;
 pub use shard::ShardState;
+pub use subject::Pattern;

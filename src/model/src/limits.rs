@@ -31,6 +31,14 @@ pub const DEFAULT_LEASE_MS: u64 = 30_000;
 pub const MIN_LEASE_MS: u64 = 100;
 pub const LEASE_MS: u64 = 24 * 60 * 60 * 1000;
 
+pub const SUBSCRIPTIONS_PER_STREAM: usize = 1000;
+/// The highest `max_in_flight`.
+pub const IN_FLIGHT: u32 = 100_000;
+/// The entries of one queue: records in flight, waiting to retry, or holding a key.
+pub const UNSETTLED: usize = 200_000;
+/// A router's rules, and the streams that they name.
+pub const ROUTES: u64 = 1000;
+
 /// Message ids and producer sequences that one shard remembers, unless configured otherwise.
 pub const DEFAULT_DEDUP_ENTRIES: u64 = 250_000;
 /// A producer's sequence is remembered at least this long, whatever the stream's dedup window.

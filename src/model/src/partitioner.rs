@@ -1,6 +1,6 @@
 //! Picks the partition for a key, as Kafka's Java client does.
 
-pub(crate) fn partition_for(key: &[u8], partitions: u32) -> u32 {
+pub fn partition_for(key: &[u8], partitions: u32) -> u32 {
     (murmur2(key) & 0x7fff_ffff) % partitions
 }
 

@@ -127,21 +127,7 @@ impl<'a> PublishBuilder<'a> {
                 limits::RECORD_BYTES
             )));
         }
-        Refusal::check_size("key", record.key.map_or(0, <[u8]>::len), limits::KEY_BYTES)?;
-        if !record.headers.is_empty() {
-            Refusal::check_size("headers", record.headers.content_bytes(), limits::HEADERS_BYTES)?;
-        }
-        if let Some(id) = record.message_id {
-            Refusal::check_label("message_id", id.as_bytes())?;
-        }
-        for (field, label) in [
-            ("type", record.record_type),
-            ("correlation_id", record.correlation_id),
-            ("reply_to", record.reply_to),
-        ] {
-            Refusal::check_size(field, label.map_or(0, str::len), limits::LABEL_BYTES)?;
-        }
-        Ok(())
+        check_labels(record)
     }
 
     fn check_schedule(&self, record: &Record<'_>) -> Result<(), Refusal> {
@@ -167,4 +153,23 @@ impl<'a> PublishBuilder<'a> {
         }
         Ok(())
     }
+}
+
+/// Checks the sizes of all but the payload.
+pub fn check_labels(record: &Record<'_>) -> Result<(), Refusal> {
+    Refusal::check_size("key", record.key.map_or(0, <[u8]>::len), limits::KEY_BYTES)?;
+    if !record.headers.is_empty() {
+        Refusal::check_size("headers", record.headers.content_bytes(), limits::HEADERS_BYTES)?;
+    }
+    if let Some(id) = record.message_id {
+        Refusal::check_label("message_id", id.as_bytes())?;
+    }
+    for (field, label) in [
+        ("type", record.record_type),
+        ("correlation_id", record.correlation_id),
+        ("reply_to", record.reply_to),
+    ] {
+        Refusal::check_size(field, label.map_or(0, str::len), limits::LABEL_BYTES)?;
+    }
+    Ok(())
 }

@@ -3,19 +3,20 @@
 //! A change to the catalog and its consequences in the data shards are separate commits. Rather
 //! than record what is left to do, the broker compares the two after each change and at start-up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Catalog, Command, Partition, PartitionCommand, PartitionKey, PartitionSpec};
+use crate::{
+    Catalog, Command, Partition, PartitionCommand, PartitionKey, PartitionSpec, ShardState,
+    StreamDef,
+};
 
-/// The commands that make `partition`, or its absence, agree with the catalog.
-pub fn reconcile(
-    catalog: &Catalog,
-    key: PartitionKey,
-    partition: Option<&Partition>,
-) -> Vec<Command> {
+/// The commands that make a stream's partition in `shard`, or its absence, agree with the catalog.
+pub fn reconcile(catalog: &Catalog, shard: &ShardState, key: PartitionKey) -> Vec<Command> {
+    let partition = shard.partition(key).ok();
     let Some(def) = catalog.stream_by_id(key.stream) else {
         // A stream that the catalog has never heard of is kept: the catalog may be the one at fault.
-        let is_left_over = partition.is_some() && catalog.has_deleted(key.stream);
+        let is_left_over = partition.is_some_and(|it| it.spec().owner.is_none())
+            && catalog.has_deleted(key.stream);
         return is_left_over.then_some(Command::DropPartition(key)).into_iter().collect();
     };
     let mut commands = Vec::new();
@@ -23,11 +24,58 @@ pub fn reconcile(
     if partition.is_none_or(|partition| *partition.spec() != spec) {
         commands.push(Command::PutPartition(key, Box::new(spec)));
     }
+    reconcile_queues(catalog, shard, key, &mut commands);
+
     let groups: BTreeSet<_> = catalog.groups(key.stream).map(|group| group.id).collect();
     let cursors = partition.into_iter().flat_map(Partition::cursor_groups);
-    let deleted = cursors.filter(|group| !groups.contains(group));
-    commands.extend(
-        deleted.map(|group| Command::Partition(key, PartitionCommand::DropCursor { group })),
-    );
+    let deleted = cursors
+        .filter(|group| !groups.contains(group))
+        .map(|group| PartitionCommand::DropCursor { group });
+    let changes = deleted.chain(flow_changes(catalog, def, key, partition));
+    commands.extend(changes.map(|change| Command::Partition(key, change)));
     commands
+}
+
+fn reconcile_queues(
+    catalog: &Catalog,
+    shard: &ShardState,
+    key: PartitionKey,
+    commands: &mut Vec<Command>,
+) {
+    let mut present: BTreeMap<_, _> =
+        shard.queues_of(key).map(|queue| (queue.key(), queue.config())).collect();
+    for def in catalog.subscriptions(key.stream) {
+        if present.remove(&def.queue(key)) != Some(&def.config) {
+            let from_end =
+                def.config.starts_at_latest && key.partition < def.partitions_at_creation;
+            commands.push(Command::PutQueue {
+                key: def.queue(key),
+                config: Box::new(def.config.clone()),
+                from_end,
+            });
+        }
+    }
+    commands.extend(present.into_keys().map(Command::DropQueue));
+}
+
+fn flow_changes(
+    catalog: &Catalog,
+    stream: &StreamDef,
+    key: PartitionKey,
+    partition: Option<&Partition>,
+) -> Vec<PartitionCommand> {
+    let readers = catalog
+        .routers()
+        .filter(|it| it.tenant == stream.name.tenant && it.routes.source == stream.name.name);
+    let opened = readers
+        .filter(|it| partition.and_then(|partition| partition.flow(it.id)).is_none())
+        .map(|router| {
+            let from_end = router
+                .skips
+                .is_some_and(|(id, partitions)| id == key.stream && key.partition < partitions);
+            PartitionCommand::OpenFlow { flow: router.id, from_end }
+        });
+    let known: BTreeSet<_> = partition.into_iter().flat_map(Partition::flow_ids).collect();
+    let deleted = known.into_iter().filter(|flow| catalog.router_by_id(*flow).is_none());
+    opened.chain(deleted.map(|flow| PartitionCommand::DropFlow { flow })).collect()
 }

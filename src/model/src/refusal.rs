@@ -9,18 +9,24 @@ pub enum Refusal {
     Invalid(String),
     #[error("{0}")]
     TooLarge(String),
-    #[error("stream '{0}' does not exist; create it first with PUT /v1/streams/{0}")]
+    #[error("stream '{0}' does not exist; check the name, or create it first")]
     StreamNotFound(Name),
     #[error("the stream was deleted while this request was under way; create it again")]
     StreamDeleted,
     #[error("group '{0}' does not exist on this stream; a read, poll or commit creates it")]
     GroupNotFound(Name),
+    #[error("subscription '{0}' does not exist on this stream; check the name, or create it first")]
+    SubscriptionNotFound(Name),
+    #[error("the subscription was deleted while this request was under way; create it again")]
+    SubscriptionDeleted,
+    #[error("router '{0}' does not exist; check the name, or create it first")]
+    RouterNotFound(Name),
     #[error(
         "stream '{stream}' exists with {field} = {current}, not {requested}; \
-         leave the field out, or change it with PATCH"
+         leave the field out, or update the stream (PATCH)"
     )]
     ConfigConflict { stream: Name, field: &'static str, current: String, requested: String },
-    #[error("stream '{0}' is protected; PATCH it with \"protected\": false first")]
+    #[error("stream '{0}' is protected; update it (PATCH) with protected set to false first")]
     Protected(Name),
     #[error(
         "{what} was already stored at offset {offset} with other content; \
@@ -40,8 +46,8 @@ pub enum Refusal {
     )]
     StreamFull { bytes: u64, max_bytes: u64 },
     #[error(
-        "partition {partition} has passed to another member, or the group was moved by a seek; \
-         poll again and go on from there"
+        "partition {partition} belongs to another member, or has been moved by a seek since \
+         this consumer's poll; poll, and go on from there"
     )]
     Fenced { partition: u32 },
     #[error("this consumer is not a member, or its lease has ended; poll to join the group again")]

@@ -5,8 +5,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cursor, GroupDef, GroupId, Offset, PartitionKey, Segment, StreamDef, StreamId,
-    format::Malformed, partition::PartitionHead, shard::ShardSettings,
+    Cursor, FlowCursor, FlowId, GroupDef, GroupId, LaneSpan, Offset, Origin, PartitionKey,
+    RouterDef, Segment, StreamDef, StreamId, SubscriptionDef, SubscriptionId,
+    format::Malformed,
+    partition::PartitionHead,
+    queue::{Entry, QueueHead, QueueKey, Slot},
+    shard::ShardSettings,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +22,13 @@ pub enum RowKey {
     Partition(PartitionKey),
     Segment(PartitionKey, Offset),
     Cursor(PartitionKey, GroupId),
+    Subscription(StreamId, SubscriptionId),
+    Router(FlowId),
+    Flow(PartitionKey, FlowId),
+    Origin(PartitionKey, FlowId, PartitionKey),
+    Queue(QueueKey),
+    Entries(QueueKey, u64),
+    Cleared(QueueKey, u64),
 }
 
 impl RowKey {
@@ -31,6 +42,26 @@ impl RowKey {
             Self::Partition(key) => (5, &[key.stream.0, key.partition.into()]),
             Self::Segment(key, base) => (6, &[key.stream.0, key.partition.into(), base.0]),
             Self::Cursor(key, group) => (7, &[key.stream.0, key.partition.into(), group.0]),
+            Self::Subscription(stream, id) => (8, &[stream.0, id.0]),
+            Self::Router(id) => (9, &[id.0]),
+            Self::Flow(key, flow) => (10, &[key.stream.0, key.partition.into(), flow.0]),
+            Self::Origin(key, flow, source) => (
+                11,
+                &[
+                    key.stream.0,
+                    key.partition.into(),
+                    flow.0,
+                    source.stream.0,
+                    source.partition.into(),
+                ],
+            ),
+            Self::Queue(key) => (12, &[key.subscription.0, key.source.partition.into()]),
+            Self::Entries(key, chunk) => {
+                (13, &[key.subscription.0, key.source.partition.into(), chunk])
+            }
+            Self::Cleared(key, word) => {
+                (14, &[key.subscription.0, key.source.partition.into(), word])
+            }
         };
         [tag].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
     }
@@ -44,8 +75,15 @@ pub enum Row {
     Stream(StreamDef),
     Group(StreamId, GroupDef),
     Partition(PartitionKey, PartitionHead),
-    Segment(PartitionKey, Segment),
+    Segment(PartitionKey, Segment, Vec<LaneSpan>),
     Cursor(PartitionKey, GroupId, Cursor),
+    Subscription(StreamId, SubscriptionDef),
+    Router(RouterDef),
+    Flow(PartitionKey, FlowId, FlowCursor),
+    Origin(PartitionKey, Origin),
+    Queue(QueueKey, Box<QueueHead>),
+    Entries(QueueKey, Vec<(Slot, Entry)>),
+    Cleared(QueueKey, u64, u64),
 }
 
 impl Row {

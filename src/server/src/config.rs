@@ -110,7 +110,10 @@ impl ServeArgs {
                     .or(file.dedup_entries)
                     .unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 store: StoreOptions {
-                    directory: self.data_dir.or(file.data_dir).unwrap_or_else(|| "mq-data".into()),
+                    directory: self
+                        .data_dir
+                        .or(file.data_dir)
+                        .map_or_else(|| "mq-data".into(), expand_home),
                     data_shards: self.data_shards.or(file.data_shards).unwrap_or(2),
                     min_free_bytes: self.min_free_bytes.or(file.min_free_bytes),
                     keep_command_log: self
@@ -193,4 +196,12 @@ fn parse_address(text: &str) -> Result<SocketAddr, String> {
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
     size.map(|size| size.0).map_err(|_| "give a size, as in 4096, 64KiB or 10GiB".to_owned())
+}
+
+/// No shell has done this for a path in a file or after `=`.
+fn expand_home(path: PathBuf) -> PathBuf {
+    std::env::home_dir()
+        .zip(path.strip_prefix("~").ok())
+        .map(|(home, rest)| home.join(rest))
+        .unwrap_or(path)
 }

@@ -40,6 +40,10 @@ impl From<Refusal> for ApiError {
             Refusal::TooLarge(_) => ErrorCode::PayloadTooLarge,
             Refusal::StreamNotFound(_) | Refusal::StreamDeleted => ErrorCode::StreamNotFound,
             Refusal::GroupNotFound(_) => ErrorCode::GroupNotFound,
+            Refusal::SubscriptionNotFound(_) | Refusal::SubscriptionDeleted => {
+                ErrorCode::SubscriptionNotFound
+            }
+            Refusal::RouterNotFound(_) => ErrorCode::RouterNotFound,
             Refusal::ConfigConflict { .. } => ErrorCode::StreamConfigConflict,
             Refusal::Protected(_) => ErrorCode::StreamProtected,
             Refusal::DuplicateConflict { .. } => ErrorCode::DuplicateConflict,

@@ -17,6 +17,8 @@ pub struct Metrics {
     pub published_records: Counter,
     pub published_bytes: Counter,
     pub read_records: Counter,
+    pub signals: Counter,
+    pub slow_listeners: Counter,
 }
 
 impl Metrics {
@@ -30,8 +32,11 @@ impl Metrics {
         let published_records = counter("published_records", "Records stored");
         let published_bytes = counter("published_bytes", "Payload bytes stored");
         let read_records = counter("read_records", "Records given to readers");
+        let signals = counter("signals", "Signals sent");
+        let slow_listeners =
+            counter("slow_listeners", "Signal listeners told that they were dropped");
         registry.register_collector(Box::new(BrokerCollector(broker)));
-        Self { registry, published_records, published_bytes, read_records }
+        Self { registry, published_records, published_bytes, read_records, signals, slow_listeners }
     }
 
     pub fn render(&self) -> String {
@@ -53,7 +58,23 @@ impl std::fmt::Debug for BrokerCollector {
 
 type ShardMetric = (&'static str, &'static str, MetricType, fn(&ShardFigures) -> u64);
 
-const SHARD_METRICS: [ShardMetric; 6] = [
+const SHARD_METRICS: [ShardMetric; 13] = [
+    ("deliveries", "Deliveries leased.", MetricType::Counter, |it| it.queues.delivered),
+    ("acked_records", "Deliveries acknowledged.", MetricType::Counter, |it| it.queues.acked),
+    ("expired_records", "Records whose TTL ended in a queue.", MetricType::Counter, |it| {
+        it.queues.expired
+    }),
+    ("dead_lettered_records", "Records given up on.", MetricType::Counter, |it| {
+        it.queues.dead_lettered
+    }),
+    (
+        "lost_records",
+        "Records removed before a subscription settled them.",
+        MetricType::Counter,
+        |it| it.queues.lost,
+    ),
+    ("in_flight", "Deliveries that are leased.", MetricType::Gauge, |it| it.in_flight),
+    ("routed_records", "Copies made by routers.", MetricType::Counter, |it| it.routed),
     ("commands", "Commands committed.", MetricType::Counter, |it| it.commands),
     ("log_syncs", "Syncs of the command log.", MetricType::Counter, |it| it.syncs),
     ("checkpoints", "Checkpoints saved.", MetricType::Counter, |it| it.checkpoints),

@@ -18,6 +18,9 @@ pub struct DirectoryLock {
 
 /// Creates the data directory if need be, locks it, and checks that this release can read it.
 pub fn claim(root: &Path) -> Result<DirectoryLock, OpenError> {
+    if root.exists() && !root.is_dir() {
+        return Err(std::io::Error::from(std::io::ErrorKind::NotADirectory)).at(root);
+    }
     files::create_directory(root).at(root)?;
     let lock_path = root.join("LOCK");
     let file = files::open_for_writing(&lock_path).at(root)?;

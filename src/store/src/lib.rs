@@ -19,5 +19,7 @@ mod store;
 pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};
-pub use shard::{Applied, Page, Proposal, ReadRequest, Shard, ShardStats, StoredRecord};
+pub use shard::{
+    Applied, Page, Proposal, ReadRequest, Seen, Shard, ShardStats, StoredRecord, Visited,
+};
 pub use store::{AppendObserver, Store, StoreOptions};

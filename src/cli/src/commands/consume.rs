@@ -8,7 +8,11 @@ use futures_util::StreamExt;
 use mq_client::{Client, Consumer, ConsumerOptions, Error, ErrorCode};
 
 use super::{group::GroupName, read::warn_of_gap};
-use crate::output::{self, Output};
+use crate::{
+    Transient,
+    output::{self, Output},
+    values::PayloadArgs,
+};
 
 const PAGE_RECORDS: u64 = 1000;
 
@@ -25,9 +29,8 @@ pub struct Consume {
     /// This member's name [default: a random one]
     #[arg(long, value_name = "ID")]
     consumer_id: Option<String>,
-    /// Print only the payloads, byte for byte, each followed by a newline
-    #[arg(long, conflicts_with = "json")]
-    raw: bool,
+    #[command(flatten)]
+    payloads: PayloadArgs,
 }
 
 impl Consume {
@@ -41,13 +44,18 @@ impl Consume {
             options = options.consumer_id(id);
         }
         let mut consumer = self.name.of(client).consumer(options);
-        let outcome = self.print_and_commit(&mut consumer, output).await;
+        let outcome = self.print_and_commit(client, &mut consumer, output).await;
         let left = consumer.close().await;
         outcome.and(left.map_err(Into::into))
     }
 
     /// A record is committed only after it has been written out.
-    async fn print_and_commit(&self, consumer: &mut Consumer, output: Output) -> Result<()> {
+    async fn print_and_commit(
+        &self,
+        client: &Client,
+        consumer: &mut Consumer,
+        output: Output,
+    ) -> Result<()> {
         let mut interruption = pin!(crate::interruption()?);
         let (mut wanted, mut page) = (self.count.unwrap_or(u64::MAX), Vec::new());
         while wanted > 0 {
@@ -62,16 +70,10 @@ impl Consume {
                     page.push(message?.record);
                     wanted -= 1;
                 }
-                None if consumer.partitions().is_empty() => {
-                    output::note(
-                        "warning: other members hold all the partitions; see them with: mq cli group show",
-                    );
-                    break;
-                }
-                None => break,
+                None => return self.check_nothing_is_left(client, consumer).await,
             }
             if consumer.items_ready() == 0 || wanted == 0 {
-                output.records(&std::mem::take(&mut page), self.raw)?;
+                output.records(&std::mem::take(&mut page), self.payloads)?;
                 match consumer.commit_all().await {
                     Err(error) if error.code() == Some(ErrorCode::Fenced) => {
                         output::note(format_args!("warning: {error}"))
@@ -81,5 +83,20 @@ impl Consume {
             }
         }
         Ok(())
+    }
+
+    /// Another member, perhaps a dead one, may hold partitions that have unread records.
+    async fn check_nothing_is_left(&self, client: &Client, consumer: &Consumer) -> Result<()> {
+        let info = self.name.of(client).info().await?;
+        let others =
+            info.partitions.iter().filter(|it| !consumer.partitions().contains(&it.partition));
+        match others.map(|it| it.lag).sum() {
+            0 => Ok(()),
+            unread => Err(Transient(format!(
+                "other members hold partitions with {} unread; a dead member's lease ends within {}, and \
+                 --follow waits for that; see them with: mq cli group show {} {}",
+                output::count(unread, "record"), output::duration(info.lease_ms), info.stream, info.name
+            )).into()),
+        }
     }
 }

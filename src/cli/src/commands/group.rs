@@ -3,19 +3,21 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
-    Client, CommitRequest, Group, GroupInfo, GroupList, GroupSettings, ListQuery, PollRequest,
-    Position, SeekRequest, SeekTo, Time, build,
+    Client, CommitRequest, Group, GroupInfo, GroupList, GroupSettings, HeartbeatRequest, ListQuery,
+    PollRequest, Position, build,
 };
 
 use super::{LARGEST_PAGE, confirm, consume::Consume};
 use crate::{
     output::{self, Output},
-    values,
+    values::{self, PayloadArgs, SeekArgs},
 };
 
 #[derive(Debug, Args)]
 pub struct GroupName {
+    /// The stream's name
     pub stream: String,
+    /// The group's name
     group: String,
 }
 
@@ -34,27 +36,16 @@ pub struct Member {
     consumer_id: String,
 }
 
-#[derive(Debug, Args)]
-#[group(required = true, multiple = false)]
-pub struct Destination {
-    /// To this offset
-    #[arg(long, value_name = "N")]
-    offset: Option<u64>,
-    /// To this time, or this long ago, as in 15m
-    #[arg(long, value_parser = values::time)]
-    time: Option<Time>,
-    /// To the start or the end
-    #[arg(long, value_name = "start|end")]
-    to: Option<SeekTo>,
-}
-
 #[derive(Debug, Subcommand)]
 pub enum GroupCommand {
     /// Print the records that the group has not read, and commit them
     Consume(Consume),
     /// List a stream's groups with their lag
     #[command(visible_alias = "ls")]
-    List { stream: String },
+    List {
+        /// The stream's name
+        stream: String,
+    },
     /// Show a group's members, cursors and lag
     #[command(visible_alias = "get")]
     Show(GroupName),
@@ -80,10 +71,7 @@ pub enum GroupCommand {
         #[command(flatten)]
         name: GroupName,
         #[command(flatten)]
-        destination: Destination,
-        /// Only this partition
-        #[arg(long, short, value_name = "N")]
-        partition: Option<u32>,
+        to: SeekArgs,
     },
     /// Poll once as a member, without committing
     Poll {
@@ -116,7 +104,13 @@ pub enum GroupCommand {
         generation: Option<u64>,
     },
     /// Keep a member's lease
-    Heartbeat(Member),
+    Heartbeat {
+        #[command(flatten)]
+        member: Member,
+        /// For this long [default: the group's lease]
+        #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+        lease: Option<u64>,
+    },
     /// Take a member out, so that its partitions move on at once
     Leave(Member),
 }
@@ -140,21 +134,16 @@ impl GroupCommand {
                 describe,
             ),
             Self::Delete { name, yes } => delete(client, &name, yes, output).await,
-            Self::Seek { name, destination: Destination { offset, time, to }, partition } => output
-                .show(
-                    &name
-                        .of(client)
-                        .seek(&build!(SeekRequest { partition, offset, time, to }))
-                        .await?,
-                    describe,
-                ),
+            Self::Seek { name, to } => {
+                output.show(&name.of(client).seek(&to.into()).await?, describe)
+            }
             Self::Poll { member: Member { name, consumer_id }, count, wait, from_cursor } => {
                 let request =
                     build!(PollRequest { consumer_id, max_records: count, wait_ms: wait })
                         .from_cursor(from_cursor);
                 let polled = name.of(client).poll(&request).await?;
                 if !output.json {
-                    output.records(&polled.records, false)?;
+                    output.records(&polled.records, PayloadArgs::default())?;
                 }
                 output.show(&polled, |polled| {
                     describe_positions(polled.generation, &polled.partitions)
@@ -174,10 +163,13 @@ impl GroupCommand {
                     )
                 })
             }
-            Self::Heartbeat(Member { name, consumer_id }) => output
-                .show(&name.of(client).heartbeat(&consumer_id).await?, |held| {
-                    describe_positions(held.generation, &held.partitions)
-                }),
+            Self::Heartbeat { member: Member { name, consumer_id }, lease } => output.show(
+                &name
+                    .of(client)
+                    .heartbeat(build!(HeartbeatRequest { consumer_id, lease_ms: lease }))
+                    .await?,
+                |held| describe_positions(held.generation, &held.partitions),
+            ),
             Self::Leave(Member { name, consumer_id }) => {
                 output.show(&name.of(client).leave(&consumer_id).await?, describe)
             }
@@ -200,9 +192,7 @@ async fn delete(
         ))?;
     }
     group.delete().await?;
-    output.show(&serde_json::json!({ "deleted": name.group }), |_| {
-        format!("Deleted group {}.", name.group)
-    })
+    output.deleted("group", &name.group)
 }
 
 fn describe_list(list: &GroupList) -> String {
@@ -218,6 +208,7 @@ fn describe(group: &GroupInfo) -> String {
     let summary = output::fields([
         ("group", format!("{} of stream {}", group.name, group.stream)),
         ("lag", group.lag.to_string()),
+        ("lost", group.lost.to_string()),
         ("lease", output::duration(group.lease_ms)),
         ("members", group.members.len().to_string()),
     ]);

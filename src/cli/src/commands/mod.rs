@@ -1,16 +1,23 @@
 //! `mq cli`: a command for every route, over the SDK.
 
 mod consume;
+mod dead_letter;
+mod delivery;
 mod group;
 mod publish;
 mod read;
+mod router;
+mod signal;
 mod status;
 mod stream;
+mod subscription;
+mod work;
 
 use std::io::{IsTerminal, Write};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand};
+use mq_client::ListQuery;
 
 use crate::{
     output::{self, Output},
@@ -45,6 +52,20 @@ enum Command {
     /// Read as a consumer group, and manage groups
     #[command(subcommand, visible_alias = "groups")]
     Group(group::GroupCommand),
+    /// Manage work queues, and receive and settle their deliveries
+    #[command(subcommand, visible_aliases = ["subscriptions", "sub"])]
+    Subscription(subscription::SubscriptionCommand),
+    /// Give each record of a subscription to a command, and ack it if that exits 0
+    Work(work::Work),
+    /// List, redrive and discard a subscription's dead letters
+    #[command(subcommand, visible_alias = "dead-letters")]
+    DeadLetter(dead_letter::DeadLetterCommand),
+    /// Copy records from one stream to others, by rules
+    #[command(subcommand, visible_alias = "routers")]
+    Router(router::RouterCommand),
+    /// Send and listen for live messages that are not stored
+    #[command(subcommand, visible_alias = "signals")]
+    Signal(signal::SignalCommand),
     /// Show the broker's health; fails unless it is ok
     Health,
     /// Succeed if the broker can serve
@@ -65,6 +86,11 @@ impl Cli {
             Command::Read(read) => read.run(&client, output).await,
             Command::Tail(tail) => tail.run(&client, output).await,
             Command::Group(command) => command.run(&client, output).await,
+            Command::Subscription(command) => command.run(&client, output).await,
+            Command::Work(command) => command.run(&client, output).await,
+            Command::DeadLetter(command) => command.run(&client, output).await,
+            Command::Router(command) => command.run(&client, output).await,
+            Command::Signal(command) => command.run(&client, output).await,
             Command::Health => status::health(&client, output).await,
             Command::Ready => output.show(&client.ready().await?, |_| "ready".to_owned()),
             Command::Metrics => print(client.metrics().await?),
@@ -83,4 +109,19 @@ fn confirm(question: &str) -> Result<()> {
     std::io::stdin().read_line(&mut answer)?;
     ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was deleted");
     Ok(())
+}
+
+/// Joins the pages of a list. `list` gives one page's entries and its `next_page`.
+async fn all_pages<T>(
+    list: impl AsyncFn(&ListQuery) -> Result<(Vec<T>, Option<String>), mq_client::Error>,
+) -> Result<Vec<T>> {
+    let (mut all, mut query) = (Vec::new(), ListQuery::default().max_records(LARGEST_PAGE));
+    loop {
+        let entries;
+        (entries, query.page) = list(&query).await?;
+        all.extend(entries);
+        if query.page.is_none() {
+            return Ok(all);
+        }
+    }
 }

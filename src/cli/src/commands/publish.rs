@@ -20,6 +20,7 @@ const LINES_IN_FLIGHT: usize = 8192;
 
 #[derive(Debug, Args)]
 pub struct Publish {
+    /// The stream's name
     stream: String,
     /// The payload of one record; without it, --file or standard input is read
     #[arg(conflicts_with = "file", allow_negative_numbers = true)]
@@ -146,7 +147,17 @@ impl Publish {
         let path = self.file.as_deref().filter(|path| *path != "-");
         let lines =
             Lines::open(path, self.format.or(path.map(Format::of_file)).unwrap_or(Format::Lines))?;
-        client.stream(&self.stream).await?;
+        let partitions = client.stream(&self.stream).await?.partitions;
+        let has_place = self.labels.key.is_some() || self.labels.partition.is_some();
+        if partitions > 1
+            && !has_place
+            && !output.json
+            && !matches!(self.format, Some(Format::Records | Format::Whole))
+        {
+            output::note(format_args!(
+                "note: the stream has {partitions} partitions, so the lines keep their order only with --key or --partition"
+            ));
+        }
         let bar = match lines.total_bytes {
             _ if path.is_none() && std::io::stdin().is_terminal() => {
                 output::note("Type a record on each line, and end with Ctrl-D.");
@@ -177,6 +188,12 @@ impl Publish {
             }
         }
         drop(bar);
+        if failure.is_none() && summary.published == 0 && self.from_line > 1 {
+            output::note(format_args!(
+                "warning: the input has no record from line {} on",
+                self.from_line
+            ));
+        }
         summary.failed_line = failure.as_ref().map(|(line, ..)| *line);
         let shown =
             if failure.is_none() || output.json { output.show(&summary, describe) } else { Ok(()) };
@@ -235,12 +252,12 @@ fn explain_failure(
     let rest = match (is_unknown, after) {
         (true, _) => "this line and some after it may be stored".to_owned(),
         (false, 0) => format!("go on with --from-line {line}"),
-        (false, _) => format!("so were {after} after it, in other partitions"),
+        (false, _) => format!("{after} after it were, in other partitions"),
     };
-    let done = if before == 1 {
-        "the 1 record before it was".to_owned()
-    } else {
-        format!("the {before} records before it were")
+    let done = match before {
+        0 => "no record before it was".to_owned(),
+        1 => "the 1 record before it was".to_owned(),
+        _ => format!("the {before} records before it were"),
     };
     // The broker numbers records within its batch, which would only be confused with the line.
     let error = match error.downcast_ref::<mq_client::Error>() {

@@ -8,11 +8,12 @@ use mq_client::{Client, Error, Gap, ReadQuery, TailQuery, Time, build};
 use super::LARGEST_PAGE;
 use crate::{
     output::{self, Output},
-    values::{self, FilterArgs},
+    values::{self, FilterArgs, PayloadArgs},
 };
 
 #[derive(Debug, Args)]
 struct Selection {
+    /// The stream's name
     stream: String,
     /// Only this partition
     #[arg(long, short, value_name = "N")]
@@ -26,9 +27,8 @@ struct Selection {
     /// Stop after this many records
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
-    /// Print only the payloads, byte for byte, each followed by a newline
-    #[arg(long, conflicts_with = "json")]
-    raw: bool,
+    #[command(flatten)]
+    payloads: PayloadArgs,
     #[command(flatten)]
     filter: FilterArgs,
 }
@@ -45,7 +45,8 @@ pub struct Read {
 impl Read {
     /// Reads one partition after another, each up to where it ended when the command began.
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let Selection { stream, partition, offset, since, count, raw, filter } = self.selection;
+        let Selection { stream, partition, offset, since, count, payloads, filter } =
+            self.selection;
         let info = client.stream(&stream).await?;
         let ends = match partition {
             Some(only) => {
@@ -73,7 +74,7 @@ impl Read {
                 if let skipped_records @ 1.. = page.diagnostics.skipped_records {
                     bar.suspend(|| warn_of_gap(build!(Gap { partition, skipped_records })));
                 }
-                output.records(&page.records, raw)?;
+                output.records(&page.records, payloads)?;
                 bar.inc(page.records.len() as u64);
                 wanted = wanted.saturating_sub(page.records.len() as u64);
                 if page.end_of_stream || page.next_offset >= end {
@@ -98,7 +99,8 @@ pub struct Tail {
 
 impl Tail {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let Selection { stream, partition, offset, since, count, raw, filter } = self.selection;
+        let Selection { stream, partition, offset, since, count, payloads, filter } =
+            self.selection;
         let query = build!(TailQuery {
             partition,
             start_offset: offset,
@@ -113,7 +115,7 @@ impl Tail {
             match item {
                 Err(Error::Skipped(gap)) => warn_of_gap(gap),
                 item => {
-                    output.records([&item?], raw)?;
+                    output.records([&item?], payloads)?;
                     wanted -= 1;
                 }
             }

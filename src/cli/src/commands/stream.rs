@@ -3,11 +3,11 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
-    Cleanup, Client, DurabilityMode, ListQuery, RetentionSettings, StreamInfo, StreamList,
-    StreamSettings, WhenFull, build,
+    Cleanup, Client, DurabilityMode, RetentionSettings, StreamInfo, StreamList, StreamSettings,
+    WhenFull, build,
 };
 
-use super::{LARGEST_PAGE, confirm};
+use super::{all_pages, confirm};
 use crate::{
     output::{self, Output},
     values,
@@ -17,6 +17,7 @@ use crate::{
 pub enum StreamCommand {
     /// Create a stream; it is no error if it exists with these settings
     Create {
+        /// The stream's name
         stream: String,
         #[command(flatten)]
         settings: Settings,
@@ -26,15 +27,21 @@ pub enum StreamCommand {
     List,
     /// Show a stream's settings and offsets
     #[command(visible_alias = "get")]
-    Show { stream: String },
+    Show {
+        /// The stream's name
+        stream: String,
+    },
     /// Change the given settings of a stream
+    #[command(mut_group("Settings", |group| group.required(true)))]
     Update {
+        /// The stream's name
         stream: String,
         #[command(flatten)]
         settings: Settings,
     },
-    /// Delete a stream with its records and its groups
+    /// Delete a stream with its records, groups and subscriptions
     Delete {
+        /// The stream's name
         stream: String,
         /// Don't ask first
         #[arg(long, short)]
@@ -53,7 +60,7 @@ pub struct Settings {
     /// The most that each partition holds [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     max_bytes: Option<u64>,
-    /// drop_oldest or reject [default: drop_oldest]
+    /// drop_oldest or reject [default: drop_oldest, or reject with --cleanup acked]
     #[arg(long, value_name = "WHAT")]
     when_full: Option<WhenFull>,
     /// delete, or acked to also remove what every consumer has passed [default: delete]
@@ -109,7 +116,13 @@ impl StreamCommand {
                 output.show(&client.update_stream(&stream, &settings.into()).await?, describe)
             }
             Self::Show { stream } => output.show(&client.stream(&stream).await?, describe),
-            Self::List => output.show(&list_all(client).await?, describe_list),
+            Self::List => {
+                let streams = all_pages(async |query| {
+                    client.streams(query).await.map(|it| (it.streams, it.next_page))
+                })
+                .await?;
+                output.show(&build!(StreamList { streams }), describe_list)
+            }
             Self::Delete { stream, yes } => {
                 if !yes {
                     let info = client.stream(&stream).await?;
@@ -120,23 +133,10 @@ impl StreamCommand {
                     ))?;
                 }
                 client.delete_stream(&stream).await?;
-                output.show(&serde_json::json!({ "deleted": stream }), |_| {
-                    format!("Deleted stream {stream}.")
-                })
+                output.deleted("stream", &stream)
             }
         }
     }
-}
-
-async fn list_all(client: &Client) -> Result<StreamList> {
-    let query = ListQuery::default().max_records(LARGEST_PAGE);
-    let mut all = client.streams(&query).await?;
-    while let Some(page) = all.next_page.take() {
-        let more = client.streams(&query.clone().page(page)).await?;
-        all.streams.extend(more.streams);
-        all.next_page = more.next_page;
-    }
-    Ok(all)
 }
 
 fn retention(stream: &StreamInfo) -> String {
@@ -169,6 +169,7 @@ fn describe_list(list: &StreamList) -> String {
 fn describe(stream: &StreamInfo) -> String {
     let settings = output::fields([
         ("stream", stream.name.clone()),
+        ("id", stream.id.to_string()),
         ("created", output::time(stream.created_at)),
         (
             "holds",

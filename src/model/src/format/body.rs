@@ -32,15 +32,23 @@ pub struct BatchBody {
     pub hidden: u32,
     /// The number of records up to and including the last one that is not hidden.
     pub visible_span: u32,
+    /// Whether any record has a priority, a delay or a TTL.
+    pub is_scheduled: bool,
 }
 
 impl BatchBody {
+    /// Its records, unless they were damaged in the log.
+    pub(crate) fn checked_records(&self) -> Result<Records<'_>, Malformed> {
+        if crc32fast::hash(&self.bytes) == self.crc {
+            Records::new(&self.bytes)
+        } else {
+            Err(Malformed)
+        }
+    }
+
     /// The same body with only the records whose index passes `keep`, numbered again from 0.
     pub(crate) fn retain(&self, mut keep: impl FnMut(usize) -> bool) -> Result<Self, Malformed> {
-        if crc32fast::hash(&self.bytes) != self.crc {
-            return Err(Malformed);
-        }
-        let records = Records::new(&self.bytes)?;
+        let records = self.checked_records()?;
         let attributes = &self.bytes[..self.bytes.len() - records.remaining().len()];
         let mut builder = BodyBuilder { bytes: attributes.to_vec(), counts: Self::default() };
         for (index, record) in records.enumerate() {
@@ -76,6 +84,8 @@ impl BodyBuilder {
         let index = self.counts.records;
         record.encode(index, &mut self.bytes);
         self.counts.records += 1;
+        self.counts.is_scheduled |=
+            record.priority.is_some() || record.delay.is_some() || record.ttl_ms.is_some();
         if record.hidden {
             self.counts.hidden += 1;
         } else {

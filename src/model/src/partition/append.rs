@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, Segment};
 use crate::{
-    DedupKey, Effect, Offset, Refusal, RowKey, Timestamp, WhenFull,
+    DedupKey, Effect, LaneSpan, Offset, Origin, Refusal, RowKey, Schedule, Timestamp, WhenFull,
     dedup::DedupEntry,
     format::{BatchBody, BatchHeader},
     limits,
@@ -19,6 +19,8 @@ pub struct Append {
     pub message_ids: Vec<(u32, DedupKey)>,
     pub expected_offsets: Vec<(u32, Offset)>,
     pub producer: Option<DedupKey>,
+    /// For copies, the plan that they are part of.
+    pub origin: Option<Origin>,
 }
 
 /// Where the records of a batch are.
@@ -58,6 +60,9 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) -> Result<Appended, Refusal> {
         self.expire_dedup(now);
+        if append.origin.is_some_and(|origin| self.has_copies_from(origin)) {
+            return Ok(Appended { is_retry: true, ..Appended::default() });
+        }
         if let Some(first_try) = self.find_first_try(&append)? {
             return Ok(first_try);
         }
@@ -66,11 +71,19 @@ impl Partition {
         self.check_expected_offsets(&append, &appended)?;
         self.check_room(&body)?;
 
-        let time = now.max(self.head.last_time);
-        self.remember(&append, &appended, time);
-        self.write(body, time, changes);
-        self.remove_excess_segments(changes);
+        self.remember(&append, &appended, now.max(self.head.last_time));
+        if let Some(origin) = append.origin {
+            self.set_origin(origin);
+            changes.dirty.insert(RowKey::Origin(self.key, origin.flow, origin.source));
+        }
+        self.store(now, body, changes);
         Ok(appended)
+    }
+
+    /// Appends without any check.
+    pub(crate) fn store(&mut self, now: Timestamp, body: BatchBody, changes: &mut Changes<'_>) {
+        self.write(body, now.max(self.head.last_time), changes);
+        self.remove_excess_segments(changes);
     }
 
     pub(super) fn expire_dedup(&mut self, now: Timestamp) {
@@ -150,14 +163,20 @@ impl Partition {
         Ok(())
     }
 
-    fn check_room(&self, body: &BatchBody) -> Result<(), Refusal> {
+    pub fn check_room(&self, body: &BatchBody) -> Result<(), Refusal> {
         let config = &self.head.spec.config;
         let (bytes, max_bytes) = (self.bytes(), config.max_bytes);
         let batch_bytes = (BatchHeader::BYTES + body.bytes.len()) as u64;
-        if config.when_full == WhenFull::Reject && bytes + batch_bytes > max_bytes {
-            return Err(Refusal::StreamFull { bytes, max_bytes });
+        match config.when_full {
+            WhenFull::Reject if batch_bytes > max_bytes => Err(Refusal::TooLarge(format!(
+                "this takes {batch_bytes} bytes and the stream's retention.max_bytes is {max_bytes}, \
+                 so it would never fit; send less at a time, or raise that"
+            ))),
+            WhenFull::Reject if bytes + batch_bytes > max_bytes => {
+                Err(Refusal::StreamFull { bytes, max_bytes })
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn remember(&mut self, append: &Append, appended: &Appended, time: Timestamp) {
@@ -201,14 +220,20 @@ impl Partition {
                 self.segments.pop_back();
                 last
             }
-            _ => Segment {
-                base_offset,
-                end_offset: base_offset,
-                bytes: 0,
-                first_time: time,
-                last_time: time,
-            },
+            _ => {
+                self.lanes.push_back(Vec::new());
+                Segment {
+                    base_offset,
+                    end_offset: base_offset,
+                    bytes: 0,
+                    first_time: time,
+                    last_time: time,
+                }
+            }
         };
+        if let Some(spans) = self.lanes.back_mut() {
+            add_to_lanes(&body, &header, spans);
+        }
         changes.effects.push(Effect::WriteBatch {
             key: self.key,
             segment: segment.base_offset,
@@ -237,6 +262,16 @@ impl Partition {
         let config = &self.head.spec.config;
         segment.bytes + header.batch_bytes() <= config.roll_bytes()
             && header.time.ms_since(segment.first_time) < config.roll_ms()
+    }
+}
+
+fn add_to_lanes(body: &BatchBody, header: &BatchHeader, spans: &mut Vec<LaneSpan>) {
+    let Some(records) = body.is_scheduled.then(|| body.checked_records().ok()).flatten() else {
+        return LaneSpan::plain(header.base_offset, header.records.into()).add_to(spans);
+    };
+    for (delta, record) in records.flatten() {
+        LaneSpan::single(Schedule::of(&record, header.base_offset.plus(delta.into()), header.time))
+            .add_to(spans);
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Cursor {
     pub owner: Option<String>,
     /// Commits from polls before this generation are fenced.
     pub generation: u64,
+    /// Records that retention removed ahead of the cursor, and that it has since moved past.
+    lost: u64,
 }
 
 impl Partition {
@@ -39,6 +41,24 @@ impl Partition {
     /// The records that exist and that the group has not committed.
     pub fn lag(&self, group: GroupId) -> u64 {
         self.head.end_offset.since(self.resume_offset(group).max(self.head.first_offset))
+    }
+
+    /// The records that retention removed before the group had committed them.
+    pub fn lost(&self, group: GroupId) -> u64 {
+        self.cursor(group).map_or(0, |it| it.lost)
+            + self.head.first_offset.since(self.resume_offset(group))
+    }
+
+    fn move_cursor(
+        &mut self,
+        group: GroupId,
+        to: Offset,
+        changes: &mut Changes<'_>,
+    ) -> &mut Cursor {
+        let lost = to.min(self.head.first_offset).since(self.resume_offset(group));
+        let cursor = self.cursor_mut(group, changes);
+        (cursor.next_offset, cursor.lost) = (Some(to), cursor.lost + lost);
+        cursor
     }
 
     pub(crate) fn set_cursor(&mut self, group: GroupId, cursor: Cursor) {
@@ -68,7 +88,7 @@ impl Partition {
             return Err(Refusal::Fenced { partition: self.key.partition });
         }
         self.check_within(next_offset)?;
-        self.cursor_mut(group, changes).next_offset = Some(next_offset);
+        self.move_cursor(group, next_offset, changes);
         Ok(())
     }
 
@@ -80,8 +100,7 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) -> Result<(), Refusal> {
         self.check_within(next_offset)?;
-        let cursor = self.cursor_mut(group, changes);
-        cursor.next_offset = Some(next_offset);
+        let cursor = self.move_cursor(group, next_offset, changes);
         cursor.generation = cursor.generation.max(generation);
         Ok(())
     }

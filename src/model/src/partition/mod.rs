@@ -2,20 +2,26 @@
 
 mod append;
 mod cursor;
+mod flow;
 mod retention;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    ops::Range,
+};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
     append::{Append, Appended, Placement},
     cursor::{Cursor, Fence},
+    flow::{FlowCursor, FlowTotals, Origin, Part, Plan},
     retention::{Target, Trim},
 };
 use crate::{
-    Effect, GroupId, IdSeed, Offset, PartitionCommand, PartitionKey, Refusal, Reply, Row, RowKey,
-    StreamConfig, StreamDef, StreamName, Timestamp, dedup::DedupWindow,
+    Effect, FlowId, GroupId, IdSeed, LaneSpan, Offset, PartitionCommand, PartitionKey, Refusal,
+    Reply, Row, RowKey, StreamConfig, StreamDef, StreamName, Timestamp, dedup::DedupWindow,
+    queue::QueueKey,
 };
 
 /// The partition's copy of what the catalog says, since a shard can't read another while applying.
@@ -24,11 +30,18 @@ pub struct PartitionSpec {
     pub stream: StreamName,
     pub id_seed: IdSeed,
     pub config: StreamConfig,
+    /// For a log of dead letters or a journal, its queue. The rest then describes the queue's source.
+    pub owner: Option<QueueKey>,
 }
 
 impl From<&StreamDef> for PartitionSpec {
     fn from(def: &StreamDef) -> Self {
-        Self { stream: def.name.clone(), id_seed: def.id_seed, config: def.config.clone() }
+        Self {
+            stream: def.name.clone(),
+            id_seed: def.id_seed,
+            config: def.config.clone(),
+            owner: None,
+        }
     }
 }
 
@@ -63,6 +76,14 @@ pub struct PartitionHead {
 pub(crate) struct Changes<'a> {
     pub effects: &'a mut Vec<Effect>,
     pub dirty: &'a mut BTreeSet<RowKey>,
+    /// What retention removed, each with the lanes of the segment that it was in.
+    pub removed: Vec<(Range<Offset>, Vec<LaneSpan>)>,
+}
+
+impl<'a> Changes<'a> {
+    pub fn new(effects: &'a mut Vec<Effect>, dirty: &'a mut BTreeSet<RowKey>) -> Self {
+        Self { effects, dirty, removed: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -70,8 +91,13 @@ pub struct Partition {
     key: PartitionKey,
     head: PartitionHead,
     segments: VecDeque<Segment>,
+    /// For each of `segments`.
+    lanes: VecDeque<Vec<LaneSpan>>,
     segment_bytes: u64,
     cursors: BTreeMap<GroupId, Cursor>,
+    flows: BTreeMap<FlowId, FlowCursor>,
+    /// The sequence of the last plan that each flow has delivered here from each of its sources.
+    origins: BTreeMap<(FlowId, PartitionKey), u64>,
     message_ids: DedupWindow,
     producer_batches: DedupWindow,
 }
@@ -96,6 +122,9 @@ impl Partition {
             key,
             head,
             segments: VecDeque::new(),
+            lanes: VecDeque::new(),
+            flows: BTreeMap::new(),
+            origins: BTreeMap::new(),
             segment_bytes: 0,
             cursors: BTreeMap::new(),
             message_ids: DedupWindow::default(),
@@ -128,6 +157,21 @@ impl Partition {
         &self.segments
     }
 
+    /// Each segment with the lanes in it.
+    pub fn lanes(&self) -> impl Iterator<Item = (&Segment, &[LaneSpan])> {
+        self.segments.iter().zip(self.lanes.iter().map(Vec::as_slice))
+    }
+
+    /// No later record has an earlier time, so none that is delayed can be due by then.
+    pub fn last_time(&self) -> Timestamp {
+        self.head.last_time
+    }
+
+    pub(crate) fn advance_time(&mut self, now: Timestamp, dirty: &mut BTreeSet<RowKey>) {
+        self.head.last_time = self.head.last_time.max(now);
+        dirty.insert(RowKey::Partition(self.key));
+    }
+
     /// The segment in which to start looking for `target`.
     pub fn segment_for(&self, target: &Target) -> Option<&Segment> {
         self.segments.get(self.segments.partition_point(|segment| !target.is_reached_by(segment)))
@@ -157,6 +201,17 @@ impl Partition {
             PartitionCommand::Seek { group, next_offset, generation } => {
                 self.seek(group, next_offset, generation, changes)?;
             }
+            PartitionCommand::OpenFlow { flow, from_end } => {
+                self.open_flow(flow, from_end, changes)
+            }
+            PartitionCommand::StepFlow { flow, cursor } => {
+                return Ok(if self.step_flow(flow, cursor, changes) {
+                    Reply::Done
+                } else {
+                    Reply::Outdated
+                });
+            }
+            PartitionCommand::DropFlow { flow } => self.drop_flow(flow, changes),
             PartitionCommand::DropCursor { group } => {
                 self.cursors.remove(&group);
                 changes.dirty.insert(RowKey::Cursor(self.key, group));
@@ -169,7 +224,8 @@ impl Partition {
         self.head.spec = spec;
     }
 
-    pub(crate) fn push_segment(&mut self, segment: Segment) {
+    pub(crate) fn push_segment(&mut self, segment: Segment, lanes: Vec<LaneSpan>) {
+        self.lanes.push_back(lanes);
         self.segment_bytes += segment.bytes;
         self.segments.push_back(segment);
     }
@@ -177,8 +233,7 @@ impl Partition {
     /// Removes everything that the partition holds.
     pub(crate) fn remove(mut self, changes: &mut Changes<'_>) {
         while self.remove_oldest_segment(changes) {}
-        changes.dirty.extend(self.cursors.keys().map(|group| RowKey::Cursor(self.key, *group)));
-        changes.dirty.insert(RowKey::Partition(self.key));
+        changes.dirty.extend(self.row_keys());
     }
 
     pub(crate) fn dedup_windows(&self) -> [&DedupWindow; 2] {
@@ -193,14 +248,34 @@ impl Partition {
         self.message_ids.len() + self.producer_batches.len()
     }
 
-    pub(crate) fn head_row(&self) -> Row {
-        Row::Partition(self.key, self.head.clone())
+    pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
+        match key {
+            RowKey::Segment(_, base) => {
+                let found = self.segments.binary_search_by_key(&base, |it| it.base_offset).ok()?;
+                Some(Row::Segment(self.key, self.segments[found], self.lanes[found].clone()))
+            }
+            RowKey::Cursor(_, group) => {
+                Some(Row::Cursor(self.key, group, self.cursor(group)?.clone()))
+            }
+            RowKey::Flow(_, flow) => Some(Row::Flow(self.key, flow, self.flow(flow)?.clone())),
+            RowKey::Origin(_, flow, source) => {
+                Some(Row::Origin(self.key, self.origin(flow, source)?))
+            }
+            _ => Some(Row::Partition(self.key, self.head.clone())),
+        }
     }
 
-    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
-        let segments = self.segments.iter().map(|segment| Row::Segment(self.key, *segment));
-        let cursors =
-            self.cursors.iter().map(|(group, it)| Row::Cursor(self.key, *group, it.clone()));
-        [self.head_row()].into_iter().chain(segments).chain(cursors)
+    pub(crate) fn row_keys(&self) -> impl Iterator<Item = RowKey> {
+        let key = self.key;
+        [RowKey::Partition(key)]
+            .into_iter()
+            .chain(
+                self.segments.iter().map(move |segment| RowKey::Segment(key, segment.base_offset)),
+            )
+            .chain(self.cursors.keys().map(move |group| RowKey::Cursor(key, *group)))
+            .chain(self.flows.keys().map(move |flow| RowKey::Flow(key, *flow)))
+            .chain(
+                self.origins.keys().map(move |(flow, source)| RowKey::Origin(key, *flow, *source)),
+            )
     }
 }

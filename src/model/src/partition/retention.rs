@@ -44,14 +44,14 @@ pub struct Trim {
 }
 
 impl Partition {
-    /// The first record to keep, if retention wants any removed now.
-    pub fn trim_target(&self, now: Timestamp) -> Option<Target> {
+    /// The first record to keep, if retention wants any removed now. Those before `floor` are not needed.
+    pub(crate) fn trim_target(&self, now: Timestamp, floor: Option<Offset>) -> Option<Target> {
         self.segments.front()?;
         let config = &self.head.spec.config;
         let oldest_kept = now.minus_ms(config.max_age_ms);
         // The slack saves a busy stream from being trimmed at every look.
         let is_too_old = self.head.first_time < oldest_kept.minus_ms(config.max_age_ms / 100);
-        let acked = self.acked_offset().filter(|offset| *offset > self.head.first_offset);
+        let acked = floor.filter(|offset| *offset > self.head.first_offset);
         let excess_end = self.excess_end();
         (is_too_old || acked.is_some() || excess_end.is_some()).then(|| Target {
             offset: acked.unwrap_or(self.head.first_offset),
@@ -61,11 +61,12 @@ impl Partition {
     }
 
     /// With `cleanup: acked`, the offset that every durable cursor has passed.
-    fn acked_offset(&self) -> Option<Offset> {
+    pub(crate) fn consumed_offset(&self, queues: impl Iterator<Item = Offset>) -> Option<Offset> {
         if self.head.spec.config.cleanup != Cleanup::Acked {
             return None;
         }
-        self.cursors.values().filter_map(|cursor| cursor.next_offset).min()
+        let groups = self.cursors.values().filter_map(|cursor| cursor.next_offset);
+        groups.chain(self.flows.values().map(|flow| flow.next_offset)).chain(queues).min()
     }
 
     /// The place before which bytes are over the size limit. The newest record always stays.
@@ -98,7 +99,9 @@ impl Partition {
         while self.segments.front().is_some_and(|oldest| oldest.end_offset <= trim.first_offset) {
             self.remove_oldest_segment(changes);
         }
-        self.head.first_offset = trim.first_offset;
+        let removed =
+            std::mem::replace(&mut self.head.first_offset, trim.first_offset)..trim.first_offset;
+        changes.removed.extend(self.lanes.front().map(|lanes| (removed, lanes.clone())));
         if let Some(oldest) = self.segments.front() {
             self.head.trimmed_bytes = trim.position.min(oldest.bytes);
             self.head.first_time = trim.time.max(oldest.first_time);
@@ -119,7 +122,9 @@ impl Partition {
         let Some(oldest) = self.segments.pop_front() else { return false };
         self.segment_bytes -= oldest.bytes;
         self.head.trimmed_bytes = 0;
-        self.head.first_offset = oldest.end_offset;
+        let removed =
+            std::mem::replace(&mut self.head.first_offset, oldest.end_offset)..oldest.end_offset;
+        changes.removed.push((removed, self.lanes.pop_front().unwrap_or_default()));
         self.head.first_time =
             self.segments.front().map_or(oldest.last_time, |next| next.first_time);
         changes.effects.push(Effect::RemoveSegment { key: self.key, segment: oldest.base_offset });

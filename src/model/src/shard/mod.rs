@@ -1,12 +1,17 @@
 //! A shard's state machine: the one place where durable state changes.
 
+mod queues;
+mod rows;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Catalog, Command, DedupChange, Effect, Partition, PartitionKey, Refusal, Reply, Row, RowChange,
-    RowKey, StreamDef, Target, Timestamp, format::Malformed, limits, partition::Changes,
+    Catalog, Command, Effect, Partition, PartitionCommand, PartitionKey, PartitionSpec, Refusal,
+    Reply, RowKey, Timestamp, limits,
+    partition::Changes,
+    queue::{Queue, QueueKey},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,12 +27,13 @@ impl Default for ShardSettings {
     }
 }
 
-/// The catalog shard uses only `catalog`, and a data shard only `partitions`.
+/// The catalog shard uses only `catalog`, and a data shard all the rest.
 #[derive(Clone, Debug, Default)]
 pub struct ShardState {
     settings: ShardSettings,
     catalog: Catalog,
     partitions: BTreeMap<PartitionKey, Partition>,
+    queues: BTreeMap<QueueKey, Queue>,
     dedup_entries: usize,
     /// The rows that changed since the last checkpoint.
     dirty: BTreeSet<RowKey>,
@@ -65,36 +71,59 @@ impl ShardState {
         command: Command,
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
-        let mut changes = Changes { effects, dirty: &mut self.dirty };
-        let reply = match command {
-            Command::Catalog(command) => self.catalog.apply(now, command, changes.dirty),
-            Command::PutPartition(key, spec) => {
-                changes.dirty.insert(RowKey::Partition(key));
-                match self.partitions.get_mut(&key) {
-                    Some(partition) => partition.set_spec(*spec),
-                    None => drop(self.partitions.insert(key, Partition::new(key, *spec))),
-                }
-                Ok(Reply::Done)
-            }
-            Command::DropPartition(key) => {
-                let partition = self.partitions.remove(&key).ok_or(Refusal::StreamDeleted)?;
-                self.dedup_entries -= partition.dedup_entries();
-                partition.remove(&mut changes);
-                Ok(Reply::Done)
-            }
+        match command {
+            Command::Catalog(command) => return self.catalog.apply(now, command, &mut self.dirty),
             Command::Partition(key, command) => {
-                let partition = self.partitions.get_mut(&key).ok_or(Refusal::StreamDeleted)?;
-                self.dedup_entries -= partition.dedup_entries();
-                let reply = partition.apply(now, command, &mut changes);
-                self.dedup_entries += partition.dedup_entries();
-                reply
+                return self.apply_to_partition(now, key, command, effects);
             }
+            Command::Queue(key, command) => return self.apply_to_queue(now, key, command, effects),
+            Command::PutQueue { key, config, from_end } => {
+                return self.put_queue(key, *config, from_end);
+            }
+            Command::DropQueue(key) => self.drop_queue(key, effects),
+            Command::PutPartition(key, spec) => self.put_partition(key, *spec),
+            Command::DropPartition(key) => self.drop_partition(key, effects),
             Command::SetDedupLimit { entries } => {
-                changes.dirty.insert(RowKey::Settings);
+                self.dirty.insert(RowKey::Settings);
                 self.settings.dedup_limit = entries;
-                Ok(Reply::Done)
+                self.bound_dedup();
             }
-        };
+        }
+        Ok(Reply::Done)
+    }
+
+    fn put_partition(&mut self, key: PartitionKey, spec: PartitionSpec) {
+        self.dirty.insert(RowKey::Partition(key));
+        match self.partitions.get_mut(&key) {
+            Some(partition) => partition.set_spec(spec),
+            None => drop(self.partitions.insert(key, Partition::new(key, spec))),
+        }
+    }
+
+    fn drop_partition(&mut self, key: PartitionKey, effects: &mut Vec<Effect>) {
+        for queue in self.queues_of(key).map(Queue::key).collect::<Vec<_>>() {
+            self.drop_queue(queue, effects);
+        }
+        if let Some(partition) = self.partitions.remove(&key) {
+            self.dedup_entries -= partition.dedup_entries();
+            partition.remove(&mut Changes::new(effects, &mut self.dirty));
+        }
+    }
+
+    fn apply_to_partition(
+        &mut self,
+        now: Timestamp,
+        key: PartitionKey,
+        command: PartitionCommand,
+        effects: &mut Vec<Effect>,
+    ) -> Result<Reply, Refusal> {
+        let partition = self.partitions.get_mut(&key).ok_or(Refusal::StreamDeleted)?;
+        let mut changes = Changes::new(effects, &mut self.dirty);
+        self.dedup_entries -= partition.dedup_entries();
+        let reply = partition.apply(now, command, &mut changes);
+        self.dedup_entries += partition.dedup_entries();
+        let removed = changes.removed;
+        self.after_removal(now, key, removed, effects);
         self.bound_dedup();
         reply
     }
@@ -111,81 +140,6 @@ impl ShardState {
             self.settings.dedup_evicted += count as u64;
             self.dirty.insert(RowKey::Settings);
         }
-    }
-
-    /// The rows that changed since the last call.
-    pub fn take_row_changes(&mut self) -> Vec<RowChange> {
-        std::mem::take(&mut self.dirty).into_iter().map(|key| (key, self.row(key))).collect()
-    }
-
-    /// What the dedup windows gained and lost since the last call, or with `whole` all of them.
-    pub fn take_dedup_changes(&mut self, whole: bool) -> Vec<DedupChange> {
-        let mut changes = Vec::new();
-        for (key, partition) in &mut self.partitions {
-            for (number, window) in (0..).zip(partition.dedup_windows_mut()) {
-                window.describe(*key, number, whole, &mut changes);
-                window.mark_saved();
-            }
-        }
-        changes
-    }
-
-    fn row(&self, key: RowKey) -> Option<Row> {
-        match key {
-            RowKey::Settings => Some(Row::Settings(self.settings.clone())),
-            RowKey::CatalogCounter => self.catalog.counter_row(),
-            RowKey::Stream(id) => {
-                self.catalog.stream_by_id(id).map(|def| Row::Stream(StreamDef::clone(def)))
-            }
-            RowKey::Group(stream, group) => self.catalog.group_row(stream, group),
-            RowKey::Partition(key) => self.partitions.get(&key).map(Partition::head_row),
-            RowKey::Segment(key, base) => {
-                let segment = self.partitions.get(&key)?.segment_for(&Target::offset(base))?;
-                (segment.base_offset == base).then_some(Row::Segment(key, *segment))
-            }
-            RowKey::Cursor(key, group) => {
-                Some(Row::Cursor(key, group, self.partitions.get(&key)?.cursor(group)?.clone()))
-            }
-        }
-    }
-
-    /// The whole state apart from dedup, for comparing two shards.
-    pub fn rows(&self) -> impl Iterator<Item = Row> {
-        let partitions = self.partitions.values().flat_map(Partition::rows);
-        [Row::Settings(self.settings.clone())]
-            .into_iter()
-            .chain(self.catalog.rows())
-            .chain(partitions)
-    }
-
-    /// Restores one row of a checkpoint. Rows must come in the order of their encoded keys.
-    pub fn restore_row(&mut self, row: Row) -> Result<(), Malformed> {
-        match row {
-            Row::Settings(settings) => self.settings = settings,
-            Row::CatalogCounter(last_id) => self.catalog.set_last_id(last_id),
-            Row::Stream(def) => self.catalog.set_stream(def),
-            Row::Group(stream, group) => self.catalog.set_group(stream, group),
-            Row::Partition(key, head) => {
-                drop(self.partitions.insert(key, Partition::from_head(key, head)))
-            }
-            Row::Segment(key, segment) => {
-                self.partitions.get_mut(&key).ok_or(Malformed)?.push_segment(segment)
-            }
-            Row::Cursor(key, group, cursor) => {
-                self.partitions.get_mut(&key).ok_or(Malformed)?.set_cursor(group, cursor);
-            }
-        }
-        Ok(())
-    }
-
-    /// Restores saved dedup changes, oldest first and after all rows.
-    pub fn restore_dedup(&mut self, change: DedupChange) {
-        let Some(partition) = self.partitions.get_mut(&change.key) else { return };
-        self.dedup_entries -= partition.dedup_entries();
-        if let Some(window) = partition.dedup_windows_mut().into_iter().nth(change.window.into()) {
-            window.restore(change);
-        }
-        self.dedup_entries += partition.dedup_entries();
     }
 }
 

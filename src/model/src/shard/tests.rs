@@ -1,7 +1,8 @@
 use super::*;
 use crate::{
     Appended, CatalogCommand, Fence, GroupId, IdSeed, Name, NewRecord, Offset, PartitionCommand,
-    PartitionSpec, Producer, PublishBuilder, StreamConfig, StreamId, StreamName, StreamPatch, Trim,
+    PartitionSpec, Producer, PublishBuilder, Row, StreamConfig, StreamId, StreamName, StreamPatch,
+    Trim,
     format::{Payload, Record},
 };
 
@@ -17,7 +18,8 @@ fn stream_name(number: u64) -> StreamName {
 }
 
 fn put_partition(stream: u64, config: StreamConfig) -> Command {
-    let spec = PartitionSpec { stream: stream_name(stream), id_seed: IdSeed(1), config };
+    let spec =
+        PartitionSpec { stream: stream_name(stream), id_seed: IdSeed(1), config, owner: None };
     Command::PutPartition(key(stream), Box::new(spec))
 }
 

@@ -43,11 +43,15 @@ impl<S: Sync> FromRequestParts<S> for Tenant {
     }
 }
 
-async fn name_in_path(parts: &mut Parts, kind: &str) -> Result<Name, ApiError> {
+async fn text_in_path(parts: &mut Parts, kind: &str) -> Result<String, ApiError> {
     let params = RawPathParams::from_request_parts(parts, &()).await;
     let params = params
         .map_err(|_| ApiError::invalid("a name in the path is not UTF-8; use A-Z a-z 0-9 . _ -"))?;
-    Ok(Name::new(kind, params.iter().find(|(key, _)| *key == kind).map_or("", |(_, text)| text))?)
+    Ok(params.iter().find(|(key, _)| *key == kind).map_or("", |(_, text)| text).to_owned())
+}
+
+async fn name_in_path(parts: &mut Parts, kind: &str) -> Result<Name, ApiError> {
+    Ok(Name::new(kind, &text_in_path(parts, kind).await?)?)
 }
 
 /// The `{stream}` of a path, in the caller's tenant.
@@ -62,17 +66,27 @@ impl<S: Sync> FromRequestParts<S> for StreamPath {
     }
 }
 
-/// The `{stream}` and the `{group}` of a path.
-pub struct GroupPath(pub StreamName, pub Name);
+/// A part of the path, and what it lies in.
+macro_rules! path_part {
+    ($name:ident($outer:ident: $within:ty, $kind:literal: $type:ty = $read:ident)) => {
+        #[doc = concat!("The `{", $kind, "}` of a path, after its [`", stringify!($outer), "`].")]
+        pub struct $name(pub $within, pub $type);
 
-impl<S: Sync> FromRequestParts<S> for GroupPath {
-    type Rejection = ApiError;
+        impl<S: Sync> FromRequestParts<S> for $name {
+            type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let StreamPath(stream) = StreamPath::from_request_parts(parts, state).await?;
-        Ok(Self(stream, name_in_path(parts, "group").await?))
-    }
+            async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+                let $outer(within) = $outer::from_request_parts(parts, state).await?;
+                Ok(Self(within, $read(parts, $kind).await?))
+            }
+        }
+    };
 }
+
+path_part!(GroupPath(StreamPath: StreamName, "group": Name = name_in_path));
+path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
+path_part!(RouterPath(Tenant: Name, "router": Name = name_in_path));
+path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
 
 pub struct Query<T>(pub T);
 

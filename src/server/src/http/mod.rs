@@ -8,7 +8,10 @@ mod stall;
 
 pub use self::{
     budget::Budget,
-    extract::{Body, GroupPath, JsonBody, NoQuery, Query, StreamPath, Tenant},
+    extract::{
+        Body, GroupPath, JsonBody, NoQuery, Query, RouterPath, StreamPath, SubjectPath,
+        SubscriptionPath, Tenant,
+    },
     front::Front,
     listener::Listener,
 };

@@ -1,10 +1,12 @@
 //! JSON in and out. Records have their own reader and writer, which allocate nothing for each.
 
+mod filter;
 mod parse;
 mod record_in;
 mod record_out;
 
 pub use self::{
+    filter::{from_filter, to_filter},
     parse::{nearest, parse_body, parse_filter, parse_query},
     record_in::{BatchIn, RecordIn, Scratch},
     record_out::{JsonWriter, to_time},

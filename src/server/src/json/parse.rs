@@ -6,7 +6,7 @@ use mq_api::ErrorCode;
 use mq_model::Filter;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::record_in::TOO_MANY_RECORDS;
+use super::{filter::to_filter, record_in::TOO_MANY_RECORDS};
 use crate::error::ApiError;
 
 pub fn parse_body<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, ApiError> {
@@ -15,9 +15,7 @@ pub fn parse_body<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, ApiError
 
 pub fn parse_filter(json: Option<&str>) -> Result<Option<Arc<Filter>>, ApiError> {
     let Some(json) = json else { return Ok(None) };
-    let filter: mq_api::Filter = parse("the filter", json.as_bytes())?;
-    let headers = filter.headers.into_iter().flatten().collect();
-    Ok(Some(Arc::new(Filter::new(filter.record_type, filter.key, headers)?)))
+    Ok(Some(Arc::new(to_filter(parse("the filter", json.as_bytes())?)?)))
 }
 
 fn parse<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T, ApiError> {
@@ -90,7 +88,17 @@ fn explain(kind: &str, path: &str, message: &str) -> ApiError {
             .and_then(|parent| parent.strip_suffix('.'))
             .map(|it| format!(" in {it}"));
         let name: String = name.chars().take(100).collect();
-        let (place, nearest) = (place.unwrap_or_default(), nearest(&name, &known));
+        let has = |field| known.contains(&field);
+        let nearest = match &*name {
+            "max_age_ms" | "max_bytes" if has("retention") => format!("retention.{name}"),
+            "records" if has("payload") => {
+                return ApiError::invalid(
+                    "unknown field \"records\"; this route takes one record, and /records/batch takes several",
+                );
+            }
+            _ => nearest(&name, &known).to_owned(),
+        };
+        let place = place.unwrap_or_default();
         return ApiError::invalid(format!(
             "unknown {kind} {name:?}{place}; the nearest known one is {nearest:?}"
         ));
@@ -102,6 +110,12 @@ fn explain(kind: &str, path: &str, message: &str) -> ApiError {
             || message.to_owned(),
             |start| format!("{start}a whole number that is not negative and not too large"),
         );
+    let message = match &*message {
+        "invalid digit found in string" | "cannot parse integer from empty string" => {
+            "give a whole number that is not negative".to_owned()
+        }
+        _ => message,
+    };
     let hint = if path.ends_with("time") || path.ends_with("_at") {
         "; give a time as in 2030-01-31T12:00:00Z"
     } else {

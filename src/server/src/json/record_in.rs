@@ -56,6 +56,7 @@ pub struct BatchIn<'a> {
     #[serde(borrow, deserialize_with = "bounded")]
     pub records: Vec<RecordIn<'a>>,
     pub durability_mode: Option<DurabilityMode>,
+    #[serde(default, deserialize_with = "mq_api::object")]
     pub producer: Option<ProducerSequence>,
 }
 
@@ -108,6 +109,12 @@ fn invalid<T>(message: impl Into<String>) -> Result<T, Refusal> {
 impl RecordIn<'_> {
     pub fn message_id(&self) -> Option<&str> {
         text(&self.message_id)
+    }
+
+    /// Makes a record without a payload a tombstone, rather than a mistake.
+    pub fn or_null(mut self) -> Self {
+        self.payload = self.payload.or(self.payload_base64.is_none().then_some(RawValue::NULL));
+        self
     }
 
     pub fn decode<'a>(&'a self, scratch: &'a mut Scratch) -> Result<NewRecord<'a>, Refusal> {

@@ -5,7 +5,7 @@ use chrono::SecondsFormat;
 use mq_actors::StoredRecord;
 use mq_api::Time;
 use mq_model::{
-    IdSeed, Offset, Timestamp,
+    Hop, IdSeed, Offset, Step, Timestamp,
     format::{Delay, Payload, Record},
 };
 use serde::Serialize;
@@ -15,6 +15,20 @@ const LAST_TIME_MS: i64 = 253_402_300_799_999;
 
 pub fn to_time(time: Timestamp) -> Time {
     Time::from_timestamp_millis(time.0.min(LAST_TIME_MS)).unwrap_or_default()
+}
+
+fn to_hop(hop: &Hop) -> mq_api::Hop {
+    mq_api::build!(mq_api::Hop {
+        step: match hop.step {
+            Step::Routed => mq_api::Step::Routed,
+            Step::DeadLettered { .. } => mq_api::Step::DeadLettered,
+        },
+        component: hop.component.to_string(),
+        stream: hop.stream.to_string(),
+        partition: hop.partition,
+        offset: hop.offset.0,
+        timestamp: to_time(hop.stored_at),
+    })
 }
 
 #[derive(Debug)]
@@ -79,7 +93,7 @@ impl JsonWriter {
         }
     }
 
-    fn time(&mut self, time: Timestamp) -> &mut Self {
+    pub fn time(&mut self, time: Timestamp) -> &mut Self {
         if self.formatted.0 != Some(time) {
             self.formatted = (
                 Some(time),
@@ -92,18 +106,71 @@ impl JsonWriter {
 
     pub fn record(&mut self, seed: IdSeed, partition: u32, stored: &StoredRecord) -> &mut Self {
         let record = stored.content();
-        self.raw("{\"partition\":")
-            .number(partition.into())
-            .raw(",\"offset\":")
-            .number(stored.offset.0);
-        self.raw(",\"timestamp\":").time(stored.time).message_id(
+        self.record_at(
+            seed,
+            (partition, stored.offset, stored.time),
+            &record,
+            &Hop::all_of(&record),
+        )
+    }
+
+    /// Writes a dead letter's record as it was in the stream, and gives the step that took it out.
+    pub fn dead_record(
+        &mut self,
+        seed: IdSeed,
+        partition: u32,
+        stored: &StoredRecord,
+    ) -> Option<Hop> {
+        let record = stored.content();
+        let mut hops = Hop::all_of(&record);
+        let last = hops.pop();
+        let (offset, time) =
+            last.as_ref().map_or((stored.offset, stored.time), |hop| (hop.offset, hop.stored_at));
+        self.record_at(seed, (partition, offset, time), &record, &hops);
+        last
+    }
+
+    fn record_at(
+        &mut self,
+        seed: IdSeed,
+        (partition, offset, time): (u32, Offset, Timestamp),
+        record: &Record<'_>,
+        hops: &[Hop],
+    ) -> &mut Self {
+        self.raw("{\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
+        self.raw(",\"timestamp\":").time(time).message_id(
             record.message_id,
             seed,
             partition,
-            stored.offset,
+            offset,
         );
-        self.labels(&record);
-        self.schedule(&record, stored.time);
+        self.labels(record);
+        self.schedule(record, time);
+        if !hops.is_empty() {
+            self.raw(",\"hops\":").value(&hops.iter().map(to_hop).collect::<Vec<_>>());
+        }
+        self.payload(record)
+    }
+
+    pub fn signal(&mut self, subject: &str, time: Timestamp, content: &Record<'_>) -> &mut Self {
+        self.raw("{\"subject\":").string(subject.as_bytes()).raw(",\"timestamp\":").time(time);
+        self.labels(content);
+        self.payload(content)
+    }
+
+    /// Writes the data of a server-sent event, and ends the event.
+    pub fn event_data(&mut self, write: impl FnOnce(&mut Self) -> &mut Self) {
+        let start = self.raw("data: ").bytes.len();
+        // A JSON payload may have line breaks between its tokens, and they would end the field.
+        write(self).bytes[start..]
+            .iter_mut()
+            .filter(|byte| matches!(byte, b'\r' | b'\n'))
+            .for_each(|byte| *byte = b' ');
+        self.raw("\n\n");
+    }
+
+    /// It is the last field, so this ends the object.
+    fn payload(&mut self, record: &Record<'_>) -> &mut Self {
         match record.payload {
             Payload::Null => self.raw(",\"payload\":null}"),
             Payload::Text(text) => self.raw(",\"payload\":").string(text).raw("}"),

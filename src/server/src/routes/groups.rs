@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::{Json, http::StatusCode};
 use mq_actors::{Page, Start};
 use mq_api::{
-    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, ListQuery,
-    MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo, build,
+    Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
+    ListQuery, MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, build,
 };
 use mq_model::{GroupDef, Offset, Refusal, StreamDef};
 
 use super::{
     Answer, State, json_response, list_page, put_status,
-    read::{read_options, start_at, write_records},
+    read::{read_options, seek_target, write_records},
 };
 use crate::{
     app::App,
@@ -26,7 +26,7 @@ fn find(app: &App, GroupPath(stream, group): &GroupPath) -> Answer<(Arc<StreamDe
     Ok((stream, group))
 }
 
-fn check_consumer(id: &str) -> Result<(), Refusal> {
+pub fn check_consumer(id: &str) -> Result<(), Refusal> {
     Refusal::check_label("consumer_id", id.as_bytes())
 }
 
@@ -35,7 +35,8 @@ fn to_cursor(it: mq_actors::CursorInfo) -> CursorInfo {
         partition: it.partition,
         next_offset: it.next_offset.0,
         end_offset: it.end_offset.0,
-        lag: it.lag
+        lag: it.lag,
+        lost: it.lost
     })
 }
 
@@ -64,6 +65,7 @@ async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer
         stream: stream.name.to_string(),
         lease_ms: info.def.lease_ms,
         lag: info.cursors.iter().map(|cursor| cursor.lag).sum(),
+        lost: info.cursors.iter().map(|cursor| cursor.lost).sum(),
         members: members.collect(),
         partitions: info.cursors.into_iter().map(to_cursor).collect(),
     }))
@@ -154,17 +156,18 @@ pub async fn poll(
 /// Keep a member's lease during long work.
 ///
 /// It is 409 `fenced` once the lease has ended.
-#[utoipa::path(post, path = "/v1/streams/{stream}/groups/{group}/heartbeat", tag = "groups", request_body = MemberRequest,
+#[utoipa::path(post, path = "/v1/streams/{stream}/groups/{group}/heartbeat", tag = "groups", request_body = HeartbeatRequest,
     responses((status = 200, description = "What the member has now", body = Assignment)))]
 pub async fn heartbeat(
     app: State,
     path: GroupPath,
     _: NoQuery,
-    JsonBody(request): JsonBody<MemberRequest>,
+    JsonBody(request): JsonBody<HeartbeatRequest>,
 ) -> Answer<Json<Assignment>> {
     let (stream, group) = find(&app, &path)?;
     check_consumer(&request.consumer_id)?;
-    let held = app.broker.heartbeat(&stream, &group, &request.consumer_id).await?;
+    let held =
+        app.broker.heartbeat(&stream, &group, &request.consumer_id, request.lease_ms).await?;
     Ok(Json(build!(Assignment {
         generation: held.generation,
         lease_ms: held.lease_ms,
@@ -232,17 +235,7 @@ pub async fn seek(
     JsonBody(request): JsonBody<SeekRequest>,
 ) -> Answer<Json<GroupInfo>> {
     let stream = app.broker.stream(&stream)?;
-    let to = match (request.offset, request.time, request.to) {
-        (Some(offset), None, None) => Start::Offset(Offset(offset)),
-        (None, Some(time), None) => start_at(time),
-        (None, None, Some(SeekTo::End)) => Start::End,
-        (None, None, Some(_)) => Start::First,
-        _ => {
-            return Err(ApiError::invalid(
-                "give exactly one of offset, time and to (\"start\" or \"end\")",
-            ));
-        }
-    };
+    let to = seek_target(&request)?;
     let group = app.broker.seek(&stream, &name, request.partition, to).await?;
     describe(&app, &stream, group).await.map(Json)
 }

@@ -1,11 +1,17 @@
 //! The routes, and the OpenAPI document that is generated from them.
 
+mod dead_letters;
+mod deliveries;
+mod events;
 mod groups;
 mod openapi;
 mod process;
 mod publish;
 mod read;
+mod routers;
+mod signals;
 mod streams;
+mod subscriptions;
 mod tail;
 
 use std::sync::Arc;
@@ -25,6 +31,8 @@ use crate::{app::App, error::ApiError};
 
 type State = axum::extract::State<Arc<App>>;
 type Answer<T = Response> = Result<T, ApiError>;
+
+const NOT_A_PAGE: &str = "page must be the next_page of the page before";
 
 fn documented_routes() -> OpenApiRouter<Arc<App>> {
     OpenApiRouter::default()
@@ -49,6 +57,27 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(groups::leave))
         .routes(routes!(groups::commit))
         .routes(routes!(groups::seek))
+        .routes(routes!(subscriptions::list_subscriptions))
+        .routes(routes!(
+            subscriptions::get_subscription,
+            subscriptions::put_subscription,
+            subscriptions::delete_subscription
+        ))
+        .routes(routes!(subscriptions::seek_subscription))
+        .routes(routes!(subscriptions::journal))
+        .routes(routes!(deliveries::receive))
+        .routes(routes!(deliveries::ack))
+        .routes(routes!(deliveries::nack))
+        .routes(routes!(deliveries::extend))
+        .routes(routes!(deliveries::release))
+        .routes(routes!(deliveries::reject))
+        .routes(routes!(deliveries::list_deliveries))
+        .routes(routes!(dead_letters::list_dead_letters))
+        .routes(routes!(dead_letters::redrive))
+        .routes(routes!(dead_letters::discard))
+        .routes(routes!(routers::list_routers))
+        .routes(routes!(routers::get_router, routers::put_router, routers::delete_router))
+        .routes(routes!(signals::send_signal, signals::listen))
 }
 
 pub fn router(app: Arc<App>) -> Router {
@@ -101,12 +130,24 @@ fn list_page<T>(
         .filter(|page| !page.is_empty())
         .map(|page| Name::new("page", page))
         .transpose();
-    let after =
-        after.map_err(|_| ApiError::invalid("page must be the next_page of the page before"))?;
+    let after = after.map_err(|_| ApiError::invalid(NOT_A_PAGE))?;
     let size = page_size(query.max_records)?;
     let mut items = list(after, size + 1);
     let has_more = items.len() > size;
     items.truncate(size);
     let next_page = items.last().filter(|_| has_more).map(|last| name(last).to_string());
     Ok((items, next_page))
+}
+
+/// A partition and a number within it, as in `2:17`.
+fn parse_place(text: &str) -> Option<(u32, u64)> {
+    let (partition, number) = text.split_once(':')?;
+    partition.parse().ok().zip(number.parse().ok())
+}
+
+/// Where a page starts, in a list that is sorted by such places.
+fn page_start(page: Option<&str>) -> Answer<(u32, u64)> {
+    page.filter(|page| !page.is_empty())
+        .map_or(Some((0, 0)), parse_place)
+        .ok_or_else(|| ApiError::invalid(NOT_A_PAGE))
 }

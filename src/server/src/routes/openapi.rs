@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use axum::{http::StatusCode, response::Response};
-use mq_api::{ErrorBody, Filter, Gap};
+use mq_api::{ErrorBody, Filter, Gap, Signal};
 use utoipa::{
     OpenApi,
     openapi::{
@@ -17,7 +17,7 @@ use crate::http::NoQuery;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "mq", description = "The HTTP API of the mq message broker."),
-    components(schemas(ErrorBody, Filter, Gap))
+    components(schemas(ErrorBody, Filter, Gap, Signal))
 )]
 struct Base;
 
@@ -51,9 +51,11 @@ fn add_common_parts(path: &str, operation: &mut Operation) {
     };
     let parameters = operation.parameters.get_or_insert_default();
     let in_path = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+    // A subject is no name, and its route describes it.
+    let in_path = in_path.filter(|called| *called != "subject");
     parameters
         .splice(0..0, in_path.map(|called| parameter(called, ParameterIn::Path, Required::True)));
-    if path.starts_with("/v1/streams") {
+    if path.starts_with("/v1/") && !path.ends_with(".json") {
         parameters.push(parameter("X-Tenant", ParameterIn::Header, Required::False));
     }
     let error = ResponseBuilder::new()

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use mq_actors::{Page, ReadOptions, Start};
-use mq_api::{OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, Time, build};
+use mq_api::{
+    OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, SeekRequest, SeekTo, Time, build,
+};
 use mq_model::{Name, Offset, Refusal, StreamDef, Timestamp, limits};
 
 use super::{Answer, State, json_response, page_size};
@@ -18,7 +20,7 @@ use crate::{
 /// The size of a page while slow readers hold the whole response budget.
 const SCARCE_PAGE_BYTES: u64 = 64 * limits::KIB;
 /// About what a record's field names, offset, time and id take in JSON.
-const RECORD_OVERHEAD_BYTES: usize = 140;
+pub const RECORD_OVERHEAD_BYTES: usize = 140;
 
 pub fn read_options(
     app: &App,
@@ -37,7 +39,19 @@ pub fn read_options(
     })
 }
 
-pub fn start_at(time: Time) -> Start {
+pub fn seek_target(request: &SeekRequest) -> Answer<Start> {
+    match (request.offset, request.time, request.to) {
+        (Some(offset), None, None) => Ok(Start::Offset(Offset(offset))),
+        (None, Some(time), None) => Ok(start_at(time)),
+        (None, None, Some(SeekTo::End)) => Ok(Start::End),
+        (None, None, Some(_)) => Ok(Start::First),
+        _ => {
+            Err(ApiError::invalid("give exactly one of offset, time and to (\"start\" or \"end\")"))
+        }
+    }
+}
+
+fn start_at(time: Time) -> Start {
     Start::Time(Timestamp(time.timestamp_millis()))
 }
 

@@ -151,7 +151,7 @@ pub async fn patch_stream(
     Ok(Json(describe(&app.broker, &stream)))
 }
 
-/// Delete a stream with its records and its groups.
+/// Delete a stream with its records, groups and subscriptions.
 #[utoipa::path(delete, path = "/v1/streams/{stream}", tag = "streams", responses((status = 204, description = "Deleted")))]
 pub async fn delete_stream(
     app: State,

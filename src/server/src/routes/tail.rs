@@ -3,14 +3,13 @@
 //! An event's id is its record's offset when one partition is tailed. With several it is where
 //! each goes on, as in `0:17,1:4`.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
-    body::Body,
-    http::{HeaderMap, HeaderName, header},
+    http::{HeaderMap, HeaderName},
     response::IntoResponse,
 };
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use mq_actors::{Page, ReadOptions, Start, Watch};
 use mq_api::{Gap, TAIL_POSITION_HEADER, TailQuery, build};
 use mq_model::{Offset, StreamDef, limits::KIB};
@@ -18,6 +17,8 @@ use tokio::time::Instant;
 
 use super::{
     Answer, State,
+    events::{self, IDLE, KEEP_ALIVE},
+    parse_place,
     read::{read_options, requested_start},
 };
 use crate::{
@@ -27,8 +28,6 @@ use crate::{
     json::{JsonWriter, parse_filter},
 };
 
-/// A comment this often keeps proxies from closing the connection, and finds a client that is gone.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const CHUNK_BYTES: u64 = 128 * KIB;
 
 struct Tail {
@@ -88,33 +87,28 @@ pub async fn tail(
         options,
         watch,
     };
-    let headers = [
-        (header::CONTENT_TYPE, "text/event-stream".to_owned()),
-        (header::CACHE_CONTROL, "no-cache".to_owned()),
-        (HeaderName::from_static(TAIL_POSITION_HEADER), tail.all_positions()),
-    ];
+    let position = [(HeaderName::from_static(TAIL_POSITION_HEADER), tail.all_positions())];
     // A chunk is read only when the client has taken the one before, so a slow client costs no memory.
     let chunks = stream::unfold(Some(tail), |tail| async {
         let mut tail = tail.filter(|tail| !tail.watch.is_stopping())?;
         let mut json = JsonWriter::with_capacity(0);
         let outcome = tail.next_chunk(&mut json).await;
         if let Err(error) = &outcome {
-            json.raw("event: error\ndata: ").value(&error.clone().into_body()).raw("\n\n");
+            json.bytes.extend(events::error(error.clone()));
         }
         Some((json.bytes, outcome.is_ok().then_some(tail)))
     });
-    let chunks = stream::iter([b": connected\n\n".to_vec()]).chain(chunks).map(Ok::<_, Infallible>);
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    Ok((position, events::respond(chunks)).into_response())
 }
 
 fn parse_id(id: &str, only_partition: u32) -> Option<BTreeMap<u32, Offset>> {
     if let Ok(last) = id.trim().parse() {
         return Some([(only_partition, Offset(last).plus(1))].into());
     }
-    let parse = |(partition, next): (&str, &str)| {
-        Some((partition.parse().ok()?, Offset(next.parse().ok()?)))
-    };
-    id.trim().split(',').map(|position| parse(position.split_once(':')?)).collect()
+    id.trim()
+        .split(',')
+        .map(|place| parse_place(place).map(|(partition, next)| (partition, Offset(next))))
+        .collect()
 }
 
 impl Tail {
@@ -144,7 +138,7 @@ impl Tail {
                 return Ok(());
             }
             if self.watch.is_stopping() || Instant::now() >= deadline {
-                json.raw(": idle\n\n");
+                json.raw(IDLE);
                 return Ok(());
             }
             self.watch.changed(deadline).await;
@@ -162,14 +156,7 @@ impl Tail {
                 1 => json.raw("id: ").number(record.offset.0),
                 _ => json.raw("id: ").raw(&self.all_positions()),
             };
-            let start = json.raw("\ndata: ").bytes.len();
-            json.record(self.stream.id_seed, partition, record);
-            // A JSON payload may have line breaks between its tokens, and they would end the field.
-            json.bytes[start..]
-                .iter_mut()
-                .filter(|byte| matches!(byte, b'\r' | b'\n'))
-                .for_each(|byte| *byte = b' ');
-            json.raw("\n\n");
+            json.raw("\n").event_data(|json| json.record(self.stream.id_seed, partition, record));
         }
         self.positions.insert(partition, page.next_offset);
         self.app.metrics.read_records.inc_by(page.records.len() as u64);

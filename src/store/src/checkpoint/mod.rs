@@ -151,11 +151,14 @@ impl Checkpoints {
         let encode = |(key, row): &RowChange| {
             (Bytes::from(key.encode()), row.as_ref().map(|row| row.encode().into()))
         };
-        let updates: Vec<_> = checkpoint.rows.iter().map(encode).collect();
+        let mut updates: Vec<_> = checkpoint.rows.iter().map(encode).collect();
+        // Most of a busy queue's rows come and go between two checkpoints. A retry finds the
+        // snapshot changed already, but a copy that missed the first try is written whole.
+        updates.retain(|(key, row)| row.is_some() || self.snapshot.has(key));
         self.snapshot.update(&updates);
         (self.snapshot.stamp.applied, self.snapshot.stamp.dedup) = (checkpoint.applied, dedup);
         faults::crash("before-mirror");
-        self.mirror.save(&self.snapshot, &updates)?;
+        self.mirror.save(&self.snapshot, &updates).inspect_err(|_| self.database.discard())?;
         faults::crash("before-sled");
         self.database.save(&self.snapshot, &updates)?;
         faults::crash("after-sled");

@@ -49,6 +49,10 @@ impl Snapshot {
         (self.stamp.digest == stamp.digest).then_some(Self { stamp, ..self })
     }
 
+    pub fn has(&self, key: &Bytes) -> bool {
+        self.rows.contains_key(key)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }

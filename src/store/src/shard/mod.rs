@@ -8,6 +8,7 @@ mod read;
 mod recovery;
 mod saver;
 mod tails;
+mod visit;
 mod worker;
 
 use std::{
@@ -19,8 +20,11 @@ use std::{
 use mq_model::{Command, LogIndex, Reply, ShardId, ShardState};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-pub use self::read::{Page, ReadRequest, StoredRecord};
 use self::{inbox::Inbox, tails::Tails};
+pub use self::{
+    read::{Page, ReadRequest, StoredRecord},
+    visit::{Seen, Visited},
+};
 use crate::{OpenError, StoreError, error::AtPath, log::Entry, store::Context};
 
 type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;

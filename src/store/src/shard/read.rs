@@ -36,10 +36,14 @@ pub struct ReadRequest {
 pub struct StoredRecord {
     pub offset: Offset,
     pub time: Timestamp,
-    encoded: Bytes,
+    pub(super) encoded: Bytes,
 }
 
 impl StoredRecord {
+    pub fn stored_bytes(&self) -> u64 {
+        self.encoded.len() as u64
+    }
+
     pub fn content(&self) -> Record<'_> {
         // It was decoded once already, to find where it ends.
         Record::decode(&mut &self.encoded[..]).map(|(_, record)| record).unwrap_or_default()
@@ -96,7 +100,9 @@ impl Page {
 }
 
 /// Each record of a batch, with its offset and its place in the body.
-fn records_of(batch: &Batch) -> impl Iterator<Item = (Offset, Record<'_>, Range<usize>)> {
+pub(super) fn records_of(
+    batch: &Batch,
+) -> impl Iterator<Item = (Offset, Record<'_>, Range<usize>)> {
     let mut records = Records::new(&batch.body).ok();
     std::iter::from_fn(move || {
         let records = records.as_mut()?;
@@ -108,7 +114,7 @@ fn records_of(batch: &Batch) -> impl Iterator<Item = (Offset, Record<'_>, Range<
 }
 
 /// Where the next records are.
-enum Source {
+pub(super) enum Source {
     /// As much of a segment as is in its file.
     File(Segment),
     Tail(Vec<Batch>),
@@ -116,10 +122,10 @@ enum Source {
 }
 
 /// A look at a partition at one moment.
-struct View {
-    source: Source,
-    first_offset: Offset,
-    end_offset: Offset,
+pub(super) struct View {
+    pub source: Source,
+    pub first_offset: Offset,
+    pub end_offset: Offset,
 }
 
 impl Shard {
@@ -204,7 +210,7 @@ impl Shard {
         }
     }
 
-    fn view(
+    pub(super) fn view(
         &self,
         key: PartitionKey,
         target: &Target,
@@ -239,7 +245,7 @@ impl Shard {
     }
 
     /// Visits what `source` holds, from `target` or a little before it.
-    fn scan<T>(
+    pub(super) fn scan<T>(
         &self,
         key: PartitionKey,
         source: Source,

@@ -1,4 +1,7 @@
-//! The catalog: which streams and groups exist, and in which shard each partition lives.
+//! The catalog: what has been defined, and in which shard each partition lives.
+
+mod routers;
+mod subscriptions;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,9 +11,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub use self::{
+    routers::{RouterDef, Routes, Rule},
+    subscriptions::SubscriptionDef,
+};
 use crate::{
     GroupId, IdSeed, Name, PartitionKey, Refusal, Reply, Row, RowKey, ShardId, StreamConfig,
-    StreamId, StreamName, StreamPatch, Timestamp, limits,
+    StreamId, StreamName, StreamPatch, Timestamp, limits, queue::QueuePatch,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,15 +86,39 @@ pub enum CatalogCommand {
         stream: StreamName,
         group: Name,
     },
+    PutSubscription {
+        stream: StreamName,
+        name: Name,
+        patch: Box<QueuePatch>,
+    },
+    DeleteSubscription {
+        stream: StreamName,
+        name: Name,
+    },
+    PutRouter {
+        tenant: Name,
+        name: Name,
+        routes: Routes,
+        starts_at_latest: bool,
+    },
+    DeleteRouter {
+        tenant: Name,
+        name: Name,
+    },
 }
 
 impl CatalogCommand {
-    pub fn stream(&self) -> &StreamName {
+    /// The one stream that it concerns. A router's change can concern any.
+    pub fn stream(&self) -> Option<&StreamName> {
         match self {
             Self::PutStream { name, .. }
             | Self::PatchStream { name, .. }
-            | Self::DeleteStream { name } => name,
-            Self::PutGroup { stream, .. } | Self::DeleteGroup { stream, .. } => stream,
+            | Self::DeleteStream { name } => Some(name),
+            Self::PutGroup { stream, .. }
+            | Self::DeleteGroup { stream, .. }
+            | Self::PutSubscription { stream, .. }
+            | Self::DeleteSubscription { stream, .. } => Some(stream),
+            Self::PutRouter { .. } | Self::DeleteRouter { .. } => None,
         }
     }
 }
@@ -96,14 +127,16 @@ impl CatalogCommand {
 struct Entry {
     def: Arc<StreamDef>,
     groups: BTreeMap<Name, GroupDef>,
+    subscriptions: BTreeMap<Name, Arc<SubscriptionDef>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
-    /// Streams and groups draw their ids from this one counter.
+    /// All definitions draw their ids from this one counter.
     last_id: u64,
     ids: BTreeMap<StreamName, StreamId>,
     entries: BTreeMap<StreamId, Entry>,
+    routers: BTreeMap<(Name, Name), Arc<RouterDef>>,
 }
 
 impl Catalog {
@@ -181,6 +214,18 @@ impl Catalog {
             CatalogCommand::PutGroup { stream, group, lease_ms } => {
                 self.put_group(self.stream(&stream)?.id, group, lease_ms, dirty)
             }
+            CatalogCommand::PutSubscription { stream, name, patch } => {
+                self.put_subscription(&Arc::clone(self.stream(&stream)?), name, *patch, dirty)
+            }
+            CatalogCommand::DeleteSubscription { stream, name } => {
+                self.delete_subscription(self.stream(&stream)?.id, &name, dirty)
+            }
+            CatalogCommand::PutRouter { tenant, name, routes, starts_at_latest } => {
+                self.put_router((tenant, name), routes, starts_at_latest, dirty)
+            }
+            CatalogCommand::DeleteRouter { tenant, name } => {
+                self.delete_router(tenant, name, dirty)
+            }
             CatalogCommand::DeleteGroup { stream, group } => {
                 let stream = self.stream(&stream)?.id;
                 dirty.insert(RowKey::Group(stream, self.group(stream, &group)?.id));
@@ -202,6 +247,7 @@ impl Catalog {
         let id = def.id;
         dirty.insert(RowKey::Stream(id));
         dirty.extend(self.groups(id).map(|group| RowKey::Group(id, group.id)));
+        dirty.extend(self.subscriptions(id).map(|def| RowKey::Subscription(id, def.id)));
         self.ids.remove(name);
         self.entries.remove(&id);
         Ok(Reply::Done)
@@ -248,8 +294,9 @@ impl Catalog {
 
     pub(crate) fn set_stream(&mut self, def: StreamDef) {
         self.ids.insert(def.name.clone(), def.id);
-        let groups = self.entries.remove(&def.id).map(|entry| entry.groups).unwrap_or_default();
-        self.entries.insert(def.id, Entry { def: Arc::new(def), groups });
+        let old = self.entries.remove(&def.id).map(|entry| (entry.groups, entry.subscriptions));
+        let (groups, subscriptions) = old.unwrap_or_default();
+        self.entries.insert(def.id, Entry { def: Arc::new(def), groups, subscriptions });
     }
 
     pub(crate) fn set_group(&mut self, stream: StreamId, group: GroupDef) {
@@ -258,21 +305,34 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn counter_row(&self) -> Option<Row> {
-        (self.last_id > 0).then_some(Row::CatalogCounter(self.last_id))
+    pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
+        match key {
+            RowKey::CatalogCounter => {
+                (self.last_id > 0).then_some(Row::CatalogCounter(self.last_id))
+            }
+            RowKey::Stream(id) => Some(Row::Stream(StreamDef::clone(self.stream_by_id(id)?))),
+            RowKey::Group(stream, id) => {
+                Some(Row::Group(stream, self.groups(stream).find(|it| it.id == id)?.clone()))
+            }
+            RowKey::Subscription(stream, id) => Some(Row::Subscription(
+                stream,
+                SubscriptionDef::clone(self.subscription_by_id(stream, id)?),
+            )),
+            RowKey::Router(id) => Some(Row::Router(RouterDef::clone(self.router_by_id(id)?))),
+            _ => None,
+        }
     }
 
-    pub(crate) fn group_row(&self, stream: StreamId, id: GroupId) -> Option<Row> {
-        self.groups(stream)
-            .find(|group| group.id == id)
-            .map(|group| Row::Group(stream, group.clone()))
-    }
-
-    pub(crate) fn rows(&self) -> impl Iterator<Item = Row> {
-        let streams = self.entries.iter().flat_map(|(id, entry)| {
-            let groups = entry.groups.values().map(|group| Row::Group(*id, group.clone()));
-            [Row::Stream(StreamDef::clone(&entry.def))].into_iter().chain(groups)
+    pub(crate) fn row_keys(&self) -> impl Iterator<Item = RowKey> {
+        let streams = self.entries.keys().flat_map(|&id| {
+            let groups = self.groups(id).map(move |def| RowKey::Group(id, def.id));
+            let subscriptions =
+                self.subscriptions(id).map(move |def| RowKey::Subscription(id, def.id));
+            [RowKey::Stream(id)].into_iter().chain(groups).chain(subscriptions)
         });
-        self.counter_row().into_iter().chain(streams)
+        [RowKey::CatalogCounter]
+            .into_iter()
+            .chain(streams)
+            .chain(self.routers().map(|def| RowKey::Router(def.id)))
     }
 }

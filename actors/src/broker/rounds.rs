@@ -1,0 +1,86 @@
+//! The broker's only recurring timer. It is outside the actors, so that it outlasts their restarts.
+
+use std::{collections::HashMap, sync::Weak, time::Duration};
+
+use mq_model::{
+    Offset, Partition, Timestamp,
+    queue::{Queue, QueueKey},
+};
+use mq_store::clock;
+
+use super::{Broker, Inner};
+use crate::{catalog::CatalogMessage, janitor::Round};
+
+const ROUND_INTERVAL: Duration = Duration::from_millis(500);
+
+/// For each queue with a filter, its floor and its source's end when its lanes were last looked at.
+type Looked = HashMap<QueueKey, (Offset, Offset)>;
+
+pub(super) async fn run(broker: Weak<Inner>) {
+    let mut looked = Looked::new();
+    while let Some(broker) = broker.upgrade().map(Broker) {
+        let inner = &broker.0;
+        let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
+        looked = broker.start_upkeep(&looked);
+        let routers: Vec<_> =
+            inner.core.with_catalog(|catalog| catalog.routers().cloned().collect());
+        routers
+            .iter()
+            .filter(|def| broker.router_mailbox(def).is_empty())
+            .for_each(|def| broker.wake_router(def));
+        let _ = inner.janitor.ask(0, Round).await;
+
+        inner
+            .partitions
+            .sweep(|key| inner.core.with_catalog(|catalog| catalog.has_deleted(key.stream)));
+        inner.groups.sweep(|_| false);
+        inner.subscriptions.sweep(|ids| inner.core.subscription(*ids).is_err());
+        inner
+            .routers
+            .sweep(|id| inner.core.with_catalog(|catalog| catalog.router_by_id(*id).is_none()));
+        inner.core.watchers.forget_unwatched();
+        inner.signals.forget_departed();
+        drop(broker);
+        tokio::time::sleep(ROUND_INTERVAL).await;
+    }
+}
+
+impl Broker {
+    /// Wakes the subscriptions that have something to do although no worker is asking.
+    fn start_upkeep(&self, before: &Looked) -> Looked {
+        let (core, now) = (&self.0.core, clock::now());
+        let (mut looked, mut due) = (Looked::new(), Vec::new());
+        for shard in core.store.data_shards() {
+            let state = &shard.applied().state;
+            for queue in state.queues() {
+                let (key, Ok(source)) = (queue.key(), state.partition(queue.key().source)) else {
+                    continue;
+                };
+                looked.extend(
+                    (!queue.config().filter.matches_all())
+                        .then(|| (key, (queue.floor(source), source.end_offset()))),
+                );
+                if looked.get(&key) != before.get(&key) || has_overdue_work(queue, source, now) {
+                    due.push((key.source.stream, key.subscription));
+                }
+            }
+        }
+        due.sort();
+        due.dedup();
+        for subscription in due.into_iter().filter_map(|ids| core.subscription(ids).ok()) {
+            drop(self.upkeep(&subscription));
+        }
+        looked
+    }
+}
+
+fn has_overdue_work(queue: &Queue, source: &Partition, now: Timestamp) -> bool {
+    let progress = queue.progress();
+    let untaken = source
+        .lanes()
+        .flat_map(|(_, spans)| spans)
+        .filter(|span| span.first_expiry.is_some_and(|at| at <= now));
+    queue.needs_tick(now)
+        || queue.entries().dead().next().is_some()
+        || untaken.into_iter().any(|span| progress.untaken(span).is_some())
+}

@@ -1,0 +1,251 @@
+//! Subscriptions: defining them, receiving, settling, and looking inside.
+
+use std::{ops::ControlFlow, sync::Arc};
+
+use mq_model::{
+    CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
+    queue::{Entry, Event, QueuePatch, Slot, State, Verdict},
+};
+use mq_store::{StoreError, StoredRecord};
+use tokio::time::Instant;
+
+use super::{Broker, ReadOptions, Start};
+use crate::{
+    BrokerError, Census, Delivery, DeliveryId, Subscription,
+    core::{Answer, Core, Settled},
+    subscription::{Request, SubscriptionMessage, census},
+};
+
+/// A record that a subscription has taken and not settled.
+#[derive(Clone, Debug)]
+pub struct Unsettled {
+    pub partition: u32,
+    pub slot: Slot,
+    pub entry: Entry,
+    /// Its record's message id and key, unless that can't be read.
+    pub labels: Option<(String, Option<String>)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct JournalPage {
+    pub events: Vec<(Timestamp, Event)>,
+    pub next_offset: Offset,
+    pub is_last: bool,
+}
+
+impl Broker {
+    pub fn subscription(
+        &self,
+        stream: Arc<StreamDef>,
+        name: &Name,
+    ) -> Result<Subscription, Refusal> {
+        let def =
+            self.0.core.with_catalog(|catalog| catalog.subscription(stream.id, name).cloned())?;
+        Ok(Subscription { stream, def })
+    }
+
+    /// Up to `count` of a stream's subscriptions by name, from just after `after`.
+    pub fn subscriptions(
+        &self,
+        stream: &Arc<StreamDef>,
+        after: Option<&Name>,
+        count: usize,
+    ) -> Vec<Subscription> {
+        self.0.core.with_catalog(|catalog| {
+            let defs =
+                catalog.subscriptions(stream.id).filter(|def| Some(&def.name) > after).take(count);
+            defs.map(|def| Subscription { stream: Arc::clone(stream), def: Arc::clone(def) })
+                .collect()
+        })
+    }
+
+    /// Creates or updates a subscription. Says whether it was created.
+    pub async fn put_subscription(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        patch: QueuePatch,
+    ) -> Result<(bool, Subscription), BrokerError> {
+        let put = CatalogCommand::PutSubscription {
+            stream: stream.name.clone(),
+            name: name.clone(),
+            patch: Box::new(patch),
+        };
+        let (reply, stream) = self.change(put).await?;
+        Ok((
+            reply == Reply::Created,
+            self.subscription(stream.ok_or(Refusal::StreamDeleted)?, name)?,
+        ))
+    }
+
+    pub async fn delete_subscription(
+        &self,
+        subscription: &Subscription,
+    ) -> Result<(), BrokerError> {
+        let (stream, name) = (subscription.stream.name.clone(), subscription.def.name.clone());
+        self.change(CatalogCommand::DeleteSubscription { stream, name }).await.map(drop)
+    }
+
+    pub async fn receive(
+        &self,
+        subscription: &Subscription,
+        consumer: &str,
+        options: &ReadOptions,
+    ) -> Result<Vec<Delivery>, BrokerError> {
+        let ReadOptions { max_records, max_bytes, wait, .. } = *options;
+        let (consumer, deadline) = (consumer.into(), Instant::now() + wait);
+        self.ask_subscription(subscription, |answer| {
+            SubscriptionMessage::Receive(Request {
+                consumer,
+                max_records,
+                max_bytes,
+                deadline,
+                answer,
+            })
+        })
+        .await
+    }
+
+    /// Records that are given up on are dead letters by the time that this ends, if there is room.
+    pub async fn settle(
+        &self,
+        subscription: &Subscription,
+        verdict: &Verdict,
+        ids: &[DeliveryId],
+    ) -> Settled {
+        let settled = self.0.core.settle(subscription, verdict, ids).await;
+        if settled.has_dead {
+            let _ = self.upkeep(subscription).await;
+        }
+        settled
+    }
+
+    /// Moves one partition or all. Records from there on are delivered afresh, settled or not.
+    pub async fn seek_subscription(
+        &self,
+        subscription: &Subscription,
+        only: Option<u32>,
+        to: Start,
+    ) -> Result<(), BrokerError> {
+        let offsets = self.resolve_each(&subscription.stream, only, to).await?;
+        self.ask_subscription(subscription, |answer| SubscriptionMessage::Seek(offsets, answer))
+            .await
+    }
+
+    pub async fn census(&self, subscription: &Subscription) -> Result<Census, BrokerError> {
+        // The counts are worth having even if the actor or the disk is in trouble.
+        let recent = self.upkeep(subscription).await.unwrap_or_default();
+        let subscription = subscription.clone();
+        let mut census = self.0.core.blocking(move |core| census(core, &subscription)).await?;
+        recent.into_iter().for_each(|consumer| _ = census.consumers.entry(consumer).or_default());
+        Ok(census)
+    }
+
+    /// Up to `count` entries that `is_wanted`, by partition and slot from `from`.
+    pub async fn unsettled(
+        &self,
+        subscription: &Subscription,
+        from: (u32, Slot),
+        count: usize,
+        is_wanted: impl Fn(&Entry) -> bool,
+    ) -> Result<Vec<Unsettled>, BrokerError> {
+        let _ = self.upkeep(subscription).await;
+        let mut found = Vec::new();
+        for (shard, key) in subscription.queues().skip(from.0 as usize) {
+            let partition = key.source.partition;
+            let _ =
+                self.0.core.with_queue((shard, key), |queue, _| {
+                    let entries =
+                        queue.entries().from(if partition == from.0 { from.1 } else { Slot(0) });
+                    let entries = entries.filter(|(_, it)| {
+                        !matches!(it.state, State::Dead | State::Settled) && is_wanted(it)
+                    });
+                    found.extend(entries.take(count - found.len()).map(|(slot, entry)| {
+                        Unsettled { partition, slot, entry: entry.clone(), labels: None }
+                    }));
+                });
+        }
+        let subscription = subscription.clone();
+        self.0
+            .core
+            .blocking(move |core| read_labels(core, &subscription, &mut found).map(|()| found))
+            .await
+    }
+
+    /// Whole commands from the journal's offset `from`, until they cover `count` records.
+    pub async fn journal(
+        &self,
+        subscription: &Subscription,
+        partition: u32,
+        from: Offset,
+        count: usize,
+    ) -> Result<JournalPage, BrokerError> {
+        let (shard, key) = subscription.queue(partition)?;
+        let read = move |shard: &mq_store::Shard| {
+            let (mut page, mut records) =
+                (JournalPage { is_last: true, ..JournalPage::default() }, 0);
+            let visited = shard.visit(key.journal(), from..Offset(u64::MAX), |seen| {
+                if records >= count {
+                    page.is_last = false;
+                    return ControlFlow::Break(());
+                }
+                for event in Event::decode_all(seen.record.payload.as_bytes()) {
+                    records += event.offsets.iter().count();
+                    page.events.push((seen.time, event));
+                }
+                ControlFlow::Continue(())
+            })?;
+            Ok(JournalPage { next_offset: visited.next_offset, ..page })
+        };
+        self.0.core.on_disk(shard, read).await
+    }
+
+    pub(super) fn upkeep(
+        &self,
+        subscription: &Subscription,
+    ) -> impl Future<Output = Result<Vec<Arc<str>>, BrokerError>> + use<> {
+        self.ask_subscription(subscription, SubscriptionMessage::Upkeep)
+    }
+
+    fn ask_subscription<T, F: FnOnce(Answer<T>) -> SubscriptionMessage>(
+        &self,
+        Subscription { stream, def }: &Subscription,
+        message: F,
+    ) -> impl Future<Output = Result<T, BrokerError>> + use<T, F> {
+        let ids = (stream.id, def.id);
+        let mailbox =
+            self.0.subscriptions.get(ids, || format!("subscription:{}/{}", stream.name, def.name));
+        mailbox.ask(0, move |answer| (ids, message(answer)))
+    }
+}
+
+fn read_labels(
+    core: &Core,
+    subscription: &Subscription,
+    all: &mut [Unsettled],
+) -> Result<(), StoreError> {
+    let home = |it: &Unsettled| (it.partition, it.slot.is_redriven());
+    for mut unread in all.chunk_by_mut(|first, second| home(first) == home(second)) {
+        let (shard, key) = subscription.queue(unread[0].partition)?;
+        while let Some(first) = unread.first() {
+            let offsets: Vec<_> = unread.iter().map(|it| it.slot.offset()).collect();
+            let records =
+                core.store.shard(shard)?.fetch(key.home_of(first.slot), &offsets, limits::MIB)?;
+            let read;
+            (read, unread) = unread.split_at_mut(records.len());
+            for (it, stored) in read.iter_mut().zip(records) {
+                let Some(record) = stored.as_ref().map(StoredRecord::content) else { continue };
+                let by_place = || {
+                    subscription
+                        .stream
+                        .id_seed
+                        .message_id(it.partition, it.entry.origin)
+                        .to_string()
+                };
+                let key = record.key.map(|key| String::from_utf8_lossy(key).into_owned());
+                it.labels = Some((record.message_id.map_or_else(by_place, str::to_owned), key));
+            }
+        }
+    }
+    Ok(())
+}

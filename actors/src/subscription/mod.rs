@@ -1,0 +1,389 @@
+//! A subscription's actor. It serves all partitions of its stream, and is alone in leasing from them.
+//!
+//! Workers that ask for records wait here. Each *dispatch* serves all of them with one search and
+//! one commit a partition. Settling needs no search, so it goes straight to the shard.
+
+mod bury;
+mod census;
+mod delays;
+mod search;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::{join_all, try_join_all};
+use mq_model::{
+    Command, Offset, Reply, ShardId, StreamDef, StreamId, SubscriptionDef, SubscriptionId,
+    Timestamp, limits,
+    queue::{Queue, QueueCommand, QueueKey, QueueReply, Slot, Verdict},
+};
+use mq_store::{StoredRecord, clock};
+use tokio::time::Instant;
+
+pub use self::census::Census;
+pub(crate) use self::census::census;
+use self::{
+    delays::Windows,
+    search::{Candidate, Findings, Search},
+};
+use crate::{
+    BrokerError, Watch,
+    core::{Answer, Core},
+    supervision::{Address, Alarm, Behavior, Permit},
+};
+
+/// A consumer that holds nothing is listed for this long after it last asked.
+const CONSUMER_MEMORY: Duration = Duration::from_secs(60);
+/// Deadlines are on the wall clock, which may be stepped while an alarm waits.
+const LONGEST_NAP_MS: u64 = 1000;
+
+/// A subscription and its stream, as the catalog has them at one moment.
+#[derive(Clone, Debug)]
+pub struct Subscription {
+    pub stream: Arc<StreamDef>,
+    pub def: Arc<SubscriptionDef>,
+}
+
+impl Subscription {
+    /// Its queue in each partition.
+    pub(crate) fn queues(&self) -> impl Iterator<Item = (ShardId, QueueKey)> {
+        self.stream.partitions().map(|(shard, source)| (shard, self.def.queue(source)))
+    }
+
+    pub(crate) fn queue(&self, partition: u32) -> Result<(ShardId, QueueKey), mq_model::Refusal> {
+        self.stream.locate(partition).map(|(shard, source)| (shard, self.def.queue(source)))
+    }
+}
+
+/// Names one lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeliveryId {
+    pub subscription: SubscriptionId,
+    pub partition: u32,
+    pub slot: Slot,
+    pub token: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub id: DeliveryId,
+    pub attempt: u32,
+    /// If the slot is redriven, this is the dead letter.
+    pub record: StoredRecord,
+}
+
+pub(crate) struct Request {
+    pub consumer: Arc<str>,
+    pub max_records: usize,
+    pub max_bytes: u64,
+    pub deadline: Instant,
+    pub answer: Answer<Vec<Delivery>>,
+}
+
+pub(crate) enum SubscriptionMessage {
+    Receive(Request),
+    Dispatch,
+    /// Lets time take effect, stores dead letters, and passes records that nobody will get.
+    /// Answers with the consumers that have asked lately.
+    Upkeep(Answer<Vec<Arc<str>>>),
+    Seek(Vec<(u32, Offset)>, Answer<()>),
+}
+
+pub(crate) type Addressed = ((StreamId, SubscriptionId), SubscriptionMessage);
+
+pub(crate) struct SubscriptionActor {
+    core: Arc<Core>,
+    myself: Address<Self>,
+    waiting: VecDeque<(Request, Permit)>,
+    is_dispatch_queued: bool,
+    alarm: Option<Alarm>,
+    windows: Windows,
+    last_seen: HashMap<Arc<str>, Instant>,
+}
+
+impl Behavior for SubscriptionActor {
+    type Message = Addressed;
+
+    fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
+        let (waiting, windows, last_seen) = Default::default();
+        Self { core, myself, waiting, is_dispatch_queued: false, alarm: None, windows, last_seen }
+    }
+
+    async fn handle(&mut self, (ids, message): Addressed, permit: Permit) {
+        match message {
+            SubscriptionMessage::Receive(request) => {
+                self.note_consumer(&request.consumer);
+                self.waiting.push_back((request, permit));
+                // Behind the requests that have come meanwhile, so that they share the commit.
+                if !std::mem::replace(&mut self.is_dispatch_queued, true) {
+                    self.myself.tell((ids, SubscriptionMessage::Dispatch));
+                }
+            }
+            SubscriptionMessage::Dispatch => {
+                (self.is_dispatch_queued, self.alarm) = (false, None);
+                if let Err(error) = self.dispatch(ids).await {
+                    self.waiting
+                        .drain(..)
+                        .for_each(|(request, _)| drop(request.answer.send(Err(error.clone()))));
+                }
+            }
+            SubscriptionMessage::Upkeep(answer) => drop(answer.send(self.upkeep(ids).await)),
+            SubscriptionMessage::Seek(offsets, answer) => {
+                drop(answer.send(self.seek(ids, offsets).await))
+            }
+        }
+    }
+}
+
+impl SubscriptionActor {
+    fn note_consumer(&mut self, consumer: &Arc<str>) {
+        if self.last_seen.len() >= limits::GROUP_MEMBERS {
+            self.last_seen.clear();
+        }
+        self.last_seen.insert(Arc::clone(consumer), Instant::now());
+    }
+
+    /// Serves those who wait, and sets an alarm for those who go on waiting.
+    async fn dispatch(&mut self, ids: (StreamId, SubscriptionId)) -> Result<(), BrokerError> {
+        self.waiting.retain(|(request, _)| !request.answer.is_closed());
+        if self.waiting.is_empty() {
+            return Ok(());
+        }
+        // Every settlement is added to the journal, so watching that shows when room is freed.
+        let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
+        let subscription = self.core.subscription(ids)?;
+        self.let_time_pass(&subscription).await?;
+        let wants = self.wants(&subscription);
+        let mut findings = self.search(&subscription, &wants).await?;
+        let (has_more, next_due) = (findings.has_more, findings.next_due);
+        self.lease(&subscription, &wants, &mut findings).await?;
+
+        let (now, is_stopping) = (Instant::now(), watches.iter().any(Watch::is_stopping));
+        let is_done = |request: &Request| {
+            request.answer.is_closed() || is_stopping || request.deadline <= now && !has_more
+        };
+        let (done, waiting): (VecDeque<_>, _) =
+            self.waiting.drain(..).partition(|(request, _)| is_done(request));
+        done.into_iter().for_each(|(request, _)| drop(request.answer.send(Ok(Vec::new()))));
+        self.waiting = waiting;
+        let Some(deadline) = self.waiting.iter().map(|(request, _)| request.deadline).min() else {
+            return Ok(());
+        };
+        let next_deadline =
+            self.queues(&subscription, |queue| queue.entries().next_deadline().map(|(at, _)| at));
+        let nap_ms = next_deadline
+            .into_iter()
+            .flatten()
+            .chain(next_due)
+            .min()
+            .map(|at| at.ms_since(clock::now()).min(LONGEST_NAP_MS));
+        let wake_at = nap_ms
+            .filter(|_| !has_more)
+            .map_or(deadline, |ms| deadline.min(now + Duration::from_millis(ms)));
+        self.alarm = Some(self.myself.alarm(
+            watches.into(),
+            if has_more { now } else { wake_at },
+            (ids, SubscriptionMessage::Dispatch),
+        ));
+        Ok(())
+    }
+
+    fn queues<T>(&self, subscription: &Subscription, mut look: impl FnMut(&Queue) -> T) -> Vec<T> {
+        subscription
+            .queues()
+            .filter_map(|place| self.core.with_queue(place, |queue, _| look(queue)).ok())
+            .collect()
+    }
+
+    async fn propose_all(
+        &self,
+        subscription: &Subscription,
+        commands: Vec<(u32, QueueCommand)>,
+    ) -> Result<(), BrokerError> {
+        let mut proposed = Vec::new();
+        for (partition, command) in commands {
+            let (shard, key) = subscription.queue(partition)?;
+            proposed.push(self.core.propose(shard, Command::Queue(key, command)));
+        }
+        try_join_all(proposed).await.map(drop)
+    }
+
+    async fn let_time_pass(&self, subscription: &Subscription) -> Result<(), BrokerError> {
+        let now = clock::now();
+        let due = self.queues(subscription, |queue| {
+            queue.needs_tick(now).then_some((queue.key().source.partition, QueueCommand::Tick))
+        });
+        self.propose_all(subscription, due.into_iter().flatten().collect()).await?;
+        // On a full disk the dead stay as they are, which holds up nothing but their keys.
+        if let Err(error) = bury::bury_all(&self.core, subscription).await {
+            tracing::debug!(%error, subscription = %subscription.def.name, "dead letters could not be stored yet");
+        }
+        Ok(())
+    }
+
+    /// How many records each of the first waiters may have.
+    fn wants(&self, subscription: &Subscription) -> Vec<usize> {
+        let config = &subscription.def.config;
+        let in_flight: u32 =
+            self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
+        let mut room =
+            config.max_in_flight.saturating_sub(in_flight).min(limits::PAGE_RECORDS) as usize;
+        let mut held = HashMap::new();
+        let want = |(request, _): &(Request, Permit)| {
+            let leased = || {
+                self.queues(subscription, |queue| {
+                    queue.entries().leased_to(&request.consumer) as usize
+                })
+                .iter()
+                .sum()
+            };
+            let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
+            let want =
+                request.max_records.min((config.prefetch as usize).saturating_sub(*held)).min(room);
+            (room > 0).then(|| (*held, room) = (*held + want, room - want)).map(|()| want)
+        };
+        self.waiting.iter().map_while(want).collect()
+    }
+
+    /// With no `wants`, it only passes what nobody will get.
+    async fn search(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+    ) -> Result<Findings, BrokerError> {
+        let max_bytes = self
+            .waiting
+            .iter()
+            .take(wants.len())
+            .map(|(request, _)| request.max_bytes)
+            .min()
+            .unwrap_or(0);
+        let mut has_ticked = false;
+        loop {
+            let search = Search {
+                subscription: subscription.clone(),
+                max_records: wants.iter().sum(),
+                max_bytes,
+            };
+            let mut windows = std::mem::take(&mut self.windows);
+            let findings;
+            (findings, self.windows) = self
+                .core
+                .blocking(move |core| Ok((search.run(core, &mut windows)?, windows)))
+                .await?;
+            if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
+                return Ok(findings);
+            }
+            self.propose_all(
+                subscription,
+                findings.behind_the_clock.iter().map(|it| (*it, QueueCommand::Tick)).collect(),
+            )
+            .await?;
+        }
+    }
+
+    /// Deals out the candidates, commits, and answers each waiter that got any.
+    async fn lease(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+        findings: &mut Findings,
+    ) -> Result<(), BrokerError> {
+        let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
+        let mut hands: Vec<Vec<Candidate>> = Vec::new();
+        for (want, (request, _)) in wants.iter().zip(&self.waiting) {
+            let hand: Vec<_> = candidates.by_ref().take(*want).collect();
+            for run in hand.chunk_by(|first, second| first.partition == second.partition) {
+                let slots = run.iter().map(|candidate| candidate.slot).collect();
+                findings
+                    .takes
+                    .entry(run[0].partition)
+                    .or_default()
+                    .leases
+                    .push((Arc::clone(&request.consumer), slots));
+            }
+            hands.push(hand);
+        }
+        let mut proposed = Vec::new();
+        for (partition, take) in std::mem::take(&mut findings.takes) {
+            let (shard, key) = subscription.queue(partition)?;
+            let reply = self.core.propose(shard, Command::Queue(key, QueueCommand::Take(take)));
+            proposed.push(async move { (partition, reply.await) });
+        }
+        let (mut leased, mut failure) = (HashMap::new(), None);
+        for (partition, reply) in join_all(proposed).await {
+            match reply {
+                Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
+                    leased.extend(
+                        attempts
+                            .into_iter()
+                            .map(|(slot, attempt)| ((partition, slot), (token, attempt))),
+                    );
+                }
+                other => failure = failure.or(other.err()),
+            }
+        }
+
+        let mut unserved = Vec::new();
+        for (hand, waiter) in hands.into_iter().zip(self.waiting.drain(..wants.len())) {
+            let deliver = |Candidate { partition, slot, record }| {
+                let (token, attempt) = *leased.get(&(partition, slot))?;
+                Some(Delivery {
+                    id: DeliveryId { subscription: subscription.def.id, partition, slot, token },
+                    attempt,
+                    record,
+                })
+            };
+            let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
+            if deliveries.is_empty() {
+                unserved.push(waiter);
+            } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
+                // The worker hung up. If this fails too, the leases run out.
+                let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
+                drop(self.core.settle(subscription, &Verdict::Release, &ids));
+            }
+        }
+        unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
+        failure.map_or(Ok(()), Err)
+    }
+
+    async fn upkeep(
+        &mut self,
+        ids: (StreamId, SubscriptionId),
+    ) -> Result<Vec<Arc<str>>, BrokerError> {
+        let subscription = self.core.subscription(ids)?;
+        self.let_time_pass(&subscription).await?;
+        let mut findings = self.search(&subscription, &[]).await?;
+        self.lease(&subscription, &[], &mut findings).await?;
+        self.last_seen.retain(|_, at| at.elapsed() < CONSUMER_MEMORY);
+        Ok(self
+            .last_seen
+            .keys()
+            .chain(self.waiting.iter().map(|(request, _)| &request.consumer))
+            .cloned()
+            .collect())
+    }
+
+    async fn seek(
+        &mut self,
+        ids: (StreamId, SubscriptionId),
+        offsets: Vec<(u32, Offset)>,
+    ) -> Result<(), BrokerError> {
+        let subscription = self.core.subscription(ids)?;
+        bury::bury_all(&self.core, &subscription).await?;
+        self.windows = Windows::default();
+        let seeks = offsets
+            .into_iter()
+            .map(|(partition, offset)| (partition, QueueCommand::Seek { offset }));
+        let outcome = self.propose_all(&subscription, seeks.collect()).await;
+        self.myself.tell((ids, SubscriptionMessage::Dispatch));
+        outcome
+    }
+}
+
+fn earliest(known: Option<Timestamp>, other: Timestamp) -> Option<Timestamp> {
+    Some(known.map_or(other, |known| known.min(other)))
+}

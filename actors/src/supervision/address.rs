@@ -1,0 +1,37 @@
+//! How an actor sends messages to itself.
+
+use std::sync::Weak;
+
+use futures_util::{FutureExt, future::select_all};
+use tokio::{task::JoinHandle, time::Instant};
+
+use super::{Behavior, Mailbox};
+use crate::Watch;
+
+pub(crate) struct Address<B: Behavior>(pub(super) Weak<Mailbox<B>>);
+
+/// It is cancelled when it is dropped.
+pub(crate) struct Alarm(JoinHandle<()>);
+
+impl<B: Behavior> Address<B> {
+    pub fn tell(&self, message: B::Message) {
+        self.0.upgrade().inspect(|mailbox| mailbox.tell(message));
+    }
+
+    /// Sends `message` when one of `watches` sees a change, or at `deadline`.
+    pub fn alarm(&self, mut watches: Vec<Watch>, deadline: Instant, message: B::Message) -> Alarm {
+        let address = Self(Weak::clone(&self.0));
+        Alarm(tokio::spawn(async move {
+            if deadline > Instant::now() {
+                select_all(watches.iter_mut().map(|watch| watch.changed(deadline).boxed())).await;
+            }
+            address.tell(message);
+        }))
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

@@ -1,0 +1,145 @@
+//! Subscriptions: their settings and their state.
+
+use chrono::{DateTime, Utc};
+
+use crate::{Filter, Retention, RetentionSettings, Step};
+
+words! {
+    /// Where a new subscription or router begins.
+    StartAt {
+        #[default]
+        Earliest = "earliest",
+        Latest = "latest",
+    }
+}
+
+requests! {
+    /// A field that is left out takes its default in a new subscription, and stays as it is otherwise.
+    pub struct SubscriptionSettings {
+        /// Default `earliest`. It matters only when the subscription is created.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub start: Option<StartAt>,
+        /// A change applies to records that have not been delivered yet. `{}` matches all.
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub filter: Option<Filter>,
+        /// How long a worker has a delivery, unless it extends it. Default 30 s.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub lease_ms: Option<u64>,
+        /// After this many failed attempts a record is a dead letter. Default 5.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_deliveries: Option<u32>,
+        /// The wait after each nack; the last repeats. Default 1 s, 10 s, 1 min, 10 min.
+        #[serde(default, deserialize_with = "crate::shapes::one_or_many", skip_serializing_if = "Option::is_none")]
+        pub backoff_ms: Option<Vec<u64>>,
+        /// No extending takes a lease further than this from its delivery. Default 1 day.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_processing_ms: Option<u64>,
+        /// Deliveries that all consumers together may hold. Default 10,000, at most 100,000.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_in_flight: Option<u32>,
+        /// Deliveries that one consumer may hold. Default 10,000.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub prefetch: Option<u32>,
+        /// One record of a key at a time, in order. It is fixed when the subscription is created.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub ordered_by_key: Option<bool>,
+        /// Default 14 days, and 1 GiB a partition.
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub dead_letter_retention: Option<RetentionSettings>,
+        /// Default 7 days, and 256 MiB a partition.
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub journal_retention: Option<RetentionSettings>,
+    }
+}
+
+setters!(SubscriptionSettings {
+    start: StartAt, filter: Filter, lease_ms: u64, max_deliveries: u32, max_processing_ms: u64, max_in_flight: u32,
+    prefetch: u32, ordered_by_key: bool, dead_letter_retention: RetentionSettings, journal_retention: RetentionSettings;
+    backoff_ms: Vec<u64>
+});
+
+queries! {
+    pub struct JournalQuery {
+        /// Default 0.
+        pub partition: Option<u32>,
+        /// A place in the journal, not in the stream. Default: its start.
+        pub start_offset: Option<u64>,
+        /// A page ends once its events are about this many records. Default 100.
+        pub max_records: Option<u32>,
+    }
+}
+
+setters!(JournalQuery { partition: u32, start_offset: u64, max_records: u32 });
+
+responses! {
+    pub struct SubscriptionInfo {
+        pub name: String,
+        pub stream: String,
+        /// Due, and waiting for a worker. It includes `blocked`.
+        pub ready: u64,
+        /// Behind another record of their key.
+        pub blocked: u64,
+        pub in_flight: u64,
+        /// Not due yet. It includes `retrying`.
+        pub delayed: u64,
+        /// Waiting for a backoff to end.
+        pub retrying: u64,
+        pub dead_letters: u64,
+        /// The age of the oldest record that has been due and is not settled.
+        pub oldest_age_ms: Option<u64>,
+        /// Those that hold a delivery, or have asked for one within a minute.
+        pub consumers: Vec<ConsumerInfo>,
+        /// This and the next five count over the subscription's life.
+        pub delivered: u64,
+        pub acked: u64,
+        pub expired: u64,
+        pub dead_lettered: u64,
+        /// Removed by retention, or damaged, before they were settled. With a filter it is an upper bound.
+        pub lost: u64,
+        /// Dead letters that `dead_letter_retention` removed.
+        pub dead_letters_dropped: u64,
+        pub start: StartAt,
+        #[serde(default, deserialize_with = "Filter::from_newer")]
+        pub filter: Filter,
+        pub lease_ms: u64,
+        pub max_deliveries: u32,
+        pub backoff_ms: Vec<u64>,
+        pub max_processing_ms: u64,
+        pub max_in_flight: u32,
+        pub prefetch: u32,
+        pub ordered_by_key: bool,
+        pub dead_letter_retention: Retention,
+        pub journal_retention: Retention,
+    }
+
+    pub struct ConsumerInfo {
+        pub consumer_id: String,
+        pub in_flight: u64,
+    }
+
+    pub struct SubscriptionList {
+        pub subscriptions: Vec<SubscriptionInfo>,
+        /// `null` on the last page.
+        pub next_page: Option<String>,
+    }
+
+    pub struct JournalPage {
+        pub events: Vec<JournalEvent>,
+        /// The `start_offset` of the next page.
+        pub next_offset: u64,
+        pub end_of_journal: bool,
+    }
+
+    /// The same thing happening to several records of a partition.
+    pub struct JournalEvent {
+        pub at: DateTime<Utc>,
+        pub step: Step,
+        /// The records' offsets in the stream.
+        pub offsets: Vec<u64>,
+        pub attempt: u32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub consumer_id: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub reason: Option<String>,
+    }
+}

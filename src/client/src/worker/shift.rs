@@ -1,0 +1,260 @@
+//! One run of a worker. Receiving, extending and settling each have one request under way at most.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    pin::pin,
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use mq_api::{
+    Delivery, DeliveryQuery, ExtendRequest, NackRequest, ReceiveRequest, ReceiveResponse,
+    RejectRequest, SettleRequest, SettleResponse,
+};
+use tokio::{
+    task::{AbortHandle, Id, JoinError, JoinSet},
+    time::{Instant, sleep_until},
+};
+
+use super::{Failure, Verdict, Worker, WorkerOptions, WorkerReport};
+use crate::{Error, Subscription, retry::retrying};
+
+pub(super) const LARGEST_BATCH: usize = 10_000;
+const RECEIVE_WAIT_MS: u64 = 20_000;
+
+type Request<'a, T> = Option<BoxFuture<'a, Result<T, Error>>>;
+type Verdicts = BTreeMap<Verdict, Vec<String>>;
+
+pub(super) struct Shift<'a> {
+    subscription: &'a Subscription,
+    options: &'a WorkerOptions,
+    consumer_id: String,
+    handlers: JoinSet<Result<(), Failure>>,
+    /// The delivery that each handler has.
+    held: HashMap<Id, (String, AbortHandle)>,
+    unsent: Verdicts,
+    receiving: Request<'a, ReceiveResponse>,
+    settling: Request<'a, Vec<(Verdict, SettleResponse)>>,
+    extending: Request<'a, SettleResponse>,
+    extend_every: Duration,
+    last_extended: Instant,
+    /// Whether nothing has been settled since the last receive began, and that found nothing.
+    is_drained: bool,
+    has_settled_since_receive: bool,
+    /// Once it is stopping: when the grace time ends.
+    deadline: Option<Instant>,
+    report: WorkerReport,
+}
+
+/// Ends when `request` does, and never if there is none.
+async fn finish<T>(request: &mut Request<'_, T>) -> Result<T, Error> {
+    let Some(future) = request else { return std::future::pending().await };
+    let outcome = future.await;
+    *request = None;
+    outcome
+}
+
+impl<'a> Shift<'a> {
+    pub fn new(Worker { subscription, options }: &'a Worker) -> Self {
+        Self {
+            subscription,
+            options,
+            consumer_id: options
+                .consumer_id
+                .clone()
+                .unwrap_or_else(|| uuid::Uuid::new_v4().to_string()),
+            handlers: JoinSet::new(),
+            held: HashMap::new(),
+            unsent: Verdicts::new(),
+            receiving: None,
+            settling: None,
+            extending: None,
+            extend_every: Duration::ZERO,
+            last_extended: Instant::now(),
+            is_drained: false,
+            has_settled_since_receive: false,
+            deadline: None,
+            report: WorkerReport::default(),
+        }
+    }
+
+    pub async fn run<F>(
+        mut self,
+        mut handler: impl FnMut(Delivery) -> F,
+        shutdown: impl Future,
+    ) -> Result<WorkerReport, Error>
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let (mut shutdown, mut failure) = (pin!(shutdown), None);
+        while self.start_requests() {
+            let is_holding = !self.held.is_empty();
+            let mut outcome = Ok(());
+            let (extend_at, cancel_at) =
+                (self.last_extended + self.extend_every, self.deadline.filter(|_| is_holding));
+            tokio::select! {
+                biased;
+                _ = &mut shutdown, if self.deadline.is_none() => self.stop(),
+                () = sleep_until(extend_at), if is_holding && self.extending.is_none() => self.extend(),
+                () = sleep_until(cancel_at.unwrap_or(extend_at)), if cancel_at.is_some() => self.cancel(|_| true),
+                Some(ended) = self.handlers.join_next_with_id() => self.collect(ended),
+                settled = finish(&mut self.settling) => outcome = settled.map(|it| self.count(it)),
+                extended = finish(&mut self.extending) => self.drop_lost(extended),
+                received = finish(&mut self.receiving) => outcome = received.map(|it| self.hand_out(it, &mut handler)),
+            }
+            if let Err(error) = outcome {
+                failure.get_or_insert(error);
+                self.stop();
+            }
+        }
+        failure.map_or(Ok(()), Err)?;
+        self.release_the_rest().await?;
+        Ok(self.report)
+    }
+
+    /// Says whether there is anything left to wait for.
+    fn start_requests(&mut self) -> bool {
+        let subscription = self.subscription;
+        if self.settling.is_none() && !self.unsent.is_empty() {
+            self.settling = Some(settle(subscription, std::mem::take(&mut self.unsent)).boxed());
+        }
+        // While verdicts pile up unsent, taking on more would only let leases run out.
+        let unsent: usize = self.unsent.values().map(Vec::len).sum();
+        let room = self.options.concurrency.saturating_sub(self.held.len() + unsent);
+        if self.receiving.is_none() && room > 0 && self.deadline.is_none() && !self.is_drained {
+            let wait_ms = if self.options.stop_at_end { 0 } else { RECEIVE_WAIT_MS };
+            let request =
+                ReceiveRequest::new(&self.consumer_id).max_records(room as u32).wait_ms(wait_ms);
+            self.receiving = Some(
+                async move {
+                    retrying(subscription.client.retry_for, || subscription.receive(&request)).await
+                }
+                .boxed(),
+            );
+            self.has_settled_since_receive = false;
+        }
+        !self.handlers.is_empty() || self.settling.is_some() || self.receiving.is_some()
+    }
+
+    fn stop(&mut self) {
+        let grace = self.options.shutdown_grace.min(Duration::from_secs(u32::MAX.into()));
+        self.deadline.get_or_insert(Instant::now() + grace);
+        self.receiving = None;
+    }
+
+    fn hand_out<F>(&mut self, received: ReceiveResponse, handler: &mut impl FnMut(Delivery) -> F)
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.is_drained = self.options.stop_at_end
+            && received.deliveries.is_empty()
+            && !self.has_settled_since_receive;
+        self.extend_every = Duration::from_millis((received.lease_ms / 3).max(1));
+        if self.held.is_empty() {
+            self.last_extended = Instant::now();
+        }
+        for delivery in received.deliveries {
+            let id = delivery.delivery_id.clone();
+            let task = self.handlers.spawn(handler(delivery));
+            self.held.insert(task.id(), (id, task));
+        }
+    }
+
+    /// Takes the verdict of one handler, and of any others that have ended.
+    fn collect(&mut self, first: Result<(Id, Result<(), Failure>), JoinError>) {
+        for ended in
+            [first].into_iter().chain(std::iter::from_fn(|| self.handlers.try_join_next_with_id()))
+        {
+            let (task, outcome) = ended
+                .unwrap_or_else(|error| (error.id(), Err(Failure::retry("the handler panicked"))));
+            if let Some((id, _)) = self.held.remove(&task) {
+                self.unsent
+                    .entry(outcome.err().map_or(Verdict::Ack, |it| it.0))
+                    .or_default()
+                    .push(id);
+            }
+            self.is_drained = false;
+        }
+    }
+
+    fn extend(&mut self) {
+        let (subscription, request) =
+            (self.subscription, ExtendRequest::new(self.held.values().map(|(id, _)| id)));
+        self.extending = Some(async move { subscription.extend(&request).await }.boxed());
+        self.last_extended = Instant::now();
+    }
+
+    /// An extension that fails is left to the next one.
+    fn drop_lost(&mut self, extended: Result<SettleResponse, Error>) {
+        let lost: std::collections::HashSet<_> =
+            extended.into_iter().flat_map(|it| it.stale).collect();
+        let before = self.held.len();
+        self.cancel(|id| lost.contains(id));
+        self.report.stale += (before - self.held.len()) as u64;
+    }
+
+    fn cancel(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        self.held.extract_if(|_, (id, _)| is_chosen(id)).for_each(|(_, (_, task))| task.abort());
+    }
+
+    fn count(&mut self, settled: Vec<(Verdict, SettleResponse)>) {
+        (self.is_drained, self.has_settled_since_receive) = (false, true);
+        for (verdict, response) in settled {
+            *match verdict {
+                Verdict::Ack => &mut self.report.acked,
+                Verdict::Nack { .. } => &mut self.report.nacked,
+                Verdict::Reject { .. } => &mut self.report.rejected,
+                Verdict::Release => &mut self.report.released,
+            } += response.accepted;
+            self.report.stale += response.stale.len() as u64;
+        }
+    }
+
+    /// The broker is asked what they are, since a receive that was cut short may have leased some.
+    async fn release_the_rest(&mut self) -> Result<(), Error> {
+        let query = DeliveryQuery::default()
+            .consumer_id(&self.consumer_id)
+            .max_records(LARGEST_BATCH as u32);
+        let held = self.subscription.deliveries(&query).await?.deliveries;
+        let ids = held.into_iter().filter_map(|it| it.delivery_id).collect();
+        let released = settle(self.subscription, [(Verdict::Release, ids)].into()).await?;
+        self.count(released);
+        Ok(())
+    }
+}
+
+async fn settle(
+    subscription: &Subscription,
+    verdicts: Verdicts,
+) -> Result<Vec<(Verdict, SettleResponse)>, Error> {
+    let mut settled = Vec::new();
+    for (verdict, ids) in &verdicts {
+        for ids in ids.chunks(LARGEST_BATCH) {
+            settled.push((
+                verdict.clone(),
+                retrying(subscription.client.retry_for, || send(subscription, verdict, ids))
+                    .await?,
+            ));
+        }
+    }
+    Ok(settled)
+}
+
+async fn send(
+    subscription: &Subscription,
+    verdict: &Verdict,
+    ids: &[String],
+) -> Result<SettleResponse, Error> {
+    match verdict {
+        Verdict::Ack => subscription.ack(&SettleRequest::new(ids)).await,
+        Verdict::Release => subscription.release(&SettleRequest::new(ids)).await,
+        Verdict::Reject { reason } => {
+            subscription.reject(&RejectRequest::new(ids).reason(reason)).await
+        }
+        Verdict::Nack { reason, delay } => {
+            let mut request = NackRequest::new(ids).reason(reason);
+            request.delay_ms = delay.map(|delay| delay.as_millis().try_into().unwrap_or(u64::MAX));
+            subscription.nack(&request).await
+        }
+    }
+}

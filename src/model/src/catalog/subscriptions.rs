@@ -1,0 +1,105 @@
+//! The catalog's subscriptions.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::Catalog;
+use crate::{
+    Name, PartitionKey, Refusal, Reply, RowKey, StreamDef, StreamId, SubscriptionId, limits,
+    queue::{QueueConfig, QueueKey, QueuePatch},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubscriptionDef {
+    pub id: SubscriptionId,
+    pub name: Name,
+    pub config: QueueConfig,
+    /// How many partitions the stream had then. Later ones are read from their start.
+    pub partitions_at_creation: u32,
+}
+
+impl SubscriptionDef {
+    pub fn queue(&self, source: PartitionKey) -> QueueKey {
+        QueueKey { source, subscription: self.id }
+    }
+}
+
+impl Catalog {
+    pub fn subscription(
+        &self,
+        stream: StreamId,
+        name: &Name,
+    ) -> Result<&Arc<SubscriptionDef>, Refusal> {
+        let entry = self.entries.get(&stream).ok_or(Refusal::StreamDeleted)?;
+        entry.subscriptions.get(name).ok_or_else(|| Refusal::SubscriptionNotFound(name.clone()))
+    }
+
+    /// A stream's subscriptions by name.
+    pub fn subscriptions(&self, stream: StreamId) -> impl Iterator<Item = &Arc<SubscriptionDef>> {
+        self.entries.get(&stream).into_iter().flat_map(|entry| entry.subscriptions.values())
+    }
+
+    pub fn subscription_by_id(
+        &self,
+        stream: StreamId,
+        id: SubscriptionId,
+    ) -> Option<&Arc<SubscriptionDef>> {
+        self.subscriptions(stream).find(|def| def.id == id)
+    }
+
+    pub(super) fn put_subscription(
+        &mut self,
+        stream: &StreamDef,
+        name: Name,
+        patch: QueuePatch,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        let existing = self.subscription(stream.id, &name).ok().cloned();
+        let config = QueueConfig::patched(existing.as_ref().map(|it| &it.config), patch)?;
+        let (def, reply) = match existing {
+            Some(existing) => {
+                (SubscriptionDef { config, ..SubscriptionDef::clone(&existing) }, Reply::Done)
+            }
+            None if self.subscriptions(stream.id).count() >= limits::SUBSCRIPTIONS_PER_STREAM => {
+                return Err(Refusal::Invalid(format!(
+                    "the stream has the most subscriptions allowed, {}; delete one that is unused",
+                    limits::SUBSCRIPTIONS_PER_STREAM
+                )));
+            }
+            None => {
+                // Its dead letters are stored under its own id, and its journal under the next.
+                let (id, _journal) = (SubscriptionId(self.draw_id(dirty)), self.draw_id(dirty));
+                (
+                    SubscriptionDef {
+                        id,
+                        name,
+                        config,
+                        partitions_at_creation: stream.config.partitions,
+                    },
+                    Reply::Created,
+                )
+            }
+        };
+        dirty.insert(RowKey::Subscription(stream.id, def.id));
+        self.set_subscription(stream.id, def);
+        Ok(reply)
+    }
+
+    pub(super) fn delete_subscription(
+        &mut self,
+        stream: StreamId,
+        name: &Name,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        dirty.insert(RowKey::Subscription(stream, self.subscription(stream, name)?.id));
+        self.entries.entry(stream).and_modify(|entry| drop(entry.subscriptions.remove(name)));
+        Ok(Reply::Done)
+    }
+
+    pub(crate) fn set_subscription(&mut self, stream: StreamId, def: SubscriptionDef) {
+        if let Some(entry) = self.entries.get_mut(&stream) {
+            entry.subscriptions.insert(def.name.clone(), Arc::new(def));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Copies of records. A copy keeps its message id, and carries each step that brought it here.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    IdSeed, Name, Offset, Timestamp,
+    format::{BodyBuilder, Delay, Record},
+};
+
+/// Beyond this many, a copy forgets its oldest steps.
+const MAX_HOPS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    Routed,
+    DeadLettered { attempts: u32, reason: String },
+}
+
+/// Who copied a record, and from where.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hop {
+    pub step: Step,
+    pub component: Name,
+    pub stream: Name,
+    pub partition: u32,
+    pub offset: Offset,
+    /// When the record was stored there.
+    pub stored_at: Timestamp,
+}
+
+impl Hop {
+    /// A record's steps, oldest first.
+    pub fn all_of(record: &Record<'_>) -> Vec<Self> {
+        record.hops.and_then(|hops| rmp_serde::from_slice(hops).ok()).unwrap_or_default()
+    }
+
+    /// The message id of the record that this step copies.
+    pub fn message_id(&self, record: &Record<'_>, seed: IdSeed) -> String {
+        record
+            .message_id
+            .map_or_else(|| seed.message_id(self.partition, self.offset).to_string(), str::to_owned)
+    }
+
+    /// Adds a copy of `record`, which has come by `earlier` steps and now takes this one.
+    pub fn copy(
+        self,
+        record: Record<'_>,
+        mut earlier: Vec<Self>,
+        seed: IdSeed,
+        now: Timestamp,
+        into: &mut BodyBuilder,
+    ) {
+        let message_id = self.message_id(&record, seed);
+        // A routed copy is due and expires when its original does. A dead letter is evidence, and stays as it was.
+        let (delay, ttl_ms) = match self.step {
+            Step::Routed => {
+                let remaining = |ttl_ms| self.stored_at.plus_ms(ttl_ms).ms_since(now);
+                (record.due_at(self.stored_at).map(Delay::Until), record.ttl_ms.map(remaining))
+            }
+            Step::DeadLettered { .. } => (record.delay, record.ttl_ms),
+        };
+        earlier.push(self);
+        let mut hops = Vec::new();
+        crate::row::encode_into(&&earlier[earlier.len().saturating_sub(MAX_HOPS)..], &mut hops);
+        into.push(&Record {
+            message_id: Some(&message_id),
+            hops: Some(&hops),
+            delay,
+            ttl_ms,
+            ..record
+        });
+    }
+}

@@ -1,0 +1,120 @@
+//! Copying records between streams exactly once.
+//!
+//! A flow keeps a cursor in each source partition, and copies a batch in three commits:
+//!
+//! 1. The [`Plan`], which says where each record goes, is committed beside the cursor.
+//! 2. Each part is appended to its destination together with an [`Origin`]. A destination
+//!    remembers the last one from each source, and drops a repeat.
+//! 3. The cursor moves, in the commit that holds the next plan.
+//!
+//! After a crash the stored plan is carried out again, so a change of rules can't split a batch.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Changes, Partition};
+use crate::{FlowId, Offset, PartitionKey, RowKey, Runs};
+
+/// Names one plan of one flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub flow: FlowId,
+    pub source: PartitionKey,
+    pub sequence: u64,
+}
+
+/// The records of a batch that go to one partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub to: PartitionKey,
+    pub offsets: Runs,
+    /// Whether an earlier plan for the same batch has delivered it.
+    pub is_done: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The batch reaches from the cursor to here.
+    pub end_offset: Offset,
+    /// Of the rules that it was made by.
+    pub revision: u64,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowTotals {
+    pub copied: u64,
+    pub unmatched: u64,
+    /// Records that retention removed, or that were damaged, before they were copied.
+    pub lost: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowCursor {
+    pub next_offset: Offset,
+    /// Counts its plans.
+    pub sequence: u64,
+    pub plan: Option<Plan>,
+    pub totals: FlowTotals,
+}
+
+impl Partition {
+    pub fn flow(&self, flow: FlowId) -> Option<&FlowCursor> {
+        self.flows.get(&flow)
+    }
+
+    pub fn flow_cursors(&self) -> impl Iterator<Item = &FlowCursor> {
+        self.flows.values()
+    }
+
+    /// The flows that read from this partition, or have written to it.
+    pub(crate) fn flow_ids(&self) -> impl Iterator<Item = FlowId> {
+        self.flows.keys().copied().chain(self.origins.keys().map(|(flow, _)| *flow))
+    }
+
+    /// Whether this partition has its part of that plan.
+    pub fn has_copies_from(&self, origin: Origin) -> bool {
+        self.origins.get(&(origin.flow, origin.source)).is_some_and(|last| *last >= origin.sequence)
+    }
+
+    pub(crate) fn set_origin(&mut self, origin: Origin) {
+        self.origins.insert((origin.flow, origin.source), origin.sequence);
+    }
+
+    pub(crate) fn origin(&self, flow: FlowId, source: PartitionKey) -> Option<Origin> {
+        self.origins.get(&(flow, source)).map(|&sequence| Origin { flow, source, sequence })
+    }
+
+    pub(crate) fn set_flow(&mut self, flow: FlowId, cursor: FlowCursor) {
+        self.flows.insert(flow, cursor);
+    }
+
+    pub(super) fn open_flow(&mut self, flow: FlowId, from_end: bool, changes: &mut Changes<'_>) {
+        let next_offset = if from_end { self.head.end_offset } else { self.head.first_offset };
+        self.flows.entry(flow).or_insert(FlowCursor { next_offset, ..FlowCursor::default() });
+        changes.dirty.insert(RowKey::Flow(self.key, flow));
+    }
+
+    /// Takes `next` if it follows the cursor directly, and says whether it did.
+    pub(super) fn step_flow(
+        &mut self,
+        flow: FlowId,
+        next: FlowCursor,
+        changes: &mut Changes<'_>,
+    ) -> bool {
+        changes.dirty.insert(RowKey::Flow(self.key, flow));
+        self.flows
+            .get_mut(&flow)
+            .filter(|it| it.sequence + 1 == next.sequence)
+            .map(|cursor| *cursor = next)
+            .is_some()
+    }
+
+    pub(super) fn drop_flow(&mut self, flow: FlowId, changes: &mut Changes<'_>) {
+        self.flows.remove(&flow);
+        changes.dirty.insert(RowKey::Flow(self.key, flow));
+        let dropped = self.origins.extract_if(.., |(writer, _), _| *writer == flow);
+        changes
+            .dirty
+            .extend(dropped.map(|((flow, source), _)| RowKey::Origin(self.key, flow, source)));
+    }
+}

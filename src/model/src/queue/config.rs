@@ -1,0 +1,130 @@
+//! A subscription's settings, their defaults and their rules.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Filter, Refusal, StreamConfig, limits};
+
+const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+
+/// The limits of one of a subscription's own logs, for each partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keep {
+    pub max_age_ms: u64,
+    pub max_bytes: u64,
+}
+
+impl Keep {
+    pub(crate) fn as_stream(self) -> StreamConfig {
+        StreamConfig {
+            max_age_ms: self.max_age_ms,
+            max_bytes: self.max_bytes,
+            ..StreamConfig::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueConfig {
+    pub starts_at_latest: bool,
+    pub filter: Filter,
+    pub lease_ms: u64,
+    pub max_deliveries: u32,
+    pub backoff_ms: Vec<u64>,
+    pub max_processing_ms: u64,
+    pub max_in_flight: u32,
+    pub prefetch: u32,
+    pub ordered_by_key: bool,
+    pub dead_letters: Keep,
+    pub journal: Keep,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            starts_at_latest: false,
+            filter: Filter::default(),
+            lease_ms: limits::DEFAULT_LEASE_MS,
+            max_deliveries: 5,
+            backoff_ms: vec![1000, 10_000, 60_000, 600_000],
+            max_processing_ms: DAY_MS,
+            max_in_flight: 10_000,
+            prefetch: 10_000,
+            ordered_by_key: false,
+            dead_letters: Keep { max_age_ms: 14 * DAY_MS, max_bytes: limits::GIB },
+            journal: Keep { max_age_ms: 7 * DAY_MS, max_bytes: 256 * limits::MIB },
+        }
+    }
+}
+
+/// The settings that a request gave.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueuePatch {
+    pub starts_at_latest: Option<bool>,
+    pub filter: Option<Filter>,
+    pub lease_ms: Option<u64>,
+    pub max_deliveries: Option<u32>,
+    pub backoff_ms: Option<Vec<u64>>,
+    pub max_processing_ms: Option<u64>,
+    pub max_in_flight: Option<u32>,
+    pub prefetch: Option<u32>,
+    pub ordered_by_key: Option<bool>,
+    /// Age and size.
+    pub dead_letters: (Option<u64>, Option<u64>),
+    pub journal: (Option<u64>, Option<u64>),
+}
+
+impl QueueConfig {
+    /// The settings after `patch`, of a subscription that has `current` or is new.
+    pub(crate) fn patched(current: Option<&Self>, patch: QueuePatch) -> Result<Self, Refusal> {
+        let old = current.cloned().unwrap_or_default();
+        let ordered_by_key = patch.ordered_by_key.unwrap_or(old.ordered_by_key);
+        if current.is_some() && ordered_by_key != old.ordered_by_key {
+            return Err(Refusal::Invalid(
+                "ordered_by_key is fixed when a subscription is created; create another one".into(),
+            ));
+        }
+        let keep = |(age, bytes): (Option<u64>, Option<u64>), old: Keep| Keep {
+            max_age_ms: age.unwrap_or(old.max_age_ms),
+            max_bytes: bytes.unwrap_or(old.max_bytes),
+        };
+        Self {
+            starts_at_latest: patch
+                .starts_at_latest
+                .filter(|_| current.is_none())
+                .unwrap_or(old.starts_at_latest),
+            filter: patch.filter.unwrap_or(old.filter),
+            lease_ms: patch.lease_ms.unwrap_or(old.lease_ms),
+            max_deliveries: patch.max_deliveries.unwrap_or(old.max_deliveries),
+            backoff_ms: patch.backoff_ms.unwrap_or(old.backoff_ms),
+            max_processing_ms: patch.max_processing_ms.unwrap_or(old.max_processing_ms),
+            max_in_flight: patch.max_in_flight.unwrap_or(old.max_in_flight),
+            prefetch: patch.prefetch.unwrap_or(old.prefetch),
+            ordered_by_key,
+            dead_letters: keep(patch.dead_letters, old.dead_letters),
+            journal: keep(patch.journal, old.journal),
+        }
+        .validated()
+    }
+
+    fn validated(self) -> Result<Self, Refusal> {
+        let check = Refusal::check_range;
+        check("lease_ms", self.lease_ms, 1..=limits::LEASE_MS)?;
+        check("max_deliveries", self.max_deliveries.into(), 1..=u64::MAX)?;
+        check("the length of backoff_ms", self.backoff_ms.len() as u64, 0..=100)?;
+        check("max_processing_ms", self.max_processing_ms, 1..=u64::MAX)?;
+        check("max_in_flight", self.max_in_flight.into(), 1..=limits::IN_FLIGHT.into())?;
+        check("prefetch", self.prefetch.into(), 1..=limits::IN_FLIGHT.into())?;
+        for (name, keep) in
+            [("dead_letter_retention", self.dead_letters), ("journal_retention", self.journal)]
+        {
+            check(&format!("{name}.max_age_ms"), keep.max_age_ms, 1..=u64::MAX)?;
+            check(&format!("{name}.max_bytes"), keep.max_bytes, 1..=u64::MAX)?;
+        }
+        Ok(self)
+    }
+
+    /// The wait after a failed attempt. The last one repeats.
+    pub(super) fn backoff_after(&self, attempts: u32) -> u64 {
+        self.backoff_ms.iter().take(attempts.max(1) as usize).next_back().copied().unwrap_or(0)
+    }
+}

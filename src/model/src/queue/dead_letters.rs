@@ -1,0 +1,129 @@
+//! Dead letters. They lie in a log of their own, and the queue marks those that it has cleared.
+
+use std::ops::Range;
+
+use super::{Entry, EventKind, Events, Letter, Queue, QueueReply, Slot, State};
+use crate::{Offset, Partition, Timestamp, limits};
+
+const WORD_BITS: u64 = u64::BITS as u64;
+
+impl Queue {
+    pub fn is_cleared(&self, letter: Offset) -> bool {
+        self.cleared
+            .get(&(letter.0 / WORD_BITS))
+            .is_some_and(|bits| bits >> (letter.0 % WORD_BITS) & 1 == 1)
+    }
+
+    /// How many of those in `log` are still dead letters.
+    pub fn dead_letter_count(&self, log: &Partition) -> u64 {
+        let cleared: u64 = self.cleared.values().map(|bits| u64::from(bits.count_ones())).sum();
+        log.end_offset().since(log.first_offset()).saturating_sub(cleared)
+    }
+
+    /// The first dead letter from `from` on that has not been cleared, or the end of `log`.
+    pub fn next_dead_letter(&self, log: &Partition, from: Offset) -> Offset {
+        let mut next = from.max(log.first_offset()).0;
+        while let Some(run @ 1..) = self
+            .cleared
+            .get(&(next / WORD_BITS))
+            .map(|bits| (bits >> (next % WORD_BITS)).trailing_ones())
+        {
+            next += u64::from(run);
+        }
+        Offset(next).min(log.end_offset())
+    }
+
+    /// The first offset of the dead letter log that is still needed.
+    pub fn dead_letter_floor(&self, log: &Partition) -> Offset {
+        let redriven =
+            self.entries.from(Slot::redriven(Offset(0))).next().map(|(slot, _)| slot.offset());
+        redriven.into_iter().fold(self.next_dead_letter(log, Offset(0)), Ord::min)
+    }
+
+    pub(crate) fn are_dead(&self, slots: &[Slot]) -> bool {
+        slots
+            .iter()
+            .all(|slot| self.entries.get(*slot).is_some_and(|entry| entry.state == State::Dead))
+    }
+
+    pub(crate) fn bury(&mut self, slots: &[Slot], events: &mut Events) {
+        for slot in slots {
+            let Some(entry) = self.entries.remove(*slot) else { continue };
+            self.head.totals.dead_lettered += 1;
+            events.add(EventKind::DeadLettered, &entry, None);
+            self.retire(*slot, entry);
+        }
+    }
+
+    /// Clears the letters that are within `log`, and with `redrive` gives each a new life.
+    /// That is the letters a second, if there is a limit.
+    pub(crate) fn clear(
+        &mut self,
+        now: Timestamp,
+        letters: Vec<Letter>,
+        log: Range<Offset>,
+        redrive: Option<Option<u32>>,
+        events: &mut Events,
+    ) -> QueueReply {
+        let per_second = redrive.flatten().map(|rate| u64::from(rate.max(1)));
+        let waiting = self.entries.from(Slot::redriven(Offset(0))).filter_map(|(_, entry)| {
+            match entry.state {
+                State::Waiting { until } if entry.attempts == 0 => Some(until),
+                _ => None,
+            }
+        });
+        // A rate holds across commands, so these go after any that still wait their turn.
+        let (start, skip) =
+            per_second.and_then(|_| waiting.max()).map_or((now, 0), |last| (last, 1));
+        let mut count = 0;
+        for Letter { offset, origin, priority, key } in letters {
+            let is_full = redrive.is_some() && self.entries.len() >= limits::UNSETTLED;
+            if is_full || !log.contains(&offset) || self.is_cleared(offset) {
+                continue;
+            }
+            *self.cleared.entry(offset.0 / WORD_BITS).or_default() |= 1 << (offset.0 % WORD_BITS);
+            self.changed_words.push(offset.0 / WORD_BITS);
+            let until = start.plus_ms(per_second.map_or(0, |rate| (count + skip) * 1000 / rate));
+            let state = if until > now { State::Waiting { until } } else { State::Ready };
+            let priority = if self.head.config.ordered_by_key { 0 } else { priority };
+            let entry = Entry {
+                state,
+                since: now,
+                origin,
+                attempts: 0,
+                priority,
+                expires_at: None,
+                key,
+                behind: None,
+                reason: None,
+            };
+            events.add(
+                if redrive.is_some() { EventKind::Redriven } else { EventKind::Discarded },
+                &entry,
+                None,
+            );
+            if redrive.is_some() {
+                self.entries.insert(Slot::redriven(offset), entry);
+            }
+            count += 1;
+        }
+        QueueReply::Counted(count)
+    }
+
+    /// Retention has removed `offsets` of the dead letter log.
+    pub(crate) fn dead_letters_removed(&mut self, offsets: Range<Offset>, events: &mut Events) {
+        let mut dropped = offsets.end.since(offsets.start);
+        for (word, bits) in self.cleared.range_mut(..=offsets.end.0 / WORD_BITS) {
+            let kept =
+                u64::MAX.unbounded_shl((offsets.end.0 - word * WORD_BITS).min(WORD_BITS) as u32);
+            dropped = dropped.saturating_sub((*bits & !kept).count_ones().into());
+            *bits &= kept;
+            self.changed_words.push(*word);
+        }
+        self.cleared.retain(|_, bits| *bits != 0);
+        self.head.totals.dead_letters_dropped += dropped;
+        let gone = self.entries.from(Slot::redriven(offsets.start)).map(|(slot, _)| slot);
+        let gone: Vec<_> = gone.take_while(|slot| slot.offset() < offsets.end).collect();
+        self.lose(gone, events);
+    }
+}

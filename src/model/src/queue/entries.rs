@@ -1,0 +1,228 @@
+//! The records that a queue has taken from its lanes and not yet settled, and the indexes on them.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Offset, Timestamp};
+
+/// Entries are checkpointed in rows of this many consecutive slots.
+pub(super) const CHUNK_SLOTS: u64 = 64;
+const REDRIVEN: u64 = 1 << 63;
+
+/// Where an entry's record lies: in the stream, or for one that was redriven, among the dead letters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Slot(pub u64);
+
+impl Slot {
+    pub fn in_stream(offset: Offset) -> Self {
+        Self(offset.0)
+    }
+
+    pub fn redriven(dead_letter: Offset) -> Self {
+        Self(dead_letter.0 | REDRIVEN)
+    }
+
+    pub fn is_redriven(self) -> bool {
+        self.0 & REDRIVEN != 0
+    }
+
+    pub fn offset(self) -> Offset {
+        Offset(self.0 & !REDRIVEN)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Ready,
+    /// For a retry, or for its delay to end.
+    Waiting {
+        until: Timestamp,
+    },
+    /// `token` is what tells this attempt from every other.
+    Leased {
+        consumer: Arc<str>,
+        token: u64,
+        until: Timestamp,
+    },
+    /// Given up on, and about to be copied to the dead letters.
+    Dead,
+    /// Done with. It stays only to hold its key until the next record behind it has been found.
+    Settled,
+}
+
+/// The records that wait for an entry's key. They have no entries, and are found again in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Behind {
+    pub records: u64,
+    pub last: Offset,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub state: State,
+    /// When it came into that state.
+    pub since: Timestamp,
+    /// The record's offset in the stream.
+    pub origin: Offset,
+    pub attempts: u32,
+    pub priority: u8,
+    pub expires_at: Option<Timestamp>,
+    /// The hash of its key, in a queue that is ordered by key.
+    pub key: Option<u64>,
+    pub behind: Option<Behind>,
+    /// Why its last attempt failed.
+    pub reason: Option<Arc<str>>,
+}
+
+impl Entry {
+    /// When time alone will change it.
+    fn deadline(&self) -> Option<Timestamp> {
+        match self.state {
+            State::Ready => self.expires_at,
+            State::Waiting { until } => Some(self.expires_at.map_or(until, |at| at.min(until))),
+            State::Leased { until, .. } => Some(until),
+            State::Dead | State::Settled => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Entries {
+    by_slot: BTreeMap<Slot, Entry>,
+    ready: BTreeSet<(Reverse<u8>, Slot)>,
+    deadlines: BTreeSet<(Timestamp, Slot)>,
+    dead: BTreeSet<Slot>,
+    settled: BTreeSet<Slot>,
+    /// The entry that later records of each key wait for. A redriven one is outside that order.
+    key_holders: HashMap<u64, Slot>,
+    leased_keys: HashSet<u64>,
+    leases: HashMap<Arc<str>, u32>,
+    in_flight: u32,
+    changed_chunks: Vec<u64>,
+}
+
+impl Entries {
+    pub fn len(&self) -> usize {
+        self.by_slot.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_slot.is_empty()
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&Entry> {
+        self.by_slot.get(&slot)
+    }
+
+    pub fn from(&self, first: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
+        self.by_slot.range(first..).map(|(slot, entry)| (*slot, entry))
+    }
+
+    /// Those of one priority that can be leased now, oldest first.
+    pub fn ready(&self, priority: u8) -> impl Iterator<Item = Slot> {
+        let slots =
+            self.ready.range((Reverse(priority), Slot(0))..=(Reverse(priority), Slot(u64::MAX)));
+        slots.map(|(_, slot)| *slot).filter(|slot| self.can_lease(*slot))
+    }
+
+    pub fn dead(&self) -> impl Iterator<Item = Slot> {
+        self.dead.iter().copied()
+    }
+
+    pub fn settled(&self) -> impl Iterator<Item = Slot> {
+        self.settled.iter().copied()
+    }
+
+    pub fn next_deadline(&self) -> Option<(Timestamp, Slot)> {
+        self.deadlines.first().copied()
+    }
+
+    pub fn holder_of(&self, key: u64) -> Option<Slot> {
+        self.key_holders.get(&key).copied()
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    pub fn leased_to(&self, consumer: &str) -> u32 {
+        self.leases.get(consumer).copied().unwrap_or(0)
+    }
+
+    pub fn consumers(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.leases.iter().map(|(consumer, count)| (&**consumer, *count))
+    }
+
+    pub(super) fn can_lease(&self, slot: Slot) -> bool {
+        self.get(slot).is_some_and(|it| {
+            it.state == State::Ready && it.key.is_none_or(|key| !self.leased_keys.contains(&key))
+        })
+    }
+
+    pub(super) fn insert(&mut self, slot: Slot, entry: Entry) {
+        match &entry.state {
+            State::Ready => drop(self.ready.insert((Reverse(entry.priority), slot))),
+            State::Waiting { .. } => {}
+            State::Leased { consumer, .. } => {
+                *self.leases.entry(Arc::clone(consumer)).or_default() += 1;
+                self.in_flight += 1;
+                self.leased_keys.extend(entry.key);
+            }
+            State::Dead => drop(self.dead.insert(slot)),
+            State::Settled => drop(self.settled.insert(slot)),
+        }
+        self.deadlines.extend(entry.deadline().map(|deadline| (deadline, slot)));
+        self.key_holders.extend(entry.key.filter(|_| !slot.is_redriven()).map(|key| (key, slot)));
+        self.by_slot.insert(slot, entry);
+        self.note_change(slot);
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) -> Option<Entry> {
+        let entry = self.by_slot.remove(&slot)?;
+        match &entry.state {
+            State::Ready => drop(self.ready.remove(&(Reverse(entry.priority), slot))),
+            State::Waiting { .. } => {}
+            State::Leased { consumer, .. } => {
+                match self.leases.get_mut(consumer) {
+                    Some(count @ 2..) => *count -= 1,
+                    _ => drop(self.leases.remove(consumer)),
+                }
+                self.in_flight -= 1;
+                entry.key.map(|key| self.leased_keys.remove(&key));
+            }
+            State::Dead => drop(self.dead.remove(&slot)),
+            State::Settled => drop(self.settled.remove(&slot)),
+        }
+        entry.deadline().map(|deadline| self.deadlines.remove(&(deadline, slot)));
+        entry.key.filter(|_| !slot.is_redriven()).map(|key| self.key_holders.remove(&key));
+        self.note_change(slot);
+        Some(entry)
+    }
+
+    fn note_change(&mut self, slot: Slot) {
+        if self.changed_chunks.last() != Some(&(slot.0 / CHUNK_SLOTS)) {
+            self.changed_chunks.push(slot.0 / CHUNK_SLOTS);
+        }
+    }
+
+    pub(super) fn take_changed_chunks(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.changed_chunks)
+    }
+
+    pub(super) fn chunk(&self, chunk: u64) -> Vec<(Slot, Entry)> {
+        let in_chunk = self
+            .from(Slot(chunk * CHUNK_SLOTS))
+            .take_while(|(slot, _)| slot.0 / CHUNK_SLOTS == chunk);
+        in_chunk.map(|(slot, entry)| (slot, entry.clone())).collect()
+    }
+
+    pub(super) fn chunks(&self) -> BTreeSet<u64> {
+        self.by_slot.keys().map(|slot| slot.0 / CHUNK_SLOTS).collect()
+    }
+}

@@ -1,0 +1,223 @@
+//! Taking records from the lanes, holding keys, and losing records to retention.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::{Behind, Entry, EventKind, Events, Found, Queue, QueueReply, Slot, State, Take};
+use crate::{Lane, LaneKey, LaneSpan, Offset, Partition, Schedule, Timestamp, format::Record};
+
+/// How far a queue has got in each lane. It is a copy, so that it can be used without a lock.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    is_ordered: bool,
+    start: Offset,
+    cursors: BTreeMap<Lane, LaneKey>,
+}
+
+impl Progress {
+    /// A queue that is ordered by key has all records in one lane, by offset.
+    pub fn lane_of(&self, lane: Lane) -> Lane {
+        if self.is_ordered { Lane::default() } else { lane }
+    }
+
+    pub fn place(&self, schedule: &Schedule) -> (Lane, LaneKey) {
+        let key = if self.is_ordered { LaneKey::plain(schedule.key.offset) } else { schedule.key };
+        (self.lane_of(schedule.lane), key)
+    }
+
+    pub fn cursor(&self, lane: Lane) -> LaneKey {
+        self.cursors.get(&lane).copied().unwrap_or_default()
+    }
+
+    pub fn is_untaken(&self, schedule: &Schedule) -> bool {
+        let (lane, key) = self.place(schedule);
+        key.offset >= self.start && key >= self.cursor(lane)
+    }
+
+    /// The offsets among which the untaken records of `span` are, if it has any.
+    pub fn untaken(&self, span: &LaneSpan) -> Option<Range<Offset>> {
+        let lane = self.lane_of(span.lane);
+        let cursor = self.cursor(lane);
+        let from = match lane.is_delayed {
+            true => (span.greatest >= cursor).then_some(span.first_offset)?,
+            false => span.first_offset.max(cursor.offset),
+        };
+        Some(from.max(self.start)..span.end_offset).filter(|range| !range.is_empty())
+    }
+
+    /// How many untaken records of `span` are in `within`, and whether that is exact. It is not if
+    /// only reading them could tell.
+    pub fn count(&self, span: &LaneSpan, within: Range<Offset>) -> (u64, bool) {
+        let Some(untaken) = self.untaken(span) else { return (0, true) };
+        let offsets = untaken.end.min(within.end).since(untaken.start.max(within.start));
+        let width = span.end_offset.since(span.first_offset);
+        let share = |count: u64, part: u64, whole: u64| {
+            (u128::from(count) * u128::from(part)).div_ceil(whole.max(1).into()) as u64
+        };
+        let records = share(span.records, offsets, width);
+        let cursor = self.cursor(span.lane);
+        if self.lane_of(span.lane).is_delayed && cursor > span.least {
+            let (left, all) = (
+                span.greatest.due.ms_since(cursor.due),
+                span.greatest.due.ms_since(span.least.due),
+            );
+            return (share(records, left + 1, all + 1), offsets == 0);
+        }
+        (records, span.is_dense() || offsets == width || offsets == 0)
+    }
+
+    pub fn key_of(&self, record: &Record<'_>) -> Option<u64> {
+        record.key.filter(|_| self.is_ordered).map(xxhash_rust::xxh3::xxh3_64)
+    }
+}
+
+impl Queue {
+    pub fn progress(&self) -> Progress {
+        Progress {
+            is_ordered: self.head.config.ordered_by_key,
+            start: self.head.start,
+            cursors: self.head.cursors.clone(),
+        }
+    }
+
+    /// The first offset of `source` that the queue still needs.
+    pub fn floor(&self, source: &Partition) -> Offset {
+        let progress = self.progress();
+        let in_segment = |spans: &[LaneSpan]| {
+            spans.iter().filter_map(|span| Some(progress.untaken(span)?.start)).min()
+        };
+        let untaken = source.lanes().find_map(|(_, spans)| in_segment(spans));
+        let unsettled = self.entries.from(Slot(0)).next().filter(|(slot, _)| !slot.is_redriven());
+        untaken
+            .into_iter()
+            .chain(unsettled.map(|(slot, _)| slot.offset()))
+            .fold(source.end_offset(), Ord::min)
+    }
+
+    /// `first_offset` is the source's: the actor may have read records that have been removed since.
+    pub(crate) fn take(
+        &mut self,
+        now: Timestamp,
+        take: Take,
+        first_offset: Offset,
+        events: &mut Events,
+    ) -> QueueReply {
+        self.lose(take.unreadable, events);
+        self.head.totals.lost += take.damaged;
+        for (slot, successor) in take.successors {
+            self.pass_key_on(now, slot, successor, first_offset, events);
+        }
+        let progress = self.progress();
+        for found in take.found.into_iter().filter(|it| {
+            progress.is_untaken(&it.schedule) && it.schedule.key.offset >= first_offset
+        }) {
+            match found.key.and_then(|key| self.entries.holder_of(key)) {
+                Some(holder) => self.queue_behind(holder, found.schedule.key.offset),
+                None => self.admit(now, found, None, events),
+            }
+        }
+        for (lane, key) in take.cursors {
+            self.head.cursors.insert(lane, key.max(progress.cursor(lane)));
+        }
+        self.lease(now, take.leases, events)
+    }
+
+    fn admit(
+        &mut self,
+        now: Timestamp,
+        Found { schedule, key }: Found,
+        behind: Option<Behind>,
+        events: &mut Events,
+    ) {
+        let (origin, due) = (schedule.key.offset, schedule.key.due);
+        let entry = Entry {
+            state: if due > now { State::Waiting { until: due } } else { State::Ready },
+            since: now,
+            origin,
+            attempts: 0,
+            priority: if self.head.config.ordered_by_key { 0 } else { schedule.lane.priority },
+            expires_at: schedule.expires_at,
+            key,
+            behind,
+            reason: None,
+        };
+        self.keep_or_expire(now, Slot::in_stream(origin), entry, events);
+    }
+
+    fn queue_behind(&mut self, holder: Slot, offset: Offset) {
+        if let Some(mut entry) = self.entries.remove(holder) {
+            entry.behind =
+                Some(Behind { records: 1 + entry.behind.map_or(0, |it| it.records), last: offset });
+            self.entries.insert(holder, entry);
+        }
+    }
+
+    fn pass_key_on(
+        &mut self,
+        now: Timestamp,
+        slot: Slot,
+        successor: Option<Found>,
+        first_offset: Offset,
+        events: &mut Events,
+    ) {
+        let is_settled = self.entries.get(slot).is_some_and(|entry| entry.state == State::Settled);
+        if !is_settled || successor.is_some_and(|found| found.schedule.key.offset < first_offset) {
+            return;
+        }
+        let Some(behind) = self.entries.remove(slot).and_then(|entry| entry.behind) else { return };
+        let rest =
+            Behind { records: behind.records.saturating_sub(successor.is_some().into()), ..behind };
+        let has_more = successor.is_some_and(|found| found.schedule.key.offset < behind.last);
+        if !has_more {
+            self.head.totals.lost += rest.records;
+        }
+        if let Some(found) = successor {
+            self.admit(now, found, has_more.then_some(rest), events);
+        }
+    }
+
+    /// Takes an entry out for good, unless it has to stay to hold its key.
+    pub(super) fn retire(&mut self, slot: Slot, entry: Entry) {
+        if entry.behind.is_some() {
+            self.entries.insert(slot, Entry { state: State::Settled, ..entry });
+        }
+    }
+
+    pub(super) fn lose(&mut self, slots: impl IntoIterator<Item = Slot>, events: &mut Events) {
+        for slot in slots {
+            let Some(entry) = self.entries.remove(slot) else { continue };
+            if entry.state != State::Settled {
+                self.head.totals.lost += 1;
+                events.add(EventKind::Lost, &entry, None);
+            }
+            self.retire(slot, entry);
+        }
+    }
+
+    /// Retention has removed `offsets` of the source, from a segment that has `spans`.
+    pub(crate) fn source_removed(
+        &mut self,
+        offsets: Range<Offset>,
+        spans: &[LaneSpan],
+        events: &mut Events,
+    ) {
+        let progress = self.progress();
+        self.head.totals.lost +=
+            spans.iter().map(|span| progress.count(span, offsets.clone()).0).sum::<u64>();
+        let gone = self.entries.from(Slot::in_stream(offsets.start)).map(|(slot, _)| slot);
+        let gone: Vec<_> = gone.take_while(|slot| *slot < Slot::in_stream(offsets.end)).collect();
+        self.lose(gone, events);
+    }
+
+    /// Starts again at `offset`. Every lease on a record of the stream becomes stale.
+    pub(crate) fn seek(&mut self, offset: Offset) {
+        let slots: Vec<_> = self
+            .entries
+            .from(Slot(0))
+            .map(|(slot, _)| slot)
+            .filter(|slot| !slot.is_redriven())
+            .collect();
+        slots.into_iter().for_each(|slot| drop(self.entries.remove(slot)));
+        self.head.cursors.clear();
+        self.head.start = offset;
+    }
+}

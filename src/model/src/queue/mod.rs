@@ -1,0 +1,176 @@
+//! A queue: one subscription's state in one partition.
+//!
+//! It is a cursor for each lane, and an entry for each record that has been taken and not settled.
+//! A record that still waits costs nothing.
+
+mod command;
+mod config;
+mod dead_letters;
+mod entries;
+mod journal;
+mod lanes;
+mod leases;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::journal::Events;
+pub use self::{
+    command::{Found, Letter, QueueCommand, QueueReply, Take, Verdict},
+    config::{Keep, QueueConfig, QueuePatch},
+    entries::{Behind, Entries, Entry, Slot, State},
+    journal::{Event, EventKind},
+    lanes::Progress,
+};
+use crate::{Lane, LaneKey, Offset, PartitionKey, Row, RowKey, SubscriptionId, Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueKey {
+    pub source: PartitionKey,
+    pub subscription: SubscriptionId,
+}
+
+impl QueueKey {
+    /// The partition that holds its dead letters. It and the journal are in the source's shard.
+    pub fn dead_letters(self) -> PartitionKey {
+        PartitionKey { stream: self.subscription.dead_letters(), ..self.source }
+    }
+
+    pub fn journal(self) -> PartitionKey {
+        PartitionKey { stream: self.subscription.journal(), ..self.source }
+    }
+
+    /// The partition in which a slot's record lies.
+    pub fn home_of(self, slot: Slot) -> PartitionKey {
+        if slot.is_redriven() { self.dead_letters() } else { self.source }
+    }
+}
+
+/// Counts over the life of a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub delivered: u64,
+    pub acked: u64,
+    pub expired: u64,
+    pub dead_lettered: u64,
+    /// Records that retention removed, or that were damaged, before they were settled.
+    pub lost: u64,
+    /// Dead letters that their own retention removed.
+    pub dead_letters_dropped: u64,
+}
+
+impl std::ops::Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            delivered: self.delivered + other.delivered,
+            acked: self.acked + other.acked,
+            expired: self.expired + other.expired,
+            dead_lettered: self.dead_lettered + other.dead_lettered,
+            lost: self.lost + other.lost,
+            dead_letters_dropped: self.dead_letters_dropped + other.dead_letters_dropped,
+        }
+    }
+}
+
+/// The part of a queue's state that has a fixed size.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueHead {
+    config: QueueConfig,
+    /// Records before this are none of its business.
+    start: Offset,
+    /// The least key that each lane has not taken.
+    cursors: BTreeMap<Lane, LaneKey>,
+    last_token: u64,
+    last_time: Timestamp,
+    totals: Totals,
+}
+
+#[derive(Clone, Debug)]
+pub struct Queue {
+    key: QueueKey,
+    head: QueueHead,
+    entries: Entries,
+    /// A bit for each dead letter that has been redriven or discarded, 64 to a word.
+    cleared: BTreeMap<u64, u64>,
+    changed_words: Vec<u64>,
+}
+
+impl Queue {
+    pub(crate) fn new(key: QueueKey, config: QueueConfig, start: Offset) -> Self {
+        let (cursors, last_time, totals) = Default::default();
+        Self::from_head(key, QueueHead { config, start, cursors, last_token: 0, last_time, totals })
+    }
+
+    pub(crate) fn from_head(key: QueueKey, head: QueueHead) -> Self {
+        Self {
+            key,
+            head,
+            entries: Entries::default(),
+            cleared: BTreeMap::new(),
+            changed_words: Vec::new(),
+        }
+    }
+
+    pub fn key(&self) -> QueueKey {
+        self.key
+    }
+
+    pub fn config(&self) -> &QueueConfig {
+        &self.head.config
+    }
+
+    pub fn entries(&self) -> &Entries {
+        &self.entries
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.head.totals
+    }
+
+    pub(crate) fn set_config(&mut self, config: QueueConfig) {
+        self.head.config = config;
+    }
+
+    /// Marks what has changed since the last call for the next checkpoint.
+    pub(crate) fn mark_changes(&mut self, dirty: &mut BTreeSet<RowKey>) {
+        dirty.insert(RowKey::Queue(self.key));
+        dirty.extend(
+            self.entries
+                .take_changed_chunks()
+                .into_iter()
+                .map(|chunk| RowKey::Entries(self.key, chunk)),
+        );
+        dirty.extend(self.changed_words.drain(..).map(|word| RowKey::Cleared(self.key, word)));
+    }
+
+    pub(crate) fn row_keys(&self) -> impl Iterator<Item = RowKey> {
+        let entries =
+            self.entries.chunks().into_iter().map(|chunk| RowKey::Entries(self.key, chunk));
+        let cleared = self.cleared.keys().map(|word| RowKey::Cleared(self.key, *word));
+        [RowKey::Queue(self.key)].into_iter().chain(entries).chain(cleared)
+    }
+
+    pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
+        match key {
+            RowKey::Entries(_, chunk) => Some(self.entries.chunk(chunk))
+                .filter(|it| !it.is_empty())
+                .map(|it| Row::Entries(self.key, it)),
+            RowKey::Cleared(_, word) => {
+                self.cleared.get(&word).map(|bits| Row::Cleared(self.key, word, *bits))
+            }
+            _ => Some(Row::Queue(self.key, Box::new(self.head.clone()))),
+        }
+    }
+
+    pub(crate) fn restore_entries(&mut self, entries: Vec<(Slot, Entry)>) {
+        entries.into_iter().for_each(|(slot, entry)| self.entries.insert(slot, entry));
+        self.entries.take_changed_chunks();
+    }
+
+    pub(crate) fn restore_cleared(&mut self, word: u64, bits: u64) {
+        self.cleared.insert(word, bits);
+    }
+}

@@ -1,0 +1,182 @@
+//! Queues within their shard. One command can change a queue, its dead letters and its journal.
+
+use std::ops::Range;
+
+use super::ShardState;
+use crate::{
+    Effect, LaneSpan, Offset, Partition, PartitionKey, PartitionSpec, Refusal, Reply, RowKey,
+    SubscriptionId, Target, Timestamp,
+    format::{BatchBody, BodyBuilder, Payload, Record},
+    partition::Changes,
+    queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply},
+};
+
+fn queues_of(source: PartitionKey) -> std::ops::RangeInclusive<QueueKey> {
+    QueueKey { source, subscription: SubscriptionId(0) }..=QueueKey {
+        source,
+        subscription: SubscriptionId(u64::MAX),
+    }
+}
+
+impl ShardState {
+    pub fn queue(&self, key: QueueKey) -> Result<&Queue, Refusal> {
+        self.queues.get(&key).ok_or(Refusal::SubscriptionDeleted)
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Queue> {
+        self.queues.values()
+    }
+
+    pub fn queues_of(&self, source: PartitionKey) -> impl Iterator<Item = &Queue> {
+        self.queues.range(queues_of(source)).map(|(_, queue)| queue)
+    }
+
+    /// The first record of `partition` to keep, if retention wants any removed now.
+    pub fn trim_target(&self, partition: &Partition, now: Timestamp) -> Option<Target> {
+        let floor = match partition.spec().owner {
+            Some(owner) if owner.dead_letters() == partition.key() => {
+                self.queue(owner).ok().map(|it| it.dead_letter_floor(partition))
+            }
+            _ => partition.consumed_offset(
+                self.queues_of(partition.key()).map(|queue| queue.floor(partition)),
+            ),
+        };
+        partition.trim_target(now, floor)
+    }
+
+    pub(super) fn put_queue(
+        &mut self,
+        key: QueueKey,
+        config: QueueConfig,
+        from_end: bool,
+    ) -> Result<Reply, Refusal> {
+        let source = self.partition(key.source)?;
+        let start = if from_end { source.end_offset() } else { source.first_offset() };
+        let spec = PartitionSpec { owner: Some(key), ..source.spec().clone() };
+        for (log, keep) in
+            [(key.dead_letters(), config.dead_letters), (key.journal(), config.journal)]
+        {
+            self.put_partition(log, PartitionSpec { config: keep.as_stream(), ..spec.clone() });
+        }
+        self.queues
+            .entry(key)
+            .or_insert_with(|| Queue::new(key, config.clone(), start))
+            .set_config(config);
+        self.dirty.insert(RowKey::Queue(key));
+        Ok(Reply::Done)
+    }
+
+    pub(super) fn drop_queue(&mut self, key: QueueKey, effects: &mut Vec<Effect>) {
+        if let Some(queue) = self.queues.remove(&key) {
+            self.dirty.extend(queue.row_keys());
+            self.drop_partition(key.dead_letters(), effects);
+            self.drop_partition(key.journal(), effects);
+        }
+    }
+
+    pub(super) fn apply_to_queue(
+        &mut self,
+        now: Timestamp,
+        key: QueueKey,
+        command: QueueCommand,
+        effects: &mut Vec<Effect>,
+    ) -> Result<Reply, Refusal> {
+        let letters =
+            self.partition(key.dead_letters()).map_err(|_| Refusal::SubscriptionDeleted)?;
+        let letters = letters.first_offset()..letters.end_offset();
+        let (Some(queue), Some(source)) =
+            (self.queues.get_mut(&key), self.partitions.get_mut(&key.source))
+        else {
+            return Err(Refusal::SubscriptionDeleted);
+        };
+        if let QueueCommand::Seek { offset } = command {
+            source.check_within(offset)?;
+        }
+        let (mut events, mut buried, mut reply) = (Events::default(), None, QueueReply::Done);
+        queue.tick(now, &mut events);
+        match command {
+            QueueCommand::Tick => source.advance_time(now, &mut self.dirty),
+            QueueCommand::Take(take) => {
+                reply = queue.take(now, take, source.first_offset(), &mut events)
+            }
+            QueueCommand::Settle { verdict, deliveries } => {
+                reply = queue.settle(now, &verdict, &deliveries, &mut events)
+            }
+            QueueCommand::Bury { slots, copies } if queue.are_dead(&slots) => {
+                queue.bury(&slots, &mut events);
+                buried = Some(copies);
+            }
+            QueueCommand::Bury { .. } => {}
+            QueueCommand::Redrive { letters: chosen, per_second } => {
+                reply = queue.clear(now, chosen, letters, Some(per_second), &mut events)
+            }
+            QueueCommand::Discard { letters: chosen } => {
+                reply = queue.clear(now, chosen, letters, None, &mut events)
+            }
+            QueueCommand::Seek { offset } => queue.seek(offset),
+        }
+        self.record(now, key, events, effects);
+        if let Some(copies) = buried {
+            self.append_to_log(now, key.dead_letters(), copies, effects);
+        }
+        Ok(Reply::Queue(reply))
+    }
+
+    /// Tells the queues that depend on a partition which of its records are gone.
+    pub(super) fn after_removal(
+        &mut self,
+        now: Timestamp,
+        partition: PartitionKey,
+        removed: Vec<(Range<Offset>, Vec<LaneSpan>)>,
+        effects: &mut Vec<Effect>,
+    ) {
+        if removed.is_empty() {
+            return;
+        }
+        let owner = self
+            .partition(partition)
+            .ok()
+            .and_then(|it| it.spec().owner)
+            .filter(|it| it.dead_letters() == partition);
+        for key in self.queues_of(partition).map(Queue::key).chain(owner).collect::<Vec<_>>() {
+            let (Some(queue), mut events) = (self.queues.get_mut(&key), Events::default()) else {
+                continue;
+            };
+            for (offsets, spans) in &removed {
+                match owner {
+                    Some(_) => queue.dead_letters_removed(offsets.clone(), &mut events),
+                    None => queue.source_removed(offsets.clone(), spans, &mut events),
+                }
+            }
+            self.record(now, key, events, effects);
+        }
+    }
+
+    /// Notes a queue's changes for the checkpoint, and its events in its journal.
+    fn record(&mut self, now: Timestamp, key: QueueKey, events: Events, effects: &mut Vec<Effect>) {
+        if let Some(queue) = self.queues.get_mut(&key) {
+            queue.mark_changes(&mut self.dirty);
+        }
+        if !events.0.is_empty() {
+            let (mut payload, mut body) = (Vec::new(), BodyBuilder::new(None, 0));
+            crate::row::encode_into(&events.0, &mut payload);
+            body.push(&Record { payload: Payload::Bytes(&payload), ..Record::default() });
+            self.append_to_log(now, key.journal(), body.finish(), effects);
+        }
+    }
+
+    fn append_to_log(
+        &mut self,
+        now: Timestamp,
+        log: PartitionKey,
+        body: BatchBody,
+        effects: &mut Vec<Effect>,
+    ) {
+        let mut changes = Changes::new(effects, &mut self.dirty);
+        if let Some(partition) = self.partitions.get_mut(&log) {
+            partition.store(now, body, &mut changes);
+        }
+        let removed = changes.removed;
+        self.after_removal(now, log, removed, effects);
+    }
+}

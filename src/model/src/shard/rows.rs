@@ -1,0 +1,97 @@
+//! Saving a shard's state as rows, and restoring it from them.
+
+use super::ShardState;
+use crate::{
+    DedupChange, Partition, PartitionKey, Row, RowChange, RowKey,
+    format::Malformed,
+    queue::{Queue, QueueKey},
+};
+
+impl ShardState {
+    /// The rows that changed since the last call.
+    pub fn take_row_changes(&mut self) -> Vec<RowChange> {
+        std::mem::take(&mut self.dirty).into_iter().map(|key| (key, self.row(key))).collect()
+    }
+
+    /// What the dedup windows gained and lost since the last call, or with `whole` all of them.
+    pub fn take_dedup_changes(&mut self, whole: bool) -> Vec<DedupChange> {
+        let mut changes = Vec::new();
+        for (key, partition) in &mut self.partitions {
+            for (number, window) in (0..).zip(partition.dedup_windows_mut()) {
+                window.describe(*key, number, whole, &mut changes);
+                window.mark_saved();
+            }
+        }
+        changes
+    }
+
+    fn row(&self, key: RowKey) -> Option<Row> {
+        match key {
+            RowKey::Settings => Some(Row::Settings(self.settings.clone())),
+            RowKey::CatalogCounter
+            | RowKey::Stream(_)
+            | RowKey::Group(..)
+            | RowKey::Subscription(..)
+            | RowKey::Router(_) => self.catalog.row(key),
+            RowKey::Partition(of)
+            | RowKey::Segment(of, _)
+            | RowKey::Cursor(of, _)
+            | RowKey::Flow(of, _)
+            | RowKey::Origin(of, ..) => self.partitions.get(&of)?.row(key),
+            RowKey::Queue(of) | RowKey::Entries(of, _) | RowKey::Cleared(of, _) => {
+                self.queues.get(&of)?.row(key)
+            }
+        }
+    }
+
+    /// The whole state apart from dedup, for comparing two shards.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        [RowKey::Settings]
+            .into_iter()
+            .chain(self.catalog.row_keys())
+            .chain(self.partitions.values().flat_map(Partition::row_keys))
+            .chain(self.queues.values().flat_map(Queue::row_keys))
+            .filter_map(|key| self.row(key))
+    }
+
+    /// Restores one row of a checkpoint. Rows must come in the order of their encoded keys.
+    pub fn restore_row(&mut self, row: Row) -> Result<(), Malformed> {
+        match row {
+            Row::Settings(settings) => self.settings = settings,
+            Row::CatalogCounter(last_id) => self.catalog.set_last_id(last_id),
+            Row::Stream(def) => self.catalog.set_stream(def),
+            Row::Group(stream, group) => self.catalog.set_group(stream, group),
+            Row::Subscription(stream, def) => self.catalog.set_subscription(stream, def),
+            Row::Router(def) => self.catalog.set_router(def),
+            Row::Partition(key, head) => {
+                drop(self.partitions.insert(key, Partition::from_head(key, head)))
+            }
+            Row::Segment(key, segment, lanes) => self.restored(key)?.push_segment(segment, lanes),
+            Row::Cursor(key, group, cursor) => self.restored(key)?.set_cursor(group, cursor),
+            Row::Flow(key, flow, cursor) => self.restored(key)?.set_flow(flow, cursor),
+            Row::Origin(key, origin) => self.restored(key)?.set_origin(origin),
+            Row::Queue(key, head) => drop(self.queues.insert(key, Queue::from_head(key, *head))),
+            Row::Entries(key, entries) => self.restored_queue(key)?.restore_entries(entries),
+            Row::Cleared(key, word, bits) => self.restored_queue(key)?.restore_cleared(word, bits),
+        }
+        Ok(())
+    }
+
+    fn restored(&mut self, key: PartitionKey) -> Result<&mut Partition, Malformed> {
+        self.partitions.get_mut(&key).ok_or(Malformed)
+    }
+
+    fn restored_queue(&mut self, key: QueueKey) -> Result<&mut Queue, Malformed> {
+        self.queues.get_mut(&key).ok_or(Malformed)
+    }
+
+    /// Restores saved dedup changes, oldest first and after all rows.
+    pub fn restore_dedup(&mut self, change: DedupChange) {
+        let Some(partition) = self.partitions.get_mut(&change.key) else { return };
+        self.dedup_entries -= partition.dedup_entries();
+        if let Some(window) = partition.dedup_windows_mut().into_iter().nth(change.window.into()) {
+            window.restore(change);
+        }
+        self.dedup_entries += partition.dedup_entries();
+    }
+}

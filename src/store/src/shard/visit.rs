@@ -1,0 +1,135 @@
+//! Going through records one by one, for those who keep only a few of them.
+
+use std::ops::{ControlFlow, Range};
+
+use bytes::Bytes;
+use mq_model::{Offset, PartitionKey, Schedule, Target, Timestamp, format::Record};
+
+use super::{Shard, StoredRecord, read::records_of};
+use crate::{StoreError, segment::Found};
+
+/// Reading on over this many records costs about as much as seeking.
+const NEAR_RECORDS: u64 = 256;
+/// How many of a tail's batches are looked at under one lock.
+const TAIL_BATCHES: usize = 256;
+
+#[derive(Debug)]
+pub struct Seen<'a> {
+    pub offset: Offset,
+    pub time: Timestamp,
+    pub record: Record<'a>,
+    encoded: &'a [u8],
+}
+
+impl Seen<'_> {
+    pub fn schedule(&self) -> Schedule {
+        Schedule::of(&self.record, self.offset, self.time)
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.encoded.len() as u64
+    }
+
+    pub fn keep(&self) -> StoredRecord {
+        StoredRecord {
+            offset: self.offset,
+            time: self.time,
+            encoded: Bytes::copy_from_slice(self.encoded),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Visited {
+    /// The offset of the record at which the visitor broke off, or the end of the range.
+    pub next_offset: Offset,
+    /// Records that were passed over because retention has removed them.
+    pub removed: u64,
+    pub damaged: u64,
+}
+
+impl Shard {
+    /// Visits the records in `range`, as far as the partition reaches. It blocks on the disk.
+    pub fn visit(
+        &self,
+        key: PartitionKey,
+        range: Range<Offset>,
+        mut visit: impl FnMut(&Seen<'_>) -> ControlFlow<()>,
+    ) -> Result<Visited, StoreError> {
+        let mut visited = Visited { next_offset: range.start, ..Visited::default() };
+        loop {
+            let view = self.view(key, &Target::offset(visited.next_offset), TAIL_BATCHES)?;
+            let end = range.end.min(view.end_offset);
+            visited.removed += view.first_offset.min(end).since(visited.next_offset);
+            visited.next_offset = visited.next_offset.max(view.first_offset.min(end));
+            if visited.next_offset >= end {
+                return Ok(visited);
+            }
+            let flow =
+                self.scan(key, view.source, &Target::offset(visited.next_offset), |found| {
+                    let passed = match found {
+                        Found::Damaged { offsets, .. } => {
+                            visited.damaged += offsets.end.min(end).since(visited.next_offset);
+                            offsets.end
+                        }
+                        Found::Batch(batch) if batch.header.end_offset() <= visited.next_offset => {
+                            batch.header.end_offset()
+                        }
+                        Found::Batch(batch) => {
+                            let wanted = visited.next_offset..end;
+                            for (offset, record, place) in
+                                records_of(&batch).filter(|(offset, ..)| wanted.contains(offset))
+                            {
+                                visited.next_offset = offset;
+                                visit(&Seen {
+                                    offset,
+                                    time: batch.header.time,
+                                    record,
+                                    encoded: &batch.body[place],
+                                })?;
+                            }
+                            batch.header.end_offset()
+                        }
+                    };
+                    visited.next_offset = visited.next_offset.max(passed.min(end));
+                    if visited.next_offset >= end {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    }
+                })?;
+            if flow.is_break() {
+                return Ok(visited);
+            }
+        }
+    }
+
+    /// Reads the records at `offsets`, in that order. One that is removed or damaged is `None`.
+    /// It leaves out the end of the list once `max_bytes` are read.
+    pub fn fetch(
+        &self,
+        key: PartitionKey,
+        offsets: &[Offset],
+        max_bytes: u64,
+    ) -> Result<Vec<Option<StoredRecord>>, StoreError> {
+        let (mut found, mut bytes) = (Vec::with_capacity(offsets.len()), 0);
+        for near in
+            offsets.chunk_by(|first, second| first < second && second.since(*first) <= NEAR_RECORDS)
+        {
+            let start = found.len();
+            self.visit(key, near[0]..near[near.len() - 1].plus(1), |seen| {
+                if let Ok(index) = near.binary_search(&seen.offset) {
+                    found.resize(start + index, None);
+                    found.push(Some(seen.keep()));
+                    bytes += seen.stored_bytes();
+                }
+                if bytes >= max_bytes { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+            if bytes >= max_bytes {
+                break;
+            }
+            found.resize(start + near.len(), None);
+        }
+        Ok(found)
+    }
+}
