@@ -14,7 +14,7 @@ use mq_model::{
     PartitionBatch, PartitionCommand, PartitionKey, Plan, Refusal, RouterDef, Runs, ShardId, Step,
     StreamDef, WhenFull, format::BodyBuilder, limits::MIB, partition_for,
 };
-use mq_store::{StoredRecord, clock};
+use mq_store::{StoredRecord, clock, faults};
 use tokio::time::Instant;
 
 use crate::{
@@ -242,6 +242,7 @@ impl Copier<'_> {
         let outcomes =
             join_all(plan.parts.iter().map(|part| self.deliver(part, &records, origin))).await;
 
+        faults::crash("after-copy");
         let (mut done, mut unfinished, mut obstacle) = (Vec::new(), BTreeSet::new(), None);
         let mut is_overtaken = plan.revision != self.def.revision;
         for (part, outcome) in plan.parts.iter().zip(outcomes) {

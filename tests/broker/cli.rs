@@ -126,7 +126,7 @@ fn streams_and_groups_are_managed_with_sizes_and_durations_as_people_type_them()
         (&updated["retention"], &updated["dedup_window_ms"]),
         (&json!({"max_age_ms": 172_800_000, "max_bytes": 3 << 29}), &json!(90_000))
     );
-    assert_has(&broker.cli(&["stream", "list"]).text(), &["STREAM", "2days or 1.5 GiB"]);
+    assert_has(&broker.cli(&["stream", "list"]).text(), &["STREAM", "2d or 1.5 GiB"]);
 
     broker.fill("s", 0, 0..5);
     broker.cli(&["group", "create", "s", "g", "--lease", "1m"]).text();

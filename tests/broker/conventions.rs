@@ -18,7 +18,7 @@ fn unknown_routes_and_methods_get_the_one_error_shape() {
     broker.call("DELETE", "/health", "").fails(405, "method_not_allowed");
     assert_has(
         &broker.publish("missing", json!({"payload": 1})).fails(404, "stream_not_found"),
-        &["PUT /v1/streams/missing"],
+        &["'missing'", "create it"],
     );
     broker.get("missing/records").fails(404, "stream_not_found");
     assert_eq!(broker.get("/v1/streams").is(200), json!({"streams": [], "next_page": null}));
@@ -202,15 +202,36 @@ fn every_documented_route_answers_as_the_document_says() {
             broker.create(&stream, json!({}));
             broker.publish(&stream, &record).is(201);
             broker.post(&format!("{stream}/groups/g/poll"), json!({"consumer_id": "c"})).is(200);
+            let queue = broker.subscribe(&stream, "q", json!({}));
+            queue.settle("reject", &queue.wait());
+            broker.fill(&stream, 0, [1, 2]);
+            let ids = column(&queue.receive(1), "delivery_id");
+            let router =
+                json!({"source": stream, "rules": [{"filter": {"key": "k"}, "to": ["absent"]}]});
+            broker.call("PUT", &format!("/v1/routers/{stream}"), &router).is(201);
             let body = match (method.as_str(), path.rsplit('/').next().unwrap()) {
                 ("post", "records") => record.clone(),
                 ("post", "batch") => json!({"records": [record]}),
-                ("post", "commit") => json!({"consumer_id": "c", "next_offset": 1}),
+                ("post", "commit") => {
+                    json!({"consumer_id": "c", "next_offset": 1, "generation": 1})
+                }
                 ("post", "seek") => json!({"to": "start"}),
-                ("post", _) => json!({"consumer_id": "c"}),
+                ("post", "ack" | "nack" | "extend" | "release" | "reject") => {
+                    json!({"delivery_ids": ids})
+                }
+                ("post", "poll" | "heartbeat" | "leave" | "receive") => json!({"consumer_id": "c"}),
+                ("put", "{router}") => router,
                 _ => json!({}),
             };
-            let path = path.replace("{stream}", &stream).replace("{group}", "g");
+            let names = [
+                ("{stream}", &*stream),
+                ("{router}", &stream),
+                ("{group}", "g"),
+                ("{subscription}", "q"),
+                ("{subject}", "a"),
+            ];
+            let path =
+                names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));
             let response = broker
                 .request(&method.to_uppercase(), &path)
                 .body(body.to_string())
@@ -227,5 +248,5 @@ fn every_documented_route_answers_as_the_document_says() {
             }
         }
     }
-    assert!(operations >= 22);
+    assert!(operations >= 44);
 }

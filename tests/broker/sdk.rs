@@ -210,6 +210,7 @@ fn the_examples_run() {
     assert_has(&example("publish_orders"), &["stored 1000 orders"]);
     assert_has(&example("consume_orders"), &["billed 1000 orders"]);
     assert_has(&example("consume_orders"), &["billed 0 orders"]);
+    assert_has(&example("mail_worker"), &["mailed 1000 receipts"]);
     assert_has(
         &example("conditional_append"),
         &["the balance is 10", "2 withdrawals were declined"],

@@ -23,6 +23,24 @@ fn use_everything(broker: &mut Broker) {
     broker.post("sized/groups/g/seek", json!({"to": "end"})).is(200);
     broker.post("sized/groups/gone/commit", json!({"next_offset": 1})).is(200);
     broker.call("DELETE", "sized/groups/gone", "").is(204);
+    broker.create("jobs", json!({}));
+    broker.publish_all(
+        "jobs",
+        (0..9).map(|it| json!({"payload": it, "priority": it, "key": (it % 5).to_string()})),
+    );
+    for (name, is_ordered) in [("plain", false), ("ordered", true)] {
+        let queue = broker.subscribe(
+            "jobs",
+            name,
+            json!({"ordered_by_key": is_ordered, "lease_ms": 600_000}),
+        );
+        for verb in ["ack", "nack", "extend", "release", "reject", "reject"] {
+            queue.settle(verb, &queue.receive(1));
+        }
+        queue.post("dead-letters/redrive", json!({"ids": ["0:1"]})).is(200);
+    }
+    broker.call("PUT", "/v1/routers/r", json!({"source": "jobs", "unmatched": "sized"})).is(201);
+    eventually("it is routed", || broker.get("/v1/routers/r").is(200)["lag"] == 0);
     broker.crash_and_restart();
 
     for (stream, settings) in [
@@ -84,6 +102,13 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "Partition(",
         "Segment(",
         "Cursor(",
+        "Subscription(",
+        "Queue(",
+        "Entries(",
+        "Cleared(",
+        "Router(",
+        "Flow(",
+        "Origin(",
         "DedupChange",
         ".seg",
         ".idx",

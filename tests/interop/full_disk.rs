@@ -29,6 +29,8 @@ fn a_disk_that_fills_during_publishing_refuses_only_publishes_and_recovers_by_it
             broker.create(stream, json!({}));
             broker.fill(stream, 0, ["kept"]);
         }
+        broker.fill("s", 0, 0..2);
+        let mut queue = broker.subscribe("s", "q", json!({}));
         let publish = |broker: &Broker| broker.publish("s", json!({"payload": "x".repeat(10_000)}));
         workload.run_until(&broker, 500, || {
             fill(&volume);
@@ -43,6 +45,8 @@ fn a_disk_that_fills_during_publishing_refuses_only_publishes_and_recovers_by_it
             publish(&broker).fails(507, "write_not_allowed");
             assert_eq!(broker.health()["storage"]["status"], "degraded");
             workload.check(&broker);
+            queue.reconnect();
+            assert_eq!(queue.settle("ack", &queue.receive(1)), 1);
             (0..200).for_each(|_| {
                 drop(broker.post("s/groups/g/commit", json!({"next_offset": 1})).is(200))
             });

@@ -45,6 +45,7 @@ fn power_cuts_under_load_take_no_acknowledged_record_or_commit() {
 fn each_kind_of_answered_change_outlasts_a_power_cut_that_follows_it() {
     let mut site = on_new_volume();
     let repeat = r#"{"payload": 1, "message_id": "m", "partition": 0}"#;
+    let mut leased = String::new();
     for (method, path, body) in [
         ("PUT", "s", "{}"),
         ("POST", "s/records", repeat),
@@ -54,11 +55,28 @@ fn each_kind_of_answered_change_outlasts_a_power_cut_that_follows_it() {
         ("POST", "s/groups/g/seek", r#"{"to": "start"}"#),
         ("DELETE", "s/groups/g", ""),
         ("POST", "s/records", repeat),
+        ("PUT", "s/subscriptions/q", r#"{"lease_ms": 600000}"#),
+        ("POST", "s/subscriptions/q/receive", r#"{"consumer_id": "c"}"#),
+        ("POST", "s/subscriptions/q/reject", r#"{"delivery_ids": [LEASED]}"#),
+        ("POST", "s/subscriptions/q/dead-letters/redrive", ""),
+        ("POST", "s/subscriptions/q/receive", r#"{"consumer_id": "c"}"#),
+        ("POST", "s/subscriptions/q/ack", r#"{"delivery_ids": [LEASED]}"#),
         ("DELETE", "s", ""),
     ] {
-        assert!(site.0.call(method, path, body).status < 300);
+        let answer = site.0.call(method, path, body.replace("LEASED", &leased));
+        assert!(answer.status < 300 && !answer.text.contains("\"accepted\":0"), "{answer:?}");
+        if path.ends_with("receive") {
+            leased = answer.is(200)["deliveries"][0]["delivery_id"].to_string();
+        }
         let look = |api: &Api| {
-            [api.get("/v1/streams").text, api.get("s/groups").text, api.get("s/records").text]
+            [
+                "/v1/streams",
+                "s/groups",
+                "s/records",
+                "s/subscriptions/q/journal",
+                "s/subscriptions/q/dead-letters",
+            ]
+            .map(|path| api.get(path).text)
         };
         let before = look(&site.0);
         site.0.kill();

@@ -404,7 +404,7 @@ impl<'a> View<'a> {
                 tally.findings.next_due = earliest(tally.findings.next_due, due)
             }
             Some(due) if due > due_by => {
-                drop(tally.findings.behind_the_clock.insert(self.partition()))
+                tally.findings.behind_the_clock.insert(self.partition());
             }
             Some(_) => tally.findings.has_more |= cursor.is_some() && !tally.is_upkeep,
             None => {}

@@ -146,6 +146,11 @@ impl Broker {
         path
     }
 
+    /// Sets the broker's clock this far from the real one.
+    pub fn set_clock_minutes(&self, minutes: i64) {
+        self.inject("clock-step-ms", minutes * 60_000);
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.scratch.path().join("log")).unwrap_or_default()
     }

@@ -6,6 +6,7 @@ mod api;
 mod broker;
 mod command;
 mod files;
+mod queue;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub use self::{
     broker::{Broker, private_address},
     command::{Finished, built, mq, run, signal},
     files::{copy_tree, files_in, flip_bit, tree_bytes},
+    queue::{Queue, payloads_of},
     workload::Workload,
 };
 

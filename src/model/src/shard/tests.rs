@@ -1,9 +1,10 @@
 use super::*;
 use crate::{
-    Appended, CatalogCommand, Fence, GroupId, IdSeed, Name, NewRecord, Offset, PartitionCommand,
-    PartitionSpec, Producer, PublishBuilder, Row, StreamConfig, StreamId, StreamName, StreamPatch,
-    Trim,
-    format::{Payload, Record},
+    Appended, CatalogCommand, Fence, GroupId, IdSeed, Lane, LaneKey, Name, NewRecord, Offset,
+    PartitionCommand, PartitionSpec, Producer, PublishBuilder, Row, Schedule, StreamConfig,
+    StreamId, StreamName, StreamPatch, SubscriptionId, Trim,
+    format::{BodyBuilder, Payload, Record},
+    queue::{Entry, Found, Letter, QueueCommand, QueueConfig, Slot, State, Take, Verdict},
 };
 
 fn key(stream: u64) -> PartitionKey {
@@ -68,7 +69,8 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
     let (name, group_name) = (stream_name(stream), stream_name(rng.u64(..2)).name);
     let patch = StreamPatch { partitions: Some(rng.u32(1..4)), ..StreamPatch::default() };
     let on_partition = |command| Command::Partition(key(stream), command);
-    match rng.u8(..30) {
+    match rng.u8(..50) {
+        30.. => random_queue_command(rng, state, key(stream), offset),
         0 | 1 => {
             let (max_bytes, dedup_window_ms) = (rng.u64(500..9000), rng.u64(..3) * 400);
             put_partition(
@@ -124,6 +126,78 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
             append(stream, &records, rng.bool().then(|| rng.u64(..200)))
         }
     }
+}
+
+/// It need not be one that an actor would propose: `apply` has to take any.
+fn random_queue_command(
+    rng: &mut fastrand::Rng,
+    state: &ShardState,
+    source: PartitionKey,
+    offset: Offset,
+) -> Command {
+    let key = QueueKey { source, subscription: SubscriptionId(1000 + 2 * source.stream.0) };
+    let Ok(queue) = state.queue(key) else {
+        let config = QueueConfig {
+            lease_ms: 900,
+            backoff_ms: vec![200],
+            max_deliveries: 2,
+            ordered_by_key: rng.bool(),
+            ..QueueConfig::default()
+        };
+        return Command::PutQueue { key, config: Box::new(config), from_end: rng.bool() };
+    };
+    let slots: Vec<_> = queue.entries().from(Slot(0)).map(|(slot, _)| slot).collect();
+    let lease = |(slot, entry): (Slot, &Entry)| match entry.state {
+        State::Leased { token, .. } => Some((slot, token)),
+        _ => None,
+    };
+    let hash = queue.config().ordered_by_key.then(|| rng.u64(..3));
+    let letters =
+        vec![Letter { offset: Offset(rng.u64(..3)), origin: offset, priority: 0, key: hash }];
+    let command = match rng.u8(..30) {
+        0 => return Command::DropQueue(key),
+        1 => QueueCommand::Seek { offset },
+        2 => QueueCommand::Tick,
+        3 => QueueCommand::Discard { letters },
+        4..7 => QueueCommand::Redrive { letters, per_second: rng.bool().then_some(5) },
+        7..10 => {
+            let (slots, mut copies) =
+                (queue.entries().dead().collect::<Vec<_>>(), BodyBuilder::new(None, 0));
+            slots.iter().for_each(|_| _ = copies.push(&Record::default()));
+            if slots.is_empty() {
+                QueueCommand::Tick
+            } else {
+                QueueCommand::Bury { slots, copies: copies.finish() }
+            }
+        }
+        10..18 => {
+            let verdicts = [
+                Verdict::Ack,
+                Verdict::Release,
+                Verdict::Reject { reason: None },
+                Verdict::Extend { lease_ms: None },
+                Verdict::Nack { reason: None, delay_ms: None },
+            ];
+            QueueCommand::Settle {
+                verdict: verdicts[rng.usize(..5)].clone(),
+                deliveries: queue.entries().from(Slot(0)).filter_map(lease).take(2).collect(),
+            }
+        }
+        _ => {
+            let next = queue.progress().cursor(Lane::default()).offset;
+            QueueCommand::Take(Take {
+                successors: queue.entries().settled().map(|slot| (slot, None)).collect(),
+                found: vec![Found {
+                    schedule: Schedule::of(&Record::default(), next, Timestamp(0)),
+                    key: hash,
+                }],
+                cursors: vec![(Lane::default(), LaneKey::plain(next.plus(1)))],
+                leases: vec![("c".into(), slots)],
+                ..Take::default()
+            })
+        }
+    };
+    Command::Queue(key, command)
 }
 
 fn through_the_log(command: &Command) -> Command {
