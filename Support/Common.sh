@@ -56,3 +56,8 @@ wait_for_port() {
         sleep 0.05
     done
 }
+
+# Usage: peak_mib PID
+peak_mib() {
+    awk '/VmHWM/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
+}

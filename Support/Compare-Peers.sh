@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs the same publish loads on mq, NATS JetStream and Redis Streams, all on loopback.
+# Runs the same loads on mq, NATS JetStream, Redis Streams and RabbitMQ, all on loopback.
 #
-# Usage: Support/Compare-Peers.sh [--seconds N] [--runs N]
+# Usage: Support/Compare-Peers.sh [--seconds N] [--backlog N] [--runs N] [--only publish|drain]
 #
-# It installs Debian's nats-server and redis-server if they are missing. The brokers keep their
+# It installs Debian's nats-server and redis-server if they are missing, and has micromamba put
+# conda-forge's RabbitMQ 4 in MQ_RABBITMQ_PREFIX (default: target/rabbitmq). The brokers keep their
 # data under MQ_BENCH_DIR (default: target/), which should be on the disk that you want to measure.
 set -euo pipefail
 
@@ -15,6 +16,11 @@ install_debian nats-server:nats-server redis-server:redis-server
 cargo build --release --locked --manifest-path "$root/Cargo.toml" --package mq --package mq-peers
 bin=${CARGO_TARGET_DIR:-$root/target}/release
 
+rabbit=${MQ_RABBITMQ_PREFIX:-$bin/../rabbitmq}
+if [[ ! -x $rabbit/bin/rabbitmq-server ]]; then
+    command -v micromamba >/dev/null || die "install micromamba, which fetches RabbitMQ 4"
+    micromamba create --yes --quiet --prefix "$rabbit" --channel conda-forge 'rabbitmq-server>=4,<5' >&2
+fi
 work=$(mktemp -d "${MQ_BENCH_DIR:-$bin/..}/compare-peers.XXXXXX")
 pids=()
 finish() {
@@ -46,6 +52,26 @@ redis_port=$(free_port)
 start redis "$redis_port" redis-server --bind 127.0.0.1 --port "$redis_port" --dir "$work" \
     --appendonly yes --appendfsync always --save '' --auto-aof-rewrite-percentage 0
 
-echo "$("$bin/mq" --version); $(nats-server --version); $(redis-server --version | cut -d' ' -f1-3)"
+# Erlang would start a port mapper of its own, on every address, and leave it running.
+epmd_port=$(free_port)
+start epmd "$epmd_port" "$rabbit/bin/epmd" -address 127.0.0.1 -port "$epmd_port"
+rabbit_port=$(free_port)
+mkdir "$work/rabbit"
+echo '[].' >"$work/rabbit/plugins"
+cat >"$work/rabbit/rabbitmq.conf" <<EOF
+listeners.tcp.1 = 127.0.0.1:$rabbit_port
+distribution.listener.interface = 127.0.0.1
+EOF
+start rabbit "$rabbit_port" env PATH="$rabbit/bin:$PATH" HOME="$work/rabbit" \
+    ERL_EPMD_PORT="$epmd_port" ERL_EPMD_ADDRESS=127.0.0.1 \
+    RABBITMQ_NODENAME=bench@localhost RABBITMQ_DIST_PORT="$(free_port)" \
+    RABBITMQ_CONFIG_FILE="$work/rabbit/rabbitmq.conf" RABBITMQ_ENABLED_PLUGINS_FILE="$work/rabbit/plugins" \
+    RABBITMQ_MNESIA_BASE="$work/rabbit" RABBITMQ_LOG_BASE="$work/rabbit" RABBITMQ_LOGS=- \
+    ERL_FLAGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}' \
+    "$rabbit/lib/rabbitmq/sbin/rabbitmq-server"
+
+echo "$("$bin/mq" --version); $(nats-server --version); $(redis-server --version | cut -d' ' -f1-3);" \
+    "$(grep -om1 'RabbitMQ [0-9][0-9.]*' "$work/rabbit.log")"
 echo "$(nproc) cores, shared by the broker and the client; data on $(df --output=fstype "$work" | tail -n 1)"
-"$bin/mq-peers" --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" "$@"
+"$bin/mq-peers" --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" \
+    --rabbit "127.0.0.1:$rabbit_port" "$@"

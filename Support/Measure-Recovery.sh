@@ -21,7 +21,6 @@ trap '[[ -z $broker ]] || kill "$broker"; wait; rm -rf "$work"' EXIT
 
 cli() { "$bin/mq" cli --target "$address" --retry-for 0s "$@"; }
 now_ms() { date +%s%3N; }
-peak_mib() { awk '/VmHWM/ { printf "%d", $2 / 1024 }' "/proc/$broker/status"; }
 
 # Usage: publish ID-PREFIX COUNT
 publish() {
@@ -39,7 +38,7 @@ start() {
 start
 cli stream create big --partitions 2 >/dev/null
 publish fill "$records"
-echo "peak memory while publishing: $(peak_mib) MiB"
+echo "peak memory while publishing: $(peak_mib "$broker") MiB"
 
 for round in 1 2 3; do
     publish "round-$round" $((records / 5)) &>/dev/null &
@@ -52,4 +51,4 @@ for round in 1 2 3; do
 done
 
 echo "read back $(cli read big --raw | wc -l) records from $(du -sh "$work/data" | cut -f1)"
-echo "peak memory while recovering and reading: $(peak_mib) MiB"
+echo "peak memory while recovering and reading: $(peak_mib "$broker") MiB"

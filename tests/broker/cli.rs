@@ -249,3 +249,24 @@ fn bench_counts_what_was_stored_and_cleans_up() {
     assert!(report["p50_ms"].as_f64() <= report["p99_ms"].as_f64());
     assert_eq!(broker.get("/v1/streams").is(200)["streams"], json!([]));
 }
+
+#[test]
+fn consume_says_so_when_another_member_holds_what_is_unread() {
+    let broker = Broker::with_stream(json!({}));
+    broker.fill("s", 0, [json!("text"), json!({"a": 1})]);
+    broker.post("s/groups/g/poll", json!({"consumer_id": "other"})).is(200);
+    broker.cli(&["group", "consume", "s", "g"]).failure(3);
+    broker.post("s/groups/g/leave", json!({"consumer_id": "other"})).is(200);
+    assert_eq!(
+        broker.cli(&["group", "consume", "s", "g", "--jsonl"]).text(),
+        "\"text\"\n{\"a\":1}\n"
+    );
+}
+
+#[test]
+fn bench_drains_a_backlog_and_leaves_the_delayed_records() {
+    let broker = Broker::start();
+    let args = ["bench", "--target", &broker.url, "--drain", "2000", "--delayed", "150", "--json"];
+    assert_eq!(run(&mut mq(&args), b"").json()["records"], 2000);
+    assert_eq!(broker.get("/v1/streams").is(200)["streams"], json!([]));
+}

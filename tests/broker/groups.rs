@@ -186,3 +186,23 @@ fn empty_polls_write_nothing() {
     );
     assert_eq!(written(&broker), before);
 }
+
+#[test]
+fn a_member_that_commits_without_its_generation_is_told_to_give_it() {
+    let broker = Broker::with_stream(json!({}));
+    broker.fill("s", 0, 0..2);
+    poll(&broker, "a", 2);
+    let refusal = broker.post("s/groups/g/commit", json!({"consumer_id": "a", "next_offset": 1}));
+    assert!(refusal.fails(400, "invalid_request").contains("generation"));
+}
+
+#[test]
+fn records_that_retention_took_before_a_commit_are_counted_as_lost() {
+    let broker = Broker::with_stream(json!({"retention": {"max_age_ms": 600_000}}));
+    broker.fill("s", 0, 0..5);
+    broker.post("s/groups/g/commit", json!({"next_offset": 2})).is(200);
+    broker.set_clock_minutes(11);
+    eventually("they are counted", || broker.get("s/groups/g").is(200)["lost"] == 3);
+    broker.post("s/groups/g/commit", json!({"next_offset": 5})).is(200);
+    assert_eq!(broker.get("s/groups/g").is(200)["lost"], 3);
+}

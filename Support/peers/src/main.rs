@@ -1,14 +1,15 @@
 //! Runs the same loads on mq and its peers, which `Support/Compare-Peers.sh` has started.
 
 mod nats;
+mod rabbit;
 mod redis;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Result, bail, ensure};
+use clap::{Parser, ValueEnum};
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
-use mq_bench::{Load, MqTarget, Report};
+use mq_bench::{Backlog, Load, MqTarget, Report};
 use mq_client::{Client, DurabilityMode};
 
 #[derive(Debug, Parser)]
@@ -20,12 +21,26 @@ struct Args {
     /// A Redis with `appendfsync always`
     #[arg(long)]
     redis: String,
-    /// The length of each run
+    #[arg(long)]
+    rabbit: String,
+    /// The length of each run that publishes
     #[arg(long, default_value_t = 3)]
     seconds: u64,
+    /// The records in each run that drains
+    #[arg(long, default_value_t = 500_000, value_parser = clap::value_parser!(u64).range(1..))]
+    backlog: u64,
     /// How many runs each figure is the median of
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// Measure only this
+    #[arg(long)]
+    only: Option<Job>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Job {
+    Publish,
+    Drain,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,51 +48,82 @@ enum Broker {
     Mq,
     JetStream,
     Redis,
+    RabbitMq,
 }
 
-impl Broker {
-    const ALL: [Self; 3] = [Self::Mq, Self::JetStream, Self::Redis];
+/// The job, then connections, batch and record size. The first broker is what the others are compared with.
+type Contest = (Job, (usize, usize, usize), &'static [Broker]);
 
+const PUBLISHERS: &[Broker] = &[Broker::Mq, Broker::JetStream, Broker::Redis];
+const CONTESTS: &[Contest] = &[
+    (Job::Publish, (4, 100, 100), PUBLISHERS),
+    (Job::Publish, (4, 100, 1024), PUBLISHERS),
+    (Job::Publish, (64, 1, 100), PUBLISHERS),
+    (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::JetStream, Broker::RabbitMq]),
+];
+
+impl Broker {
     fn name_and_durability(self) -> [&'static str; 2] {
         match self {
-            Self::Mq => ["mq", "synced before each ack"],
-            Self::JetStream => ["JetStream", "not synced (its default)"],
-            Self::Redis => ["Redis Streams", "synced before each ack"],
+            Self::Mq => ["mq", "synced"],
+            Self::JetStream => ["JetStream", "not synced"],
+            Self::Redis => ["Redis Streams", "synced"],
+            Self::RabbitMq => ["RabbitMQ quorum", "synced"],
         }
     }
 
-    async fn measure(self, args: &Args, load: &Load) -> Result<Report> {
-        match self {
-            Self::Mq => {
-                let target = MqTarget {
-                    client: Client::new(&args.mq)?,
-                    durability_mode: DurabilityMode::Quorum,
-                    streams: 1,
-                };
-                target.measure(load, std::future::pending::<()>()).await
+    async fn measure(self, args: &Args, job: Job, load: &Load) -> Result<Report> {
+        let mq = MqTarget {
+            client: Client::new(&args.mq)?,
+            durability_mode: DurabilityMode::Quorum,
+            streams: 1,
+        };
+        let (rounds, never) =
+            (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());
+        match (self, job) {
+            (Self::Mq, Job::Publish) => mq.measure(load, never).await,
+            (Self::Mq, Job::Drain) => {
+                mq.measure_drain(load, Backlog { rounds, delayed: 0 }, never).await
             }
-            Self::JetStream => nats::measure(&args.nats, load).await,
-            Self::Redis => redis::measure(&args.redis, load).await,
+            (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load).await,
+            (Self::JetStream, Job::Drain) => nats::measure_drain(&args.nats, load, rounds).await,
+            (Self::Redis, Job::Publish) => redis::measure(&args.redis, load).await,
+            (Self::RabbitMq, Job::Drain) => rabbit::measure_drain(&args.rabbit, load, rounds).await,
+            _ => bail!("there is no client for {job:?} on {self:?}"),
         }
     }
+}
+
+/// What a broker left unsynced must not be written out during a measurement.
+fn sync_disks() -> Result<()> {
+    Ok(std::process::Command::new("sync").status().map(drop)?)
+}
+
+async fn wait_until(what: &str, mut condition: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition().await? {
+        ensure!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
 }
 
 /// Each broker's median run. They take turns, so that a slow spell of the machine hits all alike.
-async fn medians(args: &Args, load: &Load) -> Result<[Report; 3]> {
-    let mut reports = [const { Vec::new() }; 3];
+async fn medians(args: &Args, job: Job, load: &Load, brokers: &[Broker]) -> Result<Vec<Report>> {
+    let mut reports = vec![Vec::new(); brokers.len()];
     for _ in 0..args.runs {
-        for (broker, reports) in Broker::ALL.into_iter().zip(&mut reports) {
-            // What one broker left unsynced must not be written out during another's run.
-            std::process::Command::new("sync").status()?;
-            reports.push(broker.measure(args, load).await?);
+        for (broker, reports) in brokers.iter().zip(&mut reports) {
+            sync_disks()?;
+            reports.push(broker.measure(args, job, load).await?);
         }
     }
-    Ok(reports.map(|mut runs| {
+    let median = |mut runs: Vec<Report>| {
         runs.sort_by(|first, second| {
             first.records_per_second.total_cmp(&second.records_per_second)
         });
         runs[runs.len() / 2]
-    }))
+    };
+    Ok(reports.into_iter().map(median).collect())
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -93,13 +139,20 @@ async fn main() -> Result<()> {
         "p99 ms",
         "mq is",
     ]);
-    for (connections, batch, record_bytes) in [(4, 100, 100), (4, 100, 1024), (64, 1, 100)] {
+    for &(job, (connections, batch, record_bytes), brokers) in
+        CONTESTS.iter().filter(|(job, ..)| args.only.is_none_or(|only| only == *job))
+    {
         let (warm_up, duration) = (Duration::from_millis(500), Duration::from_secs(args.seconds));
-        let title = format!("{connections} connections × {batch} × {record_bytes} B");
-        eprintln!("measuring {title}");
-        let reports =
-            medians(&args, &Load { connections, batch, record_bytes, warm_up, duration }).await?;
-        for (broker, report) in Broker::ALL.into_iter().zip(reports) {
+        let title = format!("{job:?} {connections} × {batch} × {record_bytes} B");
+        eprintln!("measuring: {title}");
+        let reports = medians(
+            &args,
+            job,
+            &Load { connections, batch, record_bytes, warm_up, duration },
+            brokers,
+        )
+        .await?;
+        for (index, (broker, report)) in brokers.iter().zip(&reports).enumerate() {
             let [name, durability] = broker.name_and_durability();
             let ratio =
                 format!("{:.2}×", reports[0].records_per_second / report.records_per_second);
@@ -110,7 +163,7 @@ async fn main() -> Result<()> {
                 &format!("{:.0}", report.records_per_second),
                 &format!("{:.2}", report.p50_ms),
                 &format!("{:.2}", report.p99_ms),
-                if matches!(broker, Broker::Mq) { "" } else { &ratio },
+                if index == 0 { "" } else { &ratio },
             ]);
         }
     }

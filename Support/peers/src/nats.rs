@@ -1,7 +1,7 @@
-//! Publishes to a JetStream stream with file storage and otherwise its defaults.
+//! A JetStream stream with file storage, a pull consumer, and otherwise their defaults.
 
 use anyhow::{Context, Result, bail, ensure};
-use mq_bench::{Load, Publisher, Report, Wire};
+use mq_bench::{Load, Publisher, Report, Wire, Worker};
 
 const STREAM: &str = "bench";
 
@@ -24,12 +24,18 @@ impl Nats {
         format!("PUB {subject} {} {}\r\n{payload}\r\n", self.inbox, payload.len())
     }
 
-    async fn reply(&mut self) -> Result<&[u8]> {
+    /// The next message. If `acks` is given, an acknowledgement of the message is added to it.
+    async fn reply(&mut self, mut acks: Option<&mut String>) -> Result<&[u8]> {
         let length: usize = loop {
             match self.wire.line().await? {
                 b"PING" => self.wire.send(b"PONG\r\n").await?,
                 line if line.starts_with(b"MSG ") => {
-                    break str::from_utf8(line)?.rsplit(' ').next().unwrap_or_default().parse()?;
+                    let mut words = str::from_utf8(line)?.rsplit(' ');
+                    let length = words.next().unwrap_or_default().parse()?;
+                    if let Some(acks) = &mut acks {
+                        acks.extend(["PUB ", words.next().unwrap_or_default(), " 0\r\n\r\n"]);
+                    }
+                    break length;
                 }
                 line if line.starts_with(b"-ERR") => {
                     bail!("NATS said {}", String::from_utf8_lossy(line))
@@ -46,11 +52,9 @@ impl Nats {
         Ok(reply)
     }
 
-    async fn manage(&mut self, verb: &str, request: &str) -> Result<serde_json::Value> {
-        self.wire
-            .send(self.encode(&format!("$JS.API.STREAM.{verb}.{STREAM}"), request).as_bytes())
-            .await?;
-        let reply: serde_json::Value = serde_json::from_slice(self.reply().await?)?;
+    async fn manage(&mut self, call: &str, request: &str) -> Result<serde_json::Value> {
+        self.wire.send(self.encode(&format!("$JS.API.{call}"), request).as_bytes()).await?;
+        let reply: serde_json::Value = serde_json::from_slice(self.reply(None).await?)?;
         ensure!(reply.get("error").is_none(), "JetStream said {reply}");
         Ok(reply)
     }
@@ -60,38 +64,94 @@ impl Publisher for Nats {
     async fn publish(&mut self) -> Result<()> {
         self.wire.send(&self.round).await?;
         for _ in 0..self.batch {
-            self.reply().await?;
+            self.reply(None).await?;
         }
         Ok(())
     }
 }
 
-pub async fn measure(address: &str, load: &Load) -> Result<Report> {
-    let mut admin = Nats::connect(address, "admin".into()).await?;
-    admin
-        .manage(
-            "CREATE",
-            &format!(r#"{{"name":"{STREAM}","subjects":["{STREAM}"],"storage":"file"}}"#),
-        )
-        .await?;
-    let mut publishers = Vec::new();
-    for number in 0..load.connections {
-        let nats = Nats::connect(address, format!("ack.{number}")).await?;
-        publishers.push(Nats {
+struct Puller {
+    nats: Nats,
+    acks: String,
+}
+
+impl Worker for Puller {
+    async fn next_round(&mut self) -> Result<()> {
+        let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{STREAM}.{STREAM}");
+        self.acks += &self.nats.encode(&pull, &self.nats.batch.to_string());
+        self.nats.wire.send(self.acks.as_bytes()).await?;
+        self.acks.clear();
+        for _ in 0..self.nats.batch {
+            self.nats.reply(Some(&mut self.acks)).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        self.nats.wire.send(self.acks.as_bytes()).await?;
+        self.nats.consumer_info().await.map(drop)
+    }
+}
+
+impl Nats {
+    async fn with_stream(address: &str) -> Result<Self> {
+        let mut admin = Self::connect(address, "admin".into()).await?;
+        let settings = format!(r#"{{"name":"{STREAM}","subjects":["{STREAM}"],"storage":"file"}}"#);
+        admin.manage(&format!("STREAM.CREATE.{STREAM}"), &settings).await?;
+        Ok(admin)
+    }
+
+    async fn for_load(address: &str, number: usize, load: &Load) -> Result<Self> {
+        let nats = Self::connect(address, format!("inbox.{number}")).await?;
+        Ok(Self {
             round: nats.encode(STREAM, &load.payload()).repeat(load.batch).into(),
             batch: load.batch,
             ..nats
-        });
+        })
+    }
+
+    async fn consumer_info(&mut self) -> Result<serde_json::Value> {
+        self.manage(&format!("CONSUMER.INFO.{STREAM}.{STREAM}"), "").await
+    }
+}
+
+pub async fn measure(address: &str, load: &Load) -> Result<Report> {
+    let (mut admin, mut publishers) = (Nats::with_stream(address).await?, Vec::new());
+    for number in 0..load.connections {
+        publishers.push(Nats::for_load(address, number, load).await?);
     }
     let report = mq_bench::run(load, publishers).await?;
-    let stored = admin.manage("INFO", "").await?["state"]["messages"]
-        .as_u64()
-        .context("JetStream gave no count")?;
-    admin.manage("DELETE", "").await?;
+    let info = admin.manage(&format!("STREAM.INFO.{STREAM}"), "").await?;
+    let stored = info["state"]["messages"].as_u64().context("JetStream gave no count")?;
+    admin.manage(&format!("STREAM.DELETE.{STREAM}"), "").await?;
     ensure!(
         stored == report.records,
         "JetStream acknowledged {} records and stored {stored}",
         report.records
     );
+    Ok(report)
+}
+
+pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Report> {
+    let (mut admin, mut workers) = (Nats::with_stream(address).await?, Vec::new());
+    let settings = format!(
+        r#"{{"stream_name":"{STREAM}","config":{{"durable_name":"{STREAM}","ack_policy":"explicit","max_ack_pending":10000}}}}"#
+    );
+    admin.manage(&format!("CONSUMER.DURABLE.CREATE.{STREAM}.{STREAM}"), &settings).await?;
+    for number in 0..load.connections {
+        workers.push(Puller {
+            nats: Nats::for_load(address, number, load).await?,
+            acks: String::new(),
+        });
+    }
+    for _ in 0..rounds {
+        workers[0].nats.publish().await?;
+    }
+    crate::sync_disks()?;
+    let report = mq_bench::drain(load, rounds, workers).await?;
+    let is_drained =
+        async || Ok(admin.consumer_info().await?["ack_floor"]["stream_seq"] == report.records);
+    crate::wait_until("JetStream has taken in every ack", is_drained).await?;
+    admin.manage(&format!("STREAM.DELETE.{STREAM}"), "").await?;
     Ok(report)
 }

@@ -2,18 +2,19 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
+use futures_util::FutureExt;
 use mq_model::{
     CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
     queue::{Entry, Event, QueuePatch, Slot, State, Verdict},
 };
 use mq_store::{StoreError, StoredRecord};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{Broker, ReadOptions, Start};
 use crate::{
     BrokerError, Census, Delivery, DeliveryId, Subscription,
     core::{Answer, Core, Settled},
-    subscription::{Request, SubscriptionMessage, census},
+    subscription::{Acks, Request, SubscriptionMessage, census},
 };
 
 /// A record that a subscription has taken and not settled.
@@ -86,24 +87,39 @@ impl Broker {
         self.change(CatalogCommand::DeleteSubscription { stream, name }).await.map(drop)
     }
 
+    /// Acknowledges `acks`, and leases records unless that failed.
     pub async fn receive(
         &self,
         subscription: &Subscription,
         consumer: &str,
+        acks: &[DeliveryId],
         options: &ReadOptions,
-    ) -> Result<Vec<Delivery>, BrokerError> {
+    ) -> (Settled, Result<Vec<Delivery>, BrokerError>) {
         let ReadOptions { max_records, max_bytes, wait, .. } = *options;
         let (consumer, deadline) = (consumer.into(), Instant::now() + wait);
-        self.ask_subscription(subscription, |answer| {
+        let (outcome, acknowledged) = oneshot::channel();
+        let received = self.ask_subscription(subscription, |answer| {
+            let acks = (!acks.is_empty()).then(|| Acks { ids: acks.to_vec(), outcome });
             SubscriptionMessage::Receive(Request {
+                acks,
                 consumer,
                 max_records,
                 max_bytes,
                 deadline,
                 answer,
             })
-        })
-        .await
+        });
+        let settled = match acknowledged.await {
+            Ok(settled) => settled,
+            Err(_) => self.settle(subscription, &Verdict::Ack, acks).await,
+        };
+        if settled.failed.is_none() {
+            return (settled, received.await);
+        }
+        let unwanted = received.now_or_never().and_then(Result::ok).unwrap_or_default();
+        let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
+        self.settle(subscription, &Verdict::Release, &ids).await;
+        (settled, Ok(Vec::new()))
     }
 
     /// Records that are given up on are dead letters by the time that this ends, if there is room.

@@ -1,12 +1,15 @@
 //! A subscription's actor. It serves all partitions of its stream, and is alone in leasing from them.
 //!
 //! Workers that ask for records wait here. Each *dispatch* serves all of them with one search and
-//! one commit a partition. Settling needs no search, so it goes straight to the shard.
+//! one commit a partition, which the acks that came with the requests share. Other settling needs
+//! no search, so it goes straight to the shard.
 
 mod bury;
 mod census;
+mod deal;
 mod delays;
 mod search;
+mod view;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -16,22 +19,18 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use mq_model::{
-    Command, Offset, Reply, ShardId, StreamDef, StreamId, SubscriptionDef, SubscriptionId,
-    Timestamp, limits,
-    queue::{Queue, QueueCommand, QueueKey, QueueReply, Slot, Verdict},
+    Command, Offset, ShardId, StreamDef, StreamId, SubscriptionDef, SubscriptionId, limits,
+    queue::{Queue, QueueCommand, QueueKey, Slot, Verdict},
 };
 use mq_store::{StoredRecord, clock};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 pub use self::census::Census;
 pub(crate) use self::census::census;
-use self::{
-    delays::Windows,
-    search::{Candidate, Findings, Search},
-};
+use self::delays::Windows;
 use crate::{
     BrokerError, Watch,
-    core::{Answer, Core},
+    core::{Answer, Core, Settled},
     supervision::{Address, Alarm, Behavior, Permit},
 };
 
@@ -75,7 +74,14 @@ pub struct Delivery {
     pub record: StoredRecord,
 }
 
+/// Deliveries to acknowledge. If `outcome` is dropped, whoever asked has to see to that.
+pub(crate) struct Acks {
+    pub ids: Vec<DeliveryId>,
+    pub outcome: oneshot::Sender<Settled>,
+}
+
 pub(crate) struct Request {
+    pub acks: Option<Acks>,
     pub consumer: Arc<str>,
     pub max_records: usize,
     pub max_bytes: u64,
@@ -156,7 +162,14 @@ impl SubscriptionActor {
         let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
         let subscription = self.core.subscription(ids)?;
         self.let_time_pass(&subscription).await?;
-        let wants = self.wants(&subscription);
+        let mut wants = self.wants(&subscription);
+        let has_room_for_all =
+            wants.iter().eq(self.waiting.iter().map(|(request, _)| &request.max_records));
+        if subscription.def.config.ordered_by_key || !has_room_for_all {
+            // The acks free keys or room, so the search has to come after them.
+            self.acknowledge(&subscription).await;
+            wants = self.wants(&subscription);
+        }
         let mut findings = self.search(&subscription, &wants).await?;
         let (has_more, next_due) = (findings.has_more, findings.next_due);
         self.lease(&subscription, &wants, &mut findings).await?;
@@ -189,6 +202,20 @@ impl SubscriptionActor {
             (ids, SubscriptionMessage::Dispatch),
         ));
         Ok(())
+    }
+
+    /// Proposes the waiters' acks at once.
+    fn acknowledge(
+        &mut self,
+        subscription: &Subscription,
+    ) -> impl Future<Output = Vec<()>> + use<> {
+        let propose = |Acks { ids, outcome }| {
+            let settled = self.core.settle(subscription, &Verdict::Ack, &ids);
+            async { drop(outcome.send(settled.await)) }
+        };
+        join_all(
+            self.waiting.iter_mut().filter_map(|(request, _)| request.acks.take()).map(propose),
+        )
     }
 
     fn queues<T>(&self, subscription: &Subscription, mut look: impl FnMut(&Queue) -> T) -> Vec<T> {
@@ -224,132 +251,6 @@ impl SubscriptionActor {
         Ok(())
     }
 
-    /// How many records each of the first waiters may have.
-    fn wants(&self, subscription: &Subscription) -> Vec<usize> {
-        let config = &subscription.def.config;
-        let in_flight: u32 =
-            self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
-        let mut room =
-            config.max_in_flight.saturating_sub(in_flight).min(limits::PAGE_RECORDS) as usize;
-        let mut held = HashMap::new();
-        let want = |(request, _): &(Request, Permit)| {
-            let leased = || {
-                self.queues(subscription, |queue| {
-                    queue.entries().leased_to(&request.consumer) as usize
-                })
-                .iter()
-                .sum()
-            };
-            let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
-            let want =
-                request.max_records.min((config.prefetch as usize).saturating_sub(*held)).min(room);
-            (room > 0).then(|| (*held, room) = (*held + want, room - want)).map(|()| want)
-        };
-        self.waiting.iter().map_while(want).collect()
-    }
-
-    /// With no `wants`, it only passes what nobody will get.
-    async fn search(
-        &mut self,
-        subscription: &Subscription,
-        wants: &[usize],
-    ) -> Result<Findings, BrokerError> {
-        let max_bytes = self
-            .waiting
-            .iter()
-            .take(wants.len())
-            .map(|(request, _)| request.max_bytes)
-            .min()
-            .unwrap_or(0);
-        let mut has_ticked = false;
-        loop {
-            let search = Search {
-                subscription: subscription.clone(),
-                max_records: wants.iter().sum(),
-                max_bytes,
-            };
-            let mut windows = std::mem::take(&mut self.windows);
-            let findings;
-            (findings, self.windows) = self
-                .core
-                .blocking(move |core| Ok((search.run(core, &mut windows)?, windows)))
-                .await?;
-            if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
-                return Ok(findings);
-            }
-            self.propose_all(
-                subscription,
-                findings.behind_the_clock.iter().map(|it| (*it, QueueCommand::Tick)).collect(),
-            )
-            .await?;
-        }
-    }
-
-    /// Deals out the candidates, commits, and answers each waiter that got any.
-    async fn lease(
-        &mut self,
-        subscription: &Subscription,
-        wants: &[usize],
-        findings: &mut Findings,
-    ) -> Result<(), BrokerError> {
-        let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
-        let mut hands: Vec<Vec<Candidate>> = Vec::new();
-        for (want, (request, _)) in wants.iter().zip(&self.waiting) {
-            let hand: Vec<_> = candidates.by_ref().take(*want).collect();
-            for run in hand.chunk_by(|first, second| first.partition == second.partition) {
-                let slots = run.iter().map(|candidate| candidate.slot).collect();
-                findings
-                    .takes
-                    .entry(run[0].partition)
-                    .or_default()
-                    .leases
-                    .push((Arc::clone(&request.consumer), slots));
-            }
-            hands.push(hand);
-        }
-        let mut proposed = Vec::new();
-        for (partition, take) in std::mem::take(&mut findings.takes) {
-            let (shard, key) = subscription.queue(partition)?;
-            let reply = self.core.propose(shard, Command::Queue(key, QueueCommand::Take(take)));
-            proposed.push(async move { (partition, reply.await) });
-        }
-        let (mut leased, mut failure) = (HashMap::new(), None);
-        for (partition, reply) in join_all(proposed).await {
-            match reply {
-                Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
-                    leased.extend(
-                        attempts
-                            .into_iter()
-                            .map(|(slot, attempt)| ((partition, slot), (token, attempt))),
-                    );
-                }
-                other => failure = failure.or(other.err()),
-            }
-        }
-
-        let mut unserved = Vec::new();
-        for (hand, waiter) in hands.into_iter().zip(self.waiting.drain(..wants.len())) {
-            let deliver = |Candidate { partition, slot, record }| {
-                let (token, attempt) = *leased.get(&(partition, slot))?;
-                Some(Delivery {
-                    id: DeliveryId { subscription: subscription.def.id, partition, slot, token },
-                    attempt,
-                    record,
-                })
-            };
-            let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
-            if deliveries.is_empty() {
-                unserved.push(waiter);
-            } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
-                // The worker hung up. If this fails too, the leases run out.
-                let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
-                drop(self.core.settle(subscription, &Verdict::Release, &ids));
-            }
-        }
-        unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
-        failure.map_or(Ok(()), Err)
-    }
-
     async fn upkeep(
         &mut self,
         ids: (StreamId, SubscriptionId),
@@ -382,8 +283,4 @@ impl SubscriptionActor {
         self.myself.tell((ids, SubscriptionMessage::Dispatch));
         outcome
     }
-}
-
-fn earliest(known: Option<Timestamp>, other: Timestamp) -> Option<Timestamp> {
-    Some(known.map_or(other, |known| known.min(other)))
 }

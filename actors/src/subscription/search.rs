@@ -4,25 +4,22 @@
 //! records that are due, and then the rest in the order of their offsets.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     ops::ControlFlow::{self, Break, Continue},
 };
 
+use bytes::BytesMut;
 use mq_model::{
-    Filter, Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
-    format::Record,
-    limits,
-    queue::{Found, Progress, QueueKey, Slot, Take},
+    Filter, Lane, Timestamp, limits,
+    queue::{Slot, Take},
 };
-use mq_store::{Shard, StoreError, StoredRecord, clock};
+use mq_store::{StoreError, StoredRecord, clock};
 
-use super::{Subscription, delays::Windows, earliest};
+use super::{Subscription, delays::Windows, view::View};
 use crate::core::Core;
 
 /// A search that finds little to deliver ends after this many records, and the next goes on.
 const EXAMINED_RECORDS: usize = 100_000;
-/// How many delayed records are read at a time.
-const FETCH_RECORDS: usize = 1000;
 
 pub(super) struct Search {
     pub subscription: Subscription,
@@ -50,15 +47,16 @@ pub(super) struct Findings {
 }
 
 /// What all partitions of a search share.
-struct Tally<'a> {
-    now: Timestamp,
-    filter: &'a Filter,
+pub(super) struct Tally<'a> {
+    pub now: Timestamp,
+    pub filter: &'a Filter,
     /// It was asked for no record, so it looks at the head of every lane.
-    is_upkeep: bool,
-    room_records: usize,
-    room_bytes: u64,
-    examined: usize,
-    findings: Findings,
+    pub is_upkeep: bool,
+    pub room_records: usize,
+    pub room_bytes: u64,
+    pub examined: usize,
+    pub findings: Findings,
+    arena: BytesMut,
 }
 
 impl Tally<'_> {
@@ -66,17 +64,17 @@ impl Tally<'_> {
         self.room_records > 0 && self.room_bytes > 0
     }
 
-    fn is_over(&self) -> bool {
+    pub fn is_over(&self) -> bool {
         self.examined >= EXAMINED_RECORDS || !self.has_room() && !self.is_upkeep
     }
 
     /// The first candidate is taken whatever its size.
-    fn offer(
+    pub fn offer(
         &mut self,
         partition: u32,
         slot: Slot,
         bytes: u64,
-        keep: impl FnOnce() -> StoredRecord,
+        keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
     ) -> ControlFlow<()> {
         if !self.has_room() || bytes > self.room_bytes && !self.findings.candidates.is_empty() {
             self.room_bytes = 0;
@@ -84,27 +82,9 @@ impl Tally<'_> {
         }
         (self.room_records, self.room_bytes) =
             (self.room_records - 1, self.room_bytes.saturating_sub(bytes));
-        self.findings.candidates.push(Candidate { partition, slot, record: keep() });
+        self.findings.candidates.push(Candidate { partition, slot, record: keep(&mut self.arena) });
         Continue(())
     }
-}
-
-/// One partition's queue, as it was when the search began.
-struct View<'a> {
-    shard: &'a Shard,
-    key: QueueKey,
-    progress: Progress,
-    /// By lane: those with records that have not been taken.
-    spans: BTreeMap<Lane, Vec<LaneSpan>>,
-    ready: BTreeMap<u8, Vec<Slot>>,
-    /// Settled entries, each with its key and the last record behind it.
-    settled: Vec<(Slot, u64, Offset)>,
-    /// Only delays that end by this time are sure to be complete.
-    last_time: Timestamp,
-    room_entries: usize,
-    /// The keys of the entries that this search adds.
-    new_keys: HashSet<u64>,
-    take: Take,
 }
 
 impl Search {
@@ -126,6 +106,7 @@ impl Search {
             room_bytes: self.max_bytes,
             examined: 0,
             findings: Findings::default(),
+            arena: BytesMut::new(),
         };
         for priority in (0..=limits::HIGHEST_PRIORITY).rev() {
             views.iter_mut().try_for_each(|view| view.offer_ready(priority, &mut tally))?;
@@ -147,272 +128,4 @@ impl Search {
             .map(|view| (view.partition(), view.take));
         Ok(Findings { takes: takes.collect(), ..tally.findings })
     }
-}
-
-impl<'a> View<'a> {
-    /// `None` while the partition is being added.
-    fn new(shard: &'a Shard, key: QueueKey, wanted: usize) -> Option<Self> {
-        let state = &shard.applied().state;
-        let (queue, source) = (state.queue(key).ok()?, state.partition(key.source).ok()?);
-        let (progress, entries) = (queue.progress(), queue.entries());
-        let mut spans = BTreeMap::<_, Vec<_>>::new();
-        for span in source
-            .lanes()
-            .flat_map(|(_, spans)| spans)
-            .filter(|span| progress.untaken(span).is_some())
-        {
-            spans.entry(progress.lane_of(span.lane)).or_default().push(*span);
-        }
-        let ready = (0..=limits::HIGHEST_PRIORITY)
-            .map(|priority| (priority, entries.ready(priority).take(wanted).collect()));
-        let held =
-            |slot| entries.get(slot).and_then(|entry| Some((slot, entry.key?, entry.behind?.last)));
-        Some(Self {
-            ready: ready.collect(),
-            settled: entries.settled().take(wanted).filter_map(held).collect(),
-            last_time: source.last_time(),
-            room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
-            new_keys: HashSet::new(),
-            take: Take::default(),
-            shard,
-            key,
-            progress,
-            spans,
-        })
-    }
-
-    fn partition(&self) -> u32 {
-        self.key.source.partition
-    }
-
-    fn offer_ready(&mut self, priority: u8, tally: &mut Tally<'_>) -> Result<(), StoreError> {
-        let slots = self.ready.remove(&priority).unwrap_or_default();
-        for slots in slots.chunk_by(|first, second| first.is_redriven() == second.is_redriven()) {
-            let offsets: Vec<_> = slots
-                .iter()
-                .take(if tally.is_over() { 0 } else { tally.room_records })
-                .map(|it| it.offset())
-                .collect();
-            for (slot, record) in slots.iter().zip(self.shard.fetch(
-                self.key.home_of(slots[0]),
-                &offsets,
-                tally.room_bytes,
-            )?) {
-                match record {
-                    Some(record) => {
-                        _ = tally.offer(self.partition(), *slot, record.stored_bytes(), || record)
-                    }
-                    None => {
-                        self.take.unreadable.push(*slot);
-                        tally.findings.has_more = true;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Finds the next record of each key that has been let go, in one pass over the log.
-    fn find_successors(&mut self, tally: &mut Tally<'_>) -> Result<(), StoreError> {
-        if tally.is_over() {
-            return Ok(());
-        }
-        let mut unstarted = std::mem::take(&mut self.settled).into_iter().peekable();
-        let mut sought = HashMap::new();
-        while let Some(start) = unstarted.peek().map(|(slot, ..)| slot.offset()) {
-            let mut last_sought = start;
-            // A pass ends when it seeks nothing more, and the next starts where the next key was let go.
-            self.shard.visit(self.key.source, start..Offset(u64::MAX), |seen| {
-                while let Some((slot, key, last)) =
-                    unstarted.next_if(|(slot, ..)| slot.offset() <= seen.offset)
-                {
-                    sought.insert(key, (slot, last));
-                    last_sought = last_sought.max(last);
-                }
-                let key = self
-                    .progress
-                    .key_of(&seen.record)
-                    .filter(|_| tally.filter.matches(&seen.record));
-                let is_behind = |key: &u64| {
-                    sought.get(key).is_some_and(|(slot, last)| {
-                        slot.offset() < seen.offset && seen.offset <= *last
-                    })
-                };
-                if let Some((slot, _)) = key.filter(is_behind).and_then(|key| sought.remove(&key)) {
-                    let schedule = seen.schedule();
-                    self.take.successors.push((slot, Some(Found { schedule, key })));
-                    if is_deliverable(&schedule, tally.now) {
-                        _ = tally.offer(
-                            self.key.source.partition,
-                            Slot::in_stream(seen.offset),
-                            seen.stored_bytes(),
-                            || seen.keep(),
-                        );
-                    } else {
-                        tally.findings.has_more = true;
-                    }
-                }
-                if sought.is_empty() || seen.offset >= last_sought {
-                    Break(())
-                } else {
-                    Continue(())
-                }
-            })?;
-            // Whatever was behind these is gone.
-            let passed =
-                unstarted.next_if(|(slot, ..)| slot.offset() <= start).map(|(slot, ..)| slot);
-            self.take.successors.extend(
-                sought.drain().map(|(_, (slot, _))| slot).chain(passed).map(|slot| (slot, None)),
-            );
-        }
-        Ok(())
-    }
-
-    /// Decides on the next record of a lane. After a `Break` it has not been taken.
-    fn consider(
-        &mut self,
-        record: &Record<'_>,
-        schedule: Schedule,
-        bytes: u64,
-        keep: impl FnOnce() -> StoredRecord,
-        tally: &mut Tally<'_>,
-    ) -> ControlFlow<()> {
-        if record.hidden || !tally.filter.matches(record) {
-            return Continue(());
-        }
-        let key = self.progress.key_of(record);
-        let is_held = |key: u64| {
-            self.new_keys.contains(&key)
-                || self
-                    .shard
-                    .applied()
-                    .state
-                    .queue(self.key)
-                    .is_ok_and(|it| it.entries().holder_of(key).is_some())
-        };
-        if !schedule.has_expired(tally.now) {
-            if tally.is_upkeep {
-                return Break(());
-            }
-            if !key.is_some_and(is_held) {
-                self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
-                if is_deliverable(&schedule, tally.now) {
-                    tally.offer(
-                        self.partition(),
-                        Slot::in_stream(schedule.key.offset),
-                        bytes,
-                        keep,
-                    )?;
-                }
-                self.new_keys.extend(key);
-            }
-        }
-        self.take.found.push(Found { schedule, key });
-        Continue(())
-    }
-
-    fn take_plain(&mut self, lane: Lane, tally: &mut Tally<'_>) -> Result<(), StoreError> {
-        let spans = self.spans.remove(&lane).unwrap_or_default();
-        let mut untaken: Vec<_> =
-            spans.iter().filter_map(|span| self.progress.untaken(span)).collect();
-        untaken.sort_by_key(|range| range.start);
-        let mut cursor = None;
-        for range in untaken {
-            if tally.is_over() {
-                break;
-            }
-            let (shard, from) = (self.shard, range.start.max(cursor.unwrap_or_default()));
-            let visited = shard.visit(self.key.source, from..range.end, |seen| {
-                let schedule = seen.schedule();
-                if tally.is_over() {
-                    return Break(());
-                }
-                tally.examined += 1;
-                match self.progress.lane_of(schedule.lane) == lane {
-                    true => self.consider(
-                        &seen.record,
-                        schedule,
-                        seen.stored_bytes(),
-                        || seen.keep(),
-                        tally,
-                    ),
-                    false => Continue(()),
-                }
-            })?;
-            self.take.damaged += visited.damaged;
-            cursor = Some(visited.next_offset).filter(|next| *next > from).or(cursor);
-            if visited.next_offset < range.end {
-                break;
-            }
-        }
-        self.take.cursors.extend(cursor.map(|next| (lane, LaneKey::plain(next))));
-        Ok(())
-    }
-
-    fn take_due(
-        &mut self,
-        lane: Lane,
-        windows: &mut Windows,
-        tally: &mut Tally<'_>,
-    ) -> Result<(), StoreError> {
-        let Some(spans) = self.spans.remove(&lane).filter(|_| !tally.is_over()) else {
-            return Ok(());
-        };
-        let first_due = spans.iter().map(|span| span.least.due).fold(Timestamp(i64::MAX), Ord::min);
-        if first_due > tally.now {
-            tally.findings.next_due = earliest(tally.findings.next_due, first_due);
-            return Ok(());
-        }
-        let window = windows.entry((self.partition(), lane)).or_default();
-        window.refresh(self.shard, self.key.source, &self.progress, &spans)?;
-        let due_by = tally.now.min(self.last_time);
-        let (mut keys, mut cursor) = (window.keys().peekable(), None);
-        'lane: while !tally.is_over() && keys.peek().is_some_and(|key| key.due <= due_by) {
-            let count = tally.room_records.clamp(16, FETCH_RECORDS);
-            let due: Vec<_> =
-                keys.clone().take_while(|key| key.due <= due_by).take(count).collect();
-            let offsets: Vec<_> = due.iter().map(|key| key.offset).collect();
-            for (key, stored) in due.iter().zip(self.shard.fetch(
-                self.key.source,
-                &offsets,
-                tally.room_bytes.max(1),
-            )?) {
-                tally.examined += 1;
-                if let Some(stored) = stored {
-                    let record = stored.content();
-                    let schedule = Schedule::of(&record, stored.offset, stored.time);
-                    if self
-                        .consider(
-                            &record,
-                            schedule,
-                            stored.stored_bytes(),
-                            || stored.clone(),
-                            tally,
-                        )
-                        .is_break()
-                    {
-                        break 'lane;
-                    }
-                }
-                cursor = Some(key.next());
-                keys.next();
-            }
-        }
-        self.take.cursors.extend(cursor.map(|key| (lane, key)));
-        match keys.next().or(window.horizon()).map(|key| key.due) {
-            Some(due) if due > tally.now => {
-                tally.findings.next_due = earliest(tally.findings.next_due, due)
-            }
-            Some(due) if due > due_by => {
-                tally.findings.behind_the_clock.insert(self.partition());
-            }
-            Some(_) => tally.findings.has_more |= cursor.is_some() && !tally.is_upkeep,
-            None => {}
-        }
-        Ok(())
-    }
-}
-
-fn is_deliverable(schedule: &Schedule, now: Timestamp) -> bool {
-    schedule.key.due <= now && !schedule.has_expired(now)
 }

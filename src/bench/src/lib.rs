@@ -4,10 +4,13 @@
 //! next. The client is a bare socket with requests that are encoded once, so that it takes little
 //! of the machine, and so that clients for other brokers can be just as light.
 
+mod drain;
+mod http;
 mod load;
 mod mq;
 mod wire;
 
+pub use drain::{Worker, drain};
 pub use load::{Load, Publisher, Report, run};
-pub use mq::MqTarget;
+pub use mq::{Backlog, MqTarget};
 pub use wire::Wire;

@@ -47,6 +47,30 @@ pub struct Report {
     pub max_ms: f64,
 }
 
+impl Report {
+    /// `latencies_us` has the rounds that were measured, which took `elapsed`.
+    pub(crate) fn new(
+        load: &Load,
+        rounds: u64,
+        latencies_us: &Histogram<u32>,
+        elapsed: Duration,
+    ) -> Self {
+        let records_per_second =
+            (latencies_us.len() * load.batch as u64) as f64 / elapsed.as_secs_f64();
+        let ms = |quantile| latencies_us.value_at_quantile(quantile) as f64 / 1000.0;
+        Self {
+            records: rounds * load.batch as u64,
+            records_per_second,
+            payload_bytes_per_second: records_per_second * load.record_bytes as f64,
+            p50_ms: ms(0.5),
+            p90_ms: ms(0.9),
+            p99_ms: ms(0.99),
+            p999_ms: ms(0.999),
+            max_ms: ms(1.0),
+        }
+    }
+}
+
 pub async fn run(load: &Load, publishers: Vec<impl Publisher>) -> Result<Report> {
     let measured_from = Instant::now() + load.warm_up;
     let end = measured_from + load.duration;
@@ -60,19 +84,7 @@ pub async fn run(load: &Load, publishers: Vec<impl Publisher>) -> Result<Report>
         rounds += count;
         latencies_us.add(latencies)?;
     }
-    let records_per_second =
-        (latencies_us.len() * load.batch as u64) as f64 / measured_from.elapsed().as_secs_f64();
-    let ms = |quantile| latencies_us.value_at_quantile(quantile) as f64 / 1000.0;
-    Ok(Report {
-        records: rounds * load.batch as u64,
-        records_per_second,
-        payload_bytes_per_second: records_per_second * load.record_bytes as f64,
-        p50_ms: ms(0.5),
-        p90_ms: ms(0.9),
-        p99_ms: ms(0.99),
-        p999_ms: ms(0.999),
-        max_ms: ms(1.0),
-    })
+    Ok(Report::new(load, rounds, &latencies_us, measured_from.elapsed()))
 }
 
 async fn drive(

@@ -3,9 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use mq_client::{Client, DurabilityMode, StreamSettings};
+use mq_client::{Client, DurabilityMode, StreamSettings, SubscriptionSettings};
 
-use crate::{Load, Publisher, Report, Wire, run};
+use crate::{
+    Load, Publisher, Report, Worker, drain,
+    http::{Connection, Endpoint},
+    run,
+};
+
+const SUBSCRIPTION: &str = "bench";
+const HOUR_MS: u64 = 60 * 60 * 1000;
 
 #[derive(Clone, Debug)]
 pub struct MqTarget {
@@ -15,9 +22,42 @@ pub struct MqTarget {
     pub streams: usize,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    /// How many batches there are to drain.
+    pub rounds: u64,
+    /// How many more records lie among those, due in one to two hours.
+    pub delayed: u64,
+}
+
 impl MqTarget {
     /// Runs `load`, unless `interrupt` comes first, and checks that all that was acknowledged is stored.
     pub async fn measure(&self, load: &Load, interrupt: impl Future) -> Result<Report> {
+        self.in_own_streams(load, interrupt, async |streams| {
+            self.publish_and_check(load, streams).await
+        })
+        .await
+    }
+
+    /// Stores `backlog` in the first stream, drains it, and checks that all of it was acknowledged.
+    pub async fn measure_drain(
+        &self,
+        load: &Load,
+        backlog: Backlog,
+        interrupt: impl Future,
+    ) -> Result<Report> {
+        self.in_own_streams(load, interrupt, async |streams| {
+            self.drain_and_check(load, backlog, &streams[0]).await
+        })
+        .await
+    }
+
+    async fn in_own_streams(
+        &self,
+        load: &Load,
+        interrupt: impl Future,
+        measure: impl AsyncFnOnce(&[String]) -> Result<Report>,
+    ) -> Result<Report> {
         let (run_id, mut streams) = (fastrand::u32(..), Vec::new());
         let work = async {
             let settings =
@@ -25,7 +65,7 @@ impl MqTarget {
             for name in (0..self.streams).map(|number| format!("mq-bench-{run_id:08x}-{number}")) {
                 streams.push(self.client.create_stream(&name, &settings).await?.name);
             }
-            self.run_and_check(load, &streams).await
+            measure(&streams).await
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
@@ -43,38 +83,32 @@ impl MqTarget {
         outcome.and_then(|report| cleanup.map(|()| report))
     }
 
-    async fn run_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
-        let url = url::Url::parse(&self.client.url())?;
-        let address = format!(
-            "{}:{}",
-            url.host_str().unwrap_or_default(),
-            url.port_or_known_default().unwrap_or(80)
-        );
-        let (record, mode) = (format!(r#""payload":"{}""#, load.payload()), self.durability_mode);
+    fn batch_body(&self, records: &[String]) -> String {
+        format!(
+            r#"{{"durability_mode":"{}","records":[{}]}}"#,
+            self.durability_mode,
+            records.join(",")
+        )
+    }
+
+    async fn publish_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
+        let (endpoint, record) =
+            (Endpoint::of(&self.client)?, format!(r#""payload":"{}""#, load.payload()));
         let (route, body) = match load.batch {
-            1 => ("records", format!(r#"{{"durability_mode":"{mode}",{record}}}"#)),
-            batch => {
-                let records = vec![format!("{{{record}}}"); batch].join(",");
-                (
-                    "records/batch",
-                    format!(r#"{{"durability_mode":"{mode}","records":[{records}]}}"#),
-                )
+            1 => {
+                ("records", format!(r#"{{"durability_mode":"{}",{record}}}"#, self.durability_mode))
             }
+            batch => ("records/batch", self.batch_body(&vec![format!("{{{record}}}"); batch])),
         };
-        let rest = format!(
-            "/{route} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {}\r\n\r\n{body}",
-            body.len()
-        );
         let requests: Arc<[_]> =
-            streams.iter().map(|name| format!("POST /v1/streams/{name}{rest}")).collect();
+            streams.iter().map(|name| endpoint.encode(&format!("{name}/{route}"), &body)).collect();
         let mut publishers = Vec::new();
         for _ in 0..load.connections {
             publishers.push(HttpPublisher {
-                wire: Wire::connect(&address).await?,
+                connection: endpoint.connect().await?,
                 requests: Arc::clone(&requests),
             });
         }
-
         let report = run(load, publishers).await?;
         let mut stored = 0;
         for name in streams {
@@ -88,28 +122,121 @@ impl MqTarget {
         );
         Ok(report)
     }
+
+    async fn drain_and_check(&self, load: &Load, backlog: Backlog, stream: &str) -> Result<Report> {
+        let (endpoint, subscription) =
+            (Endpoint::of(&self.client)?, self.client.subscription(stream, SUBSCRIPTION));
+        let room = (load.connections * load.batch).clamp(10_000, 100_000) as u32;
+        subscription.put(&SubscriptionSettings::default().max_in_flight(room)).await?;
+        self.fill(&endpoint, load, backlog, stream).await?;
+        let mut workers = Vec::new();
+        for number in 0..load.connections {
+            workers.push(HttpWorker {
+                connection: endpoint.connect().await?,
+                endpoint: endpoint.clone(),
+                path: format!("{stream}/subscriptions/{SUBSCRIPTION}"),
+                consumer: number,
+                batch: load.batch,
+                held: String::new(),
+            });
+        }
+        let (report, info) =
+            (drain(load, backlog.rounds, workers).await?, subscription.info().await?);
+        ensure!(
+            (info.acked, info.ready, info.delayed) == (report.records, 0, backlog.delayed),
+            "{} records were drained, but the broker counts {} acked, {} ready and {} delayed",
+            report.records,
+            info.acked,
+            info.ready,
+            info.delayed
+        );
+        Ok(report)
+    }
+
+    async fn fill(
+        &self,
+        endpoint: &Endpoint,
+        load: &Load,
+        backlog: Backlog,
+        stream: &str,
+    ) -> Result<()> {
+        let (mut connection, payload) = (endpoint.connect().await?, load.payload());
+        let delayed_by = |round| {
+            (u128::from(backlog.delayed) * u128::from(round) / u128::from(backlog.rounds)) as u64
+        };
+        for round in 0..backlog.rounds {
+            let mut records = vec![format!(r#"{{"payload":"{payload}"}}"#); load.batch];
+            records.extend((delayed_by(round)..delayed_by(round + 1)).map(|_| {
+                format!(
+                    r#"{{"payload":"{payload}","delay_ms":{}}}"#,
+                    fastrand::u64(HOUR_MS..2 * HOUR_MS)
+                )
+            }));
+            connection
+                .exchange(
+                    &endpoint
+                        .encode(&format!("{stream}/records/batch"), &self.batch_body(&records)),
+                )
+                .await?;
+        }
+        Ok(())
+    }
 }
 
 struct HttpPublisher {
-    wire: Wire,
+    connection: Connection,
     /// One for each stream.
     requests: Arc<[String]>,
 }
 
 impl Publisher for HttpPublisher {
     async fn publish(&mut self) -> Result<()> {
-        self.wire.send(self.requests[fastrand::usize(..self.requests.len())].as_bytes()).await?;
-        let is_stored = self.wire.line().await?.starts_with(b"HTTP/1.1 201");
-        let mut body_bytes = 0;
-        while let header @ [_, ..] = self.wire.line().await? {
-            if let Some((name, value)) = header.split_at_checked("content-length:".len())
-                && name.eq_ignore_ascii_case(b"content-length:")
-            {
-                body_bytes = str::from_utf8(value)?.trim().parse()?;
-            }
+        self.connection
+            .exchange(&self.requests[fastrand::usize(..self.requests.len())])
+            .await
+            .map(drop)
+    }
+}
+
+struct HttpWorker {
+    connection: Connection,
+    endpoint: Endpoint,
+    path: String,
+    consumer: usize,
+    batch: usize,
+    /// The delivery ids of the last round, as the inside of a JSON array.
+    held: String,
+}
+
+impl Worker for HttpWorker {
+    async fn next_round(&mut self) -> Result<()> {
+        const FIELD: &[u8] = br#""delivery_id":"#;
+        let body = format!(
+            r#"{{"consumer_id":"{}","max_records":{},"ack":[{}]}}"#,
+            self.consumer, self.batch, self.held
+        );
+        let answer = self
+            .connection
+            .exchange(&self.endpoint.encode(&format!("{}/receive", self.path), &body))
+            .await?;
+        let mut count = 0;
+        self.held.clear();
+        for rest in
+            memchr::memmem::find_iter(answer, FIELD).map(|start| &answer[start + FIELD.len()..])
+        {
+            self.held.push_str(if count == 0 { "" } else { "," });
+            self.held.push_str(str::from_utf8(&rest[..memchr::memchr(b',', rest).unwrap_or(0)])?);
+            count += 1;
         }
-        let body = self.wire.take(body_bytes).await?;
-        ensure!(is_stored, "a publish was refused: {}", String::from_utf8_lossy(body));
+        ensure!(count == self.batch, "a worker asked for {} records and got {count}", self.batch);
         Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        let body = format!(r#"{{"delivery_ids":[{}]}}"#, self.held);
+        self.connection
+            .exchange(&self.endpoint.encode(&format!("{}/ack", self.path), &body))
+            .await
+            .map(drop)
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
-use mq_bench::{Load, MqTarget, Report};
+use mq_bench::{Backlog, Load, MqTarget, Report};
 use mq_client::DurabilityMode;
 
 use crate::{
@@ -17,7 +17,7 @@ const LONGEST_RUN: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Debug, Args)]
 pub struct Bench {
-    /// How many connections publish at once
+    /// How many connections publish, or drain, at once
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u16).range(1..=10_000))]
     connections: u16,
     /// The records in each request
@@ -32,6 +32,12 @@ pub struct Bench {
     /// How long to measure, after a warm-up of a tenth as long
     #[arg(long, default_value = "5s", value_parser = values::duration)]
     duration: Duration,
+    /// Store this many records, and measure how fast a subscription drains them
+    #[arg(long, value_name = "RECORDS", conflicts_with_all = ["duration", "streams"], value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+    drain: Option<u64>,
+    /// Also store this many records that are delayed for an hour or two
+    #[arg(long, value_name = "RECORDS", requires = "drain", value_parser = value_parser!(u64).range(..=1_000_000_000))]
+    delayed: Option<u64>,
     /// local-append, local-fsync or quorum
     #[arg(long, default_value = "quorum", value_name = "MODE")]
     durability: DurabilityMode,
@@ -69,9 +75,19 @@ impl Bench {
             durability_mode: self.durability,
             streams: self.streams.into(),
         };
-        let report = tokio::select! {
-            report = target.measure(&load, crate::interruption()?) => report?,
-            never = show_progress(load.warm_up + load.duration) => match never {},
+        let interrupt = crate::interruption()?;
+        let report = match self.drain {
+            Some(records) => {
+                let backlog = Backlog {
+                    rounds: records.div_ceil(self.batch.into()),
+                    delayed: self.delayed.unwrap_or(0),
+                };
+                target.measure_drain(&load, backlog, interrupt).await?
+            }
+            None => tokio::select! {
+                report = target.measure(&load, interrupt) => report?,
+                never = show_progress(load.warm_up + load.duration) => match never {},
+            },
         };
         Output { json: self.json }.show(&report, |report| self.describe(report))
     }

@@ -20,6 +20,6 @@ pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};
 pub use shard::{
-    Applied, Page, Proposal, ReadRequest, Seen, Shard, ShardStats, StoredRecord, Visited,
+    Applied, Gathering, Page, Proposal, ReadRequest, Seen, Shard, ShardStats, StoredRecord, Visited,
 };
 pub use store::{AppendObserver, Store, StoreOptions};

@@ -102,7 +102,7 @@ pub struct Entries {
     /// The entry that later records of each key wait for. A redriven one is outside that order.
     key_holders: HashMap<u64, Slot>,
     leased_keys: HashSet<u64>,
-    leases: HashMap<Arc<str>, u32>,
+    leases: BTreeMap<Arc<str>, u32>,
     in_flight: u32,
     changed_chunks: Vec<u64>,
 }
@@ -181,6 +181,11 @@ impl Entries {
         self.key_holders.extend(entry.key.filter(|_| !slot.is_redriven()).map(|key| (key, slot)));
         self.by_slot.insert(slot, entry);
         self.note_change(slot);
+    }
+
+    /// Adds entries for records in the stream.
+    pub(super) fn insert_all(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        entries.into_iter().for_each(|entry| self.insert(Slot::in_stream(entry.origin), entry));
     }
 
     pub(super) fn remove(&mut self, slot: Slot) -> Option<Entry> {

@@ -1,5 +1,6 @@
 //! Taking records from the lanes, holding keys, and losing records to retention.
 
+use std::collections::VecDeque;
 use std::{collections::BTreeMap, ops::Range};
 
 use super::{Behind, Entry, EventKind, Events, Found, Queue, QueueReply, Slot, State, Take};
@@ -106,30 +107,32 @@ impl Queue {
         for (slot, successor) in take.successors {
             self.pass_key_on(now, slot, successor, first_offset, events);
         }
-        let progress = self.progress();
+        let (progress, mut fresh) = (self.progress(), VecDeque::with_capacity(take.found.len()));
         for found in take.found.into_iter().filter(|it| {
             progress.is_untaken(&it.schedule) && it.schedule.key.offset >= first_offset
         }) {
             match found.key.and_then(|key| self.entries.holder_of(key)) {
                 Some(holder) => self.queue_behind(holder, found.schedule.key.offset),
+                None if found.key.is_none() && found.schedule.is_deliverable(now) => {
+                    fresh.push_back(self.new_entry(now, found))
+                }
                 None => self.admit(now, found, None, events),
             }
         }
         for (lane, key) in take.cursors {
             self.head.cursors.insert(lane, key.max(progress.cursor(lane)));
         }
-        self.lease(now, take.leases, events)
+        self.lease(now, take.leases, fresh, events)
     }
 
-    fn admit(
-        &mut self,
-        now: Timestamp,
-        Found { schedule, key }: Found,
-        behind: Option<Behind>,
-        events: &mut Events,
-    ) {
+    fn admit(&mut self, now: Timestamp, found: Found, behind: Option<Behind>, events: &mut Events) {
+        let entry = Entry { behind, ..self.new_entry(now, found) };
+        self.keep_or_expire(now, Slot::in_stream(entry.origin), entry, events);
+    }
+
+    fn new_entry(&self, now: Timestamp, Found { schedule, key }: Found) -> Entry {
         let (origin, due) = (schedule.key.offset, schedule.key.due);
-        let entry = Entry {
+        Entry {
             state: if due > now { State::Waiting { until: due } } else { State::Ready },
             since: now,
             origin,
@@ -137,10 +140,9 @@ impl Queue {
             priority: if self.head.config.ordered_by_key { 0 } else { schedule.lane.priority },
             expires_at: schedule.expires_at,
             key,
-            behind,
+            behind: None,
             reason: None,
-        };
-        self.keep_or_expire(now, Slot::in_stream(origin), entry, events);
+        }
     }
 
     fn queue_behind(&mut self, holder: Slot, offset: Offset) {

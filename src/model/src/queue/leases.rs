@@ -1,6 +1,6 @@
 //! Leasing, settling, and what time does to entries.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use super::{Entry, EventKind, Events, Queue, QueueReply, Slot, State, Verdict};
 use crate::Timestamp;
@@ -94,10 +94,12 @@ impl Queue {
     }
 
     /// Leases those of the slots that are ready, which keeps any record from having two leases.
+    /// `fresh` are new, ready entries. Most are leased here, which saves indexing them as ready.
     pub(super) fn lease(
         &mut self,
         now: Timestamp,
         leases: Vec<(Arc<str>, Vec<Slot>)>,
+        mut fresh: VecDeque<Entry>,
         events: &mut Events,
     ) -> QueueReply {
         self.head.last_token += 1;
@@ -106,9 +108,8 @@ impl Queue {
         let mut attempts = Vec::new();
         for (consumer, slots) in leases {
             for slot in slots {
-                let Some(entry) =
-                    self.entries.can_lease(slot).then(|| self.entries.remove(slot)).flatten()
-                else {
+                let entry = fresh.pop_front_if(|it| Slot::in_stream(it.origin) == slot);
+                let Some(entry) = entry.or_else(|| self.take_ready(slot, &mut fresh)) else {
                     continue;
                 };
                 let state = State::Leased { consumer: Arc::clone(&consumer), token, until };
@@ -123,8 +124,16 @@ impl Queue {
                 self.entries.insert(slot, entry);
             }
         }
+        self.entries.insert_all(fresh);
         self.head.totals.delivered += attempts.len() as u64;
         QueueReply::Leased { token, attempts }
+    }
+
+    fn take_ready(&mut self, slot: Slot, fresh: &mut VecDeque<Entry>) -> Option<Entry> {
+        if self.entries.get(slot).is_none() {
+            self.entries.insert_all(std::mem::take(fresh));
+        }
+        self.entries.can_lease(slot).then(|| self.entries.remove(slot)).flatten()
     }
 
     /// Whether `token` is that of a lease that is on `slot` now.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Delivery, DeliveryId, Subscription, Unsettled, clock};
+use mq_actors::{Delivery, DeliveryId, Settled, Subscription, Unsettled, clock};
 use mq_api::{
     DeliveryInfo, DeliveryList, DeliveryQuery, DeliveryState, ExtendRequest, NackRequest,
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse, build,
@@ -65,19 +65,30 @@ fn shortened(reason: Option<String>) -> Option<Arc<str>> {
     reason.map(|text| text[..text.floor_char_boundary(limits::LABEL_BYTES as usize)].into())
 }
 
-async fn settle(
-    app: &App,
-    subscription: &Subscription,
-    verdict: Verdict,
-    mut texts: Vec<String>,
-) -> Answer<SettleResponse> {
+fn parse_ids(texts: &[String]) -> Answer<Vec<DeliveryId>> {
     if texts.len() > limits::BATCH_RECORDS {
         let message =
             format!("a request takes at most {} delivery ids; split it", limits::BATCH_RECORDS);
         return Err(Refusal::TooLarge(message).into());
     }
-    let ids: Vec<_> = texts.iter().map(|text| parse_id(text)).collect();
-    let mut settled = app.broker.settle(subscription, &verdict, &ids).await;
+    Ok(texts.iter().map(|text| parse_id(text)).collect())
+}
+
+async fn settle(
+    app: &App,
+    subscription: &Subscription,
+    verdict: Verdict,
+    texts: Vec<String>,
+) -> Answer<SettleResponse> {
+    let settled = app.broker.settle(subscription, &verdict, &parse_ids(&texts)?).await;
+    to_response(subscription, settled, texts)
+}
+
+fn to_response(
+    subscription: &Subscription,
+    mut settled: Settled,
+    mut texts: Vec<String>,
+) -> Answer<SettleResponse> {
     if let Some((failed, error)) = settled.failed {
         let others = match failed.len() - 1 {
             0 => String::new(),
@@ -92,7 +103,7 @@ async fn settle(
     settled.stale.sort_unstable();
     let stale: Vec<_> =
         settled.stale.into_iter().map(|index| std::mem::take(&mut texts[index])).collect();
-    Ok(build!(SettleResponse { accepted: (ids.len() - stale.len()) as u64, stale }))
+    Ok(build!(SettleResponse { accepted: (texts.len() - stale.len()) as u64, stale }))
 }
 
 /// Lease records to a consumer.
@@ -109,8 +120,11 @@ pub async fn receive(
     let subscription = find(&app, &path)?;
     let options = read_options(&app, request.max_records, request.wait_ms, None)?;
     check_consumer(&request.consumer_id)?;
-    let acks = settle(&app, &subscription, Verdict::Ack, request.ack.unwrap_or_default()).await?;
-    let deliveries = match app.broker.receive(&subscription, &request.consumer_id, &options).await {
+    let acks = request.ack.unwrap_or_default();
+    let (settled, received) =
+        app.broker.receive(&subscription, &request.consumer_id, &parse_ids(&acks)?, &options).await;
+    let acks = to_response(&subscription, settled, acks)?;
+    let deliveries = match received {
         Ok(deliveries) => deliveries,
         // An error would say that the acks were not stored. The next receive will meet it.
         Err(_) if acks.accepted > 0 => Vec::new(),

@@ -13,6 +13,8 @@ pub struct Mail {
     pub saved: Option<Saved>,
     /// Once set, new proposals get this error.
     pub closed: Option<StoreError>,
+    /// How many callers are in the middle of proposing several commands.
+    gatherers: usize,
 }
 
 #[derive(Default)]
@@ -21,7 +23,27 @@ pub struct Inbox {
     arrived: Condvar,
 }
 
+/// While this exists, proposals don't wake the commit thread, and so share a sync. Hold it briefly.
+pub struct Gathering<'a>(&'a Inbox);
+
+impl Drop for Gathering<'_> {
+    fn drop(&mut self) {
+        let mut mail = self.0.mail.lock();
+        mail.gatherers -= 1;
+        let is_due = !mail.proposals.is_empty();
+        drop(mail);
+        if is_due {
+            self.0.arrived.notify_one();
+        }
+    }
+}
+
 impl Inbox {
+    pub fn gather(&self) -> Gathering<'_> {
+        self.mail.lock().gatherers += 1;
+        Gathering(self)
+    }
+
     pub fn propose(&self, proposal: Proposal) {
         let mut mail = self.mail.lock();
         if let Some(error) = mail.closed.clone() {
@@ -29,8 +51,11 @@ impl Inbox {
             return (proposal.done)(Err(error));
         }
         mail.proposals.push(proposal);
+        let is_due = mail.gatherers == 0;
         drop(mail);
-        self.arrived.notify_one();
+        if is_due {
+            self.arrived.notify_one();
+        }
     }
 
     pub fn checkpoint_saved(&self, saved: Saved) {
@@ -73,6 +98,7 @@ impl Inbox {
             proposals: std::mem::take(&mut mail.proposals),
             saved: mail.saved.take(),
             closed: mail.closed.clone(),
+            gatherers: 0,
         }
     }
 

@@ -20,11 +20,12 @@ use std::{
 use mq_model::{Command, LogIndex, Reply, ShardId, ShardState};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use self::{inbox::Inbox, tails::Tails};
 pub use self::{
+    inbox::Gathering,
     read::{Page, ReadRequest, StoredRecord},
     visit::{Seen, Visited},
 };
+use self::{inbox::Inbox, tails::Tails};
 use crate::{OpenError, StoreError, error::AtPath, log::Entry, store::Context};
 
 type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
@@ -109,6 +110,10 @@ impl Shard {
     /// Commands are applied in the order in which they are proposed. The caller bounds how many wait.
     pub fn propose(&self, proposal: Proposal) {
         self.shared.inbox.propose(proposal);
+    }
+
+    pub fn gather(&self) -> Gathering<'_> {
+        self.shared.inbox.gather()
     }
 
     /// The shard applies nothing while this is held, so hold it briefly.

@@ -2,7 +2,7 @@
 
 use std::ops::{ControlFlow, Range};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use mq_model::{Offset, PartitionKey, Schedule, Target, Timestamp, format::Record};
 
 use super::{Shard, StoredRecord, read::records_of};
@@ -12,6 +12,7 @@ use crate::{StoreError, segment::Found};
 const NEAR_RECORDS: u64 = 256;
 /// How many of a tail's batches are looked at under one lock.
 const TAIL_BATCHES: usize = 256;
+const ARENA_BYTES: usize = 32 * 1024;
 
 #[derive(Debug)]
 pub struct Seen<'a> {
@@ -28,6 +29,15 @@ impl Seen<'_> {
 
     pub fn stored_bytes(&self) -> u64 {
         self.encoded.len() as u64
+    }
+
+    /// As [`Self::keep`], for many records in a row: they share their allocations.
+    pub fn keep_in(&self, arena: &mut BytesMut) -> StoredRecord {
+        if arena.capacity() < self.encoded.len() {
+            *arena = BytesMut::with_capacity(self.encoded.len().max(ARENA_BYTES));
+        }
+        arena.extend_from_slice(self.encoded);
+        StoredRecord { offset: self.offset, time: self.time, encoded: arena.split().freeze() }
     }
 
     pub fn keep(&self) -> StoredRecord {
@@ -104,18 +114,39 @@ impl Shard {
         }
     }
 
-    /// Reads the records at `offsets`, in that order. One that is removed or damaged is `None`.
-    /// It leaves out the end of the list once `max_bytes` are read.
+    /// Reads the records at `offsets`, and gives them in that order. One that is removed or damaged
+    /// is `None`. It leaves out the end of the list once `max_bytes` are read.
     pub fn fetch(
+        &self,
+        key: PartitionKey,
+        mut offsets: &[Offset],
+        max_bytes: u64,
+    ) -> Result<Vec<Option<StoredRecord>>, StoreError> {
+        loop {
+            // In the order of the file, so that each batch is read once.
+            let mut sorted = offsets.to_vec();
+            sorted.sort_unstable();
+            sorted.dedup();
+            let read = self.fetch_ascending(key, &sorted, max_bytes)?;
+            let found: Vec<_> = offsets
+                .iter()
+                .map_while(|offset| read.get(sorted.binary_search(offset).ok()?).cloned())
+                .collect();
+            if !found.is_empty() || offsets.len() <= 1 {
+                return Ok(found);
+            }
+            offsets = &offsets[..offsets.len() / 2];
+        }
+    }
+
+    fn fetch_ascending(
         &self,
         key: PartitionKey,
         offsets: &[Offset],
         max_bytes: u64,
     ) -> Result<Vec<Option<StoredRecord>>, StoreError> {
         let (mut found, mut bytes) = (Vec::with_capacity(offsets.len()), 0);
-        for near in
-            offsets.chunk_by(|first, second| first < second && second.since(*first) <= NEAR_RECORDS)
-        {
+        for near in offsets.chunk_by(|first, second| second.since(*first) <= NEAR_RECORDS) {
             let start = found.len();
             self.visit(key, near[0]..near[near.len() - 1].plus(1), |seen| {
                 if let Ok(index) = near.binary_search(&seen.offset) {

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Measures the broker's memory and a subscription's drain rate, with a small backlog and a large one.
+#
+# Usage: Support/Measure-Backlog.sh [RECORDS]     (default: 10000000, and a tenth of that)
+#
+# Records are 100 B, and every tenth is delayed for an hour or two. Each backlog gets a new broker,
+# whose data is kept under MQ_BENCH_DIR (default: target/).
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=Support/Common.sh
+source "$root/Support/Common.sh"
+
+largest=${1:-10000000}
+cargo build --release --locked --manifest-path "$root/Cargo.toml"
+bin=${CARGO_TARGET_DIR:-$root/target}/release
+work=$(mktemp -d "${MQ_BENCH_DIR:-$bin/..}/measure-backlog.XXXXXX")
+broker=
+trap '[[ -z $broker ]] || kill "$broker"; wait; rm -rf "$work"' EXIT
+
+for records in $((largest / 10)) "$largest"; do
+    port=$(free_port)
+    "$bin/mq" serve --data-dir "$work/$records" --listen "127.0.0.1:$port" >"$work/log" 2>&1 &
+    broker=$!
+    wait_for_port "$port" "$broker" || die "the broker did not start: $(cat "$work/log")"
+    echo "$records records waiting, $((records / 10)) of them delayed"
+    "$bin/mq" bench --target "127.0.0.1:$port" --drain $((records - records / 10)) --delayed $((records / 10))
+    echo "peak memory  $(peak_mib "$broker") MiB"
+    kill "$broker"
+    wait "$broker"
+    broker=
+done

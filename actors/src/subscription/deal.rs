@@ -1,0 +1,145 @@
+//! The steps of a dispatch: how much each waiter may have, the search, and the leases.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+};
+
+use futures_util::future::{join, join_all};
+use mq_model::{
+    Command, Reply, limits,
+    queue::{QueueCommand, QueueReply, Verdict},
+};
+use mq_store::Shard;
+
+use super::{
+    Delivery, DeliveryId, Request, Subscription, SubscriptionActor,
+    search::{Candidate, Findings, Search},
+};
+use crate::{BrokerError, supervision::Permit};
+
+impl SubscriptionActor {
+    /// How many records each of the first waiters may have.
+    pub(super) fn wants(&self, subscription: &Subscription) -> Vec<usize> {
+        let config = &subscription.def.config;
+        let in_flight: u32 =
+            self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
+        let mut room =
+            config.max_in_flight.saturating_sub(in_flight).min(limits::PAGE_RECORDS) as usize;
+        let mut held = HashMap::new();
+        let want = |(request, _): &(Request, Permit)| {
+            let leased = || {
+                self.queues(subscription, |queue| {
+                    queue.entries().leased_to(&request.consumer) as usize
+                })
+                .iter()
+                .sum()
+            };
+            let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
+            let want =
+                request.max_records.min((config.prefetch as usize).saturating_sub(*held)).min(room);
+            (room > 0).then(|| (*held, room) = (*held + want, room - want)).map(|()| want)
+        };
+        self.waiting.iter().map_while(want).collect()
+    }
+
+    /// With no `wants`, it only passes what nobody will get.
+    pub(super) async fn search(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+    ) -> Result<Findings, BrokerError> {
+        let max_bytes = self
+            .waiting
+            .iter()
+            .take(wants.len())
+            .map(|(request, _)| request.max_bytes)
+            .min()
+            .unwrap_or(0);
+        let mut has_ticked = false;
+        loop {
+            let search = Search {
+                subscription: subscription.clone(),
+                max_records: wants.iter().sum(),
+                max_bytes,
+            };
+            // Waiting for another thread to wake would cost about as much as most searches do.
+            let findings =
+                tokio::task::block_in_place(|| search.run(&self.core, &mut self.windows))?;
+            if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
+                return Ok(findings);
+            }
+            self.propose_all(
+                subscription,
+                findings.behind_the_clock.iter().map(|it| (*it, QueueCommand::Tick)).collect(),
+            )
+            .await?;
+        }
+    }
+
+    /// Deals out the candidates, commits that with the acks, and answers each waiter that got any.
+    pub(super) async fn lease(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+        findings: &mut Findings,
+    ) -> Result<(), BrokerError> {
+        let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
+        let mut hands: Vec<Vec<Candidate>> = Vec::new();
+        for (want, (request, _)) in wants.iter().zip(&self.waiting) {
+            let hand: Vec<_> = candidates.by_ref().take(*want).collect();
+            for run in hand.chunk_by(|first, second| first.partition == second.partition) {
+                let slots = run.iter().map(|candidate| candidate.slot).collect();
+                findings
+                    .takes
+                    .entry(run[0].partition)
+                    .or_default()
+                    .leases
+                    .push((Arc::clone(&request.consumer), slots));
+            }
+            hands.push(hand);
+        }
+        let (core, mut proposed) = (Arc::clone(&self.core), Vec::new());
+        let together: Vec<_> = core.store.data_shards().iter().map(Shard::gather).collect();
+        let acks = self.acknowledge(subscription);
+        for (partition, take) in std::mem::take(&mut findings.takes) {
+            let (shard, key) = subscription.queue(partition)?;
+            let reply = core.propose(shard, Command::Queue(key, QueueCommand::Take(take)));
+            proposed.push(async move { (partition, reply.await) });
+        }
+        drop(together);
+        // Each partition's leases come back in the order in which they were dealt.
+        let (mut leased, mut failure) = (BTreeMap::new(), None);
+        for (partition, reply) in join(join_all(proposed), acks).await.0 {
+            match reply {
+                Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
+                    leased.insert(partition, (token, VecDeque::from(attempts)));
+                }
+                other => failure = failure.or(other.err()),
+            }
+        }
+        let mut unserved = Vec::new();
+        for (hand, waiter) in hands.into_iter().zip(self.waiting.drain(..wants.len())) {
+            let deliver = |Candidate { partition, slot, record }| {
+                let (token, attempts) = leased.get_mut(&partition)?;
+                let (token, (_, attempt)) =
+                    (*token, attempts.pop_front_if(|(leased, _)| *leased == slot)?);
+                Some(Delivery {
+                    id: DeliveryId { subscription: subscription.def.id, partition, slot, token },
+                    attempt,
+                    record,
+                })
+            };
+            let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
+            if deliveries.is_empty() {
+                unserved.push(waiter);
+            } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
+                // The worker hung up. If this fails too, the leases run out.
+                let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
+                drop(self.core.settle(subscription, &Verdict::Release, &ids));
+            }
+        }
+        unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
+        failure.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,306 @@
+//! A search within one partition.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::ControlFlow::{self, Break, Continue},
+};
+
+use bytes::BytesMut;
+use mq_model::{
+    Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
+    format::Record,
+    limits,
+    queue::{Found, Progress, QueueKey, Slot, Take},
+};
+use mq_store::{Shard, StoreError, StoredRecord};
+
+use super::{delays::Windows, search::Tally};
+
+/// How many delayed records are read at a time.
+const FETCH_RECORDS: usize = 1000;
+
+/// One partition's queue, as it was when the search began.
+pub(super) struct View<'a> {
+    shard: &'a Shard,
+    key: QueueKey,
+    progress: Progress,
+    /// By lane: those with records that have not been taken.
+    pub spans: BTreeMap<Lane, Vec<LaneSpan>>,
+    ready: BTreeMap<u8, Vec<Slot>>,
+    /// Settled entries, each with its key and the last record behind it.
+    settled: Vec<(Slot, u64, Offset)>,
+    /// Only delays that end by this time are sure to be complete.
+    last_time: Timestamp,
+    room_entries: usize,
+    /// The keys of the entries that this search adds.
+    new_keys: HashSet<u64>,
+    pub take: Take,
+}
+
+impl<'a> View<'a> {
+    /// `None` while the partition is being added.
+    pub fn new(shard: &'a Shard, key: QueueKey, wanted: usize) -> Option<Self> {
+        let state = &shard.applied().state;
+        let (queue, source) = (state.queue(key).ok()?, state.partition(key.source).ok()?);
+        let (progress, entries) = (queue.progress(), queue.entries());
+        let mut spans = BTreeMap::<_, Vec<_>>::new();
+        for span in source
+            .lanes()
+            .flat_map(|(_, spans)| spans)
+            .filter(|span| progress.untaken(span).is_some())
+        {
+            spans.entry(progress.lane_of(span.lane)).or_default().push(*span);
+        }
+        let ready = (0..=limits::HIGHEST_PRIORITY)
+            .map(|priority| (priority, entries.ready(priority).take(wanted).collect()));
+        let held =
+            |slot| entries.get(slot).and_then(|entry| Some((slot, entry.key?, entry.behind?.last)));
+        Some(Self {
+            ready: ready.collect(),
+            settled: entries.settled().take(wanted).filter_map(held).collect(),
+            last_time: source.last_time(),
+            room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
+            new_keys: HashSet::new(),
+            take: Take::default(),
+            shard,
+            key,
+            progress,
+            spans,
+        })
+    }
+
+    pub fn partition(&self) -> u32 {
+        self.key.source.partition
+    }
+
+    pub fn offer_ready(&mut self, priority: u8, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+        let slots = self.ready.remove(&priority).unwrap_or_default();
+        for slots in slots.chunk_by(|first, second| first.is_redriven() == second.is_redriven()) {
+            let offsets: Vec<_> = slots
+                .iter()
+                .take(if tally.is_over() { 0 } else { tally.room_records })
+                .map(|it| it.offset())
+                .collect();
+            for (slot, record) in slots.iter().zip(self.shard.fetch(
+                self.key.home_of(slots[0]),
+                &offsets,
+                tally.room_bytes,
+            )?) {
+                match record {
+                    Some(record) => {
+                        _ = tally.offer(self.partition(), *slot, record.stored_bytes(), |_| record)
+                    }
+                    None => {
+                        self.take.unreadable.push(*slot);
+                        tally.findings.has_more = true;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the next record of each key that has been let go, in one pass over the log.
+    pub fn find_successors(&mut self, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+        if tally.is_over() {
+            return Ok(());
+        }
+        let mut unstarted = std::mem::take(&mut self.settled).into_iter().peekable();
+        let mut sought = HashMap::new();
+        while let Some(start) = unstarted.peek().map(|(slot, ..)| slot.offset()) {
+            let mut last_sought = start;
+            // A pass ends when it seeks nothing more, and the next starts where the next key was let go.
+            self.shard.visit(self.key.source, start..Offset(u64::MAX), |seen| {
+                while let Some((slot, key, last)) =
+                    unstarted.next_if(|(slot, ..)| slot.offset() <= seen.offset)
+                {
+                    sought.insert(key, (slot, last));
+                    last_sought = last_sought.max(last);
+                }
+                let key = self
+                    .progress
+                    .key_of(&seen.record)
+                    .filter(|_| tally.filter.matches(&seen.record));
+                let is_behind = |key: &u64| {
+                    sought.get(key).is_some_and(|(slot, last)| {
+                        slot.offset() < seen.offset && seen.offset <= *last
+                    })
+                };
+                if let Some((slot, _)) = key.filter(is_behind).and_then(|key| sought.remove(&key)) {
+                    let schedule = seen.schedule();
+                    self.take.successors.push((slot, Some(Found { schedule, key })));
+                    if schedule.is_deliverable(tally.now) {
+                        _ = tally.offer(
+                            self.key.source.partition,
+                            Slot::in_stream(seen.offset),
+                            seen.stored_bytes(),
+                            |arena| seen.keep_in(arena),
+                        );
+                    } else {
+                        tally.findings.has_more = true;
+                    }
+                }
+                if sought.is_empty() || seen.offset >= last_sought {
+                    Break(())
+                } else {
+                    Continue(())
+                }
+            })?;
+            // Whatever was behind these is gone.
+            let passed =
+                unstarted.next_if(|(slot, ..)| slot.offset() <= start).map(|(slot, ..)| slot);
+            self.take.successors.extend(
+                sought.drain().map(|(_, (slot, _))| slot).chain(passed).map(|slot| (slot, None)),
+            );
+        }
+        Ok(())
+    }
+
+    /// Decides on the next record of a lane. After a `Break` it has not been taken.
+    fn consider(
+        &mut self,
+        record: &Record<'_>,
+        schedule: Schedule,
+        bytes: u64,
+        keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
+        tally: &mut Tally<'_>,
+    ) -> ControlFlow<()> {
+        if record.hidden || !tally.filter.matches(record) {
+            return Continue(());
+        }
+        let key = self.progress.key_of(record);
+        let is_held = |key: u64| {
+            self.new_keys.contains(&key)
+                || self
+                    .shard
+                    .applied()
+                    .state
+                    .queue(self.key)
+                    .is_ok_and(|it| it.entries().holder_of(key).is_some())
+        };
+        if !schedule.has_expired(tally.now) {
+            if tally.is_upkeep {
+                return Break(());
+            }
+            if !key.is_some_and(is_held) {
+                self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
+                if schedule.is_deliverable(tally.now) {
+                    tally.offer(
+                        self.partition(),
+                        Slot::in_stream(schedule.key.offset),
+                        bytes,
+                        keep,
+                    )?;
+                }
+                self.new_keys.extend(key);
+            }
+        }
+        self.take.found.push(Found { schedule, key });
+        Continue(())
+    }
+
+    pub fn take_plain(&mut self, lane: Lane, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+        let spans = self.spans.remove(&lane).unwrap_or_default();
+        let mut untaken: Vec<_> =
+            spans.iter().filter_map(|span| self.progress.untaken(span)).collect();
+        untaken.sort_by_key(|range| range.start);
+        let mut cursor = None;
+        for range in untaken {
+            if tally.is_over() {
+                break;
+            }
+            let (shard, from) = (self.shard, range.start.max(cursor.unwrap_or_default()));
+            let visited = shard.visit(self.key.source, from..range.end, |seen| {
+                let schedule = seen.schedule();
+                if tally.is_over() {
+                    return Break(());
+                }
+                tally.examined += 1;
+                match self.progress.lane_of(schedule.lane) == lane {
+                    true => self.consider(
+                        &seen.record,
+                        schedule,
+                        seen.stored_bytes(),
+                        |arena| seen.keep_in(arena),
+                        tally,
+                    ),
+                    false => Continue(()),
+                }
+            })?;
+            self.take.damaged += visited.damaged;
+            cursor = Some(visited.next_offset).filter(|next| *next > from).or(cursor);
+            if visited.next_offset < range.end {
+                break;
+            }
+        }
+        self.take.cursors.extend(cursor.map(|next| (lane, LaneKey::plain(next))));
+        Ok(())
+    }
+
+    pub fn take_due(
+        &mut self,
+        lane: Lane,
+        windows: &mut Windows,
+        tally: &mut Tally<'_>,
+    ) -> Result<(), StoreError> {
+        let Some(spans) = self.spans.remove(&lane).filter(|_| !tally.is_over()) else {
+            return Ok(());
+        };
+        let first_due = spans.iter().map(|span| span.least.due).fold(Timestamp(i64::MAX), Ord::min);
+        if first_due > tally.now {
+            tally.findings.next_due = earliest(tally.findings.next_due, first_due);
+            return Ok(());
+        }
+        let window = windows.entry((self.partition(), lane)).or_default();
+        window.refresh(self.shard, self.key.source, &self.progress, &spans)?;
+        let due_by = tally.now.min(self.last_time);
+        let (mut keys, mut cursor) = (window.keys().peekable(), None);
+        'lane: while !tally.is_over() && keys.peek().is_some_and(|key| key.due <= due_by) {
+            let count = tally.room_records.clamp(16, FETCH_RECORDS);
+            let due: Vec<_> =
+                keys.clone().take_while(|key| key.due <= due_by).take(count).collect();
+            let offsets: Vec<_> = due.iter().map(|key| key.offset).collect();
+            for (key, stored) in due.iter().zip(self.shard.fetch(
+                self.key.source,
+                &offsets,
+                tally.room_bytes.max(1),
+            )?) {
+                tally.examined += 1;
+                if let Some(stored) = stored {
+                    let record = stored.content();
+                    let schedule = Schedule::of(&record, stored.offset, stored.time);
+                    if self
+                        .consider(
+                            &record,
+                            schedule,
+                            stored.stored_bytes(),
+                            |_| stored.clone(),
+                            tally,
+                        )
+                        .is_break()
+                    {
+                        break 'lane;
+                    }
+                }
+                cursor = Some(key.next());
+                keys.next();
+            }
+        }
+        self.take.cursors.extend(cursor.map(|key| (lane, key)));
+        match keys.next().or(window.horizon()).map(|key| key.due) {
+            Some(due) if due > tally.now => {
+                tally.findings.next_due = earliest(tally.findings.next_due, due)
+            }
+            Some(due) if due > due_by => {
+                tally.findings.behind_the_clock.insert(self.partition());
+            }
+            Some(_) => tally.findings.has_more |= cursor.is_some() && !tally.is_upkeep,
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+fn earliest(known: Option<Timestamp>, other: Timestamp) -> Option<Timestamp> {
+    Some(known.map_or(other, |known| known.min(other)))
+}
