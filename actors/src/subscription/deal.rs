@@ -10,7 +10,7 @@ use mq_model::{
     Command, Reply, limits,
     queue::{QueueCommand, QueueReply, Verdict},
 };
-use mq_store::Shard;
+use mq_store::{Shard, StoreError};
 
 use super::{
     Delivery, DeliveryId, Request, Subscription, SubscriptionActor,
@@ -21,11 +21,12 @@ use crate::{BrokerError, supervision::Permit};
 impl SubscriptionActor {
     /// How many records each of the first waiters may have.
     pub(super) fn wants(&self, subscription: &Subscription) -> Vec<usize> {
-        let config = &subscription.def.config;
+        let (config, ahead) = (&subscription.def.config, self.ahead.records());
         let in_flight: u32 =
             self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
         let mut room =
-            config.max_in_flight.saturating_sub(in_flight).min(limits::PAGE_RECORDS) as usize;
+            config.max_in_flight.saturating_sub(in_flight + ahead as u32).min(limits::PAGE_RECORDS)
+                as usize;
         let mut held = HashMap::new();
         let want = |(request, _): &(Request, Permit)| {
             let leased = || {
@@ -33,7 +34,8 @@ impl SubscriptionActor {
                     queue.entries().leased_to(&request.consumer) as usize
                 })
                 .iter()
-                .sum()
+                .sum::<usize>()
+                    + ahead
             };
             let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
             let want =
@@ -64,8 +66,9 @@ impl SubscriptionActor {
                 max_bytes,
             };
             // Waiting for another thread to wake would cost about as much as most searches do.
-            let findings =
-                tokio::task::block_in_place(|| search.run(&self.core, &mut self.windows))?;
+            let findings = tokio::task::block_in_place(|| {
+                search.run(&self.core, &self.ahead.cursors, &mut self.windows)
+            })?;
             if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
                 return Ok(findings);
             }
@@ -77,13 +80,45 @@ impl SubscriptionActor {
         }
     }
 
-    /// Deals out the candidates, commits that with the acks, and answers each waiter that got any.
-    pub(super) async fn lease(
+    /// Serves all waiters without waiting for the commit, if there are new records for all.
+    pub(super) fn lease_ahead(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+        mut findings: Findings,
+    ) {
+        self.ahead.note(&findings);
+        let commit = self.lease(subscription, wants, &mut findings);
+        self.ahead.add(wants.iter().sum(), async {
+            let (unserved, failure) = commit.await;
+            let is_complete = unserved.is_empty() && failure.is_none();
+            for (request, _) in unserved {
+                let _ = request.answer.send(failure.clone().map_or(Ok(Vec::new()), Err));
+            }
+            is_complete
+        });
+    }
+
+    /// Those who get nothing go on waiting.
+    pub(super) async fn lease_now(
         &mut self,
         subscription: &Subscription,
         wants: &[usize],
         findings: &mut Findings,
     ) -> Result<(), BrokerError> {
+        let (unserved, failure) = self.lease(subscription, wants, findings).await;
+        unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Deals out the candidates, and proposes that with the acks. The future answers each waiter
+    /// that got any, and gives the others.
+    fn lease(
+        &mut self,
+        subscription: &Subscription,
+        wants: &[usize],
+        findings: &mut Findings,
+    ) -> impl Future<Output = (Vec<(Request, Permit)>, Option<BrokerError>)> + use<> {
         let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
         let mut hands: Vec<Vec<Candidate>> = Vec::new();
         for (want, (request, _)) in wants.iter().zip(&self.waiting) {
@@ -103,43 +138,57 @@ impl SubscriptionActor {
         let together: Vec<_> = core.store.data_shards().iter().map(Shard::gather).collect();
         let acks = self.acknowledge(subscription);
         for (partition, take) in std::mem::take(&mut findings.takes) {
-            let (shard, key) = subscription.queue(partition)?;
+            let Ok((shard, key)) = subscription.queue(partition) else { continue };
             let reply = core.propose(shard, Command::Queue(key, QueueCommand::Take(take)));
             proposed.push(async move { (partition, reply.await) });
         }
         drop(together);
-        // Each partition's leases come back in the order in which they were dealt.
-        let (mut leased, mut failure) = (BTreeMap::new(), None);
-        for (partition, reply) in join(join_all(proposed), acks).await.0 {
-            match reply {
-                Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
-                    leased.insert(partition, (token, VecDeque::from(attempts)));
+        let (subscription, waiters): (_, Vec<_>) =
+            (subscription.clone(), self.waiting.drain(..wants.len()).collect());
+        async move {
+            // Each partition's leases come back in the order in which they were dealt.
+            let (mut leased, mut failure) = (BTreeMap::new(), None);
+            for (partition, reply) in join(join_all(proposed), acks).await.0 {
+                match reply {
+                    Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
+                        leased.insert(partition, (token, VecDeque::from(attempts)));
+                    }
+                    other => {
+                        let void = || {
+                            StoreError::Unavailable("an earlier lease could not be stored".into())
+                                .into()
+                        };
+                        failure = failure.or(Some(other.err().unwrap_or_else(void)));
+                    }
                 }
-                other => failure = failure.or(other.err()),
             }
-        }
-        let mut unserved = Vec::new();
-        for (hand, waiter) in hands.into_iter().zip(self.waiting.drain(..wants.len())) {
-            let deliver = |Candidate { partition, slot, record }| {
-                let (token, attempts) = leased.get_mut(&partition)?;
-                let (token, (_, attempt)) =
-                    (*token, attempts.pop_front_if(|(leased, _)| *leased == slot)?);
-                Some(Delivery {
-                    id: DeliveryId { subscription: subscription.def.id, partition, slot, token },
-                    attempt,
-                    record,
-                })
-            };
-            let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
-            if deliveries.is_empty() {
-                unserved.push(waiter);
-            } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
-                // The worker hung up. If this fails too, the leases run out.
-                let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
-                drop(self.core.settle(subscription, &Verdict::Release, &ids));
+            let mut unserved = Vec::new();
+            for (hand, waiter) in hands.into_iter().zip(waiters) {
+                let deliver = |Candidate { partition, slot, record, .. }| {
+                    let (token, attempts) = leased.get_mut(&partition)?;
+                    let (token, (_, attempt)) =
+                        (*token, attempts.pop_front_if(|(leased, _)| *leased == slot)?);
+                    Some(Delivery {
+                        id: DeliveryId {
+                            subscription: subscription.def.id,
+                            partition,
+                            slot,
+                            token,
+                        },
+                        attempt,
+                        record,
+                    })
+                };
+                let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
+                if deliveries.is_empty() {
+                    unserved.push(waiter);
+                } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
+                    // The worker hung up. If this fails too, the leases run out.
+                    let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
+                    drop(core.settle(&subscription, &Verdict::Release, &ids));
+                }
             }
+            (unserved, failure)
         }
-        unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
-        failure.map_or(Ok(()), Err)
     }
 }

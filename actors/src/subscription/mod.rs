@@ -4,6 +4,7 @@
 //! one commit a partition, which the acks that came with the requests share. Other settling needs
 //! no search, so it goes straight to the shard.
 
+mod ahead;
 mod bury;
 mod census;
 mod deal;
@@ -27,7 +28,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 pub use self::census::Census;
 pub(crate) use self::census::census;
-use self::delays::Windows;
+use self::{ahead::Ahead, delays::Windows, search::Findings};
 use crate::{
     BrokerError, Watch,
     core::{Answer, Core, Settled},
@@ -107,6 +108,7 @@ pub(crate) struct SubscriptionActor {
     is_dispatch_queued: bool,
     alarm: Option<Alarm>,
     windows: Windows,
+    ahead: Ahead,
     last_seen: HashMap<Arc<str>, Instant>,
 }
 
@@ -114,8 +116,17 @@ impl Behavior for SubscriptionActor {
     type Message = Addressed;
 
     fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
-        let (waiting, windows, last_seen) = Default::default();
-        Self { core, myself, waiting, is_dispatch_queued: false, alarm: None, windows, last_seen }
+        let (waiting, windows, ahead, last_seen) = Default::default();
+        Self {
+            core,
+            myself,
+            waiting,
+            is_dispatch_queued: false,
+            alarm: None,
+            windows,
+            ahead,
+            last_seen,
+        }
     }
 
     async fn handle(&mut self, (ids, message): Addressed, permit: Permit) {
@@ -162,18 +173,9 @@ impl SubscriptionActor {
         let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
         let subscription = self.core.subscription(ids)?;
         self.let_time_pass(&subscription).await?;
-        let mut wants = self.wants(&subscription);
-        let has_room_for_all =
-            wants.iter().eq(self.waiting.iter().map(|(request, _)| &request.max_records));
-        if subscription.def.config.ordered_by_key || !has_room_for_all {
-            // The acks free keys or room, so the search has to come after them.
-            self.acknowledge(&subscription).await;
-            wants = self.wants(&subscription);
-        }
-        let mut findings = self.search(&subscription, &wants).await?;
-        let (has_more, next_due) = (findings.has_more, findings.next_due);
-        self.lease(&subscription, &wants, &mut findings).await?;
-
+        let Some(Findings { has_more, next_due, .. }) = self.serve(&subscription).await? else {
+            return Ok(());
+        };
         let (now, is_stopping) = (Instant::now(), watches.iter().any(Watch::is_stopping));
         let is_done = |request: &Request| {
             request.answer.is_closed() || is_stopping || request.deadline <= now && !has_more
@@ -202,6 +204,39 @@ impl SubscriptionActor {
             (ids, SubscriptionMessage::Dispatch),
         ));
         Ok(())
+    }
+
+    /// Gives what is left of the findings, unless all waiters have been served.
+    async fn serve(
+        &mut self,
+        subscription: &Subscription,
+    ) -> Result<Option<Findings>, BrokerError> {
+        self.ahead.tidy().await;
+        let (wants, mut found) = (self.wants(subscription), None);
+        let has_room_for_all =
+            wants.iter().eq(self.waiting.iter().map(|(request, _)| &request.max_records));
+        if has_room_for_all && !subscription.def.config.ordered_by_key {
+            let findings = self.search(subscription, &wants).await?;
+            if Ahead::can_take(&findings, wants.iter().sum()) {
+                self.lease_ahead(subscription, &wants, findings);
+                return Ok(None);
+            }
+            found = self.ahead.is_empty().then_some((wants, findings));
+        } else {
+            // The acks free keys or room, so the search has to come after them.
+            self.acknowledge(subscription).await;
+        }
+        self.ahead.finish().await;
+        let (wants, mut findings) = match found {
+            Some(found) => found,
+            None => {
+                let wants = self.wants(subscription);
+                let findings = self.search(subscription, &wants).await?;
+                (wants, findings)
+            }
+        };
+        self.lease_now(subscription, &wants, &mut findings).await?;
+        Ok(Some(findings))
     }
 
     /// Proposes the waiters' acks at once.
@@ -257,8 +292,9 @@ impl SubscriptionActor {
     ) -> Result<Vec<Arc<str>>, BrokerError> {
         let subscription = self.core.subscription(ids)?;
         self.let_time_pass(&subscription).await?;
+        self.ahead.finish().await;
         let mut findings = self.search(&subscription, &[]).await?;
-        self.lease(&subscription, &[], &mut findings).await?;
+        self.lease_now(&subscription, &[], &mut findings).await?;
         self.last_seen.retain(|_, at| at.elapsed() < CONSUMER_MEMORY);
         Ok(self
             .last_seen
@@ -275,6 +311,7 @@ impl SubscriptionActor {
     ) -> Result<(), BrokerError> {
         let subscription = self.core.subscription(ids)?;
         bury::bury_all(&self.core, &subscription).await?;
+        self.ahead.finish().await;
         self.windows = Windows::default();
         let seeks = offsets
             .into_iter()

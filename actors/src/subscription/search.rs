@@ -15,7 +15,7 @@ use mq_model::{
 };
 use mq_store::{StoreError, StoredRecord, clock};
 
-use super::{Subscription, delays::Windows, view::View};
+use super::{Subscription, ahead::Cursors, delays::Windows, view::View};
 use crate::core::Core;
 
 /// A search that finds little to deliver ends after this many records, and the next goes on.
@@ -31,6 +31,8 @@ pub(super) struct Candidate {
     pub partition: u32,
     pub slot: Slot,
     pub record: StoredRecord,
+    /// Whether it has no entry yet.
+    pub is_new: bool,
 }
 
 #[derive(Default)]
@@ -71,8 +73,7 @@ impl Tally<'_> {
     /// The first candidate is taken whatever its size.
     pub fn offer(
         &mut self,
-        partition: u32,
-        slot: Slot,
+        (partition, slot, is_new): (u32, Slot, bool),
         bytes: u64,
         keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
     ) -> ControlFlow<()> {
@@ -82,16 +83,26 @@ impl Tally<'_> {
         }
         (self.room_records, self.room_bytes) =
             (self.room_records - 1, self.room_bytes.saturating_sub(bytes));
-        self.findings.candidates.push(Candidate { partition, slot, record: keep(&mut self.arena) });
+        self.findings.candidates.push(Candidate {
+            partition,
+            slot,
+            record: keep(&mut self.arena),
+            is_new,
+        });
         Continue(())
     }
 }
 
 impl Search {
-    pub fn run(&self, core: &Core, windows: &mut Windows) -> Result<Findings, StoreError> {
+    pub fn run(
+        &self,
+        core: &Core,
+        ahead: &Cursors,
+        windows: &mut Windows,
+    ) -> Result<Findings, StoreError> {
         let mut views = Vec::new();
         for (shard, key) in self.subscription.queues() {
-            views.extend(View::new(core.store.shard(shard)?, key, self.max_records));
+            views.extend(View::new(core.store.shard(shard)?, key, self.max_records, ahead));
         }
         // Starting anywhere keeps one busy partition from starving the others.
         fastrand::shuffle(&mut views);
@@ -125,7 +136,7 @@ impl Search {
         let takes = views
             .into_iter()
             .filter(|view| view.take != Take::default())
-            .map(|view| (view.partition(), view.take));
+            .map(|view| (view.partition(), Take { after: view.assumed, ..view.take }));
         Ok(Findings { takes: takes.collect(), ..tally.findings })
     }
 }

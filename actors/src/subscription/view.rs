@@ -14,7 +14,7 @@ use mq_model::{
 };
 use mq_store::{Shard, StoreError, StoredRecord};
 
-use super::{delays::Windows, search::Tally};
+use super::{ahead::Cursors, delays::Windows, search::Tally};
 
 /// How many delayed records are read at a time.
 const FETCH_RECORDS: usize = 1000;
@@ -35,14 +35,19 @@ pub(super) struct View<'a> {
     /// The keys of the entries that this search adds.
     new_keys: HashSet<u64>,
     pub take: Take,
+    /// The cursors that it has from leases that are still being committed.
+    pub assumed: Vec<(Lane, LaneKey)>,
 }
 
 impl<'a> View<'a> {
     /// `None` while the partition is being added.
-    pub fn new(shard: &'a Shard, key: QueueKey, wanted: usize) -> Option<Self> {
+    pub fn new(shard: &'a Shard, key: QueueKey, wanted: usize, ahead: &Cursors) -> Option<Self> {
         let state = &shard.applied().state;
         let (queue, source) = (state.queue(key).ok()?, state.partition(key.source).ok()?);
-        let (progress, entries) = (queue.progress(), queue.entries());
+        let (mut progress, entries) = (queue.progress(), queue.entries());
+        let assumed = ahead.iter().filter(|((partition, _), _)| *partition == key.source.partition);
+        let assumed: Vec<_> = assumed.map(|((_, lane), key)| (*lane, *key)).collect();
+        assumed.iter().for_each(|(lane, key)| progress.assume(*lane, *key));
         let mut spans = BTreeMap::<_, Vec<_>>::new();
         for span in source
             .lanes()
@@ -62,6 +67,7 @@ impl<'a> View<'a> {
             room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
             new_keys: HashSet::new(),
             take: Take::default(),
+            assumed,
             shard,
             key,
             progress,
@@ -88,7 +94,11 @@ impl<'a> View<'a> {
             )?) {
                 match record {
                     Some(record) => {
-                        _ = tally.offer(self.partition(), *slot, record.stored_bytes(), |_| record)
+                        _ = tally.offer(
+                            (self.partition(), *slot, false),
+                            record.stored_bytes(),
+                            |_| record,
+                        )
                     }
                     None => {
                         self.take.unreadable.push(*slot);
@@ -131,8 +141,7 @@ impl<'a> View<'a> {
                     self.take.successors.push((slot, Some(Found { schedule, key })));
                     if schedule.is_deliverable(tally.now) {
                         _ = tally.offer(
-                            self.key.source.partition,
-                            Slot::in_stream(seen.offset),
+                            (self.key.source.partition, Slot::in_stream(seen.offset), true),
                             seen.stored_bytes(),
                             |arena| seen.keep_in(arena),
                         );
@@ -186,8 +195,7 @@ impl<'a> View<'a> {
                 self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
                 if schedule.is_deliverable(tally.now) {
                     tally.offer(
-                        self.partition(),
-                        Slot::in_stream(schedule.key.offset),
+                        (self.partition(), Slot::in_stream(schedule.key.offset), true),
                         bytes,
                         keep,
                     )?;

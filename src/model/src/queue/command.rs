@@ -58,6 +58,8 @@ pub struct Take {
     /// Where lanes go on, past those records and any that the filter leaves out.
     pub cursors: Vec<(Lane, LaneKey)>,
     pub leases: Vec<(Arc<str>, Vec<Slot>)>,
+    /// Cursors that earlier takes were to reach. If one of those failed, this one does nothing.
+    pub after: Vec<(Lane, LaneKey)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,6 +25,11 @@ impl Progress {
         (self.lane_of(schedule.lane), key)
     }
 
+    /// Takes it that a lane has reached `key`.
+    pub fn assume(&mut self, lane: Lane, key: LaneKey) {
+        self.cursors.insert(lane, key.max(self.cursor(lane)));
+    }
+
     pub fn cursor(&self, lane: Lane) -> LaneKey {
         self.cursors.get(&lane).copied().unwrap_or_default()
     }
@@ -102,12 +107,16 @@ impl Queue {
         first_offset: Offset,
         events: &mut Events,
     ) -> QueueReply {
+        let progress = self.progress();
+        if take.after.iter().any(|(lane, key)| progress.cursor(*lane) < *key) {
+            return QueueReply::Done;
+        }
         self.lose(take.unreadable, events);
         self.head.totals.lost += take.damaged;
         for (slot, successor) in take.successors {
             self.pass_key_on(now, slot, successor, first_offset, events);
         }
-        let (progress, mut fresh) = (self.progress(), VecDeque::with_capacity(take.found.len()));
+        let mut fresh = VecDeque::with_capacity(take.found.len());
         for found in take.found.into_iter().filter(|it| {
             progress.is_untaken(&it.schedule) && it.schedule.key.offset >= first_offset
         }) {

@@ -282,3 +282,23 @@ fn hidden_records_do_not_make_an_expected_offset_wrong() {
     assert_eq!(offsets(&appended(&mut state, 0, append(1, &expecting(1), None)).unwrap(), 1), [3]);
     assert!(appended(&mut state, 0, append(1, &expecting(3), None)).is_err());
 }
+
+#[test]
+fn a_take_that_relies_on_one_that_failed_passes_over_no_record() {
+    let (mut state, lane) = (shard_with_streams(1), Lane::default());
+    let queue = QueueKey { source: key(1), subscription: SubscriptionId(9) };
+    appended(&mut state, 0, append(1, &[record(None); 4], None)).unwrap();
+    let take = |from, to| {
+        let at = |offset| vec![(lane, LaneKey::plain(Offset(offset)))];
+        Command::Queue(
+            queue,
+            QueueCommand::Take(Take { after: at(from), cursors: at(to), ..Take::default() }),
+        )
+    };
+    let put = Command::PutQueue { key: queue, config: Box::default(), from_end: false };
+    let cursors = [put, take(2, 4), take(0, 2), take(2, 4)].map(|command| {
+        state.apply(Timestamp(0), command, &mut Vec::new()).unwrap();
+        state.queue(queue).unwrap().progress().cursor(lane).offset.0
+    });
+    assert_eq!(cursors, [0, 0, 2, 4]);
+}
