@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::join_all;
-use mq_model::{CatalogCommand, Command, PartitionKey, Reply, ShardId, StreamDef, reconcile};
+use mq_model::{
+    Author, CatalogCommand, Command, PartitionKey, Reply, ShardId, StreamDef, reconcile,
+};
 use mq_store::{StoreError, faults};
 
 use crate::{
@@ -14,7 +16,7 @@ use crate::{
 
 pub(crate) enum CatalogMessage {
     /// Answers with the stream as it is after the change.
-    Change(CatalogCommand, Answer<(Reply, Option<Arc<StreamDef>>)>),
+    Change(CatalogCommand, Author, Answer<(Reply, Option<Arc<StreamDef>>)>),
     /// Finishes whatever a crash or a failure has left half done.
     CatchUp(Answer<()>),
 }
@@ -34,8 +36,8 @@ impl Behavior for CatalogActor {
 
     async fn handle(&mut self, message: CatalogMessage, _permit: Permit) {
         match message {
-            CatalogMessage::Change(command, answer) => {
-                drop(answer.send(self.change(command).await))
+            CatalogMessage::Change(command, by, answer) => {
+                drop(answer.send(self.change(command, by).await))
             }
             CatalogMessage::CatchUp(answer) => drop(answer.send(self.catch_up().await)),
         }
@@ -46,12 +48,14 @@ impl CatalogActor {
     async fn change(
         &mut self,
         command: CatalogCommand,
+        by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        let name = command.stream().cloned();
+        let (name, is_access) =
+            (command.stream().cloned(), matches!(command, CatalogCommand::Access(_)));
         let look =
             |core: &Core| core.with_catalog(|catalog| catalog.stream(name.as_ref()?).ok().cloned());
         let before = look(&self.core);
-        let reply = self.core.propose(ShardId::CATALOG, Command::Catalog(command)).await?;
+        let reply = self.core.propose(ShardId::CATALOG, Command::Catalog(command, by)).await?;
         faults::crash("after-catalog-commit");
         let after = look(&self.core);
         let outcome = match after.as_ref().or(before.as_ref()) {
@@ -60,6 +64,7 @@ impl CatalogActor {
                 self.core.watchers.wake(def.id);
                 outcome
             }
+            None if is_access => Ok(()),
             None => {
                 self.is_behind = true;
                 self.catch_up().await

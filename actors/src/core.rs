@@ -1,4 +1,4 @@
-//! What every actor is started from: the store, and the means to wake readers.
+//! What every actor is started from: the store, and what has to outlast an actor's restart.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,7 +10,9 @@ use mq_model::{
 use mq_store::{Proposal, Shard, Store, StoreError};
 use tokio::sync::oneshot;
 
-use crate::{BrokerError, DeliveryId, Subscription, watchers::Watchers};
+use crate::{
+    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, watchers::Watchers,
+};
 
 /// Where an actor sends its answer.
 pub(crate) type Answer<T> = oneshot::Sender<Result<T, BrokerError>>;
@@ -27,6 +29,8 @@ pub struct Settled {
 pub(crate) struct Core {
     pub store: Store,
     pub watchers: Arc<Watchers>,
+    pub ledger: Ledger,
+    pub tally: Tally,
 }
 
 impl Core {

@@ -26,7 +26,7 @@ impl Behavior for Janitor {
     }
 
     async fn handle(&mut self, Round(answer): Round, _permit: Permit) {
-        for shard in self.core.store.data_shards().iter().map(Shard::id) {
+        for shard in self.core.store.shards().iter().map(Shard::id) {
             let commands = self.core.on_disk(shard, plan).await.unwrap_or_default();
             // Whatever fails here is found again in the next round.
             join_all(commands.into_iter().map(|command| self.core.propose(shard, command))).await;

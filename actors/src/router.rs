@@ -328,6 +328,8 @@ impl Copier<'_> {
         self.core
             .with_partition(place, |it| it.check_room(&append.body))?
             .map_err(|refusal| failed(refusal.into()))?;
+        let tenant = self.core.with_catalog(|catalog| catalog.tenant(&self.def.tenant).cloned())?;
+        self.core.ledger.check_room(&tenant, append.body.bytes.len() as u64)?;
         let batch = PartitionBatch { partition: part.to.partition, append };
         self.broker.publish(&to, batch, Durability::Quorum).await.map(drop).map_err(failed)
     }

@@ -1,19 +1,12 @@
 //! `mq cli` and `mq bench`.
 
 use std::{
-    fs,
     io::{BufRead, BufReader},
     process::Stdio,
 };
 
 use mq_harness::{Broker, assert_has, column, mq, private_address, run, signal};
 use serde_json::json;
-
-fn write_file(broker: &Broker, name: &str, content: impl AsRef<[u8]>) -> String {
-    let path = broker.scratch.path().join(name);
-    fs::write(&path, content).unwrap();
-    path.to_str().unwrap().to_owned()
-}
 
 #[test]
 fn files_published_before_kill_9_are_consumed_byte_for_byte_after_it() {
@@ -27,9 +20,7 @@ fn files_published_before_kill_9_are_consumed_byte_for_byte_after_it() {
     for (stream, content) in [("app.log", &log), ("events.jsonl", &jsonl)] {
         broker.cli(&["stream", "create", stream]).text();
         assert_has(
-            &broker
-                .cli(&["publish", stream, "--file", &write_file(&broker, stream, content)])
-                .text(),
+            &broker.cli(&["publish", stream, "--file", &broker.write(stream, content)]).text(),
             &["Published"],
         );
     }
@@ -44,11 +35,8 @@ fn files_published_before_kill_9_are_consumed_byte_for_byte_after_it() {
 #[test]
 fn a_bad_line_is_reported_with_its_number_and_what_was_published() {
     let broker = Broker::with_stream(json!({"max_record_bytes": 100}));
-    let file = write_file(
-        &broker,
-        "input.jsonl",
-        format!("1\r\n\r\n2\n{{oops\n3\n\"{}\"\n4\n", "x".repeat(101)),
-    );
+    let file =
+        broker.write("input.jsonl", format!("1\r\n\r\n2\n{{oops\n3\n\"{}\"\n4\n", "x".repeat(101)));
     let failure = broker.cli(&["publish", "s", "--file", &file]).failure(1);
     assert_has(
         &failure,

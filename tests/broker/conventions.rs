@@ -209,6 +209,9 @@ fn every_documented_route_answers_as_the_document_says() {
             let router =
                 json!({"source": stream, "rules": [{"filter": {"key": "k"}, "to": ["absent"]}]});
             broker.call("PUT", &format!("/v1/routers/{stream}"), &router).is(201);
+            broker.call("PUT", &format!("/v1/tenants/{stream}"), "").is(201);
+            broker.grant("default", &stream, &["publish:s*"]);
+            let [_, key_id] = broker.new_key(&stream, json!({}));
             let body = match (method.as_str(), path.rsplit('/').next().unwrap()) {
                 ("post", "records") => record.clone(),
                 ("post", "batch") => json!({"records": [record]}),
@@ -229,6 +232,9 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{group}", "g"),
                 ("{subscription}", "q"),
                 ("{subject}", "a"),
+                ("{tenant}", &stream),
+                ("{principal}", &stream),
+                ("{key}", &key_id),
             ];
             let path =
                 names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));
@@ -248,5 +254,5 @@ fn every_documented_route_answers_as_the_document_says() {
             }
         }
     }
-    assert!(operations >= 44);
+    assert!(operations >= 59);
 }

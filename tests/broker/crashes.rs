@@ -1,6 +1,6 @@
 //! `kill -9`, crashes at chosen steps, and syncs that fail.
 
-use mq_harness::{Api, Broker, Workload, assert_has, eventually, files_in};
+use mq_harness::{Api, Broker, Workload, assert_has, eventually};
 use serde_json::json;
 
 const ALL_MODES: &[&str] = &["quorum", "local-fsync", "local-append"];
@@ -47,7 +47,7 @@ fn a_delete_that_a_crash_interrupts_is_finished_on_start() {
 
         broker.launch();
         broker.get("s").fails(404, "stream_not_found");
-        eventually("no file is left", || files_in(&broker.data_dir, "segments").is_empty());
+        eventually("no file is left", || broker.stream_files("segments").is_empty());
         assert_eq!(broker.health()["storage"]["problems"], json!([]), "{step}");
         assert_eq!(broker.create("s", json!({}))["records"], 0);
     }
@@ -67,7 +67,7 @@ fn a_create_that_a_crash_interrupts_is_finished_on_start() {
 fn a_failed_log_sync_acknowledges_nothing_and_a_later_one_does_not_vouch_for_it() {
     let mut broker = Broker::with_stream(json!({}));
     broker.fill("s", 0, ["before"]);
-    broker.inject("fail-log-sync", "");
+    broker.fail_next_sync();
     let failed = json!({"payload": "failed", "message_id": "m"});
     broker.publish("s", &failed).fails(503, "outcome_unknown");
     broker.fill("s", 0, ["after"]);
@@ -83,7 +83,7 @@ fn log_syncs_that_keep_failing_under_load_lose_nothing() {
     let workload = Workload::new(&broker, ALL_MODES);
     for _ in 0..10 {
         workload.run_until(&broker, 50, || {
-            let fault = broker.inject("fail-log-sync", "");
+            let fault = broker.fail_next_sync();
             eventually("a sync has failed", || !fault.exists());
         });
     }
@@ -94,7 +94,9 @@ fn log_syncs_that_keep_failing_under_load_lose_nothing() {
 
 #[test]
 fn a_failed_segment_sync_stops_the_shard_until_a_restart_replays_its_log() {
-    let mut broker = Broker::with_stream(json!({}));
+    // The fault is not to strike a segment of the audit log.
+    let mut broker = Broker::with(&["--audit-traffic=false"]);
+    broker.create("s", json!({}));
     broker.stop();
     broker.launch();
     broker.inject("fail-segment-sync", "");
@@ -105,7 +107,7 @@ fn a_failed_segment_sync_stops_the_shard_until_a_restart_replays_its_log() {
     broker.stop();
 
     // The kernel may have dropped what it could not write.
-    std::fs::write(&files_in(&broker.data_dir, ".seg")[0], b"").unwrap();
+    std::fs::write(&broker.stream_files(".seg")[0], b"").unwrap();
     broker.launch();
     assert_eq!(broker.payloads("s"), json!(["kept"]));
 }

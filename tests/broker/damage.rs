@@ -65,7 +65,7 @@ fn a_flipped_bit_in_a_segment_costs_one_batch_and_is_named() {
     let original = stopped_with_data();
     for before_payload in [0, 20, 50] {
         let mut broker = copy_of(&original);
-        let segment = files_in(&broker.data_dir, ".seg").remove(0);
+        let segment = broker.stream_files(".seg").remove(0);
         flip_bit(&segment, |bytes| position_of("record-030")(bytes) - before_payload);
         let damaged = fs::read(&segment).unwrap();
         broker.launch();
@@ -83,7 +83,7 @@ fn a_flipped_bit_in_a_segment_costs_one_batch_and_is_named() {
 #[test]
 fn a_short_or_missing_segment_is_reported_and_its_offsets_are_not_reused() {
     let mut broker = stopped_with_data();
-    let segments = files_in(&broker.data_dir, ".seg");
+    let segments = broker.stream_files(".seg");
     fs::remove_file(&segments[0]).unwrap();
     fs::write(&segments[1], &fs::read(&segments[1]).unwrap()[..55_000]).unwrap();
     broker.launch();
@@ -104,7 +104,7 @@ fn a_short_or_missing_segment_is_reported_and_its_offsets_are_not_reused() {
 #[test]
 fn a_damaged_or_missing_index_is_rebuilt() {
     let mut broker = stopped_with_data();
-    let indexes = files_in(&broker.data_dir, ".idx");
+    let indexes = broker.stream_files(".idx");
     let intact: Vec<_> = indexes.iter().map(|index| fs::read(index).unwrap()).collect();
     flip_bit(&indexes[0], |_| 30);
     fs::remove_file(&indexes[1]).unwrap();
@@ -158,7 +158,7 @@ fn sled_and_its_mirror_each_restore_the_other() {
     fs::remove_dir_all(broker.data_dir.join("shards/1/sled")).unwrap();
     fs::remove_file(broker.data_dir.join("shards/1/mirror")).unwrap();
     assert_has(&run(&mut broker.command(), b"").failure(1), &["shards/1", "backup"]);
-    assert_eq!(files_in(&broker.data_dir, ".seg").len(), 2);
+    assert_eq!(broker.stream_files(".seg").len(), 2);
 }
 
 #[test]

@@ -2,18 +2,25 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod access;
+mod audit;
+mod auth_modes;
 mod cli;
 mod conventions;
 mod crashes;
 mod damage;
 mod dead_letters;
+mod definitions;
+mod diagnostics;
 mod groups;
+mod metrics;
 mod overload;
 mod process;
 mod publishing;
 mod queue_faults;
 mod queue_model;
 mod queue_order;
+mod quotas;
 mod reading;
 mod retention;
 mod routers;
@@ -24,4 +31,5 @@ mod streams;
 mod subscriptions;
 mod supervision;
 mod tail;
+mod tracing;
 mod workers;

@@ -86,13 +86,13 @@ fn a_change_that_cannot_be_stored_is_named_and_leaves_the_state_as_it_was() {
     let held = queue.receive(1);
     let id = held[0]["delivery_id"].as_str().unwrap();
     for verb in ["ack", "nack", "extend", "release", "reject"] {
-        broker.inject("fail-log-sync", "");
+        broker.fail_next_sync();
         assert_has(
             &queue.post(verb, json!({"delivery_ids": [id]})).fails(503, "queue_persistence_error"),
             &["'q'", id],
         );
     }
-    broker.inject("fail-log-sync", "");
+    broker.fail_next_sync();
     queue.post("receive", json!({"consumer_id": "c"})).fails(503, "queue_persistence_error");
     broker.crash_and_restart();
     queue.reconnect();

@@ -14,7 +14,7 @@ fn age_empties_an_idle_stream_and_its_offsets_go_on() {
     let mut broker = Broker::with_stream(json!({"retention": {"max_age_ms": 200}}));
     broker.fill("s", 0, vec!["x".repeat(100_000); 3]);
     eventually("the records and files are gone", || {
-        first_offset(&broker) == 3 && files_in(&broker.data_dir, "segments").is_empty()
+        first_offset(&broker) == 3 && broker.stream_files("segments").is_empty()
     });
     broker.crash_and_restart();
     assert_eq!(broker.read_all("s", 0), (json!([]), 3));

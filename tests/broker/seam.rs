@@ -41,6 +41,9 @@ fn use_everything(broker: &mut Broker) {
     }
     broker.call("PUT", "/v1/routers/r", json!({"source": "jobs", "unmatched": "sized"})).is(201);
     eventually("it is routed", || broker.get("/v1/routers/r").is(200)["lag"] == 0);
+    broker.grant("team", "app", &["publish:jobs*"]);
+    broker.new_key("app", json!({"expires_in_ms": 60_000}));
+    broker.set_quotas("tenants/team", json!({"streams": 3}));
     broker.crash_and_restart();
 
     for (stream, settings) in [
@@ -109,6 +112,9 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "Router(",
         "Flow(",
         "Origin(",
+        "Tenant(",
+        "Principal(",
+        "Audit(",
         "DedupChange",
         ".seg",
         ".idx",

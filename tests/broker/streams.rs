@@ -51,13 +51,13 @@ fn a_deleted_stream_frees_its_disk_and_leaves_nothing_to_its_successor() {
     let first_id = broker.get("s").is(200)["id"].clone();
     broker.publish("s", json!({"payload": "x".repeat(300_000), "message_id": "m"})).is(201);
     broker.post("s/groups/g/commit", json!({"next_offset": 1})).is(200);
-    eventually("the record is in a segment", || !files_in(&broker.data_dir, ".seg").is_empty());
+    eventually("the record is in a segment", || !broker.stream_files(".seg").is_empty());
 
     broker.call("DELETE", "s", "").fails(409, "stream_protected");
     broker.call("PATCH", "s", json!({"protected": false})).is(200);
     broker.call("DELETE", "s", "").is(204);
     broker.call("DELETE", "s", "").fails(404, "stream_not_found");
-    eventually("the files are gone", || files_in(&broker.data_dir, "segments").is_empty());
+    eventually("the files are gone", || broker.stream_files("segments").is_empty());
 
     assert_ne!(broker.create("s", json!({}))["id"], first_id);
     broker.get("s/groups/g").fails(404, "group_not_found");

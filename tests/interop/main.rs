@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod curl;
 mod full_disk;
 mod power_cut;
+mod promtool;
 mod volume;

@@ -77,6 +77,8 @@ impl Broker {
             client: Client::new(&args.mq)?,
             durability_mode: DurabilityMode::Quorum,
             streams: 1,
+            headers: Vec::new(),
+            hammers: false,
         };
         let (rounds, never) =
             (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());

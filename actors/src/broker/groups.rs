@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use mq_model::{CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef, limits};
+use mq_model::{Author, CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef, limits};
 use mq_store::Page;
 use tokio::time::Instant;
 
@@ -59,13 +59,17 @@ impl Broker {
         stream: &StreamDef,
         name: &Name,
         lease_ms: Option<u64>,
+        by: Author,
     ) -> Result<(bool, GroupDef), BrokerError> {
         let (reply, _) = self
-            .change(CatalogCommand::PutGroup {
-                stream: stream.name.clone(),
-                group: name.clone(),
-                lease_ms,
-            })
+            .change(
+                CatalogCommand::PutGroup {
+                    stream: stream.name.clone(),
+                    group: name.clone(),
+                    lease_ms,
+                },
+                by,
+            )
             .await?;
         Ok((reply == Reply::Created, self.group(stream, name)?))
     }
@@ -75,15 +79,21 @@ impl Broker {
         &self,
         stream: &StreamDef,
         name: &Name,
+        by: impl FnOnce() -> Author,
     ) -> Result<GroupDef, BrokerError> {
         match self.group(stream, name) {
-            Err(Refusal::GroupNotFound(_)) => Ok(self.put_group(stream, name, None).await?.1),
+            Err(Refusal::GroupNotFound(_)) => Ok(self.put_group(stream, name, None, by()).await?.1),
             found => Ok(found?),
         }
     }
 
-    pub async fn delete_group(&self, stream: &StreamDef, group: Name) -> Result<(), BrokerError> {
-        self.change(CatalogCommand::DeleteGroup { stream: stream.name.clone(), group })
+    pub async fn delete_group(
+        &self,
+        stream: &StreamDef,
+        group: Name,
+        by: Author,
+    ) -> Result<(), BrokerError> {
+        self.change(CatalogCommand::DeleteGroup { stream: stream.name.clone(), group }, by)
             .await
             .map(drop)
     }
@@ -242,9 +252,10 @@ impl Broker {
         name: &Name,
         only: Option<u32>,
         to: Start,
+        by: impl FnOnce() -> Author,
     ) -> Result<GroupDef, BrokerError> {
         let offsets = self.resolve_each(stream, only, to).await?;
-        let group = self.use_group(stream, name).await?;
+        let group = self.use_group(stream, name, by).await?;
         self.ask_group(stream, &group, |answer| GroupMessage::Seek { offsets, answer }).await?;
         Ok(group)
     }

@@ -1,15 +1,50 @@
 //! How the broker is doing.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{
+    collections::VecDeque,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
-use mq_model::{ShardId, queue::Totals};
-use mq_store::{DiskUsage, Finding, Shard};
+use mq_model::ShardId;
+use mq_store::{DiskUsage, Finding, Latencies, Shard};
 
 use super::Broker;
+use crate::Component;
+
+const TREND_STEP: Duration = Duration::from_secs(2);
+const TREND_SPAN: Duration = Duration::from_secs(10 * 60);
+
+/// The free bytes of the last few minutes.
+#[derive(Debug, Default)]
+pub(super) struct DiskTrend(VecDeque<(Instant, u64)>);
+
+impl DiskTrend {
+    pub fn add(&mut self, now: Instant, free_bytes: u64) {
+        if self.0.back().is_none_or(|(at, _)| now - *at >= TREND_STEP) {
+            self.0.pop_front_if(|(at, _)| now - *at > TREND_SPAN);
+            self.0.push_back((now, free_bytes));
+        }
+    }
+
+    /// How long until publishes are refused, if the disk goes on filling as it has.
+    fn seconds_left(&self, disk: DiskUsage) -> f64 {
+        let room = disk.free_bytes.saturating_sub(disk.min_free_bytes) as f64;
+        match (self.0.front(), self.0.back()) {
+            _ if disk.is_full => 0.0,
+            (Some((start, before)), Some((end, after))) if before > after => {
+                room * (*end - *start).as_secs_f64() / (before - after) as f64
+            }
+            _ => f64::INFINITY,
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Health {
     pub disk: DiskUsage,
+    /// Infinite while the disk is not filling.
+    pub seconds_until_full: f64,
     pub findings: Vec<Finding>,
     /// Why each shard that has stopped did so.
     pub failures: Vec<String>,
@@ -19,26 +54,21 @@ pub struct Health {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct ShardFigures {
+pub struct ShardFigures<'a> {
     pub shard: ShardId,
     pub commands: u64,
-    pub syncs: u64,
+    pub syncs: &'a Latencies,
     pub checkpoints: u64,
     pub dedup_entries: u64,
     pub dedup_evicted: u64,
-    pub stored_bytes: u64,
-    /// Of the subscriptions that exist.
-    pub queues: Totals,
-    pub in_flight: u64,
-    /// By the routers that exist.
-    pub routed: u64,
 }
 
 impl Broker {
     pub fn health(&self) -> Health {
-        let store = &self.0.core.store;
+        let (store, disk) = (&self.0.core.store, self.0.core.store.disk_usage());
         Health {
-            disk: store.disk_usage(),
+            disk,
+            seconds_until_full: self.0.disk_trend.lock().seconds_left(disk),
             findings: store.findings(),
             failures: store.shards().iter().filter_map(Shard::failure).collect(),
             parked: self.0.root.parked(),
@@ -46,26 +76,56 @@ impl Broker {
         }
     }
 
-    pub fn shard_figures(&self) -> Vec<ShardFigures> {
-        let figures = |shard: &Shard| {
+    /// The actors that exist now.
+    pub fn components(&self) -> Vec<Component> {
+        let inner = &self.0;
+        let mut all = vec![
+            inner.catalog.describe(),
+            inner.ledger.describe(),
+            inner.audit.describe(),
+            inner.janitor.describe(),
+        ];
+        all.extend(
+            [
+                inner.partitions.describe(),
+                inner.groups.describe(),
+                inner.subscriptions.describe(),
+                inner.routers.describe(),
+            ]
+            .concat(),
+        );
+        all
+    }
+
+    pub fn shard_figures<'a>(&'a self) -> Vec<ShardFigures<'a>> {
+        let figures = |shard: &'a Shard| {
             let (stats, state) = (shard.stats(), &shard.applied().state);
             ShardFigures {
                 shard: shard.id(),
                 commands: stats.commands.load(Relaxed),
-                syncs: stats.syncs.load(Relaxed),
+                syncs: &stats.syncs,
                 checkpoints: stats.checkpoints.load(Relaxed),
                 dedup_entries: state.dedup_entries() as u64,
                 dedup_evicted: state.dedup_evicted(),
-                stored_bytes: state.partitions().map(|partition| partition.bytes()).sum(),
-                queues: state.queues().fold(Totals::default(), |sum, queue| sum + queue.totals()),
-                in_flight: state.queues().map(|queue| u64::from(queue.entries().in_flight())).sum(),
-                routed: state
-                    .partitions()
-                    .flat_map(|it| it.flow_cursors())
-                    .map(|cursor| cursor.totals.copied)
-                    .sum(),
             }
         };
         self.0.core.store.shards().iter().map(figures).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_follows_the_last_ten_minutes_alone() {
+        let (mut trend, start) = (DiskTrend::default(), Instant::now());
+        let disk = DiskUsage { free_bytes: 5000, min_free_bytes: 1000, ..DiskUsage::default() };
+        (0..600).for_each(|second| {
+            trend.add(start + Duration::from_secs(second), 11_000 - 10 * second)
+        });
+        assert_eq!(trend.seconds_left(disk), 400.0);
+        (600..1300).for_each(|second| trend.add(start + Duration::from_secs(second), 5000));
+        assert_eq!(trend.seconds_left(disk), f64::INFINITY);
     }
 }

@@ -1,5 +1,6 @@
 //! The handle through which listeners use the broker.
 
+mod access;
 mod dead_letters;
 mod groups;
 mod health;
@@ -12,8 +13,12 @@ mod subscriptions;
 use std::sync::{Arc, atomic::AtomicU64};
 
 use futures_util::future::try_join_all;
-use mq_model::{Command, FlowId, Name, PartitionKey, StreamId, SubscriptionId};
+use mq_model::{
+    AuditLog, Command, FlowId, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
+};
 use mq_store::{OpenError, Store, StoreError, StoreOptions};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
 pub use self::{
     dead_letters::{Clearing, DeadLetterId, Selection},
@@ -26,10 +31,12 @@ pub use self::{
 };
 use crate::{
     BrokerError,
+    audit::AuditActor,
     catalog::{CatalogActor, CatalogMessage},
     core::Core,
     group::GroupActor,
     janitor::Janitor,
+    ledger::LedgerActor,
     partition::PartitionActor,
     router::RouterActor,
     signals::Signals,
@@ -43,6 +50,8 @@ pub struct BrokerOptions {
     pub store: StoreOptions,
     /// How many message ids and producer sequences each data shard remembers.
     pub dedup_entries: u64,
+    /// In the order of [`AuditLog::ALL`].
+    pub audit_retention: [Keep; 3],
 }
 
 #[derive(Clone)]
@@ -52,6 +61,8 @@ struct Inner {
     core: Arc<Core>,
     root: Supervisor,
     catalog: Arc<Mailbox<CatalogActor>>,
+    ledger: Arc<Mailbox<LedgerActor>>,
+    audit: Arc<Mailbox<AuditActor>>,
     janitor: Arc<Mailbox<Janitor>>,
     partitions: Registry<PartitionKey, PartitionActor>,
     /// By tenant and name.
@@ -59,6 +70,10 @@ struct Inner {
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
     routers: Registry<FlowId, RouterActor>,
     signals: Signals,
+    access_changes: watch::Sender<()>,
+    disk_trend: Mutex<health::DiskTrend>,
+    /// False if it was opened only to be looked at.
+    is_serving: bool,
     /// Takes turns over partitions, for records and polls that have no reason to prefer one.
     turn: AtomicU64,
 }
@@ -66,41 +81,52 @@ struct Inner {
 impl Broker {
     /// Recovers the data directory and starts the actors.
     pub async fn start(options: BrokerOptions) -> Result<Self, OpenError> {
-        let failed = |cause: String| OpenError::Io {
-            path: options.store.directory.clone(),
-            cause: std::io::Error::other(cause),
-        };
-        let watchers = Arc::<Watchers>::default();
-        let (store_options, woken) = (options.store.clone(), Arc::clone(&watchers));
-        let open = move || Store::open(&store_options, Arc::new(move |stream| woken.wake(stream)));
-        let store = tokio::task::spawn_blocking(open)
-            .await
-            .map_err(|error| failed(error.to_string()))??;
-        let broker = Self::supervise(Arc::new(Core { store, watchers }))
-            .await
-            .map_err(|error| failed(error.to_string()))?;
-        broker
-            .set_dedup_limit(options.dedup_entries)
-            .await
-            .map_err(|error| failed(error.to_string()))?;
+        let broker = Self::open(options.store.clone(), true).await?;
+        let failed = |error| not_opened(&options.store, error);
+        broker.set_dedup_limit(options.dedup_entries).await.map_err(failed)?;
+        broker.set_audit_retention(options.audit_retention).await.map_err(failed)?;
         if let Err(error) = broker.0.catalog.ask(0, CatalogMessage::CatchUp).await {
             tracing::warn!(%error, "a change to the catalog could not be finished yet");
         }
+        broker.balance().await;
         tokio::spawn(rounds::run(Arc::downgrade(&broker.0)));
         Ok(broker)
     }
 
-    async fn supervise(core: Arc<Core>) -> Result<Self, ractor::SpawnErr> {
+    /// Recovers the data directory, and does nothing by itself: no retention, routing or expiry.
+    pub async fn inspect(options: StoreOptions) -> Result<Self, OpenError> {
+        Self::open(options, false).await
+    }
+
+    async fn open(options: StoreOptions, is_serving: bool) -> Result<Self, OpenError> {
+        let watchers = Arc::<Watchers>::default();
+        let (store_options, woken) = (options.clone(), Arc::clone(&watchers));
+        let open = move || Store::open(&store_options, Arc::new(move |stream| woken.wake(stream)));
+        let store = tokio::task::spawn_blocking(open)
+            .await
+            .map_err(|error| not_opened(&options, error))??;
+        let core = Core { store, watchers, ledger: Default::default(), tally: Default::default() };
+        Self::supervise(Arc::new(core), is_serving)
+            .await
+            .map_err(|error| not_opened(&options, error))
+    }
+
+    async fn supervise(core: Arc<Core>, is_serving: bool) -> Result<Self, ractor::SpawnErr> {
         let root = Supervisor::root().await?;
         let consumers = root.branch().await?;
         Ok(Self(Arc::new(Inner {
             catalog: Mailbox::start("catalog", &core, &root),
+            ledger: Mailbox::start("ledger", &core, &root),
+            audit: Mailbox::start("audit", &core, &root),
             janitor: Mailbox::start("janitor", &core, &root),
             partitions: Registry::new(&core, root.branch().await?),
             groups: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
             routers: Registry::new(&core, root.branch().await?),
             signals: Signals::default(),
+            access_changes: watch::Sender::default(),
+            disk_trend: Mutex::default(),
+            is_serving,
             turn: AtomicU64::new(0),
             core,
             root,
@@ -121,6 +147,20 @@ impl Broker {
         .map(drop)
     }
 
+    async fn set_audit_retention(&self, retention: [Keep; 3]) -> Result<(), BrokerError> {
+        let (core, mut proposed) = (&self.0.core, Vec::new());
+        for (log, keep) in AuditLog::ALL.into_iter().zip(retention) {
+            let spec = core.with_partition((ShardId::CATALOG, log.key()), |it| it.spec().clone());
+            if spec.unwrap_or_else(|_| log.spec(log.default_retention())) != log.spec(keep) {
+                proposed.push(core.propose(
+                    ShardId::CATALOG,
+                    Command::PutPartition(log.key(), Box::new(log.spec(keep))),
+                ));
+            }
+        }
+        try_join_all(proposed).await.map(drop)
+    }
+
     /// Ends all long polls and tails, and lets no new one wait.
     pub fn end_waits(&self) {
         self.0.core.watchers.stop();
@@ -134,6 +174,7 @@ impl Broker {
     /// Stops the actors, commits what they had proposed, and syncs.
     pub async fn shut_down(&self) -> Result<(), StoreError> {
         self.end_waits();
+        self.flush_audit(true).await;
         self.0.root.stop().await;
         let core = Arc::clone(&self.0.core);
         let closed = tokio::task::spawn_blocking(move || core.store.close()).await;
@@ -143,5 +184,12 @@ impl Broker {
     /// A number that differs from one call to the next.
     pub fn next_turn(&self) -> u64 {
         self.0.turn.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
+    }
+}
+
+fn not_opened(options: &StoreOptions, cause: impl ToString) -> OpenError {
+    OpenError::Io {
+        path: options.directory.clone(),
+        cause: std::io::Error::other(cause.to_string()),
     }
 }

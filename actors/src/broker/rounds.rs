@@ -1,9 +1,13 @@
 //! The broker's only recurring timer. It is outside the actors, so that it outlasts their restarts.
 
-use std::{collections::HashMap, sync::Weak, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Weak,
+    time::{Duration, Instant},
+};
 
 use mq_model::{
-    Offset, Partition, Timestamp,
+    KeyDef, Offset, Partition, Timestamp,
     queue::{Queue, QueueKey},
 };
 use mq_store::clock;
@@ -17,7 +21,7 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 type Looked = HashMap<QueueKey, (Offset, Offset)>;
 
 pub(super) async fn run(broker: Weak<Inner>) {
-    let mut looked = Looked::new();
+    let (mut looked, mut last_time) = (Looked::new(), clock::now());
     while let Some(broker) = broker.upgrade().map(Broker) {
         let inner = &broker.0;
         let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
@@ -29,6 +33,10 @@ pub(super) async fn run(broker: Weak<Inner>) {
             .filter(|def| broker.router_mailbox(def).is_empty())
             .for_each(|def| broker.wake_router(def));
         let _ = inner.janitor.ask(0, Round).await;
+        broker.balance().await;
+        broker.flush_audit(false).await;
+        last_time = broker.announce_expired_keys(last_time);
+        inner.disk_trend.lock().add(Instant::now(), inner.core.store.disk_usage().free_bytes);
 
         inner
             .partitions
@@ -46,6 +54,18 @@ pub(super) async fn run(broker: Weak<Inner>) {
 }
 
 impl Broker {
+    /// Gives the time up to which it has looked.
+    fn announce_expired_keys(&self, since: Timestamp) -> Timestamp {
+        let now = clock::now();
+        let has_expired = |key: &KeyDef| key.expires_at.is_some_and(|at| since < at && at <= now);
+        if self
+            .with_catalog(|catalog| catalog.principals().flat_map(|it| &it.keys).any(has_expired))
+        {
+            self.announce_access_change();
+        }
+        now
+    }
+
     /// Wakes the subscriptions that have something to do although no worker is asking.
     fn start_upkeep(&self, before: &Looked) -> Looked {
         let (core, now) = (&self.0.core, clock::now());

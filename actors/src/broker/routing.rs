@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use mq_model::{CatalogCommand, FlowTotals, Name, Pattern, Refusal, Reply, RouterDef, Routes};
+use mq_model::{
+    Author, CatalogCommand, FlowTotals, Name, Pattern, Refusal, Reply, RouterDef, Routes,
+};
 
 use super::Broker;
 use crate::{
@@ -26,23 +28,6 @@ impl Broker {
         self.0.core.with_catalog(|catalog| catalog.router(tenant, name).cloned())
     }
 
-    /// Up to `count` of a tenant's routers by name, from just after `after`.
-    pub fn routers(
-        &self,
-        tenant: &Name,
-        after: Option<&Name>,
-        count: usize,
-    ) -> Vec<Arc<RouterDef>> {
-        self.0.core.with_catalog(|catalog| {
-            catalog
-                .routers()
-                .filter(|def| def.tenant == *tenant && Some(&def.name) > after)
-                .take(count)
-                .cloned()
-                .collect()
-        })
-    }
-
     /// Creates or updates a router, and says whether it was created. Records that are published
     /// after this has ended go by the new rules.
     pub async fn put_router(
@@ -51,14 +36,18 @@ impl Broker {
         name: &Name,
         routes: Routes,
         starts_at_latest: bool,
+        by: Author,
     ) -> Result<(bool, Arc<RouterDef>), BrokerError> {
         let (reply, _) = self
-            .change(CatalogCommand::PutRouter {
-                tenant: tenant.clone(),
-                name: name.clone(),
-                routes,
-                starts_at_latest,
-            })
+            .change(
+                CatalogCommand::PutRouter {
+                    tenant: tenant.clone(),
+                    name: name.clone(),
+                    routes,
+                    starts_at_latest,
+                },
+                by,
+            )
             .await?;
         let def = self.router(tenant, name)?;
         self.wake_router(&def);
@@ -67,9 +56,14 @@ impl Broker {
         Ok((reply == Reply::Created, def))
     }
 
-    pub async fn delete_router(&self, tenant: Name, name: Name) -> Result<(), BrokerError> {
+    pub async fn delete_router(
+        &self,
+        tenant: Name,
+        name: Name,
+        by: Author,
+    ) -> Result<(), BrokerError> {
         let mailbox = self.router_mailbox(&*self.router(&tenant, &name)?);
-        self.change(CatalogCommand::DeleteRouter { tenant, name }).await?;
+        self.change(CatalogCommand::DeleteRouter { tenant, name }, by).await?;
         let _ = mailbox.ask(0, RouterMessage::Obstacle).await;
         Ok(())
     }

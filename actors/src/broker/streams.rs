@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mq_model::{
-    CatalogCommand, IdSeed, Name, Offset, Refusal, Reply, StreamDef, StreamName, StreamPatch,
+    Author, CatalogCommand, IdSeed, Offset, Refusal, Reply, StreamDef, StreamName, StreamPatch,
 };
 
 use super::Broker;
@@ -30,13 +30,6 @@ impl Broker {
             .ok_or(Refusal::StreamDeleted)
     }
 
-    /// Up to `count` of a tenant's streams by name, from just after `after`.
-    pub fn streams(&self, tenant: &Name, after: Option<Name>, count: usize) -> Vec<Arc<StreamDef>> {
-        self.0
-            .core
-            .with_catalog(|catalog| catalog.streams(tenant, after).take(count).cloned().collect())
-    }
-
     pub fn partitions(&self, stream: &StreamDef) -> Vec<PartitionInfo> {
         let describe = |place| {
             self.0.core.with_partition(place, |partition| PartitionInfo {
@@ -55,11 +48,13 @@ impl Broker {
         &self,
         name: StreamName,
         patch: StreamPatch,
+        by: Author,
     ) -> Result<(bool, Arc<StreamDef>), BrokerError> {
         check_replicas(&patch)?;
         let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.data_shards());
-        let (reply, stream) =
-            self.change(CatalogCommand::PutStream { name, patch, id_seed, data_shards }).await?;
+        let (reply, stream) = self
+            .change(CatalogCommand::PutStream { name, patch, id_seed, data_shards }, by)
+            .await?;
         Ok((reply == Reply::Created, stream.ok_or(Refusal::StreamDeleted)?))
     }
 
@@ -67,23 +62,30 @@ impl Broker {
         &self,
         name: StreamName,
         patch: StreamPatch,
+        by: Author,
     ) -> Result<Arc<StreamDef>, BrokerError> {
         check_replicas(&patch)?;
         let (_, stream) = self
-            .change(CatalogCommand::PatchStream { name, patch, data_shards: self.data_shards() })
+            .change(
+                CatalogCommand::PatchStream { name, patch, data_shards: self.data_shards() },
+                by,
+            )
             .await?;
         Ok(stream.ok_or(Refusal::StreamDeleted)?)
     }
 
-    pub async fn delete_stream(&self, name: StreamName) -> Result<(), BrokerError> {
-        self.change(CatalogCommand::DeleteStream { name }).await.map(drop)
+    pub async fn delete_stream(&self, name: StreamName, by: Author) -> Result<(), BrokerError> {
+        self.change(CatalogCommand::DeleteStream { name }, by).await?;
+        self.balance().await;
+        Ok(())
     }
 
     pub(super) async fn change(
         &self,
         command: CatalogCommand,
+        by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        self.0.catalog.ask(0, |answer| CatalogMessage::Change(command, answer)).await
+        self.0.catalog.ask(0, |answer| CatalogMessage::Change(command, by, answer)).await
     }
 
     fn data_shards(&self) -> u32 {

@@ -4,7 +4,7 @@ use std::{ops::ControlFlow, sync::Arc};
 
 use futures_util::FutureExt;
 use mq_model::{
-    CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
+    Author, CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
     queue::{Entry, Event, QueuePatch, Slot, State, Verdict},
 };
 use mq_store::{StoreError, StoredRecord};
@@ -66,13 +66,14 @@ impl Broker {
         stream: &StreamDef,
         name: &Name,
         patch: QueuePatch,
+        by: Author,
     ) -> Result<(bool, Subscription), BrokerError> {
         let put = CatalogCommand::PutSubscription {
             stream: stream.name.clone(),
             name: name.clone(),
             patch: Box::new(patch),
         };
-        let (reply, stream) = self.change(put).await?;
+        let (reply, stream) = self.change(put, by).await?;
         Ok((
             reply == Reply::Created,
             self.subscription(stream.ok_or(Refusal::StreamDeleted)?, name)?,
@@ -82,9 +83,12 @@ impl Broker {
     pub async fn delete_subscription(
         &self,
         subscription: &Subscription,
+        by: Author,
     ) -> Result<(), BrokerError> {
         let (stream, name) = (subscription.stream.name.clone(), subscription.def.name.clone());
-        self.change(CatalogCommand::DeleteSubscription { stream, name }).await.map(drop)
+        self.change(CatalogCommand::DeleteSubscription { stream, name }, by).await?;
+        self.balance().await;
+        Ok(())
     }
 
     /// Acknowledges `acks`, and leases records unless that failed.
@@ -150,7 +154,10 @@ impl Broker {
 
     pub async fn census(&self, subscription: &Subscription) -> Result<Census, BrokerError> {
         // The counts are worth having even if the actor or the disk is in trouble.
-        let recent = self.upkeep(subscription).await.unwrap_or_default();
+        let recent = match self.0.is_serving {
+            true => self.upkeep(subscription).await.unwrap_or_default(),
+            false => Vec::new(),
+        };
         let subscription = subscription.clone();
         let mut census = self.0.core.blocking(move |core| census(core, &subscription)).await?;
         recent.into_iter().for_each(|consumer| _ = census.consumers.entry(consumer).or_default());

@@ -41,6 +41,16 @@ pub(crate) trait Behavior: Send + Sized + 'static {
     -> impl Future<Output = ()> + Send;
 }
 
+/// An actor as operators see it.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Component {
+    /// Its kind, and after a colon what it serves.
+    pub target: Arc<str>,
+    pub state: &'static str,
+    pub restarts: u64,
+    pub mailbox_bytes: u64,
+}
+
 enum Status<M> {
     Running(ActorRef<(M, Permit)>),
     Restarting,
@@ -50,6 +60,7 @@ enum Status<M> {
 struct State<M> {
     status: Status<M>,
     crashes: u32,
+    restarts: u64,
     last_crash: Option<Instant>,
     needed_until: Instant,
 }
@@ -68,6 +79,7 @@ impl<B: Behavior> Mailbox<B> {
         let state = State {
             status: Status::Restarting,
             crashes: 0,
+            restarts: 0,
             last_crash: None,
             needed_until: Instant::now(),
         };
@@ -99,6 +111,17 @@ impl<B: Behavior> Mailbox<B> {
     /// Sends one of the broker's own messages, of which there are few, even to a full mailbox.
     pub fn tell(&self, message: B::Message) {
         let _ = self.send(usize::from(self.room.available_permits() > MESSAGE_BYTES), message);
+    }
+
+    pub fn describe(&self) -> Component {
+        let State { status, restarts, .. } = &*self.state.lock();
+        let state = match status {
+            Status::Running(_) => "running",
+            Status::Restarting => "restarting",
+            Status::Parked => "parked",
+        };
+        let mailbox_bytes = MAILBOX_BYTES - self.room.available_permits() as u64;
+        Component { target: Arc::clone(&self.target), state, restarts: *restarts, mailbox_bytes }
     }
 
     /// Whether every message has been dealt with.
@@ -147,6 +170,7 @@ impl<B: Behavior> Child for Mailbox<B> {
         state.crashes = if is_relapse { state.crashes + 1 } else { 1 };
         let backoff =
             (state.crashes < MAX_CRASHES).then(|| FIRST_BACKOFF * (1 << (state.crashes - 1)));
+        state.restarts += u64::from(backoff.is_some());
         state.status = if backoff.is_some() { Status::Restarting } else { Status::Parked };
         backoff
     }

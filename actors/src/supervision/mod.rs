@@ -5,6 +5,7 @@ mod mailbox;
 mod registry;
 mod supervisor;
 
+pub use self::mailbox::Component;
 pub(crate) use self::{
     address::{Address, Alarm},
     mailbox::{Behavior, Mailbox, Permit},

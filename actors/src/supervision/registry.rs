@@ -4,7 +4,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 
-use super::{Behavior, Mailbox, Supervisor};
+use super::{Behavior, Component, Mailbox, Supervisor};
 use crate::core::Core;
 
 const IDLE_AFTER: Duration = Duration::from_secs(60);
@@ -26,6 +26,10 @@ impl<K: Eq + Hash, B: Behavior> Registry<K, B> {
         }
         let start = || Mailbox::start(&target(), &self.core, &self.supervisor);
         Arc::clone(self.mailboxes.write().entry(key).or_insert_with(start))
+    }
+
+    pub fn describe(&self) -> Vec<Component> {
+        self.mailboxes.read().values().map(|mailbox| mailbox.describe()).collect()
     }
 
     /// Stops the actors that are idle, and those whose subject `is_gone`.

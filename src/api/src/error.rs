@@ -19,6 +19,7 @@ macro_rules! codes {
 codes! {
     InvalidRequest = "invalid_request" 400,
     OffsetOutOfRange = "offset_out_of_range" 400,
+    Unauthenticated = "unauthenticated" 401,
     Forbidden = "forbidden" 403,
     RouteNotFound = "route_not_found" 404,
     TenantNotFound = "tenant_not_found" 404,
@@ -26,6 +27,8 @@ codes! {
     GroupNotFound = "group_not_found" 404,
     SubscriptionNotFound = "subscription_not_found" 404,
     RouterNotFound = "router_not_found" 404,
+    PrincipalNotFound = "principal_not_found" 404,
+    KeyNotFound = "key_not_found" 404,
     MetricsDisabled = "metrics_disabled" 404,
     MethodNotAllowed = "method_not_allowed" 405,
     RequestTimeout = "request_timeout" 408,
@@ -33,10 +36,14 @@ codes! {
     StreamProtected = "stream_protected" 409,
     DuplicateConflict = "duplicate_conflict" 409,
     OffsetConflict = "offset_conflict" 409,
+    TenantNotEmpty = "tenant_not_empty" 409,
+    PrincipalConflict = "principal_conflict" 409,
     Fenced = "fenced" 409,
     PayloadTooLarge = "payload_too_large" 413,
     /// It ends the signals of a listener that fell too far behind.
     SlowListener = "slow_listener" 429,
+    QuotaExceeded = "quota_exceeded" 429,
+    AuditStorageError = "audit_storage_error" 500,
     Overloaded = "overloaded" 503,
     Unavailable = "unavailable" 503,
     OutcomeUnknown = "outcome_unknown" 503,
@@ -57,11 +64,26 @@ responses! {
         pub code: ErrorCode,
         /// The cause and the remedy, for people.
         pub message: String,
+        /// With `quota_exceeded`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub quota: Option<Box<QuotaExcess>>,
+    }
+
+    pub struct QuotaExcess {
+        pub name: String,
+        /// `tenant` or `principal`.
+        pub scope: String,
+        /// The name of that tenant or principal.
+        pub holder: String,
+        pub limit: u64,
+        pub used: u64,
+        /// If this is over `limit`, the same request will never be admitted.
+        pub requested: u64,
     }
 }
 
 impl ErrorDetail {
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), quota: None }
     }
 }

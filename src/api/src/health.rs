@@ -31,7 +31,7 @@ responses! {
         pub accepts_publishes: bool,
         pub free_bytes: u64,
         pub min_free_bytes: u64,
-        /// What has been found since the broker started.
+        /// What has been found since the broker started. Only its administrators see files and messages.
         pub problems: Vec<StorageProblem>,
     }
 
@@ -46,12 +46,15 @@ responses! {
 
     pub struct ActorHealth {
         pub restarts: u64,
-        /// The actors that kept crashing and are no longer restarted.
+        /// The actors that kept crashing and are no longer restarted. Only administrators see more than their kind.
         pub parked: Vec<String>,
     }
 
     pub struct SecurityHealth {
         pub auth_mode: String,
+        pub tls: bool,
+        /// A certificate, trust or key file has changed and can't be used, so the old ones still are.
+        pub reload_failed: bool,
     }
 
     pub struct Release {

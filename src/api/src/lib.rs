@@ -8,6 +8,8 @@ mod macros;
 #[macro_use]
 mod payload;
 
+mod access;
+mod audit;
 mod dead_letter;
 mod delivery;
 mod error;
@@ -22,6 +24,12 @@ mod signal;
 mod stream;
 mod subscription;
 
+pub use access::{
+    Action, Grant, GrantInfo, Identity, KeyInfo, KeyList, KeyRequest, PRINCIPAL_HEADER,
+    PrincipalInfo, PrincipalList, PrincipalSettings, Quotas, REASON_HEADER, TENANT_HEADER,
+    TenantInfo, TenantList, TenantSettings,
+};
+pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
 pub use dead_letter::{
     DeadLetter, DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, RedriveRequest,
     RedriveResponse,
@@ -30,7 +38,7 @@ pub use delivery::{
     Delivery, DeliveryInfo, DeliveryList, DeliveryQuery, DeliveryState, ExtendRequest, NackRequest,
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse,
 };
-pub use error::{ErrorBody, ErrorCode, ErrorDetail};
+pub use error::{ErrorBody, ErrorCode, ErrorDetail, QuotaExcess};
 pub use group::{
     Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
     MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo,

@@ -59,7 +59,7 @@ requests! {
         /// 1 KiB to 1 GiB. Default 64 MiB.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub segment_bytes: Option<u64>,
-        /// The weakest mode that a publish gets, whatever it asks for. Default `local-append`.
+        /// The weakest mode that a publish gets, whatever it asks for. By default there is no floor.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub durability_mode: Option<DurabilityMode>,
         /// At most the number of nodes.
@@ -118,7 +118,8 @@ responses! {
         pub dedup_window_ms: u64,
         pub max_record_bytes: u64,
         pub segment_bytes: u64,
-        pub durability_mode: DurabilityMode,
+        /// `null` if no floor has been chosen.
+        pub durability_mode: Option<DurabilityMode>,
         pub replicas: u32,
         pub protected: bool,
         pub records: u64,

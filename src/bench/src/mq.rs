@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mq_client::{Client, DurabilityMode, StreamSettings, SubscriptionSettings};
 
 use crate::{
@@ -14,12 +14,16 @@ use crate::{
 const SUBSCRIPTION: &str = "bench";
 const HOUR_MS: u64 = 60 * 60 * 1000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct MqTarget {
     pub client: Client,
     pub durability_mode: DurabilityMode,
     /// How many streams to spread the load over.
     pub streams: usize,
+    /// What the load sends to be let in as `client` is.
+    pub headers: Vec<(String, String)>,
+    /// Send again at once after a 429, rather than fail.
+    pub hammers: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +97,7 @@ impl MqTarget {
 
     async fn publish_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
         let (endpoint, record) =
-            (Endpoint::of(&self.client)?, format!(r#""payload":"{}""#, load.payload()));
+            (Endpoint::of(self)?, format!(r#""payload":"{}""#, load.payload()));
         let (route, body) = match load.batch {
             1 => {
                 ("records", format!(r#"{{"durability_mode":"{}",{record}}}"#, self.durability_mode))
@@ -107,6 +111,7 @@ impl MqTarget {
             publishers.push(HttpPublisher {
                 connection: endpoint.connect().await?,
                 requests: Arc::clone(&requests),
+                hammers: self.hammers,
             });
         }
         let report = run(load, publishers).await?;
@@ -125,7 +130,7 @@ impl MqTarget {
 
     async fn drain_and_check(&self, load: &Load, backlog: Backlog, stream: &str) -> Result<Report> {
         let (endpoint, subscription) =
-            (Endpoint::of(&self.client)?, self.client.subscription(stream, SUBSCRIPTION));
+            (Endpoint::of(self)?, self.client.subscription(stream, SUBSCRIPTION));
         let room = (load.connections * load.batch).clamp(10_000, 100_000) as u32;
         subscription.put(&SubscriptionSettings::default().max_in_flight(room)).await?;
         self.fill(&endpoint, load, backlog, stream).await?;
@@ -187,14 +192,19 @@ struct HttpPublisher {
     connection: Connection,
     /// One for each stream.
     requests: Arc<[String]>,
+    hammers: bool,
 }
 
 impl Publisher for HttpPublisher {
     async fn publish(&mut self) -> Result<()> {
-        self.connection
-            .exchange(&self.requests[fastrand::usize(..self.requests.len())])
-            .await
-            .map(drop)
+        let request = &self.requests[fastrand::usize(..self.requests.len())];
+        loop {
+            match self.connection.attempt(request).await? {
+                (201, _) => return Ok(()),
+                (429, _) if self.hammers => {}
+                (_, body) => bail!("a publish was refused: {}", String::from_utf8_lossy(body)),
+            }
+        }
     }
 }
 

@@ -9,7 +9,8 @@ use mq_client::DurabilityMode;
 
 use crate::{
     output::{self, Output},
-    values::{self, Target},
+    target::Target,
+    values,
 };
 
 const REQUEST_BYTES: u64 = 30 << 20;
@@ -41,6 +42,9 @@ pub struct Bench {
     /// local-append, local-fsync or quorum
     #[arg(long, default_value = "quorum", value_name = "MODE")]
     durability: DurabilityMode,
+    /// Send again at once when a quota refuses, rather than stop
+    #[arg(long, conflicts_with = "drain")]
+    hammer: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -74,6 +78,8 @@ impl Bench {
             client: self.target.client()?,
             durability_mode: self.durability,
             streams: self.streams.into(),
+            headers: self.target.headers()?,
+            hammers: self.hammer,
         };
         let interrupt = crate::interruption()?;
         let report = match self.drain {

@@ -2,8 +2,10 @@
 
 mod bench;
 mod commands;
+mod definitions;
 mod input;
 mod output;
+mod target;
 mod values;
 
 use std::{io::Write, process::ExitCode};
@@ -26,12 +28,12 @@ struct Arguments {
 enum Mode {
     /// Run the broker
     #[command(long_about = None)]
-    Serve(mq_server::ServeArgs),
+    Serve(Box<mq_server::ServeArgs>),
     /// Use and operate a running broker
     #[command(after_help = EXIT_CODES)]
-    Cli(commands::Cli),
+    Cli(Box<commands::Cli>),
     /// Measure how fast a broker takes publishes, in temporary streams
-    Bench(bench::Bench),
+    Bench(Box<bench::Bench>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -54,7 +56,7 @@ pub fn main() -> ExitCode {
 
 fn run(mode: Mode) -> Result<()> {
     match mode {
-        Mode::Serve(args) => Ok(mq_server::serve(args)?),
+        Mode::Serve(args) => Ok(mq_server::serve(*args)?),
         Mode::Cli(cli) => block_on(cli.run()),
         Mode::Bench(bench) => block_on(bench.run()),
         Mode::Completions { shell } => {

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, BufWriter, IsTerminal, StdoutLock, Write},
+    path::Path,
 };
 
 use anyhow::{Context, Result};
@@ -26,6 +27,14 @@ pub fn to_stdout(
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
         outcome => outcome.context("cannot write the output"),
+    }
+}
+
+/// Writes a file, or standard output if there is no path or it is `-`.
+pub fn to_file(path: Option<&Path>, text: &str) -> Result<()> {
+    match path.filter(|path| *path != "-") {
+        Some(path) => std::fs::write(path, text).with_context(|| format!("cannot write {path:?}")),
+        None => to_stdout(|out| out.write_all(text.as_bytes())),
     }
 }
 

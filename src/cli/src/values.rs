@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{NaiveDate, NaiveTime, TimeDelta, Utc};
 use clap::Args;
-use mq_client::{Client, ClientOptions, Filter, SeekRequest, SeekTo, Time, build};
+use mq_client::{Filter, SeekRequest, SeekTo, Time, build};
 
 pub use mq_server::parse_size as size;
 
@@ -35,29 +35,6 @@ pub fn time(text: &str) -> Result<Time, String> {
 pub fn header(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("give a header as NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Connection")]
-pub struct Target {
-    /// The broker's address
-    #[arg(
-        long,
-        global = true,
-        env = "MQ_TARGET",
-        value_name = "URL",
-        default_value = "http://127.0.0.1:9101"
-    )]
-    target: String,
-    /// How long publish, tail, consume and work keep trying if the broker goes away
-    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
-    retry_for: Duration,
-}
-
-impl Target {
-    pub fn client(&self) -> Result<Client, mq_client::Error> {
-        Client::with_options(&self.target, ClientOptions::default().retry_for(self.retry_for))
-    }
 }
 
 #[derive(Debug, Args)]

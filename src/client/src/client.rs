@@ -4,41 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use mq_api::{
     BatchReceipt, BatchRequest, GroupList, Health, ListQuery, PublishReceipt, PublishRequest,
-    ReadQuery, ReadResponse, Readiness, RouterInfo, RouterList, RouterSettings, StreamInfo,
-    StreamList, StreamSettings, SubscriptionList, TailQuery,
+    REASON_HEADER, ReadQuery, ReadResponse, Readiness, RouterInfo, RouterList, RouterSettings,
+    StreamInfo, StreamList, StreamSettings, SubscriptionList, TENANT_HEADER, TailQuery,
 };
 use reqwest::Method;
 
 use crate::{
-    Error, Group, Producer, ProducerOptions, Subscription, Tail,
+    ClientOptions, Error, Group, Producer, ProducerOptions, Subscription, Tail,
     transport::{Call, Transport},
 };
-
-#[derive(Clone, Debug)]
-pub struct ClientOptions {
-    timeout: Duration,
-    retry_for: Duration,
-}
-
-impl Default for ClientOptions {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(30), retry_for: Duration::from_secs(60) }
-    }
-}
-
-impl ClientOptions {
-    /// How long one request may take, besides any wait that it asks for. Default 30 s.
-    #[must_use]
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
-    }
-
-    /// How long producers, consumers, workers and tails keep trying a broker that is away. Default 60 s.
-    #[must_use]
-    pub fn retry_for(self, retry_for: Duration) -> Self {
-        Self { retry_for, ..self }
-    }
-}
 
 /// A pool of connections to one broker. Clones share it.
 #[derive(Clone, Debug)]
@@ -55,9 +29,30 @@ impl Client {
 
     pub fn with_options(url: &str, options: ClientOptions) -> Result<Self, Error> {
         Ok(Self {
-            transport: Arc::new(Transport::new(url, options.timeout)?),
+            transport: Arc::new(Transport::new(url, &options)?),
             retry_for: options.retry_for,
         })
+    }
+
+    /// A client that acts in another tenant, which an administrator of the broker may.
+    pub fn in_tenant(&self, tenant: &str) -> Result<Self, Error> {
+        self.with_header(TENANT_HEADER, tenant)
+    }
+
+    /// A client whose changes have this reason in the audit log.
+    pub fn with_reason(&self, reason: &str) -> Result<Self, Error> {
+        self.with_header(REASON_HEADER, &reason.replace(char::is_control, " "))
+    }
+
+    /// A client whose requests, and the records that they publish, belong to this W3C trace context.
+    pub fn with_traceparent(&self, traceparent: &str) -> Result<Self, Error> {
+        self.with_header("traceparent", traceparent)
+    }
+
+    fn with_header(&self, name: &str, value: &str) -> Result<Self, Error> {
+        let mut transport = Transport::clone(&self.transport);
+        transport.set_header(name, value)?;
+        Ok(Self { transport: Arc::new(transport), ..*self })
     }
 
     /// The broker's scheme, host and port.

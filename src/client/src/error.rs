@@ -1,6 +1,6 @@
 //! Everything that a call can fail with.
 
-use mq_api::{ErrorCode, ErrorDetail, Gap};
+use mq_api::{ErrorCode, ErrorDetail, Gap, QuotaExcess};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -8,11 +8,22 @@ pub enum Error {
     /// The broker answered with an error.
     #[error("{message} ({code})")]
     #[non_exhaustive]
-    Api { code: ErrorCode, message: String },
+    Api {
+        code: ErrorCode,
+        message: String,
+        /// With `quota_exceeded`.
+        quota: Option<Box<QuotaExcess>>,
+    },
     /// No connection could be made, so nothing was sent.
     #[error("cannot reach the broker at {url}: {cause}; check that `mq serve` is running there")]
     #[non_exhaustive]
     Unreachable { url: String, cause: String },
+    /// One end did not accept the other's certificate, or does not speak TLS.
+    #[error(
+        "no TLS connection could be made with {url}: {cause}; check the address, the CA certificates and the client's certificate"
+    )]
+    #[non_exhaustive]
+    Tls { url: String, cause: String },
     /// The request may have arrived, but no answer did.
     #[error("no answer came from {url}, so the request may or may not have taken effect: {cause}")]
     #[non_exhaustive]
@@ -47,11 +58,20 @@ impl Error {
     /// Whether the same call may work a little later.
     pub fn is_transient(&self) -> bool {
         match self {
+            Self::Api { quota: Some(quota), .. } => {
+                quota.requested <= quota.limit
+                    && (quota.name.ends_with("_per_second") || quota.name == "connections")
+            }
             Self::Api { code, .. } => matches!(code.status(), 408 | 429 | 503),
             Self::Unreachable { .. } | Self::NoAnswer { .. } => true,
             Self::Unexpected { status, .. } => matches!(status, 502..=504),
             _ => false,
         }
+    }
+
+    /// Whether a quota refused it for its size alone, so that a smaller request could be admitted.
+    pub(crate) fn is_larger_than_quota(&self) -> bool {
+        matches!(self, Self::Api { quota: Some(quota), .. } if quota.requested > quota.limit && quota.limit > 0)
     }
 
     /// Whether the request may have taken effect although it failed.
@@ -67,6 +87,6 @@ impl Error {
 
 impl From<ErrorDetail> for Error {
     fn from(detail: ErrorDetail) -> Self {
-        Self::Api { code: detail.code, message: detail.message }
+        Self::Api { code: detail.code, message: detail.message, quota: detail.quota }
     }
 }

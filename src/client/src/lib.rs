@@ -24,11 +24,13 @@
 //! # }
 //! ```
 
+mod admin;
 mod client;
 mod consumer;
 mod error;
 mod events;
 mod group;
+mod options;
 mod producer;
 mod retry;
 mod signals;
@@ -37,11 +39,13 @@ mod tail;
 mod transport;
 mod worker;
 
-pub use client::{Client, ClientOptions};
+pub use admin::AuditExport;
+pub use client::Client;
 pub use consumer::{Consumer, ConsumerOptions, Message};
 pub use error::Error;
 pub use group::Group;
 pub use mq_api::*;
+pub use options::ClientOptions;
 pub use producer::{Pending, Producer, ProducerOptions, Stored};
 pub use signals::Signals;
 pub use subscription::Subscription;

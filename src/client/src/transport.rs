@@ -4,29 +4,34 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use mq_api::ErrorBody;
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::{
+    Method, RequestBuilder, Response,
+    header::{HeaderMap, HeaderName, HeaderValue},
+};
 use serde::{Serialize, de::DeserializeOwned};
 use url::{Host, Url};
 
-use crate::Error;
+use crate::{ClientOptions, Error};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the broker's own, so that the broker never closes a connection as it is reused.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Transport {
+    headers: HeaderMap,
     http: reqwest::Client,
     base: Url,
     timeout: Duration,
 }
 
 impl Transport {
-    pub fn new(target: &str, timeout: Duration) -> Result<Self, Error> {
+    pub fn new(target: &str, options: &ClientOptions) -> Result<Self, Error> {
         let with_scheme =
             if target.contains("://") { target.to_owned() } else { format!("http://{target}") };
-        let base =
-            Url::parse(&with_scheme).ok().filter(|url| url.scheme() == "http" && url.has_host());
+        let base = Url::parse(&with_scheme)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
         let base = base.ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{target:?} is not a broker's address, such as http://127.0.0.1:9101"
@@ -37,16 +42,45 @@ impl Transport {
             Some(Host::Ipv6(ip)) => ip.is_loopback(),
             host => host == Some(Host::Domain("localhost")),
         };
+        let has_tls = base.scheme() == "https";
+        if options.api_key.is_some() && !has_tls && !is_local && !options.allow_plain_http {
+            let origin = base.origin().ascii_serialization();
+            return Err(Error::InvalidArgument(format!(
+                "the API key would go to {origin} unencrypted; use https://, or allow plain HTTP explicitly"
+            )));
+        }
         let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(options.tls(has_tls)?)
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none());
         let http = if is_local { http.no_proxy() } else { http }.build();
-        Ok(Self {
-            http: http.map_err(|error| Error::InvalidArgument(root_cause(&error)))?,
-            base,
-            timeout,
-        })
+        let http = http.map_err(|error| Error::InvalidArgument(root_cause(&error)))?;
+        let mut transport =
+            Self { headers: HeaderMap::new(), http, base, timeout: options.timeout };
+        if let Some(key) = &options.api_key {
+            transport.set_header(
+                "authorization",
+                &format!("Bearer {}", key.0.trim_start_matches('\u{feff}').trim()),
+            )?;
+        }
+        if let Some((header, principal)) = &options.asserted {
+            transport.set_header(header, principal)?;
+        }
+        Ok(transport)
+    }
+
+    pub fn set_header(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let pair =
+            HeaderName::try_from(name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
+        let (name, mut value) = pair.ok_or_else(|| {
+            Error::InvalidArgument(format!(
+                "the header {name:?} or its value has a character that HTTP forbids"
+            ))
+        })?;
+        value.set_sensitive(name == reqwest::header::AUTHORIZATION);
+        self.headers.insert(name, value);
+        Ok(())
     }
 
     pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
@@ -84,7 +118,9 @@ impl Transport {
 
     pub fn failed(&self, error: &reqwest::Error) -> Error {
         let cause = root_cause(error);
-        if error.is_connect() {
+        if is_tls_refusal(error) {
+            Error::Tls { url: self.origin(), cause }
+        } else if error.is_connect() {
             Error::Unreachable { url: self.origin(), cause }
         } else {
             self.no_answer(cause)
@@ -94,6 +130,19 @@ impl Transport {
     pub fn origin(&self) -> String {
         self.base.origin().ascii_serialization()
     }
+}
+
+/// Whether the two ends disagree, rather than that the connection broke.
+fn is_tls_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
+    use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
+    let inner = error
+        .downcast_ref::<std::io::Error>()
+        .and_then(|it| it.get_ref())
+        .map(|it| it as &(dyn std::error::Error + 'static));
+    matches!(
+        error.downcast_ref(),
+        Some(AlertReceived(_) | InvalidCertificate(_) | InvalidMessage(_))
+    ) || inner.or_else(|| error.source()).is_some_and(is_tls_refusal)
 }
 
 fn root_cause(error: &dyn std::error::Error) -> String {
@@ -148,7 +197,11 @@ impl Call<'_> {
 
     fn into_request(self) -> Result<RequestBuilder, Error> {
         self.flaw.map_or(Ok(()), Err)?;
-        let mut request = self.transport.http.request(self.method, self.url);
+        let mut request = self
+            .transport
+            .http
+            .request(self.method, self.url)
+            .headers(self.transport.headers.clone());
         if let Some(timeout) = self.timeout {
             request = request.timeout(timeout);
         }

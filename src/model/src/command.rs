@@ -7,15 +7,17 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Append, Appended, CatalogCommand, Fence, FlowCursor, FlowId, GroupId, Offset, PartitionKey,
-    PartitionSpec, Trim,
+    Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Fence, FlowCursor, FlowId,
+    GroupId, Offset, PartitionKey, PartitionSpec, Trim,
     format::{BatchHeader, Malformed},
     queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
-    Catalog(CatalogCommand),
+    Catalog(CatalogCommand, Author),
+    /// Adds events that are not changes to the catalog.
+    Audit(AuditLog, Vec<AuditEntry>),
     /// Creates a partition, or gives it the settings that the catalog now has.
     PutPartition(PartitionKey, Box<PartitionSpec>),
     DropPartition(PartitionKey),

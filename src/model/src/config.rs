@@ -7,6 +7,8 @@ use crate::{Name, Refusal, limits};
 /// How safe a record must be before it is acknowledged, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Durability {
+    /// Only as a stream's floor: none was chosen.
+    Unset,
     LocalAppend,
     LocalFsync,
     Quorum,
@@ -36,7 +38,7 @@ macro_rules! shown_as {
     };
 }
 
-shown_as!(Durability { LocalAppend => "local-append", LocalFsync => "local-fsync", Quorum => "quorum" });
+shown_as!(Durability { Unset => "null", LocalAppend => "local-append", LocalFsync => "local-fsync", Quorum => "quorum" });
 shown_as!(WhenFull { DropOldest => "drop_oldest", Reject => "reject" });
 shown_as!(Cleanup { Delete => "delete", Acked => "acked" });
 
@@ -90,7 +92,7 @@ settings! {
     dedup_window_ms: u64 = 2 * 60 * 1000, "dedup_window_ms";
     max_record_bytes: u64 = limits::DEFAULT_RECORD_BYTES, "max_record_bytes";
     segment_bytes: u64 = 64 * limits::MIB, "segment_bytes";
-    durability_floor: Durability = Durability::LocalAppend, "durability_mode";
+    durability_floor: Durability = Durability::Unset, "durability_mode";
     replicas: u32 = 1, "replicas";
     protected: bool = false, "protected";
 }

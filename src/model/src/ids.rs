@@ -46,6 +46,18 @@ number! {
     FlowId(u64)
 }
 number! {
+    /// Identifies a tenant. Never reused, and 0 for `default`.
+    TenantId(u64)
+}
+number! {
+    /// Identifies a principal. Never reused.
+    PrincipalId(u64)
+}
+number! {
+    /// Identifies an API key. It is random, and no secret.
+    KeyId(u64)
+}
+number! {
     /// Identifies a shard. Shard 0 holds the catalog and the others hold partitions.
     ShardId(u32)
 }
@@ -84,6 +96,11 @@ impl SubscriptionId {
     pub fn journal(self) -> StreamId {
         StreamId(self.0 + 1)
     }
+}
+
+impl PrincipalId {
+    /// That of all the broker's own principals.
+    pub const BUILT_IN: Self = Self(0);
 }
 
 impl ShardId {

@@ -3,12 +3,14 @@
 //! Nothing here reads a clock, draws a random number or does IO. Applying the same commands in
 //! the same order gives the same state, which is what recovery and replication rest on.
 
+mod audit;
 mod catalog;
 mod command;
 mod config;
 mod dedup;
 mod filter;
 pub mod format;
+mod grant;
 mod hop;
 mod ids;
 mod lane;
@@ -19,6 +21,7 @@ mod partition;
 mod partitioner;
 mod publish;
 pub mod queue;
+mod quota;
 mod reconcile;
 mod refusal;
 mod row;
@@ -26,17 +29,20 @@ mod runs;
 mod shard;
 mod subject;
 
+pub use audit::{AuditEntry, AuditHead, AuditLog, Author};
 pub use catalog::{
-    Catalog, CatalogCommand, GroupDef, RouterDef, Routes, Rule, StreamDef, SubscriptionDef,
+    AccessCommand, Catalog, CatalogCommand, GroupDef, KeyDef, PrincipalDef, PrincipalPatch,
+    RouterDef, Routes, Rule, StreamDef, SubscriptionDef, TenantDef,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
 pub use dedup::{DedupChange, DedupKey};
 pub use filter::Filter;
+pub use grant::{Action, Grant, Scope};
 pub use hop::{Hop, Step};
 pub use ids::{
-    FlowId, GroupId, IdSeed, LogIndex, Offset, PartitionKey, ShardId, StreamId, SubscriptionId,
-    Timestamp,
+    FlowId, GroupId, IdSeed, KeyId, LogIndex, Offset, PartitionKey, PrincipalId, ShardId, StreamId,
+    SubscriptionId, TenantId, Timestamp,
 };
 pub use lane::{Lane, LaneKey, LaneSpan, Schedule};
 pub use membership::Membership;
@@ -46,7 +52,8 @@ pub use partition::{
     PartitionSpec, Placement, Plan, Segment, Target, Trim,
 };
 pub use partitioner::partition_for;
-pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, check_labels};
+pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, check_labels};
+pub use quota::{Excess, Holder, Quota, Quotas};
 pub use reconcile::reconcile;
 pub use refusal::Refusal;
 pub use row::{Row, RowChange, RowKey};

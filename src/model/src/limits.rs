@@ -43,3 +43,6 @@ pub const ROUTES: u64 = 1000;
 pub const DEFAULT_DEDUP_ENTRIES: u64 = 250_000;
 /// A producer's sequence is remembered at least this long, whatever the stream's dedup window.
 pub const PRODUCER_WINDOW_MS: u64 = 10 * 60 * 1000;
+
+pub const GRANTS: u64 = 256;
+pub const KEYS_PER_PRINCIPAL: usize = 32;

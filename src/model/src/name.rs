@@ -14,6 +14,10 @@ pub struct Name(Arc<str>);
 impl Name {
     /// Checks `text`. `kind` says what it names, for the refusal.
     pub fn new(kind: &str, text: &str) -> Result<Self, Refusal> {
+        Self::check(kind, text).map(|()| Self(text.into()))
+    }
+
+    pub fn check(kind: &str, text: &str) -> Result<(), Refusal> {
         let is_allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
         let flaw = if let Some(stray) = text.chars().find(|c| !is_allowed(c)) {
             format!("contains {stray:?}")
@@ -24,7 +28,7 @@ impl Name {
         } else if matches!(text, "." | "..") {
             format!("is {text:?}")
         } else {
-            return Ok(Self(text.into()));
+            return Ok(());
         };
         Err(Refusal::Invalid(format!(
             "the {kind} name {flaw}; use 1 to {} characters of A-Z a-z 0-9 . _ - (not . or ..)",
@@ -35,6 +39,15 @@ impl Name {
     /// The tenant that always exists.
     pub fn default_tenant() -> Self {
         Self("default".into())
+    }
+
+    pub fn is_default_tenant(&self) -> bool {
+        self.as_str() == "default"
+    }
+
+    /// For a name that the broker itself gives.
+    pub(crate) fn trusted(text: &str) -> Self {
+        Self(text.into())
     }
 
     /// Sorts before every real name, to start a range with.

@@ -6,10 +6,13 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed
 
 use crate::{
     Append, DedupKey, Offset, Refusal, StreamConfig, Timestamp,
-    format::{BodyBuilder, ProducerStamp, Record},
+    format::{BatchBody, BodyBuilder, Headers, ProducerStamp, Record},
     limits,
     partitioner::partition_for,
 };
+
+/// The header that carries a W3C trace context, on requests and on records.
+pub const TRACEPARENT: &str = "traceparent";
 
 /// A record as it is published: its content, and where it must go.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,7 +43,17 @@ pub struct PublishBuilder<'a> {
     producer: Option<Producer<'a>>,
     keyless_partition: u32,
     capacity_bytes: usize,
-    batches: BTreeMap<u32, (BodyBuilder, Append)>,
+    traceparent: Option<&'a str>,
+    headers: Vec<u8>,
+    batches: BTreeMap<u32, Draft>,
+}
+
+#[derive(Debug)]
+struct Draft {
+    body: BodyBuilder,
+    /// The body without the request's trace, which a producer's retry need not share.
+    as_sent: Option<BodyBuilder>,
+    append: Append,
 }
 
 impl<'a> PublishBuilder<'a> {
@@ -65,8 +78,15 @@ impl<'a> PublishBuilder<'a> {
             producer,
             keyless_partition: (spread % u64::from(config.partitions)) as u32,
             capacity_bytes: request_bytes / config.partitions as usize,
+            traceparent: None,
+            headers: Vec::new(),
             batches: BTreeMap::new(),
         })
+    }
+
+    /// Gives each record this `traceparent` header, unless it has its own.
+    pub fn traced(self, traceparent: Option<&'a str>) -> Self {
+        Self { traceparent, ..self }
     }
 
     /// Adds a record and gives its partition.
@@ -75,15 +95,31 @@ impl<'a> PublishBuilder<'a> {
         self.check_sizes(record)?;
         self.check_schedule(record)?;
         let partition = self.pick_partition(new)?;
-        let (body, append) = self.batches.entry(partition).or_insert_with(|| {
+        let Draft { body, as_sent, append } = self.batches.entry(partition).or_insert_with(|| {
             let stamp = self.producer.map(|Producer { id, sequence }| ProducerStamp {
                 id: xxh3_64(id.as_bytes()),
                 epoch: 0,
                 sequence,
             });
-            (BodyBuilder::new(stamp, self.capacity_bytes), Append::default())
+            let as_sent =
+                stamp.and(self.traceparent).map(|_| BodyBuilder::new(stamp, self.capacity_bytes));
+            Draft {
+                body: BodyBuilder::new(stamp, self.capacity_bytes),
+                as_sent,
+                append: Append::default(),
+            }
         });
-        let index = body.push(record);
+        as_sent.as_mut().map(|body| body.push(record));
+        let index = match self.traceparent.filter(|_| record.headers.get(TRACEPARENT).is_none()) {
+            Some(trace) => {
+                let headers = record.headers.iter().chain([(TRACEPARENT, Some(trace.as_bytes()))]);
+                body.push(&Record {
+                    headers: Headers::encode(headers, &mut self.headers),
+                    ..*record
+                })
+            }
+            None => body.push(record),
+        };
         if let Some(id) = record.message_id {
             let content = xxh3_64_with_seed(record.payload.as_bytes(), record.payload.kind());
             append.message_ids.push((index, DedupKey::new(xxh3_128(id.as_bytes()), content)));
@@ -95,10 +131,11 @@ impl<'a> PublishBuilder<'a> {
     /// The batches, in the order of their partitions.
     pub fn finish(self) -> Vec<PartitionBatch> {
         let producer = self.producer;
-        let finish = |(partition, (body, append)): (u32, (BodyBuilder, Append))| {
-            let body = body.finish();
+        let finish = |(partition, Draft { body, as_sent, append })| {
+            let (body, as_sent) = (body.finish(), as_sent.map(BodyBuilder::finish));
             let producer = producer.map(|Producer { id, sequence }| {
-                let content = (body.bytes.len() as u64) << 32 | u64::from(body.crc);
+                let BatchBody { bytes, crc, .. } = as_sent.as_ref().unwrap_or(&body);
+                let content = (bytes.len() as u64) << 32 | u64::from(*crc);
                 DedupKey::new(xxh3_128_with_seed(id.as_bytes(), sequence), content)
             });
             PartitionBatch { partition, append: Append { body, producer, ..append } }

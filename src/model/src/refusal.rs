@@ -1,6 +1,6 @@
 //! Why a request was refused. A refusal always means that nothing changed.
 
-use crate::{Name, Offset};
+use crate::{Excess, Name, Offset};
 
 /// Each message names the cause and the remedy, and is shown to the caller as it is.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +21,20 @@ pub enum Refusal {
     SubscriptionDeleted,
     #[error("router '{0}' does not exist; check the name, or create it first")]
     RouterNotFound(Name),
+    #[error("tenant '{0}' does not exist; check the name, or create it first")]
+    TenantNotFound(Name),
+    #[error("tenant '{0}' still has {1}; delete those first")]
+    TenantNotEmpty(Name, &'static str),
+    #[error("principal '{0}' does not exist; check the name, or create it first")]
+    PrincipalNotFound(Name),
+    #[error(
+        "the name '{0}' is taken outside this tenant, and a principal can't move; choose another name"
+    )]
+    PrincipalElsewhere(Name),
+    #[error("the principal has no key with that id; list its keys")]
+    KeyNotFound,
+    #[error("{0}")]
+    QuotaExceeded(Box<Excess>),
     #[error(
         "stream '{stream}' exists with {field} = {current}, not {requested}; \
          leave the field out, or update the stream (PATCH)"

@@ -5,8 +5,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cursor, FlowCursor, FlowId, GroupDef, GroupId, LaneSpan, Offset, Origin, PartitionKey,
-    RouterDef, Segment, StreamDef, StreamId, SubscriptionDef, SubscriptionId,
+    AuditHead, Cursor, FlowCursor, FlowId, GroupDef, GroupId, LaneSpan, Offset, Origin,
+    PartitionKey, PrincipalDef, PrincipalId, RouterDef, Segment, StreamDef, StreamId,
+    SubscriptionDef, SubscriptionId, TenantDef, TenantId,
     format::Malformed,
     partition::PartitionHead,
     queue::{Entry, QueueHead, QueueKey, Slot},
@@ -29,6 +30,9 @@ pub enum RowKey {
     Queue(QueueKey),
     Entries(QueueKey, u64),
     Cleared(QueueKey, u64),
+    Tenant(TenantId),
+    Principal(PrincipalId),
+    Audit,
 }
 
 impl RowKey {
@@ -43,6 +47,9 @@ impl RowKey {
             Self::Segment(key, base) => (6, &[key.stream.0, key.partition.into(), base.0]),
             Self::Cursor(key, group) => (7, &[key.stream.0, key.partition.into(), group.0]),
             Self::Subscription(stream, id) => (8, &[stream.0, id.0]),
+            Self::Tenant(id) => (15, &[id.0]),
+            Self::Principal(id) => (16, &[id.0]),
+            Self::Audit => (17, &[]),
             Self::Router(id) => (9, &[id.0]),
             Self::Flow(key, flow) => (10, &[key.stream.0, key.partition.into(), flow.0]),
             Self::Origin(key, flow, source) => (
@@ -84,6 +91,9 @@ pub enum Row {
     Queue(QueueKey, Box<QueueHead>),
     Entries(QueueKey, Vec<(Slot, Entry)>),
     Cleared(QueueKey, u64, u64),
+    Tenant(TenantDef),
+    Principal(PrincipalDef),
+    Audit(AuditHead),
 }
 
 impl Row {

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use mq_actors::Broker;
 use mq_model::limits::MIB;
 
-use crate::{config::Config, http::Budget, metrics::Metrics};
+use crate::{
+    access::Secrets,
+    config::Config,
+    http::{Budget, Front, SocketCounts},
+    metrics::Metrics,
+};
 
 /// For all request bodies that are being received or committed.
 const REQUEST_BUDGET_BYTES: u64 = 128 * MIB;
@@ -15,16 +20,20 @@ const RESPONSE_BUDGET_BYTES: u64 = 64 * MIB;
 pub struct App {
     pub config: Arc<Config>,
     pub broker: Broker,
+    pub secrets: Arc<Secrets>,
+    pub sockets: Arc<SocketCounts>,
     pub metrics: Metrics,
     pub requests: Budget,
     pub responses: Budget,
 }
 
 impl App {
-    pub fn new(config: &Arc<Config>, broker: Broker) -> Arc<Self> {
+    pub fn new(config: &Arc<Config>, front: &Front, broker: Broker) -> Arc<Self> {
         Arc::new(Self {
             config: Arc::clone(config),
-            metrics: Metrics::new(broker.clone()),
+            secrets: Arc::clone(&front.secrets),
+            sockets: Arc::clone(&front.sockets),
+            metrics: Metrics::new(),
             broker,
             requests: Budget::new(REQUEST_BUDGET_BYTES),
             responses: Budget::new(RESPONSE_BUDGET_BYTES),

@@ -6,8 +6,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use mq_actors::{BrokerError, StoreError};
-use mq_api::{ErrorBody, ErrorCode, ErrorDetail, build};
-use mq_model::Refusal;
+use mq_api::{ErrorBody, ErrorCode, ErrorDetail, QuotaExcess, build};
+use mq_model::{Excess, Quota, Refusal};
 
 /// A message may quote the request, which can be far longer than anyone wants back.
 const MESSAGE_CHARS: usize = 1000;
@@ -43,6 +43,12 @@ impl From<Refusal> for ApiError {
             Refusal::SubscriptionNotFound(_) | Refusal::SubscriptionDeleted => {
                 ErrorCode::SubscriptionNotFound
             }
+            Refusal::TenantNotFound(_) => ErrorCode::TenantNotFound,
+            Refusal::TenantNotEmpty(..) => ErrorCode::TenantNotEmpty,
+            Refusal::PrincipalNotFound(_) => ErrorCode::PrincipalNotFound,
+            Refusal::PrincipalElsewhere(_) => ErrorCode::PrincipalConflict,
+            Refusal::KeyNotFound => ErrorCode::KeyNotFound,
+            Refusal::QuotaExceeded(excess) => return (*excess).into(),
             Refusal::RouterNotFound(_) => ErrorCode::RouterNotFound,
             Refusal::ConfigConflict { .. } => ErrorCode::StreamConfigConflict,
             Refusal::Protected(_) => ErrorCode::StreamProtected,
@@ -53,6 +59,24 @@ impl From<Refusal> for ApiError {
             Refusal::Fenced { .. } | Refusal::NotAMember => ErrorCode::Fenced,
         };
         Self::new(code, refusal.to_string())
+    }
+}
+
+impl From<Excess> for ApiError {
+    fn from(excess: Excess) -> Self {
+        let (mut error, (scope, holder)) = (
+            Self::new(ErrorCode::QuotaExceeded, excess.to_string()),
+            excess.holder.kind_and_name(),
+        );
+        error.0.quota = Some(Box::new(build!(QuotaExcess {
+            name: excess.quota.as_str().to_owned(),
+            scope: scope.to_owned(),
+            holder: holder.to_string(),
+            limit: excess.limit,
+            used: excess.used,
+            requested: excess.requested,
+        })));
+        error
     }
 }
 
@@ -75,10 +99,22 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status =
             StatusCode::from_u16(self.0.code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response = (status, Json(self.into_body())).into_response();
+        let mut response = (status, Json(self.clone().into_body())).into_response();
+        let (headers, quota) = (response.headers_mut(), self.0.quota.as_deref());
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            // A large read can overdraw its quota by more than a second's worth.
+            let debt = quota
+                .filter(|it| it.name == Quota::ReadBytes.as_str())
+                .and_then(|it| it.used.checked_div(it.limit));
+            headers.insert(header::RETRY_AFTER, debt.unwrap_or(1).max(1).into());
         }
+        if status == StatusCode::UNAUTHORIZED {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        if quota.is_some_and(|it| it.name == Quota::Connections.as_str()) {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response.extensions_mut().insert(self.0);
         response
     }
 }

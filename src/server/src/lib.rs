@@ -1,13 +1,18 @@
 //! The broker's process: its settings, its HTTP listener and its routes.
 
+mod access;
 mod app;
 mod config;
+mod diagnostics;
 mod error;
 mod http;
 mod json;
 mod metrics;
 mod routes;
 mod serve;
+mod telemetry;
 
-pub use config::{ServeArgs, parse_size};
+pub use config::{ServeArgs, parse_size, parse_toml};
+pub use diagnostics::collect_offline;
+pub use routes::definitions;
 pub use serve::{ServeError, serve};

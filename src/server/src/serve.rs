@@ -1,7 +1,7 @@
 //! The life of the process: start, serve, and stop cleanly on a signal.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
@@ -9,19 +9,21 @@ use std::{
 };
 
 use mq_actors::{Broker, OpenError, StoreError};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
     ServeArgs,
+    access::Secrets,
     app::App,
-    config::Config,
-    http::{Front, Listener},
-    routes,
+    config::{AuthMode, Config},
+    http::{Front, Listener, tls},
+    routes, telemetry,
 };
 
 /// Together these keep a shutdown within the 10 s that service managers commonly allow.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
 const SYNC_DEADLINE: Duration = Duration::from_secs(5);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// Also bounds the pages that are being read from disk at once.
 const DISK_THREADS: usize = 8;
 
@@ -31,13 +33,17 @@ pub enum ServeError {
     Config { path: PathBuf, problem: String },
     #[error(
         "auth mode insecure-local asks for no credentials, so it listens only on loopback and not \
-         on {0}; use --listen 127.0.0.1:{port}", port = .0.port()
+         on {0}; use --listen 127.0.0.1:{port}, or another --auth-mode", port = .0.port()
     )]
     NotLoopback(SocketAddr),
     #[error(
         "cannot listen on {address}: {cause}; stop what is using the port, or choose another with --listen"
     )]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("{0}")]
+    Settings(&'static str),
+    #[error("cannot use {flag} {path:?}: {problem}")]
+    File { flag: &'static str, path: PathBuf, problem: String },
     #[error(transparent)]
     Open(#[from] OpenError),
     #[error("cannot start: {0}")]
@@ -49,13 +55,9 @@ pub enum ServeError {
 /// Runs the broker until SIGTERM or SIGINT.
 pub fn serve(args: ServeArgs) -> Result<(), ServeError> {
     let config = args.resolve()?;
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_max_level(config.log_level)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    // For the client that exports traces. It fails only if there is one already.
+    let _ = tls::provider().install_default();
+    let _telemetry = telemetry::start(&config)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .max_blocking_threads(DISK_THREADS)
@@ -68,17 +70,27 @@ pub fn serve(args: ServeArgs) -> Result<(), ServeError> {
 async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let front = Arc::new(Front::new(&config));
+    let hangup = signal(SignalKind::hangup())?;
+    let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
     let listener = Listener::start(config.listen, &front)
         .map_err(|cause| ServeError::Listen { address: config.listen, cause })?;
     let broker = Broker::start(config.broker.clone()).await?;
-    front.open(routes::router(App::new(&config, broker.clone())));
+    if !can_be_administered(&config, &broker) {
+        broker.shut_down().await?;
+        return Err(ServeError::Settings(
+            "nobody could administer this broker; give --admin-key-file, a file with a key such as `openssl rand -hex 32` prints",
+        ));
+    }
+    let app = App::new(&config, &front, broker.clone());
+    tokio::spawn(keep_secrets_fresh(Arc::clone(&app), hangup));
+    front.open(routes::router(app));
 
     tracing::info!(node_id = config.node_id, data_dir = ?config.broker.store.directory, "ready");
     let _ = writeln!(
         io::stdout(),
-        "mq {} is listening on http://{}",
+        "mq {} is listening on {}://{}",
         env!("CARGO_PKG_VERSION"),
+        if config.has_tls() { "https" } else { "http" },
         listener.address()
     );
     tokio::select! {
@@ -98,4 +110,26 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     })?;
     tracing::info!("stopped");
     Ok(())
+}
+
+fn can_be_administered(config: &Config, broker: &Broker) -> bool {
+    let can_sign_in = |keys: usize| keys > 0 || config.auth_mode != AuthMode::ApiKey;
+    // A trust file can name the built-in administrator.
+    matches!(config.auth_mode, AuthMode::InsecureLocal | AuthMode::Mtls)
+        || config.files.admin_key.is_some()
+        || broker.with_catalog(|catalog| {
+            catalog.principals().any(|it| it.is_broker_admin() && can_sign_in(it.keys.len()))
+        })
+}
+
+async fn keep_secrets_fresh(app: Arc<App>, mut hangup: Signal) {
+    if !app.config.has_tls() && app.config.files.admin_key.is_none() {
+        return;
+    }
+    loop {
+        let _ = tokio::time::timeout(RELOAD_INTERVAL, hangup.recv()).await;
+        if tokio::task::block_in_place(|| app.secrets.reload()) {
+            app.broker.announce_access_change();
+        }
+    }
 }

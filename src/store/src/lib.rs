@@ -11,6 +11,7 @@ mod error;
 pub mod faults;
 mod files;
 mod findings;
+mod latency;
 mod log;
 mod segment;
 mod shard;
@@ -19,6 +20,7 @@ mod store;
 pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};
+pub use latency::Latencies;
 pub use shard::{
     Applied, Gathering, Page, Proposal, ReadRequest, Seen, Shard, ShardStats, StoredRecord, Visited,
 };

@@ -12,6 +12,9 @@ use serde_json::{Value, json};
 pub struct Api {
     pub url: String,
     http: Client,
+    usual_headers: HeaderMap,
+    /// PEM: the authority to trust, and perhaps a client's certificate with its key.
+    pub(crate) tls: (Option<String>, Option<String>),
 }
 
 #[derive(Debug)]
@@ -39,15 +42,55 @@ impl Answer {
     }
 }
 
+fn connect((authority, identity): &(Option<String>, Option<String>)) -> Client {
+    #[allow(deprecated, reason = "it is the provider that the broker uses")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let roots = authority.iter().map(|pem| reqwest::Certificate::from_pem(pem.as_bytes()).unwrap());
+    let builder = Client::builder().no_proxy().timeout(crate::PATIENCE).tls_certs_only(roots);
+    identity
+        .iter()
+        .fold(builder, |builder, pem| {
+            builder.identity(reqwest::Identity::from_pem(pem.as_bytes()).unwrap())
+        })
+        .build()
+        .unwrap()
+}
+
 impl Api {
     pub fn new(url: String) -> Self {
-        Self { url, http: Client::builder().no_proxy().timeout(crate::PATIENCE).build().unwrap() }
+        Self {
+            url,
+            http: connect(&(None, None)),
+            usual_headers: HeaderMap::new(),
+            tls: (None, None),
+        }
+    }
+
+    /// The same, with connections of its own.
+    pub fn afresh(&self) -> Self {
+        Self { http: connect(&self.tls), ..self.clone() }
+    }
+
+    pub fn anonymous(&self) -> Self {
+        Self { usual_headers: HeaderMap::new(), ..self.afresh() }
+    }
+
+    pub fn with_header(&self, name: &'static str, value: &str) -> Self {
+        let mut api = self.afresh();
+        api.usual_headers.insert(name, value.parse().unwrap());
+        api
+    }
+
+    pub fn with_key(&self, key: &str) -> Self {
+        self.anonymous().with_header("authorization", &format!("Bearer {key}"))
     }
 
     /// A path that does not start with `/` is beneath `/v1/streams/`.
     pub fn request(&self, method: &str, path: &str) -> RequestBuilder {
         let base = if path.starts_with('/') { "" } else { "/v1/streams/" };
-        self.http.request(method.parse().unwrap(), format!("{}{base}{path}", self.url))
+        self.http
+            .request(method.parse().unwrap(), format!("{}{base}{path}", self.url))
+            .headers(self.usual_headers.clone())
     }
 
     pub fn try_send(&self, request: RequestBuilder) -> reqwest::Result<Answer> {

@@ -27,8 +27,8 @@ pub struct Broker {
     pub data_dir: PathBuf,
     /// For the test's own files.
     pub scratch: TempDir,
-    api: Api,
-    args: Vec<String>,
+    pub(crate) api: Api,
+    pub(crate) args: Vec<String>,
     process: Option<Child>,
 }
 
@@ -104,8 +104,8 @@ impl Broker {
             self.process.insert(command.stdout(Stdio::piped()).stderr(log).spawn().unwrap());
         let mut line = String::new();
         BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        assert!(line.contains(&self.api.url), "the broker did not start");
-        self.api = Api::new(self.api.url.clone());
+        assert!(line.contains(&self.address.to_string()), "the broker did not start");
+        self.api = self.api.afresh();
     }
 
     pub fn pid(&self) -> u32 {
@@ -146,9 +146,30 @@ impl Broker {
         path
     }
 
+    /// Fails the next sync of a command log. Reading the audit log first leaves that none to make.
+    pub fn fail_next_sync(&self) -> PathBuf {
+        self.get("/v1/audit/events?max_records=1").is(200);
+        self.inject("fail-log-sync", "")
+    }
+
     /// Sets the broker's clock this far from the real one.
     pub fn set_clock_minutes(&self, minutes: i64) {
         self.inject("clock-step-ms", minutes * 60_000);
+    }
+
+    /// The files of streams, and so not of the audit logs, whose path contains `part`.
+    pub fn stream_files(&self, part: &str) -> Vec<PathBuf> {
+        let mut files = crate::files_in(&self.data_dir, part);
+        files.retain(|path| !path.starts_with(self.data_dir.join("shards/0")));
+        files
+    }
+
+    /// Writes a file of the test's own all at once, and gives its path.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let [draft, path] = ["draft", name].map(|name| self.scratch.path().join(name));
+        fs::write(&draft, content).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path.to_str().unwrap().to_owned()
     }
 
     pub fn log(&self) -> String {
@@ -156,7 +177,9 @@ impl Broker {
     }
 
     pub fn cli_command(&self, args: &[&str]) -> Command {
-        mq(&[&["cli", "--target", &self.api.url], args].concat())
+        let mut command = mq(&[&["cli", "--target", &self.api.url], args].concat());
+        command.env("MQ_API_KEY", crate::ADMIN_KEY);
+        command
     }
 
     pub fn cli(&self, args: &[&str]) -> Finished {

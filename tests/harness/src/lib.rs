@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod access;
 mod api;
 mod broker;
 mod command;
@@ -12,6 +13,7 @@ mod workload;
 use std::time::{Duration, Instant};
 
 pub use self::{
+    access::{ADMIN_KEY, Authority, Issued},
     api::{Answer, Api, Events, pipeline},
     broker::{Broker, private_address},
     command::{Finished, built, mq, run, signal},

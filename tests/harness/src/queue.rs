@@ -6,7 +6,6 @@ use crate::{Answer, Api, column};
 
 #[derive(Clone, Debug)]
 pub struct Queue {
-    url: String,
     api: Api,
     path: String,
 }
@@ -17,7 +16,7 @@ impl Api {
     pub fn subscribe(&self, stream: &str, name: &str, settings: Value) -> Queue {
         let path = format!("{stream}/subscriptions/{name}");
         self.call("PUT", &path, settings).is(201);
-        Queue { url: self.url.clone(), api: self.clone(), path }
+        Queue { api: self.clone(), path }
     }
 
     /// Publishes whole records, in batches.
@@ -32,7 +31,7 @@ impl Api {
 impl Queue {
     /// Drops the connections to a broker that has been restarted.
     pub fn reconnect(&mut self) {
-        self.api = Api::new(self.url.clone());
+        self.api = self.api.afresh();
     }
 
     #[track_caller]

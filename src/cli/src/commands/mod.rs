@@ -1,9 +1,14 @@
 //! `mq cli`: a command for every route, over the SDK.
 
+mod audit;
 mod consume;
 mod dead_letter;
+mod definitions;
 mod delivery;
+mod diagnostics;
+mod doctor;
 mod group;
+mod principal;
 mod publish;
 mod read;
 mod router;
@@ -11,6 +16,7 @@ mod signal;
 mod status;
 mod stream;
 mod subscription;
+mod tenant;
 mod work;
 
 use std::io::{IsTerminal, Write};
@@ -21,7 +27,7 @@ use mq_client::ListQuery;
 
 use crate::{
     output::{self, Output},
-    values::Target,
+    target::Target,
 };
 
 /// The most entries or records that the broker gives in a page.
@@ -66,6 +72,28 @@ enum Command {
     /// Send and listen for live messages that are not stored
     #[command(subcommand, visible_alias = "signals")]
     Signal(signal::SignalCommand),
+    /// Create tenants, and set their quotas
+    #[command(subcommand, visible_alias = "tenants")]
+    Tenant(tenant::TenantCommand),
+    /// Create principals, and set their grants and quotas
+    #[command(subcommand, visible_alias = "principals")]
+    Principal(principal::PrincipalCommand),
+    /// Make, list and revoke API keys
+    #[command(subcommand, visible_alias = "keys")]
+    Key(principal::KeyCommand),
+    /// Show whom the broker takes you for
+    Whoami,
+    /// Read, export and verify the audit log
+    #[command(subcommand)]
+    Audit(audit::AuditCommand),
+    /// Keep every resource in one file: export it, plan a change, apply it
+    #[command(subcommand)]
+    Definitions(definitions::DefinitionsCommand),
+    /// Look for unsafe settings in a definitions file or on the broker; fails if it finds any
+    Doctor(doctor::Doctor),
+    /// Collect a bundle for whoever helps with the broker
+    #[command(subcommand)]
+    Diagnostics(diagnostics::DiagnosticsCommand),
     /// Show the broker's health; fails unless it is ok
     Health,
     /// Succeed if the broker can serve
@@ -91,6 +119,16 @@ impl Cli {
             Command::DeadLetter(command) => command.run(&client, output).await,
             Command::Router(command) => command.run(&client, output).await,
             Command::Signal(command) => command.run(&client, output).await,
+            Command::Tenant(command) => command.run(&client, output).await,
+            Command::Principal(command) => command.run(&client, output).await,
+            Command::Key(command) => command.run(&client, output).await,
+            Command::Whoami => principal::whoami(&client, output).await,
+            Command::Audit(command) => {
+                command.run(&client, output, self.target.tenant.is_some()).await
+            }
+            Command::Definitions(command) => command.run(&client, output).await,
+            Command::Doctor(doctor) => doctor.run(&client, output).await,
+            Command::Diagnostics(command) => command.run(&client, output).await,
             Command::Health => status::health(&client, output).await,
             Command::Ready => output.show(&client.ready().await?, |_| "ready".to_owned()),
             Command::Metrics => print(client.metrics().await?),
@@ -112,7 +150,7 @@ fn confirm(question: &str) -> Result<()> {
 }
 
 /// Joins the pages of a list. `list` gives one page's entries and its `next_page`.
-async fn all_pages<T>(
+pub async fn all_pages<T>(
     list: impl AsyncFn(&ListQuery) -> Result<(Vec<T>, Option<String>), mq_client::Error>,
 ) -> Result<Vec<T>> {
     let (mut all, mut query) = (Vec::new(), ListQuery::default().max_records(LARGEST_PAGE));

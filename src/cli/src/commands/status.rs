@@ -17,7 +17,14 @@ fn describe(health: &Health) -> String {
         ("status", health.status.to_string()),
         ("node", format!("{} in site {}", health.node_id, health.site)),
         ("version", health.release.version.clone()),
-        ("auth mode", health.security.auth_mode.clone()),
+        (
+            "auth mode",
+            format!(
+                "{}, {} TLS",
+                health.security.auth_mode,
+                if health.security.tls { "with" } else { "without" }
+            ),
+        ),
         (
             "storage",
             format!("{}, {} free", health.storage.status, output::size(health.storage.free_bytes)),
@@ -34,7 +41,11 @@ fn describe(health: &Health) -> String {
         .parked
         .iter()
         .map(|it| ["parked".to_owned(), it.clone(), "it kept crashing".to_owned()]);
-    let problems: Vec<_> = storage.chain(parked).collect();
+    let reload = health.security.reload_failed.then(|| {
+        ["reload_failed", "", "a certificate, trust or key file is unusable; see the log"]
+            .map(str::to_owned)
+    });
+    let problems: Vec<_> = storage.chain(parked).chain(reload).collect();
     match problems.is_empty() {
         true => summary,
         false => {

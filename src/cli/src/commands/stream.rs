@@ -185,7 +185,14 @@ fn describe(stream: &StreamInfo) -> String {
         ("dedup window", output::duration(stream.dedup_window_ms)),
         ("largest record", output::size(stream.max_record_bytes)),
         ("segment size", output::size(stream.segment_bytes)),
-        ("durability", format!("at least {}", stream.durability_mode)),
+        (
+            "durability",
+            stream
+                .durability_mode
+                .map_or("as publishers ask; quorum by default".to_owned(), |floor| {
+                    format!("at least {floor}")
+                }),
+        ),
         ("replicas", stream.replicas.to_string()),
         ("protected", stream.protected.to_string()),
     ]);

@@ -69,7 +69,8 @@ impl Sender {
         }
     }
 
-    /// Settles every record. A refused batch is halved until only the record at fault fails.
+    /// Settles every record. A refused batch is halved until only the record at fault fails, or until
+    /// it fits its quota.
     async fn deliver(&mut self, batch: Vec<Queued>) {
         let mut batches = vec![batch];
         while let Some(batch) = batches.pop() {
@@ -79,9 +80,17 @@ impl Sender {
                 self.send_until_settled(&batch).await
             };
             let (is_alone, mut suspects) = (batch.len() == 1, Vec::new());
+            let is_too_large = outcomes
+                .iter()
+                .any(|outcome| outcome.as_ref().is_err_and(Error::is_larger_than_quota));
+            if is_too_large && !is_alone {
+                self.options.batch_records = self.options.batch_records.min(batch.len() / 2);
+            }
             for (record, outcome) in batch.into_iter().zip(outcomes) {
                 match &outcome {
-                    Err(error) if !is_alone && blames_a_record(error) => suspects.push(record),
+                    Err(error) if !is_alone && (is_too_large || blames_a_record(error)) => {
+                        suspects.push(record)
+                    }
                     _ => self.settle(record, outcome),
                 }
             }

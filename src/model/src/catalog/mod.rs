@@ -1,5 +1,6 @@
 //! The catalog: what has been defined, and in which shard each partition lives.
 
+mod access;
 mod routers;
 mod subscriptions;
 
@@ -12,12 +13,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
     routers::{RouterDef, Routes, Rule},
     subscriptions::SubscriptionDef,
 };
 use crate::{
-    GroupId, IdSeed, Name, PartitionKey, Refusal, Reply, Row, RowKey, ShardId, StreamConfig,
-    StreamId, StreamName, StreamPatch, Timestamp, limits, queue::QueuePatch,
+    GroupId, IdSeed, Name, PartitionKey, PrincipalId, Quota, Refusal, Reply, Row, RowKey, ShardId,
+    StreamConfig, StreamId, StreamName, StreamPatch, Timestamp, limits, queue::QueuePatch,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +31,7 @@ pub struct StreamDef {
     pub config: StreamConfig,
     /// The shard of each partition.
     pub shards: Vec<ShardId>,
+    pub creator: PrincipalId,
 }
 
 impl StreamDef {
@@ -58,6 +61,7 @@ pub struct GroupDef {
     pub id: GroupId,
     pub name: Name,
     pub lease_ms: u64,
+    pub creator: PrincipalId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,6 +109,7 @@ pub enum CatalogCommand {
         tenant: Name,
         name: Name,
     },
+    Access(AccessCommand),
 }
 
 impl CatalogCommand {
@@ -118,7 +123,7 @@ impl CatalogCommand {
             | Self::DeleteGroup { stream, .. }
             | Self::PutSubscription { stream, .. }
             | Self::DeleteSubscription { stream, .. } => Some(stream),
-            Self::PutRouter { .. } | Self::DeleteRouter { .. } => None,
+            Self::PutRouter { .. } | Self::DeleteRouter { .. } | Self::Access(_) => None,
         }
     }
 }
@@ -137,6 +142,7 @@ pub struct Catalog {
     ids: BTreeMap<StreamName, StreamId>,
     entries: BTreeMap<StreamId, Entry>,
     routers: BTreeMap<(Name, Name), Arc<RouterDef>>,
+    access: access::Access,
 }
 
 impl Catalog {
@@ -186,6 +192,7 @@ impl Catalog {
         &mut self,
         now: Timestamp,
         command: CatalogCommand,
+        by: PrincipalId,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         match command {
@@ -194,9 +201,17 @@ impl Catalog {
                     return existing.config.check_agrees(&name.name, &patch).map(|()| Reply::Done);
                 }
                 let config = StreamConfig::created(&patch)?;
+                self.check_quota(Quota::Streams, &name.tenant, by)?;
                 let id = StreamId(self.draw_id(dirty));
-                let mut def =
-                    StreamDef { id, name, id_seed, created_at: now, config, shards: Vec::new() };
+                let mut def = StreamDef {
+                    id,
+                    name,
+                    id_seed,
+                    created_at: now,
+                    config,
+                    shards: Vec::new(),
+                    creator: by,
+                };
                 def.place_partitions(data_shards);
                 self.set_stream(def);
                 dirty.insert(RowKey::Stream(id));
@@ -210,12 +225,13 @@ impl Catalog {
                 self.set_stream(def);
                 Ok(Reply::Done)
             }
+            CatalogCommand::Access(command) => self.change_access(now, command, dirty),
             CatalogCommand::DeleteStream { name } => self.delete_stream(&name, dirty),
             CatalogCommand::PutGroup { stream, group, lease_ms } => {
-                self.put_group(self.stream(&stream)?.id, group, lease_ms, dirty)
+                self.put_group(&stream, group, lease_ms, by, dirty)
             }
             CatalogCommand::PutSubscription { stream, name, patch } => {
-                self.put_subscription(&Arc::clone(self.stream(&stream)?), name, *patch, dirty)
+                self.put_subscription(&Arc::clone(self.stream(&stream)?), name, *patch, by, dirty)
             }
             CatalogCommand::DeleteSubscription { stream, name } => {
                 self.delete_subscription(self.stream(&stream)?.id, &name, dirty)
@@ -255,11 +271,13 @@ impl Catalog {
 
     fn put_group(
         &mut self,
-        stream: StreamId,
+        stream: &StreamName,
         name: Name,
         lease_ms: Option<u64>,
+        by: PrincipalId,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
+        let (tenant, stream) = (&stream.tenant, self.stream(stream)?.id);
         if let Some(lease_ms) = lease_ms {
             Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
         }
@@ -272,8 +290,12 @@ impl Catalog {
                 )));
             }
             Err(_) => {
+                self.check_quota(Quota::ConsumerGroups, tenant, by)?;
                 let id = GroupId(self.draw_id(dirty));
-                (GroupDef { id, name, lease_ms: limits::DEFAULT_LEASE_MS }, Reply::Created)
+                (
+                    GroupDef { id, name, lease_ms: limits::DEFAULT_LEASE_MS, creator: by },
+                    Reply::Created,
+                )
             }
         };
         group.lease_ms = lease_ms.unwrap_or(group.lease_ms);
@@ -318,6 +340,12 @@ impl Catalog {
                 stream,
                 SubscriptionDef::clone(self.subscription_by_id(stream, id)?),
             )),
+            RowKey::Tenant(id) => {
+                Some(Row::Tenant(TenantDef::clone(self.tenants().find(|it| it.id == id)?)))
+            }
+            RowKey::Principal(id) => {
+                Some(Row::Principal(PrincipalDef::clone(self.principals().find(|it| it.id == id)?)))
+            }
             RowKey::Router(id) => Some(Row::Router(RouterDef::clone(self.router_by_id(id)?))),
             _ => None,
         }
@@ -334,5 +362,7 @@ impl Catalog {
             .into_iter()
             .chain(streams)
             .chain(self.routers().map(|def| RowKey::Router(def.id)))
+            .chain(self.tenants().map(|def| RowKey::Tenant(def.id)))
+            .chain(self.principals().map(|def| RowKey::Principal(def.id)))
     }
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Catalog;
 use crate::{
-    Name, PartitionKey, Refusal, Reply, RowKey, StreamDef, StreamId, SubscriptionId, limits,
+    Name, PartitionKey, PrincipalId, Quota, Refusal, Reply, RowKey, StreamDef, StreamId,
+    SubscriptionId, limits,
     queue::{QueueConfig, QueueKey, QueuePatch},
 };
 
@@ -17,6 +18,7 @@ pub struct SubscriptionDef {
     pub config: QueueConfig,
     /// How many partitions the stream had then. Later ones are read from their start.
     pub partitions_at_creation: u32,
+    pub creator: PrincipalId,
 }
 
 impl SubscriptionDef {
@@ -53,6 +55,7 @@ impl Catalog {
         stream: &StreamDef,
         name: Name,
         patch: QueuePatch,
+        by: PrincipalId,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         let existing = self.subscription(stream.id, &name).ok().cloned();
@@ -68,6 +71,7 @@ impl Catalog {
                 )));
             }
             None => {
+                self.check_quota(Quota::ConsumerGroups, &stream.name.tenant, by)?;
                 // Its dead letters are stored under its own id, and its journal under the next.
                 let (id, _journal) = (SubscriptionId(self.draw_id(dirty)), self.draw_id(dirty));
                 (
@@ -76,6 +80,7 @@ impl Catalog {
                         name,
                         config,
                         partitions_at_creation: stream.config.partitions,
+                        creator: by,
                     },
                     Reply::Created,
                 )

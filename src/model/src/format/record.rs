@@ -90,6 +90,10 @@ impl<'a> Headers<'a> {
         Self(buffer)
     }
 
+    pub fn get(self, name: &str) -> Option<&'a [u8]> {
+        self.iter().find(|(it, _)| *it == name)?.1
+    }
+
     pub fn is_empty(self) -> bool {
         self.0.is_empty()
     }
@@ -131,6 +135,16 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// The size of what its producer gave, numbers aside.
+    pub fn content_bytes(&self) -> usize {
+        let labels = [self.message_id, self.record_type, self.correlation_id, self.reply_to];
+        let labels: usize = labels.into_iter().flatten().map(str::len).sum();
+        self.payload.as_bytes().len()
+            + self.key.map_or(0, <[u8]>::len)
+            + self.headers.content_bytes()
+            + labels
+    }
+
     /// When a queue may deliver a record that was stored at `stored_at`, if it is delayed.
     pub fn due_at(&self, stored_at: Timestamp) -> Option<Timestamp> {
         self.delay.map(|delay| match delay {

@@ -75,7 +75,7 @@ pub struct QueuePatch {
 
 impl QueueConfig {
     /// The settings after `patch`, of a subscription that has `current` or is new.
-    pub(crate) fn patched(current: Option<&Self>, patch: QueuePatch) -> Result<Self, Refusal> {
+    pub fn patched(current: Option<&Self>, patch: QueuePatch) -> Result<Self, Refusal> {
         let old = current.cloned().unwrap_or_default();
         let ordered_by_key = patch.ordered_by_key.unwrap_or(old.ordered_by_key);
         if current.is_some() && ordered_by_key != old.ordered_by_key {

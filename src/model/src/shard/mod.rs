@@ -1,5 +1,6 @@
 //! A shard's state machine: the one place where durable state changes.
 
+mod audit;
 mod queues;
 mod rows;
 
@@ -8,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Catalog, Command, Effect, Partition, PartitionCommand, PartitionKey, PartitionSpec, Refusal,
-    Reply, RowKey, Timestamp, limits,
+    AuditHead, Catalog, Command, Effect, Partition, PartitionCommand, PartitionKey, PartitionSpec,
+    Refusal, Reply, RowKey, Timestamp, limits,
     partition::Changes,
     queue::{Queue, QueueKey},
 };
@@ -27,11 +28,12 @@ impl Default for ShardSettings {
     }
 }
 
-/// The catalog shard uses only `catalog`, and a data shard all the rest.
+/// Only the catalog's shard uses `catalog` and `audit`, and its only partitions are the audit logs.
 #[derive(Clone, Debug, Default)]
 pub struct ShardState {
     settings: ShardSettings,
     catalog: Catalog,
+    audit: AuditHead,
     partitions: BTreeMap<PartitionKey, Partition>,
     queues: BTreeMap<QueueKey, Queue>,
     dedup_entries: usize,
@@ -72,7 +74,8 @@ impl ShardState {
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
         match command {
-            Command::Catalog(command) => return self.catalog.apply(now, command, &mut self.dirty),
+            Command::Catalog(command, by) => return self.change_catalog(now, command, by, effects),
+            Command::Audit(log, entries) => self.audit(now, log, &entries, effects),
             Command::Partition(key, command) => {
                 return self.apply_to_partition(now, key, command, effects);
             }

@@ -165,7 +165,7 @@ impl ShardState {
         }
     }
 
-    fn append_to_log(
+    pub(super) fn append_to_log(
         &mut self,
         now: Timestamp,
         log: PartitionKey,

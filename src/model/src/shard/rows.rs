@@ -28,7 +28,10 @@ impl ShardState {
     fn row(&self, key: RowKey) -> Option<Row> {
         match key {
             RowKey::Settings => Some(Row::Settings(self.settings.clone())),
+            RowKey::Audit => Some(Row::Audit(self.audit.clone())),
             RowKey::CatalogCounter
+            | RowKey::Tenant(_)
+            | RowKey::Principal(_)
             | RowKey::Stream(_)
             | RowKey::Group(..)
             | RowKey::Subscription(..)
@@ -46,7 +49,7 @@ impl ShardState {
 
     /// The whole state apart from dedup, for comparing two shards.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        [RowKey::Settings]
+        [RowKey::Settings, RowKey::Audit]
             .into_iter()
             .chain(self.catalog.row_keys())
             .chain(self.partitions.values().flat_map(Partition::row_keys))
@@ -62,6 +65,9 @@ impl ShardState {
             Row::Stream(def) => self.catalog.set_stream(def),
             Row::Group(stream, group) => self.catalog.set_group(stream, group),
             Row::Subscription(stream, def) => self.catalog.set_subscription(stream, def),
+            Row::Tenant(def) => self.catalog.set_tenant(def),
+            Row::Principal(def) => self.catalog.set_principal(def),
+            Row::Audit(head) => self.audit = head,
             Row::Router(def) => self.catalog.set_router(def),
             Row::Partition(key, head) => {
                 drop(self.partitions.insert(key, Partition::from_head(key, head)))

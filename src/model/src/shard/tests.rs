@@ -1,7 +1,8 @@
 use super::*;
 use crate::{
-    Appended, CatalogCommand, Fence, GroupId, IdSeed, Lane, LaneKey, Name, NewRecord, Offset,
-    PartitionCommand, PartitionSpec, Producer, PublishBuilder, Row, Schedule, StreamConfig,
+    AccessCommand, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Fence, GroupId, IdSeed,
+    KeyDef, KeyId, Lane, LaneKey, Name, NewRecord, Offset, PartitionCommand, PartitionSpec,
+    PrincipalId, PrincipalPatch, Producer, PublishBuilder, Quota, Row, Schedule, StreamConfig,
     StreamId, StreamName, StreamPatch, SubscriptionId, Trim,
     format::{BodyBuilder, Payload, Record},
     queue::{Entry, Found, Letter, QueueCommand, QueueConfig, Slot, State, Take, Verdict},
@@ -69,7 +70,14 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
     let (name, group_name) = (stream_name(stream), stream_name(rng.u64(..2)).name);
     let patch = StreamPatch { partitions: Some(rng.u32(1..4)), ..StreamPatch::default() };
     let on_partition = |command| Command::Partition(key(stream), command);
-    match rng.u8(..50) {
+    let by = Author { principal: PrincipalId(rng.u64(..20)), ..Author::default() };
+    let on_catalog = |command| Command::Catalog(command, by);
+    match rng.u8(..56) {
+        55 => Command::Audit(
+            AuditLog::ALL[rng.usize(..3)],
+            vec![AuditEntry::default(); rng.usize(..3)],
+        ),
+        50.. => on_catalog(CatalogCommand::Access(random_access_command(rng))),
         30.. => random_queue_command(rng, state, key(stream), offset),
         0 | 1 => {
             let (max_bytes, dedup_window_ms) = (rng.u64(500..9000), rng.u64(..3) * 400);
@@ -105,26 +113,46 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
             generation: fence.generation,
         }),
         8 => on_partition(PartitionCommand::DropCursor { group }),
-        9 => Command::Catalog(CatalogCommand::PutStream {
+        9 => on_catalog(CatalogCommand::PutStream {
             name,
             patch,
             id_seed: IdSeed(7),
             data_shards: 2,
         }),
-        10 => Command::Catalog(CatalogCommand::PatchStream { name, patch, data_shards: 3 }),
-        11 => Command::Catalog(CatalogCommand::DeleteStream { name }),
-        12 => Command::Catalog(CatalogCommand::PutGroup {
-            stream: name,
-            group: group_name,
-            lease_ms: None,
-        }),
-        13 => Command::Catalog(CatalogCommand::DeleteGroup { stream: name, group: group_name }),
+        10 => on_catalog(CatalogCommand::PatchStream { name, patch, data_shards: 3 }),
+        11 => on_catalog(CatalogCommand::DeleteStream { name }),
+        12 => {
+            on_catalog(CatalogCommand::PutGroup { stream: name, group: group_name, lease_ms: None })
+        }
+        13 => on_catalog(CatalogCommand::DeleteGroup { stream: name, group: group_name }),
         _ => {
             let ids: Vec<_> =
                 (0..rng.u8(1..6)).map(|_| rng.bool().then(|| rng.u8(..40).to_string())).collect();
             let records: Vec<_> = ids.iter().map(|id| record(id.as_deref())).collect();
             append(stream, &records, rng.bool().then(|| rng.u64(..200)))
         }
+    }
+}
+
+fn random_access_command(rng: &mut fastrand::Rng) -> AccessCommand {
+    let tenant = if rng.bool() { Name::default_tenant() } else { stream_name(0).name };
+    let (name, id) = (stream_name(rng.u64(..2)).name, KeyId(rng.u64(..3)));
+    let quotas = Some([(Quota::ALL[rng.usize(5..7)], rng.u64(..4))].into());
+    match rng.u8(..8) {
+        0 => AccessCommand::PutTenant { name: tenant, quotas },
+        1 => AccessCommand::DeleteTenant { name: tenant },
+        2 | 3 => AccessCommand::PutPrincipal {
+            tenant,
+            name,
+            patch: PrincipalPatch { quotas, ..Default::default() },
+        },
+        4 => AccessCommand::DeletePrincipal { tenant, name },
+        5 => AccessCommand::DeleteKey { tenant, principal: name, key: id },
+        _ => AccessCommand::AddKey {
+            tenant,
+            principal: name,
+            key: KeyDef { id, hash: [7; 32], created_at: Timestamp(0), expires_at: None },
+        },
     }
 }
 

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::budget::Charge;
-use crate::{app::App, error::ApiError, json};
+use crate::{access::Caller, app::App, error::ApiError, json};
 
 /// A body gets this long, and a second more for each [`SLOWEST_BYTES_PER_SECOND`] that has come.
 const BODY_DEADLINE: Duration = Duration::from_secs(30);
@@ -23,23 +23,14 @@ const SLOWEST_BYTES_PER_SECOND: usize = 64 * 1024;
 /// A body this small is taken even when the budget is spent, so commits outlast a flood of publishes.
 const SMALL_BODY_BYTES: usize = 16 * 1024;
 
+/// The one that the caller acts in.
 pub struct Tenant(pub Name);
 
 impl<S: Sync> FromRequestParts<S> for Tenant {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        let tenant = Name::default_tenant();
-        match parts.headers.get("x-tenant").filter(|named| *named != tenant.as_str()) {
-            Some(named) => {
-                let named = Name::new("tenant", &String::from_utf8_lossy(named.as_bytes()))?;
-                Err(ApiError::new(
-                    ErrorCode::TenantNotFound,
-                    format!("tenant '{named}' does not exist; leave X-Tenant out"),
-                ))
-            }
-            None => Ok(Self(tenant)),
-        }
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        Ok(Self(Caller::from_request_parts(parts, state).await?.tenant().clone()))
     }
 }
 
@@ -87,6 +78,25 @@ path_part!(GroupPath(StreamPath: StreamName, "group": Name = name_in_path));
 path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
 path_part!(RouterPath(Tenant: Name, "router": Name = name_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
+
+/// The only name in a path.
+macro_rules! path_name {
+    ($name:ident($kind:literal)) => {
+        pub struct $name(pub Name);
+
+        impl<S: Sync> FromRequestParts<S> for $name {
+            type Rejection = ApiError;
+
+            async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+                name_in_path(parts, $kind).await.map(Self)
+            }
+        }
+    };
+}
+
+path_name!(TenantPath("tenant"));
+path_name!(PrincipalPath("principal"));
+path_part!(KeyPath(PrincipalPath: Name, "key": String = text_in_path));
 
 pub struct Query<T>(pub T);
 

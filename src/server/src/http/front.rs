@@ -12,7 +12,9 @@ use mq_api::ErrorCode;
 use tokio::sync::SetOnce;
 use tower_service::Service;
 
+use super::{Connection, SocketCounts};
 use crate::{
+    access::Secrets,
     config::{AuthMode, Config},
     error::ApiError,
     routes,
@@ -23,12 +25,19 @@ const START_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Front {
     config: Arc<Config>,
+    pub secrets: Arc<Secrets>,
+    pub sockets: Arc<SocketCounts>,
     router: SetOnce<Router>,
 }
 
 impl Front {
-    pub fn new(config: &Arc<Config>) -> Self {
-        Self { config: Arc::clone(config), router: SetOnce::new() }
+    pub fn new(config: &Arc<Config>, secrets: Secrets) -> Self {
+        Self {
+            config: Arc::clone(config),
+            secrets: Arc::new(secrets),
+            sockets: Arc::default(),
+            router: SetOnce::new(),
+        }
     }
 
     /// Starts routing, once the data directory has been recovered.
@@ -36,12 +45,15 @@ impl Front {
         let _ = self.router.set(router);
     }
 
-    pub async fn handle(&self, request: Request<Incoming>) -> Response {
-        if self.config.auth_mode == AuthMode::InsecureLocal
-            && let Err(error) = check_is_local(request.headers())
-        {
+    pub async fn handle(
+        &self,
+        mut request: Request<Incoming>,
+        connection: &Arc<Connection>,
+    ) -> Response {
+        if let Err(error) = check_origin(request.headers(), self.config.auth_mode) {
             return error.into_response();
         }
+        request.extensions_mut().insert(Arc::clone(connection));
         let path = request.uri().path();
         if !self.router.initialized() && path != "/ready" {
             let _ = tokio::time::timeout(START_WAIT, self.router.wait()).await;
@@ -57,6 +69,32 @@ impl Front {
             )
             .into_response(),
         }
+    }
+}
+
+fn check_origin(headers: &HeaderMap, mode: AuthMode) -> Result<(), ApiError> {
+    match mode {
+        AuthMode::InsecureLocal => check_is_local(headers),
+        // A browser adds a certificate or a proxy's cookie by itself, whichever site asks it to.
+        AuthMode::Mtls | AuthMode::TrustedHeader if is_from_another_site(headers) => {
+            Err(ApiError::new(
+                ErrorCode::Forbidden,
+                "a request made by another site is refused; call the broker directly",
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_from_another_site(headers: &HeaderMap) -> bool {
+    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    match (text("sec-fetch-site"), text("origin")) {
+        (Some(site), _) => !matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => origin
+            .split_once("://")
+            .zip(text("host"))
+            .is_none_or(|((_, from), to)| !from.eq_ignore_ascii_case(to)),
+        (None, None) => false,
     }
 }
 
@@ -76,6 +114,7 @@ fn check_is_local(headers: &HeaderMap) -> Result<(), ApiError> {
     let is_own = |origin: &[u8]| {
         origin
             .strip_prefix(b"http://")
+            .or(origin.strip_prefix(b"https://"))
             .zip(host)
             .is_some_and(|(it, host)| it.eq_ignore_ascii_case(host))
     };
@@ -83,7 +122,7 @@ fn check_is_local(headers: &HeaderMap) -> Result<(), ApiError> {
         return refuse("a foreign Origin");
     }
     // An image or a link sends no Origin, and even a GET can create a consumer group.
-    if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none") {
+    if is_from_another_site(headers) {
         return refuse("a request made by another site");
     }
     Ok(())

@@ -1,26 +1,47 @@
 //! Accepts connections and serves each, with the timeouts and the shutdown that `axum::serve` lacks.
 
-use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    io::AsyncReadExt,
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
     time::{Instant, timeout, timeout_at},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Front, stall::StallGuard};
+use super::{
+    Connection, Front,
+    stall::StallGuard,
+    tls::{ClientCertificate, Tls},
+};
 
 /// Also how long an idle connection is kept.
 const HEADER_DEADLINE: Duration = Duration::from_secs(60);
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 /// File descriptors that connections leave to the store.
 const STORE_DESCRIPTORS: u64 = 128;
 const MAX_CONNECTIONS: u64 = 65_536;
+
+#[derive(Debug, Default)]
+pub struct SocketCounts {
+    pub open: AtomicU64,
+    pub failed_handshakes: AtomicU64,
+}
 
 pub struct Listener {
     address: SocketAddr,
@@ -74,8 +95,9 @@ async fn accept(
     let room = Arc::new(Semaphore::new(connection_limit()));
     while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
         match socket.accept().await {
-            Ok((stream, _)) => {
-                let served = serve_connection(stream, Arc::clone(&front), stopping.child_token());
+            Ok((stream, peer)) => {
+                let served =
+                    serve_connection(stream, peer, Arc::clone(&front), stopping.child_token());
                 tasks.spawn(async move { (served.await, permit) });
             }
             Err(error) => {
@@ -86,22 +108,87 @@ async fn accept(
     }
 }
 
-async fn serve_connection(mut stream: TcpStream, front: Arc<Front>, stopping: CancellationToken) {
+async fn serve_connection(
+    mut stream: TcpStream,
+    peer: SocketAddr,
+    front: Arc<Front>,
+    stopping: CancellationToken,
+) {
     let _ = stream.set_nodelay(true);
-    {
-        let front = &*front;
-        let service =
-            service_fn(|request| async move { Ok::<_, Infallible>(front.handle(request).await) });
-        let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
-        let mut connection =
-            pin!(builder.serve_connection(TokioIo::new(StallGuard::new(&mut stream)), service));
-        if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
-            connection.as_mut().graceful_shutdown();
-            let _ = connection.await;
+    front.sockets.open.fetch_add(1, Relaxed);
+    let tls = front.secrets.current().tls.clone();
+    match tls {
+        None => {
+            serve_http(
+                StallGuard::new(&mut stream),
+                Connection::new(peer.ip(), None),
+                &front,
+                &stopping,
+            )
+            .await
         }
+        Some(tls) => Box::pin(serve_tls(&mut stream, peer, &tls, &front, &stopping)).await,
     }
     linger(stream).await;
+    front.sockets.open.fetch_sub(1, Relaxed);
+}
+
+async fn serve_tls(
+    stream: &mut TcpStream,
+    peer: SocketAddr,
+    tls: &Tls,
+    front: &Front,
+    stopping: &CancellationToken,
+) {
+    let handshake = async {
+        let mut first = [0];
+        if stream.peek(&mut first).await? == 1 && first[0].is_ascii_uppercase() {
+            let body = r#"{"error":{"code":"invalid_request","message":"this port speaks TLS; use https://"}}"#;
+            let head =
+                "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close";
+            stream
+                .write_all(
+                    format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+                )
+                .await?;
+            return Err(io::Error::other("the client spoke plain HTTP"));
+        }
+        tls.acceptor.accept(StallGuard::new(stream)).await
+    };
+    match stopping.run_until_cancelled(timeout(HANDSHAKE_DEADLINE, handshake)).await {
+        Some(Ok(Ok(stream))) => {
+            let certificate = stream
+                .get_ref()
+                .1
+                .peer_certificates()
+                .and_then(|chain| ClientCertificate::new(chain, tls));
+            serve_http(stream, Connection::new(peer.ip(), certificate), front, stopping).await;
+        }
+        Some(Ok(Err(error))) => {
+            front.sockets.failed_handshakes.fetch_add(1, Relaxed);
+            tracing::debug!(%error, %peer, "a TLS handshake failed");
+        }
+        Some(Err(_)) | None => {}
+    }
+}
+
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    connection: Connection,
+    front: &Front,
+    stopping: &CancellationToken,
+) {
+    let connection = &Arc::new(connection);
+    let service = service_fn(|request| async move {
+        Ok::<_, Infallible>(front.handle(request, connection).await)
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
+    let mut served = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    if stopping.run_until_cancelled(served.as_mut()).await.is_none() {
+        served.as_mut().graceful_shutdown();
+        let _ = served.await;
+    }
 }
 
 /// Closing with bytes unread resets the connection, and a client that was still sending a refused

@@ -1,17 +1,20 @@
 //! HTTP below the routes: connections, their limits, and taking requests apart.
 
 mod budget;
+mod connection;
 mod extract;
 mod front;
 mod listener;
 mod stall;
+pub mod tls;
 
 pub use self::{
     budget::Budget,
+    connection::Connection,
     extract::{
-        Body, GroupPath, JsonBody, NoQuery, Query, RouterPath, StreamPath, SubjectPath,
-        SubscriptionPath, Tenant,
+        Body, GroupPath, JsonBody, KeyPath, NoQuery, PrincipalPath, Query, RouterPath, StreamPath,
+        SubjectPath, SubscriptionPath, Tenant, TenantPath,
     },
     front::Front,
-    listener::Listener,
+    listener::{Listener, SocketCounts},
 };

@@ -18,7 +18,7 @@ pub fn parse_filter(json: Option<&str>) -> Result<Option<Arc<Filter>>, ApiError>
     Ok(Some(Arc::new(to_filter(parse("the filter", json.as_bytes())?)?)))
 }
 
-fn parse<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T, ApiError> {
+pub fn parse<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T, ApiError> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let at = error.valid_up_to();
         ApiError::invalid(format!(
@@ -55,7 +55,7 @@ pub fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T, ApiError> {
         match &*value {
             // An unescaped `+` in a time zone arrives as a space.
             _ if name.ends_with("_time") => pairs.append_pair(&name, &restore_plus(&value)),
-            flag if name.starts_with("include_") => {
+            flag if name.starts_with("include_") || name == "anonymize" => {
                 pairs.append_pair(&name, &flag.to_ascii_lowercase())
             }
             _ => pairs.append_pair(&name, &value),

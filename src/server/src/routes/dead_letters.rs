@@ -16,6 +16,7 @@ use super::{
     subscriptions::{find, not_stored},
 };
 use crate::{
+    access::Caller,
     error::ApiError,
     http::{JsonBody, NoQuery, Query, SubscriptionPath},
     json::{JsonWriter, parse_filter, to_filter},
@@ -42,12 +43,13 @@ fn select(
     responses((status = 200, description = "One page", body = DeadLetterList)))]
 pub async fn list_dead_letters(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     Query(query): Query<DeadLetterQuery>,
 ) -> Answer {
     let subscription = find(&app, &path)?;
     let ((partition, offset), room) =
-        (page_start(query.page.as_deref())?, read_options(&app, query.max_records, None, None)?);
+        (page_start(query.page.as_deref())?, read_options(&caller, query.max_records, None, None)?);
     let filter =
         parse_filter(query.filter.as_deref())?.map(Arc::unwrap_or_clone).unwrap_or_default();
     let (selection, from) =
@@ -57,6 +59,7 @@ pub async fn list_dead_letters(
         .dead_letters(&subscription, selection, from, (room.max_records, room.max_bytes))
         .await?;
 
+    caller.has_read(letters.iter().map(|(_, letter)| letter));
     let mut json = JsonWriter::with_capacity(256);
     json.raw("{\"dead_letters\":[");
     for (partition, letter) in &letters {
@@ -82,6 +85,7 @@ pub async fn list_dead_letters(
     responses((status = 200, description = "The outcome, synced", body = RedriveResponse)))]
 pub async fn redrive(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<RedriveRequest>,
@@ -95,7 +99,8 @@ pub async fn redrive(
         .await;
     let (redriven, remaining) =
         cleared.map_err(|error| not_stored(&subscription, "all of the redrive", error))?;
-    Ok(Json(build!(RedriveResponse { redriven, remaining })))
+    let response = build!(RedriveResponse { redriven, remaining });
+    caller.record(&response).await.map(|()| Json(response))
 }
 
 /// Remove dead letters for good.
@@ -103,6 +108,7 @@ pub async fn redrive(
     responses((status = 200, description = "The outcome, synced", body = DiscardResponse)))]
 pub async fn discard(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<DiscardRequest>,
@@ -112,5 +118,6 @@ pub async fn discard(
     let cleared = app.broker.clear_dead_letters(&subscription, selection, Clearing::Discard).await;
     let (discarded, _) =
         cleared.map_err(|error| not_stored(&subscription, "all of the discarding", error))?;
-    Ok(Json(build!(DiscardResponse { discarded })))
+    let response = build!(DiscardResponse { discarded });
+    caller.record(&response).await.map(|()| Json(response))
 }

@@ -21,7 +21,7 @@ use super::{
     subscriptions::{find, not_stored},
 };
 use crate::{
-    app::App,
+    access::Caller,
     error::ApiError,
     http::{JsonBody, NoQuery, Query, SubscriptionPath},
     json::{JsonWriter, to_time},
@@ -75,13 +75,13 @@ fn parse_ids(texts: &[String]) -> Answer<Vec<DeliveryId>> {
 }
 
 async fn settle(
-    app: &App,
+    caller: &Caller,
     subscription: &Subscription,
     verdict: Verdict,
     texts: Vec<String>,
 ) -> Answer<SettleResponse> {
-    let settled = app.broker.settle(subscription, &verdict, &parse_ids(&texts)?).await;
-    to_response(subscription, settled, texts)
+    let settled = caller.app.broker.settle(subscription, &verdict, &parse_ids(&texts)?).await;
+    to_response(subscription, settled, texts).inspect(|response| caller.count(response.accepted, 0))
 }
 
 fn to_response(
@@ -113,17 +113,19 @@ fn to_response(
     responses((status = 200, description = "The deliveries, whose attempts are synced", body = ReceiveResponse)))]
 pub async fn receive(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<ReceiveRequest>,
 ) -> Answer {
     let subscription = find(&app, &path)?;
-    let options = read_options(&app, request.max_records, request.wait_ms, None)?;
+    let options = read_options(&caller, request.max_records, request.wait_ms, None)?;
     check_consumer(&request.consumer_id)?;
     let acks = request.ack.unwrap_or_default();
     let (settled, received) =
         app.broker.receive(&subscription, &request.consumer_id, &parse_ids(&acks)?, &options).await;
     let acks = to_response(&subscription, settled, acks)?;
+    caller.count_as("delivery.ack", acks.accepted, 0);
     let deliveries = match received {
         Ok(deliveries) => deliveries,
         // An error would say that the acks were not stored. The next receive will meet it.
@@ -156,7 +158,7 @@ pub async fn receive(
         .raw(",\"lease_ms\":")
         .number(config.lease_ms.min(config.max_processing_ms))
         .raw("}");
-    app.metrics.read_records.inc_by(deliveries.len() as u64);
+    caller.has_read(deliveries.iter().map(|delivery| &delivery.record));
     Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
 }
 
@@ -165,11 +167,12 @@ pub async fn receive(
     responses((status = 200, description = "The outcome, synced", body = SettleResponse)))]
 pub async fn ack(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<SettleRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    settle(&app, &find(&app, &path)?, Verdict::Ack, request.delivery_ids).await.map(Json)
+    settle(&caller, &find(&app, &path)?, Verdict::Ack, request.delivery_ids).await.map(Json)
 }
 
 /// Fail deliveries. Each is tried again after a backoff, or becomes a dead letter.
@@ -177,12 +180,13 @@ pub async fn ack(
     responses((status = 200, description = "The outcome, synced", body = SettleResponse)))]
 pub async fn nack(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<NackRequest>,
 ) -> Answer<Json<SettleResponse>> {
     let verdict = Verdict::Nack { reason: shortened(request.reason), delay_ms: request.delay_ms };
-    settle(&app, &find(&app, &path)?, verdict, request.delivery_ids).await.map(Json)
+    settle(&caller, &find(&app, &path)?, verdict, request.delivery_ids).await.map(Json)
 }
 
 /// Lengthen leases, up to `max_processing_ms` from their start.
@@ -190,6 +194,7 @@ pub async fn nack(
     responses((status = 200, description = "The outcome, synced", body = SettleResponse)))]
 pub async fn extend(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<ExtendRequest>,
@@ -198,7 +203,7 @@ pub async fn extend(
         .lease_ms
         .map_or(Ok(()), |ms| Refusal::check_range("lease_ms", ms, 1..=limits::LEASE_MS))?;
     settle(
-        &app,
+        &caller,
         &find(&app, &path)?,
         Verdict::Extend { lease_ms: request.lease_ms },
         request.delivery_ids,
@@ -212,11 +217,12 @@ pub async fn extend(
     responses((status = 200, description = "The outcome, synced", body = SettleResponse)))]
 pub async fn release(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<SettleRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    settle(&app, &find(&app, &path)?, Verdict::Release, request.delivery_ids).await.map(Json)
+    settle(&caller, &find(&app, &path)?, Verdict::Release, request.delivery_ids).await.map(Json)
 }
 
 /// Make deliveries dead letters at once.
@@ -224,12 +230,13 @@ pub async fn release(
     responses((status = 200, description = "The outcome, synced", body = SettleResponse)))]
 pub async fn reject(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<RejectRequest>,
 ) -> Answer<Json<SettleResponse>> {
     settle(
-        &app,
+        &caller,
         &find(&app, &path)?,
         Verdict::Reject { reason: shortened(request.reason) },
         request.delivery_ids,

@@ -8,17 +8,30 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 
-use crate::{error::ApiError, json::JsonWriter};
+use crate::{access::Caller, error::ApiError, json::JsonWriter};
 
 /// A comment this often keeps proxies from closing the connection, and finds a client that is gone.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub const IDLE: &str = ": idle\n\n";
 
-pub fn respond(chunks: impl Stream<Item = impl Into<Bytes>> + Send + 'static) -> Response {
-    let chunks = stream::iter([Bytes::from_static(b": connected\n\n")])
-        .chain(chunks.map(|chunk| chunk.into()));
+/// It ends with an error as soon as `caller` would no longer be let in.
+pub fn respond(
+    caller: Caller,
+    chunks: impl Stream<Item = impl Into<Bytes>> + Send + 'static,
+) -> Response {
+    let start =
+        (chunks.map(|chunk| chunk.into()).boxed(), async move { caller.revoked().await }.boxed());
+    let chunks = stream::unfold(Some(start), |state| async {
+        let (mut chunks, mut revoked) = state?;
+        tokio::select! {
+            biased;
+            refusal = &mut revoked => Some((error(refusal).into(), None)),
+            chunk = chunks.next() => Some((chunk?, Some((chunks, revoked)))),
+        }
+    });
+    let chunks = stream::iter([Bytes::from_static(b": connected\n\n")]).chain(chunks);
     let headers =
         [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
     (headers, Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()

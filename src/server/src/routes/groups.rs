@@ -15,6 +15,7 @@ use super::{
     read::{read_options, seek_target, write_records},
 };
 use crate::{
+    access::Caller,
     app::App,
     error::ApiError,
     http::{GroupPath, JsonBody, NoQuery, Query, StreamPath},
@@ -107,20 +108,27 @@ pub async fn get_group(app: State, path: GroupPath, _: NoQuery) -> Answer<Json<G
     responses((status = 201, description = "Created", body = GroupInfo), (status = 200, description = "Updated", body = GroupInfo)))]
 pub async fn put_group(
     app: State,
+    caller: Caller,
     GroupPath(stream, name): GroupPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<GroupSettings>,
 ) -> Answer<(StatusCode, Json<GroupInfo>)> {
     let stream = app.broker.stream(&stream)?;
-    let (created, group) = app.broker.put_group(&stream, &name, settings.lease_ms).await?;
+    let (created, group) =
+        app.broker.put_group(&stream, &name, settings.lease_ms, caller.author(&settings)).await?;
     Ok((put_status(created), Json(describe(&app, &stream, group).await?)))
 }
 
 /// Delete a group and its cursors.
 #[utoipa::path(delete, path = "/v1/streams/{stream}/groups/{group}", tag = "groups", responses((status = 204, description = "Deleted")))]
-pub async fn delete_group(app: State, path: GroupPath, _: NoQuery) -> Answer<StatusCode> {
+pub async fn delete_group(
+    app: State,
+    caller: Caller,
+    path: GroupPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
     let (stream, group) = find(&app, &path)?;
-    app.broker.delete_group(&stream, group.name).await?;
+    app.broker.delete_group(&stream, group.name, caller.author(&())).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -131,20 +139,22 @@ pub async fn delete_group(app: State, path: GroupPath, _: NoQuery) -> Answer<Sta
     responses((status = 200, description = "Records of the member's partitions", body = PollResponse)))]
 pub async fn poll(
     app: State,
+    caller: Caller,
     GroupPath(stream, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<PollRequest>,
 ) -> Answer {
     let stream = app.broker.stream(&stream)?;
-    let options = read_options(&app, request.max_records, request.wait_ms, request.include_test)?;
+    let options =
+        read_options(&caller, request.max_records, request.wait_ms, request.include_test)?;
     check_consumer(&request.consumer_id)?;
-    app.broker.use_group(&stream, &name).await?;
+    app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
     let polled = app
         .broker
         .poll(&stream, &name, &request.consumer_id, request.from_cursor.unwrap_or(false), &options)
         .await?;
 
-    let mut json = write_records(&app, &stream, &polled.pages);
+    let mut json = write_records(&caller, &stream, &polled.pages);
     json.raw(",\"generation\":")
         .number(polled.assignment.generation)
         .raw(",\"lease_ms\":")
@@ -197,6 +207,7 @@ pub async fn leave(
     responses((status = 200, description = "The cursor, synced", body = CursorInfo)))]
 pub async fn commit(
     app: State,
+    caller: Caller,
     GroupPath(stream, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<CommitRequest>,
@@ -215,11 +226,12 @@ pub async fn commit(
     app.broker.resolve(&stream, partition, Start::Offset(next_offset)).await?;
     let group = match request.generation {
         Some(_) => app.broker.group(&stream, &name)?,
-        None => app.broker.use_group(&stream, &name).await?,
+        None => app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?,
     };
     app.broker
         .commit(&stream, &group, (partition, next_offset), request.consumer_id, request.generation)
         .await?;
+    caller.count(1, 0);
     Ok(Json(to_cursor(app.broker.cursor(&stream, &group, partition)?)))
 }
 
@@ -230,12 +242,17 @@ pub async fn commit(
     responses((status = 200, description = "The group after the move", body = GroupInfo)))]
 pub async fn seek(
     app: State,
+    caller: Caller,
     GroupPath(stream, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<SeekRequest>,
 ) -> Answer<Json<GroupInfo>> {
     let stream = app.broker.stream(&stream)?;
     let to = seek_target(&request)?;
-    let group = app.broker.seek(&stream, &name, request.partition, to).await?;
+    let group = app
+        .broker
+        .seek(&stream, &name, request.partition, to, || caller.author_of_group(&name))
+        .await?;
+    caller.record(&request).await?;
     describe(&app, &stream, group).await.map(Json)
 }

@@ -1,10 +1,13 @@
 //! The routes, and the OpenAPI document that is generated from them.
 
+mod audit;
 mod dead_letters;
+pub mod definitions;
 mod deliveries;
 mod events;
 mod groups;
 mod openapi;
+mod principals;
 mod process;
 mod publish;
 mod read;
@@ -13,6 +16,7 @@ mod signals;
 mod streams;
 mod subscriptions;
 mod tail;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -26,8 +30,8 @@ use mq_api::{ErrorCode, ListQuery};
 use mq_model::{Name, Refusal, limits};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::process::starting_health;
-use crate::{app::App, error::ApiError};
+pub use self::process::{describe_health, starting_health};
+use crate::{access, app::App, error::ApiError};
 
 type State = axum::extract::State<Arc<App>>;
 type Answer<T = Response> = Result<T, ApiError>;
@@ -78,6 +82,20 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(routers::list_routers))
         .routes(routes!(routers::get_router, routers::put_router, routers::delete_router))
         .routes(routes!(signals::send_signal, signals::listen))
+        .routes(routes!(tenants::list_tenants))
+        .routes(routes!(tenants::get_tenant, tenants::put_tenant, tenants::delete_tenant))
+        .routes(routes!(principals::whoami))
+        .routes(routes!(principals::list_principals))
+        .routes(routes!(
+            principals::get_principal,
+            principals::put_principal,
+            principals::delete_principal
+        ))
+        .routes(routes!(principals::list_keys, principals::create_key))
+        .routes(routes!(principals::revoke_key))
+        .routes(routes!(audit::audit_events))
+        .routes(routes!(audit::audit_export))
+        .routes(routes!(process::diagnostics))
 }
 
 pub fn router(app: Arc<App>) -> Router {
@@ -90,6 +108,7 @@ pub fn router(app: Arc<App>) -> Router {
         }
     };
     Router::from(documented_routes())
+        .route_layer(axum::middleware::from_fn_with_state(Arc::clone(&app), access::guard))
         .fallback(refusal(ErrorCode::RouteNotFound, "is not a route"))
         .method_not_allowed_fallback(refusal(
             ErrorCode::MethodNotAllowed,
@@ -137,6 +156,16 @@ fn list_page<T>(
     items.truncate(size);
     let next_page = items.last().filter(|_| has_more).map(|last| name(last).to_string());
     Ok((items, next_page))
+}
+
+/// Up to `count` of `all`, which is sorted by name, from just after `after`.
+fn page_of<'a, T: Clone + 'a>(
+    all: impl Iterator<Item = &'a T>,
+    name: impl Fn(&T) -> &Name,
+    after: Option<Name>,
+    count: usize,
+) -> Vec<T> {
+    all.filter(|it| Some(name(it)) > after.as_ref()).take(count).cloned().collect()
 }
 
 /// A partition and a number within it, as in `2:17`.

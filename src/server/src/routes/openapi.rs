@@ -2,17 +2,26 @@
 
 use std::sync::LazyLock;
 
-use axum::{http::StatusCode, response::Response};
+use axum::{
+    http::{Method, StatusCode},
+    response::Response,
+};
 use mq_api::{ErrorBody, Filter, Gap, Signal};
 use utoipa::{
     OpenApi,
     openapi::{
         ContentBuilder, ObjectBuilder, Ref, Required, ResponseBuilder, Type,
         path::{Operation, ParameterBuilder, ParameterIn},
+        security::{
+            ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityRequirement, SecurityScheme,
+        },
     },
 };
 
-use crate::http::NoQuery;
+use crate::{
+    access::{Kind, Need, Policy},
+    http::NoQuery,
+};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -24,16 +33,49 @@ struct Base;
 static DOCUMENT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut document = Base::openapi().merge_from(super::documented_routes().into_openapi());
     for (path, item) in &mut document.paths.paths {
-        for operation in
-            [&mut item.get, &mut item.put, &mut item.post, &mut item.patch, &mut item.delete]
-                .into_iter()
-                .flatten()
-        {
-            add_common_parts(path, operation);
+        let operations = [
+            (Method::GET, &mut item.get),
+            (Method::PUT, &mut item.put),
+            (Method::POST, &mut item.post),
+            (Method::PATCH, &mut item.patch),
+            (Method::DELETE, &mut item.delete),
+        ];
+        for (method, operation) in operations {
+            if let Some((operation, (_, policy))) =
+                operation.as_mut().zip(Policy::find(&method, path))
+            {
+                add_common_parts(path, operation);
+                add_policy(policy, operation);
+            }
         }
     }
+    let components = document.components.get_or_insert_default();
+    components
+        .add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme(
+        "api_key",
+        SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key"))),
+    );
     serde_json::to_vec(&document).unwrap_or_default()
 });
+
+fn add_policy(policy: &Policy, operation: &mut Operation) {
+    let description = operation.description.get_or_insert_default();
+    *description = format!("{description}\n\nIt needs {}.", policy.need).trim_start().to_owned();
+    let schemes = ["bearer", "api_key"].into_iter().filter(|_| policy.need != Need::Nothing);
+    operation.security =
+        Some(schemes.map(|scheme| SecurityRequirement::new(scheme, [""; 0])).collect());
+    if matches!(policy.kind, Kind::Definition | Kind::Operation) {
+        let reason = ParameterBuilder::new()
+            .name("X-Reason")
+            .parameter_in(ParameterIn::Header)
+            .required(Required::False);
+        let reason = reason
+            .description(Some("Why, for the audit log"))
+            .schema(Some(ObjectBuilder::new().schema_type(Type::String)));
+        operation.parameters.get_or_insert_default().push(reason.build().into());
+    }
+}
 
 fn add_common_parts(path: &str, operation: &mut Operation) {
     let name = ObjectBuilder::new()

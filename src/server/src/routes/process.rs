@@ -1,18 +1,24 @@
-//! Health, readiness and metrics.
+//! Health, readiness, metrics and diagnostics.
 
-use axum::{Json, http::header, response::IntoResponse};
-use mq_actors::{FindingKind, StoreError};
+use axum::{Extension, Json, http::header, response::IntoResponse};
+use mq_actors::{Broker, FindingKind, StoreError};
 use mq_api::{
-    ActorHealth, ErrorCode, Health, HealthStatus, Readiness, Release, SecurityHealth,
-    StorageHealth, StorageProblem, build,
+    ActorHealth, DiagnosticsQuery, ErrorCode, Health, HealthStatus, Readiness, Release,
+    SecurityHealth, StorageHealth, StorageProblem, build,
 };
 
 use super::{Answer, State};
 use crate::{
+    access::{Caller, SeesDetails},
+    app::App,
     config::{Config, MetricsExposure},
     error::ApiError,
-    http::NoQuery,
+    http::{NoQuery, Query},
+    metrics::{Viewer, render},
 };
+
+const DETAILS_HIDDEN: &str =
+    "ask with the credential of an administrator of the broker to see more";
 
 pub fn starting_health(config: &Config) -> Health {
     build!(Health {
@@ -21,7 +27,10 @@ pub fn starting_health(config: &Config) -> Health {
         node_id: config.node_id.clone(),
         site: config.site.clone(),
         storage: build!(StorageHealth { status: HealthStatus::Starting }),
-        security: build!(SecurityHealth { auth_mode: config.auth_mode.as_str().to_owned() }),
+        security: build!(SecurityHealth {
+            auth_mode: config.auth_mode.as_str().to_owned(),
+            tls: config.has_tls()
+        }),
         release: build!(Release { version: env!("CARGO_PKG_VERSION").to_owned() }),
     })
 }
@@ -60,18 +69,42 @@ fn storage_health(health: &mq_actors::Health) -> StorageHealth {
     })
 }
 
+/// Without `app`, the broker is not serving.
+pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
+    let (found, mut health) =
+        (broker.health(), app.map(|app| starting_health(&app.config)).unwrap_or_default());
+    health.storage = storage_health(&found);
+    health.security.reload_failed = app.is_some_and(|app| app.secrets.has_reload_failed());
+    health.status = match health.storage.status {
+        HealthStatus::Ok if !found.parked.is_empty() || health.security.reload_failed => {
+            HealthStatus::Degraded
+        }
+        status => status,
+    };
+    health.actors = build!(ActorHealth { restarts: found.restarts, parked: found.parked });
+    health
+}
+
 /// Say how the node is doing.
 ///
 /// It answers 200 for as long as the process runs; look at `status`.
 #[utoipa::path(get, path = "/health", tag = "process", responses((status = 200, description = "The node's health", body = Health)))]
-pub async fn health(app: State, _: NoQuery) -> Json<Health> {
-    let (found, mut health) = (app.broker.health(), starting_health(&app.config));
-    health.storage = storage_health(&found);
-    health.status = match health.storage.status {
-        HealthStatus::Ok if !found.parked.is_empty() => HealthStatus::Degraded,
-        status => status,
-    };
-    health.actors = build!(ActorHealth { restarts: found.restarts, parked: found.parked });
+pub async fn health(
+    app: State,
+    Extension(SeesDetails(sees_details)): Extension<SeesDetails>,
+    _: NoQuery,
+) -> Json<Health> {
+    let mut health = describe_health(&app.broker, Some(&app));
+    if !sees_details {
+        for problem in &mut health.storage.problems {
+            (problem.file, problem.message) = (None, DETAILS_HIDDEN.to_owned());
+        }
+        health
+            .actors
+            .parked
+            .iter_mut()
+            .for_each(|target| target.truncate(target.find(':').unwrap_or(target.len())));
+    }
     Json(health)
 }
 
@@ -86,15 +119,27 @@ pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
     }
 }
 
-/// Give metrics for Prometheus.
+/// Give metrics for Prometheus, of the streams that the caller may observe.
 #[utoipa::path(get, path = "/metrics", tag = "process", responses((status = 200, description = "Prometheus text", body = String)))]
-pub async fn metrics(app: State, _: NoQuery) -> Answer {
+pub async fn metrics(app: State, caller: Caller, _: NoQuery) -> Answer {
     if app.config.metrics_exposure == MetricsExposure::None {
         return Err(ApiError::new(
             ErrorCode::MetricsDisabled,
             "metrics are not exposed; start mq with --metrics-exposure http",
         ));
     }
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], app.metrics.render())
-        .into_response())
+    let viewer = Viewer { principal: caller.principal(), only: caller.named_tenant.as_ref() };
+    let text = render(&app.broker, Some(&app), viewer, app.config.metrics_limit).await;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+/// Collect a diagnostics bundle, which holds no payload and no secret.
+#[utoipa::path(get, path = "/v1/diagnostics", tag = "process", params(DiagnosticsQuery),
+    responses((status = 200, description = "The bundle, with `schema_version`, `bundle_id` and `redaction`", body = Object)))]
+pub async fn diagnostics(
+    app: State,
+    Query(query): Query<DiagnosticsQuery>,
+) -> Answer<Json<serde_json::Value>> {
+    crate::diagnostics::check(&query)?;
+    Ok(Json(crate::diagnostics::collect(&app.broker, Some(&app), &query).await))
 }

@@ -5,14 +5,17 @@ use mq_actors::clock;
 use mq_api::{
     BatchReceipt, BatchRequest, DurabilityMode, ErrorCode, PublishReceipt, PublishRequest,
 };
-use mq_model::{Appended, Durability, Placement, Producer, PublishBuilder, Refusal, StreamDef};
+use mq_model::{
+    Appended, Durability, PartitionBatch, Placement, Producer, PublishBuilder, Refusal, StreamDef,
+    format::BatchHeader,
+};
 
 use super::{
     Answer, State, json_response,
     streams::{to_durability, to_mode},
 };
 use crate::{
-    app::App,
+    access::{Admission, Caller},
     error::ApiError,
     http::{Body, NoQuery, StreamPath},
     json::{BatchIn, JsonWriter, RecordIn, Scratch, parse_body},
@@ -29,9 +32,14 @@ fn start_receipt(stream: &StreamDef, durability: Durability, records: usize) -> 
     json
 }
 
-fn count_stored(app: &App, records: u64, payload_bytes: usize) {
-    app.metrics.published_records.inc_by(records);
-    app.metrics.published_bytes.inc_by(payload_bytes as u64);
+/// `bytes` is the size of the records as their producer gave them.
+fn admit(caller: &Caller, batches: &[PartitionBatch], bytes: usize) -> Result<Admission, Refusal> {
+    let bodies = || batches.iter().map(|batch| &batch.append.body);
+    caller.admit(
+        bodies().map(|it| it.records as usize).sum(),
+        bytes,
+        bodies().map(|it| BatchHeader::BYTES + it.bytes.len()).sum(),
+    )
 }
 
 /// Publish one record.
@@ -41,6 +49,7 @@ fn count_stored(app: &App, records: u64, payload_bytes: usize) {
     responses((status = 201, description = "Stored, now or before", body = PublishReceipt)))]
 pub async fn publish(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
     Body { bytes, charge: _charge }: Body,
@@ -54,18 +63,24 @@ pub async fn publish(
         None,
         app.broker.next_turn(),
         bytes.len(),
-    )?;
+    )?
+    .traced(caller.traceparent.as_deref());
     let partition = builder.push(&new)?;
     let durability = required_durability(&stream, record.durability_mode);
-    let mut appended = Appended::default();
-    for batch in builder.finish() {
-        appended = app.broker.publish(&stream, batch, durability).await?;
+    let (batches, mut appended) = (builder.finish(), Appended::default());
+    let mut admission = admit(&caller, &batches, new.record.content_bytes())?;
+    for batch in batches {
+        appended = app
+            .broker
+            .publish(&stream, batch, durability)
+            .await
+            .inspect_err(|_| admission.give_back_all())?;
     }
 
     let (Placement { offset, duplicate }, payload_bytes) =
         (appended.placement(0), new.record.payload.as_bytes().len());
-    if !duplicate {
-        count_stored(&app, 1, payload_bytes);
+    if duplicate {
+        admission.give_back_all();
     }
     let mut json = start_receipt(&stream, durability, 1);
     json.raw(",\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
@@ -101,6 +116,7 @@ struct Part {
     ))]
 pub async fn publish_batch(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
     Body { bytes, charge: _charge }: Body,
@@ -114,12 +130,14 @@ pub async fn publish_batch(
         producer,
         app.broker.next_turn(),
         bytes.len(),
-    )?;
+    )?
+    .traced(caller.traceparent.as_deref());
     let routed = route_records(&batch.records, &mut builder)?;
 
     let durability = required_durability(&stream, batch.durability_mode);
-    let under_way: Vec<_> = builder
-        .finish()
+    let batches = builder.finish();
+    let mut admission = admit(&caller, &batches, routed.iter().map(|(_, bytes)| bytes).sum())?;
+    let under_way: Vec<_> = batches
         .into_iter()
         .map(|it| (it.partition, app.broker.publish(&stream, it, durability)))
         .collect();
@@ -127,12 +145,12 @@ pub async fn publish_batch(
     for (partition, outcome) in under_way {
         parts.push(Part { partition, outcome: outcome.await.map_err(Into::into), written: 0 });
     }
-    let status = status_of(&parts)?;
+    let status = status_of(&parts).inspect_err(|_| admission.give_back_all())?;
 
     let mut json = start_receipt(&stream, durability, routed.len());
     json.raw(",\"records\":[");
-    let (mut stored_records, mut stored_bytes) = (0, 0);
-    for (record, (partition, payload_bytes)) in batch.records.iter().zip(routed) {
+
+    for (record, (partition, bytes)) in batch.records.iter().zip(routed) {
         let place = parts.partition_point(|part| part.partition < partition);
         let part = &mut parts[place];
         json.separate().raw("{\"partition\":").number(partition.into());
@@ -145,19 +163,23 @@ pub async fn publish_batch(
                     offset,
                 );
                 json.raw(if duplicate { ",\"duplicate\":true}" } else { "}" });
-                stored_records += u64::from(!duplicate);
-                stored_bytes += if duplicate { 0 } else { payload_bytes };
+                if duplicate {
+                    admission.give_back(bytes);
+                }
             }
-            Err(error) => drop(json.raw(",\"error\":").value(&error.0).raw("}")),
+            Err(error) => {
+                json.raw(",\"error\":").value(&error.0).raw("}");
+                admission.give_back(bytes);
+            }
         }
         part.written += 1;
     }
-    count_stored(&app, stored_records, stored_bytes);
+
     json.raw("]}");
     Ok(json_response(status, json.bytes))
 }
 
-/// Checks and encodes the records, and gives the partition and payload size of each.
+/// Checks and encodes the records, and gives the partition and size of each.
 fn route_records(
     records: &[RecordIn<'_>],
     builder: &mut PublishBuilder<'_>,
@@ -174,7 +196,7 @@ fn route_records(
                 ));
             }
             let new = record.decode(&mut scratch)?;
-            Ok((builder.push(&new)?, new.record.payload.as_bytes().len()))
+            Ok((builder.push(&new)?, new.record.content_bytes()))
         };
         routed.push(route().map_err(|refusal| refusal.within(format_args!("records[{index}]")))?);
     }

@@ -11,7 +11,7 @@ use mq_model::{Name, Offset, Refusal, StreamDef, Timestamp, limits};
 
 use super::{Answer, State, json_response, page_size};
 use crate::{
-    app::App,
+    access::Caller,
     error::ApiError,
     http::{Query, StreamPath},
     json::{JsonWriter, parse_filter},
@@ -23,7 +23,7 @@ const SCARCE_PAGE_BYTES: u64 = 64 * limits::KIB;
 pub const RECORD_OVERHEAD_BYTES: usize = 140;
 
 pub fn read_options(
-    app: &App,
+    caller: &Caller,
     max_records: Option<u32>,
     wait_ms: Option<u64>,
     include_test: Option<bool>,
@@ -32,7 +32,11 @@ pub fn read_options(
     Refusal::check_range("wait_ms", wait_ms, 0..=limits::WAIT_MS)?;
     Ok(ReadOptions {
         max_records: page_size(max_records)?,
-        max_bytes: if app.responses.is_spent() { SCARCE_PAGE_BYTES } else { limits::PAGE_BYTES },
+        max_bytes: caller.read_allowance()?.min(if caller.app.responses.is_spent() {
+            SCARCE_PAGE_BYTES
+        } else {
+            limits::PAGE_BYTES
+        }),
         wait: Duration::from_millis(wait_ms),
         filter: None,
         include_hidden: include_test.unwrap_or(false),
@@ -63,7 +67,7 @@ pub fn requested_start(offset: Option<u64>, time: Option<Time>) -> Answer<Option
 }
 
 /// Starts a response with its `records`.
-pub fn write_records(app: &App, stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
+pub fn write_records(caller: &Caller, stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
     let records: usize = pages.iter().map(|(_, page)| page.records.len()).sum();
     let bytes: u64 = pages.iter().map(|(_, page)| page.bytes).sum();
     let mut json =
@@ -75,7 +79,7 @@ pub fn write_records(app: &App, stream: &StreamDef, pages: &[(u32, Page)]) -> Js
         }
     }
     json.raw("]");
-    app.metrics.read_records.inc_by(records as u64);
+    caller.has_read(pages.iter().flat_map(|(_, page)| &page.records));
     json
 }
 
@@ -86,6 +90,7 @@ pub fn write_records(app: &App, stream: &StreamDef, pages: &[(u32, Page)]) -> Js
     responses((status = 200, description = "One page", body = ReadResponse)))]
 pub async fn read(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     Query(query): Query<ReadQuery>,
 ) -> Answer {
@@ -93,7 +98,7 @@ pub async fn read(
     let filter = parse_filter(query.filter.as_deref())?;
     let options = ReadOptions {
         filter,
-        ..read_options(&app, query.max_records, query.wait_ms, query.include_test)?
+        ..read_options(&caller, query.max_records, query.wait_ms, query.include_test)?
     };
     let partition = query.partition.unwrap_or(0);
     let start = requested_start(query.start_offset, query.start_time)?;
@@ -101,14 +106,15 @@ pub async fn read(
     // All that can be refused is, before a group is created.
     let mut from = app.broker.resolve(&stream, partition, start.unwrap_or(Start::First)).await?;
     if let Some(group) = query.consumer_group {
-        let group = app.broker.use_group(&stream, &Name::new("group", &group)?).await?;
+        let name = Name::new("group", &group)?;
+        let group = app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
         if start.is_none() {
             from = app.broker.cursor(&stream, &group, partition)?.next_offset;
         }
     }
 
     let pages = [(partition, app.broker.read(&stream, partition, from, &options).await?)];
-    let (mut json, [(_, page)]) = (write_records(&app, &stream, &pages), pages);
+    let (mut json, [(_, page)]) = (write_records(&caller, &stream, &pages), pages);
     let damaged = page
         .damaged
         .iter()

@@ -1,5 +1,7 @@
 //! Signals: publish and subscribe that stores nothing.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use axum::Json;
 use bytes::Bytes;
 use futures_util::stream;
@@ -12,6 +14,7 @@ use super::{
     events::{self, IDLE, KEEP_ALIVE},
 };
 use crate::{
+    access::Caller,
     error::ApiError,
     http::{Body, NoQuery, SubjectPath},
     json::{JsonWriter, RecordIn, Scratch, parse_body},
@@ -43,6 +46,7 @@ fn to_subject(text: String) -> Result<Pattern, Refusal> {
     responses((status = 200, description = "Handed over, and not stored", body = SignalReceipt)))]
 pub async fn send_signal(
     app: State,
+    caller: Caller,
     SubjectPath(tenant, subject): SubjectPath,
     _: NoQuery,
     body: Body,
@@ -64,11 +68,12 @@ pub async fn send_signal(
     )?;
     check_labels(&content)?;
 
+    let _admission = caller.admit(1, content.content_bytes(), 0)?;
     let mut event = JsonWriter::with_capacity(0);
     event.event_data(|json| json.signal(subject.as_str(), clock::now(), &content));
     let listeners =
         app.broker.signal(&tenant, subject.as_str(), &event.bytes.into_boxed_slice().into());
-    app.metrics.signals.inc();
+    app.metrics.signals.fetch_add(1, Relaxed);
     Ok(Json(build!(SignalReceipt { listeners: listeners as u64 })))
 }
 
@@ -79,19 +84,31 @@ pub async fn send_signal(
 #[utoipa::path(get, path = "/v1/signals/{subject}", tag = "signals",
     params(("subject" = String, Path, description = "A pattern, in which `*` matches one part and `>`, written `%3E`, the rest")),
     responses((status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream")))]
-pub async fn listen(app: State, SubjectPath(tenant, pattern): SubjectPath, _: NoQuery) -> Answer {
+pub async fn listen(
+    app: State,
+    caller: Caller,
+    SubjectPath(tenant, pattern): SubjectPath,
+    _: NoQuery,
+) -> Answer {
     let listener = app.broker.listen(tenant, to_pattern(pattern)?);
-    Ok(events::respond(stream::unfold(Some((app.0, listener)), |state| async {
-        let (app, mut listener) = state?;
-        let signal = tokio::select! {
-            () = app.broker.stopping() => return None,
-            signal = tokio::time::timeout(KEEP_ALIVE, listener.next()) => signal,
-        };
-        if let Some(chunk) = signal.unwrap_or(Some(Bytes::from_static(IDLE.as_bytes()))) {
-            return Some((chunk, Some((app, listener))));
-        }
-        app.metrics.slow_listeners.inc();
-        let message = "this listener fell too far behind and has missed signals; listen again and read faster, or use a stream";
-        Some((events::error(ApiError::new(ErrorCode::SlowListener, message)).into(), None))
-    })))
+    Ok(events::respond(
+        caller.clone(),
+        stream::unfold(Some((caller, listener)), |state| async {
+            let (caller, mut listener) = state?;
+            let next = async {
+                caller.wait_to_read().await;
+                listener.next().await.inspect(|signal| caller.has_taken(1, signal.len() as u64))
+            };
+            let signal = tokio::select! {
+                () = caller.app.broker.stopping() => return None,
+                signal = tokio::time::timeout(KEEP_ALIVE, next) => signal,
+            };
+            if let Some(chunk) = signal.unwrap_or(Some(Bytes::from_static(IDLE.as_bytes()))) {
+                return Some((chunk, Some((caller, listener))));
+            }
+            caller.app.metrics.slow_listeners.fetch_add(1, Relaxed);
+            let message = "this listener fell too far behind and has missed signals; listen again and read faster, or use a stream";
+            Some((events::error(ApiError::new(ErrorCode::SlowListener, message)).into(), None))
+        }),
+    ))
 }

@@ -10,8 +10,9 @@ use mq_model::{Cleanup, Durability, StreamDef, StreamPatch, WhenFull};
 
 use super::{Answer, State, list_page, put_status};
 use crate::{
+    access::Caller,
     error::ApiError,
-    http::{JsonBody, NoQuery, Query, StreamPath, Tenant},
+    http::{JsonBody, NoQuery, Query, StreamPath},
     json::to_time,
 };
 
@@ -25,13 +26,13 @@ pub fn to_durability(mode: DurabilityMode) -> Durability {
 
 pub fn to_mode(durability: Durability) -> DurabilityMode {
     match durability {
-        Durability::LocalAppend => DurabilityMode::LocalAppend,
+        Durability::Unset | Durability::LocalAppend => DurabilityMode::LocalAppend,
         Durability::LocalFsync => DurabilityMode::LocalFsync,
         Durability::Quorum => DurabilityMode::Quorum,
     }
 }
 
-fn to_patch(settings: StreamSettings) -> Answer<StreamPatch> {
+pub fn to_patch(settings: StreamSettings) -> Answer<StreamPatch> {
     let cleanup = settings.cleanup.map(|cleanup| match cleanup {
         api::Cleanup::Delete => Ok(Cleanup::Delete),
         api::Cleanup::Acked => Ok(Cleanup::Acked),
@@ -84,7 +85,8 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
         dedup_window_ms: config.dedup_window_ms,
         max_record_bytes: config.max_record_bytes,
         segment_bytes: config.segment_bytes,
-        durability_mode: to_mode(config.durability_floor),
+        durability_mode: (config.durability_floor != Durability::Unset)
+            .then(|| to_mode(config.durability_floor)),
         replicas: config.replicas,
         protected: config.protected,
         records: partitions.iter().map(|it| it.end_offset.since(it.first_offset)).sum(),
@@ -93,17 +95,27 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
     })
 }
 
-/// List the streams by name.
+/// List the streams that the caller has any grant on, by name.
 #[utoipa::path(get, path = "/v1/streams", tag = "streams", params(ListQuery),
     responses((status = 200, description = "One page", body = StreamList)))]
 pub async fn list_streams(
     app: State,
-    Tenant(tenant): Tenant,
+    caller: Caller,
+
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<StreamList>> {
     let (streams, next_page) = list_page(
         &query,
-        |after, count| app.broker.streams(&tenant, after, count),
+        |after, count| {
+            app.broker.with_catalog(|catalog| {
+                catalog
+                    .streams(caller.tenant(), after)
+                    .filter(|it| caller.covers(&it.name.name))
+                    .take(count)
+                    .cloned()
+                    .collect()
+            })
+        },
         |it| &it.name.name,
     )?;
     Ok(Json(build!(StreamList {
@@ -130,11 +142,13 @@ pub async fn get_stream(
     responses((status = 201, description = "Created", body = StreamInfo), (status = 200, description = "It exists", body = StreamInfo)))]
 pub async fn put_stream(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<(StatusCode, Json<StreamInfo>)> {
-    let (created, stream) = app.broker.put_stream(name, to_patch(settings)?).await?;
+    let by = caller.author(&settings);
+    let (created, stream) = app.broker.put_stream(name, to_patch(settings)?, by).await?;
     Ok((put_status(created), Json(describe(&app.broker, &stream))))
 }
 
@@ -143,11 +157,13 @@ pub async fn put_stream(
     responses((status = 200, description = "The stream as it now is", body = StreamInfo)))]
 pub async fn patch_stream(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<Json<StreamInfo>> {
-    let stream = app.broker.patch_stream(name, to_patch(settings)?).await?;
+    let by = caller.author(&settings);
+    let stream = app.broker.patch_stream(name, to_patch(settings)?, by).await?;
     Ok(Json(describe(&app.broker, &stream)))
 }
 
@@ -155,9 +171,10 @@ pub async fn patch_stream(
 #[utoipa::path(delete, path = "/v1/streams/{stream}", tag = "streams", responses((status = 204, description = "Deleted")))]
 pub async fn delete_stream(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    app.broker.delete_stream(name).await?;
+    app.broker.delete_stream(name, caller.author(&())).await?;
     Ok(StatusCode::NO_CONTENT)
 }

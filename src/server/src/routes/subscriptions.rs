@@ -14,6 +14,7 @@ use mq_model::{
 
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
 use crate::{
+    access::Caller,
     app::App,
     error::ApiError,
     http::{JsonBody, NoQuery, Query, StreamPath, SubscriptionPath},
@@ -44,7 +45,7 @@ pub fn not_stored(
     ApiError::new(ErrorCode::QueuePersistenceError, message)
 }
 
-fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
+pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
     let limits = |given: Option<RetentionSettings>| {
         given.map(|it| (it.max_age_ms, it.max_bytes)).unwrap_or_default()
     };
@@ -135,13 +136,15 @@ pub async fn get_subscription(
     responses((status = 201, description = "Created", body = SubscriptionInfo), (status = 200, description = "Updated", body = SubscriptionInfo)))]
 pub async fn put_subscription(
     app: State,
+    caller: Caller,
     SubscriptionPath(stream, name): SubscriptionPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<SubscriptionSettings>,
 ) -> Answer<(StatusCode, Json<SubscriptionInfo>)> {
     let stream = app.broker.stream(&stream)?;
+    let by = caller.author(&settings);
     let (created, subscription) =
-        app.broker.put_subscription(&stream, &name, to_patch(settings)?).await?;
+        app.broker.put_subscription(&stream, &name, to_patch(settings)?, by).await?;
     Ok((put_status(created), Json(describe(&app, &subscription).await?)))
 }
 
@@ -149,10 +152,11 @@ pub async fn put_subscription(
 #[utoipa::path(delete, path = "/v1/streams/{stream}/subscriptions/{subscription}", tag = "subscriptions", responses((status = 204, description = "Deleted")))]
 pub async fn delete_subscription(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    app.broker.delete_subscription(&find(&app, &path)?).await?;
+    app.broker.delete_subscription(&find(&app, &path)?, caller.author(&())).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -163,6 +167,7 @@ pub async fn delete_subscription(
     responses((status = 200, description = "The subscription after the move", body = SubscriptionInfo)))]
 pub async fn seek_subscription(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
     JsonBody(request): JsonBody<SeekRequest>,
@@ -173,6 +178,7 @@ pub async fn seek_subscription(
         .seek_subscription(&subscription, request.partition, seek_target(&request)?)
         .await;
     moved.map_err(|error| not_stored(&subscription, "the seek", error))?;
+    caller.record(&request).await?;
     describe(&app, &subscription).await.map(Json)
 }
 

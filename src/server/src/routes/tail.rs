@@ -13,7 +13,7 @@ use futures_util::stream;
 use mq_actors::{Page, ReadOptions, Start, Watch};
 use mq_api::{Gap, TAIL_POSITION_HEADER, TailQuery, build};
 use mq_model::{Offset, StreamDef, limits::KIB};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Answer, State,
@@ -22,7 +22,7 @@ use super::{
     read::{read_options, requested_start},
 };
 use crate::{
-    app::App,
+    access::Caller,
     error::ApiError,
     http::{Query, StreamPath},
     json::{JsonWriter, parse_filter},
@@ -31,7 +31,7 @@ use crate::{
 const CHUNK_BYTES: u64 = 128 * KIB;
 
 struct Tail {
-    app: Arc<App>,
+    caller: Caller,
     stream: Arc<StreamDef>,
     follows_all_partitions: bool,
     positions: BTreeMap<u32, Offset>,
@@ -48,17 +48,14 @@ struct Tail {
     responses((status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream")))]
 pub async fn tail(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     Query(query): Query<TailQuery>,
     headers: HeaderMap,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let filter = parse_filter(query.filter.as_deref())?;
-    let options = ReadOptions {
-        filter,
-        max_bytes: CHUNK_BYTES,
-        ..read_options(&app, None, None, query.include_test)?
-    };
+    let options = ReadOptions { filter, ..read_options(&caller, None, None, query.include_test)? };
     let start = requested_start(query.start_offset, query.start_time)?.unwrap_or(Start::End);
     let resumed = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
         let positions = id.to_str().ok().and_then(|id| parse_id(id, query.partition.unwrap_or(0)));
@@ -80,7 +77,7 @@ pub async fn tail(
     }
     let watch = app.broker.watch(&stream);
     let tail = Tail {
-        app: app.0,
+        caller: caller.clone(),
         stream,
         follows_all_partitions: query.partition.is_none(),
         positions,
@@ -98,7 +95,7 @@ pub async fn tail(
         }
         Some((json.bytes, outcome.is_ok().then_some(tail)))
     });
-    Ok((position, events::respond(chunks)).into_response())
+    Ok((position, events::respond(caller, chunks)).into_response())
 }
 
 fn parse_id(id: &str, only_partition: u32) -> Option<BTreeMap<u32, Offset>> {
@@ -115,7 +112,12 @@ impl Tail {
     async fn next_chunk(&mut self, json: &mut JsonWriter) -> Answer<()> {
         let deadline = Instant::now() + KEEP_ALIVE;
         loop {
-            self.stream = self.app.broker.refreshed(&self.stream)?;
+            let Ok(allowance) = timeout_at(deadline, self.caller.wait_to_read()).await else {
+                json.raw(IDLE);
+                return Ok(());
+            };
+            self.options.max_bytes = allowance.min(CHUNK_BYTES);
+            self.stream = self.caller.app.broker.refreshed(&self.stream)?;
             if self.follows_all_partitions {
                 self.positions.extend(
                     (self.positions.len() as u32..self.stream.config.partitions)
@@ -124,14 +126,18 @@ impl Tail {
             }
             let mut positions: Vec<_> =
                 self.positions.iter().map(|(partition, from)| (*partition, *from)).collect();
-            let first = self.app.broker.next_turn() as usize % positions.len();
+            let first = self.caller.app.broker.next_turn() as usize % positions.len();
             positions.rotate_left(first);
             for (partition, from) in positions {
-                if json.bytes.len() as u64 >= CHUNK_BYTES {
+                if json.bytes.len() as u64 >= self.options.max_bytes {
                     break;
                 }
-                let page =
-                    self.app.broker.read(&self.stream, partition, from, &self.options).await?;
+                let page = self
+                    .caller
+                    .app
+                    .broker
+                    .read(&self.stream, partition, from, &self.options)
+                    .await?;
                 self.write_page(partition, &page, json);
             }
             if !json.bytes.is_empty() {
@@ -159,7 +165,7 @@ impl Tail {
             json.raw("\n").event_data(|json| json.record(self.stream.id_seed, partition, record));
         }
         self.positions.insert(partition, page.next_offset);
-        self.app.metrics.read_records.inc_by(page.records.len() as u64);
+        self.caller.has_read(page.records.iter());
     }
 
     fn all_positions(&self) -> String {

@@ -139,15 +139,19 @@ impl Committer {
         let entries: Vec<_> = proposals.iter_mut().map(number).collect();
         let bytes = entries.iter().map(Entry::stored_bytes).sum();
         let sync = proposals.iter().any(|proposal| proposal.needs_sync);
+        let started = Instant::now();
         if let Err(error) = self.log.append(entries, sync) {
             return proposals.into_iter().for_each(|proposal| (proposal.done)(Err(error.clone())));
         }
 
+        if sync {
+            self.shared.stats.syncs.add(started.elapsed());
+        }
         let (commands, completions): (Vec<_>, Vec<_>) =
             proposals.into_iter().map(|proposal| ((time, proposal.command), proposal.done)).unzip();
         let replies = self.shared.apply(commands, &mut self.removed);
         self.shared.stats.commands.fetch_add(replies.len() as u64, Relaxed);
-        self.shared.stats.syncs.fetch_add(sync.into(), Relaxed);
+
         completions
             .into_iter()
             .zip(replies)
@@ -222,9 +226,11 @@ impl Committer {
     }
 
     fn sync_log(&mut self) -> io::Result<()> {
-        let is_needed = !self.log.is_synced();
+        let (is_needed, started) = (!self.log.is_synced(), Instant::now());
         self.log.sync()?;
-        self.shared.stats.syncs.fetch_add(is_needed.into(), Relaxed);
+        if is_needed {
+            self.shared.stats.syncs.add(started.elapsed());
+        }
         self.log.seal();
         self.note_synced();
         Ok(())

@@ -26,7 +26,7 @@ pub use self::{
     visit::{Seen, Visited},
 };
 use self::{inbox::Inbox, tails::Tails};
-use crate::{OpenError, StoreError, error::AtPath, log::Entry, store::Context};
+use crate::{Latencies, OpenError, StoreError, error::AtPath, log::Entry, store::Context};
 
 type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
 
@@ -70,7 +70,8 @@ pub struct Applied {
 #[derive(Debug, Default)]
 pub struct ShardStats {
     pub commands: AtomicU64,
-    pub syncs: AtomicU64,
+    /// How long each sync of the log took, with the write before it.
+    pub syncs: Latencies,
     pub checkpoints: AtomicU64,
 }
 

@@ -1,0 +1,157 @@
+//! The audit sink.
+//!
+//! A change to the catalog carries its own event. Other administrative changes are stored one by
+//! one. Traffic and refusals are only added to a tally, which the actor stores once a second.
+
+mod read;
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
+
+use chrono::{DateTime, SecondsFormat};
+use futures_util::future::try_join_all;
+use mq_model::{AuditEntry, AuditLog, Command, Name, ShardId, Timestamp};
+use mq_store::clock;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+pub(crate) use self::read::read;
+pub use self::read::{AuditPage, AuditQuery, ChainEnd};
+use crate::{
+    BrokerError,
+    core::{Answer, Core},
+    supervision::{Address, Behavior, Permit},
+};
+
+/// With this many waiting, new ones lose their target and address, and with twice as many their second.
+const DISTINCT_REFUSALS: usize = 1000;
+const DISTINCT_TRAFFIC: usize = 50_000;
+const EVENTS_PER_COMMAND: usize = 500;
+
+/// Who did what. It has no room for a payload or a secret.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Deed {
+    pub principal: Option<Name>,
+    pub tenant: Option<Name>,
+    pub action: &'static str,
+    pub route: &'static str,
+    pub target: Arc<str>,
+    pub outcome: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Counts {
+    pub requests: u64,
+    pub records: u64,
+    pub bytes: u64,
+}
+
+impl Deed {
+    /// An event for this deed, with the fields of `more`.
+    pub fn to_entry(&self, at: Timestamp, more: &impl Serialize) -> AuditEntry {
+        #[derive(Serialize)]
+        struct Event<'a, T> {
+            at: String,
+            #[serde(flatten)]
+            deed: &'a Deed,
+            #[serde(flatten)]
+            more: &'a T,
+        }
+        let at = DateTime::from_timestamp_millis(at.0)
+            .unwrap_or_default()
+            .to_rfc3339_opts(SecondsFormat::Millis, true);
+        let json = serde_json::to_string(&Event { at, deed: self, more }).unwrap_or_default();
+        let fields = json.get(1..json.len().saturating_sub(1)).unwrap_or_default().to_owned();
+        AuditEntry { tenant: self.tenant.clone(), fields }
+    }
+}
+
+/// By second and deed: when the first of them happened, and their sum.
+type Sums = HashMap<(i64, Deed), (Timestamp, Counts)>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Tally {
+    logs: [Mutex<Sums>; AuditLog::ALL.len()],
+}
+
+impl Tally {
+    pub fn add(&self, log: AuditLog, deed: Deed, at: Timestamp, counts: Counts) {
+        let limit = if log == AuditLog::Refusals { DISTINCT_REFUSALS } else { DISTINCT_TRAFFIC };
+        let (mut sums, mut key) = (self.logs[log as usize].lock(), (at.0.div_euclid(1000), deed));
+        if sums.len() >= limit && !sums.contains_key(&key) {
+            let second = if sums.len() >= 2 * limit { 0 } else { key.0 };
+            key = (second, Deed { target: "*".into(), address: None, ..key.1 });
+        }
+        let (_, sum) = sums.entry(key).or_insert((at, Counts::default()));
+        *sum = Counts {
+            requests: sum.requests + counts.requests,
+            records: sum.records + counts.records,
+            bytes: sum.bytes + counts.bytes,
+        };
+    }
+}
+
+pub(crate) enum AuditMessage {
+    Record(AuditEntry, Answer<()>),
+    /// Stores the tally of the seconds that are over, or with `all` of this one too.
+    Flush {
+        all: bool,
+        answer: Answer<()>,
+    },
+}
+
+pub(crate) struct AuditActor {
+    core: Arc<Core>,
+}
+
+impl Behavior for AuditActor {
+    type Message = AuditMessage;
+
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
+        Self { core }
+    }
+
+    async fn handle(&mut self, message: AuditMessage, _permit: Permit) {
+        match message {
+            AuditMessage::Record(entry, answer) => {
+                drop(answer.send(self.store(AuditLog::Changes, &[entry]).await))
+            }
+            AuditMessage::Flush { all, answer } => {
+                let refusals = self.flush(AuditLog::Refusals, all).await;
+                let _ = answer.send(refusals.and(self.flush(AuditLog::Traffic, all).await));
+            }
+        }
+    }
+}
+
+impl AuditActor {
+    async fn store(&self, log: AuditLog, entries: &[AuditEntry]) -> Result<(), BrokerError> {
+        let propose = |entries: &[AuditEntry]| {
+            self.core.propose(ShardId::CATALOG, Command::Audit(log, entries.to_vec()))
+        };
+        try_join_all(entries.chunks(EVENTS_PER_COMMAND).map(propose)).await.map(drop)
+    }
+
+    async fn flush(&self, log: AuditLog, all: bool) -> Result<(), BrokerError> {
+        // The reserve is for acks and deletes. The tally waits, and its size is bounded.
+        if self.core.store.disk_usage().is_full {
+            return Ok(());
+        }
+        let (tally, now) = (&self.core.tally, clock::now().0.div_euclid(1000));
+        let mut due: Vec<_> = tally.logs[log as usize]
+            .lock()
+            .extract_if(|(second, _), _| all || *second != now)
+            .collect();
+        due.sort_by_key(|(_, (at, _))| *at);
+        let entries: Vec<_> =
+            due.iter().map(|((_, deed), (at, counts))| deed.to_entry(*at, counts)).collect();
+        let outcome = self.store(log, &entries).await;
+        if outcome.is_err() {
+            due.into_iter().for_each(|((_, deed), (at, counts))| tally.add(log, deed, at, counts));
+        }
+        outcome
+    }
+}

@@ -1,0 +1,181 @@
+//! The quota ledger.
+//!
+//! A request charges its accounts directly, with no round trip. The actor keeps them true: it
+//! measures what is stored, samples the rates, and closes the accounts of those who are gone.
+//! Streams and groups are counted by the catalog itself, in the command that creates one.
+
+mod account;
+mod payer;
+
+use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
+
+use mq_model::{
+    Action, Catalog, Holder, Name, PrincipalDef, PrincipalId, Quota, Refusal, StreamName,
+    TenantDef, TenantId,
+};
+use parking_lot::{Mutex, RwLock};
+
+use self::account::Account;
+pub use self::{
+    account::Figures,
+    payer::{Cost, Payer},
+};
+use crate::{
+    core::{Answer, Core},
+    supervision::{Address, Behavior, Permit},
+};
+
+type SharedAccount = Arc<Mutex<Account>>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    tenants: RwLock<HashMap<TenantId, SharedAccount>>,
+    principals: RwLock<HashMap<PrincipalId, SharedAccount>>,
+}
+
+fn open<K: Eq + Hash>(accounts: &RwLock<HashMap<K, SharedAccount>>, id: K) -> SharedAccount {
+    let known = accounts.read().get(&id).cloned();
+    known.unwrap_or_else(|| Arc::clone(accounts.write().entry(id).or_default()))
+}
+
+impl Ledger {
+    pub fn payer(&self, tenant: Arc<TenantDef>, principal: Arc<PrincipalDef>) -> Payer {
+        Payer {
+            accounts: [open(&self.tenants, tenant.id), open(&self.principals, principal.id)],
+            tenant,
+            principal,
+        }
+    }
+
+    /// Refuses copies that the tenant has no room to store. The next measurement sees them.
+    pub fn check_room(&self, tenant: &TenantDef, bytes: u64) -> Result<(), Refusal> {
+        let account = open(&self.tenants, tenant.id);
+        let mut account = account.lock();
+        account.update(&tenant.quotas, Instant::now());
+        account.check((Quota::StoredBytes, bytes), || Holder::Tenant(tenant.name.clone()))?;
+        account.add((Quota::StoredBytes, bytes));
+        Ok(())
+    }
+}
+
+/// The bytes of each stream, with its dead letters and journals, by tenant and name.
+#[derive(Debug, Default)]
+pub(crate) struct Stored(HashMap<Name, HashMap<Name, u64>>);
+
+impl Stored {
+    pub fn measure(core: &Core) -> Self {
+        let mut stored = Self::default();
+        for shard in core.store.data_shards() {
+            for partition in shard.applied().state.partitions().filter(|it| it.bytes() > 0) {
+                let StreamName { tenant, name } = partition.spec().stream.clone();
+                *stored.0.entry(tenant).or_default().entry(name).or_default() += partition.bytes();
+            }
+        }
+        stored
+    }
+
+    /// A principal answers for the streams that it may publish to.
+    fn of(&self, tenant: &Name, principal: Option<&PrincipalDef>) -> u64 {
+        let is_counted =
+            |name: &Name| principal.is_none_or(|it| it.may(&[Action::Publish], name.as_str()));
+        self.0
+            .get(tenant)
+            .into_iter()
+            .flatten()
+            .filter(|(name, _)| is_counted(name))
+            .map(|(_, bytes)| bytes)
+            .sum()
+    }
+}
+
+/// The figures of each quota, in the order of [`Quota::ALL`].
+pub type Usage = [Figures; Quota::ALL.len()];
+
+impl Core {
+    pub(crate) fn usage(
+        &self,
+        stored: &Stored,
+        tenant: &TenantDef,
+        principal: Option<&PrincipalDef>,
+    ) -> Usage {
+        let account = match principal {
+            Some(principal) => open(&self.ledger.principals, principal.id),
+            None => open(&self.ledger.tenants, tenant.id),
+        };
+        Quota::ALL.map(|quota| {
+            let figures = account.lock().figures(quota);
+            let used = match quota {
+                Quota::StoredBytes => stored.of(&tenant.name, principal),
+                Quota::Streams | Quota::ConsumerGroups => self.with_catalog(|catalog| {
+                    catalog.count(quota, &tenant.name, principal.map(|it| it.id))
+                }),
+                _ => figures.used,
+            };
+            Figures { used, ..figures }
+        })
+    }
+}
+
+/// Asks for the accounts to be brought up to date.
+pub(crate) struct Balance(pub Answer<()>);
+
+pub(crate) struct LedgerActor {
+    core: Arc<Core>,
+}
+
+impl Behavior for LedgerActor {
+    type Message = Balance;
+
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
+        Self { core }
+    }
+
+    async fn handle(&mut self, Balance(answer): Balance, _permit: Permit) {
+        self.correct_stored_bytes();
+        self.core.with_catalog(|catalog| self.close_accounts(catalog));
+        let (ledger, now) = (&self.core.ledger, Instant::now());
+        ledger.tenants.read().values().for_each(|account| account.lock().sample_rates(now));
+        ledger.principals.read().values().for_each(|account| account.lock().sample_rates(now));
+        let _ = answer.send(Ok(()));
+    }
+}
+
+impl LedgerActor {
+    fn correct_stored_bytes(&self) {
+        let ledger = &self.core.ledger;
+        let limited: Vec<_> = self.core.with_catalog(|catalog| {
+            let tenants =
+                catalog.tenants().filter(|it| it.quotas.contains_key(&Quota::StoredBytes));
+            let principals =
+                catalog.principals().filter(|it| it.quotas.contains_key(&Quota::StoredBytes));
+            let tenants = tenants.map(|it| (open(&ledger.tenants, it.id), it.name.clone(), None));
+            tenants
+                .chain(principals.map(|it| {
+                    (open(&ledger.principals, it.id), it.tenant.clone(), Some(Arc::clone(it)))
+                }))
+                .collect()
+        });
+        if limited.is_empty() {
+            return;
+        }
+        let settled: Vec<_> =
+            limited.iter().map(|(account, ..)| account.lock().settled_bytes()).collect();
+        let stored = Stored::measure(&self.core);
+        for ((account, tenant, principal), settled) in limited.iter().zip(settled) {
+            let measured = stored.of(tenant, principal.as_deref());
+            account.lock().correct_stored(measured, settled);
+        }
+    }
+
+    fn close_accounts(&self, catalog: &Catalog) {
+        let ledger = &self.core.ledger;
+        if ledger.tenants.read().len() > catalog.tenants().count() {
+            ledger.tenants.write().retain(|id, _| catalog.tenants().any(|it| it.id == *id));
+        }
+        if ledger.principals.read().len() > catalog.principals().count() + 1 {
+            ledger.principals.write().retain(|id, _| {
+                *id == PrincipalId::BUILT_IN || catalog.principals().any(|it| it.id == *id)
+            });
+        }
+    }
+}

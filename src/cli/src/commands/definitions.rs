@@ -1,0 +1,86 @@
+//! `mq cli definitions`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand, ValueEnum};
+use mq_client::Client;
+
+use crate::{
+    definitions::{File, Live, Plan, Pruning},
+    output::{self, Output},
+};
+
+#[derive(Debug, Subcommand)]
+pub enum DefinitionsCommand {
+    /// Print every resource as a file for plan and apply; it has no keys
+    Export {
+        /// The file to write [default: standard output]
+        #[arg(long = "output", short = 'o', value_name = "FILE")]
+        file: Option<PathBuf>,
+        /// [default: json with --json or for a .json file, and otherwise toml]
+        #[arg(long, ignore_case = true)]
+        format: Option<Format>,
+    },
+    /// Show what applying a file would change
+    Plan {
+        #[command(flatten)]
+        source: Source,
+        /// Fail if it would change anything
+        #[arg(long)]
+        check: bool,
+    },
+    /// Make the broker agree with a file
+    Apply(Source),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Toml,
+    Json,
+}
+
+#[derive(Debug, Args)]
+pub struct Source {
+    /// A TOML or JSON file, or - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    pruning: Pruning,
+}
+
+impl Source {
+    async fn plan(&self, client: &Client) -> Result<Plan> {
+        let live = Live::load(client).await?;
+        Plan::new(File::read(&self.file, &live.me.tenant)?, &live, self.pruning)
+    }
+}
+
+impl DefinitionsCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Export { file, format } => {
+                let is_json_file = file
+                    .as_ref()
+                    .and_then(|path| path.extension())
+                    .is_some_and(|it| it.eq_ignore_ascii_case("json"));
+                let as_json =
+                    format.map_or(output.json || is_json_file, |format| format == Format::Json);
+                output::to_file(
+                    file.as_deref(),
+                    &File::export(&Live::load(client).await?.resources, as_json)?,
+                )
+            }
+            Self::Plan { source, check } => {
+                let plan = source.plan(client).await?;
+                output.show(&plan, |plan| plan.describe(false))?;
+                ensure!(!check || plan.changes.is_empty(), "the broker differs from the file");
+                Ok(())
+            }
+            Self::Apply(source) => {
+                let plan = source.plan(client).await?;
+                plan.apply(client).await?;
+                output.show(&plan, |plan| plan.describe(true))
+            }
+        }
+    }
+}

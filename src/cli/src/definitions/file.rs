@@ -1,0 +1,203 @@
+//! Reading and writing a definitions file, which is TOML or JSON.
+
+use std::{io::Read, path::Path};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use mq_server::definitions as checks;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{DEFAULT_TENANT, Id, Kind, Resources};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenants: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    principals: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    streams: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subscriptions: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routers: Option<Vec<Entry>>,
+}
+
+impl Document {
+    /// In the order of [`Kind::ALL`].
+    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 6] {
+        [
+            &mut self.tenants,
+            &mut self.principals,
+            &mut self.streams,
+            &mut self.groups,
+            &mut self.subscriptions,
+            &mut self.routers,
+        ]
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(expecting = "a table with a name")]
+struct Entry {
+    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stream: Option<String>,
+    #[serde(flatten)]
+    settings: Map<String, Value>,
+}
+
+#[derive(Debug)]
+pub struct File {
+    pub resources: Resources,
+    /// Applications create groups by using them, so a file that has no such section leaves them alone.
+    pub lists_groups: bool,
+}
+
+impl File {
+    /// An entry without a tenant is in `tenant`.
+    pub fn read(path: &Path, tenant: &str) -> Result<Self> {
+        let read = || {
+            let mut bytes = Vec::new();
+            match path == "-" {
+                true => drop(std::io::stdin().read_to_end(&mut bytes)?),
+                false => bytes = std::fs::read(path)?,
+            }
+            Self::parse(bytes, tenant)
+        };
+        read().with_context(|| format!("cannot use {path:?}"))
+    }
+
+    fn parse(mut bytes: Vec<u8>, tenant: &str) -> Result<Self> {
+        if !String::from_utf8_lossy(&bytes)
+            .trim_start_matches('\u{feff}')
+            .trim_start()
+            .starts_with('{')
+        {
+            bytes = mq_server::parse_toml::<Value>(bytes).map_err(Error::msg)?.to_string().into();
+        }
+        let mut document: Document = checks::parse("the file", &bytes).map_err(Error::msg)?;
+        ensure!(
+            document.sections().iter().any(|it| it.is_some()),
+            "it defines nothing; see `mq cli definitions export` for its form"
+        );
+        let (lists_groups, mut resources) = (document.groups.is_some(), Resources::new());
+        for (kind, section) in Kind::ALL.into_iter().zip(document.sections()) {
+            for entry in section.take().into_iter().flatten() {
+                let label = format!("{} {:?}", kind.as_str(), entry.name);
+                let (id, settings) =
+                    entry.check(kind, tenant).map_err(|flaw| anyhow!("{label}: {flaw}"))?;
+                ensure!(resources.insert(id, settings).is_none(), "{label} is defined twice");
+            }
+        }
+        Ok(Self { resources, lists_groups })
+    }
+
+    /// `live` are a broker's descriptions.
+    pub fn export(live: &Resources, as_json: bool) -> Result<String> {
+        let mut document = Document { streams: Some(Vec::new()), ..Document::default() };
+        for (id, info) in live {
+            // One replica is what a single node gives by itself, and would be wrong on a cluster.
+            let is_kept = |field: &&&str| {
+                !(info[**field].is_null()
+                    || info[**field] == json!({})
+                    || **field == "replicas" && info[**field] == 1)
+            };
+            document.sections()[id.kind as usize].get_or_insert_default().push(Entry {
+                name: id.name.clone(),
+                tenant: Some(id.tenant.clone())
+                    .filter(|tenant| id.kind != Kind::Tenant && tenant != DEFAULT_TENANT),
+                stream: id.stream.clone(),
+                settings: id
+                    .kind
+                    .settings()
+                    .iter()
+                    .filter(is_kept)
+                    .map(|field| ((*field).to_owned(), info[*field].clone()))
+                    .collect(),
+            });
+        }
+        Ok(if as_json {
+            serde_json::to_string_pretty(&document)? + "\n"
+        } else {
+            toml::to_string(&document)?
+        })
+    }
+}
+
+impl Entry {
+    fn check(self, kind: Kind, default_tenant: &str) -> Result<(Id, Value), String> {
+        let Self { name, tenant, stream, settings } = self;
+        let tenant = match (kind, tenant) {
+            (Kind::Tenant, Some(_)) => {
+                return Err("a tenant is in no other; leave tenant out".into());
+            }
+            (Kind::Tenant, None) => name.clone(),
+            (_, tenant) => tenant.unwrap_or_else(|| default_tenant.to_owned()),
+        };
+        if stream.is_some() != kind.is_in_stream() {
+            return Err(if kind.is_in_stream() {
+                "give its stream"
+            } else {
+                "it is in no stream; leave stream out"
+            }
+            .into());
+        }
+        checks::check_name(kind.as_str(), &name).and(checks::check_name("tenant", &tenant))?;
+        stream.iter().try_for_each(|stream| checks::check_name("stream", stream))?;
+        if let Some(field) = ["key", "keys", "api_key"]
+            .into_iter()
+            .find(|it| kind == Kind::Principal && settings.contains_key(*it))
+        {
+            return Err(format!(
+                "the file holds no secrets; leave {field} out, and use `mq cli key create`"
+            ));
+        }
+        let check = [
+            checks::tenant,
+            checks::principal,
+            checks::stream,
+            checks::group,
+            checks::subscription,
+            checks::router,
+        ][kind as usize];
+        let mut settings = check(&settings.into())?;
+        complete(kind, &mut settings);
+        Ok((Id { kind, tenant, stream, name }, settings))
+    }
+}
+
+/// Spells out what it means to leave out a right, a limit or a condition: that there is none.
+fn complete(kind: Kind, settings: &mut Value) {
+    let blanks = match kind {
+        Kind::Tenant => json!({"quotas": {}}),
+        Kind::Principal => json!({"operator": false, "grants": [], "quotas": {}}),
+        Kind::Subscription => json!({"filter": {}}),
+        Kind::Router => json!({"rules": [], "unmatched": null}),
+        Kind::Stream | Kind::Group => json!({}),
+    };
+    fill(settings, &blanks);
+    for (list, blanks) in [("grants", json!({"streams": "*"})), ("rules", json!({"filter": {}}))] {
+        settings
+            .get_mut(list)
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .for_each(|element| fill(element, &blanks));
+    }
+}
+
+/// It also drops what a broker would not describe, because it says nothing.
+fn fill(object: &mut Value, blanks: &Value) {
+    let Some((fields, blanks)) = object.as_object_mut().zip(blanks.as_object()) else { return };
+    blanks.iter().for_each(|(name, blank)| _ = fields.entry(name).or_insert(blank.clone()));
+    fields.retain(|name, value| name != "all_tenants" || *value == true);
+    if let Some(filter) = fields.get_mut("filter").and_then(Value::as_object_mut) {
+        filter.retain(|_, condition| *condition != json!({}));
+    }
+}

@@ -1,0 +1,122 @@
+//! The resources on a broker, as far as the caller may see them.
+
+use anyhow::Result;
+use mq_client::{Action, Client, Identity};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Id, Kind, Resources};
+use crate::commands::all_pages;
+
+#[derive(Debug)]
+pub struct Live {
+    pub me: Identity,
+    pub resources: Resources,
+}
+
+impl Live {
+    pub async fn load(client: &Client) -> Result<Self> {
+        let mut live = Self { me: client.whoami().await?, resources: Resources::new() };
+        let mut tenants = vec![live.me.tenant.clone()];
+        if live.me.grants.iter().any(|grant| grant.action == Action::Admin) {
+            let found = all_pages(async |query| {
+                client.tenants(query).await.map(|it| (it.tenants, it.next_page))
+            })
+            .await?;
+            tenants = found.iter().map(|it| it.name.clone()).collect();
+            found.iter().try_for_each(|it| live.add(Kind::Tenant, &it.name, it))?;
+            let principals = all_pages(async |query| {
+                client.principals(query).await.map(|it| (it.principals, it.next_page))
+            })
+            .await?;
+            principals.iter().try_for_each(|it| live.add(Kind::Principal, &it.tenant, it))?;
+        }
+        for tenant in tenants {
+            live.load_tenant(&client.in_tenant(&tenant)?, &tenant).await?;
+        }
+        Ok(live)
+    }
+
+    async fn load_tenant(&mut self, client: &Client, tenant: &str) -> Result<()> {
+        let routers = all_pages(async |query| {
+            client.routers(query).await.map(|it| (it.routers, it.next_page))
+        })
+        .await?;
+        routers.iter().try_for_each(|it| self.add(Kind::Router, tenant, it))?;
+        for stream in all_pages(async |query| {
+            client.streams(query).await.map(|it| (it.streams, it.next_page))
+        })
+        .await?
+        {
+            let groups = all_pages(async |query| {
+                client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
+            })
+            .await;
+            // A stream that the caller may only publish to is not its own to define.
+            if groups.as_ref().is_err_and(|error| {
+                error.downcast_ref().and_then(mq_client::Error::code)
+                    == Some(mq_client::ErrorCode::Forbidden)
+            }) {
+                continue;
+            }
+            self.add(Kind::Stream, tenant, &stream)?;
+            groups?.iter().try_for_each(|it| self.add(Kind::Group, tenant, it))?;
+            let list = async |query: &_| {
+                client
+                    .subscriptions(&stream.name, query)
+                    .await
+                    .map(|it| (it.subscriptions, it.next_page))
+            };
+            all_pages(list)
+                .await?
+                .iter()
+                .try_for_each(|it| self.add(Kind::Subscription, tenant, it))?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, kind: Kind, tenant: &str, info: &impl Serialize) -> Result<()> {
+        let info = serde_json::to_value(info)?;
+        let text = |field| info[field].as_str().map(str::to_owned);
+        let id = Id {
+            kind,
+            tenant: tenant.to_owned(),
+            stream: text("stream"),
+            name: text("name").unwrap_or_default(),
+        };
+        self.resources.insert(id, info);
+        Ok(())
+    }
+}
+
+fn typed<T: DeserializeOwned>(settings: &Value) -> Result<T> {
+    Ok(serde_json::from_str(&settings.to_string())?)
+}
+
+pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool) -> Result<()> {
+    let (name, stream) = (&id.name, id.stream.as_deref().unwrap_or_default());
+    let tenant = client.in_tenant(&id.tenant)?;
+    match id.kind {
+        Kind::Tenant => drop(client.put_tenant(name, &typed(settings)?).await?),
+        Kind::Principal => drop(tenant.put_principal(name, &typed(settings)?).await?),
+        Kind::Stream if exists => drop(tenant.update_stream(name, &typed(settings)?).await?),
+        Kind::Stream => drop(tenant.create_stream(name, &typed(settings)?).await?),
+        Kind::Group => drop(tenant.group(stream, name).put(&typed(settings)?).await?),
+        Kind::Subscription => drop(tenant.subscription(stream, name).put(&typed(settings)?).await?),
+        Kind::Router => drop(tenant.put_router(name, &typed(settings)?).await?),
+    }
+    Ok(())
+}
+
+pub(super) async fn delete(client: &Client, id: &Id) -> Result<()> {
+    let (name, stream) = (&id.name, id.stream.as_deref().unwrap_or_default());
+    let tenant = client.in_tenant(&id.tenant)?;
+    Ok(match id.kind {
+        Kind::Tenant => client.delete_tenant(name).await,
+        Kind::Principal => tenant.delete_principal(name).await,
+        Kind::Stream => tenant.delete_stream(name).await,
+        Kind::Group => tenant.group(stream, name).delete().await,
+        Kind::Subscription => tenant.subscription(stream, name).delete().await,
+        Kind::Router => tenant.delete_router(name).await,
+    }?)
+}

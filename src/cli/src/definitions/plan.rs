@@ -1,0 +1,217 @@
+//! What has to be done to make a broker agree with a file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use mq_client::Client;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{DEFAULT_TENANT, File, Id, Kind, Live, live};
+use crate::output;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Pruning {
+    /// Delete what the file does not have, records included, in the tenants that it names
+    #[arg(long)]
+    prune: bool,
+    /// Prune the other tenants too, and delete them
+    #[arg(long, requires = "prune")]
+    all_tenants: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verb {
+    Create,
+    Update,
+    Delete,
+}
+
+#[derive(Debug, Serialize)]
+struct Difference {
+    from: Value,
+    to: Value,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Change {
+    action: Verb,
+    #[serde(flatten)]
+    id: Id,
+    fields: BTreeMap<String, Difference>,
+    #[serde(skip)]
+    settings: Value,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Plan {
+    pub changes: Vec<Change>,
+    /// On the broker and not in the file. They stay, unless it is pruned.
+    kept: Vec<Id>,
+}
+
+impl Plan {
+    pub fn new(file: File, live: &Live, pruning: Pruning) -> Result<Self> {
+        let mut plan = Self::default();
+        for (id, settings) in &file.resources {
+            let (exists, fields) = live
+                .resources
+                .get(id)
+                .map_or((false, BTreeMap::new()), |info| (true, differences(settings, info)));
+            check(id, settings, &fields, &file, live, pruning)
+                .with_context(|| format!("cannot define {id}"))?;
+            if !exists || !fields.is_empty() {
+                let action = if exists { Verb::Update } else { Verb::Create };
+                plan.changes.push(Change {
+                    action,
+                    id: id.clone(),
+                    fields,
+                    settings: settings.clone(),
+                });
+            }
+        }
+        plan.add_extras(&file, live, pruning)?;
+        // An old router goes first, since it could form a cycle with a new one.
+        plan.changes.sort_by_key(|it| (it.action, it.id.kind) != (Verb::Delete, Kind::Router));
+        Ok(plan)
+    }
+
+    fn add_extras(&mut self, file: &File, live: &Live, pruning: Pruning) -> Result<()> {
+        let mut named: BTreeSet<_> = file.resources.keys().map(|id| &id.tenant).collect();
+        named.extend(named.is_empty().then_some(&live.me.tenant));
+        for (id, info) in
+            live.resources.iter().rev().filter(|(id, _)| !file.resources.contains_key(id))
+        {
+            let is_named = named.contains(&id.tenant);
+            let is_spared = match id.kind {
+                Kind::Tenant => is_named || id.name == DEFAULT_TENANT,
+                Kind::Principal => id.name == live.me.principal,
+                Kind::Group if !file.lists_groups => true,
+                // It goes or stays with its stream.
+                Kind::Group | Kind::Subscription => {
+                    id.source(info).is_some_and(|it| !file.resources.contains_key(&it))
+                }
+                Kind::Stream | Kind::Router => false,
+            };
+            match !is_spared && (is_named || pruning.all_tenants) {
+                true if pruning.prune => {
+                    ensure!(
+                        info["protected"] != true,
+                        "cannot prune {id}: it is protected; add it to the file, or set protected to false first"
+                    );
+                    self.changes.push(Change {
+                        action: Verb::Delete,
+                        id: id.clone(),
+                        fields: BTreeMap::new(),
+                        settings: Value::Null,
+                    });
+                }
+                true => self.kept.push(id.clone()),
+                false => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn apply(&self, client: &Client) -> Result<()> {
+        for (done, Change { action, id, settings, .. }) in self.changes.iter().enumerate() {
+            let outcome = match action {
+                Verb::Delete => live::delete(client, id).await,
+                _ => live::put(client, id, settings, *action == Verb::Update).await,
+            };
+            outcome.with_context(|| {
+                format!(
+                    "made {done} of {}, and stopped at {id}; mend this and apply again",
+                    output::count(self.changes.len() as u64, "change")
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self, is_applied: bool) -> String {
+        let mut lines = Vec::new();
+        for Change { action, id, fields, .. } in &self.changes {
+            lines.push(format!("{} {id}", ["+ create", "~ update", "- delete"][*action as usize]));
+            lines.extend(
+                fields.iter().map(|(name, it)| format!("    {name}: {} -> {}", it.from, it.to)),
+            );
+        }
+        lines.extend(
+            self.kept.iter().map(|id| {
+                format!("  keep   {id}, which is not in the file; --prune would delete it")
+            }),
+        );
+        let count = output::count(self.changes.len() as u64, "change");
+        lines.push(match (self.changes.is_empty(), is_applied) {
+            (true, _) => "No changes.".to_owned(),
+            (false, true) => format!("Made {count}."),
+            (false, false) => format!("Applying this would make {count}."),
+        });
+        lines.iter().map(|line| output::printable(line)).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// A setting that the file leaves out stays as it is.
+fn differences(settings: &Value, info: &Value) -> BTreeMap<String, Difference> {
+    let mut pairs = Vec::new();
+    // `start` matters only at creation.
+    for (name, wanted) in
+        settings.as_object().into_iter().flatten().filter(|(name, _)| *name != "start")
+    {
+        match wanted.as_object().filter(|_| name.ends_with("retention")) {
+            Some(limits) => pairs.extend(
+                limits
+                    .iter()
+                    .map(|(limit, wanted)| (format!("{name}.{limit}"), &info[name][limit], wanted)),
+            ),
+            None => pairs.push((name.clone(), &info[name], wanted)),
+        }
+    }
+    let differing = pairs.into_iter().filter(|(_, from, to)| from != to);
+    differing
+        .map(|(name, from, to)| (name, Difference { from: from.clone(), to: to.clone() }))
+        .collect()
+}
+
+/// Finds what the broker would refuse, before anything is changed.
+fn check(
+    id: &Id,
+    settings: &Value,
+    fields: &BTreeMap<String, Difference>,
+    file: &File,
+    live: &Live,
+    pruning: Pruning,
+) -> Result<()> {
+    let tenant = Id::of(Kind::Tenant, &id.tenant, &id.tenant);
+    let is_known = id.tenant == live.me.tenant
+        || live.resources.contains_key(&tenant)
+        || file.resources.contains_key(&tenant);
+    ensure!(is_known, "{tenant} is not in the file, and does not exist or is not yours");
+    if let Some(source) = id.source(settings).filter(|source| !file.resources.contains_key(source))
+    {
+        ensure!(
+            live.resources.contains_key(&source) && !pruning.prune,
+            "{source} is not in the file, and does not exist or would be pruned"
+        );
+    }
+    let is_namesake = |other: &&Id| {
+        (other.kind, &other.name) == (Kind::Principal, &id.name) && other.tenant != id.tenant
+    };
+    if id.kind == Kind::Principal
+        && let Some(other) = live.resources.keys().chain(file.resources.keys()).find(is_namesake)
+    {
+        bail!("there is a {other}; names are unique across tenants, and a principal can't move");
+    }
+    ensure!(
+        !fields.contains_key("ordered_by_key"),
+        "ordered_by_key is fixed at creation; give the subscription another name"
+    );
+    if let Some(Difference { from, .. }) =
+        fields.get("partitions").filter(|it| it.to.as_u64() < it.from.as_u64())
+    {
+        bail!("it has {from} partitions, and they can only grow");
+    }
+    Ok(())
+}

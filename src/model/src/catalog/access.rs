@@ -1,0 +1,349 @@
+//! The catalog's tenants, principals and keys.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::Catalog;
+use crate::{
+    Action, Excess, Grant, Holder, KeyId, Name, PrincipalId, Quota, Quotas, Refusal, Reply, RowKey,
+    Scope, TenantId, Timestamp, limits,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TenantDef {
+    pub id: TenantId,
+    pub name: Name,
+    pub created_at: Timestamp,
+    pub quotas: Quotas,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyDef {
+    pub id: KeyId,
+    /// SHA-256 of the key. A key is 256 random bits, so a slow hash would add nothing.
+    pub hash: [u8; 32],
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrincipalDef {
+    pub id: PrincipalId,
+    pub name: Name,
+    pub tenant: Name,
+    /// It stands for a person or a deployment tool, rather than an application.
+    pub is_operator: bool,
+    pub grants: Vec<Grant>,
+    pub quotas: Quotas,
+    pub keys: Vec<KeyDef>,
+}
+
+impl PrincipalDef {
+    /// The names of the broker's own principals start with this.
+    pub const RESERVED_PREFIX: &str = "mq.";
+
+    /// An administrator of the whole broker that is not stored.
+    pub fn built_in(name: &str) -> Self {
+        Self {
+            id: PrincipalId::BUILT_IN,
+            name: Name::trusted(&format!("{}{name}", Self::RESERVED_PREFIX)),
+            tenant: Name::default_tenant(),
+            is_operator: true,
+            grants: vec![Grant { action: Action::Admin, scope: Scope::All, all_tenants: false }],
+            quotas: Quotas::new(),
+            keys: Vec::new(),
+        }
+    }
+
+    /// Whether it has any of `actions` on `stream`.
+    pub fn may(&self, actions: &[Action], stream: &str) -> bool {
+        self.grants.iter().any(|grant| grant.allows(actions) && grant.scope.covers(stream))
+    }
+
+    /// Whether it has any of `actions` on any stream.
+    pub fn may_somewhere(&self, actions: &[Action]) -> bool {
+        self.grants.iter().any(|grant| grant.allows(actions))
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.may_somewhere(&[])
+    }
+
+    /// An administrator in the tenant `default` administers all tenants, and the broker.
+    pub fn is_broker_admin(&self) -> bool {
+        self.is_admin() && self.tenant.is_default_tenant()
+    }
+}
+
+/// What is `None` stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrincipalPatch {
+    pub is_operator: Option<bool>,
+    pub grants: Option<Vec<Grant>>,
+    pub quotas: Option<Quotas>,
+}
+
+/// A principal is named with its tenant, so that a command can't reach one in another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AccessCommand {
+    PutTenant { name: Name, quotas: Option<Quotas> },
+    DeleteTenant { name: Name },
+    PutPrincipal { tenant: Name, name: Name, patch: PrincipalPatch },
+    DeletePrincipal { tenant: Name, name: Name },
+    AddKey { tenant: Name, principal: Name, key: KeyDef },
+    DeleteKey { tenant: Name, principal: Name, key: KeyId },
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Access {
+    tenants: BTreeMap<Name, Arc<TenantDef>>,
+    principals: BTreeMap<Name, Arc<PrincipalDef>>,
+    key_owners: BTreeMap<KeyId, Arc<PrincipalDef>>,
+}
+
+impl Default for Access {
+    fn default() -> Self {
+        let name = Name::default_tenant();
+        let def = TenantDef {
+            id: TenantId(0),
+            name: name.clone(),
+            created_at: Timestamp(0),
+            quotas: Quotas::new(),
+        };
+        Self {
+            tenants: [(name, Arc::new(def))].into(),
+            principals: BTreeMap::new(),
+            key_owners: BTreeMap::new(),
+        }
+    }
+}
+
+fn invalid<T>(message: impl Into<String>) -> Result<T, Refusal> {
+    Err(Refusal::Invalid(message.into()))
+}
+
+impl Catalog {
+    pub fn tenant(&self, name: &Name) -> Result<&Arc<TenantDef>, Refusal> {
+        self.access.tenants.get(name).ok_or_else(|| Refusal::TenantNotFound(name.clone()))
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = &Arc<TenantDef>> {
+        self.access.tenants.values()
+    }
+
+    pub fn principal(&self, name: &Name) -> Result<&Arc<PrincipalDef>, Refusal> {
+        self.access.principals.get(name).ok_or_else(|| Refusal::PrincipalNotFound(name.clone()))
+    }
+
+    pub fn principals(&self) -> impl Iterator<Item = &Arc<PrincipalDef>> {
+        self.access.principals.values()
+    }
+
+    pub fn owner_of_key(&self, key: KeyId) -> Option<&Arc<PrincipalDef>> {
+        self.access.key_owners.get(&key)
+    }
+
+    /// How many `Streams` or `ConsumerGroups` a tenant has, or those of them that `creator` made.
+    pub fn count(&self, quota: Quota, tenant: &Name, creator: Option<PrincipalId>) -> u64 {
+        let is_counted = |made_by: &PrincipalId| creator.is_none_or(|it| it == *made_by);
+        let streams = self.streams(tenant, None);
+        let count = match quota {
+            Quota::Streams => streams.map(|it| it.creator).filter(is_counted).count(),
+            _ => {
+                let groups = |id| {
+                    self.groups(id)
+                        .map(|it| it.creator)
+                        .chain(self.subscriptions(id).map(|it| it.creator))
+                };
+                streams.flat_map(|it| groups(it.id)).filter(is_counted).count()
+            }
+        };
+        count as u64
+    }
+
+    /// Refuses one more of `Streams` or `ConsumerGroups` if the tenant or `by` has no room for it.
+    pub(super) fn check_quota(
+        &self,
+        quota: Quota,
+        tenant: &Name,
+        by: PrincipalId,
+    ) -> Result<(), Refusal> {
+        let check = |quotas: &Quotas, holder, creator| match quotas.get(&quota) {
+            Some(&limit) => Excess {
+                quota,
+                holder,
+                limit,
+                used: self.count(quota, tenant, creator),
+                requested: 1,
+            }
+            .check(),
+            None => Ok(()),
+        };
+        check(&self.tenant(tenant)?.quotas, Holder::Tenant(tenant.clone()), None)?;
+        let principal = self.principals().find(|it| it.id == by && it.tenant == *tenant);
+        principal
+            .map_or(Ok(()), |it| check(&it.quotas, Holder::Principal(it.name.clone()), Some(by)))
+    }
+
+    pub(super) fn change_access(
+        &mut self,
+        now: Timestamp,
+        command: AccessCommand,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        let changed = match command {
+            AccessCommand::PutTenant { name, quotas } => {
+                return Ok(self.put_tenant(now, name, quotas, dirty));
+            }
+            AccessCommand::DeleteTenant { name } => return self.delete_tenant(&name, dirty),
+            AccessCommand::PutPrincipal { tenant, name, patch } => {
+                return self.put_principal(tenant, name, patch, dirty);
+            }
+            AccessCommand::DeletePrincipal { tenant, name } => {
+                dirty.insert(RowKey::Principal(self.principal_in(&tenant, &name)?.id));
+                self.remove_principal(&name);
+                return Ok(Reply::Done);
+            }
+            AccessCommand::AddKey { tenant, principal, key } => {
+                let mut def = self.principal_in(&tenant, &principal)?;
+                if def.keys.len() >= limits::KEYS_PER_PRINCIPAL {
+                    return invalid(format!(
+                        "the principal has the most keys allowed, {}; revoke one",
+                        def.keys.len()
+                    ));
+                }
+                if self.owner_of_key(key.id).is_some() {
+                    return invalid("the new key's id is taken; try again");
+                }
+                def.keys.push(key);
+                def
+            }
+            AccessCommand::DeleteKey { tenant, principal, key } => {
+                let mut def = self.principal_in(&tenant, &principal)?;
+                def.keys.remove(
+                    def.keys.iter().position(|it| it.id == key).ok_or(Refusal::KeyNotFound)?,
+                );
+                def
+            }
+        };
+        dirty.insert(RowKey::Principal(changed.id));
+        self.set_principal(changed);
+        Ok(Reply::Done)
+    }
+
+    fn principal_in(&self, tenant: &Name, name: &Name) -> Result<PrincipalDef, Refusal> {
+        let found = self.principal(name).ok().filter(|it| it.tenant == *tenant);
+        found
+            .map(|it| PrincipalDef::clone(it))
+            .ok_or_else(|| Refusal::PrincipalNotFound(name.clone()))
+    }
+
+    fn put_tenant(
+        &mut self,
+        now: Timestamp,
+        name: Name,
+        quotas: Option<Quotas>,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Reply {
+        let (mut def, reply) = match self.tenant(&name) {
+            Ok(existing) => (TenantDef::clone(existing), Reply::Done),
+            Err(_) => (
+                TenantDef {
+                    id: TenantId(self.draw_id(dirty)),
+                    name,
+                    created_at: now,
+                    quotas: Quotas::new(),
+                },
+                Reply::Created,
+            ),
+        };
+        def.quotas = quotas.unwrap_or(def.quotas);
+        dirty.insert(RowKey::Tenant(def.id));
+        self.set_tenant(def);
+        reply
+    }
+
+    fn delete_tenant(
+        &mut self,
+        name: &Name,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        let id = self.tenant(name)?.id;
+        if name.is_default_tenant() {
+            return invalid("the tenant default always exists");
+        }
+        let contents = [
+            ("streams", self.streams(name, None).next().is_some()),
+            ("routers", self.routers().any(|it| it.tenant == *name)),
+            ("principals", self.principals().any(|it| it.tenant == *name)),
+        ];
+        if let Some((what, _)) = contents.into_iter().find(|(_, has_any)| *has_any) {
+            return Err(Refusal::TenantNotEmpty(name.clone(), what));
+        }
+        dirty.insert(RowKey::Tenant(id));
+        self.access.tenants.remove(name);
+        Ok(Reply::Done)
+    }
+
+    fn put_principal(
+        &mut self,
+        tenant: Name,
+        name: Name,
+        patch: PrincipalPatch,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        self.tenant(&tenant)?;
+        if name.as_str().starts_with(PrincipalDef::RESERVED_PREFIX) {
+            return invalid(format!(
+                "names that start with {} are the broker's own; choose another",
+                PrincipalDef::RESERVED_PREFIX
+            ));
+        }
+        let grants = patch.grants.as_deref().unwrap_or_default();
+        Refusal::check_range("the number of grants", grants.len() as u64, 0..=limits::GRANTS)?;
+        for (index, grant) in grants.iter().enumerate() {
+            grant.check(&tenant).map_err(|it| it.within(format_args!("grants[{index}]")))?;
+        }
+        let (mut def, reply) = match self.principal(&name) {
+            Ok(existing) if existing.tenant != tenant => {
+                return Err(Refusal::PrincipalElsewhere(name));
+            }
+            Ok(existing) => (PrincipalDef::clone(existing), Reply::Done),
+            Err(_) => {
+                let (id, (grants, quotas, keys)) =
+                    (PrincipalId(self.draw_id(dirty)), Default::default());
+                (
+                    PrincipalDef { id, name, tenant, is_operator: false, grants, quotas, keys },
+                    Reply::Created,
+                )
+            }
+        };
+        def.is_operator = patch.is_operator.unwrap_or(def.is_operator);
+        def.grants = patch.grants.unwrap_or(def.grants);
+        def.quotas = patch.quotas.unwrap_or(def.quotas);
+        dirty.insert(RowKey::Principal(def.id));
+        self.set_principal(def);
+        Ok(reply)
+    }
+
+    fn remove_principal(&mut self, name: &Name) {
+        for key in self.access.principals.remove(name).iter().flat_map(|it| &it.keys) {
+            self.access.key_owners.remove(&key.id);
+        }
+    }
+
+    pub(crate) fn set_tenant(&mut self, def: TenantDef) {
+        self.access.tenants.insert(def.name.clone(), Arc::new(def));
+    }
+
+    pub(crate) fn set_principal(&mut self, def: PrincipalDef) {
+        self.remove_principal(&def.name);
+        let def = Arc::new(def);
+        self.access.key_owners.extend(def.keys.iter().map(|key| (key.id, Arc::clone(&def))));
+        self.access.principals.insert(def.name.clone(), def);
+    }
+}

@@ -1,0 +1,133 @@
+//! From a request's credential to its principal.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::http::{HeaderMap, header};
+use mq_actors::clock;
+use mq_api::ErrorCode;
+use mq_model::{Name, PrincipalDef};
+
+use super::keys::Presented;
+use crate::{
+    app::App,
+    config::{AuthMode, Config},
+    error::ApiError,
+    http::Connection,
+};
+
+static LOCAL: LazyLock<Arc<PrincipalDef>> =
+    LazyLock::new(|| PrincipalDef::built_in("local").into());
+static ADMIN: LazyLock<Arc<PrincipalDef>> =
+    LazyLock::new(|| PrincipalDef::built_in("admin").into());
+
+/// What a request offers besides its connection. It is kept so that it can be checked again.
+#[derive(Clone, Default)]
+pub struct Credential {
+    key: Option<Presented>,
+    /// Whom a proxy says that it is from, if it says that exactly once.
+    asserted: Option<Name>,
+}
+
+fn refusal(message: impl Into<String>) -> ApiError {
+    ApiError::new(ErrorCode::Unauthenticated, message)
+}
+
+impl Credential {
+    pub fn of(headers: &HeaderMap, config: &Config) -> Self {
+        if config.auth_mode == AuthMode::InsecureLocal {
+            return Self::default();
+        }
+        let bearer = || {
+            let (scheme, key) =
+                headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
+            scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
+        };
+        let mut names = headers.get_all(&config.trusted_header).iter();
+        let asserted = names.next().filter(|_| names.next().is_none());
+        Self {
+            key: headers
+                .get("x-api-key")
+                .map(|key| key.as_bytes())
+                .or_else(bearer)
+                .map(Presented::new),
+            asserted: asserted.and_then(|name| Name::new("principal", name.to_str().ok()?).ok()),
+        }
+    }
+
+    pub fn identify(
+        &self,
+        app: &App,
+        connection: &Connection,
+    ) -> Result<Arc<PrincipalDef>, ApiError> {
+        let is_admin = |key: &Presented| {
+            app.secrets.current().admin_key.is_some_and(|hash| key.matches(&hash))
+        };
+        match app.config.auth_mode {
+            AuthMode::InsecureLocal => Ok(Arc::clone(&LOCAL)),
+            _ if self.key.as_ref().is_some_and(is_admin) => Ok(Arc::clone(&ADMIN)),
+            AuthMode::ApiKey => self.by_key(app),
+            AuthMode::TrustedHeader => self.by_header(app, connection),
+            AuthMode::Mtls => by_certificate(app, connection),
+        }
+    }
+
+    fn by_key(&self, app: &App) -> Result<Arc<PrincipalDef>, ApiError> {
+        let key = self.key.ok_or_else(|| refusal("this broker needs an API key; send it as Authorization: Bearer KEY, or as X-API-Key"))?;
+        let owner = key
+            .id
+            .and_then(|id| app.broker.with_catalog(|catalog| catalog.owner_of_key(id).cloned()));
+        let known = owner.as_ref().and_then(|owner| {
+            owner.keys.iter().find(|it| Some(it.id) == key.id && key.matches(&it.hash))
+        });
+        match (known.map(|it| it.expires_at), owner) {
+            (Some(Some(at)), _) if at <= clock::now() => {
+                Err(refusal("this API key has expired; ask an administrator for a new one"))
+            }
+            (Some(_), Some(owner)) => Ok(owner),
+            _ => Err(refusal(
+                "this API key is wrong or has been revoked; check it, or ask an administrator for a new one",
+            )),
+        }
+    }
+
+    fn by_header(&self, app: &App, connection: &Connection) -> Result<Arc<PrincipalDef>, ApiError> {
+        if !app.config.trusted_proxies.iter().any(|network| network.contains(&connection.address)) {
+            return Err(refusal(format!(
+                "{} is not one of this broker's trusted proxies; go through one",
+                connection.address
+            )));
+        }
+        let header = &app.config.trusted_header;
+        stored(
+            app,
+            self.asserted.as_ref().ok_or_else(|| {
+                refusal(format!("the proxy must name one principal in the header {header}"))
+            })?,
+        )
+    }
+}
+
+fn by_certificate(app: &App, connection: &Connection) -> Result<Arc<PrincipalDef>, ApiError> {
+    let secrets = app.secrets.current();
+    let certificate = connection
+        .certificate
+        .as_ref()
+        .ok_or_else(|| refusal("this broker needs a client certificate; connect with one"))?;
+    if !secrets.tls.as_ref().is_some_and(|tls| certificate.is_still_valid(tls, clock::now())) {
+        return Err(refusal("this client certificate is no longer valid; connect with a new one"));
+    }
+    match secrets.trust.principal(&certificate.parsed) {
+        Some(name) if *name == ADMIN.name => Ok(Arc::clone(&ADMIN)),
+        Some(name) => stored(app, name),
+        None => {
+            Err(refusal("this client certificate is not in the broker's trust file; have it added"))
+        }
+    }
+}
+
+fn stored(app: &App, name: &Name) -> Result<Arc<PrincipalDef>, ApiError> {
+    let found = app.broker.with_catalog(|catalog| catalog.principal(name).cloned());
+    found.map_err(|_| {
+        refusal(format!("principal '{name}' does not exist; ask an administrator to create it"))
+    })
+}

@@ -1,0 +1,154 @@
+//! What each route needs of its caller. A route that is not listed here is refused to all.
+
+use axum::http::Method;
+use mq_model::Action::{self, Consume, Manage, Observe, Publish, Purge};
+
+use self::{Kind::*, Need::*};
+
+/// Of a list of actions, any one is enough. `admin` always is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    Nothing,
+    Identity,
+    /// A grant that covers the stream or the subject in the path.
+    OnPath(&'static [Action]),
+    /// A grant on any stream. The route then shows or changes only what the grants cover.
+    Somewhere(&'static [Action]),
+    /// `admin`. The route then keeps to the caller's tenant, unless that is `default`.
+    Admin,
+    BrokerAdmin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Look,
+    /// It counts what it moves.
+    Traffic,
+    /// Traffic that can go on for long, and so is ended if it is no longer allowed.
+    Waiting,
+    /// A change to the catalog, which stores its audit event itself.
+    Definition,
+    /// Another administrative change.
+    Operation,
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    /// Its name in audit events, metrics and spans.
+    pub action: &'static str,
+    pub kind: Kind,
+    pub need: Need,
+    /// The method and the path.
+    pub route: &'static str,
+}
+
+const ANY: &[Action] = &[Observe, Publish, Consume, Manage, Purge];
+const LOOK: &[Action] = &[Observe, Consume, Manage];
+
+macro_rules! policies {
+    ($($action:literal, $kind:ident, $need:expr => $route:literal;)+) => {
+        pub static POLICIES: &[Policy] = &[$(Policy { action: $action, kind: $kind, need: $need, route: $route }),+];
+    };
+}
+
+policies! {
+    "health", Look, Nothing => "GET /health";
+    "ready", Look, Nothing => "GET /ready";
+    "openapi", Look, Nothing => "GET /v1/openapi.json";
+    "whoami", Look, Identity => "GET /v1/whoami";
+    "metrics", Look, Somewhere(&[Observe]) => "GET /metrics";
+    "diagnostics", Look, BrokerAdmin => "GET /v1/diagnostics";
+
+    "stream.list", Look, Somewhere(ANY) => "GET /v1/streams";
+    "stream.show", Look, OnPath(ANY) => "GET /v1/streams/{stream}";
+    "stream.create", Definition, OnPath(&[Manage]) => "PUT /v1/streams/{stream}";
+    "stream.update", Definition, OnPath(&[Manage]) => "PATCH /v1/streams/{stream}";
+    "stream.delete", Definition, OnPath(&[Purge]) => "DELETE /v1/streams/{stream}";
+    "records.publish", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records";
+    "records.publish_batch", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records/batch";
+    "records.read", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/records";
+    "records.tail", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/tail";
+
+    "group.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/groups";
+    "group.show", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/groups/{group}";
+    "group.put", Definition, OnPath(&[Consume, Manage]) => "PUT /v1/streams/{stream}/groups/{group}";
+    "group.delete", Definition, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/groups/{group}";
+    "group.seek", Operation, OnPath(&[Consume, Manage]) => "POST /v1/streams/{stream}/groups/{group}/seek";
+    "group.poll", Waiting, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/poll";
+    "group.commit", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/commit";
+    "group.heartbeat", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/heartbeat";
+    "group.leave", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/leave";
+
+    "subscription.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/subscriptions";
+    "subscription.show", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/subscriptions/{subscription}";
+    "subscription.put", Definition, OnPath(&[Manage]) => "PUT /v1/streams/{stream}/subscriptions/{subscription}";
+    "subscription.delete", Definition, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/subscriptions/{subscription}";
+    "subscription.seek", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/seek";
+    "subscription.journal", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/journal";
+    "delivery.list", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/deliveries";
+    "delivery.receive", Waiting, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/receive";
+    "delivery.ack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/ack";
+    "delivery.nack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/nack";
+    "delivery.extend", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/extend";
+    "delivery.release", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/release";
+    "delivery.reject", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/reject";
+    "dead_letter.list", Traffic, OnPath(&[Consume]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/dead-letters";
+    "dead_letter.redrive", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/dead-letters/redrive";
+    "dead_letter.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/dead-letters/discard";
+
+    "router.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/routers";
+    "router.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/routers/{router}";
+    "router.put", Definition, Somewhere(&[Manage]) => "PUT /v1/routers/{router}";
+    "router.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/routers/{router}";
+    "signal.send", Traffic, OnPath(&[Publish]) => "POST /v1/signals/{subject}";
+    "signal.listen", Waiting, OnPath(&[Consume]) => "GET /v1/signals/{subject}";
+
+    "tenant.list", Look, Admin => "GET /v1/tenants";
+    "tenant.show", Look, Admin => "GET /v1/tenants/{tenant}";
+    "tenant.put", Definition, BrokerAdmin => "PUT /v1/tenants/{tenant}";
+    "tenant.delete", Definition, BrokerAdmin => "DELETE /v1/tenants/{tenant}";
+    "principal.list", Look, Admin => "GET /v1/principals";
+    "principal.show", Look, Admin => "GET /v1/principals/{principal}";
+    "principal.put", Definition, Admin => "PUT /v1/principals/{principal}";
+    "principal.delete", Definition, Admin => "DELETE /v1/principals/{principal}";
+    "key.list", Look, Admin => "GET /v1/principals/{principal}/keys";
+    "key.create", Definition, Admin => "POST /v1/principals/{principal}/keys";
+    "key.revoke", Definition, Admin => "DELETE /v1/principals/{principal}/keys/{key}";
+    "audit.read", Look, Admin => "GET /v1/audit/events";
+    "audit.export", Look, Admin => "GET /v1/audit/export";
+}
+
+impl Policy {
+    /// Gives its index in [`POLICIES`] too.
+    pub fn find(method: &Method, path: &str) -> Option<(usize, &'static Self)> {
+        let method = if method == Method::HEAD { "GET" } else { method.as_str() };
+        let is_match = |route: &str| {
+            route.len() == method.len() + 1 + path.len()
+                && route.starts_with(method)
+                && route.ends_with(path)
+        };
+        POLICIES.iter().enumerate().find(|(_, policy)| is_match(policy.route))
+    }
+}
+
+impl Need {
+    pub fn actions(self) -> &'static [Action] {
+        match self {
+            OnPath(actions) | Somewhere(actions) => actions,
+            _ => &[],
+        }
+    }
+}
+
+impl std::fmt::Display for Need {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let actions: Vec<_> = self.actions().iter().map(|action| action.as_str()).collect();
+        match self {
+            Nothing => formatter.write_str("no credential"),
+            Identity => formatter.write_str("a credential"),
+            OnPath(_) | Somewhere(_) => write!(formatter, "the grant {}", actions.join(" or ")),
+            Admin => formatter.write_str("the grant admin"),
+            BrokerAdmin => formatter.write_str("the grant admin in the tenant default"),
+        }
+    }
+}

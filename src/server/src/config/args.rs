@@ -1,0 +1,187 @@
+//! The flags of `mq serve`.
+
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+};
+
+use axum::http::HeaderName;
+use clap::{Parser, ValueEnum, builder::BoolishValueParser};
+use ipnet::IpNet;
+use mq_model::Name;
+use tracing::level_filters::LevelFilter;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum AuthMode {
+    /// No credentials; only programs on this machine can connect
+    #[default]
+    InsecureLocal,
+    /// A key in Authorization: Bearer or X-API-Key
+    ApiKey,
+    /// A proxy in --trusted-proxies names the principal in a header
+    TrustedHeader,
+    /// A client certificate that --trust-file maps to a principal
+    Mtls,
+}
+
+impl AuthMode {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::InsecureLocal => "insecure-local",
+            Self::ApiKey => "api-key",
+            Self::TrustedHeader => "trusted-header",
+            Self::Mtls => "mtls",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum MetricsExposure {
+    #[default]
+    None,
+    Http,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Each of these but `config` is also a key of the TOML file, as in `data_dir = "/var/lib/mq"`.
+#[derive(Clone, Debug, Default, Parser)]
+pub struct ServeArgs {
+    /// A TOML file of these settings, with keys such as data_dir
+    #[arg(long, env = "MQ_CONFIG", value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+    /// Where to keep the data [default: mq-data]
+    #[arg(long, env = "MQ_DATA_DIR", value_name = "DIR")]
+    pub(super) data_dir: Option<PathBuf>,
+    /// The address of the HTTP API [default: 127.0.0.1:9101]
+    #[arg(long, env = "MQ_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    pub(super) listen: Option<SocketAddr>,
+    /// This node's name [default: node-1]
+    #[arg(long, env = "MQ_NODE_ID", value_name = "ID", value_parser = |text: &str| Name::new("node", text))]
+    pub(super) node_id: Option<Name>,
+    /// The name of the site that this node is in [default: local]
+    #[arg(long, env = "MQ_SITE", value_name = "NAME", value_parser = |text: &str| Name::new("site", text))]
+    pub(super) site: Option<Name>,
+    /// How callers prove who they are [default: insecure-local]
+    #[arg(long, env = "MQ_AUTH_MODE", value_name = "MODE", ignore_case = true)]
+    pub(super) auth_mode: Option<AuthMode>,
+    /// A file with the first administrator's key
+    #[arg(long, env = "MQ_ADMIN_KEY_FILE", value_name = "FILE")]
+    pub(super) admin_key_file: Option<PathBuf>,
+    /// The PEM certificate chain; with it, the broker speaks only TLS
+    #[arg(long, env = "MQ_TLS_CERT", value_name = "FILE")]
+    pub(super) tls_cert: Option<PathBuf>,
+    /// The PEM private key of --tls-cert
+    #[arg(long, env = "MQ_TLS_KEY", value_name = "FILE")]
+    pub(super) tls_key: Option<PathBuf>,
+    /// For mtls: the PEM certificates of the authorities that sign client certificates
+    #[arg(long, env = "MQ_TLS_CLIENT_CA", value_name = "FILE")]
+    pub(super) tls_client_ca: Option<PathBuf>,
+    /// For mtls: a TOML file that maps client certificates to principals
+    #[arg(long, env = "MQ_TRUST_FILE", value_name = "FILE")]
+    pub(super) trust_file: Option<PathBuf>,
+    /// For trusted-header: the addresses or networks whose header is believed
+    #[arg(long, env = "MQ_TRUSTED_PROXIES", value_name = "ADDR,…", value_delimiter = ',', value_parser = parse_network)]
+    pub(super) trusted_proxies: Option<Vec<IpNet>>,
+    /// For trusted-header: the header that names the principal [default: X-Mq-Principal]
+    #[arg(long, env = "MQ_TRUSTED_HEADER", value_name = "NAME")]
+    pub(super) trusted_header: Option<HeaderName>,
+    /// Take credentials without TLS beyond loopback, as behind a proxy that ends TLS
+    #[arg(long, env = "MQ_ALLOW_PLAIN_HTTP", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) allow_plain_http: Option<bool>,
+    /// How long administrative changes stay in the audit log [default: 400d]
+    #[arg(long, env = "MQ_AUDIT_RETENTION", value_name = "DURATION", value_parser = parse_ms)]
+    pub(super) audit_retention: Option<u64>,
+    /// How long refusals and traffic counts stay in it [default: 30d]
+    #[arg(long, env = "MQ_AUDIT_TRAFFIC_RETENTION", value_name = "DURATION", value_parser = parse_ms)]
+    pub(super) audit_traffic_retention: Option<u64>,
+    /// The most that each of its three logs holds [default: 1GiB]
+    #[arg(long, env = "MQ_AUDIT_MAX_BYTES", value_name = "SIZE", value_parser = parse_size)]
+    pub(super) audit_max_bytes: Option<u64>,
+    /// Count publishes, reads and queue operations in the audit log [default: true]
+    #[arg(long, env = "MQ_AUDIT_TRAFFIC", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) audit_traffic: Option<bool>,
+    /// Whether to serve /metrics [default: none]
+    #[arg(long, env = "MQ_METRICS_EXPOSURE", value_name = "HOW", ignore_case = true)]
+    pub(super) metrics_exposure: Option<MetricsExposure>,
+    /// How many streams, groups, subscriptions and routers each have metrics of their own [default: 1000]
+    #[arg(long, env = "MQ_METRICS_LIMIT", value_name = "N")]
+    pub(super) metrics_limit: Option<usize>,
+    /// Send traces to this OTLP/HTTP collector
+    #[arg(long, env = "MQ_OTLP_ENDPOINT", value_name = "URL", value_parser = parse_url, hide_env_values = true)]
+    pub(super) otlp_endpoint: Option<reqwest::Url>,
+    /// The share of requests without a traceparent that are traced [default: 1]
+    #[arg(long, env = "MQ_TRACE_SAMPLE_RATIO", value_name = "0..1", value_parser = parse_ratio)]
+    pub(super) trace_sample_ratio: Option<f64>,
+    /// Refuse publishes below this much free disk [default: 256MiB, or 1/16 of a small volume]
+    #[arg(long, env = "MQ_MIN_FREE_BYTES", value_name = "SIZE", value_parser = parse_size)]
+    pub(super) min_free_bytes: Option<u64>,
+    /// How many shards hold the partitions; it can only grow [default: 2]
+    #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
+    pub(super) data_shards: Option<u32>,
+    /// How many message ids and producer sequences each shard remembers [default: 250000]
+    #[arg(long, env = "MQ_DEDUP_ENTRIES", value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
+    pub(super) dedup_entries: Option<u64>,
+    /// Never trim the command logs, so that they grow without limit; for debugging
+    #[arg(long, env = "MQ_KEEP_COMMAND_LOG", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) keep_command_log: Option<bool>,
+    /// How logs are written [default: text]
+    #[arg(long, env = "MQ_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
+    pub(super) log_format: Option<LogFormat>,
+    /// off, error, warn, info, debug or trace [default: info]
+    #[arg(long, env = "MQ_LOG_LEVEL", value_name = "LEVEL")]
+    pub(super) log_level: Option<LevelFilter>,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let found =
+        text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| "give an address and a port, as in 127.0.0.1:9101".to_owned())
+}
+
+/// Parses a size as people write it: `4096`, `64KiB`, `1.5 GB`.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    size.map(|size| size.0).map_err(|_| "give a size, as in 4096, 64KiB or 10GiB".to_owned())
+}
+
+fn parse_ms(text: &str) -> Result<u64, String> {
+    let duration = humantime::parse_duration(text.trim())
+        .ok()
+        .and_then(|it| u64::try_from(it.as_millis()).ok());
+    duration
+        .filter(|ms| *ms > 0)
+        .ok_or_else(|| "give a duration with its unit, as in 12h or 30d".to_owned())
+}
+
+fn parse_network(text: &str) -> Result<IpNet, String> {
+    let network = text
+        .trim()
+        .parse()
+        .ok()
+        .or_else(|| text.trim().parse::<IpAddr>().ok().map(|it| it.to_canonical().into()));
+    network.ok_or_else(|| "give addresses or networks, as in 10.0.0.7 or 10.0.0.0/24".to_owned())
+}
+
+fn parse_ratio(text: &str) -> Result<f64, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|it| (0.0..=1.0).contains(it))
+        .ok_or_else(|| "give a number from 0 to 1".to_owned())
+}
+
+fn parse_url(text: &str) -> Result<reqwest::Url, String> {
+    let url = reqwest::Url::parse(text.trim())
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| "give an OTLP/HTTP address, as in http://127.0.0.1:4318".to_owned())
+}

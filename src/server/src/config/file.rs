@@ -1,0 +1,75 @@
+//! The TOML file of `mq serve`.
+
+use std::path::Path;
+
+use clap::{CommandFactory, Parser};
+use serde::de::DeserializeOwned;
+
+use super::ServeArgs;
+use crate::json::nearest;
+
+/// Parses TOML as editors save it, and names the line of a mistake.
+pub fn parse_toml<T: DeserializeOwned>(bytes: Vec<u8>) -> Result<T, String> {
+    let text = String::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'))
+        .ok_or("it is not UTF-8 text; save it as UTF-8")?;
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|error| describe(&error, text))
+}
+
+fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
+    match value {
+        toml::Value::String(text) => Ok(text),
+        toml::Value::Integer(_) | toml::Value::Float(_) | toml::Value::Boolean(_) => {
+            Ok(value.to_string())
+        }
+        toml::Value::Array(list) if key == "trusted_proxies" => Ok(list
+            .into_iter()
+            .map(|it| to_text(key, it))
+            .collect::<Result<Vec<_>, _>>()?
+            .join(",")),
+        other => Err(format!(
+            "{key} must be a string, a number or a boolean, not a {}",
+            other.type_str()
+        )),
+    }
+}
+
+/// Reads the file's keys as if they were flags, so that both are checked by the same rules.
+pub(super) fn read_file(path: &Path) -> Result<ServeArgs, String> {
+    let table: toml::Table = parse_toml(std::fs::read(path).map_err(|error| error.to_string())?)?;
+    let command = ServeArgs::command();
+    let known: Vec<_> = command
+        .get_arguments()
+        .map(|it| it.get_id().as_str())
+        .filter(|id| *id != "config")
+        .collect();
+    let mut flags = vec!["mq".to_owned()];
+    for (key, value) in table {
+        let id = key.to_ascii_lowercase().replace('-', "_");
+        if !known.contains(&id.as_str()) {
+            return Err(format!(
+                "unknown setting {key:?}; the nearest known one is {:?}",
+                nearest(&key, &known)
+            ));
+        }
+        let value = to_text(&id, value)?;
+        flags.push(format!("--{}={value}", id.replace('_', "-")));
+        ServeArgs::try_parse_from(&flags).map_err(|error| {
+            let text = error.to_string();
+            let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            format!("{key}: {}", cause.split_whitespace().collect::<Vec<_>>().join(" "))
+        })?;
+    }
+    ServeArgs::try_parse_from(flags).map_err(|error| error.to_string())
+}
+
+fn describe(error: &toml::de::Error, text: &str) -> String {
+    let before = error.span().map_or(0, |span| span.start);
+    format!(
+        "line {}: {}",
+        text.bytes().take(before).filter(|byte| *byte == b'\n').count() + 1,
+        error.message()
+    )
+}

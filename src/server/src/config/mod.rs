@@ -1,0 +1,164 @@
+//! The settings of `mq serve`. A flag beats its `MQ_*` variable, which beats the TOML file.
+
+mod args;
+mod file;
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use axum::http::HeaderName;
+use ipnet::IpNet;
+use mq_actors::{BrokerOptions, StoreOptions};
+use mq_api::PRINCIPAL_HEADER;
+use mq_model::{AuditLog, Name, limits, queue::Keep};
+use tracing::level_filters::LevelFilter;
+
+pub use self::{
+    args::{AuthMode, LogFormat, MetricsExposure, ServeArgs, parse_size},
+    file::parse_toml,
+};
+use crate::ServeError;
+
+pub const DEFAULT_METRICS_LIMIT: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub(crate) struct SecretFiles {
+    pub admin_key: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub tls_client_ca: Option<PathBuf>,
+    pub trust: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    pub listen: SocketAddr,
+    pub node_id: String,
+    pub site: String,
+    pub auth_mode: AuthMode,
+    pub files: SecretFiles,
+    pub trusted_proxies: Vec<IpNet>,
+    pub trusted_header: HeaderName,
+    pub allow_plain_http: bool,
+    pub audit_traffic: bool,
+    pub metrics_exposure: MetricsExposure,
+    pub metrics_limit: usize,
+    pub otlp_endpoint: Option<reqwest::Url>,
+    pub trace_sample_ratio: f64,
+    pub log_format: LogFormat,
+    pub log_level: LevelFilter,
+    pub broker: BrokerOptions,
+}
+
+impl ServeArgs {
+    pub(crate) fn resolve(self) -> Result<Config, ServeError> {
+        let file = match &self.config {
+            Some(path) => file::read_file(path)
+                .map_err(|problem| ServeError::Config { path: path.clone(), problem })?,
+            None => Self::default(),
+        };
+        macro_rules! given {
+            ($setting:ident) => {
+                self.$setting.or(file.$setting)
+            };
+        }
+        let name_or = |name: Option<Name>, default: &str| {
+            name.as_ref().map_or(default, Name::as_str).to_owned()
+        };
+        let audit_retention = AuditLog::ALL.map(|log| {
+            let max_age_ms = if log == AuditLog::Changes {
+                given!(audit_retention)
+            } else {
+                given!(audit_traffic_retention)
+            };
+            let default = log.default_retention();
+            Keep {
+                max_age_ms: max_age_ms.unwrap_or(default.max_age_ms),
+                max_bytes: given!(audit_max_bytes).unwrap_or(default.max_bytes),
+            }
+        });
+        let config = Config {
+            listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
+            node_id: name_or(given!(node_id), "node-1"),
+            site: name_or(given!(site), "local"),
+            auth_mode: given!(auth_mode).unwrap_or_default(),
+            files: SecretFiles {
+                admin_key: given!(admin_key_file).map(expand_home),
+                tls_cert: given!(tls_cert).map(expand_home),
+                tls_key: given!(tls_key).map(expand_home),
+                tls_client_ca: given!(tls_client_ca).map(expand_home),
+                trust: given!(trust_file).map(expand_home),
+            },
+            trusted_proxies: given!(trusted_proxies).unwrap_or_default(),
+            trusted_header: given!(trusted_header)
+                .unwrap_or(HeaderName::from_static(PRINCIPAL_HEADER)),
+            allow_plain_http: given!(allow_plain_http).unwrap_or(false),
+            audit_traffic: given!(audit_traffic).unwrap_or(true),
+            metrics_exposure: given!(metrics_exposure).unwrap_or_default(),
+            metrics_limit: given!(metrics_limit).unwrap_or(DEFAULT_METRICS_LIMIT),
+            otlp_endpoint: given!(otlp_endpoint),
+            trace_sample_ratio: given!(trace_sample_ratio).unwrap_or(1.0),
+            log_format: given!(log_format).unwrap_or_default(),
+            log_level: given!(log_level).unwrap_or(LevelFilter::INFO),
+            broker: BrokerOptions {
+                dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
+                audit_retention,
+                store: StoreOptions {
+                    directory: given!(data_dir).map_or_else(|| "mq-data".into(), expand_home),
+                    data_shards: given!(data_shards).unwrap_or(2),
+                    min_free_bytes: given!(min_free_bytes),
+                    keep_command_log: given!(keep_command_log).unwrap_or(false),
+                },
+            },
+        };
+        config.check().map(|()| config)
+    }
+}
+
+impl Config {
+    pub fn has_tls(&self) -> bool {
+        self.files.tls_cert.is_some()
+    }
+
+    /// A setting that would be ignored is refused too, since someone is relying on it.
+    fn check(&self) -> Result<(), ServeError> {
+        let (mode, files, is_loopback) =
+            (self.auth_mode, &self.files, self.listen.ip().to_canonical().is_loopback());
+        let mtls_files = [files.tls_client_ca.is_some(), files.trust.is_some()];
+        let flaw = match mode {
+            AuthMode::InsecureLocal if !is_loopback => {
+                return Err(ServeError::NotLoopback(self.listen));
+            }
+            _ if self.has_tls() != files.tls_key.is_some() => {
+                "--tls-cert and --tls-key go together; give both"
+            }
+            AuthMode::InsecureLocal if files.admin_key.is_some() => {
+                "--admin-key-file does nothing in auth mode insecure-local, which asks for no credentials; add --auth-mode api-key"
+            }
+            AuthMode::Mtls if !self.has_tls() || mtls_files.contains(&false) => {
+                "auth mode mtls needs --tls-cert, --tls-key, --tls-client-ca and --trust-file"
+            }
+            _ if mode != AuthMode::Mtls && mtls_files.contains(&true) => {
+                "--tls-client-ca and --trust-file need --auth-mode mtls"
+            }
+            _ if (mode == AuthMode::TrustedHeader) == self.trusted_proxies.is_empty() => {
+                "--auth-mode trusted-header and --trusted-proxies go together; give both"
+            }
+            _ if !is_loopback && !self.has_tls() && !self.allow_plain_http => {
+                "credentials would cross the network unencrypted; give --tls-cert and --tls-key, or accept that with --allow-plain-http"
+            }
+            _ if self.broker.audit_retention[0].max_bytes < 64 * limits::KIB => {
+                "--audit-max-bytes must be at least 64KiB"
+            }
+            _ => return Ok(()),
+        };
+        Err(ServeError::Settings(flaw))
+    }
+}
+
+/// No shell has done this for a path in a file or after `=`.
+fn expand_home(path: PathBuf) -> PathBuf {
+    std::env::home_dir()
+        .zip(path.strip_prefix("~").ok())
+        .map(|(home, rest)| home.join(rest))
+        .unwrap_or(path)
+}

@@ -1,0 +1,83 @@
+//! The definitions in a bundle. Each field is chosen here, so a new one stays out until it is.
+
+use mq_actors::Broker;
+use mq_model::{Catalog, Name, PrincipalDef, Quotas, RouterDef, StreamDef, SubscriptionDef};
+use serde_json::{Value, json};
+
+use super::redact::Redactor;
+use crate::json::to_time;
+
+pub fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
+    let catalog = broker.with_catalog(Catalog::clone);
+    let tenants: Vec<_> = catalog
+        .tenants()
+        .map(|it| json!({"name": redactor.name(&it.name), "quotas": quotas(&it.quotas)}))
+        .collect();
+    json!({
+        "tenants": tenants,
+        "principals": catalog.principals().map(|it| principal(it, redactor)).collect::<Vec<_>>(),
+        "streams": catalog.all_streams().map(|it| stream(broker, &catalog, it, redactor)).collect::<Vec<_>>(),
+        "routers": catalog.routers().map(|it| router(it, redactor)).collect::<Vec<_>>(),
+    })
+}
+
+fn quotas(quotas: &Quotas) -> Value {
+    quotas.iter().map(|(quota, limit)| (quota.as_str(), *limit)).collect()
+}
+
+fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
+    let grants: Vec<_> = def
+        .grants
+        .iter()
+        .map(|it| json!({"action": it.action.as_str(), "streams": redactor.scope(&it.scope)}))
+        .collect();
+    let keys: Vec<_> = def.keys.iter().map(|it| json!({"expires_at": it.expires_at.map(to_time), "hash": redactor.hide("key_hashes", true)})).collect();
+    json!({"name": redactor.name(&def.name), "tenant": redactor.name(&def.tenant), "grants": grants, "quotas": quotas(&def.quotas), "keys": keys})
+}
+
+fn stream(broker: &Broker, catalog: &Catalog, def: &StreamDef, redactor: &mut Redactor) -> Value {
+    let partitions = broker.partitions(def).into_iter().map(|it| {
+        json!({"partition": it.partition, "first_offset": it.first_offset, "end_offset": it.end_offset, "stored_bytes": it.bytes})
+    });
+    json!({
+        "id": def.id,
+        "tenant": redactor.name(&def.name.tenant),
+        "name": redactor.name(&def.name),
+        "settings": def.config,
+        "shards": def.shards,
+        "partitions": partitions.collect::<Vec<_>>(),
+        "groups": catalog.groups(def.id).map(|it| json!({"name": redactor.name(&it.name), "lease_ms": it.lease_ms})).collect::<Vec<_>>(),
+        "subscriptions": catalog.subscriptions(def.id).map(|it| subscription(it, redactor)).collect::<Vec<_>>(),
+    })
+}
+
+fn subscription(
+    SubscriptionDef { name, config, .. }: &SubscriptionDef,
+    redactor: &mut Redactor,
+) -> Value {
+    json!({
+        "name": redactor.name(name),
+        "filter": redactor.hide("filters", !config.filter.matches_all()),
+        "lease_ms": config.lease_ms,
+        "max_deliveries": config.max_deliveries,
+        "backoff_ms": config.backoff_ms,
+        "max_in_flight": config.max_in_flight,
+        "prefetch": config.prefetch,
+        "ordered_by_key": config.ordered_by_key,
+    })
+}
+
+fn router(def: &RouterDef, redactor: &mut Redactor) -> Value {
+    let names = |names: &[Name], redactor: &mut Redactor| {
+        names.iter().map(|it| redactor.name(it)).collect::<Vec<_>>()
+    };
+    let rules = def.routes.rules.iter();
+    let rules: Vec<_> = rules.map(|it| json!({"filter": redactor.hide("filters", !it.filter.matches_all()), "to": names(&it.to, redactor)})).collect();
+    json!({
+        "tenant": redactor.name(&def.tenant),
+        "name": redactor.name(&def.name),
+        "source": redactor.name(&def.routes.source),
+        "rules": rules,
+        "unmatched": def.routes.unmatched.as_ref().map(|it| redactor.name(it)),
+    })
+}

@@ -1,0 +1,189 @@
+//! The diagnostics bundle: what someone needs to help with a broker, and nothing of its records.
+
+mod catalog;
+mod redact;
+
+use std::path::Path;
+
+use mq_actors::{AuditQuery, Broker, OpenError, StoreOptions, clock};
+use mq_api::{AuditEvent, DiagnosticsQuery};
+use mq_model::{AuditLog, PrincipalDef, Refusal, Timestamp};
+use serde_json::{Value, json};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Layer, layer::SubscriberExt, util::SubscriberInitExt};
+
+use self::redact::Redactor;
+use crate::{
+    app::App,
+    config::{Config, DEFAULT_METRICS_LIMIT, MetricsExposure},
+    json::to_time,
+    metrics::{self, Viewer},
+    routes,
+    telemetry::{RecentErrors, recent_errors},
+};
+
+const SCHEMA_VERSION: u32 = 1;
+/// Of each audit log.
+const RECENT_EVENTS: usize = 100;
+
+pub fn check(query: &DiagnosticsQuery) -> Result<(), Refusal> {
+    query.bundle_id.as_ref().map_or(Ok(()), |id| Refusal::check_label("bundle_id", id.as_bytes()))
+}
+
+/// Makes a bundle from the data directory of a broker that is stopped.
+///
+/// It recovers the directory as a start would. If that fails, the bundle says why.
+pub async fn collect_offline(directory: &Path, query: &DiagnosticsQuery) -> Result<Value, String> {
+    check(query).map_err(|refusal| refusal.to_string())?;
+    if !directory.join("FORMAT").exists() {
+        return Err(format!(
+            "{directory:?} is not a data directory of mq; give the one that `mq serve` uses"
+        ));
+    }
+    let _ =
+        tracing_subscriber::registry().with(RecentErrors.with_filter(LevelFilter::WARN)).try_init();
+    let options = StoreOptions {
+        directory: directory.into(),
+        data_shards: 1,
+        min_free_bytes: None,
+        keep_command_log: true,
+    };
+    match Broker::inspect(options).await {
+        Ok(broker) => {
+            let bundle = collect(&broker, None, query).await;
+            broker.shut_down().await.map(|()| bundle).map_err(|error| error.to_string())
+        }
+        Err(OpenError::Locked { holder, .. }) => Err(format!(
+            "a broker{holder} is running on {directory:?}; leave --data-dir out, and give its address with --target"
+        )),
+        Err(error) => {
+            let mut redactor = Redactor::new(query.anonymize == Some(true));
+            let health = json!({"status": "failed", "cause": redactor.text(error)});
+            Ok(finish(json!({"source": "data_directory", "health": health}), query, redactor))
+        }
+    }
+}
+
+/// Without `app`, the broker is not serving.
+pub async fn collect(broker: &Broker, app: Option<&App>, query: &DiagnosticsQuery) -> Value {
+    let mut redactor = Redactor::new(query.anonymize == Some(true));
+    let viewer = Viewer { principal: &PrincipalDef::built_in("admin"), only: None };
+    let metrics = metrics::render(
+        broker,
+        app,
+        viewer,
+        app.map_or(DEFAULT_METRICS_LIMIT, |app| app.config.metrics_limit),
+    )
+    .await;
+    let components: Vec<_> = broker
+        .components()
+        .into_iter()
+        .filter(|_| app.is_some())
+        .map(|it| mq_actors::Component { target: redactor.target(&it.target).into(), ..it })
+        .collect();
+    let parts = json!({
+        "source": if app.is_some() { "running_broker" } else { "data_directory" },
+        "health": health(broker, app, &mut redactor),
+        "config": app.map(|app| config(&app.config, &mut redactor)),
+        "metrics": redactor.metrics(&metrics),
+        "catalog": catalog::describe(broker, &mut redactor),
+        "components": components,
+        "replication": {"configured": false},
+        "audit_events": audit_events(broker, &mut redactor).await,
+    });
+    finish(parts, query, redactor)
+}
+
+fn finish(mut bundle: Value, query: &DiagnosticsQuery, mut redactor: Redactor) -> Value {
+    let errors = recent_errors().into_iter().map(|error| {
+        let mut shown = json!(error);
+        shown["message"] = redactor.text(error.message);
+        shown
+    });
+    bundle["recent_errors"] = errors.collect();
+    let now = to_time(clock::now());
+    bundle["schema_version"] = SCHEMA_VERSION.into();
+    bundle["bundle_id"] =
+        query.bundle_id.clone().unwrap_or_else(|| format!("mq-{}", now.timestamp())).into();
+    bundle["collected_at"] = json!(now);
+    bundle["version"] = env!("CARGO_PKG_VERSION").into();
+    bundle["redaction"] = redactor.summary();
+    bundle
+}
+
+fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value {
+    let mut health = routes::describe_health(broker, app);
+    health.actors.parked.iter_mut().for_each(|target| *target = redactor.target(target));
+    [&mut health.node_id, &mut health.site]
+        .into_iter()
+        .filter(|name| !name.is_empty())
+        .for_each(|name| *name = redactor.name(&name));
+    json!(health)
+}
+
+fn config(config: &Config, redactor: &mut Redactor) -> Value {
+    let (files, store) = (&config.files, &config.broker.store);
+    let mut file = |path: &Option<_>| redactor.hide("paths_of_secrets", path.is_some());
+    let [admin_key, cert, key, client_ca, trust] =
+        [&files.admin_key, &files.tls_cert, &files.tls_key, &files.tls_client_ca, &files.trust]
+            .map(&mut file);
+    json!({
+        "listen": redactor.text(config.listen),
+        "data_dir": redactor.text(store.directory.display()),
+        "auth_mode": config.auth_mode.as_str(),
+        "admin_key_file": admin_key,
+        "tls_cert": cert,
+        "tls_key": key,
+        "tls_client_ca": client_ca,
+        "trust_file": trust,
+        "trusted_proxies": redactor.hide("addresses", !config.trusted_proxies.is_empty()),
+        "allow_plain_http": config.allow_plain_http,
+        "audit_traffic": config.audit_traffic,
+        "audit_retention": config.broker.audit_retention,
+        "metrics_exposure": if config.metrics_exposure == MetricsExposure::Http { "http" } else { "none" },
+        "metrics_limit": config.metrics_limit,
+        "otlp_endpoint": redactor.hide("addresses", config.otlp_endpoint.is_some()),
+        "trace_sample_ratio": config.trace_sample_ratio,
+        "min_free_bytes": store.min_free_bytes,
+        "data_shards": store.data_shards,
+        "dedup_entries": config.broker.dedup_entries,
+        "keep_command_log": store.keep_command_log,
+        "log_level": config.log_level.to_string(),
+    })
+}
+
+async fn audit_events(broker: &Broker, redactor: &mut Redactor) -> Vec<Value> {
+    let (mut events, mut problems) = (Vec::<AuditEvent>::new(), Vec::new());
+    for log in AuditLog::ALL {
+        let query = AuditQuery {
+            start_offset: None,
+            max_records: RECENT_EVENTS,
+            log: Some(log),
+            tenant: None,
+            not_before: Timestamp(0),
+        };
+        let page = broker.audit_events(query).await.ok();
+        if page.as_ref().is_none_or(|page| page.damage.is_some()) {
+            problems
+                .push(json!({"log": log.as_str(), "error": "some of its events cannot be read"}));
+        }
+        events.extend(
+            page.iter()
+                .flat_map(|page| &page.events)
+                .filter_map(|(_, line)| serde_json::from_slice(line).ok()),
+        );
+    }
+    events.sort_by_key(|event| event.offset);
+    let show = |it: AuditEvent| {
+        json!({
+            "offset": it.offset, "log": it.log, "at": it.at, "action": it.action, "route": it.route,
+            "outcome": it.outcome, "code": it.code, "requests": it.requests, "records": it.records, "bytes": it.bytes,
+            "principal": it.principal.map(|name| redactor.name(name)),
+            "tenant": it.tenant.map(|name| redactor.name(name)),
+            "target": redactor.target(&it.target),
+            "address": redactor.hide("addresses", it.address.is_some()),
+            "reason": redactor.hide("audit_reasons", it.reason.is_some()),
+        })
+    };
+    events.into_iter().map(show).chain(problems).collect()
+}

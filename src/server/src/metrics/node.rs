@@ -1,0 +1,143 @@
+//! The metrics of the node as a whole. They name no tenant and no stream.
+
+use std::{collections::BTreeMap, fs, sync::atomic::Ordering::Relaxed};
+
+use mq_actors::{Broker, FindingKind};
+use rustix::process::{Resource, getrlimit};
+
+use super::{
+    Metrics, STATUS_CLASSES,
+    page::{Page, number},
+};
+use crate::{access::POLICIES, app::App};
+
+pub fn add_storage(page: &mut Page, broker: &Broker) {
+    let health = broker.health();
+    let damaged =
+        health.findings.iter().filter(|finding| finding.kind == FindingKind::Damaged).count();
+    for (name, help, value) in [
+        ("mq_disk_free_bytes", "Free space on the data volume.", health.disk.free_bytes),
+        ("mq_disk_size_bytes", "Size of the data volume.", health.disk.total_bytes),
+        (
+            "mq_disk_full",
+            "1 while publishes are refused for lack of space.",
+            health.disk.is_full.into(),
+        ),
+        ("mq_damaged_files", "Files in which damage has been found.", damaged as u64),
+        (
+            "mq_stopped_shards",
+            "Shards that have stopped after a failure.",
+            health.failures.len() as u64,
+        ),
+        ("mq_parked_actors", "Actors that kept crashing.", health.parked.len() as u64),
+        ("mq_actor_restarts_total", "Actors restarted after a crash.", health.restarts),
+    ] {
+        page.add(name, help, &[], value);
+    }
+    let help = "Time until publishes are refused, at the pace of the last 10 minutes.";
+    page.add(
+        "mq_disk_time_until_full_seconds",
+        help,
+        &[],
+        number(health.seconds_until_full.round()),
+    );
+    for shard in broker.shard_figures() {
+        let labels = [("shard", &*shard.shard.to_string())];
+        page.add_histogram(
+            "mq_log_sync_seconds",
+            "Time to write and sync the command log.",
+            &labels,
+            shard.syncs,
+        );
+        for (name, help, value) in [
+            ("mq_commands_total", "Commands committed.", shard.commands),
+            ("mq_log_syncs_total", "Syncs of the command log.", shard.syncs.count()),
+            ("mq_checkpoints_total", "Checkpoints saved.", shard.checkpoints),
+            ("mq_dedup_entries", "Dedup entries in memory.", shard.dedup_entries),
+            ("mq_dedup_evicted_total", "Dedup entries forgotten early.", shard.dedup_evicted),
+        ] {
+            page.add(name, help, &labels, value);
+        }
+    }
+}
+
+pub fn add_process(page: &mut Page, app: &App) {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let resident_kib = status.lines().find_map(|line| {
+        line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    let descriptors = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+    let (metrics, sockets) = (&app.metrics, &app.sockets);
+    for (name, help, value) in [
+        ("process_resident_memory_bytes", "Resident memory.", 1024 * resident_kib.unwrap_or(0)),
+        ("process_open_fds", "Open file descriptors.", descriptors),
+        (
+            "process_max_fds",
+            "The limit on them.",
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        ),
+        ("mq_connections", "Open connections.", sockets.open.load(Relaxed)),
+        (
+            "mq_tls_failed_handshakes_total",
+            "Failed TLS handshakes.",
+            sockets.failed_handshakes.load(Relaxed),
+        ),
+        (
+            "mq_security_reload_failed",
+            "1 while a changed security file is unusable.",
+            app.secrets.has_reload_failed().into(),
+        ),
+        (
+            "mq_read_records_total",
+            "Records and signals given out.",
+            metrics.read_records.load(Relaxed),
+        ),
+        ("mq_signals_total", "Signals sent.", metrics.signals.load(Relaxed)),
+        (
+            "mq_slow_listeners_total",
+            "Signal listeners dropped.",
+            metrics.slow_listeners.load(Relaxed),
+        ),
+    ] {
+        page.add(name, help, &[], value);
+    }
+    if let Some(tls) = &app.secrets.current().tls {
+        let help = "When the first certificate of the served chain expires.";
+        page.add("mq_tls_expiry_timestamp_seconds", help, &[], tls.expires_at.0 / 1000);
+    }
+    let (components, mut kinds) = (app.broker.components(), BTreeMap::<_, (u64, u64)>::new());
+    for component in &components {
+        let (count, fullest) =
+            kinds.entry(component.target.split(':').next().unwrap_or_default()).or_default();
+        (*count, *fullest) = (*count + 1, component.mailbox_bytes.max(*fullest));
+    }
+    for (kind, (count, fullest)) in kinds {
+        page.add("mq_actors", "Actors that exist.", &[("kind", kind)], count);
+        page.add(
+            "mq_mailbox_depth_bytes",
+            "What waits in the fullest mailbox.",
+            &[("kind", kind)],
+            fullest,
+        );
+    }
+}
+
+pub fn add_requests(page: &mut Page, metrics: &Metrics) {
+    for (policy, route) in
+        POLICIES.iter().zip(&metrics.routes).filter(|(_, route)| route.latencies.count() > 0)
+    {
+        let (action, help) = (
+            ("action", policy.action),
+            "Time until the answer begins, with any wait that was asked for.",
+        );
+        page.add_histogram("mq_request_duration_seconds", help, &[action], &route.latencies);
+        for (outcome, count) in STATUS_CLASSES.into_iter().zip(&route.outcomes) {
+            page.add(
+                "mq_requests_total",
+                "Requests answered.",
+                &[action, ("outcome", outcome)],
+                count.load(Relaxed),
+            );
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The metrics of tenants and of what they have defined.
+
+use std::sync::Arc;
+
+use mq_actors::{Broker, Subscription, clock};
+use mq_model::{GroupDef, Quota, RouterDef, StreamDef, TenantDef};
+
+use super::{Viewer, page::Page};
+
+pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: usize) {
+    let (mut groups, mut subscriptions) = (Vec::new(), Vec::new());
+    let (tenants, streams, routers): (Vec<_>, Vec<_>, Vec<_>) = broker.with_catalog(|catalog| {
+        let streams =
+            catalog.all_streams().filter(|it| viewer.sees_stream(&it.name.tenant, &it.name.name));
+        let streams: Vec<_> = streams.cloned().collect();
+        for stream in &streams {
+            groups.extend(catalog.groups(stream.id).map(|def| (Arc::clone(stream), def.clone())));
+            subscriptions.extend(
+                catalog
+                    .subscriptions(stream.id)
+                    .map(|def| Subscription { stream: Arc::clone(stream), def: Arc::clone(def) }),
+            );
+        }
+        let routers =
+            catalog.routers().filter(|it| viewer.sees_stream(&it.tenant, &it.routes.source));
+        (
+            catalog.tenants().filter(|it| viewer.sees_tenant(&it.name)).cloned().collect(),
+            streams,
+            routers.cloned().collect(),
+        )
+    });
+    for (kind, count) in [
+        ("tenant", tenants.len()),
+        ("stream", streams.len()),
+        ("group", groups.len()),
+        ("subscription", subscriptions.len()),
+        ("router", routers.len()),
+    ] {
+        page.add(
+            "mq_unlisted",
+            "Things beyond --metrics-limit, which have no series.",
+            &[("kind", kind)],
+            count.saturating_sub(limit),
+        );
+    }
+    add_tenants(page, broker, &tenants[..tenants.len().min(limit)]);
+    streams.iter().take(limit).for_each(|stream| add_stream(page, broker, stream));
+    groups.iter().take(limit).for_each(|(stream, group)| add_group(page, broker, stream, group));
+    for subscription in subscriptions.iter().take(limit) {
+        add_subscription(page, broker, subscription).await;
+    }
+    for router in routers.iter().take(limit) {
+        add_router(page, broker, router).await;
+    }
+}
+
+fn add_tenants(page: &mut Page, broker: &Broker, tenants: &[Arc<TenantDef>]) {
+    for (tenant, usage) in tenants.iter().zip(broker.usage(tenants.iter().map(|it| (&**it, None))))
+    {
+        let label = ("tenant", tenant.name.as_str());
+        for (name, help, quota) in [
+            ("mq_published_records_total", "Records and signals admitted.", Quota::PublishRecords),
+            ("mq_published_bytes_total", "Their bytes.", Quota::PublishBytes),
+            ("mq_read_bytes_total", "Bytes given to readers.", Quota::ReadBytes),
+        ] {
+            page.add(name, help, &[label], usage[quota as usize].total);
+        }
+        for (quota, figures) in Quota::ALL.into_iter().zip(usage) {
+            let labels = [label, ("quota", quota.as_str())];
+            page.add("mq_quota_used", "What the tenant uses of a quota.", &labels, figures.used);
+            let help = "Requests refused by a quota of the tenant or of a principal in it.";
+            page.add("mq_quota_rejections_total", help, &labels, figures.rejections);
+            if let Some(limit) = tenant.quotas.get(&quota) {
+                page.add("mq_quota_limit", "A quota of the tenant.", &labels, limit);
+            }
+        }
+    }
+}
+
+fn labels_of(stream: &StreamDef) -> [(&'static str, &str); 2] {
+    [("tenant", stream.name.tenant.as_str()), ("stream", stream.name.name.as_str())]
+}
+
+fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
+    let (mut appended, mut removed, mut bytes) = (0, 0, 0);
+    for it in broker.partitions(stream) {
+        (appended, removed, bytes) =
+            (appended + it.end_offset.0, removed + it.first_offset.0, bytes + it.bytes);
+    }
+    let labels = labels_of(stream);
+    page.add("mq_stream_records_total", "Records ever stored in the stream.", &labels, appended);
+    page.add("mq_stored_records", "Records that the stream holds.", &labels, appended - removed);
+    page.add("mq_stored_bytes", "Their size on disk.", &labels, bytes);
+}
+
+fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {
+    let cursors = (0..stream.config.partitions)
+        .filter_map(|partition| broker.cursor(stream, group, partition).ok());
+    let (lag, lost) = cursors.fold((0, 0), |(lag, lost), it| (lag + it.lag, lost + it.lost));
+    let labels = [&labels_of(stream)[..], &[("group", group.name.as_str())]].concat();
+    page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, lag);
+    page.add(
+        "mq_group_lost_records_total",
+        "Records removed before it committed them.",
+        &labels,
+        lost,
+    );
+}
+
+async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subscription) {
+    let Ok(census) = broker.census(subscription).await else { return };
+    let labels =
+        [&labels_of(&subscription.stream)[..], &[("subscription", subscription.def.name.as_str())]]
+            .concat();
+    let totals = census.totals;
+    for (name, help, value) in [
+        ("mq_queue_depth", "Records that are ready to be delivered.", census.ready),
+        ("mq_queue_delayed", "Records that are delayed or wait to retry.", census.delayed),
+        ("mq_in_flight", "Deliveries that are not acknowledged yet.", census.in_flight),
+        ("mq_dead_letters", "Dead letters that are kept.", census.dead_letters),
+        ("mq_queue_consumers", "Consumers seen in the last minute.", census.consumers.len() as u64),
+        ("mq_queue_without_consumer", "1 if there are none.", census.consumers.is_empty().into()),
+        ("mq_deliveries_total", "Deliveries leased.", totals.delivered),
+        ("mq_acked_records_total", "Deliveries acknowledged.", totals.acked),
+        ("mq_expired_records_total", "Records whose TTL ended.", totals.expired),
+        ("mq_dead_lettered_records_total", "Records given up on.", totals.dead_lettered),
+        ("mq_lost_records_total", "Records removed before they were settled.", totals.lost),
+    ] {
+        page.add(name, help, &labels, value);
+    }
+    let age_ms = census.oldest.map_or(0, |stored_at| clock::now().ms_since(stored_at));
+    page.add(
+        "mq_queue_oldest_age_seconds",
+        "Age of the oldest record that is due.",
+        &labels,
+        age_ms as f64 / 1000.0,
+    );
+}
+
+async fn add_router(page: &mut Page, broker: &Broker, router: &RouterDef) {
+    let status = broker.router_status(router).await;
+    let labels = [("tenant", router.tenant.as_str()), ("router", router.name.as_str())];
+    page.add("mq_router_lag", "Records still to be routed.", &labels, status.lag);
+    page.add(
+        "mq_router_held",
+        "1 while it is held back.",
+        &labels,
+        u8::from(status.obstacle.is_some()),
+    );
+    page.add("mq_routed_records_total", "Copies made.", &labels, status.totals.copied);
+}

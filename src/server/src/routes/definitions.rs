@@ -1,0 +1,60 @@
+//! The checks that the routes make of a definition, for a file that has not been sent yet.
+
+use mq_api::{
+    GroupSettings, PrincipalSettings, RouterSettings, StreamSettings, SubscriptionSettings,
+    TenantSettings,
+};
+use mq_model::{Name, Refusal, StreamConfig, limits, queue::QueueConfig};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{Answer, principals, routers, streams, subscriptions};
+use crate::json;
+
+/// Parses JSON with the API's leniency and its messages. `what` names it.
+pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, String> {
+    json::parse(what, bytes).map_err(|error| error.0.message)
+}
+
+pub fn check_name(kind: &str, name: &str) -> Result<(), String> {
+    Name::check(kind, name).map_err(|refusal| refusal.to_string())
+}
+
+/// Gives the settings as the SDK would send them.
+fn checked<T: DeserializeOwned + Serialize>(
+    settings: &Value,
+    check: impl FnOnce(T) -> Answer<()>,
+) -> Result<Value, String> {
+    let settings: T = parse("it", settings.to_string().as_bytes())?;
+    let plain = serde_json::to_value(&settings).map_err(|error| error.to_string())?;
+    check(settings).map(|()| plain).map_err(|error| error.0.message)
+}
+
+pub fn tenant(settings: &Value) -> Result<Value, String> {
+    checked(settings, |_: TenantSettings| Ok(()))
+}
+
+pub fn principal(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: PrincipalSettings| Ok(principals::to_patch(&it).map(drop)?))
+}
+
+pub fn stream(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: StreamSettings| {
+        Ok(StreamConfig::created(&streams::to_patch(it)?).map(drop)?)
+    })
+}
+
+pub fn group(settings: &Value) -> Result<Value, String> {
+    let check = |ms| Refusal::check_range("lease_ms", ms, limits::MIN_LEASE_MS..=limits::LEASE_MS);
+    checked(settings, |it: GroupSettings| Ok(it.lease_ms.map_or(Ok(()), check)?))
+}
+
+pub fn subscription(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: SubscriptionSettings| {
+        Ok(QueueConfig::patched(None, subscriptions::to_patch(it)?).map(drop)?)
+    })
+}
+
+pub fn router(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: RouterSettings| Ok(routers::to_routes(it).map(drop)?))
+}

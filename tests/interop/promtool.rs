@@ -1,0 +1,62 @@
+//! Prometheus's own checks of the metrics, the alert rules and the dashboard's queries.
+
+use std::process::Command;
+
+use mq_harness::{Broker, run};
+use serde_json::{Value, json};
+
+const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Support/prometheus-rules.yml");
+
+fn promtool(args: &[&str], input: &str) {
+    let finished = run(Command::new("promtool").args(args), input.as_bytes());
+    assert_eq!(finished.code, Some(0), "{}{}", finished.stdout.escape_ascii(), finished.stderr);
+}
+
+#[test]
+fn promtool_accepts_the_metrics_and_an_alert_fires_on_them() {
+    let broker = Broker::with_stream(json!({}));
+    broker.fill("s", 0, 0..3);
+    broker.subscribe("s", "q", json!({}));
+    broker.get("s/records?consumer_group=g").is(200);
+    broker
+        .call(
+            "PUT",
+            "/v1/routers/r",
+            json!({"source": "s", "rules": [{"filter": {"key": "k"}, "to": "t"}]}),
+        )
+        .is(201);
+    broker.set_quotas("tenants/default", json!({"streams": 5}));
+    let scraped = broker.get("/metrics").text;
+    promtool(&["check", "metrics"], &scraped);
+    promtool(&["check", "rules", RULES], "");
+
+    let samples = scraped
+        .lines()
+        .filter(|line| line.starts_with("mq_queue"))
+        .filter_map(|line| line.rsplit_once(' '));
+    let series: Vec<_> = samples
+        .map(|(series, value)| json!({"series": series, "values": format!("{value}+0x20")}))
+        .collect();
+    let alert = json!({
+        "exp_labels": {"severity": "warning", "tenant": "default", "stream": "s", "subscription": "q"},
+        "exp_annotations": {"summary": "Records wait in s/q, and nobody asks for them."},
+    });
+    let expected =
+        json!([{"eval_time": "15m", "alertname": "MqQueueWithoutConsumer", "exp_alerts": [alert]}]);
+    let test = json!({"rule_files": [RULES], "tests": [{"interval": "1m", "input_series": series, "alert_rule_test": expected}]});
+    promtool(&["test", "rules", &broker.write("test.yml", test.to_string())], "");
+}
+
+#[test]
+fn every_query_of_the_dashboard_parses() {
+    let dashboard: Value = serde_json::from_str(
+        &include_str!("../../Support/grafana-dashboard.json").replace("$__rate_interval", "1m"),
+    )
+    .unwrap();
+    let rule = |panel: &Value| json!({"record": format!("panel:{}", panel["id"]), "expr": panel["targets"][0]["expr"]});
+    let rules: Vec<_> = dashboard["panels"].as_array().unwrap().iter().map(rule).collect();
+    promtool(
+        &["check", "rules", "/dev/stdin"],
+        &json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string(),
+    );
+}
