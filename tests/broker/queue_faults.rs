@@ -53,6 +53,8 @@ fn one_record_stays_unacked_while_a_million_after_it_are_acked_and_state_stays_s
 fn a_hundred_thousand_empty_receives_write_nothing() {
     let (broker, queue) = queue_of(1, json!({"filter": {"key": "absent"}}));
     queue.receive(1);
+    // This stores the audit counts of the publish.
+    broker.audit("");
     let commands = broker.metric("mq_commands_total");
     let poll = || {
         pipeline(

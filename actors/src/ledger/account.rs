@@ -20,6 +20,8 @@ struct Meter {
     limit: Option<u64>,
     figures: Figures,
     sampled_total: u64,
+    /// A refund lowers the total, but a counter that has been shown must not fall.
+    shown_total: u64,
 }
 
 #[derive(Debug)]
@@ -97,14 +99,19 @@ impl Account {
         self.meters[quota as usize].figures.rejections += 1;
     }
 
-    pub fn figures(&self, quota: Quota) -> Figures {
-        let Meter { figures, level, .. } = self.meters[quota as usize];
-        Figures { used: if quota.is_rate() { figures.used } else { level as u64 }, ..figures }
+    pub fn figures(&mut self, quota: Quota) -> Figures {
+        let Meter { figures, level, shown_total, .. } = &mut self.meters[quota as usize];
+        *shown_total = figures.total.max(*shown_total);
+        Figures {
+            total: *shown_total,
+            used: if quota.is_rate() { figures.used } else { *level as u64 },
+            ..*figures
+        }
     }
 
     /// The stored bytes that are sure to be seen by a measurement that starts now.
     pub fn settled_bytes(&self) -> u64 {
-        self.figures(Quota::StoredBytes).total.saturating_sub(self.pending_bytes)
+        self.meters[Quota::StoredBytes as usize].figures.total.saturating_sub(self.pending_bytes)
     }
 
     /// `settled` is what [`Self::settled_bytes`] gave before `measured` was measured.

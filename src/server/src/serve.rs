@@ -70,7 +70,8 @@ pub fn serve(args: ServeArgs) -> Result<(), ServeError> {
 async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let hangup = signal(SignalKind::hangup())?;
+    let has_secrets = config.has_tls() || config.files.admin_key.is_some();
+    let hangup = has_secrets.then(|| signal(SignalKind::hangup())).transpose()?;
     let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
     let listener = Listener::start(config.listen, &front)
         .map_err(|cause| ServeError::Listen { address: config.listen, cause })?;
@@ -82,7 +83,9 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
         ));
     }
     let app = App::new(&config, &front, broker.clone());
-    tokio::spawn(keep_secrets_fresh(Arc::clone(&app), hangup));
+    if let Some(hangup) = hangup {
+        tokio::spawn(keep_secrets_fresh(Arc::clone(&app), hangup));
+    }
     front.open(routes::router(app));
 
     tracing::info!(node_id = config.node_id, data_dir = ?config.broker.store.directory, "ready");
@@ -123,9 +126,6 @@ fn can_be_administered(config: &Config, broker: &Broker) -> bool {
 }
 
 async fn keep_secrets_fresh(app: Arc<App>, mut hangup: Signal) {
-    if !app.config.has_tls() && app.config.files.admin_key.is_none() {
-        return;
-    }
     loop {
         let _ = tokio::time::timeout(RELOAD_INTERVAL, hangup.recv()).await;
         if tokio::task::block_in_place(|| app.secrets.reload()) {
