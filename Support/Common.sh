@@ -61,3 +61,32 @@ wait_for_port() {
 peak_mib() {
     awk '/VmHWM/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
 }
+
+# Usage: prepare_measuring NAME
+# Builds $mq, and makes $work, which goes at the end together with the processes in $pids.
+prepare_measuring() {
+    local root=${BASH_SOURCE[0]%/*}/..
+    cargo build --release --locked --manifest-path "$root/Cargo.toml"
+    mq=${CARGO_TARGET_DIR:-$root/target}/release/mq
+    work=$(mktemp -d "${MQ_BENCH_DIR:-${mq%/*}/..}/$1.XXXXXX")
+    pids=()
+    trap '((${#pids[@]} == 0)) || kill "${pids[@]}"; wait; rm -rf "$work"' EXIT
+}
+
+# Usage: start_broker PORT FLAG...
+start_broker() {
+    "$mq" serve --data-dir "$work/$1" --listen "127.0.0.1:$1" "${@:2}" >>"$work/log" 2>&1 &
+    pids+=($!)
+    wait_for_port "$1" $! || die "a broker did not start: $(cat "$work/log")"
+}
+
+# Usage: rate FILE PORT FLAG...
+# Adds the records a second of one run of `mq bench` to FILE.
+rate() {
+    "$mq" bench --target "127.0.0.1:$2" "${@:3}" | awk '$1 == "records/s" { print $2 }' >>"$work/$1"
+}
+
+# Usage: median FILE
+median() {
+    sort -n "$work/$1" | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2)] }'
+}

@@ -12,34 +12,15 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/Support/Common.sh"
 
 runs=${1:-7}
-cargo build --release --locked --manifest-path "$root/Cargo.toml"
-mq=${CARGO_TARGET_DIR:-$root/target}/release/mq
-work=$(mktemp -d "${MQ_BENCH_DIR:-${mq%/*}/..}/measure-safeguards.XXXXXX")
-pids=()
-trap '((${#pids[@]} == 0)) || kill "${pids[@]}"; wait; rm -rf "$work"' EXIT
-
-# Usage: start PORT FLAG...
-start() {
-    "$mq" serve --data-dir "$work/$1" --listen "127.0.0.1:$1" "${@:2}" >>"$work/log" 2>&1 &
-    pids+=($!)
-    wait_for_port "$1" $! || die "a broker did not start: $(cat "$work/log")"
-}
+prepare_measuring measure-safeguards
 
 admin() { "$mq" cli --target "127.0.0.1:$guarded" --api-key-file "$work/admin" "$@"; }
 
-# Usage: rate FILE PORT FLAG...
-# Adds the records a second of one run to FILE.
-rate() {
-    "$mq" bench --target "127.0.0.1:$2" --duration 3s "${@:3}" | awk '$1 == "records/s" { print $2 }' >>"$work/$1"
-}
-
-median() { sort -n "$work/$1" | sed -n "$(((runs + 1) / 2))p"; }
-
 bare=$(free_port)
-start "$bare" --audit-traffic false
+start_broker "$bare" --audit-traffic false
 guarded=$(free_port)
 head -c 24 /dev/urandom | base64 >"$work/admin"
-start "$guarded" --auth-mode api-key --admin-key-file "$work/admin" --metrics-exposure http
+start_broker "$guarded" --auth-mode api-key --admin-key-file "$work/admin" --metrics-exposure http
 
 quotas=()
 for quota in publish_records_per_second publish_bytes_per_second read_bytes_per_second \
@@ -60,7 +41,7 @@ echo "| Load | Without | With | Ratio | With a neighbour hammering | Ratio |"
 echo "|---|---|---|---|---|---|"
 for load in "4 100" "64 1"; do
     read -r connections batch <<<"$load"
-    flags=(--connections "$connections" --batch "$batch")
+    flags=(--duration 3s --connections "$connections" --batch "$batch")
     rm -f "$work"/{without,with,beside}
     # They take turns, so that a slow spell of the machine hits all alike.
     for ((run = 0; run < runs; run++)); do
@@ -69,7 +50,7 @@ for load in "4 100" "64 1"; do
         sync
         rate with "$guarded" "${flags[@]}" --api-key-file "$work/quiet"
         sync
-        rate hammering "$guarded" --connections 64 --hammer --api-key-file "$work/noisy" &
+        rate hammering "$guarded" --duration 3s --connections 64 --hammer --api-key-file "$work/noisy" &
         rate beside "$guarded" "${flags[@]}" --api-key-file "$work/quiet"
         wait $!
     done

@@ -39,7 +39,7 @@ groups:
         expr: mq_parked_actors > 0
         labels: {severity: critical}
         annotations:
-          summary: "An actor kept crashing and has been parked. See the log, then restart the broker."
+          summary: "An actor kept crashing and has been parked. See the log, then `mq cli control restart` it."
       - alert: MqActorRestarted
         expr: increase(mq_actor_restarts_total[15m]) > 0
         labels: {severity: warning}
@@ -102,6 +102,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Router {{ $labels.router }} is held back. `mq cli router show` says why."
+      - alert: MqProbeFailing
+        expr: mq_probe_ok == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Probe {{ $labels.probe }} fails. `mq cli probe show` says how far its record got."
+      - alert: MqSelfProbeFailing
+        expr: mq_self_probe_ok == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The broker cannot write and read back its own test message."
       - alert: MqQuotaRejections
         expr: rate(mq_quota_rejections_total[5m]) > 0
         for: 15m

@@ -50,8 +50,10 @@ impl CatalogActor {
         command: CatalogCommand,
         by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        let (name, is_access) =
-            (command.stream().cloned(), matches!(command, CatalogCommand::Access(_)));
+        let (name, is_complete) = (
+            command.stream().cloned(),
+            matches!(command, CatalogCommand::Access(_) | CatalogCommand::Steer(..)),
+        );
         let look =
             |core: &Core| core.with_catalog(|catalog| catalog.stream(name.as_ref()?).ok().cloned());
         let before = look(&self.core);
@@ -64,7 +66,7 @@ impl CatalogActor {
                 self.core.watchers.wake(def.id);
                 outcome
             }
-            None if is_access => Ok(()),
+            None if is_complete => Ok(()),
             None => {
                 self.is_behind = true;
                 self.catch_up().await

@@ -11,7 +11,8 @@ use mq_store::{Proposal, Shard, Store, StoreError};
 use tokio::sync::oneshot;
 
 use crate::{
-    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, watchers::Watchers,
+    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, throttle::Throttles,
+    watchers::Watchers, webhook::Webhooks,
 };
 
 /// Where an actor sends its answer.
@@ -31,6 +32,8 @@ pub(crate) struct Core {
     pub watchers: Arc<Watchers>,
     pub ledger: Ledger,
     pub tally: Tally,
+    pub throttles: Throttles,
+    pub webhooks: Webhooks,
 }
 
 impl Core {

@@ -11,7 +11,9 @@ pub enum BrokerError {
     Overloaded(String),
     #[error("{0} crashed and is being restarted; nothing was stored, so retry after a moment")]
     Restarting(String),
-    #[error("{0} kept crashing and has been parked; see the broker's log, then restart the broker")]
+    #[error(
+        "{0} kept crashing and has been parked; see the broker's log, then restart it with `mq cli control restart`"
+    )]
     Parked(String),
 }
 

@@ -4,13 +4,15 @@
 //!
 //! ```text
 //! root
+//! ├─ control      operators' commands
+//! ├─ indexer      builds the term indexes
 //! ├─ catalog      changes definitions, and carries each change to the data shards
 //! ├─ ledger       keeps the quota accounts true
 //! ├─ audit        stores audit events and counts
 //! ├─ janitor      retention
 //! ├─ streams      an actor for each partition that is being published to
 //! ├─ consumers    an actor for each consumer group and subscription in use
-//! └─ flows        an actor for each router
+//! └─ flows        an actor for each router, tap, detour, proxy, probe and replay
 //! ```
 //!
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
@@ -19,26 +21,34 @@
 mod audit;
 mod broker;
 mod catalog;
+mod control;
 mod core;
 mod error;
+mod flow;
 mod group;
+mod history;
+mod indexer;
 mod janitor;
 mod ledger;
 mod partition;
-mod router;
 mod signals;
 mod subscription;
 mod supervision;
+mod throttle;
 mod watchers;
+mod webhook;
 
 pub use audit::{AuditPage, AuditQuery, ChainEnd, Counts, Deed};
 pub use broker::{
-    Broker, BrokerOptions, Clearing, CursorInfo, DeadLetterId, GroupInfo, Health, JournalPage,
-    PartitionInfo, Polled, ReadOptions, RouterStatus, Selection, ShardFigures, Start, Unsettled,
+    Broker, BrokerOptions, Clearing, CursorInfo, DeadLetterId, FlowStatus, GroupInfo, Health,
+    JournalPage, PartitionInfo, Polled, ReadOptions, Selection, ShardFigures, Start, Unsettled,
 };
+pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
 pub use error::BrokerError;
+pub use flow::{Arrival, DetourCounts, Report, compile_schema};
 pub use group::{Assignment, Member};
+pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use mq_store::{
     DiskUsage, Finding, FindingKind, Latencies, OpenError, Page, StoreError, StoreOptions,

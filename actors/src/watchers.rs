@@ -39,6 +39,10 @@ impl Watchers {
         self.stopping.cancelled().await;
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_cancelled()
+    }
+
     /// Ends every wait, now and from now on.
     pub fn stop(&self) {
         self.stopping.cancel();

@@ -42,6 +42,8 @@ fn broker_with_victim() -> (Broker, Vec<(String, String, String)>) {
     owner
         .call("PUT", "/v1/routers/victim", json!({"source": "victim", "unmatched": "absent"}))
         .is(201);
+    owner.define("taps/victim", json!({"stream": "victim", "to_stream": "absent"}));
+    owner.define("detours/victim", json!({"stream": "victim", "steps": [{"log": {}}]}));
     let routes = guarded_routes(&broker.anonymous(), &broker.new_key("victim", json!({}))[1]);
     (broker, routes)
 }
@@ -106,6 +108,10 @@ fn no_route_lets_one_tenants_administrator_see_or_change_another() {
     for path in [
         "/v1/streams",
         "/v1/routers",
+        "/v1/taps",
+        "/v1/detours",
+        "/v1/messages",
+        "/v1/control/components",
         "/v1/tenants",
         "/v1/principals",
         "/v1/audit/export",

@@ -188,6 +188,38 @@ fn assert_described(document: &Value, schema: &Value, value: &Value) {
     }
 }
 
+/// Defines the flow that the route at `path` needs, under the name of `stream`, and gives its settings.
+fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
+    let (kind, sink) = (
+        if path.contains("/quarantine") {
+            "detours"
+        } else {
+            path.split('/').nth(2).unwrap_or_default()
+        },
+        format!("{stream}.sink"),
+    );
+    let settings = match kind {
+        "taps" => json!({"stream": stream, "to_stream": sink}),
+        "replays" => json!({"stream": stream, "to_stream": sink, "id": stream}),
+        "detours" => {
+            json!({"stream": stream, "steps": [{"validate": {"schema": false}}], "on_failure": "quarantine"})
+        }
+        "proxies" => json!({"request_stream": stream, "service_stream": sink, "timeout_ms": 100}),
+        "probes" => json!({"stream": stream}),
+        _ => return Value::Null,
+    };
+    broker.create(&sink, json!({}));
+    match kind {
+        "replays" => broker.post("/v1/replays", &settings).is(201),
+        _ => broker.define(&format!("{kind}/{stream}"), settings.clone()),
+    };
+    if kind == "detours" {
+        broker.steer("enable", &format!("detour:{stream}"));
+        broker.fill(stream, 0, [3]);
+    }
+    settings
+}
+
 #[test]
 fn every_documented_route_answers_as_the_document_says() {
     let broker = Broker::start();
@@ -212,7 +244,16 @@ fn every_documented_route_answers_as_the_document_says() {
             broker.call("PUT", &format!("/v1/tenants/{stream}"), "").is(201);
             broker.grant("default", &stream, &["publish:s*"]);
             let [_, key_id] = broker.new_key(&stream, json!({}));
+            let flow = define_flow(&broker, path, &stream);
             let body = match (method.as_str(), path.rsplit('/').next().unwrap()) {
+                ("post", "commands") => {
+                    json!({"command": "pause", "target": format!("stream:{stream}")})
+                }
+                ("post", "history") => json!({"step": "charged"}),
+                ("post", "request") => json!({"payload": 1}),
+                ("post", "test-messages") => json!({"stream": stream}),
+                ("post", "replays") | ("put", "{tap}" | "{detour}" | "{proxy}" | "{probe}") => flow,
+
                 ("post", "records") => record.clone(),
                 ("post", "batch") => json!({"records": [record]}),
                 ("post", "commit") => {
@@ -235,6 +276,13 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{tenant}", &stream),
                 ("{principal}", &stream),
                 ("{key}", &key_id),
+                ("{message}", "m"),
+                ("{record}", "0:3"),
+                ("{tap}", &stream),
+                ("{detour}", &stream),
+                ("{proxy}", &stream),
+                ("{probe}", &stream),
+                ("{replay}", &stream),
             ];
             let path =
                 names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));

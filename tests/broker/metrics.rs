@@ -13,6 +13,13 @@ fn use_everything(api: &Api) {
     queue.settle("ack", &held[0]);
     queue.settle("reject", &held[1]);
     api.subscribe("s", "idle", json!({}));
+    api.create_all(&["a", "b"]);
+    api.define("taps/t", json!({"stream": "a", "to_stream": "b"}));
+    api.define("detours/d", json!({"stream": "a", "steps": [{"log": {}}]}));
+    api.define("proxies/p", json!({"request_stream": "a", "service_stream": "b"}));
+    api.post("/v1/replays", json!({"stream": "a", "to_stream": "b"})).is(201);
+    api.define("probes/p", json!({"stream": "b", "deadline_ms": 25_000}));
+    api.until("probes/p", "status", "ok");
     api.call("PUT", "/v1/routers/r", json!({"source": "s", "unmatched": "absent"})).is(201);
 }
 
@@ -91,7 +98,7 @@ fn neither_streams_nor_strange_requests_add_series_without_bound() {
 
 #[test]
 fn the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist() {
-    let mut broker = Broker::guarded("api-key", &[]);
+    let mut broker = Broker::guarded("api-key", &["--self-probe-interval", "1h"]);
     broker.use_tls(&Authority::new("ca"));
     broker.launch();
     use_everything(&broker);

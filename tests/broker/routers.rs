@@ -3,12 +3,6 @@
 use mq_harness::{Api, Broker, assert_has, column, eventually};
 use serde_json::{Value, json};
 
-fn broker_with(streams: &[&str]) -> Broker {
-    let broker = Broker::start();
-    streams.iter().for_each(|stream| drop(broker.create(stream, json!({}))));
-    broker
-}
-
 fn route(api: &Api, settings: Value) {
     assert!(api.call("PUT", "/v1/routers/r", settings).status < 300);
 }
@@ -23,7 +17,7 @@ fn catch_up(api: &Api) {
 
 #[test]
 fn records_go_once_to_each_stream_of_every_rule_that_matches() {
-    let broker = broker_with(&["s", "exact", "eu", "gold", "rest"]);
+    let broker = Broker::with_streams(&["s", "exact", "eu", "gold", "rest"]);
     route(
         &broker,
         json!({"source": "s", "unmatched": "rest", "rules": [
@@ -61,7 +55,7 @@ fn records_go_once_to_each_stream_of_every_rule_that_matches() {
 
 #[test]
 fn each_record_is_copied_exactly_once_through_crashes_and_changes_of_the_rules() {
-    let mut broker = broker_with(&["s", "all", "left", "right"]);
+    let mut broker = Broker::with_streams(&["s", "all", "left", "right"]);
     let rules = |side: &str| json!({"source": "s", "rules": [{"to": ["all", side]}]});
     for round in 0..10 {
         route(&broker, rules(["left", "right"][round % 2]));
@@ -81,23 +75,19 @@ fn each_record_is_copied_exactly_once_through_crashes_and_changes_of_the_rules()
 
 #[test]
 fn a_crash_between_a_copy_and_its_cursor_repeats_nothing() {
-    let mut broker = broker_with(&["s", "a", "b"]);
+    let mut broker = Broker::with_streams(&["s", "a", "b"]);
     broker.fill("s", 0, 0..3);
-    broker.inject("crash-after-copy", "");
-    let _ = broker.try_send(
-        broker
-            .request("PUT", "/v1/routers/r")
-            .body(json!({"source": "s", "rules": [{"to": ["a", "b"]}]}).to_string()),
+    broker.crash_at(
+        "after-copy",
+        ("PUT", "/v1/routers/r", json!({"source": "s", "rules": [{"to": ["a", "b"]}]})),
     );
-    broker.wait();
-    broker.launch();
     catch_up(&broker);
     assert_eq!([broker.payloads("a"), broker.payloads("b")], [json!([0, 1, 2]), json!([0, 1, 2])]);
 }
 
 #[test]
 fn a_cycle_is_refused_with_its_path() {
-    let broker = broker_with(&["a", "b", "c"]);
+    let broker = Broker::with_streams(&["a", "b", "c"]);
     let put = |name: &str, to: &str| {
         broker.call(
             "PUT",
@@ -117,7 +107,7 @@ fn a_cycle_is_refused_with_its_path() {
 
 #[test]
 fn a_missing_or_full_destination_holds_the_router_visibly_and_skips_nothing() {
-    let broker = broker_with(&["s", "open"]);
+    let broker = Broker::with_streams(&["s", "open"]);
     let payloads: Vec<_> = (0..20).map(|it| format!("{it:01000}")).collect();
     broker.fill("s", 0, payloads.clone());
     route(&broker, json!({"source": "s", "rules": [{"to": ["open", "narrow"]}]}));
@@ -141,7 +131,7 @@ fn a_missing_or_full_destination_holds_the_router_visibly_and_skips_nothing() {
 
 #[test]
 fn a_change_of_rules_frees_a_held_router_and_copies_pass_dedup() {
-    let broker = broker_with(&["s", "open", "other"]);
+    let broker = Broker::with_streams(&["s", "open", "other"]);
     broker.create("full", json!({"when_full": "reject", "retention": {"max_bytes": 1}}));
     ["s", "open"].iter().for_each(|stream| {
         drop(broker.publish(stream, json!({"payload": 1, "message_id": "m"})).is(201))

@@ -41,6 +41,32 @@ fn use_everything(broker: &mut Broker) {
     }
     broker.call("PUT", "/v1/routers/r", json!({"source": "jobs", "unmatched": "sized"})).is(201);
     eventually("it is routed", || broker.get("/v1/routers/r").is(200)["lag"] == 0);
+    broker.create_all(&["asked", "served"]);
+    broker.define(
+        "proxies/p",
+        json!({"request_stream": "asked", "service_stream": "served", "timeout_ms": 600_000}),
+    );
+    broker.define(
+        "detours/d",
+        json!({"stream": "served", "steps": [{"validate": {"schema": {"maximum": 2}}}]}),
+    );
+    broker.steer("enable", "detour:d");
+    broker.publish_all(
+        "asked",
+        (0..5).map(|it| json!({"payload": it, "message_id": format!("q{it}")})),
+    );
+    broker.until("proxies/p", "forwarded", 5);
+    broker.call("DELETE", "served/quarantine/0:3", "").is(200);
+    broker.post("/v1/messages/q4/history", json!({"step": "seen"})).is(201);
+    for target in ["stream:asked", "subscription:jobs/plain"] {
+        broker
+            .command_with(
+                "purge",
+                target,
+                json!({"confirm": target, "reason": "r", "before_offset": 2}),
+            )
+            .is(200);
+    }
     broker.grant("team", "app", &["publish:jobs*"]);
     broker.new_key("app", json!({"expires_in_ms": 60_000}));
     broker.set_quotas("tenants/team", json!({"streams": 3}));
@@ -68,6 +94,7 @@ fn everything_in(directory: &Path) -> Vec<String> {
         data_shards: 2,
         min_free_bytes: Some(0),
         keep_command_log: true,
+        indexes: true,
     };
     let store = Store::open(&options, Arc::new(drop)).unwrap();
     let mut found = Vec::new();
@@ -85,7 +112,12 @@ fn everything_in(directory: &Path) -> Vec<String> {
     let describe = |path: &Path| {
         format!("{:?} {}", path.strip_prefix(directory), fs::read(path).unwrap().escape_ascii())
     };
-    found.extend(files_in(directory, "segments").iter().map(|path| describe(path)));
+    found.extend(
+        files_in(directory, "segments")
+            .iter()
+            .filter(|path| path.extension().unwrap() != "terms")
+            .map(|path| describe(path)),
+    );
     found
 }
 
@@ -109,7 +141,9 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "Queue(",
         "Entries(",
         "Cleared(",
-        "Router(",
+        "FlowDef(",
+        "Quarantine(",
+        "Conversation(",
         "Flow(",
         "Origin(",
         "Tenant(",

@@ -79,13 +79,19 @@ impl Broker {
             streams: 1,
             headers: Vec::new(),
             hammers: false,
+            labels: false,
         };
         let (rounds, never) =
             (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());
         match (self, job) {
             (Self::Mq, Job::Publish) => mq.measure(load, never).await,
             (Self::Mq, Job::Drain) => {
-                mq.measure_drain(load, Backlog { rounds, delayed: 0 }, never).await
+                mq.measure_drain(
+                    load,
+                    Backlog { rounds, delayed: 0, has_journal: true, traces: false },
+                    never,
+                )
+                .await
             }
             (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load).await,
             (Self::JetStream, Job::Drain) => nats::measure_drain(&args.nats, load, rounds).await,

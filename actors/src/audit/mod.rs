@@ -50,6 +50,21 @@ pub struct Counts {
 }
 
 impl Deed {
+    /// For something that the broker does by itself.
+    pub(crate) fn of_broker(action: &'static str, tenant: Option<&Name>, target: String) -> Self {
+        let principal = Some(mq_model::PrincipalDef::built_in("system").name);
+        Self {
+            principal,
+            tenant: tenant.cloned(),
+            action,
+            route: "",
+            target: target.into(),
+            outcome: "ok",
+            code: None,
+            address: None,
+        }
+    }
+
     /// An event for this deed, with the fields of `more`.
     pub fn to_entry(&self, at: Timestamp, more: &impl Serialize) -> AuditEntry {
         #[derive(Serialize)]

@@ -10,7 +10,9 @@ use super::{Broker, ReadOptions, Start, records::is_blank};
 use crate::{
     Assignment, BrokerError, Member,
     core::Answer,
-    group::{GroupMessage, GroupRef, Renewal, Step},
+    group::{GroupActor, GroupMessage, GroupRef, Renewal, Step},
+    supervision::Mailbox,
+    throttle::THROTTLE_NAP,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -104,12 +106,17 @@ impl Broker {
         group: &GroupDef,
         partition: u32,
     ) -> Result<CursorInfo, BrokerError> {
-        self.0.core.with_partition(stream.locate(partition)?, |it| CursorInfo {
+        let (shard, key) = stream.locate(partition)?;
+        let look = |it: &mq_model::Partition| {
+            (it.resume_offset(group.id), it.end_offset(), it.lost(group.id))
+        };
+        let (next_offset, end_offset, lost) = self.0.core.with_partition((shard, key), look)?;
+        Ok(CursorInfo {
             partition,
-            next_offset: it.resume_offset(group.id),
-            end_offset: it.end_offset(),
-            lag: it.lag(group.id),
-            lost: it.lost(group.id),
+            next_offset,
+            end_offset,
+            lag: self.0.core.store.shard(shard)?.visible_from(key, next_offset)?,
+            lost,
         })
     }
 
@@ -146,7 +153,26 @@ impl Broker {
                 return Ok(polled);
             };
             renewal = Renewal::Stay;
-            polled = self.read_assigned(&stream, &group, consumer, assignment, options).await?;
+            let room =
+                self.0.core.throttles.room(group.id.0, group.control).min(options.max_records);
+            polled = match room {
+                0 => Polled { assignment, pages: Vec::new() },
+                max_records => {
+                    self.read_assigned(
+                        &stream,
+                        &group,
+                        consumer,
+                        assignment,
+                        &ReadOptions { max_records, ..options.clone() },
+                    )
+                    .await?
+                }
+            };
+            self.0.core.throttles.charge(
+                group.id.0,
+                group.control,
+                polled.pages.iter().map(|(_, page)| page.records.len()).sum(),
+            );
             if !polled.pages.iter().all(|(_, page)| is_blank(page))
                 || !watch.may_wait_until(deadline)
             {
@@ -154,7 +180,53 @@ impl Broker {
             }
             // Waking early keeps this lease, and picks up the partitions of a member that has died.
             let nap = polled.assignment.next_expiry.min(Duration::from_millis(group.lease_ms / 3));
+            let nap = if room == 0 && !group.control.is_paused { THROTTLE_NAP } else { nap };
             watch.changed(deadline.min(Instant::now() + nap)).await;
+        }
+    }
+
+    /// A read that names a group, and so is held by its pause and its throttle.
+    pub async fn read_as(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        (partition, mut from): (u32, Offset),
+        options: &ReadOptions,
+    ) -> Result<Page, BrokerError> {
+        let (deadline, mut watch, throttles) =
+            (Instant::now() + options.wait, self.watch(stream), &self.0.core.throttles);
+        loop {
+            let group = self.group(stream, name)?;
+            let page = match throttles.room(group.id.0, group.control).min(options.max_records) {
+                0 => self.0.core.with_partition(stream.locate(partition)?, |it| Page {
+                    next_offset: from,
+                    first_offset: it.first_offset(),
+                    end_offset: it.end_offset(),
+                    ..Page::default()
+                })?,
+                max_records => {
+                    self.read_now(
+                        stream,
+                        partition,
+                        from,
+                        &ReadOptions { max_records, ..options.clone() },
+                    )
+                    .await?
+                }
+            };
+            throttles.charge(group.id.0, group.control, page.records.len());
+            if !is_blank(&page) || !watch.may_wait_until(deadline) {
+                return Ok(page);
+            }
+            from = page.next_offset;
+            watch
+                .changed(
+                    group
+                        .control
+                        .per_second
+                        .map_or(deadline, |_| deadline.min(Instant::now() + THROTTLE_NAP)),
+                )
+                .await;
         }
     }
 
@@ -275,14 +347,23 @@ impl Broker {
         .await
     }
 
+    pub(super) fn group_mailbox(
+        &self,
+        stream: &StreamDef,
+        group: &GroupDef,
+    ) -> Arc<Mailbox<GroupActor>> {
+        self.0.groups.get((stream.name.tenant.clone(), group.name.clone()), || {
+            format!("group:{}", group.name)
+        })
+    }
+
     async fn ask_group<T>(
         &self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         message: impl FnOnce(Answer<T>) -> GroupMessage,
     ) -> Result<T, BrokerError> {
-        let key = (stream.name.tenant.clone(), group.name.clone());
-        let mailbox = self.0.groups.get(key, || format!("group:{}", group.name));
+        let mailbox = self.group_mailbox(stream, group);
         mailbox.keep_for(Duration::from_millis(group.lease_ms));
         let of = GroupRef { stream: Arc::clone(stream), group: group.clone() };
         mailbox.ask(0, |answer| (of, message(answer))).await

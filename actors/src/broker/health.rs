@@ -80,6 +80,8 @@ impl Broker {
     pub fn components(&self) -> Vec<Component> {
         let inner = &self.0;
         let mut all = vec![
+            inner.control.describe(),
+            inner.indexer.describe(),
             inner.catalog.describe(),
             inner.ledger.describe(),
             inner.audit.describe(),
@@ -90,7 +92,7 @@ impl Broker {
                 inner.partitions.describe(),
                 inner.groups.describe(),
                 inner.subscriptions.describe(),
-                inner.routers.describe(),
+                inner.flows.describe(),
             ]
             .concat(),
         );

@@ -1,12 +1,14 @@
 //! The handle through which listeners use the broker.
 
 mod access;
+mod control;
 mod dead_letters;
+mod flows;
 mod groups;
 mod health;
 mod records;
 mod rounds;
-mod routing;
+mod self_probe;
 mod streams;
 mod subscriptions;
 
@@ -22,10 +24,10 @@ use tokio::sync::watch;
 
 pub use self::{
     dead_letters::{Clearing, DeadLetterId, Selection},
+    flows::FlowStatus,
     groups::{CursorInfo, GroupInfo, Polled},
     health::{Health, ShardFigures},
     records::{ReadOptions, Start},
-    routing::RouterStatus,
     streams::PartitionInfo,
     subscriptions::{JournalPage, Unsettled},
 };
@@ -33,16 +35,19 @@ use crate::{
     BrokerError,
     audit::AuditActor,
     catalog::{CatalogActor, CatalogMessage},
+    control::ControlBus,
     core::Core,
+    flow::FlowActor,
     group::GroupActor,
+    indexer::Indexer,
     janitor::Janitor,
     ledger::LedgerActor,
     partition::PartitionActor,
-    router::RouterActor,
     signals::Signals,
     subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
     watchers::Watchers,
+    webhook::Webhooks,
 };
 
 #[derive(Clone, Debug)]
@@ -52,6 +57,10 @@ pub struct BrokerOptions {
     pub dedup_entries: u64,
     /// In the order of [`AuditLog::ALL`].
     pub audit_retention: [Keep; 3],
+    /// The hosts that webhooks may reach, each perhaps with a port.
+    pub webhook_hosts: Vec<String>,
+    /// Zero turns the built-in probe off.
+    pub self_probe_interval: std::time::Duration,
 }
 
 #[derive(Clone)]
@@ -61,6 +70,8 @@ struct Inner {
     core: Arc<Core>,
     root: Supervisor,
     catalog: Arc<Mailbox<CatalogActor>>,
+    control: Arc<Mailbox<ControlBus>>,
+    indexer: Arc<Mailbox<Indexer>>,
     ledger: Arc<Mailbox<LedgerActor>>,
     audit: Arc<Mailbox<AuditActor>>,
     janitor: Arc<Mailbox<Janitor>>,
@@ -68,7 +79,8 @@ struct Inner {
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
-    routers: Registry<FlowId, RouterActor>,
+    flows: Registry<FlowId, FlowActor>,
+    self_test: Mutex<Option<mq_model::TestResult>>,
     signals: Signals,
     access_changes: watch::Sender<()>,
     disk_trend: Mutex<health::DiskTrend>,
@@ -81,7 +93,9 @@ struct Inner {
 impl Broker {
     /// Recovers the data directory and starts the actors.
     pub async fn start(options: BrokerOptions) -> Result<Self, OpenError> {
-        let broker = Self::open(options.store.clone(), true).await?;
+        let broker =
+            Self::open(options.store.clone(), Some(Webhooks::new(options.webhook_hosts.clone())))
+                .await?;
         let failed = |error| not_opened(&options.store, error);
         broker.set_dedup_limit(options.dedup_entries).await.map_err(failed)?;
         broker.set_audit_retention(options.audit_retention).await.map_err(failed)?;
@@ -90,22 +104,34 @@ impl Broker {
         }
         broker.balance().await;
         tokio::spawn(rounds::run(Arc::downgrade(&broker.0)));
+        if !options.self_probe_interval.is_zero() {
+            tokio::spawn(self_probe::run(Arc::downgrade(&broker.0), options.self_probe_interval));
+        }
         Ok(broker)
     }
 
     /// Recovers the data directory, and does nothing by itself: no retention, routing or expiry.
     pub async fn inspect(options: StoreOptions) -> Result<Self, OpenError> {
-        Self::open(options, false).await
+        Self::open(options, None).await
     }
 
-    async fn open(options: StoreOptions, is_serving: bool) -> Result<Self, OpenError> {
+    /// Without `webhooks`, it is not to serve.
+    async fn open(options: StoreOptions, webhooks: Option<Webhooks>) -> Result<Self, OpenError> {
         let watchers = Arc::<Watchers>::default();
         let (store_options, woken) = (options.clone(), Arc::clone(&watchers));
         let open = move || Store::open(&store_options, Arc::new(move |stream| woken.wake(stream)));
         let store = tokio::task::spawn_blocking(open)
             .await
             .map_err(|error| not_opened(&options, error))??;
-        let core = Core { store, watchers, ledger: Default::default(), tally: Default::default() };
+        let (is_serving, (ledger, tally, throttles)) = (webhooks.is_some(), Default::default());
+        let core = Core {
+            store,
+            watchers,
+            ledger,
+            tally,
+            throttles,
+            webhooks: webhooks.unwrap_or_default(),
+        };
         Self::supervise(Arc::new(core), is_serving)
             .await
             .map_err(|error| not_opened(&options, error))
@@ -116,13 +142,16 @@ impl Broker {
         let consumers = root.branch().await?;
         Ok(Self(Arc::new(Inner {
             catalog: Mailbox::start("catalog", &core, &root),
+            control: Mailbox::start("control", &core, &root),
+            indexer: Mailbox::start("indexer", &core, &root),
             ledger: Mailbox::start("ledger", &core, &root),
             audit: Mailbox::start("audit", &core, &root),
             janitor: Mailbox::start("janitor", &core, &root),
             partitions: Registry::new(&core, root.branch().await?),
             groups: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
-            routers: Registry::new(&core, root.branch().await?),
+            flows: Registry::new(&core, root.branch().await?),
+            self_test: Mutex::default(),
             signals: Signals::default(),
             access_changes: watch::Sender::default(),
             disk_trend: Mutex::default(),
@@ -159,6 +188,14 @@ impl Broker {
             }
         }
         try_join_all(proposed).await.map(drop)
+    }
+
+    pub(crate) fn core(&self) -> &Arc<Core> {
+        &self.0.core
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.0.core.watchers.is_stopping()
     }
 
     /// Ends all long polls and tails, and lets no new one wait.

@@ -3,13 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use mq_model::{
-    Appended, Durability, Filter, Offset, PartitionBatch, Reply, StreamDef, Target, Timestamp,
+    Appended, Durability, Filter, Offset, PartitionBatch, PartitionKey, Reply, StreamDef, Target,
+    Timestamp,
 };
 use mq_store::{Page, ReadRequest};
 use tokio::time::Instant;
 
 use super::Broker;
-use crate::{BrokerError, Watch, partition::Publish};
+use crate::{
+    BrokerError, Watch,
+    partition::{PartitionActor, Publish},
+    supervision::Mailbox,
+};
 
 /// What a message id or an expected offset is taken to weigh in a mailbox.
 const CONDITION_BYTES: usize = 64;
@@ -35,7 +40,8 @@ pub struct ReadOptions {
 }
 
 impl Broker {
-    /// Hands a batch to its partition at once, and gives the outcome when it has been committed.
+    /// Hands a batch that has passed [`Self::screen`] to its partition at once,
+    /// and gives the outcome when it has been committed.
     pub fn publish(
         &self,
         stream: &StreamDef,
@@ -45,9 +51,13 @@ impl Broker {
         let bytes = append.body.bytes.len()
             + CONDITION_BYTES * (append.message_ids.len() + append.expected_offsets.len());
         let outcome = stream.locate(partition).map(|(shard, key)| {
-            let mailbox =
-                self.0.partitions.get(key, || format!("stream:{}/{partition}", stream.name));
-            mailbox.ask(bytes, move |answer| Publish { shard, key, append, durability, answer })
+            self.partition_mailbox(stream, key).ask(bytes, move |answer| Publish {
+                shard,
+                key,
+                append,
+                durability,
+                answer,
+            })
         });
         async move {
             match outcome?.await? {
@@ -55,6 +65,14 @@ impl Broker {
                 _ => Err(BrokerError::unanswered()),
             }
         }
+    }
+
+    pub(super) fn partition_mailbox(
+        &self,
+        stream: &StreamDef,
+        key: PartitionKey,
+    ) -> Arc<Mailbox<PartitionActor>> {
+        self.0.partitions.get(key, || format!("stream:{}/{}", stream.name, key.partition))
     }
 
     pub async fn resolve(
@@ -78,7 +96,7 @@ impl Broker {
     }
 
     /// Resolves `start` in one partition, or in all.
-    pub(super) async fn resolve_each(
+    pub async fn resolve_each(
         &self,
         stream: &StreamDef,
         only: Option<u32>,

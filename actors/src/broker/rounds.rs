@@ -7,13 +7,13 @@ use std::{
 };
 
 use mq_model::{
-    KeyDef, Offset, Partition, Timestamp,
+    Author, CatalogCommand, KeyDef, Offset, Partition, Timestamp,
     queue::{Queue, QueueKey},
 };
 use mq_store::clock;
 
 use super::{Broker, Inner};
-use crate::{catalog::CatalogMessage, janitor::Round};
+use crate::{Deed, catalog::CatalogMessage, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -26,12 +26,11 @@ pub(super) async fn run(broker: Weak<Inner>) {
         let inner = &broker.0;
         let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
         looked = broker.start_upkeep(&looked);
-        let routers: Vec<_> =
-            inner.core.with_catalog(|catalog| catalog.routers().cloned().collect());
-        routers
-            .iter()
-            .filter(|def| broker.router_mailbox(def).is_empty())
-            .for_each(|def| broker.wake_router(def));
+        broker.tend_flows().await;
+        if inner.indexer.is_empty() {
+            inner.indexer.tell(());
+        }
+        inner.core.throttles.forget_full();
         let _ = inner.janitor.ask(0, Round).await;
         broker.balance().await;
         broker.flush_audit(false).await;
@@ -44,8 +43,8 @@ pub(super) async fn run(broker: Weak<Inner>) {
         inner.groups.sweep(|_| false);
         inner.subscriptions.sweep(|ids| inner.core.subscription(*ids).is_err());
         inner
-            .routers
-            .sweep(|id| inner.core.with_catalog(|catalog| catalog.router_by_id(*id).is_none()));
+            .flows
+            .sweep(|id| inner.core.with_catalog(|catalog| catalog.flow_by_id(*id).is_none()));
         inner.core.watchers.forget_unwatched();
         inner.signals.forget_departed();
         drop(broker);
@@ -54,6 +53,25 @@ pub(super) async fn run(broker: Weak<Inner>) {
 }
 
 impl Broker {
+    async fn tend_flows(&self) {
+        let (flows, now): (Vec<_>, _) =
+            (self.with_catalog(|catalog| catalog.flows().cloned().collect()), clock::now());
+        for def in flows {
+            if def.expires_at.is_some_and(|at| at <= now) {
+                let event = Deed::of_broker("flow.expire", Some(&def.tenant), def.target())
+                    .to_entry(now, &serde_json::json!({}));
+                let delete = CatalogCommand::DeleteFlow {
+                    tenant: def.tenant.clone(),
+                    kind: def.kind(),
+                    name: def.name.clone(),
+                };
+                let _ = self.change(delete, Author { event, ..Author::default() }).await;
+            } else if self.flow_mailbox(&def).is_empty() {
+                self.wake_flow(&def);
+            }
+        }
+    }
+
     /// Gives the time up to which it has looked.
     fn announce_expired_keys(&self, since: Timestamp) -> Timestamp {
         let now = clock::now();

@@ -80,7 +80,7 @@ impl Broker {
         Ok(())
     }
 
-    pub(super) async fn change(
+    pub(crate) async fn change(
         &self,
         command: CatalogCommand,
         by: Author,

@@ -14,7 +14,8 @@ use super::{Broker, ReadOptions, Start};
 use crate::{
     BrokerError, Census, Delivery, DeliveryId, Subscription,
     core::{Answer, Core, Settled},
-    subscription::{Acks, Request, SubscriptionMessage, census},
+    subscription::{Acks, Request, SubscriptionActor, SubscriptionMessage, census},
+    supervision::Mailbox,
 };
 
 /// A record that a subscription has taken and not settled.
@@ -223,7 +224,7 @@ impl Broker {
         self.0.core.on_disk(shard, read).await
     }
 
-    pub(super) fn upkeep(
+    pub(crate) fn upkeep(
         &self,
         subscription: &Subscription,
     ) -> impl Future<Output = Result<Vec<Arc<str>>, BrokerError>> + use<> {
@@ -232,13 +233,20 @@ impl Broker {
 
     fn ask_subscription<T, F: FnOnce(Answer<T>) -> SubscriptionMessage>(
         &self,
-        Subscription { stream, def }: &Subscription,
+        subscription: &Subscription,
         message: F,
     ) -> impl Future<Output = Result<T, BrokerError>> + use<T, F> {
-        let ids = (stream.id, def.id);
-        let mailbox =
-            self.0.subscriptions.get(ids, || format!("subscription:{}/{}", stream.name, def.name));
-        mailbox.ask(0, move |answer| (ids, message(answer)))
+        let ids = (subscription.stream.id, subscription.def.id);
+        self.subscription_mailbox(subscription).ask(0, move |answer| (ids, message(answer)))
+    }
+
+    pub(super) fn subscription_mailbox(
+        &self,
+        Subscription { stream, def }: &Subscription,
+    ) -> Arc<Mailbox<SubscriptionActor>> {
+        self.0
+            .subscriptions
+            .get((stream.id, def.id), || format!("subscription:{}/{}", stream.name, def.name))
     }
 }
 

@@ -62,8 +62,10 @@ fn copy(
         let record = stored.content();
         let mut earlier = Hop::all_of(&record);
         // One that was redriven is a dead letter already, and its last step says where it came from.
-        let stored_at =
-            earlier.pop_if(|_| slot.is_redriven()).map_or(stored.time, |hop| hop.stored_at);
+        let (stored_at, by) = match earlier.pop_if(|_| slot.is_redriven()) {
+            Some(hop) => (hop.stored_at, hop.by),
+            None => (stored.time, stored.publisher()),
+        };
         let hop = Hop {
             step: Step::DeadLettered {
                 attempts: entry.attempts,
@@ -74,6 +76,7 @@ fn copy(
             partition: key.source.partition,
             offset: entry.origin,
             stored_at,
+            by,
         };
         hop.copy(record, earlier, subscription.stream.id_seed, clock::now(), &mut copies);
         slots.push(*slot);

@@ -94,7 +94,7 @@ impl Census {
                 let schedule = seen.schedule();
                 let is_counted = to_read.iter().any(|(lane, _)| *lane == schedule.lane)
                     && progress.is_untaken(&schedule);
-                match is_counted && !seen.record.hidden && filter.matches(&seen.record) {
+                match is_counted && seen.record.is_visible(false) && filter.matches(&seen.record) {
                     false => {}
                     true if schedule.has_expired(now) => self.totals.expired += 1,
                     true if schedule.key.due > now => self.delayed += 1,

@@ -27,6 +27,7 @@ impl SubscriptionActor {
         let mut room =
             config.max_in_flight.saturating_sub(in_flight + ahead as u32).min(limits::PAGE_RECORDS)
                 as usize;
+        room = room.min(self.core.throttles.room(subscription.def.id.0, subscription.def.control));
         let mut held = HashMap::new();
         let want = |(request, _): &(Request, Permit)| {
             let leased = || {
@@ -119,6 +120,11 @@ impl SubscriptionActor {
         wants: &[usize],
         findings: &mut Findings,
     ) -> impl Future<Output = (Vec<(Request, Permit)>, Option<BrokerError>)> + use<> {
+        self.core.throttles.charge(
+            subscription.def.id.0,
+            subscription.def.control,
+            findings.candidates.len(),
+        );
         let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
         let mut hands: Vec<Vec<Candidate>> = Vec::new();
         for (want, (request, _)) in wants.iter().zip(&self.waiting) {

@@ -33,6 +33,7 @@ use crate::{
     BrokerError, Watch,
     core::{Answer, Core, Settled},
     supervision::{Address, Alarm, Behavior, Permit},
+    throttle::THROTTLE_NAP,
 };
 
 /// A consumer that holds nothing is listed for this long after it last asked.
@@ -189,10 +190,16 @@ impl SubscriptionActor {
         };
         let next_deadline =
             self.queues(&subscription, |queue| queue.entries().next_deadline().map(|(at, _)| at));
+        let next_credit = subscription
+            .def
+            .control
+            .per_second
+            .map(|_| clock::now().plus_ms(THROTTLE_NAP.as_millis() as u64));
         let nap_ms = next_deadline
             .into_iter()
             .flatten()
             .chain(next_due)
+            .chain(next_credit)
             .min()
             .map(|at| at.ms_since(clock::now()).min(LONGEST_NAP_MS));
         let wake_at = nap_ms

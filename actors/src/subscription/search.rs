@@ -10,8 +10,8 @@ use std::{
 
 use bytes::BytesMut;
 use mq_model::{
-    Filter, Lane, Timestamp, limits,
-    queue::{Slot, Take},
+    Lane, Timestamp, limits,
+    queue::{QueueConfig, Slot, Take},
 };
 use mq_store::{StoreError, StoredRecord, clock};
 
@@ -51,7 +51,7 @@ pub(super) struct Findings {
 /// What all partitions of a search share.
 pub(super) struct Tally<'a> {
     pub now: Timestamp,
-    pub filter: &'a Filter,
+    pub config: &'a QueueConfig,
     /// It was asked for no record, so it looks at the head of every lane.
     pub is_upkeep: bool,
     pub room_records: usize,
@@ -111,7 +111,7 @@ impl Search {
         });
         let mut tally = Tally {
             now: clock::now(),
-            filter: &self.subscription.def.config.filter,
+            config: &self.subscription.def.config,
             is_upkeep: self.max_records == 0,
             room_records: self.max_records,
             room_bytes: self.max_bytes,

@@ -127,10 +127,9 @@ impl<'a> View<'a> {
                     sought.insert(key, (slot, last));
                     last_sought = last_sought.max(last);
                 }
-                let key = self
-                    .progress
-                    .key_of(&seen.record)
-                    .filter(|_| tally.filter.matches(&seen.record));
+                let key = self.progress.key_of(&seen.record).filter(|_| {
+                    tally.config.selects(&seen.record) && seen.offset >= self.progress.start()
+                });
                 let is_behind = |key: &u64| {
                     sought.get(key).is_some_and(|(slot, last)| {
                         slot.offset() < seen.offset && seen.offset <= *last
@@ -174,7 +173,7 @@ impl<'a> View<'a> {
         keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
         tally: &mut Tally<'_>,
     ) -> ControlFlow<()> {
-        if record.hidden || !tally.filter.matches(record) {
+        if !tally.config.selects(record) {
             return Continue(());
         }
         let key = self.progress.key_of(record);

@@ -20,13 +20,21 @@ impl<B: Behavior> Address<B> {
 
     /// Sends `message` when one of `watches` sees a change, or at `deadline`.
     pub fn alarm(&self, mut watches: Vec<Watch>, deadline: Instant, message: B::Message) -> Alarm {
-        let address = Self(Weak::clone(&self.0));
+        let address = self.clone();
         Alarm(tokio::spawn(async move {
-            if deadline > Instant::now() {
+            if watches.is_empty() {
+                tokio::time::sleep_until(deadline).await;
+            } else if deadline > Instant::now() {
                 select_all(watches.iter_mut().map(|watch| watch.changed(deadline).boxed())).await;
             }
             address.tell(message);
         }))
+    }
+}
+
+impl<B: Behavior> Clone for Address<B> {
+    fn clone(&self) -> Self {
+        Self(Weak::clone(&self.0))
     }
 }
 

@@ -1,7 +1,10 @@
 //! An actor's address, which outlasts its restarts and bounds the bytes that wait for it.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -26,6 +29,7 @@ const MESSAGE_BYTES: usize = 1024;
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 /// An actor is parked at this many crashes, each within [`STABLE_AFTER`] of the one before.
 const MAX_CRASHES: u32 = 8;
+const RESET_DEADLINE: Duration = Duration::from_secs(5);
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 /// A message's share of its mailbox, which is given back when this is dropped.
@@ -48,11 +52,27 @@ pub struct Component {
     pub target: Arc<str>,
     pub state: &'static str,
     pub restarts: u64,
+    pub mailbox_depth: u64,
     pub mailbox_bytes: u64,
 }
 
+enum Letter<M> {
+    Message(M, Permit, Queued),
+    /// Start afresh, after the messages before this one.
+    Reset(oneshot::Sender<()>),
+}
+
+/// Counts a message for as long as it waits.
+struct Queued(Arc<AtomicU64>);
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
 enum Status<M> {
-    Running(ActorRef<(M, Permit)>),
+    Running(ActorRef<Letter<M>>),
     Restarting,
     Parked,
 }
@@ -70,6 +90,7 @@ pub(crate) struct Mailbox<B: Behavior> {
     core: Arc<Core>,
     supervisor: Supervisor,
     room: Arc<Semaphore>,
+    queued: Arc<AtomicU64>,
     state: Mutex<State<B::Message>>,
 }
 
@@ -88,6 +109,7 @@ impl<B: Behavior> Mailbox<B> {
             core: Arc::clone(core),
             supervisor: supervisor.clone(),
             room: Arc::new(Semaphore::new(MAILBOX_BYTES as usize)),
+            queued: Arc::default(),
             state: state.into(),
         });
         Arc::clone(&mailbox).restart();
@@ -113,6 +135,30 @@ impl<B: Behavior> Mailbox<B> {
         let _ = self.send(usize::from(self.room.available_permits() > MESSAGE_BYTES), message);
     }
 
+    /// Starts the actor afresh, even if it is parked. One that does not get to that in time is killed.
+    pub async fn reset(self: &Arc<Self>) {
+        let (done, is_reset) = oneshot::channel();
+        let running = {
+            let mut state = self.state.lock();
+            (state.crashes, state.restarts) = (0, state.restarts + 1);
+            match &state.status {
+                Status::Running(actor) => Some(actor.clone()),
+                Status::Restarting => return,
+                Status::Parked => None,
+            }
+        };
+        if let Some(actor) = running {
+            let _ = actor.send_message(Letter::Reset(done));
+            // If it has crashed meanwhile, its supervisor restarts it.
+            if tokio::time::timeout(RESET_DEADLINE, is_reset).await.is_ok() {
+                return;
+            }
+            actor.kill();
+        }
+        self.supervisor.unpark(&self.target);
+        Arc::clone(self).restart();
+    }
+
     pub fn describe(&self) -> Component {
         let State { status, restarts, .. } = &*self.state.lock();
         let state = match status {
@@ -121,7 +167,13 @@ impl<B: Behavior> Mailbox<B> {
             Status::Parked => "parked",
         };
         let mailbox_bytes = MAILBOX_BYTES - self.room.available_permits() as u64;
-        Component { target: Arc::clone(&self.target), state, restarts: *restarts, mailbox_bytes }
+        Component {
+            target: Arc::clone(&self.target),
+            state,
+            restarts: *restarts,
+            mailbox_depth: self.queued.load(Relaxed),
+            mailbox_bytes,
+        }
     }
 
     /// Whether every message has been dealt with.
@@ -137,7 +189,14 @@ impl<B: Behavior> Mailbox<B> {
         state.needed_until = state.needed_until.max(Instant::now());
         match &state.status {
             Status::Running(actor) => {
-                actor.send_message((message, permit)).map_err(|_| BrokerError::Restarting(target()))
+                self.queued.fetch_add(1, Relaxed);
+                actor
+                    .send_message(Letter::Message(
+                        message,
+                        permit,
+                        Queued(Arc::clone(&self.queued)),
+                    ))
+                    .map_err(|_| BrokerError::Restarting(target()))
             }
             Status::Restarting => Err(BrokerError::Restarting(target())),
             Status::Parked => Err(BrokerError::Parked(target())),
@@ -202,21 +261,38 @@ struct Shell<B: Behavior> {
     mailbox: Weak<Mailbox<B>>,
 }
 
+impl<B: Behavior> Shell<B> {
+    fn behavior(&self) -> B {
+        B::start(Arc::clone(&self.core), Address(Weak::clone(&self.mailbox)))
+    }
+}
+
 impl<B: Behavior> Actor for Shell<B> {
-    type Msg = (B::Message, Permit);
+    type Msg = Letter<B::Message>;
     type State = B;
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<B, ActorProcessingErr> {
-        Ok(B::start(Arc::clone(&self.core), Address(Weak::clone(&self.mailbox))))
+        Ok(self.behavior())
     }
 
     async fn handle(
         &self,
         _: ActorRef<Self::Msg>,
-        (message, permit): Self::Msg,
+        letter: Self::Msg,
         behavior: &mut B,
     ) -> Result<(), ActorProcessingErr> {
+        let (message, permit) = match letter {
+            Letter::Message(message, permit, queued) => {
+                drop(queued);
+                (message, permit)
+            }
+            Letter::Reset(done) => {
+                *behavior = self.behavior();
+                let _ = done.send(());
+                return Ok(());
+            }
+        };
         assert!(
             !mq_store::faults::strikes(format_args!("panic/{}", self.target)),
             "injected fault"

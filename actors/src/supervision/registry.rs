@@ -28,6 +28,10 @@ impl<K: Eq + Hash, B: Behavior> Registry<K, B> {
         Arc::clone(self.mailboxes.write().entry(key).or_insert_with(start))
     }
 
+    pub fn describe_one(&self, key: &K) -> Option<Component> {
+        self.mailboxes.read().get(key).map(|mailbox| mailbox.describe())
+    }
+
     pub fn describe(&self) -> Vec<Component> {
         self.mailboxes.read().values().map(|mailbox| mailbox.describe()).collect()
     }

@@ -65,6 +65,14 @@ impl Supervisor {
         self.family.restarts.load(Relaxed)
     }
 
+    pub(super) fn unpark(&self, target: &str) {
+        // By its address, since two tenants can have the same target.
+        self.family
+            .parked
+            .lock()
+            .retain(|child| child.upgrade().is_some_and(|it| !std::ptr::eq(it.target(), target)));
+    }
+
     pub fn parked(&self) -> Vec<String> {
         let parked = self.family.parked.lock();
         parked.iter().filter_map(Weak::upgrade).map(|child| child.target().to_owned()).collect()

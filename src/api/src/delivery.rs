@@ -104,6 +104,9 @@ setters!(DeliveryQuery { state: DeliveryState, max_records: u32; consumer_id: St
 
 responses! {
     pub struct ReceiveResponse {
+        /// The consumer is paused, which is why the page is empty.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub paused: bool,
         pub deliveries: Vec<Delivery>,
         /// Those in `ack` that were not leased any more.
         pub stale: Vec<String>,

@@ -107,6 +107,7 @@ impl CommitRequest {
 responses! {
     pub struct GroupInfo {
         pub name: String,
+        pub paused: bool,
         pub stream: String,
         pub lease_ms: u64,
         /// The lag of all partitions together.
@@ -147,6 +148,9 @@ responses! {
     }
 
     pub struct PollResponse {
+        /// The consumer is paused, which is why the page is empty.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub paused: bool,
         pub records: Vec<Record>,
         /// To be given with a commit of these records.
         pub generation: u64,

@@ -22,6 +22,7 @@ responses! {
         pub site: String,
         pub storage: StorageHealth,
         pub actors: ActorHealth,
+        pub probes: ProbeHealth,
         pub security: SecurityHealth,
         pub release: Release,
     }
@@ -48,6 +49,13 @@ responses! {
         pub restarts: u64,
         /// The actors that kept crashing and are no longer restarted. Only administrators see more than their kind.
         pub parked: Vec<String>,
+    }
+
+    pub struct ProbeHealth {
+        /// The last status of the built-in probe, or `unknown` if that is off.
+        pub built_in: crate::TestStatus,
+        /// Each as `tenant/name: status, last step`. Only the broker's administrators see more than the status.
+        pub failing: Vec<String>,
     }
 
     pub struct SecurityHealth {

@@ -10,11 +10,15 @@ mod payload;
 
 mod access;
 mod audit;
+mod control;
 mod dead_letter;
 mod delivery;
 mod error;
+mod flow;
 mod group;
 mod health;
+mod message;
+mod probe;
 mod publish;
 mod read;
 mod record;
@@ -30,6 +34,7 @@ pub use access::{
     TenantInfo, TenantList, TenantSettings,
 };
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
+pub use control::{ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb};
 pub use dead_letter::{
     DeadLetter, DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, RedriveRequest,
     RedriveResponse,
@@ -39,14 +44,24 @@ pub use delivery::{
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse,
 };
 pub use error::{ErrorBody, ErrorCode, ErrorDetail, QuotaExcess};
+pub use flow::{
+    DetourInfo, DetourList, DetourSettings, DetourStep, OnFailure, ProxyInfo, ProxyList,
+    ProxyReply, ProxySettings, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList,
+    TapSettings, Validation, Webhook,
+};
 pub use group::{
     Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
     MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, SeekTo,
 };
 pub use health::{
-    ActorHealth, Health, HealthStatus, Readiness, Release, SecurityHealth, StorageHealth,
-    StorageProblem,
+    ActorHealth, Health, HealthStatus, ProbeHealth, Readiness, Release, SecurityHealth,
+    StorageHealth, StorageProblem,
 };
+pub use message::{
+    GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
+    QuarantineList, Quarantined, Released, Waiting,
+};
+pub use probe::{ProbeInfo, ProbeList, ProbeSettings, TestResult, TestStatus};
 pub use publish::{
     BatchReceipt, BatchRequest, ProducerSequence, PublishReceipt, PublishRequest, RecordReceipt,
 };

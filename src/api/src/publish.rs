@@ -67,6 +67,9 @@ responses! {
         pub durability_mode: DurabilityMode,
         /// Whether the record had been stored before, at `offset`.
         pub duplicate: bool,
+        /// A detour has set it aside.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub quarantined: bool,
     }
 
     pub struct BatchReceipt {
@@ -85,6 +88,9 @@ responses! {
         pub message_id: Option<String>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub duplicate: bool,
+        /// A detour has set it aside.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub quarantined: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub error: Option<ErrorDetail>,
     }

@@ -97,6 +97,9 @@ setters!(TailQuery { partition: u32, start_offset: u64, start_time: DateTime<Utc
 
 responses! {
     pub struct ReadResponse {
+        /// The consumer is paused, which is why the page is empty.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub paused: bool,
         pub records: Vec<Record>,
         /// Where to go on reading.
         pub next_offset: u64,

@@ -46,11 +46,14 @@ requests! {
         pub deliver_at: Option<DateTime<Utc>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ttl_ms: Option<u64>,
+        /// A service sets it on what it publishes because of a test message, which is then one too.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub test: Option<bool>,
     }
 }
 
 setters!(NewRecord {
-    partition: u32, expected_offset: u64, priority: u8, delay_ms: u64, deliver_at: DateTime<Utc>, ttl_ms: u64;
+    partition: u32, expected_offset: u64, priority: u8, delay_ms: u64, deliver_at: DateTime<Utc>, ttl_ms: u64, test: bool;
     message_id: String, key: String, record_type: String, correlation_id: String, reply_to: String
 });
 
@@ -65,6 +68,15 @@ impl NewRecord {
 responses! {
     /// A stored record. It has `payload` or `payload_base64`, whichever it was published with.
     pub struct Record {
+        /// Only in the results of a search.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub stream: Option<String>,
+        /// It is a test message.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub test: bool,
+        /// A detour set it aside. Only a search and the quarantine show such a record.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub quarantined: bool,
         pub partition: u32,
         pub offset: u64,
         /// When the broker stored it. It never goes back within a partition.
@@ -123,7 +135,14 @@ impl Record {
 words! {
     /// Something that happened to a record.
     Step {
+        Published = "published",
+        Detoured = "detoured",
+        Quarantined = "quarantined",
         Routed = "routed",
+        Tapped = "tapped",
+        Proxied = "proxied",
+        Replayed = "replayed",
+        Purged = "purged",
         Delivered = "delivered",
         Acked = "acked",
         Nacked = "nacked",

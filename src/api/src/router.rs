@@ -49,6 +49,10 @@ words! {
         Running = "running",
         /// It can't go on until its obstacle is removed. Nothing is skipped meanwhile.
         Held = "held",
+        Paused = "paused",
+        /// These two are a replay's.
+        Done = "done",
+        Cancelled = "cancelled",
         #[default]
         Unknown = "unknown",
     } else Unknown

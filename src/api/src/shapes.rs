@@ -47,3 +47,10 @@ pub(crate) fn one_or_many<'de, D: Deserializer<'de>, T: de::DeserializeOwned>(
     };
     list.map(Some).map_err(de::Error::custom)
 }
+
+/// For a field whose mere presence counts.
+pub(crate) fn even_null<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<serde_json::Value>, D::Error> {
+    serde_json::Value::deserialize(deserializer).map(Some)
+}

@@ -108,6 +108,7 @@ setters!(ListQuery { max_records: u32; page: String });
 responses! {
     pub struct StreamInfo {
         pub name: String,
+        pub paused: bool,
         /// Never reused: a stream that is deleted and made again has another.
         pub id: u64,
         pub created_at: DateTime<Utc>,

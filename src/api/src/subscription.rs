@@ -43,6 +43,9 @@ requests! {
         /// One record of a key at a time, in order. It is fixed when the subscription is created.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ordered_by_key: Option<bool>,
+        /// Deliver test messages too.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub include_test: Option<bool>,
         /// Default 14 days, and 1 GiB a partition.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub dead_letter_retention: Option<RetentionSettings>,
@@ -54,7 +57,7 @@ requests! {
 
 setters!(SubscriptionSettings {
     start: StartAt, filter: Filter, lease_ms: u64, max_deliveries: u32, max_processing_ms: u64, max_in_flight: u32,
-    prefetch: u32, ordered_by_key: bool, dead_letter_retention: RetentionSettings, journal_retention: RetentionSettings;
+    prefetch: u32, ordered_by_key: bool, include_test: bool, dead_letter_retention: RetentionSettings, journal_retention: RetentionSettings;
     backoff_ms: Vec<u64>
 });
 
@@ -74,6 +77,7 @@ setters!(JournalQuery { partition: u32, start_offset: u64, max_records: u32 });
 responses! {
     pub struct SubscriptionInfo {
         pub name: String,
+        pub paused: bool,
         pub stream: String,
         /// Due, and waiting for a worker. It includes `blocked`.
         pub ready: u64,
@@ -108,6 +112,7 @@ responses! {
         pub max_in_flight: u32,
         pub prefetch: u32,
         pub ordered_by_key: bool,
+        pub include_test: bool,
         pub dead_letter_retention: Retention,
         pub journal_retention: Retention,
     }

@@ -8,9 +8,11 @@ mod drain;
 mod http;
 mod load;
 mod mq;
+mod trace;
 mod wire;
 
 pub use drain::{Worker, drain};
 pub use load::{Load, Publisher, Report, run};
 pub use mq::{Backlog, MqTarget};
+pub use trace::TraceTimes;
 pub use wire::Wire;

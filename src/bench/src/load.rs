@@ -45,6 +45,8 @@ pub struct Report {
     pub p99_ms: f64,
     pub p999_ms: f64,
     pub max_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<crate::TraceTimes>,
 }
 
 impl Report {
@@ -67,6 +69,7 @@ impl Report {
             p99_ms: ms(0.99),
             p999_ms: ms(0.999),
             max_ms: ms(1.0),
+            trace: None,
         }
     }
 }

@@ -1,17 +1,19 @@
 //! Aims a load at an mq broker, in streams of its own that it deletes afterwards.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use mq_client::{Client, DurabilityMode, StreamSettings, SubscriptionSettings};
+use mq_client::{Client, DurabilityMode, RetentionSettings, StreamSettings, SubscriptionSettings};
 
 use crate::{
     Load, Publisher, Report, Worker, drain,
     http::{Connection, Endpoint},
-    run,
+    run, trace,
 };
 
 const SUBSCRIPTION: &str = "bench";
+/// The 12 bytes from each `@` are filled in anew for every request.
+const LABELS: &str = r#""message_id":"@-----------","correlation_id":"@-----------","key":"k","type":"bench.record","#;
 const HOUR_MS: u64 = 60 * 60 * 1000;
 
 #[derive(Clone)]
@@ -24,6 +26,8 @@ pub struct MqTarget {
     pub headers: Vec<(String, String)>,
     /// Send again at once after a 429, rather than fail.
     pub hammers: bool,
+    /// Give each record a message id of its own, a correlation id, a key and a type.
+    pub labels: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +36,9 @@ pub struct Backlog {
     pub rounds: u64,
     /// How many more records lie among those, due in one to two hours.
     pub delayed: u64,
+    pub has_journal: bool,
+    /// Afterwards, time tracing records against a scan. It needs labels.
+    pub traces: bool,
 }
 
 impl MqTarget {
@@ -96,8 +103,10 @@ impl MqTarget {
     }
 
     async fn publish_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
-        let (endpoint, record) =
-            (Endpoint::of(self)?, format!(r#""payload":"{}""#, load.payload()));
+        let (endpoint, record) = (
+            Endpoint::of(self)?,
+            format!(r#"{}"payload":"{}""#, if self.labels { LABELS } else { "" }, load.payload()),
+        );
         let (route, body) = match load.batch {
             1 => {
                 ("records", format!(r#"{{"durability_mode":"{}",{record}}}"#, self.durability_mode))
@@ -112,6 +121,7 @@ impl MqTarget {
                 connection: endpoint.connect().await?,
                 requests: Arc::clone(&requests),
                 hammers: self.hammers,
+                labels: self.labels,
             });
         }
         let report = run(load, publishers).await?;
@@ -132,7 +142,10 @@ impl MqTarget {
         let (endpoint, subscription) =
             (Endpoint::of(self)?, self.client.subscription(stream, SUBSCRIPTION));
         let room = (load.connections * load.batch).clamp(10_000, 100_000) as u32;
-        subscription.put(&SubscriptionSettings::default().max_in_flight(room)).await?;
+        let mut settings = SubscriptionSettings::default().max_in_flight(room);
+        settings.journal_retention =
+            (!backlog.has_journal).then(|| RetentionSettings::default().max_bytes(0));
+        subscription.put(&settings).await?;
         self.fill(&endpoint, load, backlog, stream).await?;
         let mut workers = Vec::new();
         for number in 0..load.connections {
@@ -145,7 +158,7 @@ impl MqTarget {
                 held: String::new(),
             });
         }
-        let (report, info) =
+        let (mut report, info) =
             (drain(load, backlog.rounds, workers).await?, subscription.info().await?);
         ensure!(
             (info.acked, info.ready, info.delayed) == (report.records, 0, backlog.delayed),
@@ -155,6 +168,9 @@ impl MqTarget {
             info.ready,
             info.delayed
         );
+        if backlog.traces {
+            report.trace = Some(trace::measure(&self.client, stream, report.records).await?);
+        }
         Ok(report)
     }
 
@@ -170,7 +186,16 @@ impl MqTarget {
             (u128::from(backlog.delayed) * u128::from(round) / u128::from(backlog.rounds)) as u64
         };
         for round in 0..backlog.rounds {
-            let mut records = vec![format!(r#"{{"payload":"{payload}"}}"#); load.batch];
+            let record = |number| {
+                let labels = if self.labels {
+                    LABELS.replace("@-----------", &trace::message_id(number))
+                } else {
+                    String::new()
+                };
+                format!(r#"{{{labels}"payload":"{payload}"}}"#)
+            };
+            let mut records: Vec<_> =
+                (round * load.batch as u64..).take(load.batch).map(record).collect();
             records.extend((delayed_by(round)..delayed_by(round + 1)).map(|_| {
                 format!(
                     r#"{{"payload":"{payload}","delay_ms":{}}}"#,
@@ -193,13 +218,24 @@ struct HttpPublisher {
     /// One for each stream.
     requests: Arc<[String]>,
     hammers: bool,
+    labels: bool,
 }
 
 impl Publisher for HttpPublisher {
     async fn publish(&mut self) -> Result<()> {
-        let request = &self.requests[fastrand::usize(..self.requests.len())];
+        let mut request = Cow::from(&self.requests[fastrand::usize(..self.requests.len())]);
+        if self.labels {
+            let mut bytes = request.as_bytes().to_vec();
+            for at in memchr::memchr_iter(b'@', request.as_bytes()) {
+                let random = fastrand::u64(..);
+                (0..12).for_each(|digit| {
+                    bytes[at + digit] = b'A' + (random >> (4 * digit) & 15) as u8
+                });
+            }
+            request = String::from_utf8(bytes)?.into();
+        }
         loop {
-            match self.connection.attempt(request).await? {
+            match self.connection.attempt(&request).await? {
                 (201, _) => return Ok(()),
                 (429, _) if self.hammers => {}
                 (_, body) => bail!("a publish was refused: {}", String::from_utf8_lossy(body)),

@@ -45,6 +45,15 @@ pub struct Bench {
     /// Send again at once when a quota refuses, rather than stop
     #[arg(long, conflicts_with = "drain")]
     hammer: bool,
+    /// Give each record a message id of its own, a correlation id, a key and a type
+    #[arg(long)]
+    labels: bool,
+    /// Drain without the journal from which histories are read
+    #[arg(long, requires = "drain")]
+    no_journal: bool,
+    /// After draining, time tracing a record by its id, and reading for one
+    #[arg(long, requires_all = ["drain", "labels"], conflicts_with = "no_journal")]
+    trace: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -80,6 +89,7 @@ impl Bench {
             streams: self.streams.into(),
             headers: self.target.headers()?,
             hammers: self.hammer,
+            labels: self.labels,
         };
         let interrupt = crate::interruption()?;
         let report = match self.drain {
@@ -87,6 +97,8 @@ impl Bench {
                 let backlog = Backlog {
                     rounds: records.div_ceil(self.batch.into()),
                     delayed: self.delayed.unwrap_or(0),
+                    has_journal: !self.no_journal,
+                    traces: self.trace,
                 };
                 target.measure_drain(&load, backlog, interrupt).await?
             }
@@ -104,6 +116,9 @@ impl Bench {
             output::count(self.connections.into(), "connection"),
             output::count(self.batch.into(), "record"),
         );
+        let trace = report.trace.map(|it| {
+            [("trace ms", format!("{:.3}", it.trace_ms)), ("scan ms", format!("{:.1}", it.scan_ms))]
+        });
         output::fields([
             (
                 "load",
@@ -121,7 +136,7 @@ impl Bench {
                     "p50 {p50_ms:.2}  p90 {p90_ms:.2}  p99 {p99_ms:.2}  p99.9 {p999_ms:.2}  max {max_ms:.2}"
                 ),
             ),
-        ])
+        ].into_iter().chain(trace.into_iter().flatten()))
     }
 }
 

@@ -89,8 +89,8 @@ pub fn table<const N: usize>(
 }
 
 /// Named values, one to a line.
-pub fn fields<const N: usize>(fields: [(&str, String); N]) -> String {
-    table(["", ""], fields.map(|(name, value)| [name.to_owned(), value]))
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    table(["", ""], fields.into_iter().map(|(name, value)| [name.to_owned(), value]))
 }
 
 pub fn size(bytes: u64) -> String {

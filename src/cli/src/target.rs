@@ -52,7 +52,7 @@ pub struct Target {
     pub tenant: Option<String>,
     /// Why a change is made, for the audit log
     #[arg(long, global = true, value_name = "TEXT")]
-    reason: Option<String>,
+    pub reason: Option<String>,
     /// How long publish, tail, consume and work keep trying if the broker goes away
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = values::duration)]
     retry_for: Duration,

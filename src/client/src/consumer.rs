@@ -20,6 +20,7 @@ pub struct ConsumerOptions {
     consumer_id: Option<String>,
     max_records: Option<u32>,
     stop_at_end: bool,
+    include_test: bool,
 }
 
 impl ConsumerOptions {
@@ -33,6 +34,12 @@ impl ConsumerOptions {
     #[must_use]
     pub fn max_records(self, max_records: u32) -> Self {
         Self { max_records: Some(max_records), ..self }
+    }
+
+    /// Get test messages too.
+    #[must_use]
+    pub fn include_test(self, include_test: bool) -> Self {
+        Self { include_test, ..self }
     }
 
     /// End the stream once there is nothing to read, rather than wait for more.
@@ -82,7 +89,8 @@ impl Consumer {
         } else {
             POLL_WAIT_MS
         });
-        request.max_records = options.max_records;
+        (request.max_records, request.include_test) =
+            (options.max_records, options.include_test.then_some(true));
         Self {
             group,
             request,

@@ -30,6 +30,7 @@ mod consumer;
 mod error;
 mod events;
 mod group;
+mod management;
 mod options;
 mod producer;
 mod retry;

@@ -57,7 +57,13 @@ impl AuditLog {
     pub fn spec(self, keep: Keep) -> PartitionSpec {
         let stream =
             StreamName { tenant: Name::trusted("mq.audit"), name: Name::trusted(self.as_str()) };
-        PartitionSpec { stream, id_seed: IdSeed(0), config: keep.as_stream(), owner: None }
+        PartitionSpec {
+            stream,
+            id_seed: IdSeed(0),
+            config: keep.as_stream(),
+            owner: None,
+            is_paused: false,
+        }
     }
 
     /// The `offset` of a stored event.

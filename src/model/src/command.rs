@@ -7,8 +7,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Fence, FlowCursor, FlowId,
-    GroupId, Offset, PartitionKey, PartitionSpec, Trim,
+    Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Conversation, Fence,
+    FlowCursor, FlowId, GroupId, Offset, Origin, PartitionKey, PartitionSpec, RequestKey, Trim,
     format::{BatchHeader, Malformed},
     queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
 };
@@ -30,6 +30,8 @@ pub enum Command {
     },
     DropQueue(QueueKey),
     Queue(QueueKey, QueueCommand),
+    /// Changes nothing. It shows that the shard can commit.
+    Ping,
     /// Bounds dedup memory. It is a command because a replay has to forget the same entries.
     SetDedupLimit {
         entries: u64,
@@ -62,14 +64,20 @@ pub enum PartitionCommand {
     DropCursor {
         group: GroupId,
     },
+    /// It starts at the first record, or at `start` but no later than the end.
     OpenFlow {
         flow: FlowId,
-        from_end: bool,
+        start: Option<Offset>,
+        is_passive: bool,
     },
+    OpenConversations(Origin, Vec<(RequestKey, Conversation)>),
+    /// Ends a record's quarantine without releasing it.
+    Discard(Offset),
     /// Replaces a flow's cursor with the one whose sequence is next.
     StepFlow {
         flow: FlowId,
-        cursor: FlowCursor,
+        cursor: Box<FlowCursor>,
+        closed: Vec<RequestKey>,
     },
     /// Forgets a flow, both as a reader and as a writer.
     DropFlow {

@@ -13,7 +13,32 @@ const MAX_HOPS: usize = 32;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     Routed,
-    DeadLettered { attempts: u32, reason: String },
+    DeadLettered {
+        attempts: u32,
+        reason: String,
+    },
+    Tapped,
+    Replayed,
+    /// A proxy took a request to its service.
+    Forwarded,
+    /// A proxy took a reply back.
+    Returned,
+    /// It passed a detour, perhaps in spite of a failure.
+    Detoured {
+        failure: Option<String>,
+    },
+    Quarantined {
+        reason: String,
+    },
+    /// From quarantine.
+    Released,
+}
+
+impl Step {
+    /// Whether it made a copy. The others happen on the way into a stream, before there is an offset.
+    pub fn is_copy(&self) -> bool {
+        !matches!(self, Self::Detoured { .. } | Self::Quarantined { .. })
+    }
 }
 
 /// Who copied a record, and from where.
@@ -26,6 +51,8 @@ pub struct Hop {
     pub offset: Offset,
     /// When the record was stored there.
     pub stored_at: Timestamp,
+    /// Who published it there, unless it was a copy.
+    pub by: Option<Name>,
 }
 
 impl Hop {
@@ -51,23 +78,30 @@ impl Hop {
         into: &mut BodyBuilder,
     ) {
         let message_id = self.message_id(&record, seed);
-        // A routed copy is due and expires when its original does. A dead letter is evidence, and stays as it was.
+        // A live copy is due and expires when its original does. A dead letter is evidence, and stays as it was.
         let (delay, ttl_ms) = match self.step {
-            Step::Routed => {
+            Step::Routed | Step::Tapped | Step::Forwarded | Step::Returned => {
                 let remaining = |ttl_ms| self.stored_at.plus_ms(ttl_ms).ms_since(now);
                 (record.due_at(self.stored_at).map(Delay::Until), record.ttl_ms.map(remaining))
             }
-            Step::DeadLettered { .. } => (record.delay, record.ttl_ms),
+            Step::Replayed => (None, record.ttl_ms),
+            _ => (record.delay, record.ttl_ms),
         };
         earlier.push(self);
-        let mut hops = Vec::new();
-        crate::row::encode_into(&&earlier[earlier.len().saturating_sub(MAX_HOPS)..], &mut hops);
+        let hops = Self::encode(&earlier);
         into.push(&Record {
             message_id: Some(&message_id),
             hops: Some(&hops),
             delay,
             ttl_ms,
+            quarantined: false,
             ..record
         });
+    }
+
+    pub fn encode(hops: &[Self]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        crate::row::encode_into(&&hops[hops.len().saturating_sub(MAX_HOPS)..], &mut bytes);
+        bytes
     }
 }

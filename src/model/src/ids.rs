@@ -132,6 +132,13 @@ impl IdSeed {
         let low = (0b10 << 62) | (offset.0 & (u64::MAX >> 2));
         Uuid::from_u64_pair(high, low)
     }
+
+    /// The partition and the offset that `id` names, if it is one of this stream's own.
+    pub fn place_of(self, id: Uuid) -> Option<(u32, Offset)> {
+        let (high, low) = id.as_u64_pair();
+        Some(((high & 0xfff) as u32, Offset(low & (u64::MAX >> 2))))
+            .filter(|(partition, offset)| self.message_id(*partition, *offset) == id)
+    }
 }
 
 /// Names one partition of one stream. The stream id stands for the tenant too.

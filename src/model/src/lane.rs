@@ -65,6 +65,7 @@ impl Schedule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneSpan {
     pub lane: Lane,
+    /// It leaves out the hidden ones.
     pub records: u64,
     pub first_offset: Offset,
     pub end_offset: Offset,

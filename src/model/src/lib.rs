@@ -13,6 +13,7 @@ pub mod format;
 mod grant;
 mod hop;
 mod ids;
+mod internal;
 mod lane;
 pub mod limits;
 mod membership;
@@ -28,11 +29,14 @@ mod row;
 mod runs;
 mod shard;
 mod subject;
+mod term;
 
 pub use audit::{AuditEntry, AuditHead, AuditLog, Author};
 pub use catalog::{
-    AccessCommand, Catalog, CatalogCommand, GroupDef, KeyDef, PrincipalDef, PrincipalPatch,
-    RouterDef, Routes, Rule, StreamDef, SubscriptionDef, TenantDef,
+    AccessCommand, Catalog, CatalogCommand, Check, Control, Detour, FlowDef, FlowKind, GroupDef,
+    KeyDef, NewFlow, OnFailure, PrincipalDef, PrincipalPatch, Probe, Proxy, QueuePurge, Replay,
+    Role, Routes, Rule, Steering, StreamDef, Subject, SubscriptionDef, Tap, TenantDef, Test,
+    TestResult, TestStatus, Webhook,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
@@ -44,12 +48,13 @@ pub use ids::{
     FlowId, GroupId, IdSeed, KeyId, LogIndex, Offset, PartitionKey, PrincipalId, ShardId, StreamId,
     SubscriptionId, TenantId, Timestamp,
 };
+pub use internal::Internal;
 pub use lane::{Lane, LaneKey, LaneSpan, Schedule};
 pub use membership::Membership;
 pub use name::{Name, StreamName};
 pub use partition::{
-    Append, Appended, Cursor, Fence, FlowCursor, FlowTotals, Origin, Part, Partition,
-    PartitionSpec, Placement, Plan, Segment, Target, Trim,
+    Append, Appended, Conversation, Cursor, Fence, FlowCursor, FlowTotals, Origin, Part, Partition,
+    PartitionSpec, Placement, Plan, RequestKey, Segment, Target, Trim,
 };
 pub use partitioner::partition_for;
 pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, check_labels};
@@ -60,3 +65,4 @@ pub use row::{Row, RowChange, RowKey};
 pub use runs::Runs;
 pub use shard::ShardState;
 pub use subject::Pattern;
+pub use term::Term;

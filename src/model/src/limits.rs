@@ -46,3 +46,7 @@ pub const PRODUCER_WINDOW_MS: u64 = 10 * 60 * 1000;
 
 pub const GRANTS: u64 = 256;
 pub const KEYS_PER_PRINCIPAL: usize = 32;
+/// Routers, taps and so on, each in one tenant.
+pub const FLOWS_PER_KIND: usize = 1000;
+/// Requests of one proxy that wait for their replies.
+pub const CONVERSATIONS: usize = 100_000;

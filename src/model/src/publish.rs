@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed
 
 use crate::{
     Append, DedupKey, Offset, Refusal, StreamConfig, Timestamp,
-    format::{BatchBody, BodyBuilder, Headers, ProducerStamp, Record},
+    format::{BodyBuilder, Headers, ProducerStamp, Record, Records, Sender},
     limits,
     partitioner::partition_for,
 };
@@ -43,6 +43,7 @@ pub struct PublishBuilder<'a> {
     producer: Option<Producer<'a>>,
     keyless_partition: u32,
     capacity_bytes: usize,
+    sender: Option<Sender<'a>>,
     traceparent: Option<&'a str>,
     headers: Vec<u8>,
     batches: BTreeMap<u32, Draft>,
@@ -78,15 +79,16 @@ impl<'a> PublishBuilder<'a> {
             producer,
             keyless_partition: (spread % u64::from(config.partitions)) as u32,
             capacity_bytes: request_bytes / config.partitions as usize,
+            sender: None,
             traceparent: None,
             headers: Vec::new(),
             batches: BTreeMap::new(),
         })
     }
 
-    /// Gives each record this `traceparent` header, unless it has its own.
-    pub fn traced(self, traceparent: Option<&'a str>) -> Self {
-        Self { traceparent, ..self }
+    /// Each record gets `traceparent` as a header, unless it has its own.
+    pub fn sent_by(self, sender: Sender<'a>, traceparent: Option<&'a str>) -> Self {
+        Self { sender: Some(sender), traceparent, ..self }
     }
 
     /// Adds a record and gives its partition.
@@ -104,7 +106,7 @@ impl<'a> PublishBuilder<'a> {
             let as_sent =
                 stamp.and(self.traceparent).map(|_| BodyBuilder::new(stamp, self.capacity_bytes));
             Draft {
-                body: BodyBuilder::new(stamp, self.capacity_bytes),
+                body: BodyBuilder::sent_by(self.sender, stamp, self.capacity_bytes),
                 as_sent,
                 append: Append::default(),
             }
@@ -134,8 +136,9 @@ impl<'a> PublishBuilder<'a> {
         let finish = |(partition, Draft { body, as_sent, append })| {
             let (body, as_sent) = (body.finish(), as_sent.map(BodyBuilder::finish));
             let producer = producer.map(|Producer { id, sequence }| {
-                let BatchBody { bytes, crc, .. } = as_sent.as_ref().unwrap_or(&body);
-                let content = (bytes.len() as u64) << 32 | u64::from(*crc);
+                // The attributes differ from one try to the next.
+                let records = Records::new(&as_sent.as_ref().unwrap_or(&body).bytes);
+                let content = records.map_or(0, |records| xxh3_64(records.remaining()));
                 DedupKey::new(xxh3_128_with_seed(id.as_bytes(), sequence), content)
             });
             PartitionBatch { partition, append: Append { body, producer, ..append } }

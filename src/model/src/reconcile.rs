@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Catalog, Command, Partition, PartitionCommand, PartitionKey, PartitionSpec, ShardState,
-    StreamDef,
+    Catalog, Command, Offset, Partition, PartitionCommand, PartitionKey, PartitionSpec, Role,
+    ShardState, StreamDef, queue::QueueCommand,
 };
 
 /// The commands that make a stream's partition in `shard`, or its absence, agree with the catalog.
@@ -25,6 +25,12 @@ pub fn reconcile(catalog: &Catalog, shard: &ShardState, key: PartitionKey) -> Ve
         commands.push(Command::PutPartition(key, Box::new(spec)));
     }
     reconcile_queues(catalog, shard, key, &mut commands);
+    let purge = def.purged.get(key.partition as usize).filter(|trim| {
+        partition.is_some_and(|it| {
+            it.first_offset() < trim.first_offset && trim.first_offset <= it.end_offset()
+        })
+    });
+    commands.extend(purge.map(|trim| Command::Partition(key, PartitionCommand::Trim(*trim))));
 
     let groups: BTreeSet<_> = catalog.groups(key.stream).map(|group| group.id).collect();
     let cursors = partition.into_iter().flat_map(Partition::cursor_groups);
@@ -54,6 +60,16 @@ fn reconcile_queues(
                 from_end,
             });
         }
+        let is_due =
+            shard.queue(def.queue(key)).is_ok_and(|queue| queue.purges() < def.purge.number);
+        if let Some(&(backlog, dead_letters)) =
+            def.purge.before.get(key.partition as usize).filter(|_| is_due)
+        {
+            commands.push(Command::Queue(
+                def.queue(key),
+                QueueCommand::Purge { number: def.purge.number, backlog, dead_letters },
+            ));
+        }
     }
     commands.extend(present.into_keys().map(Command::DropQueue));
 }
@@ -64,18 +80,32 @@ fn flow_changes(
     key: PartitionKey,
     partition: Option<&Partition>,
 ) -> Vec<PartitionCommand> {
-    let readers = catalog
-        .routers()
-        .filter(|it| it.tenant == stream.name.tenant && it.routes.source == stream.name.name);
+    let readers = catalog.flows().filter(|it| {
+        it.tenant == stream.name.tenant && it.reads().any(|name| *name == stream.name.name)
+    });
     let opened = readers
         .filter(|it| partition.and_then(|partition| partition.flow(it.id)).is_none())
-        .map(|router| {
-            let from_end = router
+        .filter_map(|def| {
+            let from_end = def
                 .skips
                 .is_some_and(|(id, partitions)| id == key.stream && key.partition < partitions);
-            PartitionCommand::OpenFlow { flow: router.id, from_end }
+            let start = match &def.role {
+                Role::Replay(replay) => Some(
+                    replay
+                        .ranges
+                        .get(key.partition as usize)
+                        .filter(|_| replay.stream == key.stream)?
+                        .0,
+                ),
+                _ => from_end.then_some(Offset(u64::MAX)),
+            };
+            Some(PartitionCommand::OpenFlow {
+                flow: def.id,
+                start,
+                is_passive: matches!(def.role, Role::Tap(_)),
+            })
         });
     let known: BTreeSet<_> = partition.into_iter().flat_map(Partition::flow_ids).collect();
-    let deleted = known.into_iter().filter(|flow| catalog.router_by_id(*flow).is_none());
+    let deleted = known.into_iter().filter(|flow| catalog.flow_by_id(*flow).is_none());
     opened.chain(deleted.map(|flow| PartitionCommand::DropFlow { flow })).collect()
 }

@@ -1,6 +1,6 @@
 //! Why a request was refused. A refusal always means that nothing changed.
 
-use crate::{Excess, Name, Offset};
+use crate::{Excess, FlowKind, Name, Offset};
 
 /// Each message names the cause and the remedy, and is shown to the caller as it is.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,8 +19,20 @@ pub enum Refusal {
     SubscriptionNotFound(Name),
     #[error("the subscription was deleted while this request was under way; create it again")]
     SubscriptionDeleted,
-    #[error("router '{0}' does not exist; check the name, or create it first")]
-    RouterNotFound(Name),
+    #[error("{} '{}' does not exist; check the name, or create it first", .0.as_str(), .1)]
+    FlowNotFound(FlowKind, Name),
+    #[error(
+        "stream '{0}' is paused; retry later, or resume it with `mq cli control resume stream:{0}`"
+    )]
+    Paused(Name),
+    #[error("stream '{0}' is throttled to {1} records a second; slow down, or lift the throttle")]
+    Throttled(Name, u32),
+    #[error("detour '{0}' refused a record: {1}")]
+    DetourRejected(Name, String),
+    #[error("that record is not in quarantine; list those that are")]
+    NotQuarantined,
+    #[error("no record has that message id; check it, or retention may have removed it")]
+    MessageNotFound,
     #[error("tenant '{0}' does not exist; check the name, or create it first")]
     TenantNotFound(Name),
     #[error("tenant '{0}' still has {1}; delete those first")]

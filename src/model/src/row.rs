@@ -5,9 +5,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AuditHead, Cursor, FlowCursor, FlowId, GroupDef, GroupId, LaneSpan, Offset, Origin,
-    PartitionKey, PrincipalDef, PrincipalId, RouterDef, Segment, StreamDef, StreamId,
-    SubscriptionDef, SubscriptionId, TenantDef, TenantId,
+    AuditHead, Conversation, Cursor, FlowCursor, FlowDef, FlowId, GroupDef, GroupId, LaneSpan,
+    Offset, Origin, PartitionKey, PrincipalDef, PrincipalId, RequestKey, Segment, StreamDef,
+    StreamId, SubscriptionDef, SubscriptionId, TenantDef, TenantId,
     format::Malformed,
     partition::PartitionHead,
     queue::{Entry, QueueHead, QueueKey, Slot},
@@ -24,7 +24,7 @@ pub enum RowKey {
     Segment(PartitionKey, Offset),
     Cursor(PartitionKey, GroupId),
     Subscription(StreamId, SubscriptionId),
-    Router(FlowId),
+    FlowDef(FlowId),
     Flow(PartitionKey, FlowId),
     Origin(PartitionKey, FlowId, PartitionKey),
     Queue(QueueKey),
@@ -33,6 +33,8 @@ pub enum RowKey {
     Tenant(TenantId),
     Principal(PrincipalId),
     Audit,
+    Quarantine(PartitionKey, u64),
+    Conversation(PartitionKey, RequestKey),
 }
 
 impl RowKey {
@@ -50,7 +52,11 @@ impl RowKey {
             Self::Tenant(id) => (15, &[id.0]),
             Self::Principal(id) => (16, &[id.0]),
             Self::Audit => (17, &[]),
-            Self::Router(id) => (9, &[id.0]),
+            Self::Quarantine(key, word) => (18, &[key.stream.0, key.partition.into(), word]),
+            Self::Conversation(key, (flow, partition, offset)) => {
+                (19, &[key.stream.0, key.partition.into(), flow.0, partition.into(), offset.0])
+            }
+            Self::FlowDef(id) => (9, &[id.0]),
             Self::Flow(key, flow) => (10, &[key.stream.0, key.partition.into(), flow.0]),
             Self::Origin(key, flow, source) => (
                 11,
@@ -85,7 +91,7 @@ pub enum Row {
     Segment(PartitionKey, Segment, Vec<LaneSpan>),
     Cursor(PartitionKey, GroupId, Cursor),
     Subscription(StreamId, SubscriptionDef),
-    Router(RouterDef),
+    FlowDef(Box<FlowDef>),
     Flow(PartitionKey, FlowId, FlowCursor),
     Origin(PartitionKey, Origin),
     Queue(QueueKey, Box<QueueHead>),
@@ -94,6 +100,8 @@ pub enum Row {
     Tenant(TenantDef),
     Principal(PrincipalDef),
     Audit(AuditHead),
+    Quarantine(PartitionKey, u64, u64),
+    Conversation(PartitionKey, RequestKey, Conversation),
 }
 
 impl Row {

@@ -17,6 +17,10 @@ impl Runs {
         }
     }
 
+    pub fn contains(&self, offset: Offset) -> bool {
+        self.0.iter().any(|(first, count)| (*first..first.plus((*count).into())).contains(&offset))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Offset> {
         self.0.iter().flat_map(|(first, count)| (0..*count).map(|step| first.plus(step.into())))
     }

@@ -7,7 +7,7 @@ use axum::{
 };
 use mq_actors::{BrokerError, StoreError};
 use mq_api::{ErrorBody, ErrorCode, ErrorDetail, QuotaExcess, build};
-use mq_model::{Excess, Quota, Refusal};
+use mq_model::{Excess, FlowKind, Quota, Refusal};
 
 /// A message may quote the request, which can be far longer than anyone wants back.
 const MESSAGE_CHARS: usize = 1000;
@@ -49,7 +49,19 @@ impl From<Refusal> for ApiError {
             Refusal::PrincipalElsewhere(_) => ErrorCode::PrincipalConflict,
             Refusal::KeyNotFound => ErrorCode::KeyNotFound,
             Refusal::QuotaExceeded(excess) => return (*excess).into(),
-            Refusal::RouterNotFound(_) => ErrorCode::RouterNotFound,
+            Refusal::FlowNotFound(kind, _) => match kind {
+                FlowKind::Router => ErrorCode::RouterNotFound,
+                FlowKind::Tap => ErrorCode::TapNotFound,
+                FlowKind::Detour => ErrorCode::DetourNotFound,
+                FlowKind::Proxy => ErrorCode::ProxyNotFound,
+                FlowKind::Probe => ErrorCode::ProbeNotFound,
+                FlowKind::Replay => ErrorCode::ReplayNotFound,
+            },
+            Refusal::Paused(_) => ErrorCode::Paused,
+            Refusal::Throttled(..) => ErrorCode::Throttled,
+            Refusal::DetourRejected(..) => ErrorCode::DetourRejected,
+            Refusal::NotQuarantined => ErrorCode::NotQuarantined,
+            Refusal::MessageNotFound => ErrorCode::MessageNotFound,
             Refusal::ConfigConflict { .. } => ErrorCode::StreamConfigConflict,
             Refusal::Protected(_) => ErrorCode::StreamProtected,
             Refusal::DuplicateConflict { .. } => ErrorCode::DuplicateConflict,

@@ -73,8 +73,14 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     let has_secrets = config.has_tls() || config.files.admin_key.is_some();
     let hangup = has_secrets.then(|| signal(SignalKind::hangup())).transpose()?;
     let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
-    let listener = Listener::start(config.listen, &front)
-        .map_err(|cause| ServeError::Listen { address: config.listen, cause })?;
+    let listen = |address, is_admin_port| {
+        Listener::start(address, is_admin_port, &front)
+            .map_err(|cause| ServeError::Listen { address, cause })
+    };
+    let (listener, admin_listener) = (
+        listen(config.listen, false)?,
+        config.admin_listen.map(|address| listen(address, true)).transpose()?,
+    );
     let broker = Broker::start(config.broker.clone()).await?;
     if !can_be_administered(&config, &broker) {
         broker.shut_down().await?;
@@ -88,7 +94,7 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     }
     front.open(routes::router(app));
 
-    tracing::info!(node_id = config.node_id, data_dir = ?config.broker.store.directory, "ready");
+    tracing::info!(node_id = config.node_id, admin_address = admin_listener.as_ref().map(|it| it.address().to_string()), data_dir = ?config.broker.store.directory, "ready");
     let _ = writeln!(
         io::stdout(),
         "mq {} is listening on {}://{}",
@@ -102,7 +108,9 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     }
 
     tracing::info!("stopping");
-    let drained = listener.stop();
+    let drained = futures_util::future::join_all(
+        [listener].into_iter().chain(admin_listener).map(Listener::stop),
+    );
     broker.end_waits();
     if tokio::time::timeout(DRAIN_DEADLINE, drained).await.is_err() {
         tracing::warn!("some clients did not finish in time and were cut off");

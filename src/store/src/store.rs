@@ -25,6 +25,8 @@ pub struct StoreOptions {
     pub min_free_bytes: Option<u64>,
     /// Never trim the command logs, so that the whole state can be rebuilt from them.
     pub keep_command_log: bool,
+    /// Build and use the term indexes. Without them, a search reads the records.
+    pub indexes: bool,
 }
 
 /// What all shards of a store share.
@@ -32,6 +34,7 @@ pub(crate) struct Context {
     pub disk: Disk,
     pub findings: Findings,
     pub keep_command_log: bool,
+    pub indexes: bool,
     pub on_append: AppendObserver,
 }
 
@@ -50,6 +53,7 @@ impl Store {
             disk: Disk::open(root, options.min_free_bytes).at(root)?,
             findings: Findings::new(root),
             keep_command_log: options.keep_command_log,
+            indexes: options.indexes,
             on_append,
         });
         let shards_path = root.join("shards");

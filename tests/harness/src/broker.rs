@@ -85,6 +85,8 @@ impl Broker {
         command.arg(&self.data_dir).args(&self.args);
         command
             .env("MQ_METRICS_EXPOSURE", "http")
+            // Its commits would take faults that are meant for a test's own.
+            .env("MQ_SELF_PROBE_INTERVAL", "0s")
             .env("MQ_FAULT_DIR", self.scratch.path().join("faults"));
         command
     }

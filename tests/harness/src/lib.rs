@@ -7,6 +7,9 @@ mod api;
 mod broker;
 mod command;
 mod files;
+mod flows;
+mod hook;
+mod manual;
 mod queue;
 mod workload;
 
@@ -18,6 +21,8 @@ pub use self::{
     broker::{Broker, private_address},
     command::{Finished, built, mq, run, signal},
     files::{copy_tree, files_in, flip_bit, tree_bytes},
+    hook::Hook,
+    manual::follow_manual,
     queue::{Queue, payloads_of},
     workload::Workload,
 };

@@ -128,12 +128,20 @@ impl Report {
     }
 
     fn check_use(&mut self, resources: &Resources) {
-        let read: BTreeSet<Id> =
-            resources.iter().filter_map(|(id, info)| id.source(info)).collect();
+        let read: BTreeSet<Id> = resources
+            .iter()
+            .filter(|(id, _)| !matches!(id.kind, Kind::Detour | Kind::Probe))
+            .filter_map(|(id, info)| id.source(info))
+            .collect();
+        let is_for_replies = |id: &Id| {
+            resources
+                .iter()
+                .any(|(of, it)| of.tenant == id.tenant && it["reply_stream"] == *id.name)
+        };
         let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
         for (id, info) in resources {
             match id.kind {
-                Kind::Stream if !read.contains(id) => {
+                Kind::Stream if !read.contains(id) && !is_for_replies(id) => {
                     let holds = output::count(info["records"].as_u64().unwrap_or(0), "record");
                     self.add(
                         Severity::Note,

@@ -2,6 +2,15 @@
 
 mod audit;
 mod consume;
+mod control;
+mod detour;
+mod flow;
+mod message;
+mod probe;
+mod proxy;
+mod replay;
+mod tap;
+
 mod dead_letter;
 mod definitions;
 mod delivery;
@@ -72,6 +81,32 @@ enum Command {
     /// Send and listen for live messages that are not stored
     #[command(subcommand, visible_alias = "signals")]
     Signal(signal::SignalCommand),
+    /// Show a message's journey, who has not got it yet, and why
+    Trace(message::Trace),
+    /// Search for records across streams, and add steps to their histories
+    #[command(subcommand, visible_alias = "messages")]
+    Message(message::MessageCommand),
+    /// Pause, resume, throttle, restart and purge, and list components
+    #[command(subcommand)]
+    Control(control::Control),
+    /// Watch a stream live, or copy its records to another stream
+    #[command(visible_alias = "taps")]
+    Tap(tap::Tap),
+    /// Validate, log or rewrite publishes on their way in
+    #[command(subcommand, visible_alias = "detours")]
+    Detour(detour::DetourCommand),
+    /// List and release the records that detours have set aside
+    #[command(subcommand)]
+    Quarantine(detour::QuarantineCommand),
+    /// Pass requests to a service, and its replies back
+    #[command(subcommand, visible_alias = "proxies")]
+    Proxy(proxy::ProxyCommand),
+    /// Send test messages, once or on a schedule
+    #[command(subcommand, visible_alias = "probes")]
+    Probe(probe::ProbeCommand),
+    /// Copy a range of a stream again
+    #[command(subcommand, visible_alias = "replays")]
+    Replay(replay::ReplayCommand),
     /// Create tenants, and set their quotas
     #[command(subcommand, visible_alias = "tenants")]
     Tenant(tenant::TenantCommand),
@@ -119,6 +154,15 @@ impl Cli {
             Command::DeadLetter(command) => command.run(&client, output).await,
             Command::Router(command) => command.run(&client, output).await,
             Command::Signal(command) => command.run(&client, output).await,
+            Command::Trace(command) => command.run(&client, output).await,
+            Command::Message(command) => command.run(&client, output, self.target.reason).await,
+            Command::Control(command) => command.run(&client, output).await,
+            Command::Tap(command) => command.run(&client, output).await,
+            Command::Detour(command) => command.run(&client, output).await,
+            Command::Quarantine(command) => command.run(&client, output).await,
+            Command::Proxy(command) => command.run(&client, output).await,
+            Command::Probe(command) => command.run(&client, output).await,
+            Command::Replay(command) => command.run(&client, output).await,
             Command::Tenant(command) => command.run(&client, output).await,
             Command::Principal(command) => command.run(&client, output).await,
             Command::Key(command) => command.run(&client, output).await,

@@ -45,7 +45,13 @@ fn describe(health: &Health) -> String {
         ["reload_failed", "", "a certificate, trust or key file is unusable; see the log"]
             .map(str::to_owned)
     });
-    let problems: Vec<_> = storage.chain(parked).chain(reload).collect();
+    let problems: Vec<_> = storage
+        .chain(parked)
+        .chain(reload)
+        .chain(
+            health.probes.failing.iter().map(|it| ["probe".to_owned(), String::new(), it.clone()]),
+        )
+        .collect();
     match problems.is_empty() {
         true => summary,
         false => {

@@ -96,6 +96,9 @@ pub struct Settings {
     /// One record of a key at a time, in order; only when creating
     #[arg(long)]
     ordered_by_key: bool,
+    /// Deliver test messages too
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    include_test: Option<bool>,
     /// How long dead letters are kept [default: 14d]
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
     dead_letter_max_age: Option<u64>,
@@ -124,6 +127,7 @@ impl From<Settings> for SubscriptionSettings {
             max_in_flight: given.max_in_flight,
             prefetch: given.prefetch,
             ordered_by_key: given.ordered_by_key.then_some(true),
+            include_test: given.include_test,
             dead_letter_retention: retention(
                 given.dead_letter_max_age,
                 given.dead_letter_max_bytes

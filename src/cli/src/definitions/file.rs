@@ -24,11 +24,19 @@ struct Document {
     subscriptions: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     routers: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    taps: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detours: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    proxies: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probes: Option<Vec<Entry>>,
 }
 
 impl Document {
     /// In the order of [`Kind::ALL`].
-    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 6] {
+    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 10] {
         [
             &mut self.tenants,
             &mut self.principals,
@@ -36,6 +44,10 @@ impl Document {
             &mut self.groups,
             &mut self.subscriptions,
             &mut self.routers,
+            &mut self.taps,
+            &mut self.detours,
+            &mut self.proxies,
+            &mut self.probes,
         ]
     }
 }
@@ -132,7 +144,15 @@ impl File {
 
 impl Entry {
     fn check(self, kind: Kind, default_tenant: &str) -> Result<(Id, Value), String> {
-        let Self { name, tenant, stream, settings } = self;
+        let Self { name, tenant, mut stream, mut settings } = self;
+        if kind > Kind::Router {
+            settings.extend(stream.take().map(|stream| ("stream".to_owned(), stream.into())));
+        }
+        if kind == Kind::Tap && settings.keys().any(|field| field.starts_with("expires")) {
+            return Err(
+                "a tap that expires is not for a file; create it with `mq cli tap create`".into()
+            );
+        }
         let tenant = match (kind, tenant) {
             (Kind::Tenant, Some(_)) => {
                 return Err("a tenant is in no other; leave tenant out".into());
@@ -165,23 +185,35 @@ impl Entry {
             checks::group,
             checks::subscription,
             checks::router,
+            checks::tap,
+            checks::detour,
+            checks::proxy,
+            checks::probe,
         ][kind as usize];
         let mut settings = check(&settings.into())?;
-        complete(kind, &mut settings);
+        complete(kind, &name, &mut settings);
         Ok((Id { kind, tenant, stream, name }, settings))
     }
 }
 
 /// Spells out what it means to leave out a right, a limit or a condition: that there is none.
-fn complete(kind: Kind, settings: &mut Value) {
+fn complete(kind: Kind, name: &str, settings: &mut Value) {
     let blanks = match kind {
         Kind::Tenant => json!({"quotas": {}}),
         Kind::Principal => json!({"operator": false, "grants": [], "quotas": {}}),
         Kind::Subscription => json!({"filter": {}}),
         Kind::Router => json!({"rules": [], "unmatched": null}),
+        Kind::Tap => json!({"filter": {}, "sample": 1.0, "include_payload": true}),
+        Kind::Detour => json!({"filter": {}, "on_failure": "reject"}),
+        Kind::Proxy => json!({"reply_stream": format!("{name}.replies"), "timeout_ms": 30_000}),
+        Kind::Probe => json!({
+            "expect_stream": settings["stream"], "deadline_ms": 5000, "interval_ms": 60_000,
+            "payload": null, "expect_payload": null, "type": null, "key": null, "headers": {}, "webhook": null,
+        }),
         Kind::Stream | Kind::Group => json!({}),
     };
     fill(settings, &blanks);
+    settings.get_mut("webhook").into_iter().for_each(|it| fill(it, &json!({"timeout_ms": 2000})));
     for (list, blanks) in [("grants", json!({"streams": "*"})), ("rules", json!({"filter": {}}))] {
         settings
             .get_mut(list)

@@ -43,6 +43,27 @@ impl Live {
         })
         .await?;
         routers.iter().try_for_each(|it| self.add(Kind::Router, tenant, it))?;
+        let taps =
+            all_pages(async |query| client.taps(query).await.map(|it| (it.taps, it.next_page)))
+                .await?;
+        // One that expires is someone's passing look, and no definition.
+        taps.iter()
+            .filter(|it| it.expires_at.is_none())
+            .try_for_each(|it| self.add(Kind::Tap, tenant, it))?;
+        let detours = all_pages(async |query| {
+            client.detours(query).await.map(|it| (it.detours, it.next_page))
+        })
+        .await?;
+        detours.iter().try_for_each(|it| self.add(Kind::Detour, tenant, it))?;
+        let proxies = all_pages(async |query| {
+            client.proxies(query).await.map(|it| (it.proxies, it.next_page))
+        })
+        .await?;
+        proxies.iter().try_for_each(|it| self.add(Kind::Proxy, tenant, it))?;
+        let probes =
+            all_pages(async |query| client.probes(query).await.map(|it| (it.probes, it.next_page)))
+                .await?;
+        probes.iter().try_for_each(|it| self.add(Kind::Probe, tenant, it))?;
         for stream in all_pages(async |query| {
             client.streams(query).await.map(|it| (it.streams, it.next_page))
         })
@@ -81,7 +102,7 @@ impl Live {
         let id = Id {
             kind,
             tenant: tenant.to_owned(),
-            stream: text("stream"),
+            stream: text("stream").filter(|_| kind.is_in_stream()),
             name: text("name").unwrap_or_default(),
         };
         self.resources.insert(id, info);
@@ -104,6 +125,10 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Group => drop(tenant.group(stream, name).put(&typed(settings)?).await?),
         Kind::Subscription => drop(tenant.subscription(stream, name).put(&typed(settings)?).await?),
         Kind::Router => drop(tenant.put_router(name, &typed(settings)?).await?),
+        Kind::Tap => drop(tenant.put_tap(name, &typed(settings)?).await?),
+        Kind::Detour => drop(tenant.put_detour(name, &typed(settings)?).await?),
+        Kind::Proxy => drop(tenant.put_proxy(name, &typed(settings)?).await?),
+        Kind::Probe => drop(tenant.put_probe(name, &typed(settings)?).await?),
     }
     Ok(())
 }
@@ -118,5 +143,9 @@ pub(super) async fn delete(client: &Client, id: &Id) -> Result<()> {
         Kind::Group => tenant.group(stream, name).delete().await,
         Kind::Subscription => tenant.subscription(stream, name).delete().await,
         Kind::Router => tenant.delete_router(name).await,
+        Kind::Tap => tenant.delete_tap(name).await,
+        Kind::Detour => tenant.delete_detour(name).await,
+        Kind::Proxy => tenant.delete_proxy(name).await,
+        Kind::Probe => tenant.delete_probe(name).await,
     }?)
 }

@@ -27,20 +27,39 @@ pub enum Kind {
     Group,
     Subscription,
     Router,
+    Tap,
+    Detour,
+    Proxy,
+    Probe,
 }
 
 impl Kind {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 10] = [
         Self::Tenant,
         Self::Principal,
         Self::Stream,
         Self::Group,
         Self::Subscription,
         Self::Router,
+        Self::Tap,
+        Self::Detour,
+        Self::Proxy,
+        Self::Probe,
     ];
 
     fn as_str(self) -> &'static str {
-        ["tenant", "principal", "stream", "group", "subscription", "router"][self as usize]
+        [
+            "tenant",
+            "principal",
+            "stream",
+            "group",
+            "subscription",
+            "router",
+            "tap",
+            "detour",
+            "proxy",
+            "probe",
+        ][self as usize]
     }
 
     fn is_in_stream(self) -> bool {
@@ -75,10 +94,26 @@ impl Kind {
                 "max_in_flight",
                 "prefetch",
                 "ordered_by_key",
+                "include_test",
                 "dead_letter_retention",
                 "journal_retention",
             ],
             Self::Router => &["source", "rules", "unmatched"],
+            Self::Tap => &["stream", "to_stream", "filter", "sample", "include_payload"],
+            Self::Detour => &["stream", "filter", "steps", "on_failure"],
+            Self::Proxy => &["request_stream", "service_stream", "reply_stream", "timeout_ms"],
+            Self::Probe => &[
+                "stream",
+                "expect_stream",
+                "deadline_ms",
+                "interval_ms",
+                "payload",
+                "expect_payload",
+                "type",
+                "key",
+                "headers",
+                "webhook",
+            ],
         }
     }
 }
@@ -101,7 +136,9 @@ impl Id {
     pub fn source(&self, settings: &Value) -> Option<Self> {
         self.stream
             .as_deref()
-            .or(settings["source"].as_str())
+            .or(["source", "stream", "request_stream"]
+                .into_iter()
+                .find_map(|field| settings[field].as_str()))
             .map(|stream| Self::of(Kind::Stream, &self.tenant, stream))
     }
 }

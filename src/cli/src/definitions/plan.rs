@@ -72,8 +72,8 @@ impl Plan {
             }
         }
         plan.add_extras(&file, live, pruning)?;
-        // An old router goes first, since it could form a cycle with a new one.
-        plan.changes.sort_by_key(|it| (it.action, it.id.kind) != (Verb::Delete, Kind::Router));
+        // An old flow goes first, since it could form a cycle with a new one.
+        plan.changes.sort_by_key(|it| it.action != Verb::Delete || it.id.kind < Kind::Router);
         Ok(plan)
     }
 
@@ -92,7 +92,12 @@ impl Plan {
                 Kind::Group | Kind::Subscription => {
                     id.source(info).is_some_and(|it| !file.resources.contains_key(&it))
                 }
-                Kind::Stream | Kind::Router => false,
+                // A proxy creates its own.
+                Kind::Stream => file
+                    .resources
+                    .iter()
+                    .any(|(of, it)| of.tenant == id.tenant && it["reply_stream"] == *id.name),
+                _ => false,
             };
             match !is_spared && (is_named || pruning.all_tenants) {
                 true if pruning.prune => {

@@ -70,6 +70,8 @@ pub struct Stored {
     pub message_id: String,
     /// Whether it was there already: its `message_id` was a repeat, or a retry found it.
     pub duplicate: bool,
+    /// A detour has set it aside.
+    pub quarantined: bool,
 }
 
 /// The outcome of one record. The record is sent whether or not this is awaited.

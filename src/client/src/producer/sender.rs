@@ -24,10 +24,14 @@ pub(super) struct Sender {
 
 /// Whether one record may be to blame for the refusal of those that were sent with it.
 fn blames_a_record(error: &Error) -> bool {
-    use ErrorCode::{DuplicateConflict, InvalidRequest, OffsetConflict, PayloadTooLarge};
+    use ErrorCode::{
+        DetourRejected, DuplicateConflict, InvalidRequest, OffsetConflict, PayloadTooLarge,
+    };
     matches!(
         error.code(),
-        Some(InvalidRequest | PayloadTooLarge | DuplicateConflict | OffsetConflict)
+        Some(
+            DetourRejected | InvalidRequest | PayloadTooLarge | DuplicateConflict | OffsetConflict
+        )
     )
 }
 
@@ -164,6 +168,7 @@ impl Sender {
                     offset,
                     message_id,
                     duplicate: receipt.duplicate,
+                    quarantined: receipt.quarantined,
                 }),
                 _ => Err(unexpected()),
             };

@@ -278,7 +278,7 @@ impl Catalog {
         }
         let contents = [
             ("streams", self.streams(name, None).next().is_some()),
-            ("routers", self.routers().any(|it| it.tenant == *name)),
+            ("routers or other flows", self.flows().any(|it| it.tenant == *name)),
             ("principals", self.principals().any(|it| it.tenant == *name)),
         ];
         if let Some((what, _)) = contents.into_iter().find(|(_, has_any)| *has_any) {

@@ -1,7 +1,9 @@
 //! The catalog: what has been defined, and in which shard each partition lives.
 
 mod access;
-mod routers;
+mod control;
+mod flows;
+mod roles;
 mod subscriptions;
 
 use std::{
@@ -14,12 +16,17 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
-    routers::{RouterDef, Routes, Rule},
+    control::{Control, QueuePurge, Steering, Subject},
+    flows::{FlowDef, NewFlow, Routes, Rule},
+    roles::{
+        Check, Detour, FlowKind, OnFailure, Probe, Proxy, Replay, Role, Tap, Test, TestResult,
+        TestStatus, Webhook,
+    },
     subscriptions::SubscriptionDef,
 };
 use crate::{
     GroupId, IdSeed, Name, PartitionKey, PrincipalId, Quota, Refusal, Reply, Row, RowKey, ShardId,
-    StreamConfig, StreamId, StreamName, StreamPatch, Timestamp, limits, queue::QueuePatch,
+    StreamConfig, StreamId, StreamName, StreamPatch, Timestamp, Trim, limits, queue::QueuePatch,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +39,9 @@ pub struct StreamDef {
     /// The shard of each partition.
     pub shards: Vec<ShardId>,
     pub creator: PrincipalId,
+    pub control: Control,
+    /// Its last purge, for each partition.
+    pub purged: Vec<Trim>,
 }
 
 impl StreamDef {
@@ -62,6 +72,7 @@ pub struct GroupDef {
     pub name: Name,
     pub lease_ms: u64,
     pub creator: PrincipalId,
+    pub control: Control,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,21 +110,18 @@ pub enum CatalogCommand {
         stream: StreamName,
         name: Name,
     },
-    PutRouter {
+    PutFlow(Box<NewFlow>),
+    DeleteFlow {
         tenant: Name,
-        name: Name,
-        routes: Routes,
-        starts_at_latest: bool,
-    },
-    DeleteRouter {
-        tenant: Name,
+        kind: FlowKind,
         name: Name,
     },
+    Steer(Subject, Steering),
     Access(AccessCommand),
 }
 
 impl CatalogCommand {
-    /// The one stream that it concerns. A router's change can concern any.
+    /// The one stream that it concerns. A flow's change can concern any.
     pub fn stream(&self) -> Option<&StreamName> {
         match self {
             Self::PutStream { name, .. }
@@ -123,7 +131,8 @@ impl CatalogCommand {
             | Self::DeleteGroup { stream, .. }
             | Self::PutSubscription { stream, .. }
             | Self::DeleteSubscription { stream, .. } => Some(stream),
-            Self::PutRouter { .. } | Self::DeleteRouter { .. } | Self::Access(_) => None,
+            Self::Steer(subject, _) => subject.stream(),
+            Self::PutFlow(_) | Self::DeleteFlow { .. } | Self::Access(_) => None,
         }
     }
 }
@@ -141,7 +150,8 @@ pub struct Catalog {
     last_id: u64,
     ids: BTreeMap<StreamName, StreamId>,
     entries: BTreeMap<StreamId, Entry>,
-    routers: BTreeMap<(Name, Name), Arc<RouterDef>>,
+    flows: BTreeMap<(Name, FlowKind, Name), Arc<FlowDef>>,
+    detours: BTreeMap<StreamName, Vec<Arc<FlowDef>>>,
     access: access::Access,
 }
 
@@ -211,6 +221,8 @@ impl Catalog {
                     config,
                     shards: Vec::new(),
                     creator: by,
+                    control: Control::default(),
+                    purged: Vec::new(),
                 };
                 def.place_partitions(data_shards);
                 self.set_stream(def);
@@ -236,12 +248,11 @@ impl Catalog {
             CatalogCommand::DeleteSubscription { stream, name } => {
                 self.delete_subscription(self.stream(&stream)?.id, &name, dirty)
             }
-            CatalogCommand::PutRouter { tenant, name, routes, starts_at_latest } => {
-                self.put_router((tenant, name), routes, starts_at_latest, dirty)
+            CatalogCommand::PutFlow(new) => self.put_flow(now, *new, dirty),
+            CatalogCommand::DeleteFlow { tenant, kind, name } => {
+                self.delete_flow((tenant, kind, name), dirty)
             }
-            CatalogCommand::DeleteRouter { tenant, name } => {
-                self.delete_router(tenant, name, dirty)
-            }
+            CatalogCommand::Steer(subject, steering) => self.steer(&subject, steering, dirty),
             CatalogCommand::DeleteGroup { stream, group } => {
                 let stream = self.stream(&stream)?.id;
                 dirty.insert(RowKey::Group(stream, self.group(stream, &group)?.id));
@@ -293,7 +304,13 @@ impl Catalog {
                 self.check_quota(Quota::ConsumerGroups, tenant, by)?;
                 let id = GroupId(self.draw_id(dirty));
                 (
-                    GroupDef { id, name, lease_ms: limits::DEFAULT_LEASE_MS, creator: by },
+                    GroupDef {
+                        id,
+                        name,
+                        lease_ms: limits::DEFAULT_LEASE_MS,
+                        creator: by,
+                        control: Control::default(),
+                    },
                     Reply::Created,
                 )
             }
@@ -346,7 +363,9 @@ impl Catalog {
             RowKey::Principal(id) => {
                 Some(Row::Principal(PrincipalDef::clone(self.principals().find(|it| it.id == id)?)))
             }
-            RowKey::Router(id) => Some(Row::Router(RouterDef::clone(self.router_by_id(id)?))),
+            RowKey::FlowDef(id) => {
+                Some(Row::FlowDef(Box::new(FlowDef::clone(self.flow_by_id(id)?))))
+            }
             _ => None,
         }
     }
@@ -361,7 +380,7 @@ impl Catalog {
         [RowKey::CatalogCounter]
             .into_iter()
             .chain(streams)
-            .chain(self.routers().map(|def| RowKey::Router(def.id)))
+            .chain(self.flows().map(|def| RowKey::FlowDef(def.id)))
             .chain(self.tenants().map(|def| RowKey::Tenant(def.id)))
             .chain(self.principals().map(|def| RowKey::Principal(def.id)))
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, Control, QueuePurge};
 use crate::{
     Name, PartitionKey, PrincipalId, Quota, Refusal, Reply, RowKey, StreamDef, StreamId,
     SubscriptionId, limits,
@@ -19,6 +19,8 @@ pub struct SubscriptionDef {
     /// How many partitions the stream had then. Later ones are read from their start.
     pub partitions_at_creation: u32,
     pub creator: PrincipalId,
+    pub control: Control,
+    pub purge: QueuePurge,
 }
 
 impl SubscriptionDef {
@@ -81,6 +83,8 @@ impl Catalog {
                         config,
                         partitions_at_creation: stream.config.partitions,
                         creator: by,
+                        control: Control::default(),
+                        purge: QueuePurge::default(),
                     },
                     Reply::Created,
                 )

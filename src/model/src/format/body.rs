@@ -1,7 +1,9 @@
 //! A batch's body: its attributes, then its records.
 //!
 //! ```text
-//! attributes := length:varint [flags:varint [producer_id:varint epoch:varint sequence:varint]]
+//! attributes := length:varint [flags:varint [producer] [sender]]
+//! producer   := id:varint epoch:varint sequence:varint
+//! sender     := received_us:varint principal:bytes
 //! ```
 //!
 //! The attributes are length-prefixed, so a reader skips those that it has no use for.
@@ -12,6 +14,30 @@ use serde::{Deserialize, Serialize};
 use super::{Malformed, Record, varint};
 
 const PRODUCER: u64 = 1;
+const SENDER: u64 = 2;
+
+/// Where a batch came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sender<'a> {
+    /// Empty for copies.
+    pub principal: &'a str,
+    /// Microseconds since the Unix epoch. It orders batches of different streams within a millisecond.
+    pub received_us: u64,
+}
+
+impl<'a> Sender<'a> {
+    pub fn of(mut body: &'a [u8]) -> Option<Self> {
+        let attributes = &mut varint::take_bytes(&mut body).ok()?;
+        let flags = varint::take(attributes).ok().filter(|flags| flags & SENDER != 0)?;
+        for _ in 0..3 * (flags & PRODUCER) {
+            varint::take(attributes).ok()?;
+        }
+        Some(Self {
+            received_us: varint::take(attributes).ok()?,
+            principal: varint::take_text(attributes).ok()?,
+        })
+    }
+}
 
 /// Which producer sent a batch, and the batch's place in what that producer sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,11 +60,13 @@ pub struct BatchBody {
     pub visible_span: u32,
     /// Whether any record has a priority, a delay or a TTL.
     pub is_scheduled: bool,
+    /// Whether any record has something for the term index.
+    pub has_terms: bool,
 }
 
 impl BatchBody {
     /// Its records, unless they were damaged in the log.
-    pub(crate) fn checked_records(&self) -> Result<Records<'_>, Malformed> {
+    pub fn checked_records(&self) -> Result<Records<'_>, Malformed> {
         if crc32fast::hash(&self.bytes) == self.crc {
             Records::new(&self.bytes)
         } else {
@@ -46,11 +74,16 @@ impl BatchBody {
         }
     }
 
+    /// An empty body with the same attributes.
+    pub fn rebuilder(&self) -> Result<BodyBuilder, Malformed> {
+        let attributes =
+            &self.bytes[..self.bytes.len() - Records::new(&self.bytes)?.remaining().len()];
+        Ok(BodyBuilder { bytes: attributes.to_vec(), counts: Self::default() })
+    }
+
     /// The same body with only the records whose index passes `keep`, numbered again from 0.
     pub(crate) fn retain(&self, mut keep: impl FnMut(usize) -> bool) -> Result<Self, Malformed> {
-        let records = self.checked_records()?;
-        let attributes = &self.bytes[..self.bytes.len() - records.remaining().len()];
-        let mut builder = BodyBuilder { bytes: attributes.to_vec(), counts: Self::default() };
+        let (records, mut builder) = (self.checked_records()?, self.rebuilder()?);
         for (index, record) in records.enumerate() {
             if keep(index) {
                 builder.push(&record?.1);
@@ -68,11 +101,26 @@ pub struct BodyBuilder {
 
 impl BodyBuilder {
     pub fn new(producer: Option<ProducerStamp>, capacity_bytes: usize) -> Self {
-        let mut attributes = Vec::new();
+        Self::sent_by(None, producer, capacity_bytes)
+    }
+
+    pub fn sent_by(
+        sender: Option<Sender<'_>>,
+        producer: Option<ProducerStamp>,
+        capacity_bytes: usize,
+    ) -> Self {
+        let mut attributes = Vec::with_capacity(64);
+        if let flags @ 1.. = producer.map_or(0, |_| PRODUCER) | sender.map_or(0, |_| SENDER) {
+            varint::put(&mut attributes, flags);
+        }
         if let Some(ProducerStamp { id, epoch, sequence }) = producer {
-            for number in [PRODUCER, id, epoch.into(), sequence] {
-                varint::put(&mut attributes, number);
-            }
+            [id, epoch.into(), sequence]
+                .into_iter()
+                .for_each(|number| varint::put(&mut attributes, number));
+        }
+        if let Some(Sender { principal, received_us }) = sender {
+            varint::put(&mut attributes, received_us);
+            varint::put_bytes(&mut attributes, principal.as_bytes());
         }
         let mut bytes = Vec::with_capacity(capacity_bytes + attributes.len() + 1);
         varint::put_bytes(&mut bytes, &attributes);
@@ -86,7 +134,9 @@ impl BodyBuilder {
         self.counts.records += 1;
         self.counts.is_scheduled |=
             record.priority.is_some() || record.delay.is_some() || record.ttl_ms.is_some();
-        if record.hidden {
+        self.counts.has_terms |= record.key.is_some()
+            || record.message_id.or(record.correlation_id).or(record.record_type).is_some();
+        if !record.is_visible(false) {
             self.counts.hidden += 1;
         } else {
             self.counts.visible_span = self.counts.records;

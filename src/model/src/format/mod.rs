@@ -14,7 +14,7 @@ mod header;
 mod record;
 mod varint;
 
-pub use body::{BatchBody, BodyBuilder, ProducerStamp, Records};
+pub use body::{BatchBody, BodyBuilder, ProducerStamp, Records, Sender};
 pub use header::BatchHeader;
 pub use record::{Delay, Headers, Payload, Record};
 

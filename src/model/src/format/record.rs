@@ -26,7 +26,9 @@ const PRODUCER_TIME: u64 = 1 << 12;
 const HOPS: u64 = 1 << 13;
 /// A test message. It has no field.
 const HIDDEN: u64 = 1 << 14;
-const KNOWN: u64 = (1 << 15) - 1;
+/// A detour has set it aside. It has no field.
+const QUARANTINED: u64 = 1 << 15;
+const KNOWN: u64 = (1 << 16) - 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Payload<'a> {
@@ -131,10 +133,17 @@ pub struct Record<'a> {
     pub producer_time: Option<Timestamp>,
     /// For a copy: where it has been, with the source position of each step.
     pub hops: Option<&'a [u8]>,
+    /// A test message, which consumers get only if they ask.
     pub hidden: bool,
+    /// No consumer gets it.
+    pub quarantined: bool,
 }
 
 impl<'a> Record<'a> {
+    pub fn is_visible(&self, include_test: bool) -> bool {
+        !self.quarantined && (include_test || !self.hidden)
+    }
+
     /// The size of what its producer gave, numbers aside.
     pub fn content_bytes(&self) -> usize {
         let labels = [self.message_id, self.record_type, self.correlation_id, self.reply_to];
@@ -179,7 +188,8 @@ impl<'a> Record<'a> {
             | strings.iter().map(|(bit, field)| bit_if(field.is_some(), *bit)).sum::<u64>()
             | numbers.iter().map(|(bit, field)| bit_if(field.is_some(), *bit)).sum::<u64>()
             | bit_if(self.hops.is_some(), HOPS)
-            | bit_if(self.hidden, HIDDEN);
+            | bit_if(self.hidden, HIDDEN)
+            | bit_if(self.quarantined, QUARANTINED);
 
         varint::put(out, offset_delta.into());
         varint::put(out, flags);
@@ -240,6 +250,7 @@ impl<'a> Record<'a> {
             producer_time: field!(PRODUCER_TIME, varint::take).map(time),
             hops: field!(HOPS, varint::take_bytes),
             hidden: flags & HIDDEN != 0,
+            quarantined: flags & QUARANTINED != 0,
         })
     }
 }

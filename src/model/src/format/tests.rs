@@ -23,6 +23,7 @@ fn random_record<'a>(rng: &mut fastrand::Rng, headers: Headers<'a>) -> Record<'a
         producer_time: rng.bool().then(|| Timestamp(rng.i64(..))),
         hops: hops.map(str::as_bytes),
         hidden: rng.bool(),
+        quarantined: false,
     }
 }
 

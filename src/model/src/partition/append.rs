@@ -21,6 +21,10 @@ pub struct Append {
     pub producer: Option<DedupKey>,
     /// For copies, the plan that they are part of.
     pub origin: Option<Origin>,
+    /// The records that a detour has set aside.
+    pub quarantined: Vec<u32>,
+    /// For a copy that takes a record out of quarantine: that record.
+    pub releases: Option<Offset>,
 }
 
 /// Where the records of a batch are.
@@ -70,6 +74,12 @@ impl Partition {
         let Some(body) = without_duplicates(&append.body, &appended) else { return Ok(appended) };
         self.check_expected_offsets(&append, &appended)?;
         self.check_room(&body)?;
+        append.releases.map_or(Ok(()), |offset| self.end_quarantine(offset, changes))?;
+        for Placement { offset, .. } in
+            append.quarantined.iter().map(|it| appended.placement(*it)).filter(|it| !it.duplicate)
+        {
+            self.quarantine(offset, changes);
+        }
 
         self.remember(&append, &appended, now.max(self.head.last_time));
         if let Some(origin) = append.origin {
@@ -92,6 +102,15 @@ impl Partition {
             .into_iter()
             .zip(cutoffs)
             .for_each(|(window, cutoff)| window.expire(cutoff));
+    }
+
+    /// Where the record with this id is, or was, if it is within the dedup window.
+    pub fn recent_offset_of(&self, message_id: &str) -> Option<Offset> {
+        Some(
+            self.message_ids
+                .get(&DedupKey::new(xxhash_rust::xxh3::xxh3_128(message_id.as_bytes()), 0))?
+                .offset,
+        )
     }
 
     /// Whether a dedup window holds nothing but expired entries.
@@ -164,6 +183,9 @@ impl Partition {
     }
 
     pub fn check_room(&self, body: &BatchBody) -> Result<(), Refusal> {
+        if self.head.spec.is_paused {
+            return Err(Refusal::Paused(self.head.spec.stream.name.clone()));
+        }
         let config = &self.head.spec.config;
         let (bytes, max_bytes) = (self.bytes(), config.max_bytes);
         let batch_bytes = (BatchHeader::BYTES + body.bytes.len()) as u64;
@@ -226,6 +248,7 @@ impl Partition {
                     base_offset,
                     end_offset: base_offset,
                     bytes: 0,
+                    has_terms: false,
                     first_time: time,
                     last_time: time,
                 }
@@ -248,6 +271,7 @@ impl Partition {
         segment.end_offset = header.end_offset();
         segment.bytes += header.batch_bytes();
         segment.last_time = time;
+        segment.has_terms |= body.has_terms;
         self.segments.push_back(segment);
         self.segment_bytes += header.batch_bytes();
         self.head.end_offset = header.end_offset();
@@ -266,12 +290,18 @@ impl Partition {
 }
 
 fn add_to_lanes(body: &BatchBody, header: &BatchHeader, spans: &mut Vec<LaneSpan>) {
-    let Some(records) = body.is_scheduled.then(|| body.checked_records().ok()).flatten() else {
+    let Some(records) =
+        (body.is_scheduled || body.hidden > 0).then(|| body.checked_records().ok()).flatten()
+    else {
         return LaneSpan::plain(header.base_offset, header.records.into()).add_to(spans);
     };
     for (delta, record) in records.flatten() {
-        LaneSpan::single(Schedule::of(&record, header.base_offset.plus(delta.into()), header.time))
-            .add_to(spans);
+        let span = LaneSpan::single(Schedule::of(
+            &record,
+            header.base_offset.plus(delta.into()),
+            header.time,
+        ));
+        LaneSpan { records: record.is_visible(false).into(), ..span }.add_to(spans);
     }
 }
 

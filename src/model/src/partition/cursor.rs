@@ -38,15 +38,10 @@ impl Partition {
         self.cursor(group).and_then(|cursor| cursor.next_offset).unwrap_or(self.head.first_offset)
     }
 
-    /// The records that exist and that the group has not committed.
-    pub fn lag(&self, group: GroupId) -> u64 {
-        self.head.end_offset.since(self.resume_offset(group).max(self.head.first_offset))
-    }
-
     /// The records that retention removed before the group had committed them.
     pub fn lost(&self, group: GroupId) -> u64 {
         self.cursor(group).map_or(0, |it| it.lost)
-            + self.head.first_offset.since(self.resume_offset(group))
+            + self.head.first_offset.min(self.head.visible_end).since(self.resume_offset(group))
     }
 
     fn move_cursor(

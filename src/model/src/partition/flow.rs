@@ -11,7 +11,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Partition};
+use super::{Changes, Partition, RequestKey};
 use crate::{FlowId, Offset, PartitionKey, RowKey, Runs};
 
 /// Names one plan of one flow.
@@ -38,6 +38,8 @@ pub struct Plan {
     /// Of the rules that it was made by.
     pub revision: u64,
     pub parts: Vec<Part>,
+    /// The conversations that end with it.
+    pub closes: Vec<RequestKey>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +48,35 @@ pub struct FlowTotals {
     pub unmatched: u64,
     /// Records that retention removed, or that were damaged, before they were copied.
     pub lost: u64,
+    /// The rest are a proxy's. Requests whose sender may not write to their `reply_to`.
+    pub refused: u64,
+    pub replied: u64,
+    pub timed_out: u64,
+    pub late: u64,
+    pub unknown: u64,
+    pub undeliverable: u64,
+    pub latency_sum_ms: u64,
+    pub latency_max_ms: u64,
+}
+
+impl std::ops::Add for FlowTotals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            copied: self.copied + other.copied,
+            unmatched: self.unmatched + other.unmatched,
+            lost: self.lost + other.lost,
+            refused: self.refused + other.refused,
+            replied: self.replied + other.replied,
+            timed_out: self.timed_out + other.timed_out,
+            late: self.late + other.late,
+            unknown: self.unknown + other.unknown,
+            undeliverable: self.undeliverable + other.undeliverable,
+            latency_sum_ms: self.latency_sum_ms + other.latency_sum_ms,
+            latency_max_ms: self.latency_max_ms.max(other.latency_max_ms),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,15 +86,13 @@ pub struct FlowCursor {
     pub sequence: u64,
     pub plan: Option<Plan>,
     pub totals: FlowTotals,
+    /// It holds back no cleanup.
+    pub is_passive: bool,
 }
 
 impl Partition {
     pub fn flow(&self, flow: FlowId) -> Option<&FlowCursor> {
         self.flows.get(&flow)
-    }
-
-    pub fn flow_cursors(&self) -> impl Iterator<Item = &FlowCursor> {
-        self.flows.values()
     }
 
     /// The flows that read from this partition, or have written to it.
@@ -88,9 +117,20 @@ impl Partition {
         self.flows.insert(flow, cursor);
     }
 
-    pub(super) fn open_flow(&mut self, flow: FlowId, from_end: bool, changes: &mut Changes<'_>) {
-        let next_offset = if from_end { self.head.end_offset } else { self.head.first_offset };
-        self.flows.entry(flow).or_insert(FlowCursor { next_offset, ..FlowCursor::default() });
+    pub(super) fn open_flow(
+        &mut self,
+        flow: FlowId,
+        start: Option<Offset>,
+        is_passive: bool,
+        changes: &mut Changes<'_>,
+    ) {
+        let next_offset =
+            start.map_or(self.head.first_offset, |start| start.min(self.head.end_offset));
+        self.flows.entry(flow).or_insert(FlowCursor {
+            next_offset,
+            is_passive,
+            ..FlowCursor::default()
+        });
         changes.dirty.insert(RowKey::Flow(self.key, flow));
     }
 
@@ -111,6 +151,10 @@ impl Partition {
 
     pub(super) fn drop_flow(&mut self, flow: FlowId, changes: &mut Changes<'_>) {
         self.flows.remove(&flow);
+        self.close_conversations(
+            self.conversations(flow).map(|(request, _)| *request).collect(),
+            changes,
+        );
         changes.dirty.insert(RowKey::Flow(self.key, flow));
         let dropped = self.origins.extract_if(.., |(writer, _), _| *writer == flow);
         changes

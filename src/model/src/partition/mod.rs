@@ -1,8 +1,10 @@
 //! One partition's state: its offsets, segments, cursors and dedup windows.
 
 mod append;
+mod conversations;
 mod cursor;
 mod flow;
+mod quarantine;
 mod retention;
 
 use std::{
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     append::{Append, Appended, Placement},
+    conversations::{Conversation, RequestKey},
     cursor::{Cursor, Fence},
     flow::{FlowCursor, FlowTotals, Origin, Part, Plan},
     retention::{Target, Trim},
@@ -32,6 +35,7 @@ pub struct PartitionSpec {
     pub config: StreamConfig,
     /// For a log of dead letters or a journal, its queue. The rest then describes the queue's source.
     pub owner: Option<QueueKey>,
+    pub is_paused: bool,
 }
 
 impl From<&StreamDef> for PartitionSpec {
@@ -41,6 +45,7 @@ impl From<&StreamDef> for PartitionSpec {
             id_seed: def.id_seed,
             config: def.config.clone(),
             owner: None,
+            is_paused: def.control.is_paused,
         }
     }
 }
@@ -54,6 +59,8 @@ pub struct Segment {
     pub bytes: u64,
     pub first_time: Timestamp,
     pub last_time: Timestamp,
+    /// Whether any of its records has something for the term index.
+    pub has_terms: bool,
 }
 
 /// The part of a partition's state that has a fixed size.
@@ -98,6 +105,9 @@ pub struct Partition {
     flows: BTreeMap<FlowId, FlowCursor>,
     /// The sequence of the last plan that each flow has delivered here from each of its sources.
     origins: BTreeMap<(FlowId, PartitionKey), u64>,
+    /// A bit for each offset, 64 to a word.
+    quarantine: BTreeMap<u64, u64>,
+    conversations: BTreeMap<RequestKey, Conversation>,
     message_ids: DedupWindow,
     producer_batches: DedupWindow,
 }
@@ -125,6 +135,8 @@ impl Partition {
             lanes: VecDeque::new(),
             flows: BTreeMap::new(),
             origins: BTreeMap::new(),
+            quarantine: BTreeMap::new(),
+            conversations: BTreeMap::new(),
             segment_bytes: 0,
             cursors: BTreeMap::new(),
             message_ids: DedupWindow::default(),
@@ -146,6 +158,16 @@ impl Partition {
 
     pub fn end_offset(&self) -> Offset {
         self.head.end_offset
+    }
+
+    /// Over its whole life.
+    pub fn hidden_records(&self) -> u64 {
+        self.head.hidden_records
+    }
+
+    /// The offset after the last record that is not hidden.
+    pub fn visible_end(&self) -> Offset {
+        self.head.visible_end
     }
 
     /// The stored size of the records that exist.
@@ -201,16 +223,19 @@ impl Partition {
             PartitionCommand::Seek { group, next_offset, generation } => {
                 self.seek(group, next_offset, generation, changes)?;
             }
-            PartitionCommand::OpenFlow { flow, from_end } => {
-                self.open_flow(flow, from_end, changes)
+            PartitionCommand::OpenFlow { flow, start, is_passive } => {
+                self.open_flow(flow, start, is_passive, changes)
             }
-            PartitionCommand::StepFlow { flow, cursor } => {
-                return Ok(if self.step_flow(flow, cursor, changes) {
-                    Reply::Done
-                } else {
-                    Reply::Outdated
-                });
+            PartitionCommand::StepFlow { flow, cursor, closed } => {
+                if !self.step_flow(flow, *cursor, changes) {
+                    return Ok(Reply::Outdated);
+                }
+                self.close_conversations(closed, changes);
             }
+            PartitionCommand::OpenConversations(origin, opened) => {
+                self.open_conversations(origin, opened, changes)
+            }
+            PartitionCommand::Discard(offset) => self.end_quarantine(offset, changes)?,
             PartitionCommand::DropFlow { flow } => self.drop_flow(flow, changes),
             PartitionCommand::DropCursor { group } => {
                 self.cursors.remove(&group);
@@ -261,6 +286,12 @@ impl Partition {
             RowKey::Origin(_, flow, source) => {
                 Some(Row::Origin(self.key, self.origin(flow, source)?))
             }
+            RowKey::Quarantine(_, word) => {
+                Some(Row::Quarantine(self.key, word, *self.quarantine.get(&word)?))
+            }
+            RowKey::Conversation(_, request) => {
+                Some(Row::Conversation(self.key, request, self.conversation(request)?.clone()))
+            }
             _ => Some(Row::Partition(self.key, self.head.clone())),
         }
     }
@@ -273,6 +304,10 @@ impl Partition {
                 self.segments.iter().map(move |segment| RowKey::Segment(key, segment.base_offset)),
             )
             .chain(self.cursors.keys().map(move |group| RowKey::Cursor(key, *group)))
+            .chain(self.quarantine.keys().map(move |word| RowKey::Quarantine(key, *word)))
+            .chain(
+                self.conversations.keys().map(move |request| RowKey::Conversation(key, *request)),
+            )
             .chain(self.flows.keys().map(move |flow| RowKey::Flow(key, *flow)))
             .chain(
                 self.origins.keys().map(move |(flow, source)| RowKey::Origin(key, *flow, *source)),

@@ -66,7 +66,11 @@ impl Partition {
             return None;
         }
         let groups = self.cursors.values().filter_map(|cursor| cursor.next_offset);
-        groups.chain(self.flows.values().map(|flow| flow.next_offset)).chain(queues).min()
+        let flows =
+            self.flows.values().filter(|flow| !flow.is_passive).map(|flow| flow.next_offset);
+        // Nobody has consumed what is in quarantine.
+        let passed = groups.chain(flows).chain(queues).min()?;
+        self.quarantined_from(Offset(0)).take(1).chain([passed]).min()
     }
 
     /// The place before which bytes are over the size limit. The newest record always stays.
@@ -129,6 +133,7 @@ impl Partition {
             self.segments.front().map_or(oldest.last_time, |next| next.first_time);
         changes.effects.push(Effect::RemoveSegment { key: self.key, segment: oldest.base_offset });
         changes.dirty.insert(RowKey::Segment(self.key, oldest.base_offset));
+        self.forget_removed_quarantine(changes);
         true
     }
 }

@@ -35,6 +35,12 @@ pub enum QueueCommand {
     Seek {
         offset: Offset,
     },
+    /// Gives up the records, and the dead letters, before these offsets.
+    Purge {
+        number: u64,
+        backlog: Offset,
+        dead_letters: Offset,
+    },
 }
 
 /// A record that the queue is to take on.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Filter, Refusal, StreamConfig, limits};
+use crate::{Filter, Refusal, StreamConfig, format::Record, limits};
 
 const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
@@ -34,6 +34,7 @@ pub struct QueueConfig {
     pub max_in_flight: u32,
     pub prefetch: u32,
     pub ordered_by_key: bool,
+    pub include_test: bool,
     pub dead_letters: Keep,
     pub journal: Keep,
 }
@@ -50,6 +51,7 @@ impl Default for QueueConfig {
             max_in_flight: 10_000,
             prefetch: 10_000,
             ordered_by_key: false,
+            include_test: false,
             dead_letters: Keep { max_age_ms: 14 * DAY_MS, max_bytes: limits::GIB },
             journal: Keep { max_age_ms: 7 * DAY_MS, max_bytes: 256 * limits::MIB },
         }
@@ -68,6 +70,7 @@ pub struct QueuePatch {
     pub max_in_flight: Option<u32>,
     pub prefetch: Option<u32>,
     pub ordered_by_key: Option<bool>,
+    pub include_test: Option<bool>,
     /// Age and size.
     pub dead_letters: (Option<u64>, Option<u64>),
     pub journal: (Option<u64>, Option<u64>),
@@ -100,6 +103,7 @@ impl QueueConfig {
             max_in_flight: patch.max_in_flight.unwrap_or(old.max_in_flight),
             prefetch: patch.prefetch.unwrap_or(old.prefetch),
             ordered_by_key,
+            include_test: patch.include_test.unwrap_or(old.include_test),
             dead_letters: keep(patch.dead_letters, old.dead_letters),
             journal: keep(patch.journal, old.journal),
         }
@@ -114,13 +118,18 @@ impl QueueConfig {
         check("max_processing_ms", self.max_processing_ms, 1..=u64::MAX)?;
         check("max_in_flight", self.max_in_flight.into(), 1..=limits::IN_FLIGHT.into())?;
         check("prefetch", self.prefetch.into(), 1..=limits::IN_FLIGHT.into())?;
-        for (name, keep) in
-            [("dead_letter_retention", self.dead_letters), ("journal_retention", self.journal)]
-        {
+        for (name, keep, least_bytes) in [
+            ("dead_letter_retention", self.dead_letters, 1),
+            ("journal_retention", self.journal, 0),
+        ] {
             check(&format!("{name}.max_age_ms"), keep.max_age_ms, 1..=u64::MAX)?;
-            check(&format!("{name}.max_bytes"), keep.max_bytes, 1..=u64::MAX)?;
+            check(&format!("{name}.max_bytes"), keep.max_bytes, least_bytes..=u64::MAX)?;
         }
         Ok(self)
+    }
+
+    pub fn selects(&self, record: &Record<'_>) -> bool {
+        record.is_visible(self.include_test) && self.filter.matches(record)
     }
 
     /// The wait after a failed attempt. The last one repeats.

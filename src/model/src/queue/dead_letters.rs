@@ -14,6 +14,12 @@ impl Queue {
             .is_some_and(|bits| bits >> (letter.0 % WORD_BITS) & 1 == 1)
     }
 
+    pub(super) fn mark_cleared(&mut self, letter: Offset) {
+        let word = letter.0 / WORD_BITS;
+        *self.cleared.entry(word).or_default() |= 1 << (letter.0 % WORD_BITS);
+        self.changed_words.extend((self.changed_words.last() != Some(&word)).then_some(word));
+    }
+
     /// How many of those in `log` are still dead letters.
     pub fn dead_letter_count(&self, log: &Partition) -> u64 {
         let cleared: u64 = self.cleared.values().map(|bits| u64::from(bits.count_ones())).sum();
@@ -81,8 +87,7 @@ impl Queue {
             if is_full || !log.contains(&offset) || self.is_cleared(offset) {
                 continue;
             }
-            *self.cleared.entry(offset.0 / WORD_BITS).or_default() |= 1 << (offset.0 % WORD_BITS);
-            self.changed_words.push(offset.0 / WORD_BITS);
+            self.mark_cleared(offset);
             let until = start.plus_ms(per_second.map_or(0, |rate| (count + skip) * 1000 / rate));
             let state = if until > now { State::Waiting { until } } else { State::Ready };
             let priority = if self.head.config.ordered_by_key { 0 } else { priority };

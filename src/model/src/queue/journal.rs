@@ -21,6 +21,26 @@ pub enum EventKind {
     Discarded,
     /// Retention removed the record, or it was damaged, before it was settled.
     Lost,
+    Purged,
+}
+
+impl EventKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Delivered => "delivered",
+            Self::Acked => "acked",
+            Self::Nacked => "nacked",
+            Self::Released => "released",
+            Self::Rejected => "rejected",
+            Self::LeaseExpired => "lease_expired",
+            Self::Expired => "expired",
+            Self::DeadLettered => "dead_lettered",
+            Self::Redriven => "redriven",
+            Self::Discarded => "discarded",
+            Self::Lost => "lost",
+            Self::Purged => "purged",
+        }
+    }
 }
 
 /// The same thing happening to several records.

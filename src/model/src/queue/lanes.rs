@@ -30,6 +30,11 @@ impl Progress {
         self.cursors.insert(lane, key.max(self.cursor(lane)));
     }
 
+    /// Records before this are none of its business.
+    pub fn start(&self) -> Offset {
+        self.start
+    }
+
     pub fn cursor(&self, lane: Lane) -> LaneKey {
         self.cursors.get(&lane).copied().unwrap_or_default()
     }
@@ -178,7 +183,8 @@ impl Queue {
         let rest =
             Behind { records: behind.records.saturating_sub(successor.is_some().into()), ..behind };
         let has_more = successor.is_some_and(|found| found.schedule.key.offset < behind.last);
-        if !has_more {
+        // What was behind an entry before the start may have been purged, which is no loss.
+        if !has_more && slot.offset() >= self.head.start {
             self.head.totals.lost += rest.records;
         }
         if let Some(found) = successor {

@@ -10,6 +10,7 @@ mod entries;
 mod journal;
 mod lanes;
 mod leases;
+mod purge;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -84,6 +85,8 @@ pub struct QueueHead {
     /// The least key that each lane has not taken.
     cursors: BTreeMap<Lane, LaneKey>,
     last_token: u64,
+    /// The number of the last purge.
+    purges: u64,
     last_time: Timestamp,
     totals: Totals,
 }
@@ -101,7 +104,10 @@ pub struct Queue {
 impl Queue {
     pub(crate) fn new(key: QueueKey, config: QueueConfig, start: Offset) -> Self {
         let (cursors, last_time, totals) = Default::default();
-        Self::from_head(key, QueueHead { config, start, cursors, last_token: 0, last_time, totals })
+        Self::from_head(
+            key,
+            QueueHead { config, start, cursors, last_token: 0, purges: 0, last_time, totals },
+        )
     }
 
     pub(crate) fn from_head(key: QueueKey, head: QueueHead) -> Self {

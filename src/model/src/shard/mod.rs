@@ -86,6 +86,7 @@ impl ShardState {
             Command::DropQueue(key) => self.drop_queue(key, effects),
             Command::PutPartition(key, spec) => self.put_partition(key, *spec),
             Command::DropPartition(key) => self.drop_partition(key, effects),
+            Command::Ping => {}
             Command::SetDedupLimit { entries } => {
                 self.dirty.insert(RowKey::Settings);
                 self.settings.dedup_limit = entries;

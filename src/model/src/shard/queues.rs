@@ -52,7 +52,7 @@ impl ShardState {
     ) -> Result<Reply, Refusal> {
         let source = self.partition(key.source)?;
         let start = if from_end { source.end_offset() } else { source.first_offset() };
-        let spec = PartitionSpec { owner: Some(key), ..source.spec().clone() };
+        let spec = PartitionSpec { owner: Some(key), is_paused: false, ..source.spec().clone() };
         for (log, keep) in
             [(key.dead_letters(), config.dead_letters), (key.journal(), config.journal)]
         {
@@ -114,6 +114,12 @@ impl ShardState {
                 reply = queue.clear(now, chosen, letters, None, &mut events)
             }
             QueueCommand::Seek { offset } => queue.seek(offset),
+            QueueCommand::Purge { number, backlog, dead_letters } => queue.purge(
+                number,
+                backlog.min(source.end_offset()),
+                letters.start..dead_letters.min(letters.end),
+                &mut events,
+            ),
         }
         self.record(now, key, events, effects);
         if let Some(copies) = buried {
@@ -154,14 +160,18 @@ impl ShardState {
 
     /// Notes a queue's changes for the checkpoint, and its events in its journal.
     fn record(&mut self, now: Timestamp, key: QueueKey, events: Events, effects: &mut Vec<Effect>) {
-        if let Some(queue) = self.queues.get_mut(&key) {
-            queue.mark_changes(&mut self.dirty);
-        }
-        if !events.0.is_empty() {
+        let Some(queue) = self.queues.get_mut(&key) else { return };
+        queue.mark_changes(&mut self.dirty);
+        if !events.0.is_empty() && queue.config().journal.max_bytes > 0 {
             let (mut payload, mut body) = (Vec::new(), BodyBuilder::new(None, 0));
             crate::row::encode_into(&events.0, &mut payload);
             body.push(&Record { payload: Payload::Bytes(&payload), ..Record::default() });
-            self.append_to_log(now, key.journal(), body.finish(), effects);
+            self.append_to_log(
+                now,
+                key.journal(),
+                BatchBody { has_terms: true, ..body.finish() },
+                effects,
+            );
         }
     }
 

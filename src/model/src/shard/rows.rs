@@ -35,11 +35,13 @@ impl ShardState {
             | RowKey::Stream(_)
             | RowKey::Group(..)
             | RowKey::Subscription(..)
-            | RowKey::Router(_) => self.catalog.row(key),
+            | RowKey::FlowDef(_) => self.catalog.row(key),
             RowKey::Partition(of)
             | RowKey::Segment(of, _)
             | RowKey::Cursor(of, _)
             | RowKey::Flow(of, _)
+            | RowKey::Quarantine(of, _)
+            | RowKey::Conversation(of, _)
             | RowKey::Origin(of, ..) => self.partitions.get(&of)?.row(key),
             RowKey::Queue(of) | RowKey::Entries(of, _) | RowKey::Cleared(of, _) => {
                 self.queues.get(&of)?.row(key)
@@ -68,7 +70,11 @@ impl ShardState {
             Row::Tenant(def) => self.catalog.set_tenant(def),
             Row::Principal(def) => self.catalog.set_principal(def),
             Row::Audit(head) => self.audit = head,
-            Row::Router(def) => self.catalog.set_router(def),
+            Row::FlowDef(def) => self.catalog.set_flow(*def),
+            Row::Quarantine(key, word, bits) => self.restored(key)?.restore_quarantine(word, bits),
+            Row::Conversation(key, request, it) => {
+                self.restored(key)?.restore_conversation(request, it)
+            }
             Row::Partition(key, head) => {
                 drop(self.partitions.insert(key, Partition::from_head(key, head)))
             }

@@ -1,9 +1,10 @@
 use super::*;
 use crate::{
-    AccessCommand, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Fence, GroupId, IdSeed,
-    KeyDef, KeyId, Lane, LaneKey, Name, NewRecord, Offset, PartitionCommand, PartitionSpec,
-    PrincipalId, PrincipalPatch, Producer, PublishBuilder, Quota, Row, Schedule, StreamConfig,
-    StreamId, StreamName, StreamPatch, SubscriptionId, Trim,
+    AccessCommand, Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Conversation,
+    Fence, FlowId, GroupId, IdSeed, KeyDef, KeyId, Lane, LaneKey, Name, NewRecord, Offset, Origin,
+    PartitionCommand, PartitionSpec, PrincipalId, PrincipalPatch, Producer, PublishBuilder, Quota,
+    Row, Schedule, Steering, StreamConfig, StreamId, StreamName, StreamPatch, Subject,
+    SubscriptionId, Trim,
     format::{BodyBuilder, Payload, Record},
     queue::{Entry, Found, Letter, QueueCommand, QueueConfig, Slot, State, Take, Verdict},
 };
@@ -20,8 +21,13 @@ fn stream_name(number: u64) -> StreamName {
 }
 
 fn put_partition(stream: u64, config: StreamConfig) -> Command {
-    let spec =
-        PartitionSpec { stream: stream_name(stream), id_seed: IdSeed(1), config, owner: None };
+    let spec = PartitionSpec {
+        stream: stream_name(stream),
+        id_seed: IdSeed(1),
+        config,
+        owner: None,
+        is_paused: false,
+    };
     Command::PutPartition(key(stream), Box::new(spec))
 }
 
@@ -72,7 +78,32 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
     let on_partition = |command| Command::Partition(key(stream), command);
     let by = Author { principal: PrincipalId(rng.u64(..20)), ..Author::default() };
     let on_catalog = |command| Command::Catalog(command, by);
-    match rng.u8(..56) {
+    let (flow, request) = (FlowId(1), (FlowId(1), 0, offset));
+    match rng.u8(..60) {
+        59 => on_catalog(CatalogCommand::Steer(Subject::Stream(name), Steering::Pause(rng.bool()))),
+        58 => on_partition(if rng.bool() {
+            PartitionCommand::Discard(offset)
+        } else {
+            PartitionCommand::DropFlow { flow }
+        }),
+        57 => {
+            let conversation =
+                Conversation { reply_to: None, correlation_id: None, asked_at: Timestamp(0) };
+            on_partition(PartitionCommand::OpenConversations(
+                Origin { flow, source: key(1), sequence: end },
+                vec![(request, conversation)],
+            ))
+        }
+        56 => {
+            let mut body = BodyBuilder::new(None, 0);
+            let quarantined = vec![body.push(&Record { quarantined: true, ..Record::default() })];
+            on_partition(PartitionCommand::Append(Append {
+                body: body.finish(),
+                quarantined,
+                releases: rng.bool().then_some(offset),
+                ..Append::default()
+            }))
+        }
         55 => Command::Audit(
             AuditLog::ALL[rng.usize(..3)],
             vec![AuditEntry::default(); rng.usize(..3)],
@@ -185,7 +216,11 @@ fn random_queue_command(
     let command = match rng.u8(..30) {
         0 => return Command::DropQueue(key),
         1 => QueueCommand::Seek { offset },
-        2 => QueueCommand::Tick,
+        2 => QueueCommand::Purge {
+            number: rng.u64(..9),
+            backlog: offset,
+            dead_letters: Offset(rng.u64(..3)),
+        },
         3 => QueueCommand::Discard { letters },
         4..7 => QueueCommand::Redrive { letters, per_second: rng.bool().then_some(5) },
         7..10 => {

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use axum::{extract::FromRequestParts, http::request::Parts};
 use mq_actors::{Deed, Payer, clock};
 use mq_api::ErrorCode;
-use mq_model::{Action, AuditEntry, Author, Name, PrincipalDef};
+use mq_model::{Action, AuditEntry, Author, Name, PrincipalDef, format::Sender};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Need, Policy, identify::Credential};
 use crate::{app::App, error::ApiError, http::Connection};
 
-/// Fields of a request that can quote records, and so stay out of the audit log.
-const QUOTING_FIELDS: [&str; 2] = ["filter", "message_ids"];
+/// Fields of a request that can quote records or hold a secret, and so stay out of the audit log.
+const QUOTING_FIELDS: [&str; 8] =
+    ["filter", "message_ids", "payload", "expect_payload", "key", "headers", "schema", "url"];
 
 /// What a request says and asks for, before any of it is believed.
 pub struct Claim {
@@ -190,6 +191,29 @@ impl Caller {
         self.sign(Deed { tenant: Some(tenant.clone()), ..self.own_deed() }, detail)
     }
 
+    /// For a change that the route's own action and target don't describe.
+    pub fn author_as(
+        &self,
+        (action, target): (&'static str, &str),
+        reason: Option<&str>,
+        detail: &impl Serialize,
+    ) -> Author {
+        let deed = Deed { action, target: target.into(), ..self.own_deed() };
+        Author {
+            principal: self.principal().id,
+            event: event(&deed, reason.or(self.reason.as_deref()), detail),
+        }
+    }
+
+    pub fn has_reason(&self) -> bool {
+        self.reason.as_ref().is_some_and(|reason| !reason.trim().is_empty())
+    }
+
+    /// What a batch that it publishes now is stamped with.
+    pub fn as_sender(&self) -> Sender<'_> {
+        Sender { principal: self.principal().name.as_str(), received_us: clock::now_us() }
+    }
+
     /// For a group that is created by its first use.
     pub fn author_of_group(&self, group: &Name) -> Author {
         let target = format!("group:{}/{group}", self.on_path).into();
@@ -197,18 +221,19 @@ impl Caller {
     }
 
     fn sign(&self, deed: Deed, detail: &impl Serialize) -> Author {
-        Author { principal: self.principal().id, event: self.event(&deed, detail) }
-    }
-
-    fn event(&self, deed: &Deed, detail: &impl Serialize) -> AuditEntry {
-        let mut more = serde_json::json!({"reason": self.reason, "detail": detail});
-        tidy(&mut more);
-        deed.to_entry(clock::now(), &more)
+        Author {
+            principal: self.principal().id,
+            event: event(&deed, self.reason.as_deref(), detail),
+        }
     }
 
     /// Stores the event of an administrative change that has been made outside the catalog.
     pub async fn record(&self, detail: &impl Serialize) -> Result<(), ApiError> {
-        let stored = self.app.broker.audit(self.event(&self.own_deed(), detail)).await;
+        self.record_as(self.author(detail)).await
+    }
+
+    pub async fn record_as(&self, author: Author) -> Result<(), ApiError> {
+        let stored = self.app.broker.audit(author.event).await;
         stored.map_err(|error| {
             ApiError::new(
                 ErrorCode::OutcomeUnknown,
@@ -216,6 +241,12 @@ impl Caller {
             )
         })
     }
+}
+
+fn event(deed: &Deed, reason: Option<&str>, detail: &impl Serialize) -> AuditEntry {
+    let mut more = serde_json::json!({"reason": reason, "detail": detail});
+    tidy(&mut more);
+    deed.to_entry(clock::now(), &more)
 }
 
 /// Leaves out what is empty, and hides what could quote a record.

@@ -35,6 +35,16 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     ) else {
         return ApiError::new(ErrorCode::Forbidden, "no grant allows this route").into_response();
     };
+    if app.config.admin_listen.is_some()
+        && !connection.is_to_admin_port
+        && policy.is_administrative()
+    {
+        return ApiError::new(
+            ErrorCode::Forbidden,
+            "this route is served only on the broker's --admin-listen address; call it there",
+        )
+        .into_response();
+    }
     let (started, span) = (Instant::now(), telemetry::request_span(policy, request.headers()));
     let response = pass(&app, policy, connection, request, next).instrument(span.clone()).await;
     telemetry::note_status(&span, response.status());
@@ -91,7 +101,13 @@ async fn read_claim(
         }
         let shown = match part {
             // Subjects are without number, and what is given as a key's id may be the key.
-            "subject" => "*",
+            "subject" | "message" => "*",
+            "record"
+                if text.len() <= 32 && text.bytes().all(|it| it.is_ascii_digit() || it == b':') =>
+            {
+                text
+            }
+            "record" => "?",
             "key" if text.len() > 16 || keys::parse_key_id(text).is_none() => "?",
             _ => Name::check(part, text)
                 .map_err(|refusal| flaw.get_or_insert(refusal))
@@ -124,7 +140,8 @@ async fn read_claim(
 async fn serve(caller: &Caller, request: Request, next: Next) -> Response {
     // No quota may lock out those who could raise it.
     let is_free = caller.principal().is_broker_admin()
-        && matches!(caller.policy.need, Need::Admin | Need::BrokerAdmin);
+        && (matches!(caller.policy.need, Need::Admin | Need::BrokerAdmin)
+            || caller.policy.action.starts_with("control."));
     let admitted = if is_free {
         Ok(())
     } else {

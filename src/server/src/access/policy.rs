@@ -103,6 +103,38 @@ policies! {
     "signal.send", Traffic, OnPath(&[Publish]) => "POST /v1/signals/{subject}";
     "signal.listen", Waiting, OnPath(&[Consume]) => "GET /v1/signals/{subject}";
 
+    "tap.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/taps";
+    "tap.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/taps/{tap}";
+    "tap.put", Definition, Somewhere(&[Manage]) => "PUT /v1/taps/{tap}";
+    "tap.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/taps/{tap}";
+    "detour.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/detours";
+    "detour.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/detours/{detour}";
+    "detour.put", Definition, Somewhere(&[Manage]) => "PUT /v1/detours/{detour}";
+    "detour.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/detours/{detour}";
+    "proxy.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/proxies";
+    "proxy.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/proxies/{proxy}";
+    "proxy.put", Definition, Somewhere(&[Manage]) => "PUT /v1/proxies/{proxy}";
+    "proxy.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/proxies/{proxy}";
+    "probe.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes";
+    "probe.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes/{probe}";
+    "probe.put", Definition, Somewhere(&[Manage]) => "PUT /v1/probes/{probe}";
+    "probe.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/probes/{probe}";
+    "replay.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/replays";
+    "replay.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/replays/{replay}";
+    "replay.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/replays/{replay}";
+    "replay.start", Definition, Somewhere(&[Manage]) => "POST /v1/replays";
+    "replay.cancel", Definition, Somewhere(&[Manage]) => "POST /v1/replays/{replay}/cancel";
+    "proxy.request", Waiting, Somewhere(&[Publish]) => "POST /v1/proxies/{proxy}/request";
+    "test.send", Operation, Somewhere(&[Publish]) => "POST /v1/test-messages";
+    "control.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/control/components";
+    "control.command", Definition, Somewhere(&[Manage, Purge]) => "POST /v1/control/commands";
+    "message.search", Traffic, Somewhere(&[Consume]) => "GET /v1/messages";
+    "message.trace", Look, Somewhere(&[Consume, Observe]) => "GET /v1/messages/{message}/history";
+    "message.add_step", Traffic, Somewhere(&[Publish, Consume]) => "POST /v1/messages/{message}/history";
+    "quarantine.list", Traffic, OnPath(&[Consume]) => "GET /v1/streams/{stream}/quarantine";
+    "quarantine.release", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine/{record}";
+    "quarantine.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/quarantine/{record}/discard";
+
     "tenant.list", Look, Admin => "GET /v1/tenants";
     "tenant.show", Look, Admin => "GET /v1/tenants/{tenant}";
     "tenant.put", Definition, BrokerAdmin => "PUT /v1/tenants/{tenant}";
@@ -119,6 +151,15 @@ policies! {
 }
 
 impl Policy {
+    /// Whether `--admin-listen` takes it off the main port.
+    pub fn is_administrative(&self) -> bool {
+        let changes_a_flow =
+            matches!(self.kind, Definition | Operation) && !self.route.contains("/v1/streams/");
+        changes_a_flow
+            || matches!(self.need, Admin | BrokerAdmin)
+            || matches!(self.action, "metrics" | "control.list")
+    }
+
     /// Gives its index in [`POLICIES`] too.
     pub fn find(method: &Method, path: &str) -> Option<(usize, &'static Self)> {
         let method = if method == Method::HEAD { "GET" } else { method.as_str() };

@@ -61,6 +61,9 @@ pub struct ServeArgs {
     /// The address of the HTTP API [default: 127.0.0.1:9101]
     #[arg(long, env = "MQ_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) listen: Option<SocketAddr>,
+    /// Serve the administrative routes only on this address, and all others there too
+    #[arg(long, env = "MQ_ADMIN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    pub(super) admin_listen: Option<SocketAddr>,
     /// This node's name [default: node-1]
     #[arg(long, env = "MQ_NODE_ID", value_name = "ID", value_parser = |text: &str| Name::new("node", text))]
     pub(super) node_id: Option<Name>,
@@ -111,7 +114,7 @@ pub struct ServeArgs {
     /// Whether to serve /metrics [default: none]
     #[arg(long, env = "MQ_METRICS_EXPOSURE", value_name = "HOW", ignore_case = true)]
     pub(super) metrics_exposure: Option<MetricsExposure>,
-    /// How many streams, groups, subscriptions and routers each have metrics of their own [default: 1000]
+    /// How many streams, groups, subscriptions and flows each have metrics of their own [default: 1000]
     #[arg(long, env = "MQ_METRICS_LIMIT", value_name = "N")]
     pub(super) metrics_limit: Option<usize>,
     /// Send traces to this OTLP/HTTP collector
@@ -120,6 +123,16 @@ pub struct ServeArgs {
     /// The share of requests without a traceparent that are traced [default: 1]
     #[arg(long, env = "MQ_TRACE_SAMPLE_RATIO", value_name = "0..1", value_parser = parse_ratio)]
     pub(super) trace_sample_ratio: Option<f64>,
+    /// The hosts that the webhooks of detours and probes may reach [default: none]
+    #[arg(long, env = "MQ_WEBHOOK_ALLOW", value_name = "HOST[:PORT],…", value_delimiter = ',', value_parser = parse_host)]
+    pub(super) webhook_allow: Option<Vec<String>>,
+    /// How often the built-in probe runs; 0s turns it off [default: 30s]
+    #[arg(long, env = "MQ_SELF_PROBE_INTERVAL", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub(super) self_probe_interval: Option<std::time::Duration>,
+    /// Keep indexes of message ids, correlation ids, types and keys [default: true]
+    #[arg(long, env = "MQ_INDEXES", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) indexes: Option<bool>,
     /// Refuse publishes below this much free disk [default: 256MiB, or 1/16 of a small volume]
     #[arg(long, env = "MQ_MIN_FREE_BYTES", value_name = "SIZE", value_parser = parse_size)]
     pub(super) min_free_bytes: Option<u64>,
@@ -184,4 +197,15 @@ fn parse_url(text: &str) -> Result<reqwest::Url, String> {
         .ok()
         .filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or_else(|| "give an OTLP/HTTP address, as in http://127.0.0.1:4318".to_owned())
+}
+
+fn parse_host(text: &str) -> Result<String, String> {
+    let is_host = |host: &&str| {
+        !host.contains(['/', '@', '*', '?', '#'])
+            && reqwest::Url::parse(&format!("http://{host}")).is_ok()
+    };
+    Some(text.trim())
+        .filter(is_host)
+        .map(str::to_owned)
+        .ok_or_else(|| "give hosts, as in hooks.example.com or 127.0.0.1:8080".to_owned())
 }

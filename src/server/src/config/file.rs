@@ -24,7 +24,7 @@ fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
         toml::Value::Integer(_) | toml::Value::Float(_) | toml::Value::Boolean(_) => {
             Ok(value.to_string())
         }
-        toml::Value::Array(list) if key == "trusted_proxies" => Ok(list
+        toml::Value::Array(list) if matches!(key, "trusted_proxies" | "webhook_allow") => Ok(list
             .into_iter()
             .map(|it| to_text(key, it))
             .collect::<Result<Vec<_>, _>>()?

@@ -32,6 +32,7 @@ pub(crate) struct SecretFiles {
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub listen: SocketAddr,
+    pub admin_listen: Option<SocketAddr>,
     pub node_id: String,
     pub site: String,
     pub auth_mode: AuthMode,
@@ -78,6 +79,7 @@ impl ServeArgs {
         });
         let config = Config {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
+            admin_listen: given!(admin_listen),
             node_id: name_or(given!(node_id), "node-1"),
             site: name_or(given!(site), "local"),
             auth_mode: given!(auth_mode).unwrap_or_default(),
@@ -102,10 +104,14 @@ impl ServeArgs {
             broker: BrokerOptions {
                 dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 audit_retention,
+                webhook_hosts: given!(webhook_allow).unwrap_or_default(),
+                self_probe_interval: given!(self_probe_interval)
+                    .unwrap_or(std::time::Duration::from_secs(30)),
                 store: StoreOptions {
                     directory: given!(data_dir).map_or_else(|| "mq-data".into(), expand_home),
                     data_shards: given!(data_shards).unwrap_or(2),
                     min_free_bytes: given!(min_free_bytes),
+                    indexes: given!(indexes).unwrap_or(true),
                     keep_command_log: given!(keep_command_log).unwrap_or(false),
                 },
             },
@@ -121,12 +127,15 @@ impl Config {
 
     /// A setting that would be ignored is refused too, since someone is relying on it.
     fn check(&self) -> Result<(), ServeError> {
-        let (mode, files, is_loopback) =
-            (self.auth_mode, &self.files, self.listen.ip().to_canonical().is_loopback());
+        let public = [self.listen]
+            .into_iter()
+            .chain(self.admin_listen)
+            .find(|it| !it.ip().to_canonical().is_loopback());
+        let (mode, files, is_loopback) = (self.auth_mode, &self.files, public.is_none());
         let mtls_files = [files.tls_client_ca.is_some(), files.trust.is_some()];
         let flaw = match mode {
             AuthMode::InsecureLocal if !is_loopback => {
-                return Err(ServeError::NotLoopback(self.listen));
+                return Err(ServeError::NotLoopback(public.unwrap_or(self.listen)));
             }
             _ if self.has_tls() != files.tls_key.is_some() => {
                 "--tls-cert and --tls-key go together; give both"

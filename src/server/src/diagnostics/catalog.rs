@@ -1,7 +1,7 @@
 //! The definitions in a bundle. Each field is chosen here, so a new one stays out until it is.
 
 use mq_actors::Broker;
-use mq_model::{Catalog, Name, PrincipalDef, Quotas, RouterDef, StreamDef, SubscriptionDef};
+use mq_model::{Catalog, FlowDef, Name, PrincipalDef, Quotas, StreamDef, SubscriptionDef};
 use serde_json::{Value, json};
 
 use super::redact::Redactor;
@@ -17,7 +17,7 @@ pub fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
         "tenants": tenants,
         "principals": catalog.principals().map(|it| principal(it, redactor)).collect::<Vec<_>>(),
         "streams": catalog.all_streams().map(|it| stream(broker, &catalog, it, redactor)).collect::<Vec<_>>(),
-        "routers": catalog.routers().map(|it| router(it, redactor)).collect::<Vec<_>>(),
+        "flows": catalog.flows().map(|it| flow(it, redactor)).collect::<Vec<_>>(),
     })
 }
 
@@ -45,6 +45,7 @@ fn stream(broker: &Broker, catalog: &Catalog, def: &StreamDef, redactor: &mut Re
         "name": redactor.name(&def.name),
         "settings": def.config,
         "shards": def.shards,
+        "control": def.control,
         "partitions": partitions.collect::<Vec<_>>(),
         "groups": catalog.groups(def.id).map(|it| json!({"name": redactor.name(&it.name), "lease_ms": it.lease_ms})).collect::<Vec<_>>(),
         "subscriptions": catalog.subscriptions(def.id).map(|it| subscription(it, redactor)).collect::<Vec<_>>(),
@@ -67,7 +68,7 @@ fn subscription(
     })
 }
 
-fn router(def: &RouterDef, redactor: &mut Redactor) -> Value {
+fn flow(def: &FlowDef, redactor: &mut Redactor) -> Value {
     let names = |names: &[Name], redactor: &mut Redactor| {
         names.iter().map(|it| redactor.name(it)).collect::<Vec<_>>()
     };
@@ -76,6 +77,8 @@ fn router(def: &RouterDef, redactor: &mut Redactor) -> Value {
     json!({
         "tenant": redactor.name(&def.tenant),
         "name": redactor.name(&def.name),
+        "kind": def.kind().as_str(),
+        "control": def.control,
         "source": redactor.name(&def.routes.source),
         "rules": rules,
         "unmatched": def.routes.unmatched.as_ref().map(|it| redactor.name(it)),

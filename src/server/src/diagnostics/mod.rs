@@ -47,6 +47,7 @@ pub async fn collect_offline(directory: &Path, query: &DiagnosticsQuery) -> Resu
         data_shards: 1,
         min_free_bytes: None,
         keep_command_log: true,
+        indexes: false,
     };
     match Broker::inspect(options).await {
         Ok(broker) => {
@@ -113,6 +114,11 @@ fn finish(mut bundle: Value, query: &DiagnosticsQuery, mut redactor: Redactor) -
 
 fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value {
     let mut health = routes::describe_health(broker, app);
+    health
+        .probes
+        .failing
+        .iter_mut()
+        .for_each(|it| *it = redactor.text(&it).as_str().unwrap_or_default().to_owned());
     health.actors.parked.iter_mut().for_each(|target| *target = redactor.target(target));
     [&mut health.node_id, &mut health.site]
         .into_iter()
@@ -137,6 +143,9 @@ fn config(config: &Config, redactor: &mut Redactor) -> Value {
         "tls_client_ca": client_ca,
         "trust_file": trust,
         "trusted_proxies": redactor.hide("addresses", !config.trusted_proxies.is_empty()),
+        "admin_listen": config.admin_listen.map(|it| redactor.text(it)),
+        "webhook_allow": redactor.hide("addresses", !config.broker.webhook_hosts.is_empty()),
+        "indexes": store.indexes,
         "allow_plain_http": config.allow_plain_http,
         "audit_traffic": config.audit_traffic,
         "audit_retention": config.broker.audit_retention,

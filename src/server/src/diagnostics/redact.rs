@@ -6,7 +6,18 @@ use mq_model::{Name, PrincipalDef, Scope};
 use serde_json::{Value, json};
 
 /// The labels of metrics that hold users' names.
-const NAMING_LABELS: [&str; 5] = ["tenant", "stream", "group", "subscription", "router"];
+const NAMING_LABELS: [&str; 10] = [
+    "tenant",
+    "stream",
+    "group",
+    "subscription",
+    "router",
+    "tap",
+    "detour",
+    "proxy",
+    "probe",
+    "replay",
+];
 
 #[derive(Debug, Default)]
 pub struct Redactor {
@@ -41,7 +52,7 @@ impl Redactor {
     /// The same name gets the same alias throughout a bundle.
     pub fn name(&mut self, name: impl ToString) -> String {
         let (name, next) = (name.to_string(), self.aliases.len() + 1);
-        let is_built_in = ["admin", "local"]
+        let is_built_in = ["admin", "local", "system", "self"]
             .iter()
             .any(|it| name.strip_prefix(PrincipalDef::RESERVED_PREFIX) == Some(it));
         if !self.anonymize || is_built_in || name == Name::default_tenant().as_str() || name == "*"

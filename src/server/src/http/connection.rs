@@ -13,6 +13,7 @@ const SEAT: [(Quota, u64); 1] = [(Quota::Connections, 1)];
 #[derive(Debug)]
 pub struct Connection {
     pub address: IpAddr,
+    pub is_to_admin_port: bool,
     pub certificate: Option<ClientCertificate>,
     seat: Mutex<Option<Seat>>,
 }
@@ -27,8 +28,13 @@ impl Drop for Seat {
 }
 
 impl Connection {
-    pub fn new(address: IpAddr, certificate: Option<ClientCertificate>) -> Self {
-        Self { address: address.to_canonical(), certificate, seat: Mutex::default() }
+    pub fn new(address: IpAddr, is_to_admin_port: bool) -> Self {
+        Self {
+            address: address.to_canonical(),
+            is_to_admin_port,
+            certificate: None,
+            seat: Mutex::default(),
+        }
     }
 
     /// Counts the connection as `payer`'s until it closes, or carries a request of another.

@@ -76,7 +76,8 @@ macro_rules! path_part {
 
 path_part!(GroupPath(StreamPath: StreamName, "group": Name = name_in_path));
 path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
-path_part!(RouterPath(Tenant: Name, "router": Name = name_in_path));
+path_part!(MessagePath(Tenant: Name, "message": String = text_in_path));
+path_part!(RecordPath(StreamPath: StreamName, "record": String = text_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
 
 /// The only name in a path.
@@ -97,6 +98,19 @@ macro_rules! path_name {
 path_name!(TenantPath("tenant"));
 path_name!(PrincipalPath("principal"));
 path_part!(KeyPath(PrincipalPath: Name, "key": String = text_in_path));
+
+/// The name in the path of a flow of any kind.
+pub struct FlowPath(pub Name);
+
+impl<S: Sync> FromRequestParts<S> for FlowPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let params = RawPathParams::from_request_parts(parts, &()).await.ok();
+        let (kind, text) = params.iter().flatten().next().unwrap_or(("flow", "?"));
+        Ok(Self(Name::new(kind, text)?))
+    }
+}
 
 pub struct Query<T>(pub T);
 

@@ -35,6 +35,7 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 /// File descriptors that connections leave to the store.
 const STORE_DESCRIPTORS: u64 = 128;
+const ADMIN_CONNECTIONS: usize = 64;
 const MAX_CONNECTIONS: u64 = 65_536;
 
 #[derive(Debug, Default)]
@@ -50,7 +51,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start(address: SocketAddr, front: &Arc<Front>) -> io::Result<Self> {
+    pub fn start(address: SocketAddr, is_admin_port: bool, front: &Arc<Front>) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
@@ -60,8 +61,13 @@ impl Listener {
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         };
-        let accepting =
-            accept(socket, Arc::clone(front), listener.stopping.clone(), listener.tasks.clone());
+        let accepting = accept(
+            socket,
+            is_admin_port,
+            Arc::clone(front),
+            listener.stopping.clone(),
+            listener.tasks.clone(),
+        );
         listener.tasks.spawn(listener.stopping.clone().run_until_cancelled_owned(accepting));
         Ok(listener)
     }
@@ -88,16 +94,25 @@ fn connection_limit() -> usize {
 
 async fn accept(
     socket: TcpListener,
+    is_admin_port: bool,
     front: Arc<Front>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 ) {
-    let room = Arc::new(Semaphore::new(connection_limit()));
+    let room = Arc::new(Semaphore::new(if is_admin_port {
+        ADMIN_CONNECTIONS
+    } else {
+        connection_limit()
+    }));
     while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
         match socket.accept().await {
             Ok((stream, peer)) => {
-                let served =
-                    serve_connection(stream, peer, Arc::clone(&front), stopping.child_token());
+                let served = serve_connection(
+                    stream,
+                    Connection::new(peer.ip(), is_admin_port),
+                    Arc::clone(&front),
+                    stopping.child_token(),
+                );
                 tasks.spawn(async move { (served.await, permit) });
             }
             Err(error) => {
@@ -110,7 +125,7 @@ async fn accept(
 
 async fn serve_connection(
     mut stream: TcpStream,
-    peer: SocketAddr,
+    connection: Connection,
     front: Arc<Front>,
     stopping: CancellationToken,
 ) {
@@ -118,16 +133,8 @@ async fn serve_connection(
     front.sockets.open.fetch_add(1, Relaxed);
     let tls = front.secrets.current().tls.clone();
     match tls {
-        None => {
-            serve_http(
-                StallGuard::new(&mut stream),
-                Connection::new(peer.ip(), None),
-                &front,
-                &stopping,
-            )
-            .await
-        }
-        Some(tls) => Box::pin(serve_tls(&mut stream, peer, &tls, &front, &stopping)).await,
+        None => serve_http(StallGuard::new(&mut stream), connection, &front, &stopping).await,
+        Some(tls) => Box::pin(serve_tls(&mut stream, connection, &tls, &front, &stopping)).await,
     }
     linger(stream).await;
     front.sockets.open.fetch_sub(1, Relaxed);
@@ -135,7 +142,7 @@ async fn serve_connection(
 
 async fn serve_tls(
     stream: &mut TcpStream,
-    peer: SocketAddr,
+    mut connection: Connection,
     tls: &Tls,
     front: &Front,
     stopping: &CancellationToken,
@@ -157,16 +164,16 @@ async fn serve_tls(
     };
     match stopping.run_until_cancelled(timeout(HANDSHAKE_DEADLINE, handshake)).await {
         Some(Ok(Ok(stream))) => {
-            let certificate = stream
+            connection.certificate = stream
                 .get_ref()
                 .1
                 .peer_certificates()
                 .and_then(|chain| ClientCertificate::new(chain, tls));
-            serve_http(stream, Connection::new(peer.ip(), certificate), front, stopping).await;
+            serve_http(stream, connection, front, stopping).await;
         }
         Some(Ok(Err(error))) => {
             front.sockets.failed_handshakes.fetch_add(1, Relaxed);
-            tracing::debug!(%error, %peer, "a TLS handshake failed");
+            tracing::debug!(%error, peer = %connection.address, "a TLS handshake failed");
         }
         Some(Err(_)) | None => {}
     }

@@ -12,8 +12,8 @@ pub use self::{
     budget::Budget,
     connection::Connection,
     extract::{
-        Body, GroupPath, JsonBody, KeyPath, NoQuery, PrincipalPath, Query, RouterPath, StreamPath,
-        SubjectPath, SubscriptionPath, Tenant, TenantPath,
+        Body, FlowPath, GroupPath, JsonBody, KeyPath, MessagePath, NoQuery, PrincipalPath, Query,
+        RecordPath, StreamPath, SubjectPath, SubscriptionPath, TenantPath,
     },
     front::Front,
     listener::{Listener, SocketCounts},

@@ -54,7 +54,9 @@ pub fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T, ApiError> {
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {
         match &*value {
             // An unescaped `+` in a time zone arrives as a space.
-            _ if name.ends_with("_time") => pairs.append_pair(&name, &restore_plus(&value)),
+            _ if name.ends_with("_time") || name == "from" || name == "to" => {
+                pairs.append_pair(&name, &restore_plus(&value))
+            }
             flag if name.starts_with("include_") || name == "anonymize" => {
                 pairs.append_pair(&name, &flag.to_ascii_lowercase())
             }

@@ -46,6 +46,7 @@ pub struct RecordIn<'a> {
     delay_ms: Option<u64>,
     deliver_at: Option<Time>,
     ttl_ms: Option<u64>,
+    test: Option<bool>,
     /// Allowed only on a record that is published by itself.
     pub durability_mode: Option<DurabilityMode>,
 }
@@ -111,6 +112,10 @@ impl RecordIn<'_> {
         text(&self.message_id)
     }
 
+    pub fn reply_to(&self) -> Option<&str> {
+        text(&self.reply_to)
+    }
+
     /// Makes a record without a payload a tombstone, rather than a mistake.
     pub fn or_null(mut self) -> Self {
         self.payload = self.payload.or(self.payload_base64.is_none().then_some(RawValue::NULL));
@@ -138,6 +143,7 @@ impl RecordIn<'_> {
             priority: self.priority,
             delay,
             ttl_ms: self.ttl_ms,
+            hidden: self.test == Some(true),
             ..Record::default()
         };
         Ok(NewRecord {

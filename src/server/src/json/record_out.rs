@@ -17,12 +17,22 @@ pub fn to_time(time: Timestamp) -> Time {
     Time::from_timestamp_millis(time.0.min(LAST_TIME_MS)).unwrap_or_default()
 }
 
+fn to_step(step: &Step) -> mq_api::Step {
+    match step {
+        Step::Routed => mq_api::Step::Routed,
+        Step::Tapped => mq_api::Step::Tapped,
+        Step::Replayed => mq_api::Step::Replayed,
+        Step::Forwarded | Step::Returned => mq_api::Step::Proxied,
+        Step::Released => mq_api::Step::Released,
+        Step::Detoured { .. } => mq_api::Step::Detoured,
+        Step::Quarantined { .. } => mq_api::Step::Quarantined,
+        Step::DeadLettered { .. } => mq_api::Step::DeadLettered,
+    }
+}
+
 fn to_hop(hop: &Hop) -> mq_api::Hop {
     mq_api::build!(mq_api::Hop {
-        step: match hop.step {
-            Step::Routed => mq_api::Step::Routed,
-            Step::DeadLettered { .. } => mq_api::Step::DeadLettered,
-        },
+        step: to_step(&hop.step),
         component: hop.component.to_string(),
         stream: hop.stream.to_string(),
         partition: hop.partition,
@@ -114,6 +124,12 @@ impl JsonWriter {
         )
     }
 
+    /// Adds a field to the object that has just been written.
+    pub fn also(&mut self, name: &str, value: &impl Serialize) -> &mut Self {
+        self.bytes.pop();
+        self.raw(",\"").raw(name).raw("\":").value(value).raw("}")
+    }
+
     /// Writes a dead letter's record as it was in the stream, and gives the step that took it out.
     pub fn dead_record(
         &mut self,
@@ -130,7 +146,7 @@ impl JsonWriter {
         last
     }
 
-    fn record_at(
+    pub fn record_at(
         &mut self,
         seed: IdSeed,
         (partition, offset, time): (u32, Offset, Timestamp),
@@ -146,8 +162,15 @@ impl JsonWriter {
         );
         self.labels(record);
         self.schedule(record, time);
-        if !hops.is_empty() {
-            self.raw(",\"hops\":").value(&hops.iter().map(to_hop).collect::<Vec<_>>());
+        let copies: Vec<_> = hops.iter().filter(|hop| hop.step.is_copy()).map(to_hop).collect();
+        if !copies.is_empty() {
+            self.raw(",\"hops\":").value(&copies);
+        }
+        if !record.is_visible(false) {
+            self.raw(",\"test\":")
+                .value(&record.hidden)
+                .raw(",\"quarantined\":")
+                .value(&record.quarantined);
         }
         self.payload(record)
     }

@@ -1,5 +1,6 @@
 //! Prometheus metrics. Each scrape is put together for its viewer, from figures that are kept anyway.
 
+mod flows;
 mod node;
 mod page;
 mod tenants;
@@ -29,13 +30,20 @@ pub struct Metrics {
     routes: Vec<RouteMetrics>,
     read_records: AtomicU64,
     pub signals: AtomicU64,
+    pub failed_tests: AtomicU64,
     pub slow_listeners: AtomicU64,
 }
 
 impl Metrics {
     pub fn new() -> Self {
         let routes = POLICIES.iter().map(|_| RouteMetrics::default()).collect();
-        Self { routes, read_records: 0.into(), signals: 0.into(), slow_listeners: 0.into() }
+        Self {
+            routes,
+            read_records: 0.into(),
+            signals: 0.into(),
+            failed_tests: 0.into(),
+            slow_listeners: 0.into(),
+        }
     }
 
     pub fn count_request(&self, policy: usize, status: StatusCode, took: Duration) {

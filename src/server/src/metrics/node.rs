@@ -41,6 +41,14 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
         &[],
         number(health.seconds_until_full.round()),
     );
+    if let Some(result) = broker.self_test() {
+        page.add(
+            "mq_self_probe_ok",
+            "1 if the built-in probe last passed.",
+            &[],
+            u8::from(result.status == mq_model::TestStatus::Ok),
+        );
+    }
     for shard in broker.shard_figures() {
         let labels = [("shard", &*shard.shard.to_string())];
         page.add_histogram(
@@ -91,6 +99,11 @@ pub fn add_process(page: &mut Page, app: &App) {
             "mq_read_records_total",
             "Records and signals given out.",
             metrics.read_records.load(Relaxed),
+        ),
+        (
+            "mq_failed_test_messages_total",
+            "Single test messages that failed.",
+            metrics.failed_tests.load(Relaxed),
         ),
         ("mq_signals_total", "Signals sent.", metrics.signals.load(Relaxed)),
         (

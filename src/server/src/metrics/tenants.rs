@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use mq_actors::{Broker, Subscription, clock};
-use mq_model::{GroupDef, Quota, RouterDef, StreamDef, TenantDef};
+use mq_model::{GroupDef, Quota, StreamDef, TenantDef};
 
 use super::{Viewer, page::Page};
 
 pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: usize) {
     let (mut groups, mut subscriptions) = (Vec::new(), Vec::new());
-    let (tenants, streams, routers): (Vec<_>, Vec<_>, Vec<_>) = broker.with_catalog(|catalog| {
+    let (tenants, streams, flows): (Vec<_>, Vec<_>, Vec<_>) = broker.with_catalog(|catalog| {
         let streams =
             catalog.all_streams().filter(|it| viewer.sees_stream(&it.name.tenant, &it.name.name));
         let streams: Vec<_> = streams.cloned().collect();
@@ -21,12 +21,11 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
                     .map(|def| Subscription { stream: Arc::clone(stream), def: Arc::clone(def) }),
             );
         }
-        let routers =
-            catalog.routers().filter(|it| viewer.sees_stream(&it.tenant, &it.routes.source));
+        let flows = catalog.flows().filter(|it| viewer.sees_stream(&it.tenant, &it.routes.source));
         (
             catalog.tenants().filter(|it| viewer.sees_tenant(&it.name)).cloned().collect(),
             streams,
-            routers.cloned().collect(),
+            flows.cloned().collect(),
         )
     });
     for (kind, count) in [
@@ -34,7 +33,7 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
         ("stream", streams.len()),
         ("group", groups.len()),
         ("subscription", subscriptions.len()),
-        ("router", routers.len()),
+        ("flow", flows.len()),
     ] {
         page.add(
             "mq_unlisted",
@@ -49,8 +48,8 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
     for subscription in subscriptions.iter().take(limit) {
         add_subscription(page, broker, subscription).await;
     }
-    for router in routers.iter().take(limit) {
-        add_router(page, broker, router).await;
+    for flow in flows.iter().take(limit) {
+        super::flows::add(page, broker, flow).await;
     }
 }
 
@@ -135,17 +134,4 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
         &labels,
         age_ms as f64 / 1000.0,
     );
-}
-
-async fn add_router(page: &mut Page, broker: &Broker, router: &RouterDef) {
-    let status = broker.router_status(router).await;
-    let labels = [("tenant", router.tenant.as_str()), ("router", router.name.as_str())];
-    page.add("mq_router_lag", "Records still to be routed.", &labels, status.lag);
-    page.add(
-        "mq_router_held",
-        "1 while it is held back.",
-        &labels,
-        u8::from(status.obstacle.is_some()),
-    );
-    page.add("mq_routed_records_total", "Copies made.", &labels, status.totals.copied);
 }

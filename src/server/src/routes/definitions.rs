@@ -1,14 +1,14 @@
 //! The checks that the routes make of a definition, for a file that has not been sent yet.
 
 use mq_api::{
-    GroupSettings, PrincipalSettings, RouterSettings, StreamSettings, SubscriptionSettings,
-    TenantSettings,
+    DetourSettings, GroupSettings, PrincipalSettings, ProbeSettings, ProxySettings, RouterSettings,
+    StreamSettings, SubscriptionSettings, TapSettings, TenantSettings,
 };
 use mq_model::{Name, Refusal, StreamConfig, limits, queue::QueueConfig};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Answer, principals, routers, streams, subscriptions};
+use super::{Answer, detours, principals, probes, proxies, routers, streams, subscriptions, taps};
 use crate::json;
 
 /// Parses JSON with the API's leniency and its messages. `what` names it.
@@ -56,5 +56,30 @@ pub fn subscription(settings: &Value) -> Result<Value, String> {
 }
 
 pub fn router(settings: &Value) -> Result<Value, String> {
-    checked(settings, |it: RouterSettings| Ok(routers::to_routes(it).map(drop)?))
+    checked(settings, |it: RouterSettings| Ok(routers::to_draft(&it).map(drop)?))
+}
+
+pub fn tap(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: TapSettings| Ok(taps::to_draft(&it).map(drop)?))
+}
+
+/// Its steps come back as a broker describes them.
+pub fn detour(settings: &Value) -> Result<Value, String> {
+    let mut steps = Value::Null;
+    let mut plain = checked(settings, |it: DetourSettings| {
+        if let mq_model::Role::Detour(detour) = detours::to_draft(&it)?.role {
+            steps = detour.checks.iter().map(detours::show_check).collect();
+        }
+        Ok(())
+    })?;
+    plain["steps"] = steps;
+    Ok(plain)
+}
+
+pub fn proxy(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: ProxySettings| Ok(proxies::to_draft("proxy", &it).map(drop)?))
+}
+
+pub fn probe(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: ProbeSettings| Ok(probes::to_draft(&it).map(drop)?))
 }

@@ -17,7 +17,7 @@ use super::{
     Answer, State,
     groups::check_consumer,
     json_response, page_size, page_start,
-    read::{RECORD_OVERHEAD_BYTES, read_options},
+    read::{RECORD_OVERHEAD_BYTES, end_of_page, read_options},
     subscriptions::{find, not_stored},
 };
 use crate::{
@@ -157,7 +157,9 @@ pub async fn receive(
         .value(&acks.stale)
         .raw(",\"lease_ms\":")
         .number(config.lease_ms.min(config.max_processing_ms))
-        .raw("}");
+        .raw(end_of_page(
+            deliveries.is_empty() && find(&app, &path).is_ok_and(|it| it.def.control.is_paused),
+        ));
     caller.has_read(deliveries.iter().map(|delivery| &delivery.record));
     Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
 }

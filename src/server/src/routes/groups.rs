@@ -12,7 +12,7 @@ use mq_model::{GroupDef, Offset, Refusal, StreamDef};
 
 use super::{
     Answer, State, json_response, list_page, put_status,
-    read::{read_options, seek_target, write_records},
+    read::{end_of_page, read_options, seek_target, write_records},
 };
 use crate::{
     access::Caller,
@@ -65,6 +65,7 @@ async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer
         name: info.def.name.to_string(),
         stream: stream.name.to_string(),
         lease_ms: info.def.lease_ms,
+        paused: info.def.control.is_paused,
         lag: info.cursors.iter().map(|cursor| cursor.lag).sum(),
         lost: info.cursors.iter().map(|cursor| cursor.lost).sum(),
         members: members.collect(),
@@ -159,7 +160,9 @@ pub async fn poll(
         .number(polled.assignment.generation)
         .raw(",\"lease_ms\":")
         .number(polled.assignment.lease_ms);
-    json.raw(",\"partitions\":").value(&to_positions(&polled.assignment, &polled.pages)).raw("}");
+    json.raw(",\"partitions\":")
+        .value(&to_positions(&polled.assignment, &polled.pages))
+        .raw(end_of_page(app.broker.group(&stream, &name).is_ok_and(|it| it.control.is_paused)));
     Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
 }
 

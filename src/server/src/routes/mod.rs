@@ -1,6 +1,17 @@
 //! The routes, and the OpenAPI document that is generated from them.
 
 mod audit;
+mod components;
+mod control;
+mod detours;
+mod flows;
+mod messages;
+mod probes;
+mod proxies;
+mod quarantine;
+mod replays;
+mod taps;
+
 mod dead_letters;
 pub mod definitions;
 mod deliveries;
@@ -82,6 +93,26 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(routers::list_routers))
         .routes(routes!(routers::get_router, routers::put_router, routers::delete_router))
         .routes(routes!(signals::send_signal, signals::listen))
+        .routes(routes!(taps::list_taps))
+        .routes(routes!(taps::get_tap, taps::put_tap, taps::delete_tap))
+        .routes(routes!(detours::list_detours))
+        .routes(routes!(detours::get_detour, detours::put_detour, detours::delete_detour))
+        .routes(routes!(proxies::list_proxies))
+        .routes(routes!(proxies::get_proxy, proxies::put_proxy, proxies::delete_proxy))
+        .routes(routes!(probes::list_probes))
+        .routes(routes!(probes::get_probe, probes::put_probe, probes::delete_probe))
+        .routes(routes!(proxies::request))
+        .routes(routes!(probes::send_test))
+        .routes(routes!(replays::list_replays, replays::start_replay))
+        .routes(routes!(replays::get_replay, replays::delete_replay))
+        .routes(routes!(replays::cancel_replay))
+        .routes(routes!(components::list_components))
+        .routes(routes!(control::send_command))
+        .routes(routes!(messages::search))
+        .routes(routes!(messages::history, messages::add_step))
+        .routes(routes!(quarantine::list_quarantine))
+        .routes(routes!(quarantine::release_quarantined))
+        .routes(routes!(quarantine::discard_quarantined))
         .routes(routes!(tenants::list_tenants))
         .routes(routes!(tenants::get_tenant, tenants::put_tenant, tenants::delete_tenant))
         .routes(routes!(principals::whoami))

@@ -75,8 +75,13 @@ pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
         (broker.health(), app.map(|app| starting_health(&app.config)).unwrap_or_default());
     health.storage = storage_health(&found);
     health.security.reload_failed = app.is_some_and(|app| app.secrets.has_reload_failed());
+    health.probes = super::probes::health(broker);
     health.status = match health.storage.status {
-        HealthStatus::Ok if !found.parked.is_empty() || health.security.reload_failed => {
+        HealthStatus::Ok
+            if !found.parked.is_empty()
+                || !health.probes.failing.is_empty()
+                || health.security.reload_failed =>
+        {
             HealthStatus::Degraded
         }
         status => status,
@@ -96,6 +101,9 @@ pub async fn health(
 ) -> Json<Health> {
     let mut health = describe_health(&app.broker, Some(&app));
     if !sees_details {
+        for text in &mut health.probes.failing {
+            *text = text.split([':', ',']).nth(1).unwrap_or_default().trim().to_owned();
+        }
         for problem in &mut health.storage.problems {
             (problem.file, problem.message) = (None, DETAILS_HIDDEN.to_owned());
         }

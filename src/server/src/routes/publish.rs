@@ -1,13 +1,15 @@
 //! Publishing.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
-use mq_actors::clock;
+use mq_actors::{Arrival, clock};
 use mq_api::{
     BatchReceipt, BatchRequest, DurabilityMode, ErrorCode, PublishReceipt, PublishRequest,
 };
 use mq_model::{
-    Appended, Durability, PartitionBatch, Placement, Producer, PublishBuilder, Refusal, StreamDef,
-    format::BatchHeader,
+    Action, Appended, Catalog, Durability, FlowKind, Name, NewRecord, PartitionBatch, Placement,
+    Producer, PublishBuilder, Refusal, StreamDef, format::BatchHeader,
 };
 
 use super::{
@@ -21,7 +23,7 @@ use crate::{
     json::{BatchIn, JsonWriter, RecordIn, Scratch, parse_body},
 };
 
-fn required_durability(stream: &StreamDef, asked: Option<DurabilityMode>) -> Durability {
+pub fn required_durability(stream: &StreamDef, asked: Option<DurabilityMode>) -> Durability {
     to_durability(asked.unwrap_or_default()).max(stream.config.durability_floor)
 }
 
@@ -42,6 +44,67 @@ fn admit(caller: &Caller, batches: &[PartitionBatch], bytes: usize) -> Result<Ad
     )
 }
 
+/// A proxy checks this again when it forwards. Here the requester can be told.
+fn check_reply_to(caller: &Caller, stream: &StreamDef, records: &[RecordIn<'_>]) -> Answer<()> {
+    let Some(denied) = records
+        .iter()
+        .filter_map(RecordIn::reply_to)
+        .find(|to| !caller.principal().may(&[Action::Publish], to))
+    else {
+        return Ok(());
+    };
+    let is_proxied = |catalog: &Catalog| {
+        catalog
+            .flows_of(caller.tenant(), FlowKind::Proxy)
+            .any(|it| it.routes.source == stream.name.name)
+    };
+    match caller.app.broker.with_catalog(is_proxied) {
+        true => caller.require(Action::Publish, &Name::new("reply_to", denied)?),
+        false => Ok(()),
+    }
+}
+
+/// Gives the record's partition, its place there, and whether it is quarantined.
+pub async fn store_one(
+    caller: &Caller,
+    stream: &Arc<StreamDef>,
+    new: &NewRecord<'_>,
+    durability: Durability,
+) -> Answer<(u32, Placement, bool)> {
+    let (broker, bytes) = (&caller.app.broker, new.record.content_bytes());
+    let builder =
+        PublishBuilder::new(&stream.config, clock::now(), None, broker.next_turn(), bytes + 32)?;
+    let mut builder = builder.sent_by(caller.as_sender(), caller.traceparent.as_deref());
+    let (partition, batches) = (builder.push(new)?, builder.finish());
+    let (mut admission, mut appended, mut quarantined) =
+        (admit(caller, &batches, bytes)?, Appended::default(), false);
+    for batch in screen(caller, stream, batches, &mut admission).await? {
+        quarantined = !batch.append.quarantined.is_empty();
+        appended = broker
+            .publish(stream, batch, durability)
+            .await
+            .inspect_err(|_| admission.give_back_all())?;
+    }
+    if appended.placement(0).duplicate {
+        admission.give_back_all();
+    }
+    Ok((partition, appended.placement(0), quarantined))
+}
+
+async fn screen(
+    caller: &Caller,
+    stream: &Arc<StreamDef>,
+    batches: Vec<PartitionBatch>,
+    admission: &mut Admission,
+) -> Answer<Vec<PartitionBatch>> {
+    Ok(caller
+        .app
+        .broker
+        .screen(stream, batches, Arrival::Publish)
+        .await
+        .inspect_err(|_| admission.give_back_all())?)
+}
+
 /// Publish one record.
 ///
 /// It is readable by the time that this answers.
@@ -56,32 +119,12 @@ pub async fn publish(
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
-    let new = record.decode(&mut scratch)?;
-    let mut builder = PublishBuilder::new(
-        &stream.config,
-        clock::now(),
-        None,
-        app.broker.next_turn(),
-        bytes.len(),
-    )?
-    .traced(caller.traceparent.as_deref());
-    let partition = builder.push(&new)?;
-    let durability = required_durability(&stream, record.durability_mode);
-    let (batches, mut appended) = (builder.finish(), Appended::default());
-    let mut admission = admit(&caller, &batches, new.record.content_bytes())?;
-    for batch in batches {
-        appended = app
-            .broker
-            .publish(&stream, batch, durability)
-            .await
-            .inspect_err(|_| admission.give_back_all())?;
-    }
-
-    let (Placement { offset, duplicate }, payload_bytes) =
-        (appended.placement(0), new.record.payload.as_bytes().len());
-    if duplicate {
-        admission.give_back_all();
-    }
+    check_reply_to(&caller, &stream, std::slice::from_ref(&record))?;
+    let (new, durability) =
+        (record.decode(&mut scratch)?, required_durability(&stream, record.durability_mode));
+    let (partition, Placement { offset, duplicate }, quarantined) =
+        store_one(&caller, &stream, &new, durability).await?;
+    let payload_bytes = new.record.payload.as_bytes().len();
     let mut json = start_receipt(&stream, durability, 1);
     json.raw(",\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
     json.raw(",\"next_offset\":").number(offset.0 + 1).message_id(
@@ -94,7 +137,7 @@ pub async fn publish(
         .number(payload_bytes as u64)
         .raw(",\"duplicate\":")
         .value(&duplicate)
-        .raw("}");
+        .raw(if quarantined { ",\"quarantined\":true}" } else { "}" });
     Ok(json_response(StatusCode::CREATED, json.bytes))
 }
 
@@ -102,6 +145,7 @@ pub async fn publish(
 struct Part {
     partition: u32,
     outcome: Answer<Appended>,
+    quarantined: Vec<u32>,
     /// How many of its records have had their receipt written.
     written: u32,
 }
@@ -123,6 +167,7 @@ pub async fn publish_batch(
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let batch: BatchIn<'_> = parse_body(&bytes)?;
+    check_reply_to(&caller, &stream, &batch.records)?;
     let producer = batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence });
     let mut builder = PublishBuilder::new(
         &stream.config,
@@ -131,19 +176,31 @@ pub async fn publish_batch(
         app.broker.next_turn(),
         bytes.len(),
     )?
-    .traced(caller.traceparent.as_deref());
+    .sent_by(caller.as_sender(), caller.traceparent.as_deref());
     let routed = route_records(&batch.records, &mut builder)?;
 
     let durability = required_durability(&stream, batch.durability_mode);
     let batches = builder.finish();
     let mut admission = admit(&caller, &batches, routed.iter().map(|(_, bytes)| bytes).sum())?;
+    let batches = screen(&caller, &stream, batches, &mut admission).await?;
     let under_way: Vec<_> = batches
         .into_iter()
-        .map(|it| (it.partition, app.broker.publish(&stream, it, durability)))
+        .map(|it| {
+            (
+                it.partition,
+                it.append.quarantined.clone(),
+                app.broker.publish(&stream, it, durability),
+            )
+        })
         .collect();
     let mut parts = Vec::with_capacity(under_way.len());
-    for (partition, outcome) in under_way {
-        parts.push(Part { partition, outcome: outcome.await.map_err(Into::into), written: 0 });
+    for (partition, quarantined, outcome) in under_way {
+        parts.push(Part {
+            partition,
+            quarantined,
+            outcome: outcome.await.map_err(Into::into),
+            written: 0,
+        });
     }
     let status = status_of(&parts).inspect_err(|_| admission.give_back_all())?;
 
@@ -162,6 +219,9 @@ pub async fn publish_batch(
                     partition,
                     offset,
                 );
+                if part.quarantined.binary_search(&part.written).is_ok() {
+                    json.raw(",\"quarantined\":true");
+                }
                 json.raw(if duplicate { ",\"duplicate\":true}" } else { "}" });
                 if duplicate {
                     admission.give_back(bytes);

@@ -66,6 +66,10 @@ pub fn requested_start(offset: Option<u64>, time: Option<Time>) -> Answer<Option
     }
 }
 
+pub fn end_of_page(is_paused: bool) -> &'static str {
+    if is_paused { ",\"paused\":true}" } else { "}" }
+}
+
 /// Starts a response with its `records`.
 pub fn write_records(caller: &Caller, stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
     let records: usize = pages.iter().map(|(_, page)| page.records.len()).sum();
@@ -105,15 +109,22 @@ pub async fn read(
     query.consumer_id.map_or(Ok(()), |id| Refusal::check_label("consumer_id", id.as_bytes()))?;
     // All that can be refused is, before a group is created.
     let mut from = app.broker.resolve(&stream, partition, start.unwrap_or(Start::First)).await?;
-    if let Some(group) = query.consumer_group {
-        let name = Name::new("group", &group)?;
-        let group = app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
-        if start.is_none() {
-            from = app.broker.cursor(&stream, &group, partition)?.next_offset;
-        }
-    }
-
-    let pages = [(partition, app.broker.read(&stream, partition, from, &options).await?)];
+    let (page, is_paused) =
+        match query.consumer_group.map(|group| Name::new("group", &group)).transpose()? {
+            Some(name) => {
+                let group =
+                    app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
+                if start.is_none() {
+                    from = app.broker.cursor(&stream, &group, partition)?.next_offset;
+                }
+                (
+                    app.broker.read_as(&stream, &name, (partition, from), &options).await?,
+                    app.broker.group(&stream, &name)?.control.is_paused,
+                )
+            }
+            None => (app.broker.read(&stream, partition, from, &options).await?, false),
+        };
+    let pages = [(partition, page)];
     let (mut json, [(_, page)]) = (write_records(&caller, &stream, &pages), pages);
     let damaged = page
         .damaged
@@ -127,6 +138,6 @@ pub async fn read(
     });
     json.raw(",\"next_offset\":").number(page.next_offset.0);
     json.raw(",\"end_of_stream\":").value(&(page.next_offset >= page.end_offset));
-    json.raw(",\"diagnostics\":").value(&diagnostics).raw("}");
+    json.raw(",\"diagnostics\":").value(&diagnostics).raw(end_of_page(is_paused));
     Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
 }

@@ -71,6 +71,7 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
     build!(StreamInfo {
         name: stream.name.to_string(),
         id: stream.id.0,
+        paused: stream.control.is_paused,
         created_at: to_time(stream.created_at),
         partitions: config.partitions,
         retention: build!(Retention { max_age_ms: config.max_age_ms, max_bytes: config.max_bytes }),

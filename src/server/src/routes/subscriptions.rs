@@ -4,12 +4,12 @@ use axum::{Json, http::StatusCode};
 use mq_actors::{BrokerError, StoreError, Subscription, clock};
 use mq_api::{
     ConsumerInfo, ErrorCode, JournalEvent, JournalPage, JournalQuery, ListQuery, Retention,
-    RetentionSettings, SeekRequest, StartAt, Step, SubscriptionInfo, SubscriptionList,
+    RetentionSettings, SeekRequest, StartAt, SubscriptionInfo, SubscriptionList,
     SubscriptionSettings, build,
 };
 use mq_model::{
     Offset,
-    queue::{EventKind, Keep, QueuePatch},
+    queue::{Keep, QueuePatch},
 };
 
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
@@ -59,6 +59,7 @@ pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
         max_in_flight: settings.max_in_flight,
         prefetch: settings.prefetch,
         ordered_by_key: settings.ordered_by_key,
+        include_test: settings.include_test,
         dead_letters: limits(settings.dead_letter_retention),
         journal: limits(settings.journal_retention),
     })
@@ -97,6 +98,8 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
         max_in_flight: config.max_in_flight,
         prefetch: config.prefetch,
         ordered_by_key: config.ordered_by_key,
+        include_test: config.include_test,
+        paused: subscription.def.control.is_paused,
         dead_letter_retention: retention(config.dead_letters),
         journal_retention: retention(config.journal),
     }))
@@ -182,22 +185,6 @@ pub async fn seek_subscription(
     describe(&app, &subscription).await.map(Json)
 }
 
-fn to_step(kind: EventKind) -> Step {
-    match kind {
-        EventKind::Delivered => Step::Delivered,
-        EventKind::Acked => Step::Acked,
-        EventKind::Nacked => Step::Nacked,
-        EventKind::Released => Step::Released,
-        EventKind::Rejected => Step::Rejected,
-        EventKind::LeaseExpired => Step::LeaseExpired,
-        EventKind::Expired => Step::Expired,
-        EventKind::DeadLettered => Step::DeadLettered,
-        EventKind::Redriven => Step::Redriven,
-        EventKind::Discarded => Step::Discarded,
-        EventKind::Lost => Step::Lost,
-    }
-}
-
 /// Read what has happened to one partition's records, oldest first.
 #[utoipa::path(get, path = "/v1/streams/{stream}/subscriptions/{subscription}/journal", tag = "subscriptions", params(JournalQuery),
     responses((status = 200, description = "One page", body = JournalPage)))]
@@ -214,7 +201,7 @@ pub async fn journal(
     let events = page.events.into_iter().map(|(at, event)| {
         build!(JournalEvent {
             at: to_time(at),
-            step: to_step(event.kind),
+            step: event.kind.as_str().parse().unwrap_or_default(),
             offsets: event.offsets.iter().map(|offset| offset.0).collect(),
             attempt: event.attempt,
             consumer_id: event.consumer.as_deref().map(str::to_owned),

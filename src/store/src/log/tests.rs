@@ -13,6 +13,7 @@ impl Fixture {
             disk: Disk::open(root.path(), Some(0)).unwrap(),
             findings: Findings::new(root.path()),
             keep_command_log: false,
+            indexes: true,
             on_append: Arc::new(drop),
         });
         Self { root, context }

@@ -10,6 +10,7 @@
 
 mod index;
 mod scan;
+pub mod terms;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -24,7 +25,7 @@ pub use self::{
 
 pub const HEADER_BYTES: u64 = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentId {
     pub key: PartitionKey,
     pub base_offset: Offset,
@@ -38,6 +39,10 @@ impl SegmentId {
 
     pub fn index_path(&self, directory: &Path) -> PathBuf {
         self.path(directory).with_extension("idx")
+    }
+
+    pub fn terms_path(&self, directory: &Path) -> PathBuf {
+        self.path(directory).with_extension(terms::EXTENSION)
     }
 
     fn header(&self, spec: &PartitionSpec) -> Vec<u8> {

@@ -64,7 +64,7 @@ impl Flusher {
                 .write()
                 .tails
                 .release(id.key, |segment, _| segment <= id.base_offset);
-            for path in [id.path(directory), id.index_path(directory)] {
+            for path in [id.path(directory), id.index_path(directory), id.terms_path(directory)] {
                 if let Err(error) = files::if_present(fs::remove_file(&path)) {
                     tracing::error!(%error, ?path, "an expired segment could not be deleted");
                 }

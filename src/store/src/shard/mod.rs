@@ -2,6 +2,7 @@
 
 mod applier;
 mod committer;
+mod find;
 mod flusher;
 mod inbox;
 mod read;
@@ -89,6 +90,7 @@ struct Shared {
 
 pub struct Shard {
     shared: Arc<Shared>,
+    reaches: Mutex<find::Reaches>,
     committer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
@@ -101,7 +103,7 @@ impl Shard {
         let (shared, committer) = recovery::recover(id, directory, context)?;
         let thread = std::thread::Builder::new().name(format!("commit-{id}"));
         let committer = thread.spawn(move || committer.run()).at(directory)?;
-        Ok(Self { shared, committer: Mutex::new(Some(committer)) })
+        Ok(Self { shared, reaches: Mutex::default(), committer: Mutex::new(Some(committer)) })
     }
 
     pub fn id(&self) -> ShardId {

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use mq_model::{
-    Filter, Offset, PartitionKey, Segment, Target, Timestamp, Trim,
+    Filter, Name, Offset, PartitionKey, Segment, Target, Timestamp, Trim,
     format::{BatchHeader, Record, Records},
     limits::MIB,
 };
@@ -37,9 +37,15 @@ pub struct StoredRecord {
     pub offset: Offset,
     pub time: Timestamp,
     pub(super) encoded: Bytes,
+    /// Only [`Shard::fetch`] fills it in.
+    pub(super) publisher: Option<Name>,
 }
 
 impl StoredRecord {
+    pub fn publisher(&self) -> Option<Name> {
+        self.publisher.clone()
+    }
+
     pub fn stored_bytes(&self) -> u64 {
         self.encoded.len() as u64
     }
@@ -70,7 +76,7 @@ impl Page {
             if offset < self.next_offset {
                 continue;
             }
-            let is_wanted = (request.include_hidden || !record.hidden)
+            let is_wanted = record.is_visible(request.include_hidden)
                 && request.filter.as_ref().is_none_or(|filter| filter.matches(&record));
             if is_wanted {
                 if !self.records.is_empty() && self.bytes + place.len() as u64 > request.max_bytes {
@@ -82,7 +88,12 @@ impl Page {
                     Some(_) => Bytes::copy_from_slice(&batch.body[place]),
                     None => batch.body.slice(place),
                 };
-                self.records.push(StoredRecord { offset, time: batch.header.time, encoded });
+                self.records.push(StoredRecord {
+                    offset,
+                    time: batch.header.time,
+                    encoded,
+                    publisher: None,
+                });
             }
             self.next_offset = offset.plus(1);
             if self.records.len() >= request.max_records {

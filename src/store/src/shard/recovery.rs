@@ -76,6 +76,10 @@ fn survey(shared: &Shared, flusher: &mut Flusher) -> io::Result<()> {
             let path = id.path(directory);
             unknown.remove(&path);
             unknown.remove(&id.index_path(directory));
+            // A power cut may have taken records that the last segment's term index still lists.
+            if segment.end_offset < partition.end_offset() {
+                unknown.remove(&id.terms_path(directory));
+            }
             let expected = segment::HEADER_BYTES + segment.bytes;
             let actual =
                 files::if_present(fs::metadata(&path))?.map_or(0, |metadata| metadata.len());
@@ -95,6 +99,10 @@ fn survey(shared: &Shared, flusher: &mut Flusher) -> io::Result<()> {
         }
     }
     for path in unknown {
+        if path.extension().is_some_and(|it| it == segment::terms::EXTENSION) {
+            files::if_present(fs::remove_file(path))?;
+            continue;
+        }
         findings.report(FindingKind::UnknownFile, &path, "no stream has this file; kept");
         flusher.protect(path);
     }

@@ -3,13 +3,16 @@
 use std::ops::{ControlFlow, Range};
 
 use bytes::{Bytes, BytesMut};
-use mq_model::{Offset, PartitionKey, Schedule, Target, Timestamp, format::Record};
+use mq_model::{
+    Name, Offset, PartitionKey, Schedule, Target, Timestamp,
+    format::{Record, Sender},
+};
 
 use super::{Shard, StoredRecord, read::records_of};
 use crate::{StoreError, segment::Found};
 
 /// Reading on over this many records costs about as much as seeking.
-const NEAR_RECORDS: u64 = 256;
+pub(super) const NEAR_RECORDS: u64 = 256;
 /// How many of a tail's batches are looked at under one lock.
 const TAIL_BATCHES: usize = 256;
 const ARENA_BYTES: usize = 32 * 1024;
@@ -20,9 +23,21 @@ pub struct Seen<'a> {
     pub time: Timestamp,
     pub record: Record<'a>,
     encoded: &'a [u8],
+    body: &'a [u8],
 }
 
 impl Seen<'_> {
+    pub fn sender(&self) -> Sender<'_> {
+        Sender::of(self.body).unwrap_or_default()
+    }
+
+    /// Who published it here, unless it is a copy.
+    pub fn publisher(&self) -> Option<Name> {
+        Some(self.sender().principal)
+            .filter(|it| !it.is_empty())
+            .and_then(|it| Name::new("principal", it).ok())
+    }
+
     pub fn schedule(&self) -> Schedule {
         Schedule::of(&self.record, self.offset, self.time)
     }
@@ -37,7 +52,12 @@ impl Seen<'_> {
             *arena = BytesMut::with_capacity(self.encoded.len().max(ARENA_BYTES));
         }
         arena.extend_from_slice(self.encoded);
-        StoredRecord { offset: self.offset, time: self.time, encoded: arena.split().freeze() }
+        StoredRecord {
+            offset: self.offset,
+            time: self.time,
+            encoded: arena.split().freeze(),
+            publisher: None,
+        }
     }
 
     pub fn keep(&self) -> StoredRecord {
@@ -45,6 +65,7 @@ impl Seen<'_> {
             offset: self.offset,
             time: self.time,
             encoded: Bytes::copy_from_slice(self.encoded),
+            publisher: None,
         }
     }
 }
@@ -96,6 +117,7 @@ impl Shard {
                                     time: batch.header.time,
                                     record,
                                     encoded: &batch.body[place],
+                                    body: &batch.body,
                                 })?;
                             }
                             batch.header.end_offset()
@@ -151,7 +173,7 @@ impl Shard {
             self.visit(key, near[0]..near[near.len() - 1].plus(1), |seen| {
                 if let Ok(index) = near.binary_search(&seen.offset) {
                     found.resize(start + index, None);
-                    found.push(Some(seen.keep()));
+                    found.push(Some(StoredRecord { publisher: seen.publisher(), ..seen.keep() }));
                     bytes += seen.stored_bytes();
                 }
                 if bytes >= max_bytes { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

@@ -1,0 +1,196 @@
+//! Flows and signals.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use mq_model::{
+    Author, CatalogCommand, FlowDef, FlowKind, FlowTotals, Name, NewFlow, Offset, PartitionBatch,
+    Pattern, Refusal, Reply, Role, StreamDef,
+};
+use mq_store::{StoreError, StoredRecord};
+
+use super::Broker;
+use crate::{
+    Arrival, BrokerError, Listener, Report,
+    control::ControlMessage,
+    flow::{FlowActor, FlowMessage, correlation_id},
+    supervision::Mailbox,
+};
+
+/// A flow that is busy for longer is described without what only its actor knows.
+const REPORT_DEADLINE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default)]
+pub struct FlowStatus {
+    /// Source records that it has still to pass.
+    pub lag: u64,
+    pub totals: FlowTotals,
+    /// A proxy's requests that wait for a reply.
+    pub conversations: u64,
+    pub report: Report,
+}
+
+impl Broker {
+    pub fn flow(
+        &self,
+        tenant: &Name,
+        kind: FlowKind,
+        name: &Name,
+    ) -> Result<Arc<FlowDef>, Refusal> {
+        self.with_catalog(|catalog| catalog.flow(tenant, kind, name).cloned())
+    }
+
+    /// Creates or updates a flow, and says whether it was created. Records that are published
+    /// after this has ended go by the new definition.
+    pub async fn put_flow(
+        &self,
+        new: NewFlow,
+        by: Author,
+    ) -> Result<(bool, Arc<FlowDef>), BrokerError> {
+        let (tenant, kind, name) = (new.tenant.clone(), new.role.kind(), new.name.clone());
+        let reply = self.define(CatalogCommand::PutFlow(Box::new(new)), by).await?;
+        let def = self.flow(&tenant, kind, &name)?;
+        self.sync_flow(&def).await;
+        Ok((reply == Reply::Created, def))
+    }
+
+    pub async fn delete_flow(&self, def: &FlowDef, by: Author) -> Result<(), BrokerError> {
+        let mailbox = self.flow_mailbox(def);
+        self.define(
+            CatalogCommand::DeleteFlow {
+                tenant: def.tenant.clone(),
+                kind: def.kind(),
+                name: def.name.clone(),
+            },
+            by,
+        )
+        .await?;
+        let _ = mailbox.ask(0, FlowMessage::Report).await;
+        Ok(())
+    }
+
+    async fn define(&self, command: CatalogCommand, by: Author) -> Result<Reply, BrokerError> {
+        self.0
+            .control
+            .ask(0, |answer| ControlMessage::Define(self.clone(), Box::new(command), by, answer))
+            .await
+    }
+
+    /// Ends once the flow has finished what it began under an older definition, and wakes it.
+    pub(crate) async fn sync_flow(&self, def: &FlowDef) {
+        let _ = self.flow_mailbox(def).ask(0, FlowMessage::Report).await;
+        self.wake_flow(def);
+    }
+
+    pub async fn flow_status(&self, def: &FlowDef) -> FlowStatus {
+        let report = tokio::time::timeout(
+            REPORT_DEADLINE,
+            self.flow_mailbox(def).ask(0, FlowMessage::Report),
+        )
+        .await;
+        let report = report.unwrap_or_else(|_| Ok(Report::default()));
+        let report = report.unwrap_or_else(|error| Report {
+            obstacle: Some(error.to_string()),
+            ..Report::default()
+        });
+        let mut status = FlowStatus { report, ..FlowStatus::default() };
+        let sources: Vec<_> =
+            def.reads().filter_map(|name| self.stream(&def.stream(name)).ok()).collect();
+        for place in sources.iter().flat_map(|source| source.partitions()) {
+            let _ = self.0.core.with_partition(place, |source| {
+                let Some(cursor) = source.flow(def.id) else { return };
+                let end = match &def.role {
+                    Role::Replay(replay) => replay
+                        .ranges
+                        .get(place.1.partition as usize)
+                        .map_or(Offset(0), |(_, end)| *end),
+                    _ => source.end_offset(),
+                };
+                let removed = source.first_offset().min(end).since(cursor.next_offset);
+                status.lag += end.since(cursor.next_offset) - removed;
+                status.totals = status.totals
+                    + cursor.totals
+                    + FlowTotals { lost: removed, ..FlowTotals::default() };
+                status.conversations += source.conversations(def.id).count() as u64;
+            });
+        }
+        status
+    }
+
+    pub(crate) fn wake_flow(&self, def: &FlowDef) {
+        self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
+    }
+
+    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<Mailbox<FlowActor>> {
+        self.0.flows.get(def.id, || def.target())
+    }
+
+    /// What all records pass on their way into a stream: its pause, its throttle and its detours.
+    pub async fn screen(
+        &self,
+        stream: &Arc<StreamDef>,
+        mut batches: Vec<PartitionBatch>,
+        arrival: Arrival,
+    ) -> Result<Vec<PartitionBatch>, BrokerError> {
+        let (throttles, name) = (&self.0.core.throttles, || stream.name.name.clone());
+        match (throttles.room(stream.id.0, stream.control), stream.control.per_second) {
+            (0, Some(rate)) if !stream.control.is_paused => {
+                return Err(Refusal::Throttled(name(), rate).into());
+            }
+            (0, _) => return Err(Refusal::Paused(name()).into()),
+            _ => throttles.charge(
+                stream.id.0,
+                stream.control,
+                batches.iter().map(|it| it.append.body.records as usize).sum(),
+            ),
+        }
+        for def in self.with_catalog(|catalog| catalog.detours_of(&stream.name).to_vec()) {
+            let (mailbox, bytes) = (
+                self.flow_mailbox(&def),
+                batches.iter().map(|it| it.append.body.bytes.len()).sum(),
+            );
+            let screened = mailbox
+                .ask(bytes, |answer| {
+                    FlowMessage::Screen(def, Arc::clone(stream), batches, arrival, answer)
+                })
+                .await;
+            // Nothing has been proposed yet, so the outcome is known.
+            batches = screened.map_err(|error| match error {
+                BrokerError::Store(StoreError::OutcomeUnknown(_)) => {
+                    BrokerError::Restarting("a detour".into())
+                }
+                other => other,
+            })?;
+        }
+        Ok(batches)
+    }
+
+    pub fn check_webhook(&self, url: &str) -> Result<(), Refusal> {
+        self.0.core.webhooks.check(url).map(drop)
+    }
+
+    /// Waits for the reply to a proxy's request, from `from` in the replies. The caller sets a deadline.
+    pub async fn await_reply(
+        &self,
+        proxy: &FlowDef,
+        (partition, offset): (u32, Offset),
+        replies: &StreamDef,
+        from: Offset,
+    ) -> Result<StoredRecord, BrokerError> {
+        let id = correlation_id((proxy.id, partition, offset));
+        self.await_record(replies, vec![(0, from)], move |record| {
+            record.correlation_id == Some(&id)
+        })
+        .await
+        .map(|(_, reply)| reply)
+    }
+
+    /// Hands `signal` to those who listen for `subject` now, and gives their number.
+    pub fn signal(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
+        self.0.signals.send(tenant, subject, signal)
+    }
+
+    pub fn listen(&self, tenant: Name, pattern: Pattern) -> Listener {
+        self.0.signals.listen(tenant, pattern)
+    }
+}

@@ -1,0 +1,77 @@
+//! The control bus: the one actor through which operators' commands pass. It carries no payload,
+//! and answers once a command is in force.
+
+mod purge;
+
+use std::sync::Arc;
+
+use mq_model::{Author, CatalogCommand, Reply, Steering, Subject};
+
+pub use self::purge::{Purge, PurgeLimit, Purged};
+use crate::{
+    Broker, BrokerError,
+    core::{Answer, Core},
+    supervision::{Address, Behavior, Permit},
+};
+
+pub(crate) enum ControlMessage {
+    /// A change to a flow's definition.
+    Define(Broker, Box<CatalogCommand>, Author, Answer<Reply>),
+    Steer(Broker, Subject, Steering, Author, Answer<()>),
+    Restart(Broker, Restartable, Answer<()>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Restartable {
+    Defined(Subject),
+    /// One of [`Broker::SYSTEM_ACTORS`].
+    System(&'static str),
+}
+
+pub(crate) struct ControlBus;
+
+impl Behavior for ControlBus {
+    type Message = ControlMessage;
+
+    fn start(_: Arc<Core>, _: Address<Self>) -> Self {
+        Self
+    }
+
+    async fn handle(&mut self, message: ControlMessage, _permit: Permit) {
+        match message {
+            ControlMessage::Define(broker, command, by, answer) => {
+                drop(answer.send(broker.change(*command, by).await.map(|(reply, _)| reply)))
+            }
+            ControlMessage::Steer(broker, subject, steering, by, answer) => {
+                let outcome =
+                    broker.change(CatalogCommand::Steer(subject.clone(), steering), by).await;
+                // The bus does not wait for one busy actor, so that it stays prompt for the rest.
+                tokio::spawn(async move {
+                    answer.send(in_force(&broker, &subject, outcome.map(drop)).await)
+                });
+            }
+            ControlMessage::Restart(broker, target, answer) => {
+                drop(tokio::spawn(async move { answer.send(broker.restart_now(target).await) }))
+            }
+        }
+    }
+}
+
+/// Waits for whatever the subject's actor began before the change.
+async fn in_force(
+    broker: &Broker,
+    subject: &Subject,
+    outcome: Result<(), BrokerError>,
+) -> Result<(), BrokerError> {
+    outcome?;
+    match subject {
+        Subject::Flow(tenant, kind, name) => {
+            broker.sync_flow(&*broker.flow(tenant, *kind, name)?).await
+        }
+        Subject::Subscription(stream, name) => {
+            drop(broker.upkeep(&broker.subscription(broker.stream(stream)?, name)?).await)
+        }
+        Subject::Stream(_) | Subject::Group(..) => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! A flow's actor: a router, tap, replay or proxy copies; a detour screens; a probe tests.
+
+mod copier;
+mod detour;
+mod probe;
+mod proxy;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use mq_model::{FlowDef, FlowId, PartitionBatch, Probe, Role, StreamDef, TestResult};
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::detour::{Arrival, DetourCounts, compile_schema};
+pub(crate) use self::proxy::correlation_id;
+use self::{
+    copier::{Copier, Obstacle},
+    detour::Screen,
+};
+use crate::{
+    Broker, BrokerError,
+    core::{Answer, Core},
+    supervision::{Address, Alarm, Behavior, Permit},
+    throttle::THROTTLE_NAP,
+};
+
+/// The broker's rounds wake a flow too, so its own alarm needs no near deadline.
+const NAP: Duration = Duration::from_secs(60);
+const TIMEOUT_CHECKS_EVERY: Duration = Duration::from_millis(200);
+const KEPT_RESULTS: usize = 100;
+
+pub(crate) enum FlowMessage {
+    Work(Broker, FlowId),
+    Screen(Arc<FlowDef>, Arc<StreamDef>, Vec<PartitionBatch>, Arrival, Answer<Vec<PartitionBatch>>),
+    Tested(Broker, FlowId, TestResult),
+    /// Its answer comes after any copying that had begun.
+    Report(Answer<Report>),
+}
+
+/// What a flow's actor knows and the store does not.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// Why it is held back, if it is.
+    pub obstacle: Option<String>,
+    pub detoured: Arc<DetourCounts>,
+    /// A probe's last runs, oldest first.
+    pub results: VecDeque<TestResult>,
+}
+
+pub(crate) struct FlowActor {
+    core: Arc<Core>,
+    myself: Address<Self>,
+    alarm: Option<Alarm>,
+    report: Report,
+    screen: Option<Arc<Screen>>,
+    testing: Option<AbortOnDropHandle<()>>,
+    /// When a probe last ran, or a proxy last looked for timeouts.
+    last_run: Option<Instant>,
+}
+
+impl Behavior for FlowActor {
+    type Message = FlowMessage;
+
+    fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
+        Self {
+            core,
+            myself,
+            alarm: None,
+            report: Report::default(),
+            screen: None,
+            testing: None,
+            last_run: None,
+        }
+    }
+
+    async fn handle(&mut self, message: FlowMessage, permit: Permit) {
+        match message {
+            FlowMessage::Work(broker, id) => self.work(broker, id).await,
+            FlowMessage::Report(answer) => drop(answer.send(Ok(self.report.clone()))),
+            FlowMessage::Tested(broker, id, result) => {
+                self.report.results.push_back(result);
+                self.report.results.drain(..self.report.results.len().saturating_sub(KEPT_RESULTS));
+                self.testing = None;
+                self.work(broker, id).await;
+            }
+            FlowMessage::Screen(def, to, mut batches, arrival, answer) => {
+                let Role::Detour(detour) = &def.role else { return drop(answer.send(Ok(batches))) };
+                self.screen.take_if(|screen| screen.def.revision != def.revision);
+                let screen = Arc::clone(self.screen.get_or_insert_with(|| {
+                    Screen::new(&def, detour, &self.report.detoured).into()
+                }));
+                let core = Arc::clone(&self.core);
+                // One slow webhook call must not hold up other publishers. The mailbox still bounds them all.
+                tokio::spawn(async move {
+                    let mut outcome = Ok(());
+                    for batch in &mut batches {
+                        outcome = screen.pass(&core, &to, batch, arrival).await;
+                        if outcome.is_err() {
+                            break;
+                        }
+                    }
+                    drop((
+                        answer.send(outcome.map(|()| batches).map_err(BrokerError::from)),
+                        permit,
+                    ));
+                });
+            }
+        }
+    }
+}
+
+impl FlowActor {
+    async fn work(&mut self, broker: Broker, id: FlowId) {
+        self.alarm = None;
+        let def = self.core.with_catalog(|catalog| catalog.flow_by_id(id).cloned());
+        let Some(def) = def.filter(|def| !is_resting(def) && !broker.is_stopping()) else {
+            return (self.testing, self.report.obstacle) = (None, None);
+        };
+        match &def.role {
+            Role::Detour(_) => {}
+            Role::Probe(probe) => self.test(broker, &def, probe),
+            _ => self.copy(broker, &def).await,
+        }
+    }
+
+    fn test(&mut self, broker: Broker, def: &Arc<FlowDef>, probe: &Probe) {
+        if self.testing.as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        let due = self.last_run.map(|at| at + Duration::from_millis(probe.interval_ms));
+        if let Some(due) = due.filter(|due| *due > Instant::now()) {
+            return self.alarm =
+                Some(self.myself.alarm(Vec::new(), due, FlowMessage::Work(broker, def.id)));
+        }
+        let (myself, def, probe) = (self.myself.clone(), Arc::clone(def), probe.clone());
+        self.last_run = Some(Instant::now());
+        self.testing = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let result = broker.run_probe(&def, &probe).await;
+            myself.tell(FlowMessage::Tested(broker, def.id, result));
+        })));
+    }
+
+    async fn copy(&mut self, broker: Broker, def: &FlowDef) {
+        let checks_timeouts = self.last_run.is_none_or(|at| at.elapsed() >= TIMEOUT_CHECKS_EVERY);
+        self.last_run = if checks_timeouts { Some(Instant::now()) } else { self.last_run };
+        let (mut watches, mut has_moved, mut obstacle) = (Vec::new(), false, None);
+        for name in def.reads() {
+            let Ok(source) = broker.stream(&def.stream(name)) else {
+                obstacle = Some(format!("its source, stream '{name}', does not exist"));
+                continue;
+            };
+            watches.push(broker.watch(&source));
+            for place in source.partitions() {
+                let copier = Copier {
+                    core: &self.core,
+                    broker: &broker,
+                    def,
+                    source: &source,
+                    place,
+                    closed: Default::default(),
+                };
+                match copier.advance(checks_timeouts).await {
+                    Ok(moved) => has_moved |= moved,
+                    Err(Obstacle(cause)) => obstacle = obstacle.or(Some(cause)),
+                }
+            }
+        }
+        // One that is held waits for the next round, rather than try again at each publish.
+        if has_moved || obstacle.is_none() {
+            let is_spent = self.core.throttles.room(def.id.0, def.control) == 0;
+            let nap = if has_moved {
+                Duration::ZERO
+            } else if is_spent {
+                THROTTLE_NAP
+            } else {
+                NAP
+            };
+            self.alarm = Some(self.myself.alarm(
+                watches,
+                Instant::now() + nap,
+                FlowMessage::Work(broker, def.id),
+            ));
+        }
+        if let (None, Some(cause)) = (&self.report.obstacle, &obstacle) {
+            tracing::warn!(flow = def.target(), "a flow is held back: {cause}");
+        }
+        self.report.obstacle = obstacle;
+    }
+}
+
+/// A replay that is cancelled has still to let go of its records, even if it was paused.
+fn is_resting(def: &FlowDef) -> bool {
+    def.control.is_paused && !matches!(&def.role, Role::Replay(replay) if replay.is_cancelled)
+}

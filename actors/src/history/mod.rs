@@ -1,0 +1,105 @@
+//! The message store's search, and a message's history. Both only read what is stored anyway.
+
+mod search;
+mod steps;
+mod waiting;
+
+use std::sync::Arc;
+
+use mq_model::{
+    Internal, Name, Offset, Refusal, StreamDef, Timestamp,
+    format::{Payload, Record},
+};
+use serde::{Deserialize, Serialize};
+
+pub use self::search::{Hit, Position, Search};
+use crate::{Broker, BrokerError};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Location {
+    pub stream: Name,
+    pub partition: u32,
+    pub offset: Offset,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HistoryStep {
+    pub step: String,
+    pub at: Timestamp,
+    /// A target, such as `router:by-region`.
+    pub component: String,
+    pub location: Location,
+    pub principal: Option<Name>,
+    pub consumer: Option<String>,
+    pub attempt: Option<u32>,
+    pub reason: Option<String>,
+}
+
+/// Someone who has not got a record yet.
+#[derive(Clone, Debug)]
+pub struct Waiting {
+    pub component: String,
+    pub location: Location,
+    pub reason: &'static str,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub steps: Vec<HistoryStep>,
+    pub waiting: Vec<Waiting>,
+    /// Each group, and whether its cursor has passed the record.
+    pub groups: Vec<(Name, Location, bool)>,
+}
+
+impl Broker {
+    /// Gives a page of records in the order of their times, and where the next starts.
+    pub async fn search(
+        &self,
+        streams: Vec<Arc<StreamDef>>,
+        search: Search,
+    ) -> Result<(Vec<Hit>, Option<Position>), BrokerError> {
+        self.core().blocking(move |core| search.run(core, &streams)).await
+    }
+
+    /// What has happened to a message in `streams`.
+    pub async fn history(
+        &self,
+        tenant: &Name,
+        streams: Vec<Arc<StreamDef>>,
+        message_id: String,
+    ) -> Result<History, BrokerError> {
+        let tenant = self.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id))?;
+        let (steps, copies) = self
+            .core()
+            .blocking(move |core| steps::collect(core, tenant, &streams, &message_id))
+            .await?;
+        if steps.is_empty() {
+            return Err(Refusal::MessageNotFound.into());
+        }
+        let mut history = History { steps, ..History::default() };
+        for copy in &copies {
+            self.add_waiting(copy, &mut history).await?;
+        }
+        Ok(history)
+    }
+
+    /// Adds a step of an application's own.
+    pub async fn add_step(
+        &self,
+        tenant: &Name,
+        message_id: &str,
+        step: &HistoryStep,
+    ) -> Result<(), BrokerError> {
+        let tenant =
+            self.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id.to_string()))?;
+        let json = serde_json::to_vec(step).unwrap_or_default();
+        let note = Record {
+            payload: Payload::Json(&json),
+            key: Some(tenant.as_bytes()),
+            message_id: Some(message_id),
+            ..Record::default()
+        };
+        self.append_internal(Internal::Notes, &note).await.map(drop)
+    }
+}

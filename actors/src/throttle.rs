@@ -1,0 +1,49 @@
+//! The throttles that operators put on streams, consumers and flows.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use mq_model::Control;
+use parking_lot::Mutex;
+
+/// How long one that is out of credit waits before it looks again.
+pub(crate) const THROTTLE_NAP: Duration = Duration::from_millis(50);
+
+/// By the id of what is throttled. Each holds at most a second's credit, and may be overdrawn.
+#[derive(Debug, Default)]
+pub(crate) struct Throttles(Mutex<HashMap<u64, (f64, Instant, u32)>>);
+
+impl Throttles {
+    /// How many records may pass now. None may while it is paused.
+    pub fn room(&self, id: u64, control: Control) -> usize {
+        let rate = match control {
+            Control { is_paused: true, .. } => return 0,
+            Control { per_second: None, .. } => return usize::MAX,
+            Control { per_second: Some(rate), .. } => rate,
+        };
+        let (mut buckets, now) = (self.0.lock(), Instant::now());
+        let (credit, at, known_rate) = buckets.entry(id).or_insert((0.0, now, 0));
+        let earned = if *known_rate == rate {
+            *credit + f64::from(rate) * (now - *at).as_secs_f64()
+        } else {
+            f64::MAX
+        };
+        (*credit, *at, *known_rate) = (earned.min(rate.into()), now, rate);
+        *credit as usize
+    }
+
+    pub fn charge(&self, id: u64, control: Control, records: usize) {
+        if control.per_second.is_some() {
+            self.0.lock().entry(id).and_modify(|(credit, ..)| *credit -= records as f64);
+        }
+    }
+
+    /// One that has had time to fill up is as good as new.
+    pub fn forget_full(&self) {
+        self.0.lock().retain(|_, (credit, at, rate)| {
+            *credit + f64::from(*rate) * at.elapsed().as_secs_f64() < (*rate).into()
+        });
+    }
+}

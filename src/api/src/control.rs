@@ -1,0 +1,89 @@
+//! The control bus.
+
+use chrono::{DateTime, Utc};
+
+words! {
+    ControlVerb {
+        #[default]
+        Pause = "pause",
+        Resume = "resume",
+        Throttle = "throttle",
+        Restart = "restart",
+        Enable = "enable",
+        Disable = "disable",
+        Purge = "purge",
+    }
+}
+
+requests! {
+    pub struct ControlCommand {
+        pub command: ControlVerb,
+        /// Such as `stream:orders`, `group:orders/billing`, `subscription:orders/mail`, `dead-letters:orders/mail` or `detour:check`.
+        pub target: String,
+        /// For the audit log. A purge needs it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub reason: Option<String>,
+        /// For `throttle`. Without it, or with 0, the throttle is lifted.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub records_per_second: Option<u32>,
+        /// For `purge`: the target again.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub confirm: Option<String>,
+        /// For `purge`: only count.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub dry_run: Option<bool>,
+        /// For `purge`: in each partition, or in `partition`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub before_offset: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub before_time: Option<DateTime<Utc>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub partition: Option<u32>,
+    }
+}
+
+setters!(ControlCommand { records_per_second: u32, dry_run: bool, before_offset: u64, before_time: DateTime<Utc>, partition: u32; reason: String, confirm: String });
+
+impl ControlCommand {
+    pub fn new(command: ControlVerb, target: impl Into<String>) -> Self {
+        Self { command, target: target.into(), ..Self::default() }
+    }
+}
+
+responses! {
+    pub struct ControlOutcome {
+        pub command: String,
+        pub target: String,
+        /// As the list of components has it now.
+        pub state: String,
+        /// These three are a purge's.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub dry_run: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub records: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub bytes: Option<u64>,
+    }
+
+    pub struct ComponentInfo {
+        pub target: String,
+        /// `running`, `paused`, `throttled`, `held`, `enabled`, `disabled`, `done`, `cancelled`, `restarting` or `parked`.
+        pub state: String,
+        /// Its throttle.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub records_per_second: Option<u32>,
+        /// Since its actor was last needed.
+        pub restarts: u64,
+        pub mailbox_depth: u64,
+        /// The records that a stream holds, or that wait for a consumer or a flow.
+        pub depth: u64,
+        /// A stream's groups, subscriptions and flows, a group's members, or a subscription's workers.
+        pub consumers: u64,
+    }
+
+    pub struct ComponentList {
+        pub components: Vec<ComponentInfo>,
+        /// `null` on the last page.
+        pub next_page: Option<String>,
+    }
+}

@@ -1,0 +1,166 @@
+//! `mq cli detour` and `mq cli quarantine`.
+
+use anyhow::{Context, Error, Result};
+use clap::Subcommand;
+use mq_client::{Client, DetourSettings, DetourStep, OnFailure, QuarantineList, Webhook, build};
+
+use super::{
+    all_pages, confirm,
+    flow::{Usual, describe},
+};
+use crate::{
+    output::{self, Output},
+    values::{self, FilterArgs},
+};
+
+#[derive(Debug, Subcommand)]
+pub enum DetourCommand {
+    /// Create a detour, or replace its settings; switch it on with `mq cli control enable detour:NAME`
+    #[command(visible_alias = "update", group = clap::ArgGroup::new("steps").required(true).multiple(true))]
+    Create {
+        /// The detour's name
+        name: String,
+        /// The stream whose publishes take it
+        #[arg(long)]
+        stream: String,
+        /// First, log each record's id, type and size
+        #[arg(long, group = "steps")]
+        log: bool,
+        /// Then check the payload against this JSON Schema
+        #[arg(long, value_name = "FILE", group = "steps")]
+        schema: Option<std::path::PathBuf>,
+        /// Then ask this webhook
+        #[arg(long, value_name = "URL", group = "steps")]
+        webhook: Option<String>,
+        /// How long the webhook may take [default: 2s]
+        #[arg(long, value_name = "DURATION", requires = "webhook", value_parser = values::milliseconds)]
+        timeout: Option<u64>,
+        /// reject, quarantine or pass [default: reject]
+        #[arg(long, value_name = "WHAT")]
+        on_failure: Option<OnFailure>,
+        #[command(flatten)]
+        filter: FilterArgs,
+    },
+    #[command(flatten)]
+    Usual(Usual),
+}
+
+impl DetourCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Create { name, stream, log, schema, webhook, timeout, on_failure, filter } => {
+                let mut steps = Vec::from_iter(log.then(DetourStep::log));
+                if let Some(path) = schema {
+                    let parsed = std::fs::read(&path).map_err(Error::from).and_then(|bytes| {
+                        mq_server::definitions::parse("it", &bytes).map_err(Error::msg)
+                    });
+                    steps.push(DetourStep::validate(
+                        parsed.with_context(|| format!("cannot use {path:?}"))?,
+                    ));
+                }
+                steps.extend(
+                    webhook.map(|url| {
+                        DetourStep::webhook(build!(Webhook { url, timeout_ms: timeout }))
+                    }),
+                );
+                output.show(
+                    &client
+                        .put_detour(
+                            &name,
+                            &build!(DetourSettings {
+                                stream,
+                                steps,
+                                on_failure,
+                                filter: filter.into_filter()
+                            }),
+                        )
+                        .await?,
+                    describe,
+                )
+            }
+            Self::Usual(usual) => {
+                usual
+                    .run(
+                        (
+                            "detour",
+                            "detours",
+                            ["name", "stream", "enabled", "rejected", "quarantined"],
+                        ),
+                        output,
+                        async |query| {
+                            client.detours(query).await.map(|it| (it.detours, it.next_page))
+                        },
+                        async |name| client.detour(name).await,
+                        async |name| client.delete_detour(name).await,
+                    )
+                    .await
+            }
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum QuarantineCommand {
+    /// List the records that detours have set aside, with the reasons
+    #[command(visible_alias = "ls")]
+    List {
+        /// The stream's name
+        stream: String,
+    },
+    /// Let consumers have a record after all
+    Release {
+        /// The stream's name
+        stream: String,
+        /// Its id, as in 0:17
+        id: String,
+    },
+    /// End a record's quarantine without releasing it
+    Discard {
+        /// The stream's name
+        stream: String,
+        /// Its id, as in 0:17
+        id: String,
+        /// Don't ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+impl QuarantineCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::List { stream } => {
+                let quarantined = all_pages(async |query| {
+                    client
+                        .quarantined(&stream, query)
+                        .await
+                        .map(|it| (it.quarantined, it.next_page))
+                })
+                .await?;
+                output.show(&build!(QuarantineList { quarantined }), |list| {
+                    let lines = list.quarantined.iter().flat_map(|it| {
+                        [
+                            format!("id {}, by {}: {}", it.id, it.component, it.reason),
+                            format!("  {}", output::describe_record(&it.record)),
+                        ]
+                    });
+                    lines
+                        .map(|line| output::printable(&line))
+                        .reduce(|all, line| all + "\n" + &line)
+                        .unwrap_or_else(|| "Nothing is in quarantine.".to_owned())
+                })
+            }
+            Self::Release { stream, id } => output
+                .show(&client.release_quarantined(&stream, &id).await?, |it| {
+                    format!("Released it at partition {}, offset {}.", it.partition, it.offset)
+                }),
+            Self::Discard { stream, id, yes } => {
+                if !yes {
+                    confirm(&format!("Discard record {id} of {stream}?"))?;
+                }
+                client.discard_quarantined(&stream, &id).await?;
+                output.deleted("record", &id)
+            }
+        }
+    }
+}

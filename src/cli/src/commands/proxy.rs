@@ -1,0 +1,84 @@
+//! `mq cli proxy`.
+
+use anyhow::Result;
+use clap::Subcommand;
+use mq_client::{Client, NewRecord, ProxySettings, build};
+
+use super::flow::{Usual, describe};
+use crate::{
+    output::{self, Output},
+    values,
+};
+
+#[derive(Debug, Subcommand)]
+pub enum ProxyCommand {
+    /// Create a proxy, or replace its settings
+    #[command(visible_alias = "update")]
+    Create {
+        /// The proxy's name
+        name: String,
+        /// The stream that requesters publish to
+        #[arg(long = "requests", value_name = "STREAM")]
+        request_stream: String,
+        /// The stream that the service reads
+        #[arg(long = "service", value_name = "STREAM")]
+        service_stream: String,
+        /// The stream that the service replies to [default: NAME.replies]
+        #[arg(long = "replies", value_name = "STREAM")]
+        reply_stream: Option<String>,
+        /// How long a reply may take [default: 30s]
+        #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+        timeout: Option<u64>,
+    },
+    /// Send a request, and print its reply's payload
+    Request {
+        /// The proxy's name
+        name: String,
+        /// The request's payload: a JSON object or array, or else text
+        payload: String,
+    },
+    #[command(flatten)]
+    Usual(Usual),
+}
+
+impl ProxyCommand {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Create { name, request_stream, service_stream, reply_stream, timeout } => {
+                let settings = build!(ProxySettings {
+                    request_stream,
+                    service_stream,
+                    reply_stream,
+                    timeout_ms: timeout
+                });
+                output.show(&client.put_proxy(&name, &settings).await?, describe)
+            }
+            Self::Request { name, payload } => {
+                let json = payload
+                    .trim_start()
+                    .starts_with(['{', '['])
+                    .then(|| NewRecord::raw_json(&payload).ok())
+                    .flatten();
+                let answer = client
+                    .request(&name, &json.unwrap_or_else(|| NewRecord::text(&payload)))
+                    .await?;
+                output.show(&answer, |it| {
+                    output::printable(&String::from_utf8_lossy(&it.reply.bytes()))
+                })
+            }
+            Self::Usual(usual) => {
+                usual
+                    .run(
+                        ("proxy", "proxies", ["name", "pending", "replied", "timed_out", "state"]),
+                        output,
+                        async |query| {
+                            client.proxies(query).await.map(|it| (it.proxies, it.next_page))
+                        },
+                        async |name| client.proxy(name).await,
+                        async |name| client.delete_proxy(name).await,
+                    )
+                    .await
+            }
+        }
+    }
+}

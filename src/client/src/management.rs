@@ -1,0 +1,200 @@
+//! One call for each route that watches or steers the flow of messages.
+
+use mq_api::{
+    ComponentList, ControlCommand, ControlOutcome, DetourInfo, DetourList, DetourSettings, History,
+    HistoryQuery, HistoryStep, ListQuery, MessageList, MessageQuery, NewRecord, NewStep, ProbeInfo,
+    ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply, ProxySettings, QuarantineList,
+    Released, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList, TapSettings, TestResult,
+};
+use reqwest::Method;
+
+use crate::{Client, Error};
+
+const LONGEST_TIMEOUT_MS: u64 = 24 * 60 * 60 * 1000;
+
+impl Client {
+    /// Ends once the command is in force.
+    pub async fn control(&self, command: &ControlCommand) -> Result<ControlOutcome, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "control", "commands"])
+            .json(command)
+            .answer()
+            .await
+    }
+
+    pub async fn components(&self, query: &ListQuery) -> Result<ComponentList, Error> {
+        self.transport
+            .call(Method::GET, &["v1", "control", "components"])
+            .query(query)
+            .answer()
+            .await
+    }
+
+    /// Creates a tap, or replaces its settings.
+    pub async fn put_tap(&self, name: &str, settings: &TapSettings) -> Result<TapInfo, Error> {
+        self.transport.call(Method::PUT, &["v1", "taps", name]).json(settings).answer().await
+    }
+
+    pub async fn tap(&self, name: &str) -> Result<TapInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "taps", name]).answer().await
+    }
+
+    pub async fn taps(&self, query: &ListQuery) -> Result<TapList, Error> {
+        self.transport.call(Method::GET, &["v1", "taps"]).query(query).answer().await
+    }
+
+    pub async fn delete_tap(&self, name: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "taps", name]).send().await.map(drop)
+    }
+
+    /// Creates a detour, or replaces its settings.
+    pub async fn put_detour(
+        &self,
+        name: &str,
+        settings: &DetourSettings,
+    ) -> Result<DetourInfo, Error> {
+        self.transport.call(Method::PUT, &["v1", "detours", name]).json(settings).answer().await
+    }
+
+    pub async fn detour(&self, name: &str) -> Result<DetourInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "detours", name]).answer().await
+    }
+
+    pub async fn detours(&self, query: &ListQuery) -> Result<DetourList, Error> {
+        self.transport.call(Method::GET, &["v1", "detours"]).query(query).answer().await
+    }
+
+    pub async fn delete_detour(&self, name: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "detours", name]).send().await.map(drop)
+    }
+
+    /// Creates a proxy, or replaces its settings.
+    pub async fn put_proxy(
+        &self,
+        name: &str,
+        settings: &ProxySettings,
+    ) -> Result<ProxyInfo, Error> {
+        self.transport.call(Method::PUT, &["v1", "proxies", name]).json(settings).answer().await
+    }
+
+    pub async fn proxy(&self, name: &str) -> Result<ProxyInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "proxies", name]).answer().await
+    }
+
+    pub async fn proxies(&self, query: &ListQuery) -> Result<ProxyList, Error> {
+        self.transport.call(Method::GET, &["v1", "proxies"]).query(query).answer().await
+    }
+
+    pub async fn delete_proxy(&self, name: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "proxies", name]).send().await.map(drop)
+    }
+
+    /// Creates a probe, or replaces its settings.
+    pub async fn put_probe(
+        &self,
+        name: &str,
+        settings: &ProbeSettings,
+    ) -> Result<ProbeInfo, Error> {
+        self.transport.call(Method::PUT, &["v1", "probes", name]).json(settings).answer().await
+    }
+
+    pub async fn probe(&self, name: &str) -> Result<ProbeInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "probes", name]).answer().await
+    }
+
+    pub async fn probes(&self, query: &ListQuery) -> Result<ProbeList, Error> {
+        self.transport.call(Method::GET, &["v1", "probes"]).query(query).answer().await
+    }
+
+    pub async fn delete_probe(&self, name: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "probes", name]).send().await.map(drop)
+    }
+
+    pub async fn replay(&self, name: &str) -> Result<ReplayInfo, Error> {
+        self.transport.call(Method::GET, &["v1", "replays", name]).answer().await
+    }
+
+    pub async fn replays(&self, query: &ListQuery) -> Result<ReplayList, Error> {
+        self.transport.call(Method::GET, &["v1", "replays"]).query(query).answer().await
+    }
+
+    pub async fn delete_replay(&self, name: &str) -> Result<(), Error> {
+        self.transport.call(Method::DELETE, &["v1", "replays", name]).send().await.map(drop)
+    }
+
+    /// Publishes a request to a proxy, and waits for the reply for as long as the proxy's timeout.
+    pub async fn request(&self, proxy: &str, record: &NewRecord) -> Result<ProxyReply, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "proxies", proxy, "request"])
+            .json(record)
+            .waiting(Some(LONGEST_TIMEOUT_MS))
+            .answer()
+            .await
+    }
+
+    /// A test that fails is no error: see its `status`.
+    pub async fn send_test(&self, test: &ProbeSettings) -> Result<TestResult, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "test-messages"])
+            .json(test)
+            .waiting(test.deadline_ms.map(|ms| ms.saturating_mul(2)))
+            .answer()
+            .await
+    }
+
+    pub async fn start_replay(&self, request: &ReplayRequest) -> Result<ReplayInfo, Error> {
+        self.transport.call(Method::POST, &["v1", "replays"]).json(request).answer().await
+    }
+
+    pub async fn cancel_replay(&self, id: &str) -> Result<ReplayInfo, Error> {
+        self.transport.call(Method::POST, &["v1", "replays", id, "cancel"]).answer().await
+    }
+
+    pub async fn search(&self, query: &MessageQuery) -> Result<MessageList, Error> {
+        self.transport.call(Method::GET, &["v1", "messages"]).query(query).answer().await
+    }
+
+    pub async fn history(&self, message_id: &str, query: &HistoryQuery) -> Result<History, Error> {
+        self.transport
+            .call(Method::GET, &["v1", "messages", message_id, "history"])
+            .query(query)
+            .answer()
+            .await
+    }
+
+    /// Adds a step of the application's own to a message's history.
+    pub async fn add_step(&self, message_id: &str, step: &NewStep) -> Result<HistoryStep, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "messages", message_id, "history"])
+            .json(step)
+            .answer()
+            .await
+    }
+
+    pub async fn quarantined(
+        &self,
+        stream: &str,
+        query: &ListQuery,
+    ) -> Result<QuarantineList, Error> {
+        self.transport
+            .call(Method::GET, &["v1", "streams", stream, "quarantine"])
+            .query(query)
+            .answer()
+            .await
+    }
+
+    pub async fn release_quarantined(&self, stream: &str, id: &str) -> Result<Released, Error> {
+        self.transport
+            .call(Method::DELETE, &["v1", "streams", stream, "quarantine", id])
+            .answer()
+            .await
+    }
+
+    pub async fn discard_quarantined(&self, stream: &str, id: &str) -> Result<(), Error> {
+        self.transport
+            .call(Method::POST, &["v1", "streams", stream, "quarantine", id, "discard"])
+            .send()
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,263 @@
+//! The catalog's flows: routers, taps, detours, proxies, probes and replays. They name streams, so
+//! one that is made again is treated as before.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Control, FlowKind, Role};
+use crate::{
+    Filter, FlowId, Name, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp, format::Record,
+    limits,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub filter: Filter,
+    pub to: Vec<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Routes {
+    pub source: Name,
+    pub rules: Vec<Rule>,
+    /// Where a record goes that no rule matches.
+    pub unmatched: Option<Name>,
+}
+
+impl Routes {
+    /// The streams of every rule that matches, each once, or `None` if no rule does.
+    pub fn matches(&self, record: &Record<'_>) -> Option<BTreeSet<&Name>> {
+        let mut matching = self.rules.iter().filter(|rule| rule.filter.matches(record)).peekable();
+        matching.peek().is_some().then(|| matching.flat_map(|rule| &rule.to).collect())
+    }
+
+    pub fn destinations(&self) -> impl Iterator<Item = &Name> {
+        self.rules.iter().flat_map(|rule| &rule.to).chain(&self.unmatched)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowDef {
+    /// A new one is drawn if the source changes, since cursors belong to a source.
+    pub id: FlowId,
+    pub tenant: Name,
+    pub name: Name,
+    pub routes: Routes,
+    /// Counts the changes to `routes`.
+    pub revision: u64,
+    /// With `start: latest`, the stream and the number of its partitions that are read from their end.
+    pub skips: Option<(StreamId, u32)>,
+    pub role: Role,
+    /// A detour is enabled while it is not paused.
+    pub control: Control,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+/// A flow as it is defined.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewFlow {
+    pub tenant: Name,
+    pub name: Name,
+    pub routes: Routes,
+    pub role: Role,
+    pub starts_at_latest: bool,
+    pub expires_at: Option<Timestamp>,
+    /// Its throttle, if it is new.
+    pub per_second: Option<u32>,
+}
+
+impl FlowDef {
+    pub fn stream(&self, name: &Name) -> StreamName {
+        StreamName { tenant: self.tenant.clone(), name: name.clone() }
+    }
+
+    pub fn kind(&self) -> FlowKind {
+        self.role.kind()
+    }
+
+    /// As in `tap:debug`.
+    pub fn target(&self) -> String {
+        format!("{}:{}", self.kind().as_str(), self.name)
+    }
+
+    /// The streams in which it has cursors.
+    pub fn reads(&self) -> impl Iterator<Item = &Name> {
+        reads(&self.routes, &self.role)
+    }
+}
+
+fn reads<'a>(routes: &'a Routes, role: &'a Role) -> impl Iterator<Item = &'a Name> {
+    let replies = if let Role::Proxy(proxy) = role { Some(&proxy.reply_stream) } else { None };
+    (!matches!(role, Role::Detour(_) | Role::Probe(_)))
+        .then_some(&routes.source)
+        .into_iter()
+        .chain(replies)
+}
+
+impl Catalog {
+    pub fn flow(
+        &self,
+        tenant: &Name,
+        kind: FlowKind,
+        name: &Name,
+    ) -> Result<&Arc<FlowDef>, Refusal> {
+        self.flows
+            .get(&(tenant.clone(), kind, name.clone()))
+            .ok_or_else(|| Refusal::FlowNotFound(kind, name.clone()))
+    }
+
+    /// By tenant, kind and name.
+    pub fn flows(&self) -> impl Iterator<Item = &Arc<FlowDef>> {
+        self.flows.values()
+    }
+
+    /// By name.
+    pub fn flows_of(&self, tenant: &Name, kind: FlowKind) -> impl Iterator<Item = &Arc<FlowDef>> {
+        let from = self.flows.range((tenant.clone(), kind, Name::before_all())..);
+        from.take_while(move |((of, its_kind, _), _)| of == tenant && *its_kind == kind)
+            .map(|(_, def)| def)
+    }
+
+    pub fn flow_by_id(&self, id: FlowId) -> Option<&Arc<FlowDef>> {
+        self.flows().find(|def| def.id == id)
+    }
+
+    /// Those that are enabled, by name.
+    pub fn detours_of(&self, stream: &StreamName) -> &[Arc<FlowDef>] {
+        self.detours.get(stream).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn put_flow(
+        &mut self,
+        now: Timestamp,
+        new: NewFlow,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        let NewFlow { tenant, name, routes, mut role, starts_at_latest, expires_at, per_second } =
+            new;
+        let kind = role.kind();
+        Refusal::check_range("the number of rules", routes.rules.len() as u64, 0..=limits::ROUTES)?;
+        Refusal::check_range(
+            "the number of destinations",
+            routes.destinations().count() as u64,
+            0..=limits::ROUTES,
+        )?;
+        let source =
+            self.stream(&StreamName { tenant: tenant.clone(), name: routes.source.clone() })?;
+        let skips = starts_at_latest.then_some((source.id, source.config.partitions));
+        // A replay ends, so it may even copy into its own source.
+        if kind != FlowKind::Replay {
+            self.check_has_no_cycle(&tenant, (kind, &name), &routes)?;
+        }
+        let existing = self.flow(&tenant, kind, &name).ok().cloned();
+        if existing.is_none() && self.flows_of(&tenant, kind).count() >= limits::FLOWS_PER_KIND {
+            return Err(Refusal::Invalid(format!(
+                "a tenant has at most {} of the kind {}; delete one",
+                limits::FLOWS_PER_KIND,
+                kind.as_str()
+            )));
+        }
+        if let (Role::Probe(probe), Some(Role::Probe(old))) =
+            (&mut role, existing.as_ref().map(|it| &it.role))
+        {
+            probe.turning_point.clone_from(&old.turning_point);
+        }
+        let control = existing
+            .as_ref()
+            .map_or(Control { is_paused: kind == FlowKind::Detour, per_second }, |old| old.control);
+        let def = match &existing {
+            Some(old) if old.reads().eq(reads(&routes, &role)) => {
+                let revision = old.revision + u64::from(old.routes != routes || old.role != role);
+                FlowDef { revision, routes, role, expires_at, ..FlowDef::clone(old) }
+            }
+            _ => FlowDef {
+                id: FlowId(self.draw_id(dirty)),
+                tenant,
+                name,
+                routes,
+                revision: 0,
+                skips,
+                role,
+                control,
+                created_at: now,
+                expires_at,
+            },
+        };
+        dirty.extend(existing.iter().map(|old| old.id).chain([def.id]).map(RowKey::FlowDef));
+        self.set_flow(def);
+        Ok(if existing.is_some() { Reply::Done } else { Reply::Created })
+    }
+
+    /// The other flows have no cycle, so a new one would have to pass through this flow's source.
+    fn check_has_no_cycle(
+        &self,
+        tenant: &Name,
+        own: (FlowKind, &Name),
+        routes: &Routes,
+    ) -> Result<(), Refusal> {
+        let others: Vec<_> = self
+            .flows()
+            .filter(|it| {
+                it.tenant == *tenant
+                    && (it.kind(), &it.name) != own
+                    && it.kind() != FlowKind::Replay
+            })
+            .map(|it| &it.routes)
+            .collect();
+        let (mut reached_from, mut frontier) = (BTreeMap::new(), vec![routes]);
+        while let Some(step) = frontier.pop() {
+            for to in step.destinations() {
+                if let btree_map::Entry::Vacant(unseen) = reached_from.entry(to) {
+                    unseen.insert(&step.source);
+                    frontier.extend(others.iter().filter(|other| other.source == *to));
+                }
+            }
+        }
+        let Some(last) = reached_from.get(&routes.source) else { return Ok(()) };
+        let back = std::iter::successors(Some(*last), |at| {
+            reached_from.get(*at).copied().filter(|_| **at != routes.source)
+        });
+        let mut path: Vec<_> = [&routes.source].into_iter().chain(back).map(Name::as_str).collect();
+        path.reverse();
+        Err(Refusal::Invalid(format!(
+            "this would route records in a cycle, {}; remove one of those steps",
+            path.join(" → ")
+        )))
+    }
+
+    pub(super) fn delete_flow(
+        &mut self,
+        key: (Name, FlowKind, Name),
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        dirty.insert(RowKey::FlowDef(self.flow(&key.0, key.1, &key.2)?.id));
+        self.flows.remove(&key);
+        self.list_detours(key.1);
+        Ok(Reply::Done)
+    }
+
+    pub(crate) fn set_flow(&mut self, def: FlowDef) {
+        let kind = def.kind();
+        self.flows.insert((def.tenant.clone(), kind, def.name.clone()), Arc::new(def));
+        self.list_detours(kind);
+    }
+
+    fn list_detours(&mut self, changed: FlowKind) {
+        if changed == FlowKind::Detour {
+            self.detours.clear();
+            for def in
+                self.flows.values().filter(|it| it.kind() == changed && !it.control.is_paused)
+            {
+                self.detours
+                    .entry(def.stream(&def.routes.source))
+                    .or_default()
+                    .push(Arc::clone(def));
+            }
+        }
+    }
+}

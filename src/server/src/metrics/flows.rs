@@ -1,0 +1,101 @@
+//! The metrics of routers, taps, detours, proxies, probes and replays.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use mq_actors::{Broker, FlowStatus};
+use mq_model::{FlowDef, Role, TestStatus};
+
+use super::page::Page;
+
+pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
+    let FlowStatus { lag, totals, conversations, report } = broker.flow_status(def).await;
+    let labels = [("tenant", def.tenant.as_str()), (def.kind().as_str(), def.name.as_str())];
+    let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
+    match &def.role {
+        Role::Router => {
+            add("mq_router_lag", "Records still to be routed.", lag);
+            add("mq_router_held", "1 while it is held back.", report.obstacle.is_some().into());
+            add("mq_routed_records_total", "Copies made.", totals.copied);
+        }
+        Role::Tap(_) => {
+            add("mq_tap_lag", "Records that the tap has not looked at.", lag);
+            add("mq_tapped_records_total", "Copies made.", totals.copied);
+            add(
+                "mq_tap_missed_records_total",
+                "Records removed before it got to them.",
+                totals.lost,
+            );
+        }
+        Role::Replay(replay) => add(
+            "mq_replay_remaining_records",
+            "Records still to be replayed.",
+            if replay.is_cancelled { 0 } else { lag },
+        ),
+        Role::Detour(_) => {
+            add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
+            let it = &report.detoured;
+            for (outcome, count) in [
+                ("passed", &it.passed),
+                ("failed", &it.failed),
+                ("rejected", &it.rejected),
+                ("quarantined", &it.quarantined),
+            ] {
+                page.add(
+                    "mq_detoured_records_total",
+                    "Records that took the detour.",
+                    &[labels[0], labels[1], ("outcome", outcome)],
+                    count.load(Relaxed),
+                );
+            }
+        }
+        Role::Proxy(_) => {
+            add("mq_proxy_pending", "Requests that wait for their replies.", conversations);
+            let outcomes = [
+                ("forwarded", totals.copied),
+                ("refused", totals.refused),
+                ("replied", totals.replied),
+                ("timed_out", totals.timed_out),
+                ("late", totals.late),
+                ("unknown", totals.unknown),
+                ("undeliverable", totals.undeliverable),
+            ];
+            for (outcome, count) in outcomes {
+                page.add(
+                    "mq_proxy_messages_total",
+                    "Requests and replies.",
+                    &[labels[0], labels[1], ("outcome", outcome)],
+                    count,
+                );
+            }
+            page.add(
+                "mq_proxy_wait_seconds_total",
+                "Time from requests to their replies.",
+                &labels,
+                totals.latency_sum_ms as f64 / 1e3,
+            );
+        }
+        Role::Probe(probe) => {
+            let Some(last) = report
+                .results
+                .back()
+                .or(probe.turning_point.as_ref())
+                .filter(|_| !def.control.is_paused)
+            else {
+                return;
+            };
+            add(
+                "mq_probe_ok",
+                "1 if its last test message came whole and in time.",
+                (last.status == TestStatus::Ok).into(),
+            );
+            if let Some(latency_us) = last.latency_us {
+                page.add(
+                    "mq_probe_latency_seconds",
+                    "How long that took.",
+                    &labels,
+                    latency_us as f64 / 1e6,
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Finding records by a term, and building the indexes for that. Both are off the commit path.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, Write},
+    ops::{ControlFlow, Range},
+};
+
+use mq_model::{Offset, PartitionKey, Segment, Target, Term, Timestamp, limits::KIB};
+
+use super::{Seen, Shard, read::records_of, visit::NEAR_RECORDS};
+use crate::{
+    StoreError, files,
+    segment::{
+        Found, SegmentId,
+        terms::{self, RUN_ENTRIES, Reach},
+    },
+};
+
+/// Less than this is read about as fast as it is looked up.
+const UNINDEXED_BYTES: u64 = 32 * KIB;
+const IDLE_MS: u64 = 1500;
+const YOUNG_MS: u64 = 5000;
+
+/// How far each index that has been looked at reaches.
+pub(super) type Reaches = HashMap<SegmentId, Reach>;
+
+impl Shard {
+    /// Visits the records in `range` that have `term`, and maybe others. Without one, it visits all.
+    pub fn find(
+        &self,
+        key: PartitionKey,
+        term: Option<Term>,
+        range: Range<Offset>,
+        mut visit: impl FnMut(&Seen<'_>) -> ControlFlow<()>,
+    ) -> Result<(), StoreError> {
+        if term.is_none() {
+            return self.visit(key, range, visit).map(drop);
+        }
+        let is_wanted = |it: &&Segment| {
+            it.has_terms && it.end_offset > range.start && it.base_offset < range.end
+        };
+        let segments: Vec<_> = self
+            .applied()
+            .state
+            .partition(key)?
+            .segments()
+            .iter()
+            .filter(is_wanted)
+            .copied()
+            .collect();
+        for segment in segments {
+            let (id, end) = (
+                SegmentId { key, base_offset: segment.base_offset },
+                segment.end_offset.min(range.end),
+            );
+            let path = id.terms_path(&self.shared.segments_path);
+            let is_indexed = self.shared.context.indexes && segment.bytes >= UNINDEXED_BYTES;
+            let found = if is_indexed {
+                terms::look_up(&path, term, end)?
+            } else {
+                terms::Lookup::default()
+            };
+            if found.is_damaged {
+                files::if_present(fs::remove_file(path))?;
+                self.reaches.lock().remove(&id);
+            }
+            let offsets =
+                found.deltas.iter().map(|delta| segment.base_offset.plus((*delta).into()));
+            let offsets: Vec<_> = offsets.filter(|offset| range.contains(offset)).collect();
+            let runs = offsets
+                .chunk_by(|first, second| second.since(*first) <= NEAR_RECORDS)
+                .map(|near| near[0]..near[near.len() - 1].plus(1));
+            for run in runs
+                .chain([found.reach.end_offset.max(segment.base_offset).max(range.start)..end])
+                .filter(|run| !run.is_empty())
+            {
+                if self.visit(key, run.clone(), &mut visit)?.next_offset < run.end {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Builds the indexes that are due, for as long as `goes_on`. Says whether any are left.
+    pub fn build_indexes(
+        &self,
+        now: Timestamp,
+        goes_on: impl Fn() -> bool,
+    ) -> Result<bool, StoreError> {
+        if !self.shared.context.indexes || self.shared.context.disk.usage().is_full {
+            return Ok(false);
+        }
+        let mut candidates = Vec::new();
+        for partition in self.applied().state.partitions() {
+            let is_journal =
+                partition.spec().owner.is_some_and(|queue| queue.journal() == partition.key());
+            for segment in
+                partition.segments().iter().filter(|it| it.has_terms && it.bytes >= UNINDEXED_BYTES)
+            {
+                let is_closed = segment.end_offset < partition.end_offset();
+                candidates.push((
+                    SegmentId { key: partition.key(), base_offset: segment.base_offset },
+                    *segment,
+                    is_closed,
+                    is_journal,
+                ));
+            }
+        }
+        self.reaches
+            .lock()
+            .retain(|id, _| candidates.binary_search_by_key(id, |(id, ..)| *id).is_ok());
+        for (id, segment, is_closed, is_journal) in candidates {
+            let known = self.reaches.lock().get(&id).copied();
+            let look = || {
+                terms::look_up(&id.terms_path(&self.shared.segments_path), None, segment.end_offset)
+                    .map(|it| it.reach)
+            };
+            let mut reach = known.map_or_else(look, Ok)?;
+            let unindexed = segment.bytes.saturating_sub(reach.end_position);
+            // An index is always built whole. So one that is still growing waits for a pause, or until it has doubled.
+            let is_worth_it = now.ms_since(segment.last_time) >= IDLE_MS
+                || now.ms_since(segment.first_time) >= YOUNG_MS && unindexed >= reach.end_position;
+            if is_closed && unindexed > 0 || unindexed >= UNINDEXED_BYTES && is_worth_it {
+                if !goes_on() {
+                    return Ok(true);
+                }
+                reach = self.build_index(id, segment, is_journal)?;
+            }
+            self.reaches.lock().insert(id, reach);
+        }
+        Ok(false)
+    }
+
+    fn build_index(
+        &self,
+        id: SegmentId,
+        segment: Segment,
+        is_journal: bool,
+    ) -> Result<Reach, StoreError> {
+        let path = id.terms_path(&self.shared.segments_path);
+        let draft = path.with_extension(format!("new.{}", terms::EXTENSION));
+        let built = File::create(&draft)
+            .map_err(Into::into)
+            .and_then(|file| self.write_index(id, segment, is_journal, file));
+        let outcome = built.and_then(|reach| Ok(fs::rename(&draft, &path).map(|()| reach)?));
+        let is_kept = self
+            .applied()
+            .state
+            .partition(id.key)
+            .is_ok_and(|it| it.first_offset() < segment.end_offset);
+        if outcome.is_err() || !is_kept {
+            [draft, path]
+                .iter()
+                .try_for_each(|path| files::if_present(fs::remove_file(path)).map(drop))?;
+        }
+        if is_kept { outcome } else { Ok(Reach::default()) }
+    }
+
+    fn write_index(
+        &self,
+        id: SegmentId,
+        segment: Segment,
+        is_journal: bool,
+        mut file: File,
+    ) -> Result<Reach, StoreError> {
+        let (mut entries, mut next, mut written) =
+            (Vec::new(), segment.base_offset, io::Result::Ok(()));
+        while next < segment.end_offset && written.is_ok() {
+            let view = self.view(id.key, &Target::offset(next), usize::MAX)?;
+            next = next.max(view.first_offset.min(segment.end_offset));
+            let _ = self.scan(id.key, view.source, &Target::offset(next), |found| {
+                let from = next;
+                match found {
+                    _ if next >= segment.end_offset || written.is_err() => {
+                        return ControlFlow::Break(());
+                    }
+                    Found::Damaged { offsets, .. } => next = next.max(offsets.end),
+                    Found::Batch(batch) => {
+                        for (offset, record, _) in
+                            records_of(&batch).filter(|(offset, ..)| *offset >= from)
+                        {
+                            Term::all_of(&record, is_journal, |term| {
+                                entries.push((term, offset.since(segment.base_offset) as u32))
+                            });
+                        }
+                        next = next.max(batch.header.end_offset());
+                        if entries.len() >= RUN_ENTRIES {
+                            let reach = Reach {
+                                end_offset: next,
+                                end_position: batch.position + batch.header.batch_bytes(),
+                            };
+                            written = file.write_all(&terms::encode_run(&entries, reach));
+                            entries.clear();
+                        }
+                    }
+                }
+                ControlFlow::Continue(())
+            })?;
+        }
+        let reach = Reach { end_offset: segment.end_offset, end_position: segment.bytes };
+        Ok(written
+            .and_then(|()| file.write_all(&terms::encode_run(&entries, reach)))
+            .map(|()| reach)?)
+    }
+
+    /// How many records from `offset` on consumers get. It reads a batch only if some are hidden.
+    pub fn visible_from(&self, key: PartitionKey, offset: Offset) -> Result<u64, StoreError> {
+        let (from, end, hidden) = {
+            let applied = self.applied();
+            let partition = applied.state.partition(key)?;
+            let from = offset.max(partition.first_offset());
+            if partition.hidden_records() == 0 || from >= partition.visible_end() {
+                return Ok(partition.visible_end().since(from));
+            }
+            (from, partition.end_offset(), partition.hidden_records())
+        };
+        let before = self.scan(
+            key,
+            self.view(key, &Target::offset(from), 1)?.source,
+            &Target::offset(from),
+            |found| match found {
+                Found::Batch(batch) if batch.header.end_offset() > from => {
+                    let passed = records_of(&batch)
+                        .filter(|(offset, record, _)| *offset < from && !record.is_visible(false));
+                    ControlFlow::Break(batch.header.hidden_before + passed.count() as u64)
+                }
+                _ => ControlFlow::Continue(()),
+            },
+        )?;
+        Ok(end
+            .since(from)
+            .saturating_sub(hidden.saturating_sub(before.break_value().unwrap_or(hidden))))
+    }
+}
