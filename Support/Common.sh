@@ -33,6 +33,17 @@ install_debian() {
     return "$status"
 }
 
+# Usage: install_conda COMMAND:PACKAGE DIRECTORY
+# Prints the command's path, installing its package from conda-forge into DIRECTORY if it is missing.
+install_conda() {
+    command -v "${1%%:*}" && return
+    if [[ ! -x $2/bin/${1%%:*} ]]; then
+        command -v micromamba >/dev/null || die "install ${1#*:} or micromamba, then run this again"
+        micromamba create --yes --quiet --prefix "$2" --override-channels --channel conda-forge "${1#*:}" >&2
+    fi
+    echo "$2/bin/${1%%:*}"
+}
+
 is_listening() {
     (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
 }

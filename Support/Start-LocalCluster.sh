@@ -2,6 +2,7 @@
 # Runs a local cluster in the foreground, as site-a with metrics exposed, until Ctrl-C or SIGTERM.
 # The cluster has one node. A node that is killed stays down.
 #
+#   --with-site-b           also run a broker of the site site-b, 100 ports above the first node
 #   MQ_LOCAL_CLUSTER_DIR    where node-N/ and node-N.pid are kept (default: target/local-cluster);
 #                           STORNAMICS_LOCAL_CLUSTER_DIR is taken too
 #   MQ_LOCAL_CLUSTER_PORT   the first node's port (default: 9101)
@@ -12,7 +13,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=Support/Common.sh
 source "$root/Support/Common.sh"
 
-(($# == 0)) || die "this script takes no arguments; its settings are listed at its top"
+[[ $# == 0 || $* == --with-site-b ]] || die "the only argument is --with-site-b; other settings are listed at the top of this script"
 directory=${MQ_LOCAL_CLUSTER_DIR:-${STORNAMICS_LOCAL_CLUSTER_DIR:-$root/target/local-cluster}}
 first_port=${MQ_LOCAL_CLUSTER_PORT:-9101}
 nodes=(1)
@@ -35,16 +36,20 @@ stop() {
 trap stop EXIT
 trap 'exit 0' INT TERM
 
+# Usage: start NAME PORT FLAG...
+start() {
+    ! is_listening "$2" || die "port $2 is taken; stop what uses it, or set MQ_LOCAL_CLUSTER_PORT"
+    "$mq" serve --data-dir "$directory/$1" --listen "127.0.0.1:$2" --metrics-exposure http "${@:3}" &
+    pid_files+=("$directory/$1.pid")
+    echo $! >"$directory/$1.pid"
+    wait_for_port "$2" $! || die "$1 did not start"
+}
+
 mkdir -p "$directory"
 for node in "${nodes[@]}"; do
-    port=$((first_port + node - 1))
-    ! is_listening "$port" || die "port $port is taken; stop what uses it, or set MQ_LOCAL_CLUSTER_PORT"
-    "$mq" serve --data-dir "$directory/node-$node" --listen "127.0.0.1:$port" \
-        --node-id "node-$node" --site site-a --metrics-exposure http &
-    pid_files+=("$directory/node-$node.pid")
-    echo $! >"$directory/node-$node.pid"
-    wait_for_port "$port" $! || die "node-$node did not start"
+    start "node-$node" $((first_port + node - 1)) --node-id "node-$node" --site site-a
 done
+(($# == 0)) || start site-b $((first_port + 100)) --node-id site-b-1 --site site-b
 
 echo "site-a is running from $directory; stop it with Ctrl-C"
 wait

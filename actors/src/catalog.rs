@@ -16,7 +16,7 @@ use crate::{
 
 pub(crate) enum CatalogMessage {
     /// Answers with the stream as it is after the change.
-    Change(CatalogCommand, Author, Answer<(Reply, Option<Arc<StreamDef>>)>),
+    Change(Box<CatalogCommand>, Author, Answer<(Reply, Option<Arc<StreamDef>>)>),
     /// Finishes whatever a crash or a failure has left half done.
     CatchUp(Answer<()>),
 }
@@ -37,7 +37,7 @@ impl Behavior for CatalogActor {
     async fn handle(&mut self, message: CatalogMessage, _permit: Permit) {
         match message {
             CatalogMessage::Change(command, by, answer) => {
-                drop(answer.send(self.change(command, by).await))
+                drop(answer.send(self.change(*command, by).await))
             }
             CatalogMessage::CatchUp(answer) => drop(answer.send(self.catch_up().await)),
         }

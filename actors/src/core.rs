@@ -11,8 +11,8 @@ use mq_store::{Proposal, Shard, Store, StoreError};
 use tokio::sync::oneshot;
 
 use crate::{
-    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, throttle::Throttles,
-    watchers::Watchers, webhook::Webhooks,
+    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, replication::Connect,
+    throttle::Throttles, watchers::Watchers, webhook::Webhooks,
 };
 
 /// Where an actor sends its answer.
@@ -34,6 +34,7 @@ pub(crate) struct Core {
     pub tally: Tally,
     pub throttles: Throttles,
     pub webhooks: Webhooks,
+    pub connect: Option<Connect>,
 }
 
 impl Core {

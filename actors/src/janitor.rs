@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use mq_model::{Command, PartitionCommand};
+use mq_model::{
+    Command, Partition, PartitionCommand, PartitionKey, ShardState, StreamConfig, Target,
+    Timestamp, Trim,
+};
 use mq_store::{Shard, StoreError, clock};
 
 use crate::{
@@ -36,29 +39,58 @@ impl Behavior for Janitor {
     }
 }
 
+/// Where retention cuts a partition. Real retention and its dry run both go by it.
+pub(crate) enum Cut {
+    /// An archived segment goes only whole, so that retention never waits for the archive.
+    Known(Trim),
+    Sought(Target),
+}
+
+impl Cut {
+    pub fn of(
+        state: &ShardState,
+        partition: &Partition,
+        config: &StreamConfig,
+        now: Timestamp,
+    ) -> Option<Self> {
+        let target = state.trim_target(partition, config, now)?;
+        let archived = partition.segment_for(&target).filter(|it| it.is_archived());
+        Some(archived.map_or(Self::Sought(target), |it| Self::Known(Trim::at(it.base_offset))))
+    }
+
+    /// Gives `None` if it removes nothing.
+    pub fn locate(self, shard: &Shard, key: PartitionKey) -> Result<Option<Trim>, StoreError> {
+        let trim = match self {
+            Self::Known(trim) => trim,
+            Self::Sought(target) => shard.locate(key, target)?,
+        };
+        Ok((trim.first_offset > shard.applied().state.partition(key)?.first_offset())
+            .then_some(trim))
+    }
+}
+
 fn plan(shard: &Shard) -> Result<Vec<Command>, StoreError> {
-    let now = clock::now();
-    let (mut commands, mut targets) = (Vec::new(), Vec::new());
+    if let Err(error) = shard.record_damage() {
+        tracing::debug!(%error, "damage could not be recorded yet");
+    }
+    let (now, mut commands, mut cuts) = (clock::now(), Vec::new(), Vec::new());
     let applied = shard.applied();
     for partition in applied.state.partitions() {
         let key = partition.key();
-        targets.extend(
-            applied
-                .state
-                .trim_target(partition, now)
-                .map(|target| (key, partition.first_offset(), target)),
+        cuts.extend(
+            Cut::of(&applied.state, partition, &partition.spec().config, now).map(|cut| (key, cut)),
         );
         if partition.has_stale_dedup(now) {
             commands.push(Command::Partition(key, PartitionCommand::ExpireDedup));
         }
     }
     drop(applied);
-    for (key, first_offset, target) in targets {
-        match shard.locate(key, target) {
-            Ok(trim) if trim.first_offset > first_offset => {
-                commands.push(Command::Partition(key, PartitionCommand::Trim(trim)));
+    for (key, cut) in cuts {
+        match cut.locate(shard, key) {
+            Ok(trim) => {
+                commands.extend(trim.map(|it| Command::Partition(key, PartitionCommand::Trim(it))))
             }
-            Ok(_) | Err(StoreError::Refused(_)) => {}
+            Err(StoreError::Refused(_)) => {}
             Err(error) => {
                 tracing::warn!(%error, stream_id = %key.stream, "retention could not read a segment")
             }

@@ -10,9 +10,12 @@
 //! ├─ ledger       keeps the quota accounts true
 //! ├─ audit        stores audit events and counts
 //! ├─ janitor      retention
+//! ├─ compactor    keeps the last record of each key
+//! ├─ archiver     moves segments to the archive, and deletes them there
+//! ├─ scrubber     looks for damage
 //! ├─ streams      an actor for each partition that is being published to
 //! ├─ consumers    an actor for each consumer group and subscription in use
-//! └─ flows        an actor for each router, tap, detour, proxy, probe and replay
+//! └─ flows        an actor for each router, tap, detour, proxy, probe, replay and binding
 //! ```
 //!
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
@@ -21,6 +24,7 @@
 mod audit;
 mod broker;
 mod catalog;
+mod chores;
 mod control;
 mod core;
 mod error;
@@ -31,6 +35,7 @@ mod indexer;
 mod janitor;
 mod ledger;
 mod partition;
+mod replication;
 mod signals;
 mod subscription;
 mod supervision;
@@ -40,9 +45,11 @@ mod webhook;
 
 pub use audit::{AuditPage, AuditQuery, ChainEnd, Counts, Deed};
 pub use broker::{
-    Broker, BrokerOptions, Clearing, CursorInfo, DeadLetterId, FlowStatus, GroupInfo, Health,
-    JournalPage, PartitionInfo, Polled, ReadOptions, Selection, ShardFigures, Start, Unsettled,
+    Broker, BrokerOptions, Cause, Clearing, CursorInfo, DeadLetterId, FlowStatus, GroupInfo,
+    Health, JournalPage, ListedSegment, PartitionInfo, Polled, Quarantined, ReadOptions, Removal,
+    Selection, ShardFigures, Start, Unsettled,
 };
+pub use chores::ScrubOptions;
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
 pub use error::BrokerError;
@@ -51,8 +58,12 @@ pub use group::{Assignment, Member};
 pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use mq_store::{
-    DiskUsage, Finding, FindingKind, Latencies, OpenError, Page, StoreError, StoreOptions,
-    StoredRecord, clock,
+    AccessKey, ArchiveOptions, Blocker, Compacted, DiskUsage, Finding, FindingKind, Latencies,
+    OpenError, Page, StoreError, StoreOptions, StoredRecord, clock, object_name, offline,
+};
+pub use replication::{
+    Authors, Connect, HEARTBEAT, Outgoing, SHIPMENT_BYTES, ShipError, Shipment, ShippedPart,
+    Uplink, WorkerStatus,
 };
 pub use signals::Listener;
 pub use subscription::{Census, Delivery, DeliveryId, Subscription};

@@ -188,6 +188,10 @@ fn assert_described(document: &Value, schema: &Value, value: &Value) {
     }
 }
 
+fn shipment(stream: &str) -> Value {
+    json!({"stream": stream, "source_id": "01", "source_site": "a", "target_site": "b"})
+}
+
 /// Defines the flow that the route at `path` needs, under the name of `stream`, and gives its settings.
 fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
     let (kind, sink) = (
@@ -206,6 +210,12 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
         }
         "proxies" => json!({"request_stream": stream, "service_stream": sink, "timeout_ms": 100}),
         "probes" => json!({"stream": stream}),
+        "replication" => {
+            let binding = json!({"stream": stream, "target_site": "b", "target_url": broker.url});
+            broker.define(&format!("replication/bindings/{stream}"), binding.clone());
+            broker.post("/v1/replication/target/apply", shipment(&sink)).is(200);
+            return binding;
+        }
         _ => return Value::Null,
     };
     broker.create(&sink, json!({}));
@@ -252,7 +262,15 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("post", "history") => json!({"step": "charged"}),
                 ("post", "request") => json!({"payload": 1}),
                 ("post", "test-messages") => json!({"stream": stream}),
-                ("post", "replays") | ("put", "{tap}" | "{detour}" | "{proxy}" | "{probe}") => flow,
+                ("post", "replays")
+                | ("put", "{tap}" | "{detour}" | "{proxy}" | "{probe}" | "{binding}") => flow,
+                ("post", "pause" | "resume") => json!({"stream": stream}),
+                ("post", "promote") => json!({"stream": format!("{stream}.sink")}),
+                ("post", "apply") => shipment(&format!("{stream}.sink")),
+                ("post", "quarantine") => json!({"offset": 0}),
+                ("post", "compact") => {
+                    broker.call("PATCH", &stream, json!({"cleanup": "compact"})).is(200)
+                }
 
                 ("post", "records") => record.clone(),
                 ("post", "batch") => json!({"records": [record]}),
@@ -283,9 +301,15 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{proxy}", &stream),
                 ("{probe}", &stream),
                 ("{replay}", &stream),
+                ("{binding}", &stream),
             ];
             let path =
                 names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));
+            let path = if method == "delete" && path.ends_with("quarantine") {
+                path + "?id=0:3"
+            } else {
+                path
+            };
             let response = broker
                 .request(&method.to_uppercase(), &path)
                 .body(body.to_string())

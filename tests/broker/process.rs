@@ -4,13 +4,12 @@ use std::{
     fs,
     io::Write,
     net::{TcpListener, TcpStream},
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use mq_harness::{
-    Api, Broker, Workload, assert_has, built, eventually, mq, private_address, run, signal,
+    Api, Broker, LocalCluster, Workload, assert_has, eventually, mq, private_address, run,
 };
-use rustix::process::Signal;
 use serde_json::json;
 
 fn refusal(mut command: Command) -> String {
@@ -132,37 +131,23 @@ fn sigterm_finishes_accepted_writes_ends_waits_and_exits_0() {
 
 #[test]
 fn the_local_cluster_script_runs_until_sigterm() {
-    let directory = tempfile::tempdir().unwrap();
-    // The script listens on 127.0.0.1, so this stays below the ports that the kernel hands out.
-    let port = (10_000 + fastrand::u16(..9000)..)
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap();
-    let mut script = Command::new("bash")
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/Support/Start-LocalCluster.sh"))
-        .env("MQ_BIN", built("mq"))
-        .env("STORNAMICS_LOCAL_CLUSTER_DIR", directory.path())
-        .env("MQ_LOCAL_CLUSTER_PORT", port.to_string())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    let api = Api::new(format!("http://127.0.0.1:{port}"));
-    eventually("the node is ready", || {
-        api.try_send(api.request("GET", "/ready")).is_ok_and(|it| it.status == 200)
-    });
-    eventually("the pid is written", || {
-        fs::read(directory.path().join("node-1.pid")).is_ok_and(|pid| !pid.is_empty())
-    });
-    let (health, metrics) = (api.health(), api.get("/metrics"));
-    signal(script.id(), Signal::TERM);
-
-    assert_eq!(script.wait().unwrap().code(), Some(0));
+    let mut cluster = LocalCluster::start(&["--with-site-b"]);
+    let (health, metrics) = (cluster.at(0).health(), cluster.at(0).get("/metrics"));
     assert_eq!(
         (&health["site"], &health["node_id"], metrics.status),
         (&json!("site-a"), &json!("node-1"), 200)
     );
+    assert_eq!(cluster.at(100).health()["site"], "site-b");
     assert!(
-        directory.path().join("node-1/FORMAT").exists()
-            && TcpStream::connect(("127.0.0.1", port)).is_err()
+        ["node-1.pid", "node-1/FORMAT"].iter().all(|name| cluster
+            .directory
+            .path()
+            .join(name)
+            .exists())
+    );
+
+    assert_eq!(cluster.stop().code(), Some(0));
+    assert!(
+        [0, 100].iter().all(|more| TcpStream::connect(("127.0.0.1", cluster.port + more)).is_err())
     );
 }

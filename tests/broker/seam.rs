@@ -7,6 +7,7 @@ use mq_store::{Store, StoreOptions};
 use serde_json::json;
 
 fn use_everything(broker: &mut Broker) {
+    let other_site = Broker::start();
     Workload::new(broker, &["quorum", "local-append"]).run_until(broker, 1000, || ());
 
     broker.create("sized", json!({"partitions": 2, "retention": {"max_bytes": 50_000}}));
@@ -67,6 +68,21 @@ fn use_everything(broker: &mut Broker) {
             )
             .is(200);
     }
+    broker.post("jobs/quarantine", json!({"offset": 8})).is(201);
+    broker.define(
+        "replication/bindings/b",
+        json!({"stream": "jobs", "target_site": "b", "target_url": other_site.url}),
+    );
+    other_site.create("theirs", json!({}));
+    other_site.fill("theirs", 0, 0..3);
+    other_site.subscribe("theirs", "q", json!({}));
+    other_site.define(
+        "replication/bindings/b",
+        json!({"stream": "theirs", "target_site": "a", "target_url": broker.url}),
+    );
+    [&*broker, &other_site]
+        .iter()
+        .for_each(|site| site.until("replication/bindings/b", "lag_records", 0));
     broker.grant("team", "app", &["publish:jobs*"]);
     broker.new_key("app", json!({"expires_in_ms": 60_000}));
     broker.set_quotas("tenants/team", json!({"streams": 3}));
@@ -95,6 +111,7 @@ fn everything_in(directory: &Path) -> Vec<String> {
         min_free_bytes: Some(0),
         keep_command_log: true,
         indexes: true,
+        archive: None,
     };
     let store = Store::open(&options, Arc::new(drop)).unwrap();
     let mut found = Vec::new();
@@ -104,7 +121,7 @@ fn everything_in(directory: &Path) -> Vec<String> {
             (applied.index, applied.state.clone())
         };
         found.push(format!("shard {} at {index}", shard.id()));
-        found.extend(state.rows().map(|row| format!("{row:?}")));
+        found.extend(state.rows().map(|(_, row)| format!("{row:?}")));
         found.extend(state.take_dedup_changes(true).iter().map(|change| format!("{change:?}")));
     }
     store.close().unwrap();
@@ -144,6 +161,7 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "FlowDef(",
         "Quarantine(",
         "Conversation(",
+        "Hold(",
         "Flow(",
         "Origin(",
         "Tenant(",

@@ -6,4 +6,6 @@ mod curl;
 mod full_disk;
 mod power_cut;
 mod promtool;
+mod runbooks;
+mod s3;
 mod volume;

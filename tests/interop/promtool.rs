@@ -39,7 +39,7 @@ fn promtool_accepts_the_metrics_and_an_alert_fires_on_them() {
         .collect();
     let alert = json!({
         "exp_labels": {"severity": "warning", "tenant": "default", "stream": "s", "subscription": "q"},
-        "exp_annotations": {"summary": "Records wait in s/q, and nobody asks for them."},
+        "exp_annotations": {"summary": "Records wait in s/q, and nobody asks for them.", "runbook_url": "docs/runbooks.md#metrics"},
     });
     let expected =
         json!([{"eval_time": "15m", "alertname": "MqQueueWithoutConsumer", "exp_alerts": [alert]}]);

@@ -51,7 +51,7 @@ pub struct Counts {
 
 impl Deed {
     /// For something that the broker does by itself.
-    pub(crate) fn of_broker(action: &'static str, tenant: Option<&Name>, target: String) -> Self {
+    pub fn of_broker(action: &'static str, tenant: Option<&Name>, target: String) -> Self {
         let principal = Some(mq_model::PrincipalDef::built_in("system").name);
         Self {
             principal,

@@ -1,20 +1,23 @@
-//! Steering, restarting and listing components, and the quarantine.
-
-use std::ops::ControlFlow;
+//! Steering, restarting and listing components.
 
 use futures_util::future::join_all;
-use mq_model::{
-    Append, Author, Command, Durability, Hop, Name, Offset, PartitionBatch, PartitionCommand,
-    Refusal, Steering, Step, StreamDef, Subject, format::BodyBuilder,
-};
-use mq_store::{StoreError, StoredRecord, clock};
+use mq_model::{Author, Steering, Subject};
 
 use super::Broker;
 use crate::{BrokerError, Component, Restartable, control::ControlMessage};
 
 impl Broker {
-    pub const SYSTEM_ACTORS: [&str; 6] =
-        ["audit", "catalog", "control", "indexer", "janitor", "ledger"];
+    pub const SYSTEM_ACTORS: [&str; 9] = [
+        "archiver",
+        "audit",
+        "catalog",
+        "compactor",
+        "control",
+        "indexer",
+        "janitor",
+        "ledger",
+        "scrubber",
+    ];
 
     /// Ends once the change is in force.
     pub async fn steer(
@@ -50,6 +53,9 @@ impl Broker {
     pub(crate) async fn restart_now(&self, target: Restartable) -> Result<(), BrokerError> {
         let inner = &self.0;
         match target {
+            Restartable::System("archiver") => inner.archiver.reset().await,
+            Restartable::System("compactor") => inner.compactor.reset().await,
+            Restartable::System("scrubber") => inner.scrubber.reset().await,
             Restartable::System("audit") => inner.audit.reset().await,
             Restartable::System("catalog") => inner.catalog.reset().await,
             Restartable::System("control") => inner.control.reset().await,
@@ -106,90 +112,5 @@ impl Broker {
             }
         };
         one.into_iter().collect()
-    }
-
-    /// Records in quarantine, by partition and offset, and where the next page starts.
-    pub async fn quarantined(
-        &self,
-        stream: &StreamDef,
-        from: (u32, Offset),
-        count: usize,
-    ) -> Result<(Vec<(u32, StoredRecord)>, Option<(u32, Offset)>), BrokerError> {
-        let (mut found, mut bytes) = (Vec::new(), 0);
-        for (shard, key) in stream.partitions().skip(from.0 as usize) {
-            let start = if key.partition == from.0 { from.1 } else { Offset(0) };
-            let offsets: Vec<_> = self.0.core.with_partition((shard, key), |it| {
-                it.quarantined_from(start).take(count + 1).collect()
-            })?;
-            for offset in offsets {
-                if found.len() == count || bytes >= mq_model::limits::PAGE_BYTES {
-                    return Ok((found, Some((key.partition, offset))));
-                }
-                let record = self
-                    .0
-                    .core
-                    .on_disk(shard, move |shard| shard.fetch(key, &[offset], u64::MAX))
-                    .await?
-                    .pop()
-                    .flatten();
-                bytes += record.as_ref().map_or(0, StoredRecord::stored_bytes);
-                found.extend(record.map(|record| (key.partition, record)));
-            }
-        }
-        Ok((found, None))
-    }
-
-    /// Adds a copy at the end of the same partition, past all detours, and gives its offset.
-    pub async fn release(
-        &self,
-        stream: &StreamDef,
-        (partition, offset): (u32, Offset),
-        by: Name,
-    ) -> Result<Offset, BrokerError> {
-        let ((shard, key), name, seed) =
-            (stream.locate(partition)?, stream.name.name.clone(), stream.id_seed);
-        let copy = move |shard: &mq_store::Shard| {
-            let mut body = BodyBuilder::new(None, 0);
-            shard.visit(key, offset..offset.plus(1), |seen| {
-                let publisher = seen.publisher();
-                let hop = Hop {
-                    step: Step::Released,
-                    component: by.clone(),
-                    stream: name.clone(),
-                    partition,
-                    offset,
-                    stored_at: seen.time,
-                    by: publisher,
-                };
-                hop.copy(seen.record, Hop::all_of(&seen.record), seed, clock::now(), &mut body);
-                ControlFlow::Continue(())
-            })?;
-            Some(body.finish())
-                .filter(|body| body.records == 1)
-                .ok_or(StoreError::Refused(Refusal::NotQuarantined))
-        };
-        let append = Append {
-            body: self.0.core.on_disk(shard, copy).await?,
-            releases: Some(offset),
-            ..Append::default()
-        };
-        Ok(self
-            .publish(stream, PartitionBatch { partition, append }, Durability::Quorum)
-            .await?
-            .placement(0)
-            .offset)
-    }
-
-    pub async fn discard_quarantined(
-        &self,
-        stream: &StreamDef,
-        (partition, offset): (u32, Offset),
-    ) -> Result<(), BrokerError> {
-        let (shard, key) = stream.locate(partition)?;
-        self.0
-            .core
-            .propose(shard, Command::Partition(key, PartitionCommand::Discard(offset)))
-            .await
-            .map(drop)
     }
 }

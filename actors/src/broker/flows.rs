@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use mq_model::{
-    Author, CatalogCommand, FlowDef, FlowKind, FlowTotals, Name, NewFlow, Offset, PartitionBatch,
-    Pattern, Refusal, Reply, Role, StreamDef,
+    Author, CatalogCommand, FlowDef, FlowKind, FlowTotals, Name, NewFlow, Offset, Partition,
+    PartitionBatch, Pattern, Refusal, Reply, Role, StreamDef, Target, Timestamp,
 };
 use mq_store::{StoreError, StoredRecord};
 
 use super::Broker;
 use crate::{
-    Arrival, BrokerError, Listener, Report,
+    Arrival, BrokerError, Listener, Report, WorkerStatus,
     control::ControlMessage,
     flow::{FlowActor, FlowMessage, correlation_id},
     supervision::Mailbox,
@@ -94,6 +94,11 @@ impl Broker {
             ..Report::default()
         });
         let mut status = FlowStatus { report, ..FlowStatus::default() };
+        if let WorkerStatus { failures: 1.., last_error: Some((_, error)), .. } =
+            &status.report.worker
+        {
+            status.report.obstacle = Some(error.message.clone());
+        }
         let sources: Vec<_> =
             def.reads().filter_map(|name| self.stream(&def.stream(name)).ok()).collect();
         for place in sources.iter().flat_map(|source| source.partitions()) {
@@ -117,6 +122,45 @@ impl Broker {
         status
     }
 
+    /// Runs a binding's worker once, unless it is paused.
+    pub async fn poll_worker(&self, def: &FlowDef) -> Result<(), BrokerError> {
+        self.flow_mailbox(def)
+            .ask(0, |answer| FlowMessage::Poll(self.clone(), def.id, answer))
+            .await
+    }
+
+    /// Each partition of the flow's source, with the flow's cursor there and the partition's end.
+    pub fn flow_cursors(&self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
+        let look = |it: &Partition| {
+            Some((it.key().partition, it.flow(def.id)?.next_offset, it.end_offset()))
+        };
+        source
+            .partitions()
+            .filter_map(|place| self.0.core.with_partition(place, look).ok()?)
+            .collect()
+    }
+
+    /// When the oldest record that the flow has not passed was stored.
+    pub async fn oldest_unpassed(&self, def: &FlowDef, source: &StreamDef) -> Option<Timestamp> {
+        let mut times = Vec::new();
+        for (partition, next, _) in
+            self.flow_cursors(def, source).into_iter().filter(|(_, next, end)| next < end)
+        {
+            let (place, target) = (source.locate(partition).ok()?, Target::offset(next));
+            match self.0.core.with_partition(place, |it| it.segment_for(&target).copied()).ok()? {
+                Some(segment) if segment.is_archived() => times.push(segment.first_time),
+                _ => times.extend(
+                    self.0
+                        .core
+                        .on_disk(place.0, move |shard| shard.locate(place.1, target))
+                        .await
+                        .map(|it| it.time),
+                ),
+            }
+        }
+        times.into_iter().filter(|time| time.0 > 0).min()
+    }
+
     pub(crate) fn wake_flow(&self, def: &FlowDef) {
         self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
     }
@@ -134,6 +178,7 @@ impl Broker {
     ) -> Result<Vec<PartitionBatch>, BrokerError> {
         let (throttles, name) = (&self.0.core.throttles, || stream.name.name.clone());
         match (throttles.room(stream.id.0, stream.control), stream.control.per_second) {
+            _ if !stream.upstream().is_empty() => return Err(Refusal::Replica(name()).into()),
             (0, Some(rate)) if !stream.control.is_paused => {
                 return Err(Refusal::Throttled(name(), rate).into());
             }

@@ -46,6 +46,8 @@ pub struct Health {
     /// Infinite while the disk is not filling.
     pub seconds_until_full: f64,
     pub findings: Vec<Finding>,
+    /// Why the last request to the archive failed, if it did.
+    pub archive_failure: Option<String>,
     /// Why each shard that has stopped did so.
     pub failures: Vec<String>,
     /// The actors that kept crashing.
@@ -59,6 +61,8 @@ pub struct ShardFigures<'a> {
     pub commands: u64,
     pub syncs: &'a Latencies,
     pub checkpoints: u64,
+    pub compacted_records: u64,
+    pub scrubbed_bytes: u64,
     pub dedup_entries: u64,
     pub dedup_evicted: u64,
 }
@@ -70,6 +74,7 @@ impl Broker {
             disk,
             seconds_until_full: self.0.disk_trend.lock().seconds_left(disk),
             findings: store.findings(),
+            archive_failure: store.archive_failure(),
             failures: store.shards().iter().filter_map(Shard::failure).collect(),
             parked: self.0.root.parked(),
             restarts: self.0.root.restarts(),
@@ -86,6 +91,9 @@ impl Broker {
             inner.ledger.describe(),
             inner.audit.describe(),
             inner.janitor.describe(),
+            inner.compactor.describe(),
+            inner.archiver.describe(),
+            inner.scrubber.describe(),
         ];
         all.extend(
             [
@@ -107,6 +115,8 @@ impl Broker {
                 commands: stats.commands.load(Relaxed),
                 syncs: &stats.syncs,
                 checkpoints: stats.checkpoints.load(Relaxed),
+                compacted_records: stats.compacted_records.load(Relaxed),
+                scrubbed_bytes: stats.scrubbed_bytes.load(Relaxed),
                 dedup_entries: state.dedup_entries() as u64,
                 dedup_evicted: state.dedup_evicted(),
             }

@@ -6,9 +6,11 @@ mod dead_letters;
 mod flows;
 mod groups;
 mod health;
+mod quarantine;
 mod records;
 mod rounds;
 mod self_probe;
+mod storage;
 mod streams;
 mod subscriptions;
 
@@ -27,7 +29,9 @@ pub use self::{
     flows::FlowStatus,
     groups::{CursorInfo, GroupInfo, Polled},
     health::{Health, ShardFigures},
+    quarantine::{Cause, Quarantined},
     records::{ReadOptions, Start},
+    storage::{ListedSegment, Removal},
     streams::PartitionInfo,
     subscriptions::{JournalPage, Unsettled},
 };
@@ -35,6 +39,10 @@ use crate::{
     BrokerError,
     audit::AuditActor,
     catalog::{CatalogActor, CatalogMessage},
+    chores::Archiver,
+    chores::Compactor,
+    chores::ScrubOptions,
+    chores::Scrubber,
     control::ControlBus,
     core::Core,
     flow::FlowActor,
@@ -43,6 +51,7 @@ use crate::{
     janitor::Janitor,
     ledger::LedgerActor,
     partition::PartitionActor,
+    replication::Connect,
     signals::Signals,
     subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
@@ -61,6 +70,8 @@ pub struct BrokerOptions {
     pub webhook_hosts: Vec<String>,
     /// Zero turns the built-in probe off.
     pub self_probe_interval: std::time::Duration,
+    pub scrub: ScrubOptions,
+    pub connect: Connect,
 }
 
 #[derive(Clone)]
@@ -75,6 +86,9 @@ struct Inner {
     ledger: Arc<Mailbox<LedgerActor>>,
     audit: Arc<Mailbox<AuditActor>>,
     janitor: Arc<Mailbox<Janitor>>,
+    compactor: Arc<Mailbox<Compactor>>,
+    archiver: Arc<Mailbox<Archiver>>,
+    scrubber: Arc<Mailbox<Scrubber>>,
     partitions: Registry<PartitionKey, PartitionActor>,
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
@@ -93,9 +107,7 @@ struct Inner {
 impl Broker {
     /// Recovers the data directory and starts the actors.
     pub async fn start(options: BrokerOptions) -> Result<Self, OpenError> {
-        let broker =
-            Self::open(options.store.clone(), Some(Webhooks::new(options.webhook_hosts.clone())))
-                .await?;
+        let broker = Self::open(options.store.clone(), Some(&options)).await?;
         let failed = |error| not_opened(&options.store, error);
         broker.set_dedup_limit(options.dedup_entries).await.map_err(failed)?;
         broker.set_audit_retention(options.audit_retention).await.map_err(failed)?;
@@ -103,7 +115,7 @@ impl Broker {
             tracing::warn!(%error, "a change to the catalog could not be finished yet");
         }
         broker.balance().await;
-        tokio::spawn(rounds::run(Arc::downgrade(&broker.0)));
+        tokio::spawn(rounds::run(Arc::downgrade(&broker.0), options.scrub));
         if !options.self_probe_interval.is_zero() {
             tokio::spawn(self_probe::run(Arc::downgrade(&broker.0), options.self_probe_interval));
         }
@@ -115,22 +127,26 @@ impl Broker {
         Self::open(options, None).await
     }
 
-    /// Without `webhooks`, it is not to serve.
-    async fn open(options: StoreOptions, webhooks: Option<Webhooks>) -> Result<Self, OpenError> {
+    /// Without `serving`, it is only to be looked at.
+    async fn open(
+        options: StoreOptions,
+        serving: Option<&BrokerOptions>,
+    ) -> Result<Self, OpenError> {
         let watchers = Arc::<Watchers>::default();
         let (store_options, woken) = (options.clone(), Arc::clone(&watchers));
         let open = move || Store::open(&store_options, Arc::new(move |stream| woken.wake(stream)));
         let store = tokio::task::spawn_blocking(open)
             .await
             .map_err(|error| not_opened(&options, error))??;
-        let (is_serving, (ledger, tally, throttles)) = (webhooks.is_some(), Default::default());
+        let (is_serving, (ledger, tally, throttles)) = (serving.is_some(), Default::default());
         let core = Core {
             store,
             watchers,
             ledger,
             tally,
             throttles,
-            webhooks: webhooks.unwrap_or_default(),
+            webhooks: serving.map(|it| Webhooks::new(it.webhook_hosts.clone())).unwrap_or_default(),
+            connect: serving.map(|it| it.connect),
         };
         Self::supervise(Arc::new(core), is_serving)
             .await
@@ -147,6 +163,9 @@ impl Broker {
             ledger: Mailbox::start("ledger", &core, &root),
             audit: Mailbox::start("audit", &core, &root),
             janitor: Mailbox::start("janitor", &core, &root),
+            compactor: Mailbox::start("compactor", &core, &root),
+            archiver: Mailbox::start("archiver", &core, &root),
+            scrubber: Mailbox::start("scrubber", &core, &root),
             partitions: Registry::new(&core, root.branch().await?),
             groups: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),

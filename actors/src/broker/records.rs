@@ -142,7 +142,7 @@ impl Broker {
     ) -> Result<Page, BrokerError> {
         let (shard_id, key) = stream.locate(partition)?;
         let shard = self.0.core.store.shard(shard_id)?;
-        let (mut skipped_records, mut damaged) = (0, Vec::new());
+        let (mut skipped_records, mut damaged, mut held) = (0, Vec::new(), Vec::new());
         loop {
             let ReadOptions { max_records, max_bytes, include_hidden, .. } = *options;
             let request = ReadRequest {
@@ -160,8 +160,9 @@ impl Broker {
             };
             skipped_records += page.skipped_records;
             damaged.append(&mut page.damaged);
+            held.append(&mut page.held);
             if !page.records.is_empty() || page.next_offset >= page.end_offset {
-                return Ok(Page { skipped_records, damaged, ..page });
+                return Ok(Page { skipped_records, damaged, held, ..page });
             }
             from = page.next_offset;
         }

@@ -13,23 +13,24 @@ use mq_model::{
 use mq_store::clock;
 
 use super::{Broker, Inner};
-use crate::{Deed, catalog::CatalogMessage, janitor::Round};
+use crate::{Deed, ScrubOptions, catalog::CatalogMessage, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
 /// For each queue with a filter, its floor and its source's end when its lanes were last looked at.
 type Looked = HashMap<QueueKey, (Offset, Offset)>;
 
-pub(super) async fn run(broker: Weak<Inner>) {
+pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
     let (mut looked, mut last_time) = (Looked::new(), clock::now());
     while let Some(broker) = broker.upgrade().map(Broker) {
         let inner = &broker.0;
         let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
         looked = broker.start_upkeep(&looked);
         broker.tend_flows().await;
-        if inner.indexer.is_empty() {
-            inner.indexer.tell(());
-        }
+        inner.indexer.nudge(());
+        inner.compactor.nudge(());
+        inner.archiver.nudge(());
+        inner.scrubber.nudge(scrub);
         inner.core.throttles.forget_full();
         let _ = inner.janitor.ask(0, Round).await;
         broker.balance().await;

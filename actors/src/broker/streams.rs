@@ -14,7 +14,12 @@ pub struct PartitionInfo {
     pub partition: u32,
     pub first_offset: Offset,
     pub end_offset: Offset,
+    pub records: u64,
     pub bytes: u64,
+    /// The part of `bytes` that is in the archive.
+    pub archived_bytes: u64,
+    /// Records that an operator or a detour has set aside.
+    pub quarantined: u64,
 }
 
 impl Broker {
@@ -36,7 +41,21 @@ impl Broker {
                 partition: partition.key().partition,
                 first_offset: partition.first_offset(),
                 end_offset: partition.end_offset(),
+                records: partition.records(),
                 bytes: partition.bytes(),
+                archived_bytes: partition
+                    .segments()
+                    .iter()
+                    .filter(|it| it.is_archived())
+                    .map(|it| it.bytes)
+                    .sum::<u64>()
+                    .min(partition.bytes()),
+                quarantined: partition
+                    .holds()
+                    .open()
+                    .map(|(offsets, _)| offsets.end.since(offsets.start))
+                    .sum::<u64>()
+                    + partition.quarantined_from(Offset(0)).count() as u64,
             })
         };
         // A partition is missing only while its stream is being created or deleted.
@@ -53,7 +72,10 @@ impl Broker {
         check_replicas(&patch)?;
         let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.data_shards());
         let (reply, stream) = self
-            .change(CatalogCommand::PutStream { name, patch, id_seed, data_shards }, by)
+            .change(
+                CatalogCommand::PutStream { name, patch, id_seed, data_shards, replica: None },
+                by,
+            )
             .await?;
         Ok((reply == Reply::Created, stream.ok_or(Refusal::StreamDeleted)?))
     }
@@ -85,10 +107,10 @@ impl Broker {
         command: CatalogCommand,
         by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        self.0.catalog.ask(0, |answer| CatalogMessage::Change(command, by, answer)).await
+        self.0.catalog.ask(0, |answer| CatalogMessage::Change(Box::new(command), by, answer)).await
     }
 
-    fn data_shards(&self) -> u32 {
+    pub(crate) fn data_shards(&self) -> u32 {
         self.0.core.store.data_shards().len() as u32
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use mq_model::{Author, CatalogCommand, Reply, Steering, Subject};
 
+pub(crate) use self::purge::count_backlog;
 pub use self::purge::{Purge, PurgeLimit, Purged};
 use crate::{
     Broker, BrokerError,

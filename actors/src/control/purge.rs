@@ -63,10 +63,8 @@ impl Broker {
                 match &purge {
                     Purge::Stream(_) => {
                         let trim = limit.locate(shard, key)?;
-                        records += trim
-                            .first_offset
-                            .since(shard.applied().state.partition(key)?.first_offset());
-                        bytes += bytes_before(shard, key, trim)?;
+                        let removed = shard.applied().state.partition(key)?.removed_by(trim);
+                        (records, bytes) = (records + removed.0, bytes + removed.1);
                         trims.push(trim);
                     }
                     Purge::Backlog(it) => {
@@ -104,19 +102,8 @@ impl Broker {
     }
 }
 
-fn bytes_before(shard: &Shard, key: PartitionKey, trim: Trim) -> Result<u64, StoreError> {
-    let applied = shard.applied();
-    let partition = applied.state.partition(key)?;
-    let kept: u64 = partition
-        .segments()
-        .iter()
-        .filter(|it| it.end_offset > trim.first_offset)
-        .map(|it| it.bytes)
-        .sum();
-    Ok(partition.bytes().saturating_sub(kept.saturating_sub(trim.position)))
-}
-
-fn count_backlog(shard: &Shard, key: QueueKey, end: Offset) -> Result<u64, StoreError> {
+/// The records before `end` that a queue has not settled.
+pub(crate) fn count_backlog(shard: &Shard, key: QueueKey, end: Offset) -> Result<u64, StoreError> {
     let (config, progress, floor, mut count) = {
         let applied = shard.applied();
         let (queue, source) = (applied.state.queue(key)?, applied.state.partition(key.source)?);

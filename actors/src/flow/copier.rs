@@ -105,7 +105,7 @@ impl Copier<'_> {
         Ok(true)
     }
 
-    /// Gives the records, where they end, and how many among them are gone.
+    /// Gives the records, where they end, and how many among them are gone or in quarantine.
     async fn read(
         &self,
         range: Range<Offset>,
@@ -113,11 +113,15 @@ impl Copier<'_> {
     ) -> Result<(Vec<Original>, Offset, u64), BrokerError> {
         let key = self.place.1;
         let read = move |shard: &mq_store::Shard| {
-            let (mut records, mut bytes) = (Vec::<Original>::new(), 0);
+            let (mut records, mut bytes, mut held) = (Vec::<Original>::new(), 0, 0);
             let visited = shard.visit(key, range, |seen| {
                 bytes += seen.stored_bytes();
                 if records.len() == BATCH_RECORDS || bytes > max_bytes && !records.is_empty() {
                     return ControlFlow::Break(());
+                }
+                if seen.is_held {
+                    held += 1;
+                    return ControlFlow::Continue(());
                 }
                 let principal = seen.sender().principal;
                 let last = records
@@ -128,7 +132,7 @@ impl Copier<'_> {
                 records.push(Original { stored: seen.keep(), by });
                 ControlFlow::Continue(())
             })?;
-            Ok((records, visited.next_offset, visited.removed + visited.damaged))
+            Ok((records, visited.next_offset, visited.removed + visited.damaged + held))
         };
         self.core.on_disk(self.place.0, read).await
     }
@@ -207,8 +211,11 @@ impl Copier<'_> {
                     places.into_iter().for_each(|to| parts.entry(to).or_default().push(offset));
                 }
                 stop => {
-                    (end_offset, lost, outcome) =
-                        (offset, offset.since(cursor.next_offset) - index as u64, stop.map(drop));
+                    (end_offset, lost, outcome) = (
+                        offset,
+                        lost.min(offset.since(cursor.next_offset) - index as u64),
+                        stop.map(drop),
+                    );
                     break;
                 }
             }
@@ -387,6 +394,7 @@ impl Copier<'_> {
             to.config.max_record_bytes,
         );
         size.map_err(|refusal| refusal.within("raise its max_record_bytes"))?;
+        to.config.check_key(&record)?;
         let (component, stream, partition) =
             (self.def.name.clone(), self.source.name.name.clone(), self.place.1.partition);
         let hop = Hop {

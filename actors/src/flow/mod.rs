@@ -1,4 +1,5 @@
-//! A flow's actor: a router, tap, replay or proxy copies; a detour screens; a probe tests.
+//! A flow's actor: a router, tap, replay or proxy copies; a detour screens; a probe tests;
+//! a binding ships.
 
 mod copier;
 mod detour;
@@ -7,6 +8,7 @@ mod proxy;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use mq_model::{FlowDef, FlowId, PartitionBatch, Probe, Role, StreamDef, TestResult};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -20,6 +22,8 @@ use self::{
 use crate::{
     Broker, BrokerError,
     core::{Answer, Core},
+    replication::Worker,
+    replication::WorkerStatus,
     supervision::{Address, Alarm, Behavior, Permit},
     throttle::THROTTLE_NAP,
 };
@@ -33,6 +37,8 @@ pub(crate) enum FlowMessage {
     Work(Broker, FlowId),
     Screen(Arc<FlowDef>, Arc<StreamDef>, Vec<PartitionBatch>, Arrival, Answer<Vec<PartitionBatch>>),
     Tested(Broker, FlowId, TestResult),
+    /// Runs a binding's worker once.
+    Poll(Broker, FlowId, Answer<()>),
     /// Its answer comes after any copying that had begun.
     Report(Answer<Report>),
 }
@@ -45,6 +51,7 @@ pub struct Report {
     pub detoured: Arc<DetourCounts>,
     /// A probe's last runs, oldest first.
     pub results: VecDeque<TestResult>,
+    pub worker: WorkerStatus,
 }
 
 pub(crate) struct FlowActor {
@@ -54,6 +61,7 @@ pub(crate) struct FlowActor {
     report: Report,
     screen: Option<Arc<Screen>>,
     testing: Option<AbortOnDropHandle<()>>,
+    worker: Worker,
     /// When a probe last ran, or a proxy last looked for timeouts.
     last_run: Option<Instant>,
 }
@@ -69,6 +77,7 @@ impl Behavior for FlowActor {
             report: Report::default(),
             screen: None,
             testing: None,
+            worker: Worker::default(),
             last_run: None,
         }
     }
@@ -76,7 +85,12 @@ impl Behavior for FlowActor {
     async fn handle(&mut self, message: FlowMessage, permit: Permit) {
         match message {
             FlowMessage::Work(broker, id) => self.work(broker, id).await,
-            FlowMessage::Report(answer) => drop(answer.send(Ok(self.report.clone()))),
+            FlowMessage::Report(answer) => drop(
+                answer.send(Ok(Report { worker: self.worker.status(), ..self.report.clone() })),
+            ),
+            FlowMessage::Poll(broker, id, answer) => {
+                drop(tokio::spawn(self.worker.poll(broker, id).map(|()| answer.send(Ok(())))))
+            }
             FlowMessage::Tested(broker, id, result) => {
                 self.report.results.push_back(result);
                 self.report.results.drain(..self.report.results.len().saturating_sub(KEPT_RESULTS));
@@ -114,10 +128,12 @@ impl FlowActor {
         self.alarm = None;
         let def = self.core.with_catalog(|catalog| catalog.flow_by_id(id).cloned());
         let Some(def) = def.filter(|def| !is_resting(def) && !broker.is_stopping()) else {
+            self.worker.stop();
             return (self.testing, self.report.obstacle) = (None, None);
         };
         match &def.role {
             Role::Detour(_) => {}
+            Role::Replication(_) => self.worker.keep_running(broker, &def),
             Role::Probe(probe) => self.test(broker, &def, probe),
             _ => self.copy(broker, &def).await,
         }

@@ -37,11 +37,20 @@ pub(super) fn collect(
         search.find(core, streams, MAX_COPIES)?.into_iter().take(MAX_COPIES)
     {
         let (stream, (shard, key)) = (&streams[index], streams[index].locate(partition)?);
-        core.store.shard(shard)?.visit(key, offset..offset.plus(1), |seen| {
-            collector.add_record(
-                seen,
-                Some(Location { stream: stream.name.name.clone(), partition, offset }),
-            );
+        let shard = core.store.shard(shard)?;
+        let is_replicated = offset < shard.applied().state.partition(key)?.replicated_end();
+        let site = stream.replica.as_ref().and_then(|it| it.via.last()).filter(|_| is_replicated);
+        shard.visit(key, offset..offset.plus(1), |seen| {
+            let location = Location { stream: stream.name.name.clone(), partition, offset };
+            collector.add_record(seen, Some(location.clone()));
+            if let Some(site) = site {
+                // A replica's batch says when it was packed.
+                let at = seen.time.max(Timestamp((seen.sender().received_us / 1000).cast_signed()));
+                let depth =
+                    Hop::all_of(&seen.record).iter().filter(|hop| hop.step.is_copy()).count();
+                collector
+                    .add_once(depth, plain("replicated", at, format!("site:{site}"), &location));
+            }
             copies.push(Hit { stream: Arc::clone(stream), partition, record: seen.keep() });
             ControlFlow::Continue(())
         })?;

@@ -68,8 +68,11 @@ impl Broker {
         let mut wait = |component, (reason, until): Reason| {
             history.waiting.push(Waiting { component, location: location.clone(), reason, until })
         };
-        if record.quarantined {
-            if core.with_partition(place, |it| it.is_quarantined(offset))? {
+        let hold = core.with_partition(place, |it| it.holds().covering(offset).cloned())?;
+        if record.quarantined || hold.is_some() {
+            if hold.is_some_and(|it| !it.is_discarded)
+                || core.with_partition(place, |it| it.is_quarantined(offset))?
+            {
                 wait(format!("stream:{}", stream.name), ("quarantined", None));
             }
             return Ok(());

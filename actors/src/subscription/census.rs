@@ -2,11 +2,12 @@
 //!
 //! The lanes' summaries answer for most segments. The others are read: all that are waiting if
 //! there is a filter, and otherwise those that are partly taken, partly due or partly expired.
+//! The archive is never read for a count, so what waits there is an estimate.
 
 use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use mq_model::{
-    LaneSpan, Offset, Timestamp,
+    LaneSpan, Offset, Target, Timestamp,
     queue::{Entries, Progress, QueueKey, Slot, State, Totals},
 };
 use mq_store::{Shard, StoreError, clock};
@@ -25,6 +26,8 @@ pub struct Census {
     pub delayed: u64,
     pub retrying: u64,
     pub dead_letters: u64,
+    /// Those that it has met while an operator held them.
+    pub quarantined: u64,
     /// Its `expired` includes records that no cursor has passed yet.
     pub totals: Totals,
     /// When the oldest record that is due and not settled was stored.
@@ -57,17 +60,22 @@ impl Census {
             return Ok(());
         };
         self.totals = self.totals + queue.totals();
+        self.quarantined += queue.set_aside();
         self.dead_letters += queue.dead_letter_count(letters);
         let mut oldest = self.count_entries(queue.entries());
         let (progress, first_offset) = (queue.progress(), source.first_offset());
         let mut unclear = Vec::new();
-        for (_, spans) in source.lanes() {
+        for (segment, spans) in source.lanes() {
             let mut to_read = Vec::new();
             for (span, untaken) in
                 spans.iter().filter_map(|span| Some((span, progress.untaken(span)?)))
             {
-                match summarise(span, &progress, first_offset, now).filter(|_| filter.matches_all())
-                {
+                let estimate = || {
+                    (progress.count(span, first_offset..span.end_offset).0, span.least.due <= now)
+                };
+                let summary =
+                    summarise(span, &progress, first_offset, now).filter(|_| filter.matches_all());
+                match summary.or_else(|| segment.is_archived().then(estimate)) {
                     Some((records, false)) => self.delayed += records,
                     Some((0, true)) => {}
                     Some((records, true)) => {
@@ -79,6 +87,14 @@ impl Census {
             }
             unclear.push(to_read);
         }
+        let archived_time = |offset: &Offset| {
+            source
+                .segment_for(&Target::offset(*offset))
+                .filter(|it| it.is_archived())
+                .map(|it| it.first_time)
+        };
+        self.oldest = oldest.iter().filter_map(archived_time).chain(self.oldest).min();
+        oldest.retain(|offset| archived_time(offset).is_none());
         drop(applied);
 
         for to_read in unclear {

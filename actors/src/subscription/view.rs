@@ -7,7 +7,7 @@ use std::{
 
 use bytes::BytesMut;
 use mq_model::{
-    Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
+    Holds, Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
     format::Record,
     limits,
     queue::{Found, Progress, QueueKey, Slot, Take},
@@ -24,6 +24,7 @@ pub(super) struct View<'a> {
     shard: &'a Shard,
     key: QueueKey,
     progress: Progress,
+    holds: Holds,
     /// By lane: those with records that have not been taken.
     pub spans: BTreeMap<Lane, Vec<LaneSpan>>,
     ready: BTreeMap<u8, Vec<Slot>>,
@@ -64,6 +65,7 @@ impl<'a> View<'a> {
             ready: ready.collect(),
             settled: entries.settled().take(wanted).filter_map(held).collect(),
             last_time: source.last_time(),
+            holds: source.holds().clone(),
             room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
             new_keys: HashSet::new(),
             take: Take::default(),
@@ -187,12 +189,15 @@ impl<'a> View<'a> {
                     .is_ok_and(|it| it.entries().holder_of(key).is_some())
         };
         if !schedule.has_expired(tally.now) {
-            if tally.is_upkeep {
+            // The queue sets such a record aside once it has taken it.
+            let is_quarantined = self.holds.has(schedule.key.offset);
+            tally.findings.has_more |= is_quarantined;
+            if tally.is_upkeep && !is_quarantined {
                 return Break(());
             }
             if !key.is_some_and(is_held) {
                 self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
-                if schedule.is_deliverable(tally.now) {
+                if schedule.is_deliverable(tally.now) && !is_quarantined {
                     tally.offer(
                         (self.partition(), Slot::in_stream(schedule.key.offset), true),
                         bytes,

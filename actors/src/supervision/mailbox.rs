@@ -135,6 +135,13 @@ impl<B: Behavior> Mailbox<B> {
         let _ = self.send(usize::from(self.room.available_permits() > MESSAGE_BYTES), message);
     }
 
+    /// As [`Self::tell`], unless the actor is busy.
+    pub fn nudge(&self, message: B::Message) {
+        if self.is_empty() {
+            self.tell(message);
+        }
+    }
+
     /// Starts the actor afresh, even if it is parked. One that does not get to that in time is killed.
     pub async fn reset(self: &Arc<Self>) {
         let (done, is_reset) = oneshot::channel();

@@ -163,7 +163,7 @@ responses! {
         pub partition: u32,
         /// Where the next poll starts, and so what to commit once this one's records are done.
         pub next_offset: u64,
-        /// Records that this poll passed over, because retention removed them or they are damaged.
+        /// Records that this poll passed over, because they are removed, damaged or in quarantine.
         pub skipped_records: u64,
     }
 }

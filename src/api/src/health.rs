@@ -37,7 +37,7 @@ responses! {
     }
 
     pub struct StorageProblem {
-        /// `disk_full`, `shard_stopped`, `damaged`, `repaired` or `unknown_file`.
+        /// `disk_full`, `shard_stopped`, `archive_unavailable`, `damaged`, `repaired` or `unknown_file`.
         pub kind: String,
         /// Relative to the data directory.
         #[serde(skip_serializing_if = "Option::is_none")]

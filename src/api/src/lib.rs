@@ -22,9 +22,11 @@ mod probe;
 mod publish;
 mod read;
 mod record;
+mod replication;
 mod router;
 mod shapes;
 mod signal;
+mod storage;
 mod stream;
 mod subscription;
 
@@ -58,8 +60,7 @@ pub use health::{
     StorageHealth, StorageProblem,
 };
 pub use message::{
-    GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
-    QuarantineList, Quarantined, Released, Waiting,
+    GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep, Waiting,
 };
 pub use probe::{ProbeInfo, ProbeList, ProbeSettings, TestResult, TestStatus};
 pub use publish::{
@@ -70,13 +71,24 @@ pub use read::{
     TailQuery,
 };
 pub use record::{Hop, NewRecord, Record, Step};
+pub use replication::{
+    ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, PromoteRequest,
+    ReplicaInfo, ReplicationCheckpoint, ReplicationControl, ReplicationStatus, SchedulerStatus,
+    ShippedBatch, ShippedHold, ShippedPartition, ShippedPositions, TransportStatus, WorkerError,
+    WorkerList, WorkerRequest, WorkerState,
+};
 pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
 #[doc(hidden)]
 pub use shapes::object;
 pub use signal::{NewSignal, Signal, SignalReceipt};
+pub use storage::{
+    CompactionOutcome, ConsumerLoss, PartitionRemoval, QuarantineKind, QuarantineList,
+    QuarantineRequest, Quarantined, ReleaseQuery, Released, RetentionPlan, RetentionQuery,
+    SegmentInfo, SegmentList, SegmentLocation, TieringQuery, TieringReadiness,
+};
 pub use stream::{
     Cleanup, DurabilityMode, ListQuery, PartitionInfo, Retention, RetentionSettings, StreamInfo,
-    StreamList, StreamSettings, WhenFull,
+    StreamList, StreamSettings, Tiering, TieringSettings, WhenFull,
 };
 pub use subscription::{
     ConsumerInfo, JournalEvent, JournalPage, JournalQuery, StartAt, SubscriptionInfo,

@@ -1,4 +1,4 @@
-//! Searching for messages, their histories, and the quarantine.
+//! Searching for messages, and their histories.
 
 use chrono::{DateTime, Utc};
 
@@ -112,25 +112,5 @@ responses! {
         pub offset: u64,
         /// Whether the group's cursor is past the record.
         pub passed: bool,
-    }
-
-    pub struct QuarantineList {
-        pub quarantined: Vec<Quarantined>,
-        /// `null` on the last page.
-        pub next_page: Option<String>,
-    }
-
-    pub struct Quarantined {
-        /// Its partition and offset, as in `0:17`.
-        pub id: String,
-        pub component: String,
-        pub reason: String,
-        pub record: Record,
-    }
-
-    pub struct Released {
-        /// Where consumers get the record.
-        pub partition: u32,
-        pub offset: u64,
     }
 }

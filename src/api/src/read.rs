@@ -110,10 +110,12 @@ responses! {
     pub struct ReadDiagnostics {
         pub first_offset: u64,
         pub end_offset: u64,
-        /// Records that this read passed over, because retention removed them or they are damaged.
+        /// Records that this read passed over, because they are removed, damaged or in quarantine.
         pub skipped_records: u64,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub damaged: Vec<OffsetRange>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub quarantined: Vec<OffsetRange>,
     }
 
     pub struct OffsetRange {

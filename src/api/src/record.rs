@@ -142,6 +142,7 @@ words! {
         Tapped = "tapped",
         Proxied = "proxied",
         Replayed = "replayed",
+        Replicated = "replicated",
         Purged = "purged",
         Delivered = "delivered",
         Acked = "acked",

@@ -45,7 +45,7 @@ requests! {
         pub partitions: Option<u32>,
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub retention: Option<RetentionSettings>,
-        /// Default `drop_oldest`, or `reject` with `cleanup: acked`.
+        /// Default `drop_oldest`, or `reject` with `cleanup` `acked` or `compact`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub when_full: Option<WhenFull>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,10 +68,25 @@ requests! {
         /// Refuse to delete the stream.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub protected: Option<bool>,
+        /// With `cleanup: compact`, how long a tombstone stays. Default 1 day.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub tombstone_grace_ms: Option<u64>,
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub tiering: Option<TieringSettings>,
+    }
+
+    /// Moves older segments to the broker's `--archive`.
+    pub struct TieringSettings {
+        /// Default: `true` if `max_age_ms` is given.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub enabled: Option<bool>,
+        /// How long a segment stays on the local disk after its newest record. Default 1 day.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_age_ms: Option<u64>,
     }
 
     pub struct RetentionSettings {
-        /// Default 7 days.
+        /// Default 7 days, or 100 years with `cleanup: compact`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_age_ms: Option<u64>,
         /// For each partition. Default 10 GiB.
@@ -90,8 +105,11 @@ setters!(StreamSettings {
     segment_bytes: u64,
     durability_mode: DurabilityMode,
     replicas: u32,
-    protected: bool
+    protected: bool,
+    tombstone_grace_ms: u64,
+    tiering: TieringSettings
 });
+setters!(TieringSettings { enabled: bool, max_age_ms: u64 });
 setters!(RetentionSettings { max_age_ms: u64, max_bytes: u64 });
 
 queries! {
@@ -123,9 +141,20 @@ responses! {
         pub durability_mode: Option<DurabilityMode>,
         pub replicas: u32,
         pub protected: bool,
+        pub tombstone_grace_ms: u64,
+        pub tiering: Tiering,
+        /// The site that it is a replica of, until it is promoted.
+        pub replica_of: Option<String>,
         pub records: u64,
         pub stored_bytes: u64,
+        /// The part of `stored_bytes` that is in the archive.
+        pub archived_bytes: u64,
         pub offsets: Vec<PartitionInfo>,
+    }
+
+    pub struct Tiering {
+        pub enabled: bool,
+        pub max_age_ms: u64,
     }
 
     pub struct Retention {

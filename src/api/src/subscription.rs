@@ -89,6 +89,8 @@ responses! {
         /// Waiting for a backoff to end.
         pub retrying: u64,
         pub dead_letters: u64,
+        /// Those that it has passed because an operator holds them. It delivers them on release.
+        pub quarantined: u64,
         /// The age of the oldest record that has been due and is not settled.
         pub oldest_age_ms: Option<u64>,
         /// Those that hold a delivery, or have asked for one within a minute.

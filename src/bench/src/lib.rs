@@ -4,6 +4,7 @@
 //! next. The client is a bare socket with requests that are encoded once, so that it takes little
 //! of the machine, and so that clients for other brokers can be just as light.
 
+mod catch_up;
 mod drain;
 mod http;
 mod load;

@@ -47,6 +47,8 @@ pub struct Report {
     pub max_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<crate::TraceTimes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub catch_up_records_per_second: Option<f64>,
 }
 
 impl Report {
@@ -70,6 +72,7 @@ impl Report {
             p999_ms: ms(0.999),
             max_ms: ms(1.0),
             trace: None,
+            catch_up_records_per_second: None,
         }
     }
 }

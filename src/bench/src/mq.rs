@@ -50,6 +50,25 @@ impl MqTarget {
         .await
     }
 
+    /// Runs `load`, and then has `target` catch up with the first stream.
+    pub async fn measure_catch_up(
+        &self,
+        load: &Load,
+        target: &Client,
+        interrupt: impl Future,
+    ) -> Result<Report> {
+        self.in_own_streams(load, interrupt, async |streams| {
+            let report = self.publish_and_check(load, streams).await?;
+            Ok(Report {
+                catch_up_records_per_second: Some(
+                    crate::catch_up::measure(&self.client, target, &streams[0]).await?,
+                ),
+                ..report
+            })
+        })
+        .await
+    }
+
     /// Stores `backlog` in the first stream, drains it, and checks that all of it was acknowledged.
     pub async fn measure_drain(
         &self,

@@ -54,6 +54,9 @@ pub struct Bench {
     /// After draining, time tracing a record by its id, and reading for one
     #[arg(long, requires_all = ["drain", "labels"], conflicts_with = "no_journal")]
     trace: bool,
+    /// After publishing, time replicating it all to this broker, which must ask for no credentials
+    #[arg(long, value_name = "URL", conflicts_with_all = ["drain", "streams"])]
+    replicate_to: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -92,8 +95,11 @@ impl Bench {
             labels: self.labels,
         };
         let interrupt = crate::interruption()?;
-        let report = match self.drain {
-            Some(records) => {
+        let report = match (self.drain, &self.replicate_to) {
+            (_, Some(url)) => {
+                target.measure_catch_up(&load, &mq_client::Client::new(url)?, interrupt).await?
+            }
+            (Some(records), _) => {
                 let backlog = Backlog {
                     rounds: records.div_ceil(self.batch.into()),
                     delayed: self.delayed.unwrap_or(0),
@@ -102,7 +108,7 @@ impl Bench {
                 };
                 target.measure_drain(&load, backlog, interrupt).await?
             }
-            None => tokio::select! {
+            (None, None) => tokio::select! {
                 report = target.measure(&load, interrupt) => report?,
                 never = show_progress(load.warm_up + load.duration) => match never {},
             },
@@ -136,7 +142,7 @@ impl Bench {
                     "p50 {p50_ms:.2}  p90 {p90_ms:.2}  p99 {p99_ms:.2}  p99.9 {p999_ms:.2}  max {max_ms:.2}"
                 ),
             ),
-        ].into_iter().chain(trace.into_iter().flatten()))
+        ].into_iter().chain(trace.into_iter().flatten()).chain(report.catch_up_records_per_second.map(|rate| ("catch-up/s", format!("{rate:.0}")))))
     }
 }
 

@@ -1,10 +1,11 @@
-//! The command line: `mq serve`, `mq cli`, `mq bench` and `mq completions`.
+//! The command line: `mq serve`, `mq cli`, `mq storage`, `mq bench` and `mq completions`.
 
 mod bench;
 mod commands;
 mod definitions;
 mod input;
 mod output;
+mod storage;
 mod target;
 mod values;
 
@@ -32,6 +33,8 @@ enum Mode {
     /// Use and operate a running broker
     #[command(after_help = EXIT_CODES)]
     Cli(Box<commands::Cli>),
+    /// Inspect, verify, repair or restore the data directory of a broker that is stopped
+    Storage(storage::Storage),
     /// Measure how fast a broker takes publishes, in temporary streams
     Bench(Box<bench::Bench>),
     /// Print a completion script for a shell
@@ -58,6 +61,7 @@ fn run(mode: Mode) -> Result<()> {
     match mode {
         Mode::Serve(args) => Ok(mq_server::serve(*args)?),
         Mode::Cli(cli) => block_on(cli.run()),
+        Mode::Storage(storage) => storage.run(),
         Mode::Bench(bench) => block_on(bench.run()),
         Mode::Completions { shell } => {
             let mut script = Vec::new();

@@ -107,7 +107,7 @@ impl Client {
             .transport
             .call(Method::GET, &["v1", "audit", "export"])
             .query(query)
-            .events_after(None)
+            .endless()
             .send()
             .await?;
         let lines = stream::try_unfold(

@@ -37,7 +37,7 @@ pub enum Error {
     InvalidArgument(String),
     /// A tail or a consumer had to pass over records. It goes on after them if it is polled again.
     #[error(
-        "{} records of partition {} were skipped, because retention removed them or they are damaged",
+        "{} records of partition {} were skipped, because retention removed them, or they are damaged or in quarantine",
         .0.skipped_records, .0.partition
     )]
     Skipped(Gap),

@@ -3,8 +3,8 @@
 use mq_api::{
     ComponentList, ControlCommand, ControlOutcome, DetourInfo, DetourList, DetourSettings, History,
     HistoryQuery, HistoryStep, ListQuery, MessageList, MessageQuery, NewRecord, NewStep, ProbeInfo,
-    ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply, ProxySettings, QuarantineList,
-    Released, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList, TapSettings, TestResult,
+    ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply, ProxySettings, ReplayInfo,
+    ReplayList, ReplayRequest, TapInfo, TapList, TapSettings, TestResult,
 };
 use reqwest::Method;
 
@@ -169,32 +169,5 @@ impl Client {
             .json(step)
             .answer()
             .await
-    }
-
-    pub async fn quarantined(
-        &self,
-        stream: &str,
-        query: &ListQuery,
-    ) -> Result<QuarantineList, Error> {
-        self.transport
-            .call(Method::GET, &["v1", "streams", stream, "quarantine"])
-            .query(query)
-            .answer()
-            .await
-    }
-
-    pub async fn release_quarantined(&self, stream: &str, id: &str) -> Result<Released, Error> {
-        self.transport
-            .call(Method::DELETE, &["v1", "streams", stream, "quarantine", id])
-            .answer()
-            .await
-    }
-
-    pub async fn discard_quarantined(&self, stream: &str, id: &str) -> Result<(), Error> {
-        self.transport
-            .call(Method::POST, &["v1", "streams", stream, "quarantine", id, "discard"])
-            .send()
-            .await
-            .map(drop)
     }
 }

@@ -190,6 +190,11 @@ impl Call<'_> {
         Self { timeout: self.timeout.map(|timeout| timeout.saturating_add(wait)), ..self }
     }
 
+    /// For a call that takes as long as it takes.
+    pub fn endless(self) -> Self {
+        Self { timeout: None, ..self }
+    }
+
     /// For an event stream, whose body never ends.
     pub fn events_after(self, last_event_id: Option<String>) -> Self {
         Self { timeout: None, last_event_id, ..self }

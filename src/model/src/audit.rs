@@ -63,6 +63,7 @@ impl AuditLog {
             config: keep.as_stream(),
             owner: None,
             is_paused: false,
+            is_replica: false,
         }
     }
 

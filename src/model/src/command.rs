@@ -3,12 +3,15 @@
 //! Commands are stored as MessagePack, with variants by name and fields by position. To keep old
 //! logs readable, add a field only at the end and with `#[serde(default)]`, and rename no variant.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Conversation, Fence,
-    FlowCursor, FlowId, GroupId, Offset, Origin, PartitionKey, PartitionSpec, RequestKey, Trim,
+    Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Compaction, Conversation,
+    Fence, FlowCursor, FlowId, GroupId, Hold, ObjectId, Offset, Origin, PartitionKey,
+    PartitionSpec, Positions, Replacement, Replicated, RequestKey, Segment, SubscriptionId, Trim,
     format::{BatchHeader, Malformed},
     queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
 };
@@ -30,6 +33,9 @@ pub enum Command {
     },
     DropQueue(QueueKey),
     Queue(QueueKey, QueueCommand),
+    Storage(PartitionKey, StorageCommand),
+    /// An object whose segment is gone has been deleted from the archive.
+    ForgetObject(ObjectId),
     /// Changes nothing. It shows that the shard can commit.
     Ping,
     /// Bounds dedup memory. It is a command because a replay has to forget the same entries.
@@ -41,6 +47,7 @@ pub enum Command {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PartitionCommand {
     Append(Append),
+    Replicate(Replicated),
     Trim(Trim),
     /// Frees the dedup memory of a partition that gets no more publishes.
     ExpireDedup,
@@ -85,6 +92,29 @@ pub enum PartitionCommand {
     },
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StorageCommand {
+    /// Closes the last segment.
+    Seal,
+    Replace(Box<Replacement>),
+    Compacted(Compaction),
+    /// It comes before the upload, so that an object is never left behind unknown.
+    BeginUpload(ObjectId),
+    FinishUpload(ObjectId),
+    Hold(Offset, Hold),
+    EndHold {
+        start: Offset,
+        discards: bool,
+    },
+    NoteDamage(Range<Offset>),
+    EndDamage {
+        start: Offset,
+        discards: bool,
+    },
+    /// Moves a replica's consumers to where its source's are.
+    Follow(Box<Positions<GroupId, SubscriptionId>>),
+}
+
 impl Command {
     /// Encodes everything but the batch body, which is [`Self::body`].
     pub fn encode(&self, out: &mut Vec<u8>) {
@@ -93,7 +123,11 @@ impl Command {
 
     pub fn decode(encoded: &[u8], body: Bytes) -> Result<Self, Malformed> {
         let mut command = rmp_serde::from_slice(encoded).map_err(|_| Malformed)?;
-        if let Self::Partition(_, PartitionCommand::Append(Append { body: batch, .. }))
+        if let Self::Partition(
+            _,
+            PartitionCommand::Append(Append { body: batch, .. })
+            | PartitionCommand::Replicate(Replicated { bodies: batch, .. }),
+        )
         | Self::Queue(_, QueueCommand::Bury { copies: batch, .. }) = &mut command
         {
             batch.bytes = body;
@@ -104,7 +138,11 @@ impl Command {
     /// The records that the command carries, and their checksum.
     pub fn body(&self) -> Option<(&Bytes, u32)> {
         match self {
-            Self::Partition(_, PartitionCommand::Append(Append { body: batch, .. }))
+            Self::Partition(
+                _,
+                PartitionCommand::Append(Append { body: batch, .. })
+                | PartitionCommand::Replicate(Replicated { bodies: batch, .. }),
+            )
             | Self::Queue(_, QueueCommand::Bury { copies: batch, .. }) => {
                 Some((&batch.bytes, batch.crc))
             }
@@ -137,6 +175,11 @@ pub enum Effect {
     },
     RemoveSegment {
         key: PartitionKey,
-        segment: Offset,
+        segment: Segment,
+    },
+    /// The archive has it. Its indexes stay.
+    FreeLocalCopy {
+        key: PartitionKey,
+        segment: Segment,
     },
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Refusal, limits};
+use crate::{Name, Refusal, format::Record, limits};
 
 /// How safe a record must be before it is acknowledged, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,6 +26,8 @@ pub enum Cleanup {
     Delete,
     /// Records also go once every durable cursor is past them.
     Acked,
+    /// Records also go once a later one has their key.
+    Compact,
 }
 
 macro_rules! shown_as {
@@ -40,7 +42,7 @@ macro_rules! shown_as {
 
 shown_as!(Durability { Unset => "null", LocalAppend => "local-append", LocalFsync => "local-fsync", Quorum => "quorum" });
 shown_as!(WhenFull { DropOldest => "drop_oldest", Reject => "reject" });
-shown_as!(Cleanup { Delete => "delete", Acked => "acked" });
+shown_as!(Cleanup { Delete => "delete", Acked => "acked", Compact => "compact" });
 
 /// Declares each setting once, for the full settings, the patch, and the comparison of the two.
 macro_rules! settings {
@@ -95,14 +97,31 @@ settings! {
     durability_floor: Durability = Durability::Unset, "durability_mode";
     replicas: u32 = 1, "replicas";
     protected: bool = false, "protected";
+    tombstone_grace_ms: u64 = limits::DAY_MS, "tombstone_grace_ms";
+    is_tiered: bool = false, "tiering.enabled";
+    local_age_ms: u64 = limits::DAY_MS, "tiering.max_age_ms";
 }
 
 impl StreamConfig {
+    /// A stream that is compacted takes no record without a key, test messages aside.
+    pub fn check_key(&self, record: &Record<'_>) -> Result<(), Refusal> {
+        match self.cleanup == Cleanup::Compact && record.key.is_none() && !record.hidden {
+            true => Err(Refusal::Invalid(
+                "the record has no key, and the stream's cleanup is 'compact'; give it one".into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// The settings of a new stream.
     pub fn created(patch: &StreamPatch) -> Result<Self, Refusal> {
         let mut config = Self::default().overlaid(patch);
-        if config.cleanup == Cleanup::Acked && patch.when_full.is_none() {
+        if config.cleanup != Cleanup::Delete && patch.when_full.is_none() {
             config.when_full = WhenFull::Reject;
+        }
+        // A key's last value is not stale because it is old.
+        if config.cleanup == Cleanup::Compact && patch.max_age_ms.is_none() {
+            config.max_age_ms = limits::CENTURY_MS;
         }
         config.validated()
     }
@@ -136,7 +155,7 @@ impl StreamConfig {
 
     /// The size at which a segment is closed. Disk is freed a segment at a time, so a small
     /// stream gets small segments.
-    pub(crate) fn roll_bytes(&self) -> u64 {
+    pub fn roll_bytes(&self) -> u64 {
         self.segment_bytes.min((self.max_bytes / 8).max(16 * limits::KIB))
     }
 

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use crate::{Offset, PartitionKey, Timestamp};
+use crate::{Offset, PartitionKey, Timestamp, format::Record};
 
 /// A long change is split, so that it can be written and read a piece at a time.
 const CHANGE_ENTRIES: usize = if cfg!(test) { 4 } else { 1024 };
@@ -20,6 +21,12 @@ pub struct DedupKey {
 impl DedupKey {
     pub fn new(id: u128, content: u64) -> Self {
         Self { id: [id as u64, (id >> 64) as u64], content }
+    }
+
+    /// For a record that has a message id.
+    pub(crate) fn of(record: &Record<'_>) -> Option<Self> {
+        let id = xxh3_128(record.message_id?.as_bytes());
+        Some(Self::new(id, xxh3_64_with_seed(record.payload.as_bytes(), record.payload.kind())))
     }
 
     pub(crate) fn id(&self) -> [u64; 2] {

@@ -33,6 +33,7 @@ impl Internal {
             config: keep.as_stream(),
             owner: None,
             is_paused: false,
+            is_replica: false,
         }
     }
 }

@@ -33,12 +33,12 @@ mod term;
 
 pub use audit::{AuditEntry, AuditHead, AuditLog, Author};
 pub use catalog::{
-    AccessCommand, Catalog, CatalogCommand, Check, Control, Detour, FlowDef, FlowKind, GroupDef,
-    KeyDef, NewFlow, OnFailure, PrincipalDef, PrincipalPatch, Probe, Proxy, QueuePurge, Replay,
-    Role, Routes, Rule, Steering, StreamDef, Subject, SubscriptionDef, Tap, TenantDef, Test,
-    TestResult, TestStatus, Webhook,
+    AccessCommand, Binding, Catalog, CatalogCommand, Check, Control, Credentials, Detour, FlowDef,
+    FlowKind, GroupDef, KeyDef, NewFlow, OnFailure, PrincipalDef, PrincipalPatch, Probe, Proxy,
+    QueuePurge, Replay, Replica, Role, Routes, Rule, Steering, StreamDef, Subject, SubscriptionDef,
+    Tap, TenantDef, Test, TestResult, TestStatus, Webhook,
 };
-pub use command::{Command, Effect, PartitionCommand, Reply};
+pub use command::{Command, Effect, PartitionCommand, Reply, StorageCommand};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
 pub use dedup::{DedupChange, DedupKey};
 pub use filter::Filter;
@@ -53,8 +53,9 @@ pub use lane::{Lane, LaneKey, LaneSpan, Schedule};
 pub use membership::Membership;
 pub use name::{Name, StreamName};
 pub use partition::{
-    Append, Appended, Conversation, Cursor, Fence, FlowCursor, FlowTotals, Origin, Part, Partition,
-    PartitionSpec, Placement, Plan, RequestKey, Segment, Target, Trim,
+    Append, Appended, Compaction, Conversation, Cursor, Damage, Fence, FlowCursor, FlowTotals,
+    Hold, Holds, ObjectId, Origin, Part, Partition, PartitionSpec, Place, Placement, Plan,
+    Positions, Replacement, Replicated, RequestKey, Segment, Target, Trim,
 };
 pub use partitioner::partition_for;
 pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, check_labels};

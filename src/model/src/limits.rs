@@ -4,6 +4,10 @@ pub const KIB: u64 = 1024;
 pub const MIB: u64 = 1024 * KIB;
 pub const GIB: u64 = 1024 * MIB;
 
+pub const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+/// As good as no age limit.
+pub const CENTURY_MS: u64 = 36_500 * DAY_MS;
+
 pub const NAME_CHARS: usize = 249;
 pub const REQUEST_BYTES: u64 = 32 * MIB;
 pub const BATCH_RECORDS: usize = 10_000;
@@ -50,3 +54,7 @@ pub const KEYS_PER_PRINCIPAL: usize = 32;
 pub const FLOWS_PER_KIND: usize = 1000;
 /// Requests of one proxy that wait for their replies.
 pub const CONVERSATIONS: usize = 100_000;
+/// Records of one partition that operators have in quarantine.
+pub const HELD_RECORDS: u64 = 1000;
+/// Holds of one partition, discarded ones included, and also its damaged ranges.
+pub const MARKS: usize = 10_000;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::{
     Append, DedupKey, Offset, Refusal, StreamConfig, Timestamp,
@@ -96,6 +96,7 @@ impl<'a> PublishBuilder<'a> {
         let record = &new.record;
         self.check_sizes(record)?;
         self.check_schedule(record)?;
+        self.config.check_key(record)?;
         let partition = self.pick_partition(new)?;
         let Draft { body, as_sent, append } = self.batches.entry(partition).or_insert_with(|| {
             let stamp = self.producer.map(|Producer { id, sequence }| ProducerStamp {
@@ -122,10 +123,7 @@ impl<'a> PublishBuilder<'a> {
             }
             None => body.push(record),
         };
-        if let Some(id) = record.message_id {
-            let content = xxh3_64_with_seed(record.payload.as_bytes(), record.payload.kind());
-            append.message_ids.push((index, DedupKey::new(xxh3_128(id.as_bytes()), content)));
-        }
+        append.message_ids.extend(DedupKey::of(record).map(|key| (index, key)));
         append.expected_offsets.extend(new.expected_offset.map(|offset| (index, offset)));
         Ok(partition)
     }

@@ -31,6 +31,22 @@ pub enum Refusal {
     DetourRejected(Name, String),
     #[error("that record is not in quarantine; list those that are")]
     NotQuarantined,
+    #[error("offsets {} to {} are still damaged; put back a good copy of their segment file, or discard them to accept the loss", .0.start, .0.end.0 - 1)]
+    StillDamaged(std::ops::Range<Offset>),
+    #[error(
+        "stream '{0}' is a replica, and takes records only from its source; publish there, or run `mq cli replication promote {0}`"
+    )]
+    Replica(Name),
+    #[error("{0}")]
+    StreamMismatch(String),
+    #[error("{0}")]
+    PolicyMismatch(String),
+    #[error(
+        "the records go on from offset {start}, but the replica ends at {end}; send them again from {end}"
+    )]
+    Gap { start: Offset, end: Offset },
+    #[error("{0}")]
+    Diverged(String),
     #[error("no record has that message id; check it, or retention may have removed it")]
     MessageNotFound,
     #[error("tenant '{0}' does not exist; check the name, or create it first")]
@@ -81,6 +97,12 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub fn promoted(stream: &Name) -> Self {
+        Self::StreamMismatch(format!(
+            "stream '{stream}' has been promoted at the target, and no longer takes its old source's records; delete the binding, and publish to the target"
+        ))
+    }
+
     /// Refuses a value outside `range`, naming the field.
     pub fn check_range(
         field: &str,

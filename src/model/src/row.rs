@@ -5,9 +5,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AuditHead, Conversation, Cursor, FlowCursor, FlowDef, FlowId, GroupDef, GroupId, LaneSpan,
-    Offset, Origin, PartitionKey, PrincipalDef, PrincipalId, RequestKey, Segment, StreamDef,
-    StreamId, SubscriptionDef, SubscriptionId, TenantDef, TenantId,
+    AuditHead, Conversation, Cursor, Damage, FlowCursor, FlowDef, FlowId, GroupDef, GroupId, Hold,
+    LaneSpan, ObjectId, Offset, Origin, PartitionKey, PrincipalDef, PrincipalId, RequestKey,
+    Segment, StreamDef, StreamId, SubscriptionDef, SubscriptionId, TenantDef, TenantId,
     format::Malformed,
     partition::PartitionHead,
     queue::{Entry, QueueHead, QueueKey, Slot},
@@ -35,6 +35,9 @@ pub enum RowKey {
     Audit,
     Quarantine(PartitionKey, u64),
     Conversation(PartitionKey, RequestKey),
+    Hold(PartitionKey, Offset),
+    Damage(PartitionKey, Offset),
+    Garbage(ObjectId),
 }
 
 impl RowKey {
@@ -52,6 +55,9 @@ impl RowKey {
             Self::Tenant(id) => (15, &[id.0]),
             Self::Principal(id) => (16, &[id.0]),
             Self::Audit => (17, &[]),
+            Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
+            Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
+            Self::Garbage(object) => (22, &[object.key.stream.0, object.token]),
             Self::Quarantine(key, word) => (18, &[key.stream.0, key.partition.into(), word]),
             Self::Conversation(key, (flow, partition, offset)) => {
                 (19, &[key.stream.0, key.partition.into(), flow.0, partition.into(), offset.0])
@@ -102,6 +108,9 @@ pub enum Row {
     Audit(AuditHead),
     Quarantine(PartitionKey, u64, u64),
     Conversation(PartitionKey, RequestKey, Conversation),
+    Hold(PartitionKey, Offset, Hold),
+    Damage(PartitionKey, Offset, Damage),
+    Garbage(ObjectId),
 }
 
 impl Row {

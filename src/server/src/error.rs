@@ -56,6 +56,7 @@ impl From<Refusal> for ApiError {
                 FlowKind::Proxy => ErrorCode::ProxyNotFound,
                 FlowKind::Probe => ErrorCode::ProbeNotFound,
                 FlowKind::Replay => ErrorCode::ReplayNotFound,
+                FlowKind::Replication => ErrorCode::BindingNotFound,
             },
             Refusal::Paused(_) => ErrorCode::Paused,
             Refusal::Throttled(..) => ErrorCode::Throttled,
@@ -64,7 +65,14 @@ impl From<Refusal> for ApiError {
             Refusal::MessageNotFound => ErrorCode::MessageNotFound,
             Refusal::ConfigConflict { .. } => ErrorCode::StreamConfigConflict,
             Refusal::Protected(_) => ErrorCode::StreamProtected,
-            Refusal::DuplicateConflict { .. } => ErrorCode::DuplicateConflict,
+            Refusal::StillDamaged(_) => ErrorCode::StillDamaged,
+            Refusal::Replica(_) => ErrorCode::ReplicaReadOnly,
+            Refusal::StreamMismatch(_) => ErrorCode::StreamMismatch,
+            Refusal::PolicyMismatch(_) => ErrorCode::PolicyMismatch,
+            Refusal::Gap { .. } => ErrorCode::Gap,
+            Refusal::DuplicateConflict { .. } | Refusal::Diverged(_) => {
+                ErrorCode::DuplicateConflict
+            }
             Refusal::OffsetConflict { .. } => ErrorCode::OffsetConflict,
             Refusal::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
             Refusal::StreamFull { .. } => ErrorCode::StreamFull,

@@ -8,11 +8,13 @@ mod error;
 mod http;
 mod json;
 mod metrics;
+mod replication;
 mod routes;
 mod serve;
 mod telemetry;
 
 pub use config::{ServeArgs, parse_size, parse_toml};
 pub use diagnostics::collect_offline;
+pub use mq_actors::offline;
 pub use routes::definitions;
 pub use serve::{ServeError, serve};

@@ -17,15 +17,15 @@ use crate::{
     app::App,
     config::{AuthMode, Config},
     http::{Front, Listener, tls},
-    routes, telemetry,
+    replication, routes, telemetry,
 };
 
 /// Together these keep a shutdown within the 10 s that service managers commonly allow.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
 const SYNC_DEADLINE: Duration = Duration::from_secs(5);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
-/// Also bounds the pages that are being read from disk at once.
-const DISK_THREADS: usize = 8;
+/// Also bounds the pages that are being read at once. The archive's readers may take half.
+const DISK_THREADS: usize = 24;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -44,6 +44,8 @@ pub enum ServeError {
     Settings(&'static str),
     #[error("cannot use {flag} {path:?}: {problem}")]
     File { flag: &'static str, path: PathBuf, problem: String },
+    #[error("cannot use binding {name} of the config file: {problem}")]
+    Binding { name: String, problem: String },
     #[error(transparent)]
     Open(#[from] OpenError),
     #[error("cannot start: {0}")]
@@ -87,6 +89,12 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
         return Err(ServeError::Settings(
             "nobody could administer this broker; give --admin-key-file, a file with a key such as `openssl rand -hex 32` prints",
         ));
+    }
+    if let Err((name, cause)) =
+        replication::adopt_configured(&broker, &config.bindings, &config.site).await
+    {
+        broker.shut_down().await?;
+        return Err(ServeError::Binding { name: name.to_string(), problem: cause.to_string() });
     }
     let app = App::new(&config, &front, broker.clone());
     if let Some(hangup) = hangup {

@@ -8,7 +8,9 @@ use std::{
 
 use crate::{OpenError, error::AtPath, files};
 
-const FORMAT_VERSION: u32 = 1;
+/// It is there from before a restore writes anything until all is verified.
+pub const RESTORING: &str = "RESTORING";
+pub const FORMAT_VERSION: u32 = 1;
 
 /// Keeps other processes out of the data directory until it is dropped.
 #[derive(Debug)]
@@ -41,7 +43,15 @@ pub fn claim(root: &Path) -> Result<DirectoryLock, OpenError> {
     Ok(DirectoryLock { _file: file })
 }
 
-fn check_format(root: &Path) -> Result<(), OpenError> {
+pub fn check_is_whole(root: &Path) -> Result<(), OpenError> {
+    if root.join(RESTORING).exists() {
+        Err(OpenError::HalfRestored { path: root.to_owned() })
+    } else {
+        Ok(())
+    }
+}
+
+pub fn check_format(root: &Path) -> Result<(), OpenError> {
     let path = root.join("FORMAT");
     let Some(bytes) = files::if_present(fs::read(&path)).at(&path)? else {
         return files::replace(&path, format!("{FORMAT_VERSION}\n").as_bytes()).at(&path);

@@ -68,6 +68,12 @@ impl Disk {
         Ok(disk)
     }
 
+    /// For looking at a directory without changing it: there is no reserve.
+    pub fn untouched(root: &Path) -> io::Result<Self> {
+        let state = State { usage: DiskUsage::default(), reserve_bytes: 0, measured_at: None };
+        Ok(Self { reserve: File::open(root)?, wanted_reserve_bytes: 0, state: state.into() })
+    }
+
     /// Measures free space, and takes the reserve back if there is room for it again.
     pub fn usage(&self) -> DiskUsage {
         let mut state = self.state.lock();

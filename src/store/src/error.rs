@@ -30,18 +30,24 @@ pub enum OpenError {
     Io { path: PathBuf, cause: io::Error },
     #[error(
         "command {index} was synced to {path:?} but cannot be read, and no checkpoint holds it; \
-         nothing was removed: restore the data directory from a backup"
+         nothing was removed: restore a backup, or run `mq storage repair`"
     )]
     CommandLost { path: PathBuf, index: LogIndex },
     #[error(
         "both the sled database and its mirror in {path:?} are damaged or missing; the records \
-         are untouched: restore the data directory from a backup"
+         are untouched: restore a backup, or run `mq storage repair`"
     )]
     CheckpointLost { path: PathBuf },
     #[error(
-        "{path:?} is empty or missing, but the other shards depend on it; restore it from a backup"
+        "{path:?} is empty or missing, but the other shards depend on it; restore a backup, or run `mq storage repair`"
     )]
     ShardLost { path: PathBuf },
+    #[error("a restore into {path:?} was cut short; run `mq storage restore` again")]
+    HalfRestored { path: PathBuf },
+    #[error("cannot use --archive: {0}")]
+    Archive(io::Error),
+    #[error("{0}")]
+    Refused(String),
 }
 
 /// Names the file that an IO error is about.
@@ -80,6 +86,6 @@ impl From<io::Error> for StoreError {
         if crate::disk::is_out_of_space(&cause) {
             return Self::DiskFull;
         }
-        Self::Unavailable(format!("{cause}; check the disk and the broker's log"))
+        Self::Unavailable(format!("{cause}; see the broker's log"))
     }
 }

@@ -72,6 +72,12 @@ pub fn read_at(file: &File, position: u64, length: usize) -> io::Result<Vec<u8>>
     Ok(bytes)
 }
 
+/// Drops a file's clean pages from the cache, from `start` on, and starts to write the others.
+pub fn uncache(file: &File, start: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, start, None, rustix::fs::Advice::DontNeed);
+}
+
 /// Turns "no such file" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

@@ -1,7 +1,11 @@
 //! What this process has found wrong in the data directory.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
+use mq_model::{Offset, PartitionKey};
 use parking_lot::Mutex;
 
 /// Findings past this many are logged but not listed.
@@ -23,6 +27,8 @@ pub struct Finding {
     /// Relative to the data directory.
     pub file: PathBuf,
     pub detail: String,
+    /// For damaged records, until their partition has recorded them.
+    pub(crate) offsets: Option<(PartitionKey, Range<Offset>)>,
 }
 
 #[derive(Debug)]
@@ -31,18 +37,52 @@ pub struct Findings {
     list: Mutex<Vec<Finding>>,
 }
 
+impl FindingKind {
+    pub fn as_str(self) -> &'static str {
+        ["damaged", "repaired", "unknown_file"][self as usize]
+    }
+}
+
 impl Findings {
     pub fn new(root: &Path) -> Self {
         Self { root: root.to_owned(), list: Mutex::default() }
     }
 
     pub fn report(&self, kind: FindingKind, path: &Path, detail: impl Into<String>) {
-        let finding = Finding { kind, file: self.relative(path).to_owned(), detail: detail.into() };
+        self.add(Finding {
+            kind,
+            file: self.relative(path).to_owned(),
+            detail: detail.into(),
+            offsets: None,
+        });
+    }
+
+    pub fn of_damage(&self, path: &Path, key: PartitionKey, offsets: Range<Offset>) -> Finding {
+        let detail = format!(
+            "offsets {} to {} of partition {} of stream id {} are damaged; reads skip them",
+            offsets.start,
+            offsets.end.0.saturating_sub(1),
+            key.partition,
+            key.stream
+        );
+        Finding {
+            kind: FindingKind::Damaged,
+            file: self.relative(path).to_owned(),
+            detail,
+            offsets: Some((key, offsets)),
+        }
+    }
+
+    pub fn remove(&self, finding: &Finding) {
+        self.list.lock().retain(|it| it != finding);
+    }
+
+    pub fn add(&self, finding: Finding) {
         let mut list = self.list.lock();
         if list.contains(&finding) {
             return;
         }
-        match kind {
+        match finding.kind {
             FindingKind::Damaged => tracing::error!(file = ?finding.file, "{}", finding.detail),
             _ => tracing::warn!(file = ?finding.file, "{}", finding.detail),
         }

@@ -3,6 +3,8 @@
 //! This is the only crate that names sled or touches data files. Its interface is blocking, and
 //! each shard has three threads: one commits, one writes segments, and one saves checkpoints.
 
+mod archive;
+mod backup;
 mod checkpoint;
 pub mod clock;
 mod directory;
@@ -13,15 +15,18 @@ mod files;
 mod findings;
 mod latency;
 mod log;
+pub mod offline;
 mod segment;
 mod shard;
 mod store;
 
+pub use archive::{AccessKey, ArchiveOptions, object_name};
 pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};
 pub use latency::Latencies;
 pub use shard::{
-    Applied, Gathering, Page, Proposal, ReadRequest, Seen, Shard, ShardStats, StoredRecord, Visited,
+    Applied, Blocker, Compacted, Gathering, Packed, Page, Proposal, ReadRequest, Scrubbed, Seen,
+    Shard, ShardStats, StoredRecord, Visited, blocker_of, is_compaction_due,
 };
 pub use store::{AppendObserver, Store, StoreOptions};

@@ -1,11 +1,13 @@
 //! An open data directory and its shards.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::Path, path::PathBuf, sync::Arc};
 
 use mq_model::{ShardId, StreamId};
+use parking_lot::{Mutex, RwLock};
 
 use crate::{
     DiskUsage, Finding, OpenError, Shard, StoreError,
+    archive::{Archive, ArchiveOptions},
     directory::{self, DirectoryLock},
     disk::Disk,
     error::AtPath,
@@ -27,6 +29,21 @@ pub struct StoreOptions {
     pub keep_command_log: bool,
     /// Build and use the term indexes. Without them, a search reads the records.
     pub indexes: bool,
+    pub archive: Option<ArchiveOptions>,
+}
+
+impl StoreOptions {
+    /// For working on the directory of a broker that is stopped.
+    pub fn offline(directory: &Path) -> Self {
+        Self {
+            directory: directory.to_owned(),
+            data_shards: 1,
+            min_free_bytes: None,
+            keep_command_log: true,
+            indexes: false,
+            archive: None,
+        }
+    }
 }
 
 /// What all shards of a store share.
@@ -36,26 +53,68 @@ pub(crate) struct Context {
     pub keep_command_log: bool,
     pub indexes: bool,
     pub on_append: AppendObserver,
+    pub archive: Option<Archive>,
+    /// Shared by whoever deletes segment files, and taken whole while a backup links them.
+    pub removals: RwLock<()>,
+    /// Held while a backup is written. No object is deleted meanwhile.
+    pub backup: Mutex<()>,
+}
+
+impl Context {
+    pub fn new(
+        options: &StoreOptions,
+        disk: Disk,
+        on_append: AppendObserver,
+    ) -> Result<Arc<Self>, OpenError> {
+        Ok(Arc::new(Self {
+            disk,
+            findings: Findings::new(&options.directory),
+            keep_command_log: options.keep_command_log,
+            indexes: options.indexes,
+            on_append,
+            archive: options
+                .archive
+                .as_ref()
+                .map(Archive::open)
+                .transpose()
+                .map_err(OpenError::Archive)?,
+            removals: RwLock::default(),
+            backup: Mutex::default(),
+        }))
+    }
+
+    pub fn archive(&self) -> Result<&Archive, StoreError> {
+        self.archive.as_ref().ok_or_else(|| {
+            StoreError::Unavailable(
+                "those records are in an archive; start mq with the --archive that has them".into(),
+            )
+        })
+    }
 }
 
 pub struct Store {
     shards: Vec<Shard>,
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
+    pub(crate) root: PathBuf,
     _lock: DirectoryLock,
 }
 
 impl Store {
     /// Opens or creates a data directory, and recovers every shard in it.
     pub fn open(options: &StoreOptions, on_append: AppendObserver) -> Result<Self, OpenError> {
+        directory::check_is_whole(&options.directory)?;
+        Self::open_locked(directory::claim(&options.directory)?, options, on_append)
+    }
+
+    pub(crate) fn open_locked(
+        lock: DirectoryLock,
+        options: &StoreOptions,
+        on_append: AppendObserver,
+    ) -> Result<Self, OpenError> {
         let root = &options.directory;
-        let lock = directory::claim(root)?;
-        let context = Arc::new(Context {
-            disk: Disk::open(root, options.min_free_bytes).at(root)?,
-            findings: Findings::new(root),
-            keep_command_log: options.keep_command_log,
-            indexes: options.indexes,
-            on_append,
-        });
+        files::if_present(std::fs::remove_dir_all(root.join(crate::backup::LINKS))).at(root)?;
+        let context =
+            Context::new(options, Disk::open(root, options.min_free_bytes).at(root)?, on_append)?;
         let shards_path = root.join("shards");
         files::create_directory(&shards_path).at(&shards_path)?;
         let existing = files::list(&shards_path).at(&shards_path)?;
@@ -63,7 +122,7 @@ impl Store {
         let shards = (0..=existing.fold(options.data_shards, u32::max))
             .map(|id| Shard::open(ShardId(id), &shards_path.join(id.to_string()), &context))
             .collect::<Result<_, _>>()?;
-        let store = Self { shards, context, _lock: lock };
+        let store = Self { shards, context, root: root.clone(), _lock: lock };
         match store.lost_shard() {
             Some(id) => Err(OpenError::ShardLost { path: shards_path.join(id.to_string()) }),
             None => Ok(store),
@@ -107,7 +166,21 @@ impl Store {
     }
 
     pub fn findings(&self) -> Vec<Finding> {
-        self.context.findings.list()
+        let mut all = self.context.findings.list();
+        for recorded in self.shards.iter().flat_map(Shard::recorded_damage) {
+            if !all.contains(&recorded) {
+                all.push(recorded);
+            }
+        }
+        all
+    }
+
+    pub fn has_archive(&self) -> bool {
+        self.context.archive.is_some()
+    }
+
+    pub fn archive_failure(&self) -> Option<String> {
+        self.context.archive.as_ref()?.failure()
     }
 
     /// Commits what has been proposed, syncs, and stops the shards' threads.

@@ -9,6 +9,7 @@ mod command;
 mod files;
 mod flows;
 mod hook;
+mod local_cluster;
 mod manual;
 mod queue;
 mod workload;
@@ -22,6 +23,7 @@ pub use self::{
     command::{Finished, built, mq, run, signal},
     files::{copy_tree, files_in, flip_bit, tree_bytes},
     hook::Hook,
+    local_cluster::LocalCluster,
     manual::follow_manual,
     queue::{Queue, payloads_of},
     workload::Workload,

@@ -1,15 +1,12 @@
-//! `mq cli detour` and `mq cli quarantine`.
+//! `mq cli detour`.
 
 use anyhow::{Context, Error, Result};
 use clap::Subcommand;
-use mq_client::{Client, DetourSettings, DetourStep, OnFailure, QuarantineList, Webhook, build};
+use mq_client::{Client, DetourSettings, DetourStep, OnFailure, Webhook, build};
 
-use super::{
-    all_pages, confirm,
-    flow::{Usual, describe},
-};
+use super::flow::{Usual, describe};
 use crate::{
-    output::{self, Output},
+    output::Output,
     values::{self, FilterArgs},
 };
 
@@ -94,72 +91,6 @@ impl DetourCommand {
                         async |name| client.delete_detour(name).await,
                     )
                     .await
-            }
-        }
-    }
-}
-
-#[derive(Debug, Subcommand)]
-pub enum QuarantineCommand {
-    /// List the records that detours have set aside, with the reasons
-    #[command(visible_alias = "ls")]
-    List {
-        /// The stream's name
-        stream: String,
-    },
-    /// Let consumers have a record after all
-    Release {
-        /// The stream's name
-        stream: String,
-        /// Its id, as in 0:17
-        id: String,
-    },
-    /// End a record's quarantine without releasing it
-    Discard {
-        /// The stream's name
-        stream: String,
-        /// Its id, as in 0:17
-        id: String,
-        /// Don't ask first
-        #[arg(long, short)]
-        yes: bool,
-    },
-}
-
-impl QuarantineCommand {
-    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        match self {
-            Self::List { stream } => {
-                let quarantined = all_pages(async |query| {
-                    client
-                        .quarantined(&stream, query)
-                        .await
-                        .map(|it| (it.quarantined, it.next_page))
-                })
-                .await?;
-                output.show(&build!(QuarantineList { quarantined }), |list| {
-                    let lines = list.quarantined.iter().flat_map(|it| {
-                        [
-                            format!("id {}, by {}: {}", it.id, it.component, it.reason),
-                            format!("  {}", output::describe_record(&it.record)),
-                        ]
-                    });
-                    lines
-                        .map(|line| output::printable(&line))
-                        .reduce(|all, line| all + "\n" + &line)
-                        .unwrap_or_else(|| "Nothing is in quarantine.".to_owned())
-                })
-            }
-            Self::Release { stream, id } => output
-                .show(&client.release_quarantined(&stream, &id).await?, |it| {
-                    format!("Released it at partition {}, offset {}.", it.partition, it.offset)
-                }),
-            Self::Discard { stream, id, yes } => {
-                if !yes {
-                    confirm(&format!("Discard record {id} of {stream}?"))?;
-                }
-                client.discard_quarantined(&stream, &id).await?;
-                output.deleted("record", &id)
             }
         }
     }

@@ -1,6 +1,7 @@
 //! `mq cli`: a command for every route, over the SDK.
 
 mod audit;
+mod backup;
 mod consume;
 mod control;
 mod detour;
@@ -8,7 +9,10 @@ mod flow;
 mod message;
 mod probe;
 mod proxy;
+mod quarantine;
 mod replay;
+mod replication;
+mod storage;
 mod tap;
 
 mod dead_letter;
@@ -95,9 +99,18 @@ enum Command {
     /// Validate, log or rewrite publishes on their way in
     #[command(subcommand, visible_alias = "detours")]
     Detour(detour::DetourCommand),
-    /// List and release the records that detours have set aside
+    /// Set records aside, and list and release what is damaged or set aside
     #[command(subcommand)]
-    Quarantine(detour::QuarantineCommand),
+    Quarantine(quarantine::QuarantineCommand),
+    /// Try a retention, list segments, check tiering, and compact
+    #[command(subcommand)]
+    Storage(storage::StorageCommand),
+    /// Back up a running broker
+    #[command(subcommand)]
+    Backup(backup::BackupCommand),
+    /// Copy streams to another site, and fail over to it
+    #[command(subcommand)]
+    Replication(replication::ReplicationCommand),
     /// Pass requests to a service, and its replies back
     #[command(subcommand, visible_alias = "proxies")]
     Proxy(proxy::ProxyCommand),
@@ -160,6 +173,9 @@ impl Cli {
             Command::Tap(command) => command.run(&client, output).await,
             Command::Detour(command) => command.run(&client, output).await,
             Command::Quarantine(command) => command.run(&client, output).await,
+            Command::Storage(command) => command.run(&client, output).await,
+            Command::Backup(command) => command.run(&client, output).await,
+            Command::Replication(command) => command.run(&client, output).await,
             Command::Proxy(command) => command.run(&client, output).await,
             Command::Probe(command) => command.run(&client, output).await,
             Command::Replay(command) => command.run(&client, output).await,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
     Cleanup, Client, DurabilityMode, RetentionSettings, StreamInfo, StreamList, StreamSettings,
-    WhenFull, build,
+    TieringSettings, WhenFull, build,
 };
 
 use super::{all_pages, confirm};
@@ -60,10 +60,10 @@ pub struct Settings {
     /// The most that each partition holds [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     max_bytes: Option<u64>,
-    /// drop_oldest or reject [default: drop_oldest, or reject with --cleanup acked]
+    /// drop_oldest or reject [default: drop_oldest, or reject with another --cleanup]
     #[arg(long, value_name = "WHAT")]
     when_full: Option<WhenFull>,
-    /// delete, or acked to also remove what every consumer has passed [default: delete]
+    /// delete; acked to also remove what every consumer has passed; compact to keep each key's last record [default: delete]
     #[arg(long, value_name = "HOW")]
     cleanup: Option<Cleanup>,
     /// How long a message id is remembered [default: 2m]
@@ -84,6 +84,15 @@ pub struct Settings {
     /// Refuse to delete the stream; undo it with --protected=false
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     protected: Option<bool>,
+    /// With --cleanup compact, how long a tombstone stays [default: 1d]
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    tombstone_grace: Option<u64>,
+    /// Move older segments to the broker's archive; undo it with --tiering=false
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    tiering: Option<bool>,
+    /// How long a segment stays local; it turns --tiering on [default: 1d]
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    archive_after: Option<u64>,
 }
 
 impl From<Settings> for StreamSettings {
@@ -102,6 +111,11 @@ impl From<Settings> for StreamSettings {
             durability_mode: given.durability,
             replicas: given.replicas,
             protected: given.protected,
+            tombstone_grace_ms: given.tombstone_grace,
+            tiering: Some(build!(TieringSettings {
+                enabled: given.tiering,
+                max_age_ms: given.archive_after
+            })),
         })
     }
 }
@@ -181,7 +195,28 @@ fn describe(stream: &StreamInfo) -> String {
         ),
         ("retention", retention(stream)),
         ("when full", stream.when_full.to_string()),
-        ("cleanup", stream.cleanup.to_string()),
+        (
+            "cleanup",
+            match stream.cleanup {
+                Cleanup::Compact => format!(
+                    "compact; tombstones stay {}",
+                    output::duration(stream.tombstone_grace_ms)
+                ),
+                other => other.to_string(),
+            },
+        ),
+        (
+            "tiering",
+            match stream.tiering.enabled {
+                true => format!(
+                    "after {}; {} archived",
+                    output::duration(stream.tiering.max_age_ms),
+                    output::size(stream.archived_bytes)
+                ),
+                false => "off".to_owned(),
+            },
+        ),
+        ("replica of", output::or_dash(stream.replica_of.as_ref())),
         ("dedup window", output::duration(stream.dedup_window_ms)),
         ("largest record", output::size(stream.max_record_bytes)),
         ("segment size", output::size(stream.segment_bytes)),

@@ -80,6 +80,10 @@ impl Live {
             }) {
                 continue;
             }
+            // A replica and its consumers are defined by their source.
+            if stream.replica_of.is_some() {
+                continue;
+            }
             self.add(Kind::Stream, tenant, &stream)?;
             groups?.iter().try_for_each(|it| self.add(Kind::Group, tenant, it))?;
             let list = async |query: &_| {

@@ -82,6 +82,8 @@ impl Kind {
                 "durability_mode",
                 "replicas",
                 "protected",
+                "tombstone_grace_ms",
+                "tiering",
             ],
             Self::Group => &["lease_ms"],
             Self::Subscription => &[

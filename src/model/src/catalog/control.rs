@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, FlowDef, FlowKind, Role, StreamDef, SubscriptionDef, TestResult};
-use crate::{Name, Offset, Refusal, Reply, RowKey, StreamId, StreamName, Trim};
+use crate::{Name, Offset, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp, Trim};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Control {
@@ -50,6 +50,8 @@ pub enum Steering {
     PurgeStream(StreamId, Vec<Trim>),
     PurgeQueue(StreamId, Vec<(Offset, Offset)>),
     CancelReplay,
+    /// Makes a replica writable.
+    Promote(Timestamp),
     TurnProbe(TestResult),
 }
 
@@ -116,6 +118,19 @@ impl Catalog {
                 let mut def = StreamDef::clone(&*stream.ok_or(Refusal::StreamDeleted)?);
                 match steering {
                     Steering::PurgeStream(id, trims) if id == def.id => def.purged = trims,
+                    Steering::Promote(at) => {
+                        let not_a_replica = || {
+                            Refusal::Invalid(format!(
+                                "stream '{}' is not a replica; promote it at the site that it is replicated to",
+                                def.name
+                            ))
+                        };
+                        def.replica
+                            .as_mut()
+                            .ok_or_else(not_a_replica)?
+                            .promoted_at
+                            .get_or_insert(at);
+                    }
                     steering => def.control.steer(steering)?,
                 }
                 dirty.insert(RowKey::Stream(def.id));

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Control, FlowKind, Role};
 use crate::{
-    Filter, FlowId, Name, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp, format::Record,
-    limits,
+    Binding, Filter, FlowId, Name, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp,
+    format::Record, limits,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +78,10 @@ impl FlowDef {
 
     pub fn kind(&self) -> FlowKind {
         self.role.kind()
+    }
+
+    pub fn binding(&self) -> Option<&Binding> {
+        if let Role::Replication(binding) = &self.role { Some(binding) } else { None }
     }
 
     /// As in `tap:debug`.
@@ -148,8 +152,18 @@ impl Catalog {
             0..=limits::ROUTES,
         )?;
         let source =
-            self.stream(&StreamName { tenant: tenant.clone(), name: routes.source.clone() })?;
-        let skips = starts_at_latest.then_some((source.id, source.config.partitions));
+            self.stream(&StreamName { tenant: tenant.clone(), name: routes.source.clone() });
+        let skips = match &role {
+            // One in the config file may come before its stream.
+            Role::Replication(binding) => {
+                self.check_binding((&tenant, &name), &routes.source, binding)?;
+                if !binding.is_from_config {
+                    source?;
+                }
+                None
+            }
+            _ => Some(source?).filter(|_| starts_at_latest).map(|it| (it.id, it.config.partitions)),
+        };
         // A replay ends, so it may even copy into its own source.
         if kind != FlowKind::Replay {
             self.check_has_no_cycle(&tenant, (kind, &name), &routes)?;

@@ -3,6 +3,7 @@
 mod access;
 mod control;
 mod flows;
+mod replication;
 mod roles;
 mod subscriptions;
 
@@ -18,6 +19,7 @@ pub use self::{
     access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
     control::{Control, QueuePurge, Steering, Subject},
     flows::{FlowDef, NewFlow, Routes, Rule},
+    replication::{Binding, Credentials, Replica},
     roles::{
         Check, Detour, FlowKind, OnFailure, Probe, Proxy, Replay, Role, Tap, Test, TestResult,
         TestStatus, Webhook,
@@ -42,6 +44,7 @@ pub struct StreamDef {
     pub control: Control,
     /// Its last purge, for each partition.
     pub purged: Vec<Trim>,
+    pub replica: Option<Replica>,
 }
 
 impl StreamDef {
@@ -83,6 +86,7 @@ pub enum CatalogCommand {
         patch: StreamPatch,
         id_seed: IdSeed,
         data_shards: u32,
+        replica: Option<Replica>,
     },
     PatchStream {
         name: StreamName,
@@ -206,7 +210,7 @@ impl Catalog {
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         match command {
-            CatalogCommand::PutStream { name, patch, id_seed, data_shards } => {
+            CatalogCommand::PutStream { name, patch, id_seed, data_shards, replica } => {
                 if let Ok(existing) = self.stream(&name) {
                     return existing.config.check_agrees(&name.name, &patch).map(|()| Reply::Done);
                 }
@@ -223,6 +227,7 @@ impl Catalog {
                     creator: by,
                     control: Control::default(),
                     purged: Vec::new(),
+                    replica,
                 };
                 def.place_partitions(data_shards);
                 self.set_stream(def);
@@ -324,6 +329,10 @@ impl Catalog {
     fn draw_id(&mut self, dirty: &mut BTreeSet<RowKey>) -> u64 {
         dirty.insert(RowKey::CatalogCounter);
         self.last_id += 1;
+        self.last_id
+    }
+
+    pub(crate) fn last_id(&self) -> u64 {
         self.last_id
     }
 

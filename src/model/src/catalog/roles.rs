@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Offset, StreamId, Timestamp};
+use crate::{Binding, Name, Offset, StreamId, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum FlowKind {
@@ -12,14 +12,22 @@ pub enum FlowKind {
     Proxy,
     Probe,
     Replay,
+    Replication,
 }
 
 impl FlowKind {
-    pub const ALL: [Self; 6] =
-        [Self::Router, Self::Tap, Self::Detour, Self::Proxy, Self::Probe, Self::Replay];
+    pub const ALL: [Self; 7] = [
+        Self::Router,
+        Self::Tap,
+        Self::Detour,
+        Self::Proxy,
+        Self::Probe,
+        Self::Replay,
+        Self::Replication,
+    ];
 
     pub fn as_str(self) -> &'static str {
-        ["router", "tap", "detour", "proxy", "probe", "replay"][self as usize]
+        ["router", "tap", "detour", "proxy", "probe", "replay", "replication"][self as usize]
     }
 }
 
@@ -31,6 +39,7 @@ pub enum Role {
     Proxy(Proxy),
     Probe(Box<Probe>),
     Replay(Replay),
+    Replication(Box<Binding>),
 }
 
 impl Role {
@@ -42,6 +51,7 @@ impl Role {
             Self::Proxy(_) => FlowKind::Proxy,
             Self::Probe(_) => FlowKind::Probe,
             Self::Replay(_) => FlowKind::Replay,
+            Self::Replication(_) => FlowKind::Replication,
         }
     }
 }

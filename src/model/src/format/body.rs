@@ -56,7 +56,7 @@ pub struct BatchBody {
     pub crc: u32,
     pub records: u32,
     pub hidden: u32,
-    /// The number of records up to and including the last one that is not hidden.
+    /// The number of offsets up to and including the last one that is not hidden.
     pub visible_span: u32,
     /// Whether any record has a priority, a delay or a TTL.
     pub is_scheduled: bool,
@@ -65,6 +65,33 @@ pub struct BatchBody {
 }
 
 impl BatchBody {
+    /// Describes bytes that come from outside. Their offset deltas must rise, and be below `span`.
+    pub fn of(bytes: Bytes, span: u32) -> Result<Self, Malformed> {
+        let (mut counts, mut least) = (Self::default(), 0);
+        for record in Records::new(&bytes)? {
+            let (delta, record) = record?;
+            if !(least..span).contains(&delta) {
+                return Err(Malformed);
+            }
+            counts.count(delta, &record);
+            least = delta + 1;
+        }
+        Ok(Self { crc: crc32fast::hash(&bytes), bytes, ..counts })
+    }
+
+    fn count(&mut self, delta: u32, record: &Record<'_>) {
+        self.records += 1;
+        self.is_scheduled |=
+            record.priority.is_some() || record.delay.is_some() || record.ttl_ms.is_some();
+        self.has_terms |= record.key.is_some()
+            || record.message_id.or(record.correlation_id).or(record.record_type).is_some();
+        if record.is_visible(false) {
+            self.visible_span = delta + 1;
+        } else {
+            self.hidden += 1;
+        }
+    }
+
     /// Its records, unless they were damaged in the log.
     pub fn checked_records(&self) -> Result<Records<'_>, Malformed> {
         if crc32fast::hash(&self.bytes) == self.crc {
@@ -76,9 +103,7 @@ impl BatchBody {
 
     /// An empty body with the same attributes.
     pub fn rebuilder(&self) -> Result<BodyBuilder, Malformed> {
-        let attributes =
-            &self.bytes[..self.bytes.len() - Records::new(&self.bytes)?.remaining().len()];
-        Ok(BodyBuilder { bytes: attributes.to_vec(), counts: Self::default() })
+        BodyBuilder::like(&self.bytes)
     }
 
     /// The same body with only the records whose index passes `keep`, numbered again from 0.
@@ -100,6 +125,12 @@ pub struct BodyBuilder {
 }
 
 impl BodyBuilder {
+    /// An empty body with the attributes of `body`.
+    pub fn like(body: &[u8]) -> Result<Self, Malformed> {
+        let attributes = &body[..body.len() - Records::new(body)?.remaining().len()];
+        Ok(Self { bytes: attributes.to_vec(), counts: BatchBody::default() })
+    }
+
     pub fn new(producer: Option<ProducerStamp>, capacity_bytes: usize) -> Self {
         Self::sent_by(None, producer, capacity_bytes)
     }
@@ -130,18 +161,14 @@ impl BodyBuilder {
     /// Adds a record and gives its index in the batch.
     pub fn push(&mut self, record: &Record<'_>) -> u32 {
         let index = self.counts.records;
-        record.encode(index, &mut self.bytes);
-        self.counts.records += 1;
-        self.counts.is_scheduled |=
-            record.priority.is_some() || record.delay.is_some() || record.ttl_ms.is_some();
-        self.counts.has_terms |= record.key.is_some()
-            || record.message_id.or(record.correlation_id).or(record.record_type).is_some();
-        if !record.is_visible(false) {
-            self.counts.hidden += 1;
-        } else {
-            self.counts.visible_span = self.counts.records;
-        }
+        self.push_at(index, record);
         index
+    }
+
+    /// Adds a record that keeps its distance from the batch's first offset.
+    pub(super) fn push_at(&mut self, offset_delta: u32, record: &Record<'_>) {
+        record.encode(offset_delta, &mut self.bytes);
+        self.counts.count(offset_delta, record);
     }
 
     pub fn finish(mut self) -> BatchBody {

@@ -3,8 +3,8 @@
 //! ```text
 //!  0  magic "MQb1"         16  base_offset    u64     40  records  u32
 //!  4  header_crc  u32      24  time           i64     44  span     u32
-//!  8  body_bytes  u32      32  hidden_before  u64     48  hidden   u32
-//! 12  body_crc    u32
+//!  8  body_bytes  u32      32  records_before u32     48  hidden   u32
+//! 12  body_crc    u32      36  hidden_before  u32
 //! ```
 //!
 //! `header_crc` covers bytes 8 to 51, and the partition and position at which the header belongs.
@@ -23,8 +23,9 @@ pub struct BatchHeader {
     pub base_offset: Offset,
     /// The broker's time. It never goes back within a partition.
     pub time: Timestamp,
-    /// Hidden records in the partition before this batch, so that lag can leave them out.
-    pub hidden_before: u64,
+    /// The records before this batch in its segment, and the hidden ones among them, for counting lag.
+    pub records_before: u32,
+    pub hidden_before: u32,
     pub records: u32,
     /// The offsets that the batch covers: more than `records` once some have been removed.
     pub span: u32,
@@ -51,7 +52,8 @@ impl BatchHeader {
         fields.put_u32_le(self.body_crc);
         fields.put_u64_le(self.base_offset.0);
         fields.put_i64_le(self.time.0);
-        fields.put_u64_le(self.hidden_before);
+        fields.put_u32_le(self.records_before);
+        fields.put_u32_le(self.hidden_before);
         fields.put_u32_le(self.records);
         fields.put_u32_le(self.span);
         fields.put_u32_le(self.hidden);
@@ -72,7 +74,8 @@ impl BatchHeader {
             body_crc: fields.get_u32_le(),
             base_offset: Offset(fields.get_u64_le()),
             time: Timestamp(fields.get_i64_le()),
-            hidden_before: fields.get_u64_le(),
+            records_before: fields.get_u32_le(),
+            hidden_before: fields.get_u32_le(),
             records: fields.get_u32_le(),
             span: fields.get_u32_le(),
             hidden: fields.get_u32_le(),

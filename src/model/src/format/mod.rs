@@ -11,11 +11,13 @@
 
 mod body;
 mod header;
+mod packer;
 mod record;
 mod varint;
 
 pub use body::{BatchBody, BodyBuilder, ProducerStamp, Records, Sender};
 pub use header::BatchHeader;
+pub use packer::{Packer, Placed};
 pub use record::{Delay, Headers, Payload, Record};
 
 /// Bytes that are not what their format says.

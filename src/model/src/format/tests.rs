@@ -82,6 +82,7 @@ fn a_header_is_valid_only_unchanged_and_in_its_place() {
         body_crc: 2,
         base_offset: Offset(3),
         time: Timestamp(4),
+        records_before: 6,
         hidden_before: 5,
         records: 6,
         span: 7,

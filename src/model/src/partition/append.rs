@@ -4,10 +4,11 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Partition, Segment};
+use super::{Changes, Partition};
 use crate::{
-    DedupKey, Effect, LaneSpan, Offset, Origin, Refusal, RowKey, Schedule, Timestamp, WhenFull,
+    DedupKey, Offset, Origin, Refusal, RowKey, Timestamp, WhenFull,
     dedup::DedupEntry,
+    format::Placed,
     format::{BatchBody, BatchHeader},
     limits,
 };
@@ -92,7 +93,11 @@ impl Partition {
 
     /// Appends without any check.
     pub(crate) fn store(&mut self, now: Timestamp, body: BatchBody, changes: &mut Changes<'_>) {
-        self.write(body, now.max(self.head.last_time), changes);
+        let time = now.max(self.head.last_time);
+        self.write(
+            Placed { base_offset: self.head.end_offset, span: body.records, time, body },
+            changes,
+        );
         self.remove_excess_segments(changes);
     }
 
@@ -183,6 +188,13 @@ impl Partition {
     }
 
     pub fn check_room(&self, body: &BatchBody) -> Result<(), Refusal> {
+        if self.head.spec.is_replica {
+            return Err(Refusal::Replica(self.head.spec.stream.name.clone()));
+        }
+        self.check_space(body)
+    }
+
+    pub(super) fn check_space(&self, body: &BatchBody) -> Result<(), Refusal> {
         if self.head.spec.is_paused {
             return Err(Refusal::Paused(self.head.spec.stream.name.clone()));
         }
@@ -220,88 +232,6 @@ impl Partition {
                 });
             }
         }
-    }
-
-    fn write(&mut self, body: BatchBody, time: Timestamp, changes: &mut Changes<'_>) {
-        let base_offset = self.head.end_offset;
-        let header = BatchHeader {
-            body_bytes: body.bytes.len() as u32,
-            body_crc: body.crc,
-            base_offset,
-            time,
-            hidden_before: self.head.hidden_records,
-            records: body.records,
-            span: body.records,
-            hidden: body.hidden,
-        };
-        if self.segments.is_empty() {
-            self.head.first_time = time;
-        }
-        let mut segment = match self.segments.back().copied() {
-            Some(last) if self.has_room(&last, &header) => {
-                self.segments.pop_back();
-                last
-            }
-            _ => {
-                self.lanes.push_back(Vec::new());
-                Segment {
-                    base_offset,
-                    end_offset: base_offset,
-                    bytes: 0,
-                    has_terms: false,
-                    first_time: time,
-                    last_time: time,
-                }
-            }
-        };
-        if let Some(spans) = self.lanes.back_mut() {
-            add_to_lanes(&body, &header, spans);
-        }
-        changes.effects.push(Effect::WriteBatch {
-            key: self.key,
-            segment: segment.base_offset,
-            position: segment.bytes,
-            header,
-            body: body.bytes,
-        });
-        changes
-            .dirty
-            .extend([RowKey::Partition(self.key), RowKey::Segment(self.key, segment.base_offset)]);
-
-        segment.end_offset = header.end_offset();
-        segment.bytes += header.batch_bytes();
-        segment.last_time = time;
-        segment.has_terms |= body.has_terms;
-        self.segments.push_back(segment);
-        self.segment_bytes += header.batch_bytes();
-        self.head.end_offset = header.end_offset();
-        self.head.last_time = time;
-        self.head.hidden_records += u64::from(body.hidden);
-        if body.visible_span > 0 {
-            self.head.visible_end = base_offset.plus(body.visible_span.into());
-        }
-    }
-
-    fn has_room(&self, segment: &Segment, header: &BatchHeader) -> bool {
-        let config = &self.head.spec.config;
-        segment.bytes + header.batch_bytes() <= config.roll_bytes()
-            && header.time.ms_since(segment.first_time) < config.roll_ms()
-    }
-}
-
-fn add_to_lanes(body: &BatchBody, header: &BatchHeader, spans: &mut Vec<LaneSpan>) {
-    let Some(records) =
-        (body.is_scheduled || body.hidden > 0).then(|| body.checked_records().ok()).flatten()
-    else {
-        return LaneSpan::plain(header.base_offset, header.records.into()).add_to(spans);
-    };
-    for (delta, record) in records.flatten() {
-        let span = LaneSpan::single(Schedule::of(
-            &record,
-            header.base_offset.plus(delta.into()),
-            header.time,
-        ));
-        LaneSpan { records: record.is_visible(false).into(), ..span }.add_to(spans);
     }
 }
 

@@ -100,7 +100,7 @@ impl Partition {
         Ok(())
     }
 
-    fn cursor_mut(&mut self, group: GroupId, changes: &mut Changes<'_>) -> &mut Cursor {
+    pub(super) fn cursor_mut(&mut self, group: GroupId, changes: &mut Changes<'_>) -> &mut Cursor {
         changes.dirty.insert(RowKey::Cursor(self.key, group));
         self.cursors.entry(group).or_default()
     }

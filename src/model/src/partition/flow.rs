@@ -95,6 +95,10 @@ impl Partition {
         self.flows.get(&flow)
     }
 
+    pub fn flows(&self) -> impl Iterator<Item = &FlowCursor> {
+        self.flows.values()
+    }
+
     /// The flows that read from this partition, or have written to it.
     pub(crate) fn flow_ids(&self) -> impl Iterator<Item = FlowId> {
         self.flows.keys().copied().chain(self.origins.keys().map(|(flow, _)| *flow))

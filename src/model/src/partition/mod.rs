@@ -4,8 +4,11 @@ mod append;
 mod conversations;
 mod cursor;
 mod flow;
+mod marks;
 mod quarantine;
+mod replica;
 mod retention;
+mod segment;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -19,7 +22,10 @@ pub use self::{
     conversations::{Conversation, RequestKey},
     cursor::{Cursor, Fence},
     flow::{FlowCursor, FlowTotals, Origin, Part, Plan},
+    marks::{Damage, Hold, Holds},
+    replica::{Positions, Replicated},
     retention::{Target, Trim},
+    segment::{Compaction, ObjectId, Place, Replacement, Segment},
 };
 use crate::{
     Effect, FlowId, GroupId, IdSeed, LaneSpan, Offset, PartitionCommand, PartitionKey, Refusal,
@@ -36,6 +42,8 @@ pub struct PartitionSpec {
     /// For a log of dead letters or a journal, its queue. The rest then describes the queue's source.
     pub owner: Option<QueueKey>,
     pub is_paused: bool,
+    /// It takes records only from another site.
+    pub is_replica: bool,
 }
 
 impl From<&StreamDef> for PartitionSpec {
@@ -46,21 +54,9 @@ impl From<&StreamDef> for PartitionSpec {
             config: def.config.clone(),
             owner: None,
             is_paused: def.control.is_paused,
+            is_replica: def.replica.as_ref().is_some_and(|it| it.promoted_at.is_none()),
         }
     }
-}
-
-/// What the manifest knows of one segment file. A segment is never empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Segment {
-    pub base_offset: Offset,
-    pub end_offset: Offset,
-    /// The size of its batches, without the file's header.
-    pub bytes: u64,
-    pub first_time: Timestamp,
-    pub last_time: Timestamp,
-    /// Whether any of its records has something for the term index.
-    pub has_terms: bool,
 }
 
 /// The part of a partition's state that has a fixed size.
@@ -71,9 +67,12 @@ pub struct PartitionHead {
     end_offset: Offset,
     /// The offset after the last record that is not hidden.
     visible_end: Offset,
-    hidden_records: u64,
+    /// The records before this came from another site.
+    replicated_end: Offset,
+    compaction: Compaction,
     /// Bytes at the start of the first segment whose records are gone.
     trimmed_bytes: u64,
+    trimmed_records: u32,
     first_time: Timestamp,
     last_time: Timestamp,
 }
@@ -107,6 +106,8 @@ pub struct Partition {
     origins: BTreeMap<(FlowId, PartitionKey), u64>,
     /// A bit for each offset, 64 to a word.
     quarantine: BTreeMap<u64, u64>,
+    holds: Holds,
+    damage: BTreeMap<Offset, Damage>,
     conversations: BTreeMap<RequestKey, Conversation>,
     message_ids: DedupWindow,
     producer_batches: DedupWindow,
@@ -119,8 +120,10 @@ impl Partition {
             first_offset: Offset(0),
             end_offset: Offset(0),
             visible_end: Offset(0),
-            hidden_records: 0,
+            replicated_end: Offset(0),
+            compaction: Compaction::default(),
             trimmed_bytes: 0,
+            trimmed_records: 0,
             first_time: Timestamp(0),
             last_time: Timestamp(0),
         };
@@ -136,6 +139,8 @@ impl Partition {
             flows: BTreeMap::new(),
             origins: BTreeMap::new(),
             quarantine: BTreeMap::new(),
+            holds: Holds::default(),
+            damage: BTreeMap::new(),
             conversations: BTreeMap::new(),
             segment_bytes: 0,
             cursors: BTreeMap::new(),
@@ -160,9 +165,10 @@ impl Partition {
         self.head.end_offset
     }
 
-    /// Over its whole life.
-    pub fn hidden_records(&self) -> u64 {
-        self.head.hidden_records
+    /// How many it holds, hidden ones included.
+    pub fn records(&self) -> u64 {
+        self.segments.iter().map(|it| u64::from(it.records)).sum::<u64>()
+            - u64::from(self.head.trimmed_records)
     }
 
     /// The offset after the last record that is not hidden.
@@ -235,6 +241,7 @@ impl Partition {
             PartitionCommand::OpenConversations(origin, opened) => {
                 self.open_conversations(origin, opened, changes)
             }
+            PartitionCommand::Replicate(shipment) => self.replicate(now, shipment, changes)?,
             PartitionCommand::Discard(offset) => self.end_quarantine(offset, changes)?,
             PartitionCommand::DropFlow { flow } => self.drop_flow(flow, changes),
             PartitionCommand::DropCursor { group } => {
@@ -275,6 +282,12 @@ impl Partition {
 
     pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
         match key {
+            RowKey::Hold(_, start) => {
+                Some(Row::Hold(self.key, start, self.holds.0.get(&start)?.clone()))
+            }
+            RowKey::Damage(_, start) => {
+                Some(Row::Damage(self.key, start, *self.damage.get(&start)?))
+            }
             RowKey::Segment(_, base) => {
                 let found = self.segments.binary_search_by_key(&base, |it| it.base_offset).ok()?;
                 Some(Row::Segment(self.key, self.segments[found], self.lanes[found].clone()))
@@ -305,6 +318,8 @@ impl Partition {
             )
             .chain(self.cursors.keys().map(move |group| RowKey::Cursor(key, *group)))
             .chain(self.quarantine.keys().map(move |word| RowKey::Quarantine(key, *word)))
+            .chain(self.holds.0.keys().map(move |start| RowKey::Hold(key, *start)))
+            .chain(self.damage.keys().map(move |start| RowKey::Damage(key, *start)))
             .chain(
                 self.conversations.keys().map(move |request| RowKey::Conversation(key, *request)),
             )

@@ -2,9 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Filter, Refusal, StreamConfig, format::Record, limits};
-
-const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+use crate::{Filter, Refusal, StreamConfig, format::Record, limits, limits::DAY_MS};
 
 /// The limits of one of a subscription's own logs, for each partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

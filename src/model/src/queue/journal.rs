@@ -22,6 +22,7 @@ pub enum EventKind {
     /// Retention removed the record, or it was damaged, before it was settled.
     Lost,
     Purged,
+    Quarantined,
 }
 
 impl EventKind {
@@ -39,6 +40,7 @@ impl EventKind {
             Self::Discarded => "discarded",
             Self::Lost => "lost",
             Self::Purged => "purged",
+            Self::Quarantined => "quarantined",
         }
     }
 }

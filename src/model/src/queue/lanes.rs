@@ -223,6 +223,7 @@ impl Queue {
         let gone = self.entries.from(Slot::in_stream(offsets.start)).map(|(slot, _)| slot);
         let gone: Vec<_> = gone.take_while(|slot| *slot < Slot::in_stream(offsets.end)).collect();
         self.lose(gone, events);
+        self.head.totals.lost += self.drop_set_aside_before(offsets.end, EventKind::Lost, events);
     }
 
     /// Starts again at `offset`. Every lease on a record of the stream becomes stale.
@@ -235,6 +236,7 @@ impl Queue {
             .collect();
         slots.into_iter().for_each(|slot| drop(self.entries.remove(slot)));
         self.head.cursors.clear();
+        self.head.set_aside.clear();
         self.head.start = offset;
     }
 }

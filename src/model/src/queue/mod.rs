@@ -7,6 +7,7 @@ mod command;
 mod config;
 mod dead_letters;
 mod entries;
+mod holds;
 mod journal;
 mod lanes;
 mod leases;
@@ -84,6 +85,8 @@ pub struct QueueHead {
     start: Offset,
     /// The least key that each lane has not taken.
     cursors: BTreeMap<Lane, LaneKey>,
+    /// Records that it met while an operator held them.
+    set_aside: BTreeMap<Offset, Entry>,
     last_token: u64,
     /// The number of the last purge.
     purges: u64,
@@ -106,7 +109,16 @@ impl Queue {
         let (cursors, last_time, totals) = Default::default();
         Self::from_head(
             key,
-            QueueHead { config, start, cursors, last_token: 0, purges: 0, last_time, totals },
+            QueueHead {
+                config,
+                start,
+                cursors,
+                set_aside: BTreeMap::new(),
+                last_token: 0,
+                purges: 0,
+                last_time,
+                totals,
+            },
         )
     }
 

@@ -34,6 +34,7 @@ impl Queue {
             entry.behind = entry.behind.filter(|behind| behind.last >= backlog);
             self.retire(slot, entry);
         }
+        self.drop_set_aside_before(backlog, EventKind::Purged, events);
         (dead_letters.start.0..dead_letters.end.0)
             .for_each(|letter| self.mark_cleared(Offset(letter)));
     }

@@ -3,14 +3,19 @@
 mod audit;
 mod queues;
 mod rows;
+mod salvage;
+mod storage;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AuditHead, Catalog, Command, Effect, Partition, PartitionCommand, PartitionKey, PartitionSpec,
-    Refusal, Reply, RowKey, Timestamp, limits,
+    AuditHead, Catalog, Command, Effect, ObjectId, Partition, PartitionCommand, PartitionKey,
+    PartitionSpec, Refusal, Reply, RowKey, Timestamp, limits,
     partition::Changes,
     queue::{Queue, QueueKey},
 };
@@ -36,6 +41,7 @@ pub struct ShardState {
     audit: AuditHead,
     partitions: BTreeMap<PartitionKey, Partition>,
     queues: BTreeMap<QueueKey, Queue>,
+    garbage: BTreeSet<ObjectId>,
     dedup_entries: usize,
     /// The rows that changed since the last checkpoint.
     dirty: BTreeSet<RowKey>,
@@ -52,6 +58,12 @@ impl ShardState {
 
     pub fn partitions(&self) -> impl Iterator<Item = &Partition> {
         self.partitions.values()
+    }
+
+    pub fn partitions_from(&self, first: Option<PartitionKey>) -> impl Iterator<Item = &Partition> {
+        self.partitions
+            .range((first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded))
+            .map(|(_, partition)| partition)
     }
 
     pub fn dedup_entries(&self) -> usize {
@@ -73,7 +85,26 @@ impl ShardState {
         command: Command,
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
+        let earlier = effects.len();
+        let reply = self.dispatch(now, command, effects);
+        self.note_garbage(&effects[earlier..]);
+        reply
+    }
+
+    fn dispatch(
+        &mut self,
+        now: Timestamp,
+        command: Command,
+        effects: &mut Vec<Effect>,
+    ) -> Result<Reply, Refusal> {
         match command {
+            Command::Storage(key, command) => {
+                return self.apply_to_storage(now, key, command, effects);
+            }
+            Command::ForgetObject(object) => {
+                self.garbage.remove(&object);
+                self.dirty.insert(RowKey::Garbage(object));
+            }
             Command::Catalog(command, by) => return self.change_catalog(now, command, by, effects),
             Command::Audit(log, entries) => self.audit(now, log, &entries, effects),
             Command::Partition(key, command) => {

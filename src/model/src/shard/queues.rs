@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::ShardState;
 use crate::{
     Effect, LaneSpan, Offset, Partition, PartitionKey, PartitionSpec, Refusal, Reply, RowKey,
-    SubscriptionId, Target, Timestamp,
+    StreamConfig, SubscriptionId, Target, Timestamp,
     format::{BatchBody, BodyBuilder, Payload, Record},
     partition::Changes,
     queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply},
@@ -31,8 +31,13 @@ impl ShardState {
         self.queues.range(queues_of(source)).map(|(_, queue)| queue)
     }
 
-    /// The first record of `partition` to keep, if retention wants any removed now.
-    pub fn trim_target(&self, partition: &Partition, now: Timestamp) -> Option<Target> {
+    /// The first record of `partition` to keep, if retention by `config` wants any removed now.
+    pub fn trim_target(
+        &self,
+        partition: &Partition,
+        config: &StreamConfig,
+        now: Timestamp,
+    ) -> Option<Target> {
         let floor = match partition.spec().owner {
             Some(owner) if owner.dead_letters() == partition.key() => {
                 self.queue(owner).ok().map(|it| it.dead_letter_floor(partition))
@@ -41,7 +46,7 @@ impl ShardState {
                 self.queues_of(partition.key()).map(|queue| queue.floor(partition)),
             ),
         };
-        partition.trim_target(now, floor)
+        partition.trim_target(config, now, floor)
     }
 
     pub(super) fn put_queue(
@@ -52,7 +57,12 @@ impl ShardState {
     ) -> Result<Reply, Refusal> {
         let source = self.partition(key.source)?;
         let start = if from_end { source.end_offset() } else { source.first_offset() };
-        let spec = PartitionSpec { owner: Some(key), is_paused: false, ..source.spec().clone() };
+        let spec = PartitionSpec {
+            owner: Some(key),
+            is_paused: false,
+            is_replica: false,
+            ..source.spec().clone()
+        };
         for (log, keep) in
             [(key.dead_letters(), config.dead_letters), (key.journal(), config.journal)]
         {
@@ -96,8 +106,10 @@ impl ShardState {
         queue.tick(now, &mut events);
         match command {
             QueueCommand::Tick => source.advance_time(now, &mut self.dirty),
-            QueueCommand::Take(take) => {
-                reply = queue.take(now, take, source.first_offset(), &mut events)
+            QueueCommand::Take(mut take) => {
+                take.leave_out(source.holds());
+                reply = queue.take(now, take, source.first_offset(), &mut events);
+                queue.follow_holds(now, source.holds(), &mut events);
             }
             QueueCommand::Settle { verdict, deliveries } => {
                 reply = queue.settle(now, &verdict, &deliveries, &mut events)
@@ -159,7 +171,13 @@ impl ShardState {
     }
 
     /// Notes a queue's changes for the checkpoint, and its events in its journal.
-    fn record(&mut self, now: Timestamp, key: QueueKey, events: Events, effects: &mut Vec<Effect>) {
+    pub(super) fn record(
+        &mut self,
+        now: Timestamp,
+        key: QueueKey,
+        events: Events,
+        effects: &mut Vec<Effect>,
+    ) {
         let Some(queue) = self.queues.get_mut(&key) else { return };
         queue.mark_changes(&mut self.dirty);
         if !events.0.is_empty() && queue.config().journal.max_bytes > 0 {

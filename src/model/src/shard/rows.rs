@@ -25,9 +25,23 @@ impl ShardState {
         changes
     }
 
+    /// All that the dedup windows hold, for a backup.
+    pub fn dedup(&self) -> Vec<DedupChange> {
+        let mut changes = Vec::new();
+        for (key, partition) in &self.partitions {
+            (0..)
+                .zip(partition.dedup_windows())
+                .for_each(|(number, window)| window.describe(*key, number, true, &mut changes));
+        }
+        changes
+    }
+
     fn row(&self, key: RowKey) -> Option<Row> {
         match key {
             RowKey::Settings => Some(Row::Settings(self.settings.clone())),
+            RowKey::Garbage(object) => {
+                self.garbage.contains(&object).then_some(Row::Garbage(object))
+            }
             RowKey::Audit => Some(Row::Audit(self.audit.clone())),
             RowKey::CatalogCounter
             | RowKey::Tenant(_)
@@ -40,6 +54,8 @@ impl ShardState {
             | RowKey::Segment(of, _)
             | RowKey::Cursor(of, _)
             | RowKey::Flow(of, _)
+            | RowKey::Hold(of, _)
+            | RowKey::Damage(of, _)
             | RowKey::Quarantine(of, _)
             | RowKey::Conversation(of, _)
             | RowKey::Origin(of, ..) => self.partitions.get(&of)?.row(key),
@@ -49,14 +65,15 @@ impl ShardState {
         }
     }
 
-    /// The whole state apart from dedup, for comparing two shards.
-    pub fn rows(&self) -> impl Iterator<Item = Row> {
+    /// The whole state apart from dedup, for a backup or for comparing two shards.
+    pub fn rows(&self) -> impl Iterator<Item = (RowKey, Row)> {
         [RowKey::Settings, RowKey::Audit]
             .into_iter()
             .chain(self.catalog.row_keys())
             .chain(self.partitions.values().flat_map(Partition::row_keys))
             .chain(self.queues.values().flat_map(Queue::row_keys))
-            .filter_map(|key| self.row(key))
+            .chain(self.garbage().map(RowKey::Garbage))
+            .filter_map(|key| Some((key, self.row(key)?)))
     }
 
     /// Restores one row of a checkpoint. Rows must come in the order of their encoded keys.
@@ -70,6 +87,9 @@ impl ShardState {
             Row::Tenant(def) => self.catalog.set_tenant(def),
             Row::Principal(def) => self.catalog.set_principal(def),
             Row::Audit(head) => self.audit = head,
+            Row::Garbage(object) => drop(self.garbage.insert(object)),
+            Row::Hold(key, start, hold) => self.restored(key)?.set_hold(start, hold),
+            Row::Damage(key, start, damage) => self.restored(key)?.set_damage(start, damage),
             Row::FlowDef(def) => self.catalog.set_flow(*def),
             Row::Quarantine(key, word, bits) => self.restored(key)?.restore_quarantine(word, bits),
             Row::Conversation(key, request, it) => {

@@ -27,6 +27,7 @@ fn put_partition(stream: u64, config: StreamConfig) -> Command {
         config,
         owner: None,
         is_paused: false,
+        is_replica: false,
     };
     Command::PutPartition(key(stream), Box::new(spec))
 }
@@ -127,6 +128,7 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
         }
         2 => Command::SetDedupLimit { entries: rng.u64(..60) },
         3 => on_partition(PartitionCommand::Trim(Trim {
+            records: 0,
             first_offset: offset,
             position: 60,
             time: Timestamp(0),
@@ -145,6 +147,7 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
         }),
         8 => on_partition(PartitionCommand::DropCursor { group }),
         9 => on_catalog(CatalogCommand::PutStream {
+            replica: None,
             name,
             patch,
             id_seed: IdSeed(7),

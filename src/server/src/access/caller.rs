@@ -13,8 +13,21 @@ use super::{Need, Policy, identify::Credential};
 use crate::{app::App, error::ApiError, http::Connection};
 
 /// Fields of a request that can quote records or hold a secret, and so stay out of the audit log.
-const QUOTING_FIELDS: [&str; 8] =
-    ["filter", "message_ids", "payload", "expect_payload", "key", "headers", "schema", "url"];
+const QUOTING_FIELDS: [&str; 13] = [
+    "api_key_file",
+    "api_key_env",
+    "ca_cert_file",
+    "client_cert_file",
+    "client_key_file",
+    "filter",
+    "message_ids",
+    "payload",
+    "expect_payload",
+    "key",
+    "headers",
+    "schema",
+    "url",
+];
 
 /// What a request says and asks for, before any of it is believed.
 pub struct Claim {
@@ -27,7 +40,7 @@ pub struct Claim {
     /// The stream or the subject in the path.
     pub(super) on_path: String,
     pub target: Arc<str>,
-    pub(super) reason: Option<String>,
+    pub reason: Option<String>,
     pub traceparent: Option<String>,
 }
 

@@ -131,7 +131,24 @@ policies! {
     "message.search", Traffic, Somewhere(&[Consume]) => "GET /v1/messages";
     "message.trace", Look, Somewhere(&[Consume, Observe]) => "GET /v1/messages/{message}/history";
     "message.add_step", Traffic, Somewhere(&[Publish, Consume]) => "POST /v1/messages/{message}/history";
-    "quarantine.list", Traffic, OnPath(&[Consume]) => "GET /v1/streams/{stream}/quarantine";
+    "storage.dry_run", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/retention/dry-run";
+    "storage.readiness", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/tiering/readiness";
+    "storage.catalog", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/catalog";
+    "storage.compact", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/compact";
+    "backup.create", Operation, BrokerAdmin => "GET /v1/backup";
+    "binding.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/replication/bindings";
+    "binding.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/replication/bindings/{binding}";
+    "binding.put", Definition, BrokerAdmin => "PUT /v1/replication/bindings/{binding}";
+    "binding.delete", Definition, BrokerAdmin => "DELETE /v1/replication/bindings/{binding}";
+    "replication.status", Look, Somewhere(&[Observe, Manage]) => "GET /v1/replication/status";
+    "replication.poll", Operation, Somewhere(&[Manage]) => "POST /v1/replication/workers/poll";
+    "replication.pause", Definition, Somewhere(&[Manage]) => "POST /v1/replication/workers/pause";
+    "replication.resume", Definition, Somewhere(&[Manage]) => "POST /v1/replication/workers/resume";
+    "replication.promote", Definition, Somewhere(&[Manage]) => "POST /v1/replication/promote";
+    "replication.apply", Traffic, Somewhere(&[Manage]) => "POST /v1/replication/target/apply";
+    "quarantine.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/quarantine";
+    "quarantine.add", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/quarantine";
+    "quarantine.release_at", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine";
     "quarantine.release", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine/{record}";
     "quarantine.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/quarantine/{record}/discard";
 

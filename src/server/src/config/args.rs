@@ -136,6 +136,28 @@ pub struct ServeArgs {
     /// Refuse publishes below this much free disk [default: 256MiB, or 1/16 of a small volume]
     #[arg(long, env = "MQ_MIN_FREE_BYTES", value_name = "SIZE", value_parser = parse_size)]
     pub(super) min_free_bytes: Option<u64>,
+    /// Where streams with tiering keep their older segments [default: nowhere]
+    #[arg(long, env = "MQ_ARCHIVE", value_name = "s3://BUCKET/PREFIX|DIR")]
+    pub(super) archive: Option<String>,
+    /// The address of an S3 service other than Amazon's
+    #[arg(long, env = "MQ_ARCHIVE_ENDPOINT", value_name = "URL", value_parser = parse_url, hide_env_values = true)]
+    pub(super) archive_endpoint: Option<reqwest::Url>,
+    /// The bucket's region [default: AWS_REGION, or us-east-1]
+    #[arg(long, env = "MQ_ARCHIVE_REGION", value_name = "REGION", value_parser = |text: &str| Name::new("region", text))]
+    pub(super) archive_region: Option<Name>,
+    /// A TOML file with access_key_id and secret_access_key [default: the AWS_* variables]
+    #[arg(long, env = "MQ_ARCHIVE_CREDENTIALS_FILE", value_name = "FILE")]
+    pub(super) archive_credentials_file: Option<PathBuf>,
+    /// Without a key, ask the cloud's metadata service for the machine's role
+    #[arg(long, env = "MQ_ARCHIVE_INSTANCE_CREDENTIALS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) archive_instance_credentials: Option<bool>,
+    /// The rest between two passes of the scrubber; 0s turns it off [default: 1h]
+    #[arg(long, env = "MQ_SCRUB_INTERVAL", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub(super) scrub_interval: Option<std::time::Duration>,
+    /// How much the scrubber reads a second [default: 8MiB]
+    #[arg(long, env = "MQ_SCRUB_RATE", value_name = "SIZE", value_parser = parse_size)]
+    pub(super) scrub_rate: Option<u64>,
     /// How many shards hold the partitions; it can only grow [default: 2]
     #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     pub(super) data_shards: Option<u32>,
@@ -152,6 +174,9 @@ pub struct ServeArgs {
     /// off, error, warn, info, debug or trace [default: info]
     #[arg(long, env = "MQ_LOG_LEVEL", value_name = "LEVEL")]
     pub(super) log_level: Option<LevelFilter>,
+    /// Only the file has these.
+    #[arg(skip)]
+    pub(super) bindings: Vec<crate::replication::Configured>,
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
@@ -196,7 +221,7 @@ fn parse_url(text: &str) -> Result<reqwest::Url, String> {
     let url = reqwest::Url::parse(text.trim())
         .ok()
         .filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or_else(|| "give an OTLP/HTTP address, as in http://127.0.0.1:4318".to_owned())
+    url.ok_or_else(|| "give an HTTP address, as in http://127.0.0.1:4318".to_owned())
 }
 
 fn parse_host(text: &str) -> Result<String, String> {

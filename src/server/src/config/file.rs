@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use clap::{CommandFactory, Parser};
+use mq_model::Name;
 use serde::de::DeserializeOwned;
 
 use super::ServeArgs;
 use crate::json::nearest;
+use crate::replication::{Configured, to_binding};
 
 /// Parses TOML as editors save it, and names the line of a mistake.
 pub fn parse_toml<T: DeserializeOwned>(bytes: Vec<u8>) -> Result<T, String> {
@@ -38,12 +40,15 @@ fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
 
 /// Reads the file's keys as if they were flags, so that both are checked by the same rules.
 pub(super) fn read_file(path: &Path) -> Result<ServeArgs, String> {
-    let table: toml::Table = parse_toml(std::fs::read(path).map_err(|error| error.to_string())?)?;
+    let mut table: toml::Table =
+        parse_toml(std::fs::read(path).map_err(|error| error.to_string())?)?;
+    let bindings = table.remove("bindings").map(read_bindings).transpose()?.unwrap_or_default();
     let command = ServeArgs::command();
     let known: Vec<_> = command
         .get_arguments()
         .map(|it| it.get_id().as_str())
         .filter(|id| *id != "config")
+        .chain(["bindings"])
         .collect();
     let mut flags = vec!["mq".to_owned()];
     for (key, value) in table {
@@ -62,7 +67,40 @@ pub(super) fn read_file(path: &Path) -> Result<ServeArgs, String> {
             format!("{key}: {}", cause.split_whitespace().collect::<Vec<_>>().join(" "))
         })?;
     }
-    ServeArgs::try_parse_from(flags).map_err(|error| error.to_string())
+    ServeArgs::try_parse_from(flags)
+        .map(|args| ServeArgs { bindings, ..args })
+        .map_err(|error| error.to_string())
+}
+
+/// Each is `[[bindings]]` with a `name`, or `[bindings.NAME]`.
+fn read_bindings(value: toml::Value) -> Result<Vec<Configured>, String> {
+    let entries: Vec<_> = match value {
+        toml::Value::Array(all) => all.into_iter().map(|it| (None, it)).collect(),
+        toml::Value::Table(all) => all.into_iter().map(|(name, it)| (Some(name), it)).collect(),
+        _ => return Err("bindings must be tables, as in [bindings.NAME]".to_owned()),
+    };
+    let mut all = Vec::<Configured>::new();
+    for (key, entry) in entries {
+        let toml::Value::Table(mut fields) = entry else {
+            return Err("each of the bindings must be a table, as in [bindings.NAME]".to_owned());
+        };
+        let mut name = |field, kind, default: Option<String>| {
+            let text = fields.remove(field).map(|it| to_text(field, it)).transpose()?.or(default);
+            Name::new(kind, &text.ok_or("each of the bindings needs a name")?)
+                .map_err(|it| it.to_string())
+        };
+        let (name, tenant) =
+            (name("name", "binding", key)?, name("tenant", "tenant", Some("default".to_owned()))?);
+        let settings = crate::json::parse("it", serde_json::json!(fields).to_string().as_bytes())
+            .map_err(|error| format!("binding {name}: {}", error.0.message))?;
+        to_binding(&settings, super::DEFAULT_SITE)
+            .map_err(|refusal| format!("binding {name}: {refusal}"))?;
+        if all.iter().any(|it| (&it.tenant, &it.name) == (&tenant, &name)) {
+            return Err(format!("binding {name} is there twice; rename one"));
+        }
+        all.push(Configured { tenant, name, settings });
+    }
+    Ok(all)
 }
 
 fn describe(error: &toml::de::Error, text: &str) -> String {

@@ -1,5 +1,6 @@
 //! The settings of `mq serve`. A flag beats its `MQ_*` variable, which beats the TOML file.
 
+mod archive;
 mod args;
 mod file;
 
@@ -7,7 +8,7 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use axum::http::HeaderName;
 use ipnet::IpNet;
-use mq_actors::{BrokerOptions, StoreOptions};
+use mq_actors::{BrokerOptions, ScrubOptions, StoreOptions};
 use mq_api::PRINCIPAL_HEADER;
 use mq_model::{AuditLog, Name, limits, queue::Keep};
 use tracing::level_filters::LevelFilter;
@@ -18,6 +19,7 @@ pub use self::{
 };
 use crate::ServeError;
 
+pub const DEFAULT_SITE: &str = "local";
 pub const DEFAULT_METRICS_LIMIT: usize = 1000;
 
 #[derive(Clone, Debug)]
@@ -47,6 +49,7 @@ pub(crate) struct Config {
     pub trace_sample_ratio: f64,
     pub log_format: LogFormat,
     pub log_level: LevelFilter,
+    pub bindings: Vec<crate::replication::Configured>,
     pub broker: BrokerOptions,
 }
 
@@ -77,11 +80,18 @@ impl ServeArgs {
                 max_bytes: given!(audit_max_bytes).unwrap_or(default.max_bytes),
             }
         });
+        let archive = archive::ArchiveArgs {
+            place: given!(archive),
+            endpoint: given!(archive_endpoint),
+            region: given!(archive_region).map(|it| it.to_string()),
+            credentials_file: given!(archive_credentials_file).map(expand_home),
+            uses_role: given!(archive_instance_credentials).unwrap_or(false),
+        };
         let config = Config {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
             admin_listen: given!(admin_listen),
             node_id: name_or(given!(node_id), "node-1"),
-            site: name_or(given!(site), "local"),
+            site: name_or(given!(site), DEFAULT_SITE),
             auth_mode: given!(auth_mode).unwrap_or_default(),
             files: SecretFiles {
                 admin_key: given!(admin_key_file).map(expand_home),
@@ -101,7 +111,14 @@ impl ServeArgs {
             trace_sample_ratio: given!(trace_sample_ratio).unwrap_or(1.0),
             log_format: given!(log_format).unwrap_or_default(),
             log_level: given!(log_level).unwrap_or(LevelFilter::INFO),
+            bindings: file.bindings,
             broker: BrokerOptions {
+                scrub: ScrubOptions {
+                    interval: given!(scrub_interval)
+                        .unwrap_or(std::time::Duration::from_secs(3600)),
+                    bytes_per_second: given!(scrub_rate).unwrap_or(8 * limits::MIB),
+                },
+                connect: crate::replication::connect,
                 dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 audit_retention,
                 webhook_hosts: given!(webhook_allow).unwrap_or_default(),
@@ -111,6 +128,7 @@ impl ServeArgs {
                     directory: given!(data_dir).map_or_else(|| "mq-data".into(), expand_home),
                     data_shards: given!(data_shards).unwrap_or(2),
                     min_free_bytes: given!(min_free_bytes),
+                    archive: archive.resolve()?,
                     indexes: given!(indexes).unwrap_or(true),
                     keep_command_log: given!(keep_command_log).unwrap_or(false),
                 },

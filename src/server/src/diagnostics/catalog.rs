@@ -45,6 +45,7 @@ fn stream(broker: &Broker, catalog: &Catalog, def: &StreamDef, redactor: &mut Re
         "name": redactor.name(&def.name),
         "settings": def.config,
         "shards": def.shards,
+        "is_replica": !def.upstream().is_empty(),
         "control": def.control,
         "partitions": partitions.collect::<Vec<_>>(),
         "groups": catalog.groups(def.id).map(|it| json!({"name": redactor.name(&it.name), "lease_ms": it.lease_ms})).collect::<Vec<_>>(),

@@ -42,14 +42,7 @@ pub async fn collect_offline(directory: &Path, query: &DiagnosticsQuery) -> Resu
     }
     let _ =
         tracing_subscriber::registry().with(RecentErrors.with_filter(LevelFilter::WARN)).try_init();
-    let options = StoreOptions {
-        directory: directory.into(),
-        data_shards: 1,
-        min_free_bytes: None,
-        keep_command_log: true,
-        indexes: false,
-    };
-    match Broker::inspect(options).await {
+    match Broker::inspect(StoreOptions::offline(directory)).await {
         Ok(broker) => {
             let bundle = collect(&broker, None, query).await;
             broker.shut_down().await.map(|()| bundle).map_err(|error| error.to_string())
@@ -89,7 +82,7 @@ pub async fn collect(broker: &Broker, app: Option<&App>, query: &DiagnosticsQuer
         "metrics": redactor.metrics(&metrics),
         "catalog": catalog::describe(broker, &mut redactor),
         "components": components,
-        "replication": {"configured": false},
+        "replication": replication(broker, &mut redactor).await,
         "audit_events": audit_events(broker, &mut redactor).await,
     });
     finish(parts, query, redactor)
@@ -127,6 +120,28 @@ fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value 
     json!(health)
 }
 
+async fn replication(broker: &Broker, redactor: &mut Redactor) -> Value {
+    let (defs, mut workers): (Vec<_>, _) = (
+        broker.with_catalog(|catalog| {
+            catalog.flows().filter(|it| it.binding().is_some()).cloned().collect()
+        }),
+        Vec::new(),
+    );
+    for def in defs {
+        let it = crate::replication::describe(broker, &def, &broker.flow_status(&def).await).await;
+        // A message may name the target's address.
+        let last_error = it.last_error.map(|error| json!({"at": error.at, "code": error.code}));
+        workers.push(json!({
+            "binding": redactor.name(it.name), "stream": redactor.name(it.stream),
+            "source_site": redactor.name(it.source_site), "target_site": redactor.name(it.target_site),
+            "target_url": redactor.hide("addresses", true), "state": it.state,
+            "lag_records": it.lag_records, "lag_seconds": it.lag_seconds, "lost": it.lost,
+            "last_success_at": it.last_success_at, "last_error": last_error,
+        }));
+    }
+    json!({"configured": !workers.is_empty(), "workers": workers})
+}
+
 fn config(config: &Config, redactor: &mut Redactor) -> Value {
     let (files, store) = (&config.files, &config.broker.store);
     let mut file = |path: &Option<_>| redactor.hide("paths_of_secrets", path.is_some());
@@ -146,6 +161,7 @@ fn config(config: &Config, redactor: &mut Redactor) -> Value {
         "admin_listen": config.admin_listen.map(|it| redactor.text(it)),
         "webhook_allow": redactor.hide("addresses", !config.broker.webhook_hosts.is_empty()),
         "indexes": store.indexes,
+        "archive": store.archive.as_ref().map(|it| format!("{it:?}")),
         "allow_plain_http": config.allow_plain_http,
         "audit_traffic": config.audit_traffic,
         "audit_retention": config.broker.audit_retention,

@@ -54,6 +54,9 @@ impl Front {
             return error.into_response();
         }
         request.extensions_mut().insert(Arc::clone(connection));
+        if let Some(uri) = routes::versioned(request.uri()) {
+            *request.uri_mut() = uri;
+        }
         let path = request.uri().path();
         if !self.router.initialized() && path != "/ready" {
             let _ = tokio::time::timeout(START_WAIT, self.router.wait()).await;

@@ -1,4 +1,4 @@
-//! The metrics of routers, taps, detours, proxies, probes and replays.
+//! The metrics of routers, taps, detours, proxies, probes, replays and bindings.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +8,8 @@ use mq_model::{FlowDef, Role, TestStatus};
 use super::page::Page;
 
 pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
-    let FlowStatus { lag, totals, conversations, report } = broker.flow_status(def).await;
+    let status = broker.flow_status(def).await;
+    let FlowStatus { lag, totals, conversations, ref report } = status;
     let labels = [("tenant", def.tenant.as_str()), (def.kind().as_str(), def.name.as_str())];
     let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
     match &def.role {
@@ -16,6 +17,32 @@ pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
             add("mq_router_lag", "Records still to be routed.", lag);
             add("mq_router_held", "1 while it is held back.", report.obstacle.is_some().into());
             add("mq_routed_records_total", "Copies made.", totals.copied);
+        }
+        Role::Replication(_) => {
+            let (info, labels) = (
+                crate::replication::describe(broker, def, &status).await,
+                [labels[0], ("binding", labels[1].1)],
+            );
+            let mut add = |name, help, value: f64| page.add(name, help, &labels, value);
+            add(
+                "mq_replication_failing",
+                "1 while its last run has failed.",
+                u8::from(report.obstacle.is_some()).into(),
+            );
+            add("mq_replicated_records_total", "Records shipped.", totals.copied as f64);
+            add(
+                "mq_replication_lost_records_total",
+                "Records removed before they were shipped.",
+                totals.lost as f64,
+            );
+            if let Some((records, seconds)) = info.lag_records.zip(info.lag_seconds) {
+                add(
+                    "mq_replication_lag_records",
+                    "Records that the target does not have.",
+                    records as f64,
+                );
+                add("mq_replication_lag_seconds", "The age of the oldest of them.", seconds);
+            }
         }
         Role::Tap(_) => {
             add("mq_tap_lag", "Records that the tap has not looked at.", lag);

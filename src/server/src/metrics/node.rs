@@ -29,6 +29,11 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
             "Shards that have stopped after a failure.",
             health.failures.len() as u64,
         ),
+        (
+            "mq_archive_failing",
+            "1 while the archive cannot be used.",
+            health.archive_failure.is_some().into(),
+        ),
         ("mq_parked_actors", "Actors that kept crashing.", health.parked.len() as u64),
         ("mq_actor_restarts_total", "Actors restarted after a crash.", health.restarts),
     ] {
@@ -61,6 +66,16 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
             ("mq_commands_total", "Commands committed.", shard.commands),
             ("mq_log_syncs_total", "Syncs of the command log.", shard.syncs.count()),
             ("mq_checkpoints_total", "Checkpoints saved.", shard.checkpoints),
+            (
+                "mq_compacted_records_total",
+                "Records that compaction has removed.",
+                shard.compacted_records,
+            ),
+            (
+                "mq_scrubbed_bytes_total",
+                "Bytes that the scrubber has checked.",
+                shard.scrubbed_bytes,
+            ),
             ("mq_dedup_entries", "Dedup entries in memory.", shard.dedup_entries),
             ("mq_dedup_evicted_total", "Dedup entries forgotten early.", shard.dedup_evicted),
         ] {

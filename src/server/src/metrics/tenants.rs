@@ -81,15 +81,17 @@ fn labels_of(stream: &StreamDef) -> [(&'static str, &str); 2] {
 }
 
 fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
-    let (mut appended, mut removed, mut bytes) = (0, 0, 0);
-    for it in broker.partitions(stream) {
-        (appended, removed, bytes) =
-            (appended + it.end_offset.0, removed + it.first_offset.0, bytes + it.bytes);
-    }
-    let labels = labels_of(stream);
-    page.add("mq_stream_records_total", "Records ever stored in the stream.", &labels, appended);
-    page.add("mq_stored_records", "Records that the stream holds.", &labels, appended - removed);
-    page.add("mq_stored_bytes", "Their size on disk.", &labels, bytes);
+    let (partitions, labels) = (broker.partitions(stream), labels_of(stream));
+    let mut add = |name, help, part: fn(&mq_actors::PartitionInfo) -> u64| {
+        page.add(name, help, &labels, partitions.iter().map(part).sum::<u64>())
+    };
+    add("mq_stream_records_total", "Records ever stored in the stream.", |it| it.end_offset.0);
+    add("mq_stored_records", "Records that the stream holds.", |it| it.records);
+    add("mq_stored_bytes", "Their stored size.", |it| it.bytes);
+    add("mq_archived_bytes", "The part of that which is in the archive.", |it| it.archived_bytes);
+    add("mq_quarantined_records", "Records that an operator or a detour has set aside.", |it| {
+        it.quarantined
+    });
 }
 
 fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {

@@ -66,15 +66,7 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
                     + catalog.subscriptions(stream.id).count()
                     + flows.count()
             });
-            (
-                stream.control,
-                broker
-                    .partitions(&stream)
-                    .iter()
-                    .map(|it| it.end_offset.since(it.first_offset))
-                    .sum(),
-                readers,
-            )
+            (stream.control, broker.partitions(&stream).iter().map(|it| it.records).sum(), readers)
         }
         Subject::Group(stream, name) => {
             let stream = broker.stream(stream)?;

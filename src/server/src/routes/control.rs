@@ -16,7 +16,7 @@ use crate::{
     http::{JsonBody, NoQuery},
 };
 
-const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe: or replay: and a name";
+const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe:, replay: or replication: and a name";
 
 /// Gives the subject, and whether its dead letters are meant.
 fn parse_target(tenant: &Name, target: &str) -> Answer<(Subject, bool)> {

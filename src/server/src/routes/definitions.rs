@@ -40,7 +40,7 @@ pub fn principal(settings: &Value) -> Result<Value, String> {
 
 pub fn stream(settings: &Value) -> Result<Value, String> {
     checked(settings, |it: StreamSettings| {
-        Ok(StreamConfig::created(&streams::to_patch(it)?).map(drop)?)
+        Ok(StreamConfig::created(&streams::to_patch(it)).map(drop)?)
     })
 }
 

@@ -1,6 +1,7 @@
 //! The routes, and the OpenAPI document that is generated from them.
 
 mod audit;
+mod backup;
 mod components;
 mod control;
 mod detours;
@@ -10,6 +11,8 @@ mod probes;
 mod proxies;
 mod quarantine;
 mod replays;
+mod replication;
+mod storage;
 mod taps;
 
 mod dead_letters;
@@ -24,8 +27,8 @@ mod publish;
 mod read;
 mod routers;
 mod signals;
-mod streams;
-mod subscriptions;
+pub mod streams;
+pub mod subscriptions;
 mod tail;
 mod tenants;
 
@@ -41,7 +44,10 @@ use mq_api::{ErrorCode, ListQuery};
 use mq_model::{Name, Refusal, limits};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::process::{describe_health, starting_health};
+pub use self::{
+    process::{describe_health, starting_health},
+    storage::versioned,
+};
 use crate::{access, app::App, error::ApiError};
 
 type State = axum::extract::State<Arc<App>>;
@@ -110,7 +116,28 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(control::send_command))
         .routes(routes!(messages::search))
         .routes(routes!(messages::history, messages::add_step))
-        .routes(routes!(quarantine::list_quarantine))
+        .routes(routes!(storage::retention_dry_run))
+        .routes(routes!(storage::tiering_readiness))
+        .routes(routes!(storage::list_segments))
+        .routes(routes!(storage::compact))
+        .routes(routes!(backup::backup))
+        .routes(routes!(replication::list_bindings))
+        .routes(routes!(
+            replication::get_binding,
+            replication::put_binding,
+            replication::delete_binding
+        ))
+        .routes(routes!(replication::replication_status))
+        .routes(routes!(replication::poll_workers))
+        .routes(routes!(replication::pause_workers))
+        .routes(routes!(replication::resume_workers))
+        .routes(routes!(replication::promote))
+        .routes(routes!(replication::apply))
+        .routes(routes!(
+            quarantine::list_quarantine,
+            quarantine::add_to_quarantine,
+            quarantine::release_by_query
+        ))
         .routes(routes!(quarantine::release_quarantined))
         .routes(routes!(quarantine::discard_quarantined))
         .routes(routes!(tenants::list_tenants))

@@ -43,17 +43,16 @@ fn storage_health(health: &mq_actors::Health) -> StorageHealth {
     problems.extend(
         health.disk.is_full.then(|| problem("disk_full", None, StoreError::DiskFull.to_string())),
     );
-    problems.extend(health.findings.iter().map(|finding| {
-        let kind = match finding.kind {
-            FindingKind::Damaged => "damaged",
-            FindingKind::Repaired => "repaired",
-            FindingKind::UnknownFile => "unknown_file",
-        };
-        problem(kind, Some(finding.file.display().to_string()), finding.detail.clone())
+    problems.extend(
+        health.archive_failure.clone().map(|cause| problem("archive_unavailable", None, cause)),
+    );
+    problems.extend(health.findings.iter().map(|it| {
+        problem(it.kind.as_str(), Some(it.file.display().to_string()), it.detail.clone())
     }));
     let status = if !health.failures.is_empty() {
         HealthStatus::Failed
     } else if health.disk.is_full
+        || health.archive_failure.is_some()
         || health.findings.iter().any(|finding| finding.kind == FindingKind::Damaged)
     {
         HealthStatus::Degraded

@@ -1,84 +1,157 @@
-//! The records that detours have set aside.
+//! Damaged ranges, and the records that operators and detours have set aside.
 
 use axum::{Json, http::StatusCode};
-use mq_api::{ListQuery, QuarantineList, Released, build};
-use mq_model::{Hop, Offset, Refusal, Step};
+use mq_actors::{Cause, clock};
+use mq_api::{
+    ListQuery, QuarantineKind, QuarantineList, QuarantineRequest, Quarantined, ReleaseQuery,
+    Released, build,
+};
+use mq_model::{Hold, Offset, Refusal, StreamName};
 
-use super::{Answer, State, json_response, page_start, parse_place, read::read_options};
+use super::{Answer, State, page_size, page_start, parse_place};
 use crate::{
     access::Caller,
-    http::{NoQuery, Query, RecordPath, StreamPath},
-    json::JsonWriter,
+    error::ApiError,
+    http::{JsonBody, NoQuery, Query, RecordPath, StreamPath},
+    json::to_time,
 };
 
-fn place(id: &str) -> Result<(u32, Offset), Refusal> {
-    parse_place(id)
-        .map(|(partition, offset)| (partition, Offset(offset)))
-        .ok_or(Refusal::NotQuarantined)
+fn describe(it: mq_actors::Quarantined) -> Quarantined {
+    let (kind, component, reason) = match it.cause {
+        Cause::Operator(hold) => {
+            (QuarantineKind::Operator, format!("principal:{}", hold.by), hold.reason)
+        }
+        Cause::Detour(Some((name, reason))) => {
+            (QuarantineKind::Detour, format!("detour:{name}"), reason)
+        }
+        Cause::Detour(None) => {
+            (QuarantineKind::Detour, "detour".to_owned(), "the record can't be read".to_owned())
+        }
+        Cause::Damage => (
+            QuarantineKind::Damaged,
+            "storage".to_owned(),
+            "the stored bytes are missing, or don't match their checksum".to_owned(),
+        ),
+    };
+    build!(Quarantined {
+        id: format!("{}:{}", it.partition, it.offsets.start),
+        kind,
+        partition: it.partition,
+        offset: it.offsets.start.0,
+        end_offset: it.offsets.end.0,
+        at: to_time(it.at),
+        component,
+        reason,
+        message_id: it.message_id
+    })
 }
 
-/// List the records in quarantine, by partition and offset.
-#[utoipa::path(get, path = "/v1/streams/{stream}/quarantine", tag = "detours", params(ListQuery),
+async fn end(
+    caller: &Caller,
+    stream: &StreamName,
+    place: Option<(u32, u64)>,
+    discards: bool,
+) -> Answer<Json<Released>> {
+    let (broker, by) = (&caller.app.broker, caller.principal().name.clone());
+    let (stream, (partition, offset)) =
+        (broker.stream(stream)?, place.ok_or(Refusal::NotQuarantined)?);
+    let offset = broker.end_quarantine(&stream, (partition, Offset(offset)), by, discards).await?;
+    let released = build!(Released { partition, offset: offset.0 });
+    caller.record(&released).await.map(|()| Json(released))
+}
+
+/// List what is in quarantine, by partition and offset.
+#[utoipa::path(get, path = "/v1/streams/{stream}/quarantine", tag = "storage", params(ListQuery),
     responses((status = 200, description = "One page", body = QuarantineList)))]
 pub async fn list_quarantine(
     app: State,
-    caller: Caller,
     StreamPath(name): StreamPath,
     Query(query): Query<ListQuery>,
-) -> Answer {
+) -> Answer<Json<QuarantineList>> {
     let (stream, (partition, offset)) =
         (app.broker.stream(&name)?, page_start(query.page.as_deref())?);
-    let count = read_options(&caller, query.max_records, None, None)?.max_records;
-    let ((found, next), mut json) = (
-        app.broker.quarantined(&stream, (partition, Offset(offset)), count).await?,
-        JsonWriter::with_capacity(256),
-    );
-    caller.has_read(found.iter().map(|(_, record)| record));
-    json.raw("{\"quarantined\":[");
-    for (partition, record) in &found {
-        let (component, reason) = match Hop::all_of(&record.content()).pop() {
-            Some(Hop { step: Step::Quarantined { reason }, component, .. }) => {
-                (format!("detour:{component}"), reason)
-            }
-            _ => Default::default(),
-        };
-        json.separate().raw("{\"record\":").record(stream.id_seed, *partition, record).raw("}");
-        json.also("id", &format!("{partition}:{}", record.offset))
-            .also("component", &component)
-            .also("reason", &reason);
-    }
-    json.raw("],\"next_page\":")
-        .value(&next.map(|(partition, offset)| format!("{partition}:{offset}")))
-        .raw("}");
-    Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
+    let (found, next) = app
+        .broker
+        .quarantined(&stream, (partition, Offset(offset)), page_size(query.max_records)?)
+        .await?;
+    let next_page = next.map(|(partition, offset)| format!("{partition}:{offset}"));
+    Ok(Json(build!(QuarantineList {
+        quarantined: found.into_iter().map(describe).collect(),
+        next_page
+    })))
 }
 
-/// Release a record: a copy goes to the end of its partition, past all detours.
-#[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine/{record}", tag = "detours",
+/// Set records aside, so that consumers skip them until they are released.
+#[utoipa::path(post, path = "/v1/streams/{stream}/quarantine", tag = "storage", request_body = QuarantineRequest,
+    responses((status = 201, description = "They are in quarantine", body = Quarantined)))]
+pub async fn add_to_quarantine(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(request): JsonBody<QuarantineRequest>,
+) -> Answer<(StatusCode, Json<Quarantined>)> {
+    let (stream, partition, start) =
+        (app.broker.stream(&name)?, request.partition.unwrap_or(0), Offset(request.offset));
+    let (end_offset, at) = (request.end_offset.map_or(start.plus(1), Offset), clock::now());
+    let reason = request.reason.clone().or_else(|| caller.reason.clone()).unwrap_or_default();
+    let hold =
+        Hold { end_offset, by: caller.principal().name.clone(), reason, at, is_discarded: false };
+    app.broker.hold(&stream, (partition, start), hold.clone()).await?;
+    caller.record(&request).await?;
+    let held = mq_actors::Quarantined {
+        partition,
+        offsets: start..end_offset,
+        cause: Cause::Operator(hold),
+        at,
+        message_id: None,
+    };
+    Ok((StatusCode::CREATED, Json(describe(held))))
+}
+
+/// Release what starts at a place that the query gives.
+#[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine", tag = "storage", params(ReleaseQuery),
+    responses((status = 200, description = "Released", body = Released)))]
+pub async fn release_by_query(
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    Query(query): Query<ReleaseQuery>,
+) -> Answer<Json<Released>> {
+    let place = match (query.id, query.partition, query.offset) {
+        (Some(id), None, None) => parse_place(&id),
+        (None, partition, Some(offset)) => Some((partition.unwrap_or(0), offset)),
+        _ => {
+            return Err(ApiError::invalid(
+                "say what to release: ?id=0:17, or ?partition=0&offset=17",
+            ));
+        }
+    };
+    end(&caller, &name, place, false).await
+}
+
+/// Release something.
+///
+/// What a detour set aside is copied to the end of its partition, past all detours. What an operator
+/// held is readable where it is. A damaged range must be whole again, or it is 409 `still_damaged`.
+#[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine/{record}", tag = "storage",
     params(("record" = String, Path, description = "Its id, as in `0:17`")),
     responses((status = 200, description = "Released", body = Released)))]
 pub async fn release_quarantined(
-    app: State,
     caller: Caller,
     RecordPath(name, id): RecordPath,
     _: NoQuery,
 ) -> Answer<Json<Released>> {
-    let (stream, place) = (app.broker.stream(&name)?, place(&id)?);
-    let offset = app.broker.release(&stream, place, caller.principal().name.clone()).await?;
-    let released = build!(Released { partition: place.0, offset: offset.0 });
-    caller.record(&released).await.map(|()| Json(released))
+    end(&caller, &name, parse_place(&id), false).await
 }
 
-/// End a record's quarantine without releasing it. Retention removes it as usual.
-#[utoipa::path(post, path = "/v1/streams/{stream}/quarantine/{record}/discard", tag = "detours",
+/// End a quarantine without a release. No consumer gets the records, and retention removes them as usual.
+#[utoipa::path(post, path = "/v1/streams/{stream}/quarantine/{record}/discard", tag = "storage",
     params(("record" = String, Path, description = "Its id, as in `0:17`")),
     responses((status = 204, description = "Discarded")))]
 pub async fn discard_quarantined(
-    app: State,
     caller: Caller,
     RecordPath(name, id): RecordPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    app.broker.discard_quarantined(&*app.broker.stream(&name)?, place(&id)?).await?;
-    caller.record(&()).await.map(|()| StatusCode::NO_CONTENT)
+    end(&caller, &name, parse_place(&id), true).await.map(|_| StatusCode::NO_CONTENT)
 }

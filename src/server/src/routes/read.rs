@@ -126,15 +126,18 @@ pub async fn read(
         };
     let pages = [(partition, page)];
     let (mut json, [(_, page)]) = (write_records(&caller, &stream, &pages), pages);
-    let damaged = page
-        .damaged
-        .iter()
-        .map(|it| build!(OffsetRange { start_offset: it.start.0, end_offset: it.end.0 }));
+    let show = |ranges: &[std::ops::Range<Offset>]| {
+        ranges
+            .iter()
+            .map(|it| build!(OffsetRange { start_offset: it.start.0, end_offset: it.end.0 }))
+            .collect()
+    };
     let diagnostics = build!(ReadDiagnostics {
         first_offset: page.first_offset.0,
         end_offset: page.end_offset.0,
         skipped_records: page.skipped_records,
-        damaged: damaged.collect(),
+        damaged: show(&page.damaged),
+        quarantined: show(&page.held),
     });
     json.raw(",\"next_offset\":").number(page.next_offset.0);
     json.raw(",\"end_of_stream\":").value(&(page.next_offset >= page.end_offset));

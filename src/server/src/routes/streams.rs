@@ -6,12 +6,11 @@ use mq_api::{
     self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
     StreamSettings, build,
 };
-use mq_model::{Cleanup, Durability, StreamDef, StreamPatch, WhenFull};
+use mq_model::{Cleanup, Durability, StreamConfig, StreamDef, StreamPatch, WhenFull};
 
 use super::{Answer, State, list_page, put_status};
 use crate::{
     access::Caller,
-    error::ApiError,
     http::{JsonBody, NoQuery, Query, StreamPath},
     json::to_time,
 };
@@ -32,30 +31,72 @@ pub fn to_mode(durability: Durability) -> DurabilityMode {
     }
 }
 
-pub fn to_patch(settings: StreamSettings) -> Answer<StreamPatch> {
-    let cleanup = settings.cleanup.map(|cleanup| match cleanup {
-        api::Cleanup::Delete => Ok(Cleanup::Delete),
-        api::Cleanup::Acked => Ok(Cleanup::Acked),
-        other => Err(ApiError::invalid(format!(
-            "this release has no cleanup '{other}'; use delete or acked"
-        ))),
-    });
+const CLEANUPS: [(api::Cleanup, Cleanup); 3] = [
+    (api::Cleanup::Delete, Cleanup::Delete),
+    (api::Cleanup::Acked, Cleanup::Acked),
+    (api::Cleanup::Compact, Cleanup::Compact),
+];
+
+pub fn show_when_full(when_full: WhenFull) -> api::WhenFull {
+    match when_full {
+        WhenFull::DropOldest => api::WhenFull::DropOldest,
+        WhenFull::Reject => api::WhenFull::Reject,
+    }
+}
+
+fn show_floor(config: &StreamConfig) -> Option<DurabilityMode> {
+    (config.durability_floor != Durability::Unset).then(|| to_mode(config.durability_floor))
+}
+
+/// What another site is told.
+pub fn to_settings(config: &StreamConfig) -> StreamSettings {
+    let mut settings = StreamSettings::default()
+        .partitions(config.partitions)
+        .retention(
+            api::RetentionSettings::default()
+                .max_age_ms(config.max_age_ms)
+                .max_bytes(config.max_bytes),
+        )
+        .when_full(show_when_full(config.when_full))
+        .cleanup(CLEANUPS[config.cleanup as usize].0)
+        .dedup_window_ms(config.dedup_window_ms)
+        .max_record_bytes(config.max_record_bytes)
+        .segment_bytes(config.segment_bytes)
+        .protected(config.protected)
+        .tombstone_grace_ms(config.tombstone_grace_ms)
+        .tiering(
+            api::TieringSettings::default()
+                .enabled(config.is_tiered)
+                .max_age_ms(config.local_age_ms),
+        );
+    settings.durability_mode = show_floor(config);
+    settings
+}
+
+pub fn to_patch(settings: StreamSettings) -> StreamPatch {
+    let tiering = settings.tiering.unwrap_or_default();
     let retention = settings.retention.unwrap_or_default();
-    Ok(StreamPatch {
+    StreamPatch {
         partitions: settings.partitions,
         max_age_ms: retention.max_age_ms,
         max_bytes: retention.max_bytes,
         when_full: settings.when_full.map(|it| {
             if it == api::WhenFull::Reject { WhenFull::Reject } else { WhenFull::DropOldest }
         }),
-        cleanup: cleanup.transpose()?,
+        cleanup: CLEANUPS
+            .into_iter()
+            .find(|(wire, _)| Some(*wire) == settings.cleanup)
+            .map(|(_, it)| it),
         dedup_window_ms: settings.dedup_window_ms,
         max_record_bytes: settings.max_record_bytes,
         segment_bytes: settings.segment_bytes,
         durability_floor: settings.durability_mode.map(to_durability),
         replicas: settings.replicas,
         protected: settings.protected,
-    })
+        tombstone_grace_ms: settings.tombstone_grace_ms,
+        is_tiered: tiering.enabled.or(tiering.max_age_ms.map(|_| true)),
+        local_age_ms: tiering.max_age_ms,
+    }
 }
 
 fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
@@ -75,22 +116,22 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
         created_at: to_time(stream.created_at),
         partitions: config.partitions,
         retention: build!(Retention { max_age_ms: config.max_age_ms, max_bytes: config.max_bytes }),
-        when_full: match config.when_full {
-            WhenFull::DropOldest => api::WhenFull::DropOldest,
-            WhenFull::Reject => api::WhenFull::Reject,
-        },
-        cleanup: match config.cleanup {
-            Cleanup::Delete => api::Cleanup::Delete,
-            Cleanup::Acked => api::Cleanup::Acked,
-        },
+        when_full: show_when_full(config.when_full),
+        cleanup: CLEANUPS[config.cleanup as usize].0,
         dedup_window_ms: config.dedup_window_ms,
         max_record_bytes: config.max_record_bytes,
         segment_bytes: config.segment_bytes,
-        durability_mode: (config.durability_floor != Durability::Unset)
-            .then(|| to_mode(config.durability_floor)),
+        durability_mode: show_floor(config),
         replicas: config.replicas,
         protected: config.protected,
-        records: partitions.iter().map(|it| it.end_offset.since(it.first_offset)).sum(),
+        tombstone_grace_ms: config.tombstone_grace_ms,
+        tiering: build!(api::Tiering {
+            enabled: config.is_tiered,
+            max_age_ms: config.local_age_ms
+        }),
+        replica_of: stream.upstream().last().map(ToString::to_string),
+        records: partitions.iter().map(|it| it.records).sum(),
+        archived_bytes: partitions.iter().map(|it| it.archived_bytes).sum(),
         stored_bytes: partitions.iter().map(|it| it.bytes).sum(),
         offsets: offsets.collect(),
     })
@@ -149,7 +190,7 @@ pub async fn put_stream(
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<(StatusCode, Json<StreamInfo>)> {
     let by = caller.author(&settings);
-    let (created, stream) = app.broker.put_stream(name, to_patch(settings)?, by).await?;
+    let (created, stream) = app.broker.put_stream(name, to_patch(settings), by).await?;
     Ok((put_status(created), Json(describe(&app.broker, &stream))))
 }
 
@@ -164,7 +205,7 @@ pub async fn patch_stream(
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<Json<StreamInfo>> {
     let by = caller.author(&settings);
-    let stream = app.broker.patch_stream(name, to_patch(settings)?, by).await?;
+    let stream = app.broker.patch_stream(name, to_patch(settings), by).await?;
     Ok(Json(describe(&app.broker, &stream)))
 }
 

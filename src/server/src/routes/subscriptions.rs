@@ -9,7 +9,7 @@ use mq_api::{
 };
 use mq_model::{
     Offset,
-    queue::{Keep, QueuePatch},
+    queue::{Keep, QueueConfig, QueuePatch},
 };
 
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
@@ -35,7 +35,7 @@ pub fn not_stored(
         BrokerError::Store(StoreError::OutcomeUnknown(cause) | StoreError::Unavailable(cause)) => {
             cause
         }
-        BrokerError::Store(StoreError::DiskFull) => "the disk is full; free some space".to_owned(),
+
         other => return other.into(),
     };
     let message = format!(
@@ -65,6 +65,25 @@ pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
     })
 }
 
+/// What another site is told. Its subscription starts wherever this one is.
+pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
+    let retention = |keep: Keep| {
+        RetentionSettings::default().max_age_ms(keep.max_age_ms).max_bytes(keep.max_bytes)
+    };
+    SubscriptionSettings::default()
+        .filter(from_filter(&config.filter))
+        .lease_ms(config.lease_ms)
+        .max_deliveries(config.max_deliveries)
+        .backoff_ms(config.backoff_ms.clone())
+        .max_processing_ms(config.max_processing_ms)
+        .max_in_flight(config.max_in_flight)
+        .prefetch(config.prefetch)
+        .ordered_by_key(config.ordered_by_key)
+        .include_test(config.include_test)
+        .dead_letter_retention(retention(config.dead_letters))
+        .journal_retention(retention(config.journal))
+}
+
 async fn describe(app: &App, subscription: &Subscription) -> Answer<SubscriptionInfo> {
     let (census, config) = (app.broker.census(subscription).await?, &subscription.def.config);
     let consumers = census
@@ -81,6 +100,7 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
         delayed: census.delayed,
         retrying: census.retrying,
         dead_letters: census.dead_letters,
+        quarantined: census.quarantined,
         oldest_age_ms: census.oldest.map(|stored_at| clock::now().ms_since(stored_at)),
         consumers: consumers.collect(),
         delivered: census.totals.delivered,

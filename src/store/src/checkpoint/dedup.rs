@@ -52,6 +52,20 @@ impl DedupExtent {
         Ok(extent)
     }
 
+    /// A journal that has `changes` alone, and its bytes.
+    pub fn encode_whole(changes: &[DedupChange]) -> io::Result<(Self, Vec<u8>)> {
+        let mut bytes = Vec::new();
+        changes.iter().try_for_each(|change| journal::encode(change, &mut bytes))?;
+        Ok((
+            Self {
+                generation: 1,
+                bytes: bytes.len() as u64,
+                entries: changes.iter().map(|it| it.added_entries() as u64 + 1).sum(),
+            },
+            bytes,
+        ))
+    }
+
     pub fn remove_other_generations(&self, directory: &Path) -> io::Result<()> {
         let is_journal = |name: &String| {
             name.strip_prefix(PREFIX).is_some_and(|rest| rest.parse::<u64>().is_ok())

@@ -22,7 +22,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use mq_model::{DedupChange, LogIndex, Row, RowChange, ShardState};
+use mq_model::{DedupChange, LogIndex, Row, RowChange, RowKey, ShardState};
 
 use self::{database::Database, mirror::Mirror, snapshot::Snapshot};
 use crate::{FindingKind, OpenError, error::AtPath, faults, findings::Findings};
@@ -55,6 +55,24 @@ impl Checkpoint {
             is_dedup_whole,
         }
     }
+}
+
+/// The files, by name, from which a shard starts with exactly this state. The last one decides.
+pub fn encode_whole(
+    rows: impl IntoIterator<Item = (RowKey, Row)>,
+    dedup: &[DedupChange],
+    applied: LogIndex,
+) -> io::Result<[(PathBuf, Vec<u8>); 2]> {
+    let ((extent, journal), mut snapshot, mut mirror) =
+        (dedup::DedupExtent::encode_whole(dedup)?, Snapshot::default(), Vec::new());
+    let updates: Vec<_> = rows
+        .into_iter()
+        .map(|(key, row)| (Bytes::from(key.encode()), Some(Bytes::from(row.encode()))))
+        .collect();
+    snapshot.update(&updates);
+    (snapshot.stamp.applied, snapshot.stamp.dedup) = (applied, extent);
+    journal::encode(&(snapshot.stamp, updates), &mut mirror)?;
+    Ok([(extent.path(Path::new("")), journal), ("mirror".into(), mirror)])
 }
 
 /// The last checkpoint, as it was read at start.

@@ -8,7 +8,7 @@
 //! | there, with a damaged body | replayed; the loss is reported | a torn write: the log ends |
 //! | not there                  | the start is refused          | the log ends    |
 
-use std::fs;
+use std::{collections::BTreeMap, fs};
 
 use mq_model::LogIndex;
 
@@ -43,6 +43,19 @@ impl CommandLog {
             }
         }
         Ok(())
+    }
+
+    /// Every entry that can still be read, in order, whatever is missing between them.
+    pub fn salvage(&self) -> Result<Vec<Entry>, OpenError> {
+        let mut entries = BTreeMap::new();
+        for name in &self.files {
+            let bytes = fs::read(self.path(name)).at(&self.directory)?;
+            entries.split_off(&name.first_index);
+            let whole = frame::frames(&bytes, name.salt)
+                .filter(|frame| frame.kind != Kind::Seal && frame.has_intact_body());
+            entries.extend(whole.map(|frame| (frame.index, frame.to_entry())));
+        }
+        Ok(entries.into_values().collect())
     }
 
     fn replay_file(

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{disk::Disk, findings::Findings};
+use crate::{disk::Disk, store::StoreOptions};
 
 struct Fixture {
     root: tempfile::TempDir,
@@ -9,13 +9,11 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
-        let context = Arc::new(Context {
-            disk: Disk::open(root.path(), Some(0)).unwrap(),
-            findings: Findings::new(root.path()),
-            keep_command_log: false,
-            indexes: true,
-            on_append: Arc::new(drop),
-        });
+        let options =
+            StoreOptions { keep_command_log: false, ..StoreOptions::offline(root.path()) };
+        let context =
+            Context::new(&options, Disk::open(root.path(), Some(0)).unwrap(), Arc::new(drop))
+                .unwrap();
         Self { root, context }
     }
 

@@ -106,6 +106,15 @@ pub fn search(
     Ok(Ok(best))
 }
 
+/// Whether it has every slot of a segment that holds `bytes`.
+pub fn is_whole(path: &Path, bytes: u64) -> io::Result<bool> {
+    let stored = files::if_present(std::fs::read(path))?.unwrap_or_default();
+    let valid = (0..)
+        .zip(stored.chunks(SLOT_BYTES))
+        .take_while(|(number, slot)| slot.len() == SLOT_BYTES && decode(slot, *number).is_some());
+    Ok(valid.count() as u64 >= slot_count(bytes))
+}
+
 fn decode(stored: &[u8], number: u64) -> Option<Slot> {
     let (mut fields, crc) = stored.split_at_checked(SLOT_BYTES - 4)?;
     (crc == checksum(fields, number).to_le_bytes()).then(|| Slot {

@@ -8,13 +8,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use mq_model::{Offset, Segment, Target, format::BatchHeader, limits::KIB};
+use mq_model::{ObjectId, Offset, Segment, Target, format::BatchHeader, limits::KIB};
 
 use super::{
     Batch, HEADER_BYTES, SegmentId,
     index::{self, IndexDamaged, NewSlots, Slot},
 };
-use crate::{FindingKind, files, findings::Findings};
+use crate::{FindingKind, archive::Archive, files, findings::Findings};
 
 const FIRST_WINDOW_BYTES: u64 = 64 * KIB;
 const MAX_WINDOW_BYTES: u64 = 512 * KIB;
@@ -29,13 +29,34 @@ pub enum Found {
     },
 }
 
+pub enum Medium<'a> {
+    Missing,
+    File(File),
+    Archive(&'a Archive, ObjectId),
+}
+
+impl Medium<'_> {
+    pub fn local(path: &Path) -> io::Result<Self> {
+        Ok(files::if_present(File::open(path))?.map_or(Self::Missing, Self::File))
+    }
+
+    /// `length` bytes from `start` in the file, or fewer if that ends first.
+    pub fn read(&self, start: u64, length: u64) -> io::Result<Bytes> {
+        match self {
+            Self::Missing => Ok(Bytes::new()),
+            Self::File(file) => files::read_at(file, start, length as usize).map(Into::into),
+            Self::Archive(archive, object) => archive.read(*object, start..start + length),
+        }
+    }
+}
+
 pub struct SegmentScan<'a> {
     directory: &'a Path,
     findings: &'a Findings,
     id: SegmentId,
     /// As much of the segment as is in the file.
     extent: Segment,
-    file: Option<File>,
+    medium: Medium<'a>,
     position: u64,
     next_offset: Offset,
     window: Bytes,
@@ -44,14 +65,15 @@ pub struct SegmentScan<'a> {
 }
 
 impl<'a> SegmentScan<'a> {
-    pub fn open(
+    pub fn new(
+        medium: Medium<'a>,
         directory: &'a Path,
         findings: &'a Findings,
         id: SegmentId,
         extent: Segment,
-    ) -> io::Result<Self> {
-        Ok(Self {
-            file: files::if_present(File::open(id.path(directory)))?,
+    ) -> Self {
+        Self {
+            medium,
             directory,
             findings,
             id,
@@ -61,12 +83,7 @@ impl<'a> SegmentScan<'a> {
             window: Bytes::new(),
             window_position: 0,
             window_bytes: FIRST_WINDOW_BYTES,
-        })
-    }
-
-    /// Whether the file is gone, which is damage unless retention has just removed it.
-    pub fn is_missing(&self) -> bool {
-        self.file.is_none()
+        }
     }
 
     /// Moves to a batch shortly before `target`, rebuilding the index if it is damaged.
@@ -77,7 +94,7 @@ impl<'a> SegmentScan<'a> {
                 || slot.time < target.time
                 || (segment, slot.position) <= target.position
         };
-        if self.is_missing() || *target == Target::offset(segment) {
+        if matches!(self.medium, Medium::Missing) || *target == Target::offset(segment) {
             return Ok(());
         }
         let slot = match index::search(
@@ -93,7 +110,7 @@ impl<'a> SegmentScan<'a> {
         Ok(())
     }
 
-    fn rebuild_index(&mut self) -> io::Result<()> {
+    pub fn rebuild_index(&mut self) -> io::Result<()> {
         let mut slots = NewSlots::default();
         let mut slot = Slot {
             position: 0,
@@ -109,7 +126,7 @@ impl<'a> SegmentScan<'a> {
         }
         let path = self.id.index_path(self.directory);
         let written = slots.write(&path);
-        if !self.id.path(self.directory).exists() {
+        if !self.extent.is_archived() && !self.id.path(self.directory).exists() {
             // Retention removed the segment meanwhile, which is why its index was gone.
             return files::if_present(fs::remove_file(path)).map(drop);
         }
@@ -146,13 +163,6 @@ impl<'a> SegmentScan<'a> {
         } else {
             (self.position, self.next_offset) = self.find_header_after(position)?;
         }
-        let detail = format!(
-            "offsets {first_offset} to {} of partition {} of stream id {} are damaged; reads skip them",
-            self.next_offset.0.saturating_sub(1),
-            self.id.key.partition,
-            self.id.key.stream,
-        );
-        self.findings.report(FindingKind::Damaged, &self.id.path(self.directory), detail);
         Ok(Some(Found::Damaged { offsets: first_offset..self.next_offset, position }))
     }
 
@@ -185,12 +195,11 @@ impl<'a> SegmentScan<'a> {
 
     /// `length` bytes from `position`, or fewer if the file ends first.
     fn fetch(&mut self, position: u64, length: u64) -> io::Result<Bytes> {
-        let Some(file) = &self.file else { return Ok(Bytes::new()) };
         let window_end = self.window_position + self.window.len() as u64;
         if position < self.window_position || position + length > window_end {
             let wanted =
                 length.max(self.window_bytes).min(self.extent.bytes.saturating_sub(position));
-            self.window = files::read_at(file, HEADER_BYTES + position, wanted as usize)?.into();
+            self.window = self.medium.read(HEADER_BYTES + position, wanted)?;
             self.window_position = position;
             self.window_bytes = MAX_WINDOW_BYTES.min(2 * self.window_bytes);
         }

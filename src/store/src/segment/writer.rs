@@ -41,12 +41,16 @@ impl SegmentWriter {
         batches: &[Batch],
     ) -> io::Result<()> {
         for batches in batches.chunk_by(|first, second| first.segment == second.segment) {
-            self.write_segment(SegmentId { key, base_offset: batches[0].segment }, spec, batches)?;
+            self.write_segment(
+                SegmentId { key, base_offset: batches[0].segment, generation: 0 },
+                spec,
+                batches,
+            )?;
         }
         Ok(())
     }
 
-    fn write_segment(
+    pub fn write_segment(
         &mut self,
         id: SegmentId,
         spec: &PartitionSpec,
@@ -76,8 +80,7 @@ impl SegmentWriter {
         write_all_from(&mut file, start, &mut slices)?;
         // Linux answers this by starting to write the dirty pages, and keeps them cached. Left to
         // the checkpoint, they would all go at once and hold up the log's syncs.
-        #[cfg(target_os = "linux")]
-        let _ = rustix::fs::fadvise(&file, start, None, rustix::fs::Advice::DontNeed);
+        files::uncache(&file, start);
         self.unsynced.insert(path);
 
         let index_path = id.index_path(&self.directory);

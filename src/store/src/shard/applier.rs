@@ -2,7 +2,7 @@
 
 use mq_model::{Command, Effect, LogIndex, Refusal, Reply, Timestamp};
 
-use super::Shared;
+use super::{Shared, flusher::Removal};
 use crate::segment::{Batch, SegmentId};
 
 impl Shared {
@@ -11,7 +11,7 @@ impl Shared {
     pub(super) fn apply(
         &self,
         commands: impl IntoIterator<Item = (Timestamp, Command)>,
-        removed: &mut Vec<SegmentId>,
+        removed: &mut Vec<Removal>,
     ) -> Vec<Result<Reply, Refusal>> {
         let (mut applied, mut effects, mut grown) = (self.applied.write(), Vec::new(), Vec::new());
         let apply = |(time, command)| applied.state.apply(time, command, &mut effects);
@@ -24,7 +24,10 @@ impl Shared {
                     grown.push(key.stream);
                 }
                 Effect::RemoveSegment { key, segment } => {
-                    removed.push(SegmentId { key, base_offset: segment })
+                    removed.push(Removal { id: SegmentId::of(key, &segment), keeps_indexes: false })
+                }
+                Effect::FreeLocalCopy { key, segment } => {
+                    removed.push(Removal { id: SegmentId::of(key, &segment), keeps_indexes: true })
                 }
             }
         }

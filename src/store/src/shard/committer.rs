@@ -12,6 +12,7 @@ use mq_model::limits::MIB;
 use super::{
     Proposal, Shared,
     flusher::FlushJob,
+    flusher::Removal,
     saver::Saved,
     worker::{RETRY_INTERVAL, Worker},
 };
@@ -20,7 +21,6 @@ use crate::{
     checkpoint::Checkpoint,
     clock,
     log::{CommandLog, Entry},
-    segment::SegmentId,
 };
 
 /// `local-append` promises a sync within 200 ms, which includes the sync itself.
@@ -53,7 +53,7 @@ pub struct Committer {
     /// Why syncing `unsynced` failed, and when to try again. No publish is taken until it works.
     sync_failure: Option<(StoreError, Instant)>,
     /// Segments whose files go once the log is synced.
-    removed: Vec<SegmentId>,
+    removed: Vec<Removal>,
     /// What is logged and not yet part of a checkpoint.
     unsaved: Option<Backlog>,
     is_saving: bool,
@@ -211,7 +211,9 @@ impl Committer {
             self.sync_failure = Some((error.into(), Instant::now() + RETRY_INTERVAL));
         }
         let is_writing = || self.shared.write_failure.lock().is_none();
-        if self.shared.applied.read().tails.is_any_due() && is_writing() {
+        if (self.shared.applied.read().tails.is_any_due() || self.shared.wants_flush.load(Relaxed))
+            && is_writing()
+        {
             self.flusher.send(FlushJob::Write);
         }
         while self.shared.applied.read().tails.is_full() && is_writing() {
@@ -238,6 +240,7 @@ impl Committer {
 
     fn note_synced(&mut self) {
         (self.unsynced, self.sync_failure) = (None, None);
+        self.shared.synced_index.store(self.log.last_index().0, Relaxed);
         if !self.removed.is_empty() {
             self.flusher.send(FlushJob::Remove(std::mem::take(&mut self.removed)));
         }

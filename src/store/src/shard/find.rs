@@ -51,10 +51,7 @@ impl Shard {
             .copied()
             .collect();
         for segment in segments {
-            let (id, end) = (
-                SegmentId { key, base_offset: segment.base_offset },
-                segment.end_offset.min(range.end),
-            );
+            let (id, end) = (SegmentId::of(key, &segment), segment.end_offset.min(range.end));
             let path = id.terms_path(&self.shared.segments_path);
             let is_indexed = self.shared.context.indexes && segment.bytes >= UNINDEXED_BYTES;
             let found = if is_indexed {
@@ -100,9 +97,9 @@ impl Shard {
             for segment in
                 partition.segments().iter().filter(|it| it.has_terms && it.bytes >= UNINDEXED_BYTES)
             {
-                let is_closed = segment.end_offset < partition.end_offset();
+                let is_closed = partition.is_closed(segment);
                 candidates.push((
-                    SegmentId { key: partition.key(), base_offset: segment.base_offset },
+                    SegmentId::of(partition.key(), segment),
                     *segment,
                     is_closed,
                     is_journal,
@@ -146,11 +143,9 @@ impl Shard {
             .map_err(Into::into)
             .and_then(|file| self.write_index(id, segment, is_journal, file));
         let outcome = built.and_then(|reach| Ok(fs::rename(&draft, &path).map(|()| reach)?));
-        let is_kept = self
-            .applied()
-            .state
-            .partition(id.key)
-            .is_ok_and(|it| it.first_offset() < segment.end_offset);
+        let is_kept = self.applied().state.partition(id.key).is_ok_and(|it| {
+            it.segment(id.base_offset).is_some_and(|now| now.generation == id.generation)
+        });
         if outcome.is_err() || !is_kept {
             [draft, path]
                 .iter()
@@ -206,32 +201,44 @@ impl Shard {
             .map(|()| reach)?)
     }
 
-    /// How many records from `offset` on consumers get. It reads a batch only if some are hidden.
+    /// How many records from `offset` on consumers get. It reads a batch only if that segment has
+    /// gaps or hidden records, and estimates rather than read the archive.
     pub fn visible_from(&self, key: PartitionKey, offset: Offset) -> Result<u64, StoreError> {
-        let (from, end, hidden) = {
+        let visible = |segment: &Segment| u64::from(segment.records - segment.hidden);
+        let (from, first, later) = {
             let applied = self.applied();
             let partition = applied.state.partition(key)?;
             let from = offset.max(partition.first_offset());
-            if partition.hidden_records() == 0 || from >= partition.visible_end() {
-                return Ok(partition.visible_end().since(from));
-            }
-            (from, partition.end_offset(), partition.hidden_records())
+            let mut rest = partition.segments().iter().skip_while(|it| it.end_offset <= from);
+            let Some(first) = rest.next().copied().filter(|_| from < partition.visible_end())
+            else {
+                return Ok(0);
+            };
+            (from, first, rest.map(visible).sum::<u64>())
         };
-        let before = self.scan(
-            key,
-            self.view(key, &Target::offset(from), 1)?.source,
-            &Target::offset(from),
-            |found| match found {
-                Found::Batch(batch) if batch.header.end_offset() > from => {
+        let estimate = first.estimate_from(from, false);
+        if first.is_archived()
+            || from <= first.base_offset
+            || visible(&first) == first.end_offset.since(first.base_offset)
+        {
+            return Ok(estimate + later);
+        }
+        let target = Target::offset(from);
+        let exact =
+            self.scan(key, self.view(key, &target, 1)?.source, &target, |found| match found {
+                Found::Batch(batch)
+                    if batch.header.end_offset() > from && batch.segment == first.base_offset =>
+                {
                     let passed = records_of(&batch)
-                        .filter(|(offset, record, _)| *offset < from && !record.is_visible(false));
-                    ControlFlow::Break(batch.header.hidden_before + passed.count() as u64)
+                        .filter(|(offset, record, _)| *offset < from && record.is_visible(false))
+                        .count() as u64;
+                    ControlFlow::Break(visible(&first).saturating_sub(
+                        u64::from(batch.header.records_before - batch.header.hidden_before)
+                            + passed,
+                    ))
                 }
                 _ => ControlFlow::Continue(()),
-            },
-        )?;
-        Ok(end
-            .since(from)
-            .saturating_sub(hidden.saturating_sub(before.break_value().unwrap_or(hidden))))
+            })?;
+        Ok(exact.break_value().unwrap_or(estimate) + later)
     }
 }

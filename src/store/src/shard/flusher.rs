@@ -1,7 +1,7 @@
 //! A shard's second thread, and the only one that changes segment files: it writes tails out, and
 //! deletes what has been removed.
 
-use std::{fs, io, path::PathBuf, sync::Arc};
+use std::{fs, io, path::PathBuf, sync::Arc, sync::atomic::Ordering::Relaxed};
 
 use mq_model::PartitionKey;
 
@@ -15,9 +15,14 @@ use crate::{
 pub enum FlushJob {
     /// Some tail is due to be written.
     Write,
-    Remove(Vec<SegmentId>),
+    Remove(Vec<Removal>),
     /// Write all tails, and pass the checkpoint on to be saved.
     Checkpoint(Checkpoint),
+}
+
+pub struct Removal {
+    pub id: SegmentId,
+    pub keeps_indexes: bool,
 }
 
 pub struct Flusher {
@@ -56,15 +61,17 @@ impl Flusher {
     }
 
     /// The commands that removed `segments` must be synced, or a power cut could undo them.
-    pub fn remove(&self, segments: &[SegmentId]) {
+    pub fn remove(&self, segments: &[Removal]) {
         let directory = &self.shared.segments_path;
-        for id in segments {
+        let _no_backup_is_linking = self.shared.context.removals.read();
+        for Removal { id, keeps_indexes } in segments {
             self.shared
                 .applied
                 .write()
                 .tails
                 .release(id.key, |segment, _| segment <= id.base_offset);
-            for path in [id.path(directory), id.index_path(directory), id.terms_path(directory)] {
+            let paths = [id.path(directory), id.index_path(directory), id.terms_path(directory)];
+            for path in paths.into_iter().take(if *keeps_indexes { 1 } else { 3 }) {
                 if let Err(error) = files::if_present(fs::remove_file(&path)) {
                     tracing::error!(%error, ?path, "an expired segment could not be deleted");
                 }
@@ -83,7 +90,9 @@ impl Flusher {
                 Some(FlushJob::Write) | None => {}
             }
             let was_failing = self.shared.write_failure.lock().is_some();
-            let outcome = self.write(was_failing || waiting.is_some());
+            let outcome = self.write(
+                self.shared.wants_flush.swap(false, Relaxed) || was_failing || waiting.is_some(),
+            );
             if let Some(checkpoint) = waiting.take_if(|_| outcome.is_ok()) {
                 saver.send((checkpoint, self.writer.take_unsynced()));
             }

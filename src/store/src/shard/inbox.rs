@@ -80,6 +80,11 @@ impl Inbox {
         }
     }
 
+    /// What a proposal would be told, if no more are taken.
+    pub fn refusal(&self) -> Option<StoreError> {
+        self.mail.lock().closed.clone()
+    }
+
     pub fn has_proposals(&self) -> bool {
         !self.mail.lock().proposals.is_empty()
     }

@@ -2,32 +2,51 @@
 
 mod applier;
 mod committer;
+mod compact;
 mod find;
 mod flusher;
 mod inbox;
 mod read;
 mod recovery;
 mod saver;
+mod scrub;
+mod ship;
 mod tails;
+mod tier;
 mod visit;
 mod worker;
 
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicU64},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread::JoinHandle,
+    time::Duration,
 };
 
-use mq_model::{Command, LogIndex, Reply, ShardId, ShardState};
+use mq_model::{Command, LogIndex, Offset, PartitionKey, Reply, Segment, ShardId, ShardState};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 pub use self::{
+    compact::{Compacted, is_compaction_due},
     inbox::Gathering,
     read::{Page, ReadRequest, StoredRecord},
+    scrub::Scrubbed,
+    ship::Packed,
+    tier::{Blocker, blocker_of},
     visit::{Seen, Visited},
 };
 use self::{inbox::Inbox, tails::Tails};
-use crate::{Latencies, OpenError, StoreError, error::AtPath, log::Entry, store::Context};
+use crate::{
+    Latencies, OpenError, StoreError,
+    error::AtPath,
+    log::Entry,
+    segment::{Medium, SegmentId},
+    store::Context,
+};
 
 type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
 
@@ -64,7 +83,7 @@ impl Proposal {
 pub struct Applied {
     pub state: ShardState,
     pub index: LogIndex,
-    tails: Tails,
+    pub(crate) tails: Tails,
 }
 
 /// Counts since the process started.
@@ -74,6 +93,8 @@ pub struct ShardStats {
     /// How long each sync of the log took, with the write before it.
     pub syncs: Latencies,
     pub checkpoints: AtomicU64,
+    pub compacted_records: AtomicU64,
+    pub scrubbed_bytes: AtomicU64,
 }
 
 /// What a shard's handle shares with its threads.
@@ -85,12 +106,26 @@ struct Shared {
     inbox: Inbox,
     /// Why tails can't be written to their segments. No publish is taken meanwhile.
     write_failure: Mutex<Option<StoreError>>,
+    /// Asks the flusher to write every tail.
+    wants_flush: AtomicBool,
+    synced_index: AtomicU64,
     stats: ShardStats,
+}
+
+impl Shared {
+    fn medium(&self, key: PartitionKey, segment: &Segment) -> Result<Medium<'_>, StoreError> {
+        Ok(match segment.object(key).filter(|_| segment.is_archived()) {
+            Some(object) => Medium::Archive(self.context.archive()?, object),
+            None => Medium::local(&SegmentId::of(key, segment).path(&self.segments_path))?,
+        })
+    }
 }
 
 pub struct Shard {
     shared: Arc<Shared>,
     reaches: Mutex<find::Reaches>,
+    /// One compaction runs at a time.
+    compacting: Mutex<()>,
     committer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
@@ -103,7 +138,12 @@ impl Shard {
         let (shared, committer) = recovery::recover(id, directory, context)?;
         let thread = std::thread::Builder::new().name(format!("commit-{id}"));
         let committer = thread.spawn(move || committer.run()).at(directory)?;
-        Ok(Self { shared, reaches: Mutex::default(), committer: Mutex::new(Some(committer)) })
+        Ok(Self {
+            shared,
+            reaches: Mutex::default(),
+            compacting: Mutex::default(),
+            committer: Mutex::new(Some(committer)),
+        })
     }
 
     pub fn id(&self) -> ShardId {
@@ -113,6 +153,46 @@ impl Shard {
     /// Commands are applied in the order in which they are proposed. The caller bounds how many wait.
     pub fn propose(&self, proposal: Proposal) {
         self.shared.inbox.propose(proposal);
+    }
+
+    /// Proposes a command, and blocks until it is synced and applied.
+    pub fn commit(&self, command: Command) -> Result<Reply, StoreError> {
+        let (done, outcome) = mpsc::channel();
+        self.propose(Proposal::new(command, move |reply| drop(done.send(reply))));
+        outcome.recv().unwrap_or(Err(StoreError::Closed))
+    }
+
+    /// Blocks until all that has been applied is synced.
+    pub fn sync(&self) -> Result<(), StoreError> {
+        let is_synced = self.applied().index.0 <= self.shared.synced_index.load(Relaxed);
+        if is_synced { Ok(()) } else { self.commit(Command::Ping).map(drop) }
+    }
+
+    /// Blocks until the records before `end` are in their segment files.
+    fn flush(&self, key: PartitionKey, end: Offset) -> Result<(), StoreError> {
+        while self
+            .applied()
+            .tails
+            .of(key)
+            .first()
+            .is_some_and(|batch| batch.header.base_offset < end)
+        {
+            self.shared.write_failure.lock().clone().map_or(Ok(()), Err)?;
+            if !self.shared.wants_flush.swap(true, Relaxed) {
+                self.commit(Command::Ping)?;
+            }
+            self.shared.inbox.refusal().map_or(Ok(()), Err)?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn segments_path(&self) -> &Path {
+        &self.shared.segments_path
+    }
+
+    pub(crate) fn try_applied(&self) -> Option<RwLockReadGuard<'_, Applied>> {
+        self.shared.applied.try_read_for(Duration::from_millis(20))
     }
 
     pub fn gather(&self) -> Gathering<'_> {

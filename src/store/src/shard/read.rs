@@ -1,13 +1,14 @@
 //! Reading a partition. Readers look at the applied state briefly and do their own IO.
 
 use std::{
+    io,
     ops::{ControlFlow, Range},
     sync::Arc,
 };
 
 use bytes::Bytes;
 use mq_model::{
-    Filter, Name, Offset, PartitionKey, Segment, Target, Timestamp, Trim,
+    Filter, Holds, Name, Offset, PartitionKey, Segment, Target, Timestamp, Trim,
     format::{BatchHeader, Record, Records},
     limits::MIB,
 };
@@ -15,7 +16,7 @@ use mq_model::{
 use super::Shard;
 use crate::{
     StoreError,
-    segment::{Batch, Found, SegmentId, SegmentScan},
+    segment::{Batch, Found, Medium, SegmentId, SegmentScan},
 };
 
 /// A read that finds little to keep ends after this much, so that it can be cancelled.
@@ -64,19 +65,33 @@ pub struct Page {
     pub next_offset: Offset,
     pub first_offset: Offset,
     pub end_offset: Offset,
-    /// Offsets passed over because retention removed their records, or because they are damaged.
+    /// Offsets passed over because retention removed their records, or they are damaged or held.
     pub skipped_records: u64,
     pub damaged: Vec<Range<Offset>>,
+    pub held: Vec<Range<Offset>>,
 }
 
 impl Page {
     /// Takes what `request` wants from a batch, and breaks once the page is full.
-    fn take_from(&mut self, batch: &Batch, request: &ReadRequest) -> ControlFlow<()> {
+    fn take_from(
+        &mut self,
+        batch: &Batch,
+        request: &ReadRequest,
+        holds: &Holds,
+    ) -> ControlFlow<()> {
         for (offset, record, place) in records_of(batch) {
             if offset < self.next_offset {
                 continue;
             }
-            let is_wanted = record.is_visible(request.include_hidden)
+            let is_held = holds.has(offset);
+            if is_held {
+                self.skipped_records += 1;
+                let start =
+                    self.held.pop_if(|last| last.end == offset).map_or(offset, |last| last.start);
+                self.held.push(start..offset.plus(1));
+            }
+            let is_wanted = !is_held
+                && record.is_visible(request.include_hidden)
                 && request.filter.as_ref().is_none_or(|filter| filter.matches(&record));
             if is_wanted {
                 if !self.records.is_empty() && self.bytes + place.len() as u64 > request.max_bytes {
@@ -135,6 +150,7 @@ pub(super) enum Source {
 /// A look at a partition at one moment.
 pub(super) struct View {
     pub source: Source,
+    pub holds: Holds,
     pub first_offset: Offset,
     pub end_offset: Offset,
 }
@@ -163,7 +179,7 @@ impl Shard {
                         }
                         Found::Batch(batch) => {
                             scanned_bytes += batch.header.batch_bytes();
-                            page.take_from(&batch, request)
+                            page.take_from(&batch, request, &view.holds)
                         }
                         Found::Damaged { offsets, .. } => {
                             if offsets.end > page.next_offset {
@@ -195,7 +211,7 @@ impl Shard {
             let view = self.view(key, &target, usize::MAX)?;
             target.offset = target.offset.max(view.first_offset);
             if matches!(view.source, Source::End) {
-                return Ok(Trim { first_offset: view.end_offset, position: 0, time: Timestamp(0) });
+                return Ok(Trim::at(view.end_offset));
             }
             let mut passed = target.offset;
             let flow = self.scan(key, view.source, &target, |found| match found {
@@ -207,9 +223,8 @@ impl Shard {
                 // The record may be among the damaged ones, and stopping here hides nothing.
                 Found::Damaged { offsets, position } if offsets.end > target.offset => {
                     ControlFlow::Break(Trim {
-                        first_offset: offsets.start.max(target.offset),
                         position,
-                        time: Timestamp(0),
+                        ..Trim::at(offsets.start.max(target.offset))
                     })
                 }
                 Found::Damaged { .. } => ControlFlow::Continue(()),
@@ -250,6 +265,7 @@ impl Shard {
         };
         Ok(View {
             source,
+            holds: partition.holds().clone(),
             first_offset: partition.first_offset(),
             end_offset: partition.end_offset(),
         })
@@ -270,26 +286,77 @@ impl Shard {
             }
             Source::File(extent) => extent,
         };
-        let id = SegmentId { key, base_offset: extent.base_offset };
-        let mut scan = SegmentScan::open(
+        let (id, directory, findings) = (
+            SegmentId::of(key, &extent),
             &self.shared.segments_path,
             &self.shared.context.findings,
-            id,
-            extent,
-        )?;
-        if scan.is_missing()
-            && self.applied().state.partition(key)?.first_offset() >= extent.end_offset
-        {
+        );
+        // Retention, compaction or tiering may have taken it since it was looked up. The caller then looks again.
+        let is_gone = || {
+            self.applied().state.partition(key).map(|it| {
+                it.segment(id.base_offset).is_none_or(|now| {
+                    (now.generation, now.is_archived()) != (id.generation, extent.is_archived())
+                })
+            })
+        };
+        let medium = self.shared.medium(key, &extent)?;
+        if matches!(medium, Medium::Missing) && is_gone()? {
             return Ok(ControlFlow::Continue(()));
         }
-        scan.seek(target)?;
-        while let Some(found) = scan.next()? {
-            if let flow @ ControlFlow::Break(_) = visit(found) {
-                return Ok(flow);
+        let mut scan = SegmentScan::new(medium, directory, findings, id, extent);
+        let mut read = || {
+            let mut end_offset = extent.base_offset;
+            scan.seek(target)?;
+            while let Some(found) = scan.next()? {
+                end_offset = match &found {
+                    Found::Batch(batch) => batch.header.end_offset(),
+                    Found::Damaged { offsets, .. } => {
+                        if self
+                            .applied()
+                            .state
+                            .partition(key)
+                            .is_ok_and(|it| !it.knows_damage(offsets))
+                        {
+                            findings.add(findings.of_damage(
+                                &id.path(directory),
+                                key,
+                                offsets.clone(),
+                            ));
+                        }
+                        offsets.end
+                    }
+                };
+                if let flow @ ControlFlow::Break(_) = visit(found) {
+                    return io::Result::Ok(flow);
+                }
             }
+            Ok(if end_offset < extent.end_offset {
+                visit(Found::Batch(gap_at_end(&extent)))
+            } else {
+                ControlFlow::Continue(())
+            })
+        };
+        match read() {
+            Err(_) if is_gone()? => Ok(ControlFlow::Continue(())),
+            outcome => Ok(outcome?),
         }
-        Ok(ControlFlow::Continue(()))
     }
+}
+
+/// Takes a reader across the offsets between a file's last batch and a replica's tail.
+fn gap_at_end(extent: &Segment) -> Batch {
+    let header = BatchHeader {
+        body_bytes: 0,
+        body_crc: 0,
+        base_offset: extent.end_offset,
+        time: extent.last_time,
+        records_before: extent.records,
+        hidden_before: extent.hidden,
+        records: 0,
+        span: 0,
+        hidden: 0,
+    };
+    Batch { segment: extent.base_offset, position: extent.bytes, header, body: Bytes::new() }
 }
 
 /// A batch in a tail can be damaged too, if it was replayed from a damaged log.
@@ -312,6 +379,11 @@ fn find_in(batch: &Batch, target: &Target, end_offset: Offset) -> Option<Trim> {
             batch.position + if index == 0 { 0 } else { (BatchHeader::BYTES + place.start) as u64 };
         let is_newest = offset.plus(1) == end_offset;
         (offset >= target.offset && ((batch.segment, position) >= target.position || is_newest))
-            .then_some(Trim { first_offset: offset, position, time: batch.header.time })
+            .then_some(Trim {
+                first_offset: offset,
+                position,
+                records: batch.header.records_before + index as u32,
+                time: batch.header.time,
+            })
     })
 }

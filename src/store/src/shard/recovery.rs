@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, fs, io, path::Path, sync::Arc};
 use mq_model::{Command, ShardId};
 
 use super::{
-    Applied, ShardStats, Shared, committer::Committer, flusher::Flusher, inbox::Inbox, saver,
+    Applied, ShardStats, Shared, committer::Committer, compact::DRAFTS, flusher::Flusher,
+    inbox::Inbox, saver,
 };
 use crate::{
     FindingKind, OpenError,
@@ -24,6 +25,7 @@ pub(super) fn recover(
 ) -> Result<(Arc<Shared>, Committer), OpenError> {
     let segments_path = directory.join("segments");
     files::create_directory(&segments_path).at(&segments_path)?;
+    files::if_present(fs::remove_dir_all(directory.join(DRAFTS))).at(directory)?;
     let mut log = CommandLog::open(&directory.join("log"), context)?;
     let (checkpoints, restored) =
         Checkpoints::open(directory, log.first_index(), &context.findings)?;
@@ -35,6 +37,8 @@ pub(super) fn recover(
             .into(),
         inbox: Inbox::default(),
         write_failure: None.into(),
+        wants_flush: false.into(),
+        synced_index: 0.into(),
         stats: ShardStats::default(),
     });
 
@@ -69,17 +73,20 @@ fn survey(shared: &Shared, flusher: &mut Flusher) -> io::Result<()> {
     let (directory, findings) = (&shared.segments_path, &shared.context.findings);
     let mut unknown: BTreeSet<_> =
         files::list(directory)?.into_iter().map(|name| directory.join(name)).collect();
-    let applied = shared.applied.read();
+    let (applied, mut incomplete) = (shared.applied.read(), BTreeSet::new());
     for partition in applied.state.partitions() {
         for segment in partition.segments() {
-            let id = SegmentId { key: partition.key(), base_offset: segment.base_offset };
+            let id = SegmentId::of(partition.key(), segment);
             let path = id.path(directory);
-            unknown.remove(&path);
             unknown.remove(&id.index_path(directory));
             // A power cut may have taken records that the last segment's term index still lists.
-            if segment.end_offset < partition.end_offset() {
+            if partition.is_closed(segment) {
                 unknown.remove(&id.terms_path(directory));
             }
+            if segment.is_archived() {
+                continue;
+            }
+            unknown.remove(&path);
             let expected = segment::HEADER_BYTES + segment.bytes;
             let actual =
                 files::if_present(fs::metadata(&path))?.map_or(0, |metadata| metadata.len());
@@ -94,12 +101,29 @@ fn survey(shared: &Shared, flusher: &mut Flusher) -> io::Result<()> {
                 let detail = format!(
                     "the segment has {actual} of its {expected} bytes; reads skip the rest"
                 );
-                findings.report(FindingKind::Damaged, &path, detail);
+                if !partition.damage().values().any(|it| it.end_offset == segment.end_offset) {
+                    findings.report(FindingKind::Damaged, &path, detail);
+                }
+                incomplete.insert(id.key);
             }
         }
     }
     for path in unknown {
-        if path.extension().is_some_and(|it| it == segment::terms::EXTENSION) {
+        // Compaction puts its file in place before it commits. If all that it would replace is there, that was the end of it.
+        let id = path
+            .file_stem()
+            .and_then(|stem| SegmentId::parse_stem(stem.to_str()?))
+            .filter(|id| !incomplete.contains(&id.key));
+        let is_uncommitted = id.is_some_and(|id| {
+            id.generation > 0
+                && applied.state.partition(id.key).is_ok_and(|it| {
+                    id.base_offset < it.first_offset()
+                        || it
+                            .segment(id.base_offset)
+                            .is_some_and(|known| known.generation < id.generation)
+                })
+        });
+        if is_uncommitted || path.extension().is_some_and(|it| it == segment::terms::EXTENSION) {
             files::if_present(fs::remove_file(path))?;
             continue;
         }

@@ -23,7 +23,11 @@ pub struct Seen<'a> {
     pub time: Timestamp,
     pub record: Record<'a>,
     encoded: &'a [u8],
-    body: &'a [u8],
+    /// An operator has it in quarantine.
+    pub is_held: bool,
+    /// The base offset and the body of its batch.
+    pub(super) batch: Offset,
+    pub(super) body: &'a [u8],
 }
 
 impl Seen<'_> {
@@ -117,6 +121,8 @@ impl Shard {
                                     time: batch.header.time,
                                     record,
                                     encoded: &batch.body[place],
+                                    is_held: view.holds.has(offset),
+                                    batch: batch.header.base_offset,
                                     body: &batch.body,
                                 })?;
                             }

@@ -1,0 +1,215 @@
+//! What consumers skip until it is released: records that a detour or an operator has set aside,
+//! and ranges that are damaged.
+
+use std::ops::{ControlFlow, Range};
+
+use mq_model::{
+    Append, Command, Durability, Hold, Hop, Name, Offset, Partition, PartitionBatch,
+    PartitionCommand, Refusal, Step, StorageCommand, StreamDef, Timestamp, format::BodyBuilder,
+    limits,
+};
+use mq_store::{Shard, StoreError, StoredRecord, clock};
+
+use crate::{Broker, BrokerError};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Operator(Hold),
+    /// Its name and its reason, unless the record can't be read.
+    Detour(Option<(Name, String)>),
+    Damage,
+}
+
+#[derive(Clone, Debug)]
+pub struct Quarantined {
+    pub partition: u32,
+    pub offsets: Range<Offset>,
+    pub cause: Cause,
+    pub at: Timestamp,
+    /// Of a single record that can be read.
+    pub message_id: Option<String>,
+}
+
+/// Up to `count` of each cause, by their first offsets.
+fn entries_from(partition: &Partition, from: Offset, count: usize) -> Vec<Quarantined> {
+    let entry = |offsets, cause, at| Quarantined {
+        partition: partition.key().partition,
+        offsets,
+        cause,
+        at,
+        message_id: None,
+    };
+    let held = partition.holds().open().filter(|(offsets, _)| offsets.start >= from).take(count);
+    let damaged = partition.damage().range(from..).filter(|(_, it)| !it.is_discarded).take(count);
+    let mut all: Vec<_> = held
+        .map(|(offsets, hold)| entry(offsets, Cause::Operator(hold.clone()), hold.at))
+        .chain(
+            partition
+                .quarantined_from(from)
+                .take(count)
+                .map(|it| entry(it..it.plus(1), Cause::Detour(None), Timestamp(0))),
+        )
+        .chain(damaged.map(|(start, it)| entry(*start..it.end_offset, Cause::Damage, it.at)))
+        .collect();
+    all.sort_by_key(|it| it.offsets.start);
+    all
+}
+
+impl Quarantined {
+    fn learn_from(&mut self, stream: &StreamDef, stored: &StoredRecord) {
+        let (record, by_place) =
+            (stored.content(), stream.id_seed.message_id(self.partition, stored.offset));
+        self.message_id =
+            Some(record.message_id.map_or_else(|| by_place.to_string(), str::to_owned));
+        if let (
+            Cause::Detour(why),
+            Some(Hop { step: Step::Quarantined { reason }, component, .. }),
+        ) = (&mut self.cause, Hop::all_of(&record).pop())
+        {
+            (*why, self.at) = (Some((component, reason)), stored.time);
+        }
+    }
+}
+
+impl Broker {
+    /// A page by partition and offset, and where the next starts.
+    pub async fn quarantined(
+        &self,
+        stream: &StreamDef,
+        from: (u32, Offset),
+        count: usize,
+    ) -> Result<(Vec<Quarantined>, Option<(u32, Offset)>), BrokerError> {
+        let mut found = Vec::<Quarantined>::new();
+        for (shard, key) in stream.partitions().skip(from.0 as usize) {
+            let start = if key.partition == from.0 { from.1 } else { Offset(0) };
+            for mut entry in
+                self.0.core.with_partition((shard, key), |it| entries_from(it, start, count + 1))?
+            {
+                let offset = entry.offsets.start;
+                // Those that start at one offset stay on one page.
+                if found.len() >= count
+                    && found.last().is_some_and(|it| {
+                        (it.partition, it.offsets.start) != (key.partition, offset)
+                    })
+                {
+                    return Ok((found, Some((key.partition, offset))));
+                }
+                if entry.cause != Cause::Damage && entry.offsets.end == offset.plus(1) {
+                    let read = self
+                        .0
+                        .core
+                        .on_disk(shard, move |shard| shard.fetch(key, &[offset], u64::MAX))
+                        .await;
+                    read.iter()
+                        .flatten()
+                        .flatten()
+                        .for_each(|stored| entry.learn_from(stream, stored));
+                }
+                found.push(entry);
+            }
+        }
+        Ok((found, None))
+    }
+
+    /// Has consumers skip records. A delivery of one that is under way becomes stale.
+    pub async fn hold(
+        &self,
+        stream: &StreamDef,
+        (partition, start): (u32, Offset),
+        hold: Hold,
+    ) -> Result<(), BrokerError> {
+        Refusal::check_size("reason", hold.reason.len(), limits::LABEL_BYTES)?;
+        self.change_marks(stream, partition, StorageCommand::Hold(start, hold)).await
+    }
+
+    /// Releases or discards what starts at a place, and gives the offset at which consumers get it.
+    pub async fn end_quarantine(
+        &self,
+        stream: &StreamDef,
+        (partition, start): (u32, Offset),
+        by: Name,
+        discards: bool,
+    ) -> Result<Offset, BrokerError> {
+        let (shard, key) = stream.locate(partition)?;
+        let entries = self.0.core.with_partition((shard, key), |it| entries_from(it, start, 1))?;
+        let entry = entries
+            .into_iter()
+            .find(|it| it.offsets.start == start)
+            .ok_or(Refusal::NotQuarantined)?;
+        match entry.cause {
+            Cause::Operator(_) => {
+                self.change_marks(stream, partition, StorageCommand::EndHold { start, discards })
+                    .await?
+            }
+            Cause::Damage => {
+                self.0
+                    .core
+                    .on_disk(shard, move |shard| shard.end_damage(key, entry.offsets, discards))
+                    .await?
+            }
+            Cause::Detour(_) if discards => drop(
+                self.0
+                    .core
+                    .propose(shard, Command::Partition(key, PartitionCommand::Discard(start)))
+                    .await?,
+            ),
+            Cause::Detour(_) => return self.release_as_copy(stream, (partition, start), by).await,
+        }
+        Ok(start)
+    }
+
+    async fn change_marks(
+        &self,
+        stream: &StreamDef,
+        partition: u32,
+        command: StorageCommand,
+    ) -> Result<(), BrokerError> {
+        if !stream.upstream().is_empty() {
+            return Err(Refusal::Replica(stream.name.name.clone()).into());
+        }
+        let (shard, key) = stream.locate(partition)?;
+        self.0.core.propose(shard, Command::Storage(key, command)).await?;
+        self.0.core.watchers.wake(stream.id);
+        Ok(())
+    }
+
+    /// Adds a copy at the end of the same partition, past all detours, and gives its offset.
+    async fn release_as_copy(
+        &self,
+        stream: &StreamDef,
+        (partition, offset): (u32, Offset),
+        by: Name,
+    ) -> Result<Offset, BrokerError> {
+        let ((shard, key), name, seed) =
+            (stream.locate(partition)?, stream.name.name.clone(), stream.id_seed);
+        let copy = move |shard: &Shard| {
+            let mut body = BodyBuilder::new(None, 0);
+            shard.visit(key, offset..offset.plus(1), |seen| {
+                let hop = Hop {
+                    step: Step::Released,
+                    component: by.clone(),
+                    stream: name.clone(),
+                    partition,
+                    offset,
+                    stored_at: seen.time,
+                    by: seen.publisher(),
+                };
+                hop.copy(seen.record, Hop::all_of(&seen.record), seed, clock::now(), &mut body);
+                ControlFlow::Continue(())
+            })?;
+            Some(body.finish())
+                .filter(|body| body.records == 1)
+                .ok_or(StoreError::Refused(Refusal::NotQuarantined))
+        };
+        let append = Append {
+            body: self.0.core.on_disk(shard, copy).await?,
+            releases: Some(offset),
+            ..Append::default()
+        };
+        Ok(self
+            .publish(stream, PartitionBatch { partition, append }, Durability::Quorum)
+            .await?
+            .placement(0)
+            .offset)
+    }
+}

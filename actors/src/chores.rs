@@ -1,0 +1,146 @@
+//! The slow work on segments: compacting, archiving and scrubbing. Each has an actor of its own,
+//! so that none holds up another, or retention.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mq_model::{PartitionKey, ShardId};
+use mq_store::{Scrubbed, Shard, StoreError, clock, is_compaction_due};
+
+use crate::{
+    BrokerError,
+    core::Core,
+    supervision::{Address, Behavior, Permit},
+};
+
+/// A partition rests at least this long between compactions, and ten times as long as one took.
+const COMPACTION_REST: Duration = Duration::from_secs(2);
+const FIRST_SCRUB_AFTER: Duration = Duration::from_secs(5);
+
+/// A shutdown does not wait for it.
+async fn labour<T: Send + 'static>(
+    core: &Arc<Core>,
+    shard: ShardId,
+    work: impl FnOnce(&Shard) -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, BrokerError> {
+    tokio::select! {
+        biased;
+        () = core.watchers.stopping() => Err(StoreError::Closed.into()),
+        outcome = core.on_disk(shard, work) => outcome,
+    }
+}
+
+pub(crate) struct Compactor {
+    core: Arc<Core>,
+    resting_until: HashMap<PartitionKey, Instant>,
+}
+
+impl Behavior for Compactor {
+    type Message = ();
+
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
+        Self { core, resting_until: HashMap::new() }
+    }
+
+    async fn handle(&mut self, (): (), _permit: Permit) {
+        self.resting_until.retain(|_, until| *until > Instant::now());
+        let (mut due, now) = (Vec::new(), clock::now());
+        for shard in self.core.store.data_shards() {
+            let state = &shard.applied().state;
+            let partitions = state.partitions().filter(|it| {
+                is_compaction_due(state, it, now) && !self.resting_until.contains_key(&it.key())
+            });
+            due.extend(partitions.map(|it| (shard.id(), it.key())));
+        }
+        for (shard, key) in due {
+            let started = Instant::now();
+            if let Err(error) = labour(&self.core, shard, move |shard| shard.compact(key)).await {
+                tracing::debug!(%error, stream_id = %key.stream, "a partition could not be compacted yet");
+            }
+            self.resting_until
+                .insert(key, Instant::now() + COMPACTION_REST.max(10 * started.elapsed()));
+        }
+    }
+}
+
+pub(crate) struct Archiver {
+    core: Arc<Core>,
+    myself: Address<Self>,
+}
+
+impl Behavior for Archiver {
+    type Message = ();
+
+    fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
+        Self { core, myself }
+    }
+
+    async fn handle(&mut self, (): (), _permit: Permit) {
+        let mut has_more = false;
+        for shard in self
+            .core
+            .store
+            .data_shards()
+            .iter()
+            .map(Shard::id)
+            .filter(|_| self.core.store.has_archive())
+        {
+            match labour(&self.core, shard, |shard| shard.tend_archive(clock::now())).await {
+                Ok(has_worked) => has_more |= has_worked,
+                Err(error) => tracing::debug!(%error, "the archive could not be tended yet"),
+            }
+        }
+        if has_more {
+            self.myself.tell(());
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ScrubOptions {
+    /// From the end of a pass to the start of the next. Zero turns the scrubber off.
+    pub interval: Duration,
+    pub bytes_per_second: u64,
+}
+
+pub(crate) struct Scrubber {
+    core: Arc<Core>,
+    /// When the last turn ended, and the rest that follows it.
+    last_turn: (Instant, Duration),
+    shard: usize,
+    at: Scrubbed,
+}
+
+impl Behavior for Scrubber {
+    type Message = ScrubOptions;
+
+    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
+        Self { core, last_turn: (Instant::now(), FIRST_SCRUB_AFTER), shard: 0, at: None }
+    }
+
+    async fn handle(&mut self, options: ScrubOptions, _permit: Permit) {
+        let (idle, rest) = (self.last_turn.0.elapsed(), self.last_turn.1);
+        if options.interval.is_zero() || idle < rest.min(options.interval) {
+            return;
+        }
+        let bytes = (options.bytes_per_second as f64 * idle.as_secs_f64().min(1.0)) as u64;
+        let mut at = self.at;
+        let turn = move |shard: &Shard| Ok((shard.scrub(&mut at, bytes.max(1)), at));
+        let Ok((outcome, at)) = labour(&self.core, ShardId(self.shard as u32), turn).await else {
+            return;
+        };
+        let has_more = outcome
+            .inspect_err(|error| tracing::debug!(%error, "a segment could not be scrubbed"))
+            .unwrap_or(true);
+        (self.at, self.shard) = if has_more {
+            (at, self.shard)
+        } else {
+            (None, (self.shard + 1) % self.core.store.shards().len())
+        };
+        let is_over = !has_more && self.shard == 0;
+        self.last_turn = (Instant::now(), if is_over { options.interval } else { Duration::ZERO });
+    }
+}

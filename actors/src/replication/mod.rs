@@ -1,0 +1,77 @@
+//! Site replication. A worker at the source sends shipments, and the target applies them.
+//!
+//! The target's end offsets are the truth, and each answer gives them. The source's checkpoint says
+//! how far the two are known to agree, so what lies between is sent again and compared.
+
+mod positions;
+mod target;
+mod worker;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use mq_model::{
+    Binding, IdSeed, Name, Offset, Positions, StreamConfig, StreamPatch,
+    format::Placed,
+    queue::{QueueConfig, QueuePatch},
+};
+
+pub(crate) use self::worker::Worker;
+pub use self::{
+    target::Authors,
+    worker::{HEARTBEAT, SHIPMENT_BYTES, WorkerStatus},
+};
+
+/// It is sent with whole settings, and received with those that it gave.
+#[derive(Debug)]
+pub struct Shipment<S = StreamPatch, Q = QueuePatch> {
+    pub stream: Name,
+    pub id_seed: IdSeed,
+    /// The sites that the records come through, the sender last.
+    pub via: Vec<Name>,
+    pub settings: S,
+    pub parts: Vec<ShippedPart>,
+    /// Each with its lease. These three are only what has changed.
+    pub groups: Vec<(Name, u64)>,
+    pub subscriptions: Vec<(Name, Q)>,
+    pub positions: Vec<(u32, Positions)>,
+}
+
+pub type Outgoing = Shipment<StreamConfig, QueueConfig>;
+
+#[derive(Debug)]
+pub struct ShippedPart {
+    pub partition: u32,
+    pub start_offset: Offset,
+    pub batches: Vec<Placed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShipError {
+    /// The target's error code, or one of the worker's own.
+    pub code: String,
+    pub message: String,
+}
+
+impl ShipError {
+    pub fn new(code: &str, message: impl ToString) -> Self {
+        Self { code: code.to_owned(), message: message.to_string() }
+    }
+
+    /// Whether the replica is not a copy of the source, so that there is no lag to speak of.
+    pub fn is_conflict(&self) -> bool {
+        matches!(
+            &*self.code,
+            "stream_mismatch" | "policy_mismatch" | "duplicate_conflict" | "source_missing"
+        )
+    }
+}
+
+/// The way to a target. The server supplies it, since that knows the wire.
+pub trait Uplink: Send + Sync {
+    /// Gives the end of each of the replica's partitions, all of which is synced.
+    fn ship(&self, shipment: Outgoing) -> BoxFuture<'_, Result<Vec<Offset>, ShipError>>;
+}
+
+/// Makes the uplink for a tenant's binding. It reads the credentials, and may block on that.
+pub type Connect = fn(&Name, &Binding) -> Result<Arc<dyn Uplink>, ShipError>;

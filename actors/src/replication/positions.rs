@@ -1,0 +1,93 @@
+//! Where a stream's consumers are, as far as the target has not been told yet.
+
+use std::collections::BTreeMap;
+
+use mq_model::{Name, Offset, Positions, StreamDef, queue::QueueConfig};
+
+use super::Outgoing;
+use crate::core::Core;
+
+/// With more records than this set aside by detours, a replica keeps its own list of them.
+const LISTED_RECORDS: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Told {
+    groups: BTreeMap<Name, u64>,
+    subscriptions: BTreeMap<Name, QueueConfig>,
+    positions: BTreeMap<u32, Positions>,
+}
+
+impl Told {
+    /// Adds what has changed to `shipment`, after which the replica's partitions end at `ends`.
+    pub fn update(
+        &mut self,
+        core: &Core,
+        stream: &StreamDef,
+        ends: &[Offset],
+        shipment: &mut Outgoing,
+    ) {
+        let (groups, subscriptions): (Vec<_>, Vec<_>) = core.with_catalog(|catalog| {
+            (
+                catalog.groups(stream.id).cloned().collect(),
+                catalog.subscriptions(stream.id).cloned().collect(),
+            )
+        });
+        let old = std::mem::replace(
+            self,
+            Self {
+                groups: groups.iter().map(|it| (it.name.clone(), it.lease_ms)).collect(),
+                subscriptions: subscriptions
+                    .iter()
+                    .map(|it| (it.name.clone(), it.config.clone()))
+                    .collect(),
+                positions: BTreeMap::new(),
+            },
+        );
+        shipment.groups = changed(&self.groups, &old.groups);
+        shipment.subscriptions = changed(&self.subscriptions, &old.subscriptions);
+        for ((shard, key), end) in stream.partitions().zip(ends.iter().copied()) {
+            let Ok(shard) = core.store.shard(shard) else { continue };
+            let state = &shard.applied().state;
+            let Ok(partition) = state.partition(key) else { continue };
+            let cursors = groups.iter().filter_map(|it| {
+                Some((it.name.clone(), partition.cursor(it.id)?.next_offset?.min(end)))
+            });
+            let floors = subscriptions.iter().filter_map(|it| {
+                let queue = state.queue(it.queue(key)).ok()?;
+                // What it has set aside is still to be delivered.
+                let held = partition.holds().open().next().filter(|_| queue.set_aside() > 0);
+                Some((
+                    it.name.clone(),
+                    queue
+                        .floor(partition)
+                        .min(held.map_or(end, |(offsets, _)| offsets.start.min(end))),
+                ))
+            });
+            let quarantined: Vec<_> = partition
+                .quarantined_from(Offset(0))
+                .take(LISTED_RECORDS + 1)
+                .take_while(|it| *it < end)
+                .collect();
+            self.positions.insert(
+                key.partition,
+                Positions {
+                    groups: cursors.collect(),
+                    subscriptions: floors.collect(),
+                    holds: partition.holds().clone(),
+                    quarantined: (quarantined.len() <= LISTED_RECORDS).then_some(quarantined),
+                },
+            );
+        }
+        shipment.positions = changed(&self.positions, &old.positions);
+    }
+}
+
+fn changed<K: Ord + Clone, V: PartialEq + Clone>(
+    new: &BTreeMap<K, V>,
+    old: &BTreeMap<K, V>,
+) -> Vec<(K, V)> {
+    new.iter()
+        .filter(|(key, value)| old.get(key) != Some(value))
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
+}

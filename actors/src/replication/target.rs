@@ -1,0 +1,257 @@
+//! The receiving side: making the replica, adding to it, and promoting it.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use mq_model::{
+    Author, CatalogCommand, Command, Hop, Name, Offset, Positions, Refusal, Replica, Steering,
+    StorageCommand, StreamConfig, StreamDef, StreamName, StreamPatch, Subject, check_labels,
+    format::{Payload, Placed, Record},
+    limits,
+    queue::QueueConfig,
+};
+use mq_store::{StoreError, clock};
+
+use super::{Shipment, ShippedPart};
+use crate::{Broker, BrokerError, Restartable};
+
+/// Signs a change to the catalog, given its action and its target.
+pub type Authors<'a> = &'a (dyn Fn(&'static str, String) -> Author + Sync);
+
+/// Message ids have room for no higher offset.
+const LAST_OFFSET: Offset = Offset(1 << 61);
+
+impl Broker {
+    /// Gives the end of each of the replica's partitions. Repeating it changes nothing.
+    pub async fn apply_shipment(
+        &self,
+        tenant: &Name,
+        shipment: Shipment,
+        by: Authors<'_>,
+    ) -> Result<Vec<Offset>, BrokerError> {
+        let (stream, core) = (self.replica_for(tenant, &shipment, by).await?, self.core());
+        let mut applying = Vec::new();
+        for part in shipment.parts {
+            let ((shard, key), stream) = (stream.locate(part.partition)?, Arc::clone(&stream));
+            applying.push(core.on_disk(shard, move |shard| {
+                check_part(&stream, &part)?;
+                shard.replicate(key, part.start_offset, part.batches)
+            }));
+        }
+        // A few at a time share their syncs, and leave the disk's threads to readers.
+        while !applying.is_empty() {
+            join_all(applying.drain(..applying.len().min(8)))
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()?;
+        }
+        for (name, lease_ms) in shipment.groups {
+            if !self.group(&stream, &name).is_ok_and(|it| it.lease_ms == lease_ms) {
+                self.put_group(
+                    &stream,
+                    &name,
+                    Some(lease_ms),
+                    by("group.put", format!("group:{}/{name}", stream.name)),
+                )
+                .await?;
+            }
+        }
+        for (name, patch) in shipment.subscriptions {
+            let known =
+                self.subscription(Arc::clone(&stream), &name).ok().map(|it| it.def.config.clone());
+            let differs = |refusal| {
+                Refusal::PolicyMismatch(format!(
+                    "the replica's subscription '{name}' can't be made like the source's ({refusal}); delete it at the target"
+                ))
+            };
+            if Some(QueueConfig::patched(known.as_ref(), patch.clone()).map_err(differs)?) != known
+            {
+                self.put_subscription(
+                    &stream,
+                    &name,
+                    patch,
+                    by("subscription.put", format!("subscription:{}/{name}", stream.name)),
+                )
+                .await?;
+            }
+        }
+        let following = shipment
+            .positions
+            .into_iter()
+            .map(|(partition, positions)| self.follow(&stream, partition, positions));
+        join_all(following).await.into_iter().collect::<Result<(), _>>()?;
+        stream.partitions().map(|place| core.with_partition(place, |it| it.end_offset())).collect()
+    }
+
+    async fn follow(
+        &self,
+        stream: &StreamDef,
+        partition: u32,
+        Positions { groups, subscriptions, holds, quarantined }: Positions,
+    ) -> Result<(), BrokerError> {
+        let (shard, key) = stream.locate(partition)?;
+        let positions = self.with_catalog(|catalog| Positions {
+            groups: groups
+                .iter()
+                .filter_map(|(name, offset)| {
+                    Some((catalog.group(stream.id, name).ok()?.id, *offset))
+                })
+                .collect(),
+            subscriptions: subscriptions
+                .iter()
+                .filter_map(|(name, offset)| {
+                    Some((catalog.subscription(stream.id, name).ok()?.id, *offset))
+                })
+                .collect(),
+            holds,
+            quarantined,
+        });
+        self.core()
+            .propose(shard, Command::Storage(key, StorageCommand::Follow(Box::new(positions))))
+            .await
+            .map(drop)
+    }
+
+    async fn replica_for(
+        &self,
+        tenant: &Name,
+        shipment: &Shipment,
+        by: Authors<'_>,
+    ) -> Result<Arc<StreamDef>, BrokerError> {
+        let name = StreamName { tenant: tenant.clone(), name: shipment.stream.clone() };
+        let target = format!("stream:{name}");
+        let stream = match self.stream(&name) {
+            Ok(stream) => stream,
+            Err(_) => {
+                // How many nodes and which archive there are is this site's own business.
+                let patch = StreamPatch {
+                    replicas: None,
+                    is_tiered: shipment.settings.is_tiered.filter(|_| self.has_archive()),
+                    ..shipment.settings.clone()
+                };
+                let replica = Some(Replica { via: shipment.via.clone(), promoted_at: None });
+                let put = CatalogCommand::PutStream {
+                    name: name.clone(),
+                    patch,
+                    id_seed: shipment.id_seed,
+                    data_shards: self.data_shards(),
+                    replica,
+                };
+                self.change(put, by("stream.create", target.clone()))
+                    .await?
+                    .1
+                    .ok_or(Refusal::StreamDeleted)?
+            }
+        };
+        check_is_replica_of(&stream, shipment)?;
+        let (theirs, ours) = (StreamConfig::created(&shipment.settings)?, &stream.config);
+        let differs = |what: String| Err(Refusal::PolicyMismatch(what).into());
+        if theirs.cleanup != ours.cleanup {
+            return differs(format!(
+                "the source's cleanup is '{}' and the replica's is '{}'; update one of them (PATCH) to agree",
+                theirs.cleanup, ours.cleanup
+            ));
+        }
+        match theirs.partitions.cmp(&ours.partitions) {
+            std::cmp::Ordering::Less => differs(format!(
+                "the replica has {} partitions and the source {}; add partitions to the source, or delete the replica to have it copied anew",
+                ours.partitions, theirs.partitions
+            )),
+            std::cmp::Ordering::Equal => Ok(stream),
+            std::cmp::Ordering::Greater => {
+                self.patch_stream(
+                    name,
+                    StreamPatch { partitions: Some(theirs.partitions), ..StreamPatch::default() },
+                    by("stream.update", target),
+                )
+                .await
+            }
+        }
+    }
+
+    /// Makes a replica writable. From then on it refuses its source.
+    pub async fn promote(
+        &self,
+        name: &StreamName,
+        by: Author,
+    ) -> Result<Arc<StreamDef>, BrokerError> {
+        if self.stream(name)?.replica.as_ref().is_none_or(|it| it.promoted_at.is_none()) {
+            self.steer(Subject::Stream(name.clone()), Steering::Promote(clock::now()), by).await?;
+            // What their actors remember is from before their last move.
+            for subscription in self.subscriptions(&self.stream(name)?, None, usize::MAX) {
+                let subject = Subject::Subscription(name.clone(), subscription.def.name.clone());
+                if !self.actors_of(&subject).is_empty() {
+                    self.restart_now(Restartable::Defined(subject)).await?;
+                }
+            }
+        }
+        Ok(self.stream(name)?)
+    }
+}
+
+fn check_is_replica_of(stream: &StreamDef, shipment: &Shipment) -> Result<(), Refusal> {
+    let (name, is_same) = (&stream.name.name, stream.id_seed == shipment.id_seed);
+    Err(Refusal::StreamMismatch(match &stream.replica {
+        Some(replica) if replica.promoted_at.is_some() => return Err(Refusal::promoted(name)),
+        Some(_) if is_same => return Ok(()),
+        Some(_) => format!(
+            "the target's stream '{name}' is a replica of another stream of that name, as when the source was deleted and made again; delete the replica to have the new one copied"
+        ),
+        None if is_same => format!(
+            "the target's stream '{name}' is where these records come from, so this would replicate in a loop; check the binding's target_url"
+        ),
+        None => format!(
+            "the target has a stream '{name}' of its own, which is not a replica; delete it there, and the source creates the replica"
+        ),
+    }))
+}
+
+fn check_part(stream: &StreamDef, part: &ShippedPart) -> Result<(), StoreError> {
+    let mut least = part.start_offset;
+    for batch @ Placed { base_offset, span, body, .. } in &part.batches {
+        if *base_offset < least || *span == 0 || batch.end_offset() > LAST_OFFSET {
+            return Err(Refusal::Invalid(
+                "the batches must be in order from start_offset, and each must span an offset"
+                    .into(),
+            )
+            .into());
+        }
+        for (delta, record) in body.checked_records().into_iter().flatten().flatten() {
+            check_record(stream, &record).map_err(|it| {
+                it.within(format_args!(
+                    "offset {} of partition {}",
+                    base_offset.plus(delta.into()),
+                    part.partition
+                ))
+            })?;
+        }
+        least = batch.end_offset();
+    }
+    Ok(())
+}
+
+/// Readers rely on what a publish checks, so it is checked here too.
+fn check_record(stream: &StreamDef, record: &Record<'_>) -> Result<(), Refusal> {
+    let (bytes, limit) = (record.payload.as_bytes().len(), stream.config.max_record_bytes);
+    if bytes as u64 > limit {
+        return Err(Refusal::TooLarge(format!(
+            "the payload is {bytes} bytes and the replica's max_record_bytes is {limit}; raise that at the target (PATCH)"
+        )));
+    }
+    let is_whole = match record.payload {
+        Payload::Text(text) => str::from_utf8(text).is_ok(),
+        Payload::Json(json) => serde_json::from_slice::<&serde_json::value::RawValue>(json).is_ok(),
+        Payload::Null | Payload::Bytes(_) => true,
+    };
+    if !is_whole || record.priority > Some(limits::HIGHEST_PRIORITY) {
+        return Err(Refusal::Invalid("it is not a record that mq would store".into()));
+    }
+    for hop in Hop::all_of(record) {
+        [&hop.component, &hop.stream]
+            .into_iter()
+            .chain(&hop.by)
+            .try_for_each(|name| Name::check("hop", name.as_str()))?;
+    }
+    // A tap or a trace may have added a header to those that a publisher may send.
+    check_labels(&Record { headers: Default::default(), ..*record })
+}

@@ -1,0 +1,377 @@
+//! A binding's worker. Its flow's actor owns it, and stays free for commands while it waits on the target.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::try_join_all};
+use mq_model::{
+    Binding, Command, FlowCursor, FlowDef, FlowId, FlowTotals, Offset, PartitionCommand,
+    PartitionKey, ShardId, StreamDef, StreamId, Timestamp, limits::MIB,
+};
+use mq_store::{StoreError, clock};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Outgoing, ShipError, ShippedPart, Uplink, positions::Told};
+use crate::{Broker, BrokerError, core::Core};
+
+pub const SHIPMENT_BYTES: u64 = 4 * MIB;
+/// An idle worker asks this often, so that it notices a target that is gone or has changed.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+const POSITIONS_EVERY: Duration = Duration::from_millis(250);
+/// A worker that has caught up lets records gather for this long.
+const LINGER: Duration = Duration::from_millis(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+
+/// Since the broker started.
+#[derive(Clone, Debug, Default)]
+pub struct WorkerStatus {
+    /// With the stream that it was for.
+    pub last_success: Option<(Timestamp, StreamId)>,
+    pub last_error: Option<(Timestamp, ShipError)>,
+    /// How many runs in a row have failed.
+    pub failures: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Worker {
+    shared: Arc<Shared>,
+    /// With the revision of the binding that it runs for.
+    task: Option<(u64, AbortOnDropHandle<()>)>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// A run takes it, and puts it back only if all went well.
+    session: tokio::sync::Mutex<Option<Session>>,
+    status: Mutex<WorkerStatus>,
+}
+
+struct Session {
+    uplink: Arc<dyn Uplink>,
+    /// The revision of the binding, and the stream.
+    subject: (u64, StreamId),
+    ends: Vec<Offset>,
+    told: Told,
+    told_at: Option<Instant>,
+    shipped_at: Instant,
+    /// The bandwidth limit allows no record before this.
+    credit_at: Instant,
+}
+
+/// How far a shipment takes one partition's checkpoint.
+struct Advance {
+    place: (ShardId, PartitionKey),
+    to: Offset,
+    totals: FlowTotals,
+}
+
+impl From<BrokerError> for ShipError {
+    fn from(error: BrokerError) -> Self {
+        Self::new("source_unavailable", error)
+    }
+}
+
+impl Worker {
+    pub fn status(&self) -> WorkerStatus {
+        self.shared.status.lock().clone()
+    }
+
+    pub fn stop(&mut self) {
+        self.task = None;
+    }
+
+    pub fn keep_running(&mut self, broker: Broker, def: &FlowDef) {
+        let ended =
+            self.task.take_if(|(revision, task)| *revision != def.revision || task.is_finished());
+        // The supervisor counts it, and backs off.
+        if let Some(Err(Ok(panic))) = ended
+            .and_then(|(_, task)| task.now_or_never())
+            .map(|it| it.map_err(|error| error.try_into_panic()))
+        {
+            std::panic::resume_unwind(panic);
+        }
+        let (shared, id) = (Arc::clone(&self.shared), def.id);
+        self.task.get_or_insert_with(|| {
+            (def.revision, AbortOnDropHandle::new(tokio::spawn(shared.schedule(broker, id))))
+        });
+    }
+
+    /// Runs once, whatever the backoff says.
+    pub fn poll(&self, broker: Broker, id: FlowId) -> impl Future<Output = ()> + use<> {
+        let shared = Arc::clone(&self.shared);
+        async move {
+            if let Some(def) = active(&broker, id) {
+                shared.run(&broker, &def, true).await;
+            }
+        }
+    }
+}
+
+fn active(broker: &Broker, id: FlowId) -> Option<Arc<FlowDef>> {
+    broker
+        .with_catalog(|catalog| catalog.flow_by_id(id).cloned())
+        .filter(|def| !def.control.is_paused && !broker.is_stopping())
+}
+
+impl Shared {
+    async fn schedule(self: Arc<Self>, broker: Broker, id: FlowId) {
+        while let Some(def) = active(&broker, id) {
+            let watch =
+                broker.stream(&def.stream(&def.routes.source)).map(|stream| broker.watch(&stream));
+            match (self.run(&broker, &def, false).await, watch) {
+                (None, Ok(mut watch)) => watch.changed(Instant::now() + POSITIONS_EVERY).await,
+                (pause, _) => tokio::time::sleep(pause.unwrap_or(FIRST_BACKOFF)).await,
+            }
+        }
+    }
+
+    /// Gives the pause before the next run, or `None` if that can wait for a record.
+    async fn run(&self, broker: &Broker, def: &FlowDef, is_polled: bool) -> Option<Duration> {
+        let (mut slot, binding) = (self.session.lock().await, def.binding()?);
+        let outcome = async {
+            let missing = |_| {
+                ShipError::new(
+                    "source_missing",
+                    format!(
+                        "stream '{}' does not exist at the source; create it, or delete the binding",
+                        def.routes.source
+                    ),
+                )
+            };
+            let stream = broker.stream(&def.stream(&def.routes.source)).map_err(missing)?;
+            let run = Run { broker, def, binding, stream };
+            let known = slot.take().filter(|it| {
+                it.subject == (def.revision, run.stream.id)
+                    && it.ends.len() == run.stream.shards.len()
+            });
+            let mut session = match known {
+                Some(session) => session,
+                None => run.connect().await?,
+            };
+            let pause = run.ship(&mut session, is_polled).await?;
+            let at = clock::now().minus_ms(session.shipped_at.elapsed().as_millis() as u64);
+            *slot = Some(session);
+            Ok::<_, ShipError>((pause, (at, run.stream.id)))
+        };
+        let (outcome, mut status) = (outcome.await, self.status.lock());
+        match outcome {
+            Ok((pause, success)) => {
+                if std::mem::take(&mut status.failures) > 0 {
+                    tracing::info!(flow = def.target(), "replication goes on");
+                }
+                status.last_success = Some(success);
+                pause
+            }
+            Err(error) => {
+                if status.failures == 0
+                    || status.last_error.as_ref().is_some_and(|(_, last)| last.code != error.code)
+                {
+                    tracing::warn!(
+                        flow = def.target(),
+                        code = error.code,
+                        "replication is held back"
+                    );
+                }
+                let backoff = LONGEST_BACKOFF.min(FIRST_BACKOFF * (1 << status.failures.min(8)));
+                (status.failures, status.last_error) =
+                    (status.failures.saturating_add(1), Some((clock::now(), error)));
+                Some(backoff.mul_f64(0.5 + fastrand::f64() / 2.0))
+            }
+        }
+    }
+}
+
+struct Run<'a> {
+    broker: &'a Broker,
+    def: &'a FlowDef,
+    binding: &'a Binding,
+    stream: Arc<StreamDef>,
+}
+
+impl Run<'_> {
+    fn empty_shipment(&self) -> Outgoing {
+        Outgoing {
+            stream: self.stream.name.name.clone(),
+            id_seed: self.stream.id_seed,
+            via: self
+                .stream
+                .upstream()
+                .iter()
+                .chain([&self.binding.source_site])
+                .cloned()
+                .collect(),
+            settings: self.stream.config.clone(),
+            parts: Vec::new(),
+            groups: Vec::new(),
+            subscriptions: Vec::new(),
+            positions: Vec::new(),
+        }
+    }
+
+    async fn connect(&self) -> Result<Session, ShipError> {
+        let connect = self.broker.core().connect.ok_or(BrokerError::from(StoreError::Closed))?;
+        let uplink = tokio::task::block_in_place(|| connect(&self.def.tenant, self.binding))?;
+        let (ends, now) =
+            (self.checked(uplink.ship(self.empty_shipment()).await?)?, Instant::now());
+        Ok(Session {
+            uplink,
+            subject: (self.def.revision, self.stream.id),
+            ends,
+            told: Told::default(),
+            told_at: None,
+            shipped_at: now,
+            credit_at: now,
+        })
+    }
+
+    fn checked(&self, ends: Vec<Offset>) -> Result<Vec<Offset>, ShipError> {
+        if ends.len() != self.stream.shards.len() {
+            return Err(ShipError::new(
+                "policy_mismatch",
+                "the replica has another number of partitions; delete it to have it copied anew",
+            ));
+        }
+        for (place, end) in self.stream.partitions().zip(&ends) {
+            let own = self.broker.core().with_partition(place, |it| it.end_offset())?;
+            if *end > own {
+                return Err(ShipError::new(
+                    "duplicate_conflict",
+                    format!(
+                        "partition {} of the replica ends at {end} and the source at {own}, as when the source was restored from a backup; promote the replica, or delete it to have it copied anew",
+                        place.1.partition
+                    ),
+                ));
+            }
+        }
+        Ok(ends)
+    }
+
+    async fn ship(
+        &self,
+        session: &mut Session,
+        is_polled: bool,
+    ) -> Result<Option<Duration>, ShipError> {
+        let (core, started, mut shipment) =
+            (self.broker.core(), Instant::now(), self.empty_shipment());
+        let (rate, has_credit) = (self.binding.max_bytes_per_second, started >= session.credit_at);
+        let max_records = if has_credit {
+            core.throttles.room(self.def.id.0, self.def.control) as u64
+        } else {
+            0
+        };
+        let room =
+            (max_records, rate.map_or(SHIPMENT_BYTES, |rate| (rate / 8).clamp(1, SHIPMENT_BYTES)));
+        let (stream, id, mut ends) = (Arc::clone(&self.stream), self.def.id, session.ends.clone());
+        let (advances, bytes);
+        (shipment.parts, advances, bytes) = core
+            .blocking({
+                let ends = ends.clone();
+                move |core| pack(core, &stream, id, &ends, room)
+            })
+            .await?;
+        for Advance { place, to, .. } in &advances {
+            let end = &mut ends[place.1.partition as usize];
+            *end = (*end).max(*to);
+        }
+        // What was published after a pause had been answered must stay here.
+        if active(self.broker, id).is_none() {
+            return Ok(None);
+        }
+        if is_polled || session.told_at.is_none_or(|at| at.elapsed() >= POSITIONS_EVERY) {
+            session.told.update(core, &self.stream, &ends, &mut shipment);
+            session.told_at = Some(started);
+        }
+        let has_news = !(advances.is_empty()
+            && shipment.groups.is_empty()
+            && shipment.subscriptions.is_empty()
+            && shipment.positions.is_empty());
+        if has_news || is_polled || session.shipped_at.elapsed() >= HEARTBEAT {
+            session.ends = self.checked(session.uplink.ship(shipment).await?)?;
+            session.shipped_at = Instant::now();
+            if session.ends.iter().zip(&ends).any(|(end, expected)| end < expected) {
+                // The replica has been made anew, and knows of no consumer.
+                session.told = Told::default();
+            }
+        }
+        core.throttles.charge(
+            id.0,
+            self.def.control,
+            advances.iter().map(|it| it.totals.copied as usize).sum(),
+        );
+        if let Some(rate) = rate.filter(|_| bytes > 0) {
+            // Batches travel as base64.
+            session.credit_at =
+                started + Duration::from_secs_f64(bytes as f64 * 4.0 / 3.0 / rate as f64);
+        }
+        let pause = match () {
+            () if max_records == 0 => Some(5 * LINGER),
+            () if advances.is_empty() => None,
+            () => Some(if bytes >= room.1 / 2 { Duration::ZERO } else { LINGER }),
+        };
+        mq_store::faults::crash("after-shipment");
+        try_join_all(advances.into_iter().map(|advance| self.checkpoint(advance))).await?;
+        Ok(pause)
+    }
+
+    async fn checkpoint(&self, Advance { place, to, totals }: Advance) -> Result<(), BrokerError> {
+        let (core, flow) = (self.broker.core(), self.def.id);
+        let Some(old) = core.with_partition(place, |it| it.flow(flow).cloned())? else {
+            return Ok(());
+        };
+        let cursor = Box::new(FlowCursor {
+            next_offset: to,
+            sequence: old.sequence + 1,
+            totals: old.totals + totals,
+            ..old
+        });
+        core.propose(
+            place.0,
+            Command::Partition(
+                place.1,
+                PartitionCommand::StepFlow { flow, cursor, closed: Vec::new() },
+            ),
+        )
+        .await
+        .map(drop)
+    }
+}
+
+/// Takes from the partitions that are behind, as far as `room` goes, and gives the bytes too.
+fn pack(
+    core: &Core,
+    stream: &StreamDef,
+    flow: FlowId,
+    ends: &[Offset],
+    room: (u64, u64),
+) -> Result<(Vec<ShippedPart>, Vec<Advance>, u64), StoreError> {
+    let (mut parts, mut advances, mut records, mut bytes) = (Vec::new(), Vec::new(), 0, 0);
+    let mut places: Vec<_> = stream.partitions().zip(ends).collect();
+    // Starting anywhere keeps one busy partition from starving the others.
+    fastrand::shuffle(&mut places);
+    for (place @ (shard, key), target_end) in places {
+        let shard = core.store.shard(shard)?;
+        let looked = shard.applied().state.partition(key).map(|it| {
+            (it.flow(flow).map(|cursor| cursor.next_offset), it.first_offset(), it.end_offset())
+        })?;
+        let (Some(checkpoint), first, end) = looked else { continue };
+        let start_offset = checkpoint.min(*target_end);
+        if start_offset < end && records < room.0 && bytes < room.1 {
+            let packed = shard.pack(key, start_offset, (room.0 - records, room.1 - bytes))?;
+            (records, bytes) = (records + packed.records, bytes + packed.bytes);
+            let totals = FlowTotals {
+                copied: packed.records,
+                lost: first.since(checkpoint.max(*target_end)) + packed.damaged,
+                ..FlowTotals::default()
+            };
+            advances.push(Advance { place, to: packed.end_offset, totals });
+            parts.push(ShippedPart {
+                partition: key.partition,
+                start_offset,
+                batches: packed.batches,
+            });
+        }
+    }
+    Ok((parts, advances, bytes))
+}

@@ -1,0 +1,64 @@
+//! One call for each route about site replication.
+
+use mq_api::{
+    ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, ListQuery,
+    PromoteRequest, ReplicaInfo, ReplicationStatus, WorkerList, WorkerRequest,
+};
+use reqwest::Method;
+
+use crate::{Client, Error, transport::Call};
+
+impl Client {
+    fn on_replication(&self, method: Method, rest: &[&str]) -> Call<'_> {
+        self.transport.call(method, &[&["v1", "replication"], rest].concat())
+    }
+
+    /// Creates a binding, or replaces its settings and keeps its checkpoints.
+    pub async fn put_binding(
+        &self,
+        name: &str,
+        settings: &BindingSettings,
+    ) -> Result<BindingInfo, Error> {
+        self.on_replication(Method::PUT, &["bindings", name]).json(settings).answer().await
+    }
+
+    pub async fn binding(&self, name: &str) -> Result<BindingInfo, Error> {
+        self.on_replication(Method::GET, &["bindings", name]).answer().await
+    }
+
+    pub async fn bindings(&self, query: &ListQuery) -> Result<BindingList, Error> {
+        self.on_replication(Method::GET, &["bindings"]).query(query).answer().await
+    }
+
+    /// The replica stays.
+    pub async fn delete_binding(&self, name: &str) -> Result<(), Error> {
+        self.on_replication(Method::DELETE, &["bindings", name]).send().await.map(drop)
+    }
+
+    pub async fn replication_status(&self) -> Result<ReplicationStatus, Error> {
+        self.on_replication(Method::GET, &["status"]).answer().await
+    }
+
+    /// Runs each worker once.
+    pub async fn poll_workers(&self) -> Result<WorkerList, Error> {
+        self.on_replication(Method::POST, &["workers", "poll"]).endless().answer().await
+    }
+
+    pub async fn pause_workers(&self, request: &WorkerRequest) -> Result<WorkerList, Error> {
+        self.on_replication(Method::POST, &["workers", "pause"]).json(request).answer().await
+    }
+
+    pub async fn resume_workers(&self, request: &WorkerRequest) -> Result<WorkerList, Error> {
+        self.on_replication(Method::POST, &["workers", "resume"]).json(request).answer().await
+    }
+
+    /// At the target: makes a replica writable, and has it refuse its source.
+    pub async fn promote(&self, request: &PromoteRequest) -> Result<ReplicaInfo, Error> {
+        self.on_replication(Method::POST, &["promote"]).json(request).answer().await
+    }
+
+    /// What a worker calls at its target.
+    pub async fn apply_shipment(&self, request: &ApplyRequest) -> Result<ApplyResponse, Error> {
+        self.on_replication(Method::POST, &["target", "apply"]).json(request).answer().await
+    }
+}

@@ -1,0 +1,78 @@
+//! Records that an operator holds. A queue that meets one sets it aside, and has it again on release.
+
+use super::{Entry, EventKind, Events, Queue, Slot, State, Take};
+use crate::{Holds, Offset, Timestamp};
+
+impl Take {
+    /// A record may have been held since the actor found it.
+    pub(crate) fn leave_out(&mut self, holds: &Holds) {
+        if !holds.0.is_empty() {
+            self.leases.iter_mut().for_each(|(_, slots)| {
+                slots.retain(|slot| slot.is_redriven() || !holds.has(slot.offset()))
+            });
+        }
+    }
+}
+
+impl Queue {
+    pub fn set_aside(&self) -> u64 {
+        self.head.set_aside.len() as u64
+    }
+
+    /// Sets aside what is held, which makes its lease stale and frees its key, and takes back what is not.
+    pub(crate) fn follow_holds(&mut self, now: Timestamp, holds: &Holds, events: &mut Events) {
+        for (start, hold) in holds.0.iter() {
+            let held = self
+                .entries
+                .from(Slot::in_stream(*start))
+                .take_while(|(slot, _)| *slot < Slot::in_stream(hold.end_offset));
+            let held: Vec<_> = held
+                .filter(|(_, it)| !matches!(it.state, State::Dead | State::Settled))
+                .map(|(slot, _)| slot)
+                .collect();
+            for slot in held {
+                let Some(entry) = self.entries.remove(slot) else { continue };
+                events.add(EventKind::Quarantined, &entry, None);
+                let state = if matches!(entry.state, State::Leased { .. }) {
+                    State::Ready
+                } else {
+                    entry.state.clone()
+                };
+                self.head.set_aside.insert(
+                    entry.origin,
+                    Entry { state, key: None, behind: None, ..entry.clone() },
+                );
+                self.retire(slot, entry);
+            }
+        }
+        let ended: Vec<_> = self
+            .head
+            .set_aside
+            .extract_if(.., |offset, _| holds.covering(*offset).is_none_or(|it| it.is_discarded))
+            .collect();
+        for (offset, entry) in ended {
+            if holds.has(offset) {
+                events.add(EventKind::Discarded, &entry, None);
+                continue;
+            }
+            // Its old entry may still stand for the records behind its key.
+            let (slot, old) =
+                (Slot::in_stream(offset), self.entries.remove(Slot::in_stream(offset)));
+            let (key, behind) = old.map_or((None, None), |it| (it.key, it.behind));
+            self.keep_or_expire(now, slot, Entry { since: now, key, behind, ..entry }, events);
+        }
+    }
+
+    pub(super) fn drop_set_aside_before(
+        &mut self,
+        offset: Offset,
+        kind: EventKind,
+        events: &mut Events,
+    ) -> u64 {
+        self.head
+            .set_aside
+            .extract_if(..offset, |_, _| true)
+            .inspect(|(_, entry)| events.add(kind, entry, None))
+            .count() as u64
+    }
+}

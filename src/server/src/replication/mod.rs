@@ -1,0 +1,11 @@
+//! Site replication on the wire, and the bindings of the config file.
+
+mod bindings;
+mod shipment;
+mod uplink;
+
+pub use self::{
+    bindings::{Configured, adopt_configured, describe, to_binding},
+    shipment::from_wire,
+    uplink::connect,
+};

@@ -1,0 +1,198 @@
+//! Shipments, between the wire and the model.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use mq_actors::{Outgoing, Shipment, ShippedPart};
+use mq_api::{
+    ApplyRequest, GroupSettings, ShippedBatch, ShippedHold, ShippedPartition, ShippedPositions,
+    build,
+};
+use mq_model::{
+    Hold, Holds, IdSeed, Name, Offset, Positions, Refusal, Timestamp,
+    format::{BatchBody, Placed},
+    limits,
+};
+
+use crate::{
+    error::ApiError,
+    json::to_time,
+    routes::{streams, subscriptions},
+};
+
+const MAX_SITES: u64 = 16;
+
+pub fn to_wire(mut shipment: Outgoing, target_site: &Name) -> ApplyRequest {
+    let batch = |it: Placed| {
+        build!(ShippedBatch {
+            base_offset: it.base_offset.0,
+            span: it.span,
+            timestamp: to_time(it.time),
+            body_base64: BASE64_STANDARD.encode(&it.body.bytes),
+            checksum: it.body.crc
+        })
+    };
+    let part = |it: ShippedPart| {
+        build!(ShippedPartition {
+            partition: it.partition,
+            start_offset: it.start_offset.0,
+            batches: it.batches.into_iter().map(batch).collect()
+        })
+    };
+    let groups = shipment
+        .groups
+        .iter()
+        .map(|(name, lease_ms)| (name.to_string(), GroupSettings::default().lease_ms(*lease_ms)));
+    let queues = shipment
+        .subscriptions
+        .iter()
+        .map(|(name, config)| (name.to_string(), subscriptions::to_settings(config)));
+    build!(ApplyRequest {
+        stream: shipment.stream.to_string(),
+        source_id: format!("{:016x}", shipment.id_seed.0),
+        source_site: shipment.via.pop().map(|site| site.to_string()).unwrap_or_default(),
+        target_site: target_site.to_string(),
+        via: Some(shipment.via.iter().map(Name::to_string).collect()),
+        settings: Some(streams::to_settings(&shipment.settings)),
+        groups: Some(groups.collect()),
+        subscriptions: Some(queues.collect()),
+        partitions: Some(shipment.parts.into_iter().map(part).collect()),
+        positions: Some(shipment.positions.into_iter().map(positions_to_wire).collect()),
+    })
+}
+
+fn positions_to_wire((partition, it): (u32, Positions)) -> ShippedPositions {
+    let by_name = |all: Vec<(Name, Offset)>| {
+        all.into_iter().map(|(name, offset)| (name.to_string(), offset.0)).collect()
+    };
+    let holds = it.holds.0.iter().map(|(start, hold)| {
+        build!(ShippedHold {
+            offset: start.0,
+            end_offset: hold.end_offset.0,
+            principal: hold.by.to_string(),
+            reason: hold.reason.clone(),
+            at: to_time(hold.at),
+            discarded: hold.is_discarded
+        })
+    });
+    build!(ShippedPositions {
+        partition,
+        groups: by_name(it.groups),
+        subscriptions: by_name(it.subscriptions),
+        holds: holds.collect(),
+        quarantined: it.quarantined.map(|all| all.iter().map(|offset| offset.0).collect())
+    })
+}
+
+pub fn from_wire(request: ApplyRequest) -> Result<Shipment, ApiError> {
+    let id_seed = u64::from_str_radix(&request.source_id, 16)
+        .map_err(|_| ApiError::invalid("source_id must be 16 hex digits"))?;
+    let via: Vec<_> = request
+        .via
+        .iter()
+        .flatten()
+        .chain([&request.source_site])
+        .map(|site| Name::new("site", site))
+        .collect::<Result<_, _>>()?;
+    Refusal::check_range("the number of sites", via.len() as u64, 1..=MAX_SITES)?;
+    let group = |(name, it): (String, GroupSettings)| {
+        Ok((Name::new("group", &name)?, it.lease_ms.unwrap_or(limits::DEFAULT_LEASE_MS)))
+    };
+    let queue = |(name, it): (String, _)| {
+        Ok((Name::new("subscription", &name)?, subscriptions::to_patch(it)?))
+    };
+    Ok(Shipment {
+        stream: Name::new("stream", &request.stream)?,
+        id_seed: IdSeed(id_seed),
+        via,
+        settings: streams::to_patch(request.settings.unwrap_or_default()),
+        parts: request
+            .partitions
+            .into_iter()
+            .flatten()
+            .map(part_from_wire)
+            .collect::<Result<_, _>>()?,
+        groups: request.groups.into_iter().flatten().map(group).collect::<Result<_, Refusal>>()?,
+        subscriptions: request
+            .subscriptions
+            .into_iter()
+            .flatten()
+            .map(queue)
+            .collect::<Result<_, ApiError>>()?,
+        positions: request
+            .positions
+            .into_iter()
+            .flatten()
+            .map(positions_from_wire)
+            .collect::<Result<_, _>>()?,
+    })
+}
+
+fn part_from_wire(part: ShippedPartition) -> Result<ShippedPart, Refusal> {
+    let batch = |it: ShippedBatch| {
+        let body = BASE64_STANDARD
+            .decode(it.body_base64)
+            .ok()
+            .and_then(|bytes| BatchBody::of(bytes.into(), it.span).ok());
+        let damaged = || {
+            Refusal::Invalid(format!(
+                "the batch at offset {} is malformed, or does not match its checksum; send it again",
+                it.base_offset
+            ))
+        };
+        let body = body.filter(|body| body.crc == it.checksum).ok_or_else(damaged)?;
+        Ok(Placed {
+            base_offset: Offset(it.base_offset),
+            span: it.span,
+            time: Timestamp(it.timestamp.timestamp_millis()),
+            body,
+        })
+    };
+    Ok(ShippedPart {
+        partition: part.partition,
+        start_offset: Offset(part.start_offset),
+        batches: part.batches.into_iter().map(batch).collect::<Result<_, _>>()?,
+    })
+}
+
+fn positions_from_wire(it: ShippedPositions) -> Result<(u32, Positions), Refusal> {
+    let by_name = |all: BTreeMap<String, u64>| {
+        all.into_iter()
+            .map(|(name, offset)| Ok((Name::new("consumer", &name)?, Offset(offset))))
+            .collect::<Result<Vec<_>, Refusal>>()
+    };
+    let (mut holds, mut least) = (BTreeMap::new(), 0);
+    for count in [it.holds.len(), it.quarantined.as_ref().map_or(0, Vec::len)] {
+        Refusal::check_range("the length of a quarantine", count as u64, 0..=limits::MARKS as u64)?;
+    }
+    for hold in it.holds {
+        Refusal::check_range("a hold's offset", hold.offset, least..=u64::MAX >> 2)?;
+        Refusal::check_range(
+            "its end_offset",
+            hold.end_offset,
+            hold.offset + 1..=hold.offset + limits::HELD_RECORDS,
+        )?;
+        Refusal::check_size("its reason", hold.reason.len(), limits::LABEL_BYTES)?;
+        least = hold.end_offset;
+        holds.insert(
+            Offset(hold.offset),
+            Hold {
+                end_offset: Offset(hold.end_offset),
+                by: Name::new("principal", &hold.principal)?,
+                reason: hold.reason,
+                at: Timestamp(hold.at.timestamp_millis()),
+                is_discarded: hold.discarded,
+            },
+        );
+    }
+    let quarantined = it.quarantined.map(|all| all.into_iter().map(Offset).collect());
+    Ok((
+        it.partition,
+        Positions {
+            groups: by_name(it.groups)?,
+            subscriptions: by_name(it.subscriptions)?,
+            holds: Holds(Arc::new(holds)),
+            quarantined,
+        },
+    ))
+}

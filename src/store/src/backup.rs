@@ -1,0 +1,208 @@
+//! A backup: all shards at one moment, as a tar file that holds a data directory.
+//!
+//! It has `FORMAT`, each shard's mirror, dedup journal and segments, archived ones included, and
+//! last `SHA256SUMS`. Indexes, sled and the logs are made again by the restore.
+
+use std::{
+    fmt::Write as _,
+    fs,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use mq_model::{DedupChange, LogIndex, PartitionKey, Place, Row, RowKey, Segment, limits::MIB};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    Applied, Shard, Store, StoreError, checkpoint, clock,
+    directory::FORMAT_VERSION,
+    files,
+    segment::{Batch, HEADER_BYTES, Medium, SegmentId},
+};
+
+/// While a backup is written, this directory keeps its files from retention and compaction.
+pub const LINKS: &str = "backup-links";
+pub const SUMS: &str = "SHA256SUMS";
+
+struct Cut {
+    applied: LogIndex,
+    rows: Vec<(RowKey, Row)>,
+    dedup: Vec<DedupChange>,
+    segments: Vec<Part>,
+}
+
+struct Part {
+    key: PartitionKey,
+    segment: Segment,
+    header: Vec<u8>,
+    /// Its last batches, which its file may not have.
+    tail: Vec<Batch>,
+}
+
+impl Cut {
+    fn of(applied: &Applied) -> Self {
+        let mut segments = Vec::new();
+        for partition in applied.state.partitions() {
+            segments.extend(partition.segments().iter().map(|segment| {
+                let (key, tail) = (
+                    partition.key(),
+                    applied
+                        .tails
+                        .of(partition.key())
+                        .iter()
+                        .filter(|it| it.segment == segment.base_offset),
+                );
+                let header = tail
+                    .clone()
+                    .next()
+                    .filter(|first| first.position == 0)
+                    .map(|_| SegmentId::of(key, segment).header(partition.spec()));
+                Part {
+                    key,
+                    segment: *segment,
+                    header: header.unwrap_or_default(),
+                    tail: tail.cloned().collect(),
+                }
+            }));
+        }
+        // A broker that is restored must not share objects with this one, which will delete them.
+        let local = |(key, row)| match row {
+            Row::Garbage(_) => None,
+            Row::Segment(of, segment, lanes) => {
+                Some((key, Row::Segment(of, Segment { place: Place::Local, ..segment }, lanes)))
+            }
+            row => Some((key, row)),
+        };
+        Self {
+            applied: applied.index,
+            rows: applied.state.rows().filter_map(local).collect(),
+            dedup: applied.state.dedup(),
+            segments,
+        }
+    }
+}
+
+/// Reads the start of a file or an object. What is missing of it reads as zeros, and so as damage.
+struct Stored<'a> {
+    medium: Medium<'a>,
+    position: u64,
+    end: u64,
+}
+
+impl Read for Stored<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = (self.end - self.position).min(buffer.len() as u64) as usize;
+        let bytes = self.medium.read(self.position, length as u64)?;
+        buffer[..bytes.len()].copy_from_slice(&bytes);
+        buffer[bytes.len()..length].fill(0);
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+pub(crate) struct Hashed<R>(pub R, pub Sha256);
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| self.1.update(&buffer[..*count]))
+    }
+}
+
+struct Writer<W: Write> {
+    tar: tar::Builder<W>,
+    sums: String,
+}
+
+impl<W: Write> Writer<W> {
+    fn add(&mut self, path: &Path, size: u64, content: impl Read) -> io::Result<()> {
+        let (mut header, mut content) = (tar::Header::new_gnu(), Hashed(content, Sha256::new()));
+        header.set_size(size);
+        header.set_mode(0o600);
+        header.set_mtime(clock::now().0.max(0).cast_unsigned() / 1000);
+        self.tar.append_data(
+            &mut header,
+            path,
+            io::BufReader::with_capacity(MIB as usize, &mut content),
+        )?;
+        writeln!(self.sums, "{}  {}", hex::encode(content.1.finalize()), path.display())
+            .map_err(io::Error::other)
+    }
+
+    fn add_bytes(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        self.add(path, bytes.len() as u64, bytes)
+    }
+}
+
+impl Store {
+    /// Writes a backup while the broker goes on. It blocks for as long as `out` takes.
+    pub fn write_backup(&self, out: impl Write) -> Result<(), StoreError> {
+        let busy = || {
+            StoreError::Unavailable(
+                "another backup is being written; retry when it has ended".into(),
+            )
+        };
+        let (_alone, links) = (
+            self.context
+                .backup
+                .try_lock_for(std::time::Duration::from_secs(11))
+                .ok_or_else(busy)?,
+            self.root.join(LINKS),
+        );
+        let outcome = self.cut_and_link(&links).and_then(|cuts| self.write_cuts(cuts, &links, out));
+        files::if_present(fs::remove_dir_all(links))?;
+        outcome
+    }
+
+    /// No shard applies anything while all are looked at, so no effect is in the cut without its cause.
+    fn cut_and_link(&self, links: &Path) -> Result<Vec<Cut>, StoreError> {
+        let _no_file_goes = self.context.removals.write();
+        // Waiting for one lock while holding another could deadlock with a reader that takes them in another order.
+        let all = loop {
+            if let Some(all) =
+                self.shards().iter().map(Shard::try_applied).collect::<Option<Vec<_>>>()
+            {
+                break all;
+            }
+        };
+        let cuts: Vec<_> = all.iter().map(|applied| Cut::of(applied)).collect();
+        drop(all);
+        self.context.disk.with_reserve(|| fs::create_dir_all(links))?;
+        for (shard, cut) in self.shards().iter().zip(&cuts) {
+            for id in cut.segments.iter().map(|it| SegmentId::of(it.key, &it.segment)) {
+                files::if_present(self.context.disk.with_reserve(|| {
+                    fs::hard_link(id.path(shard.segments_path()), id.path(links))
+                }))?;
+            }
+        }
+        Ok(cuts)
+    }
+
+    fn write_cuts(&self, cuts: Vec<Cut>, links: &Path, out: impl Write) -> Result<(), StoreError> {
+        let mut writer = Writer { tar: tar::Builder::new(out), sums: String::new() };
+        writer.add_bytes(Path::new("FORMAT"), format!("{FORMAT_VERSION}\n").as_bytes())?;
+        for (number, Cut { applied, rows, dedup, segments }) in cuts.into_iter().enumerate() {
+            let directory = PathBuf::from(format!("shards/{number}"));
+            for (name, bytes) in checkpoint::encode_whole(rows, &dedup, applied)? {
+                writer.add_bytes(&directory.join(name), &bytes)?;
+            }
+            for Part { key, segment, header, tail } in segments {
+                let (id, size, mut rest) =
+                    (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes, header);
+                for batch in tail {
+                    rest.extend(batch.header.encode(key, batch.position));
+                    rest.extend_from_slice(&batch.body);
+                }
+                let medium = match segment.object(key).filter(|_| segment.is_archived()) {
+                    Some(object) => Medium::Archive(self.context.archive()?, object),
+                    None => Medium::local(&id.path(links))?,
+                };
+                let stored = Stored { medium, position: 0, end: size - rest.len() as u64 };
+                writer.add(&id.path(&directory.join("segments")), size, stored.chain(&rest[..]))?;
+                files::if_present(fs::remove_file(id.path(links)))?;
+            }
+        }
+        let sums = std::mem::take(&mut writer.sums);
+        writer.add_bytes(Path::new(SUMS), sums.as_bytes())?;
+        Ok(writer.tar.into_inner()?.flush()?)
+    }
+}
