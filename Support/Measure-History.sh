@@ -34,9 +34,10 @@ printf '| Records/s | Without | With | Ratio |\n|---|---|---|---|\n'
 compare "Publish 4 × 100 × 100 B" "" --labels --duration 4s
 compare "Drain 4 × 100 × 100 B" --no-journal --labels --drain 500000
 
-printf '\n| Records | Trace ms | Scan ms | Scan ÷ trace |\n|---|---|---|---|\n'
+printf '\n| Records | First traces ms | Later traces ms | Scan ms | Scan ÷ later |\n|---|---|---|---|---|\n'
 for records in 1000000 10000000; do
     "$mq" bench --target "127.0.0.1:$full" --labels --drain "$records" --trace | awk -v records="$records" '
+        $1 == "first" { first = $3 }
         $1 == "trace" { trace = $3 }
-        $1 == "scan" { printf "| %d | %.2f | %d | %d |\n", records, trace, $3, $3 / trace }'
+        $1 == "scan" { printf "| %d | %.2f | %.2f | %d | %d |\n", records, first, trace, $3, $3 / trace }'
 done

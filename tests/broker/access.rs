@@ -112,6 +112,7 @@ fn no_route_lets_one_tenants_administrator_see_or_change_another() {
         "/v1/detours",
         "/v1/messages",
         "/v1/control/components",
+        "/v1/overview",
         "/v1/tenants",
         "/v1/principals",
         "/v1/audit/export",

@@ -209,3 +209,23 @@ fn the_administrative_routes_can_have_a_port_of_their_own() {
     admin.steer("pause", "stream:s");
     broker.publish("s", json!({"payload": 1})).fails(503, "paused");
 }
+
+#[test]
+fn the_overview_gives_totals_and_what_is_connected_to_a_stream() {
+    let broker = Broker::with_streams(&["in", "out", "apart"]);
+    broker.define("routers/r", json!({"source": "in", "unmatched": "out"}));
+    broker.fill("in", 0, 0..3);
+    broker.until("routers/r", "lag", 0);
+    ["out", "apart"].into_iter().for_each(|stream| drop(broker.subscribe(stream, "q", json!({}))));
+    broker.steer("pause", "subscription:out/q");
+
+    let around = broker.show("overview?stream=in");
+    assert_eq!([&around["stream_count"], &around["published"]], [3, 6]);
+    assert_eq!(around["links"][0]["to"], json!(["stream:out"]));
+    assert_eq!(
+        ["target", "state", "lag"].map(|field| column(&around["links"], field)),
+        [json!(["router:r", "subscription:out/q"]), json!(["running", "paused"]), json!([0, 3])]
+    );
+    assert_has(&broker.cli(&["overview"]).text(), &["3 streams", "subscription:apart/q"]);
+    assert_eq!(column(&broker.show("streams?search=PAR")["streams"], "name"), json!(["apart"]));
+}

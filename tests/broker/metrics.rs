@@ -103,6 +103,12 @@ fn the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist() {
     broker.launch();
     use_everything(&broker);
     broker.set_quotas("tenants/default", json!({"streams": 9}));
+    let site = Broker::with(&["--site", "b"]);
+    broker.define(
+        "replication/bindings/b",
+        json!({"stream": "s", "target_site": "b", "target_url": site.url}),
+    );
+    broker.until("replication/bindings/b", "lag_records", 0);
     let scraped = broker.get("/metrics").text;
     for text in [
         include_str!("../../Support/prometheus-rules.yml"),

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, future::try_join_all};
+use futures_util::{
+    FutureExt,
+    future::{OptionFuture, join, try_join_all},
+};
 use mq_model::{
     Binding, Command, FlowCursor, FlowDef, FlowId, FlowTotals, Offset, PartitionCommand,
     PartitionKey, ShardId, StreamDef, StreamId, Timestamp, limits::MIB,
@@ -58,7 +61,12 @@ struct Session {
     shipped_at: Instant,
     /// The bandwidth limit allows no record before this.
     credit_at: Instant,
+    /// The records from `ends` on, if they were packed while the last shipment was under way.
+    ahead: Option<Load>,
 }
+
+/// The parts of a shipment, how far they take each checkpoint, and their bytes.
+type Load = (Vec<ShippedPart>, Vec<Advance>, u64);
 
 /// How far a shipment takes one partition's checkpoint.
 struct Advance {
@@ -223,6 +231,7 @@ impl Run<'_> {
             told_at: None,
             shipped_at: now,
             credit_at: now,
+            ahead: None,
         })
     }
 
@@ -263,14 +272,12 @@ impl Run<'_> {
         };
         let room =
             (max_records, rate.map_or(SHIPMENT_BYTES, |rate| (rate / 8).clamp(1, SHIPMENT_BYTES)));
-        let (stream, id, mut ends) = (Arc::clone(&self.stream), self.def.id, session.ends.clone());
+        let (id, mut ends) = (self.def.id, session.ends.clone());
         let (advances, bytes);
-        (shipment.parts, advances, bytes) = core
-            .blocking({
-                let ends = ends.clone();
-                move |core| pack(core, &stream, id, &ends, room)
-            })
-            .await?;
+        (shipment.parts, advances, bytes) = match session.ahead.take() {
+            Some(load) => load,
+            None => self.load(&ends, room, false).await?,
+        };
         for Advance { place, to, .. } in &advances {
             let end = &mut ends[place.1.partition as usize];
             *end = (*end).max(*to);
@@ -288,7 +295,13 @@ impl Run<'_> {
             && shipment.subscriptions.is_empty()
             && shipment.positions.is_empty());
         if has_news || is_polled || session.shipped_at.elapsed() >= HEARTBEAT {
-            session.ends = self.checked(session.uplink.ship(shipment).await?)?;
+            let is_catching_up = bytes >= SHIPMENT_BYTES / 2
+                && rate.is_none()
+                && self.def.control.per_second.is_none();
+            let next = OptionFuture::from(is_catching_up.then(|| self.load(&ends, room, true)));
+            let (next, shipped) = join(next, session.uplink.ship(shipment)).await;
+            session.ends = self.checked(shipped?)?;
+            session.ahead = next.and_then(Result::ok).filter(|_| session.ends == ends);
             session.shipped_at = Instant::now();
             if session.ends.iter().zip(&ends).any(|(end, expected)| end < expected) {
                 // The replica has been made anew, and knows of no consumer.
@@ -313,6 +326,20 @@ impl Run<'_> {
         mq_store::faults::crash("after-shipment");
         try_join_all(advances.into_iter().map(|advance| self.checkpoint(advance))).await?;
         Ok(pause)
+    }
+
+    /// With `is_ahead`, the checkpoints have not been moved to `ends` yet.
+    async fn load(
+        &self,
+        ends: &[Offset],
+        room: (u64, u64),
+        is_ahead: bool,
+    ) -> Result<Load, BrokerError> {
+        let (stream, id, ends) = (Arc::clone(&self.stream), self.def.id, ends.to_vec());
+        self.broker
+            .core()
+            .blocking(move |core| pack(core, &stream, id, (&ends, is_ahead), room))
+            .await
     }
 
     async fn checkpoint(&self, Advance { place, to, totals }: Advance) -> Result<(), BrokerError> {
@@ -343,9 +370,9 @@ fn pack(
     core: &Core,
     stream: &StreamDef,
     flow: FlowId,
-    ends: &[Offset],
+    (ends, is_ahead): (&[Offset], bool),
     room: (u64, u64),
-) -> Result<(Vec<ShippedPart>, Vec<Advance>, u64), StoreError> {
+) -> Result<Load, StoreError> {
     let (mut parts, mut advances, mut records, mut bytes) = (Vec::new(), Vec::new(), 0, 0);
     let mut places: Vec<_> = stream.partitions().zip(ends).collect();
     // Starting anywhere keeps one busy partition from starving the others.
@@ -356,7 +383,7 @@ fn pack(
             (it.flow(flow).map(|cursor| cursor.next_offset), it.first_offset(), it.end_offset())
         })?;
         let (Some(checkpoint), first, end) = looked else { continue };
-        let start_offset = checkpoint.min(*target_end);
+        let start_offset = if is_ahead { *target_end } else { checkpoint.min(*target_end) };
         if start_offset < end && records < room.0 && bytes < room.1 {
             let packed = shard.pack(key, start_offset, (room.0 - records, room.1 - bytes))?;
             (records, bytes) = (records + packed.records, bytes + packed.bytes);

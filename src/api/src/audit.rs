@@ -84,6 +84,8 @@ responses! {
     pub struct AuditPage {
         pub events: Vec<AuditEvent>,
         pub next_offset: u64,
+        /// The offset that the next event will get.
+        pub end_offset: u64,
         /// Whether there are no more events for now.
         pub end_of_log: bool,
         /// For an administrator of the broker: where each chain starts and ends.

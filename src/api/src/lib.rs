@@ -18,6 +18,7 @@ mod flow;
 mod group;
 mod health;
 mod message;
+mod overview;
 mod probe;
 mod publish;
 mod read;
@@ -62,6 +63,7 @@ pub use health::{
 pub use message::{
     GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep, Waiting,
 };
+pub use overview::{Link, Overview, OverviewQuery, StreamFigures};
 pub use probe::{ProbeInfo, ProbeList, ProbeSettings, TestResult, TestStatus};
 pub use publish::{
     BatchReceipt, BatchRequest, ProducerSequence, PublishReceipt, PublishRequest, RecordReceipt,

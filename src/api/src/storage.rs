@@ -32,6 +32,7 @@ queries! {
         /// For each partition.
         pub max_bytes: Option<u64>,
         pub max_age_ms: Option<u64>,
+        pub when_full: Option<WhenFull>,
     }
 
     pub struct TieringQuery {
@@ -53,7 +54,7 @@ queries! {
     }
 }
 
-setters!(RetentionQuery { max_bytes: u64, max_age_ms: u64 });
+setters!(RetentionQuery { max_bytes: u64, max_age_ms: u64, when_full: WhenFull });
 setters!(TieringQuery { max_age_ms: u64, max_records: u32; page: String });
 
 requests! {

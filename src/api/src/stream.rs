@@ -116,12 +116,14 @@ queries! {
     pub struct ListQuery {
         /// The `next_page` of the page before.
         pub page: Option<String>,
+        /// In a list by name, only the entries that have this in theirs.
+        pub search: Option<String>,
         /// Entries in a page. Default 100, at most 10,000.
         pub max_records: Option<u32>,
     }
 }
 
-setters!(ListQuery { max_records: u32; page: String });
+setters!(ListQuery { max_records: u32; page: String, search: String });
 
 responses! {
     pub struct StreamInfo {

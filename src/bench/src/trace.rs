@@ -9,9 +9,14 @@ use serde::Serialize;
 /// Indexes are finished this long after the last write.
 const INDEXING: Duration = Duration::from_secs(4);
 
+const WARMING: usize = 10_000;
+
 /// Medians.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct TraceTimes {
+    /// The first lookups, for which the kernel may have to read the indexes from disk.
+    pub first_trace_ms: f64,
+    /// After `WARMING` more lookups.
     pub trace_ms: f64,
     pub scan_ms: f64,
 }
@@ -23,7 +28,7 @@ pub(crate) fn message_id(number: u64) -> String {
 /// The stream has `records` with ids from [`message_id`], and all have been acknowledged.
 pub(crate) async fn measure(client: &Client, stream: &str, records: u64) -> Result<TraceTimes> {
     tokio::time::sleep(INDEXING).await;
-    let trace_ms = median_ms(501, async || {
+    let trace = async || {
         let id = message_id(fastrand::u64(..records));
         let steps = client.history(&id, &HistoryQuery::default().stream(stream)).await?.steps;
         ensure!(
@@ -31,8 +36,10 @@ pub(crate) async fn measure(client: &Client, stream: &str, records: u64) -> Resu
             "the history of {id} does not end with its ack"
         );
         Ok(())
-    })
-    .await?;
+    };
+    let first_trace_ms = median_ms(501, &trace).await?;
+    median_ms(WARMING, &trace).await?;
+    let trace_ms = median_ms(501, &trace).await?;
     let mut query = ReadQuery::default();
     query.filter = Some(r#"{"key":"of no record"}"#.into());
     let scan_ms = median_ms(5, async || {
@@ -40,7 +47,7 @@ pub(crate) async fn measure(client: &Client, stream: &str, records: u64) -> Resu
         Ok(())
     })
     .await?;
-    Ok(TraceTimes { trace_ms, scan_ms })
+    Ok(TraceTimes { first_trace_ms, trace_ms, scan_ms })
 }
 
 async fn median_ms(runs: usize, run: impl AsyncFn() -> Result<()>) -> Result<f64> {

@@ -123,7 +123,11 @@ impl Bench {
             output::count(self.batch.into(), "record"),
         );
         let trace = report.trace.map(|it| {
-            [("trace ms", format!("{:.3}", it.trace_ms)), ("scan ms", format!("{:.1}", it.scan_ms))]
+            [
+                ("first ms", format!("{:.3}", it.first_trace_ms)),
+                ("trace ms", format!("{:.3}", it.trace_ms)),
+                ("scan ms", format!("{:.1}", it.scan_ms)),
+            ]
         });
         output::fields([
             (

@@ -1,8 +1,9 @@
-//! The command line: `mq serve`, `mq cli`, `mq storage`, `mq bench` and `mq completions`.
+//! The command line: `mq serve`, `mq demo`, `mq cli`, `mq storage`, `mq bench` and `mq completions`.
 
 mod bench;
 mod commands;
 mod definitions;
+mod demo;
 mod input;
 mod output;
 mod storage;
@@ -30,6 +31,8 @@ enum Mode {
     /// Run the broker
     #[command(long_about = None)]
     Serve(Box<mq_server::ServeArgs>),
+    /// Run a throwaway broker with orders flowing through it, to look at in the console
+    Demo(demo::Demo),
     /// Use and operate a running broker
     #[command(after_help = EXIT_CODES)]
     Cli(Box<commands::Cli>),
@@ -59,7 +62,8 @@ pub fn main() -> ExitCode {
 
 fn run(mode: Mode) -> Result<()> {
     match mode {
-        Mode::Serve(args) => Ok(mq_server::serve(*args)?),
+        Mode::Serve(args) => Ok(mq_server::serve(*args, drop)?),
+        Mode::Demo(demo) => demo.run(),
         Mode::Cli(cli) => block_on(cli.run()),
         Mode::Storage(storage) => storage.run(),
         Mode::Bench(bench) => block_on(bench.run()),

@@ -2,9 +2,10 @@
 
 use mq_api::{
     ComponentList, ControlCommand, ControlOutcome, DetourInfo, DetourList, DetourSettings, History,
-    HistoryQuery, HistoryStep, ListQuery, MessageList, MessageQuery, NewRecord, NewStep, ProbeInfo,
-    ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply, ProxySettings, ReplayInfo,
-    ReplayList, ReplayRequest, TapInfo, TapList, TapSettings, TestResult,
+    HistoryQuery, HistoryStep, ListQuery, MessageList, MessageQuery, NewRecord, NewStep, Overview,
+    OverviewQuery, ProbeInfo, ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply,
+    ProxySettings, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList, TapSettings,
+    TestResult,
 };
 use reqwest::Method;
 
@@ -20,6 +21,10 @@ impl Client {
             .json(command)
             .answer()
             .await
+    }
+
+    pub async fn overview(&self, query: &OverviewQuery) -> Result<Overview, Error> {
+        self.transport.call(Method::GET, &["v1", "overview"]).query(query).answer().await
     }
 
     pub async fn components(&self, query: &ListQuery) -> Result<ComponentList, Error> {

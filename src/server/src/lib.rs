@@ -3,6 +3,7 @@
 mod access;
 mod app;
 mod config;
+mod console;
 mod diagnostics;
 mod error;
 mod http;
@@ -13,7 +14,7 @@ mod routes;
 mod serve;
 mod telemetry;
 
-pub use config::{ServeArgs, parse_size, parse_toml};
+pub use config::{ServeArgs, parse_address, parse_size, parse_toml};
 pub use diagnostics::collect_offline;
 pub use mq_actors::offline;
 pub use routes::definitions;

@@ -54,8 +54,8 @@ pub enum ServeError {
     Stop(#[from] StoreError),
 }
 
-/// Runs the broker until SIGTERM or SIGINT.
-pub fn serve(args: ServeArgs) -> Result<(), ServeError> {
+/// Runs the broker until SIGTERM or SIGINT. `on_ready` is given its URL.
+pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
     let config = args.resolve()?;
     // For the client that exports traces. It fails only if there is one already.
     let _ = tls::provider().install_default();
@@ -64,12 +64,12 @@ pub fn serve(args: ServeArgs) -> Result<(), ServeError> {
         .enable_all()
         .max_blocking_threads(DISK_THREADS)
         .build()?;
-    let outcome = runtime.block_on(run(Arc::new(config)));
+    let outcome = runtime.block_on(run(Arc::new(config), on_ready));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(config: Arc<Config>) -> Result<(), ServeError> {
+async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let has_secrets = config.has_tls() || config.files.admin_key.is_some();
@@ -103,13 +103,20 @@ async fn run(config: Arc<Config>) -> Result<(), ServeError> {
     front.open(routes::router(app));
 
     tracing::info!(node_id = config.node_id, admin_address = admin_listener.as_ref().map(|it| it.address().to_string()), data_dir = ?config.broker.store.directory, "ready");
-    let _ = writeln!(
-        io::stdout(),
-        "mq {} is listening on {}://{}",
-        env!("CARGO_PKG_VERSION"),
-        if config.has_tls() { "https" } else { "http" },
-        listener.address()
+    let url = |it: &Listener| {
+        format!("{}://{}", if config.has_tls() { "https" } else { "http" }, it.address())
+    };
+    let (version, console) =
+        (env!("CARGO_PKG_VERSION"), url(admin_listener.as_ref().unwrap_or(&listener)));
+    let _ = io::stdout().write_all(
+        format!(
+            "mq {version} is listening on {}\nIts console is at {console}/console\n",
+            url(&listener)
+        )
+        .as_bytes(),
     );
+    on_ready(url(&listener));
+
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -142,6 +142,11 @@ enum Command {
     /// Collect a bundle for whoever helps with the broker
     #[command(subcommand)]
     Diagnostics(diagnostics::DiagnosticsCommand),
+    /// Show what is connected to what, with states and lags
+    Overview {
+        /// Only what is connected to this stream
+        stream: Option<String>,
+    },
     /// Show the broker's health; fails unless it is ok
     Health,
     /// Succeed if the broker can serve
@@ -189,6 +194,7 @@ impl Cli {
             Command::Definitions(command) => command.run(&client, output).await,
             Command::Doctor(doctor) => doctor.run(&client, output).await,
             Command::Diagnostics(command) => command.run(&client, output).await,
+            Command::Overview { stream } => status::overview(&client, output, stream).await,
             Command::Health => status::health(&client, output).await,
             Command::Ready => output.show(&client.ready().await?, |_| "ready".to_owned()),
             Command::Metrics => print(client.metrics().await?),

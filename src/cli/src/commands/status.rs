@@ -1,7 +1,7 @@
-//! `mq cli health`.
+//! `mq cli health` and `mq cli overview`.
 
 use anyhow::{Result, ensure};
-use mq_client::{Client, Health, HealthStatus};
+use mq_client::{Client, Health, HealthStatus, Link, OverviewQuery, build};
 
 use crate::output::{self, Output};
 
@@ -58,4 +58,27 @@ fn describe(health: &Health) -> String {
             format!("{summary}\n\n{}", output::table(["PROBLEM", "WHERE", "DETAIL"], problems))
         }
     }
+}
+
+pub async fn overview(client: &Client, output: Output, stream: Option<String>) -> Result<()> {
+    output.show(&client.overview(&build!(OverviewQuery { stream })).await?, |it| {
+        let row = |link: &Link| {
+            [
+                link.stream.clone(),
+                link.target.clone(),
+                link.to.join(" "),
+                link.state.clone(),
+                output::or_dash(link.lag),
+            ]
+        };
+        let totals = format!(
+            "{}, holding {}.",
+            output::count(it.stream_count, "stream"),
+            output::size(it.stored_bytes)
+        );
+        format!(
+            "{totals}\n\n{}",
+            output::table(["STREAM", "READ BY", "TO", "STATE", "LAG"], it.links.iter().map(row))
+        )
+    })
 }

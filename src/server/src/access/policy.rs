@@ -126,6 +126,7 @@ policies! {
     "replay.cancel", Definition, Somewhere(&[Manage]) => "POST /v1/replays/{replay}/cancel";
     "proxy.request", Waiting, Somewhere(&[Publish]) => "POST /v1/proxies/{proxy}/request";
     "test.send", Operation, Somewhere(&[Publish]) => "POST /v1/test-messages";
+    "overview", Look, Somewhere(LOOK) => "GET /v1/overview";
     "control.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/control/components";
     "control.command", Definition, Somewhere(&[Manage, Purge]) => "POST /v1/control/commands";
     "message.search", Traffic, Somewhere(&[Consume]) => "GET /v1/messages";

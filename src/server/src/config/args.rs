@@ -179,7 +179,19 @@ pub struct ServeArgs {
     pub(super) bindings: Vec<crate::replication::Configured>,
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
+impl ServeArgs {
+    /// The defaults, whatever the variables say, with no log but errors.
+    pub fn throwaway(data_dir: PathBuf, listen: SocketAddr) -> Self {
+        Self {
+            data_dir: Some(data_dir),
+            listen: Some(listen),
+            log_level: Some(LevelFilter::ERROR),
+            ..Self::default()
+        }
+    }
+}
+
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let found =
         text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| "give an address and a port, as in 127.0.0.1:9101".to_owned())

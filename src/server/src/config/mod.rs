@@ -14,7 +14,7 @@ use mq_model::{AuditLog, Name, limits, queue::Keep};
 use tracing::level_filters::LevelFilter;
 
 pub use self::{
-    args::{AuthMode, LogFormat, MetricsExposure, ServeArgs, parse_size},
+    args::{AuthMode, LogFormat, MetricsExposure, ServeArgs, parse_address, parse_size},
     file::parse_toml,
 };
 use crate::ServeError;

@@ -50,6 +50,9 @@ impl Front {
         mut request: Request<Incoming>,
         connection: &Arc<Connection>,
     ) -> Response {
+        if let Some(file) = crate::console::file(request.method(), request.uri().path()) {
+            return file;
+        }
         if let Err(error) = check_origin(request.headers(), self.config.auth_mode) {
             return error.into_response();
         }

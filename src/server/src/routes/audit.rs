@@ -85,6 +85,8 @@ pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> An
         });
     json.raw("],\"next_offset\":")
         .number(page.next_offset)
+        .raw(",\"end_offset\":")
+        .number(page.end_offset)
         .raw(",\"end_of_log\":")
         .value(&(page.next_offset >= page.end_offset));
     json.raw(",\"chains\":").value(&chains.collect::<Vec<_>>()).raw("}");

@@ -39,6 +39,14 @@ fn subjects(catalog: &Catalog, caller: &Caller) -> Vec<Subject> {
     all
 }
 
+pub fn state_of(control: Control) -> &'static str {
+    match control {
+        Control { is_paused: true, .. } => "paused",
+        Control { per_second: Some(_), .. } => "throttled",
+        _ => "running",
+    }
+}
+
 fn of_actors(target: String, actors: &[Component], state: &str) -> ComponentInfo {
     build!(ComponentInfo {
         target,
@@ -102,11 +110,7 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
             (def.control, status.lag, 0)
         }
     };
-    let state = own_state.unwrap_or(match control {
-        Control { is_paused: true, .. } => "paused",
-        Control { per_second: Some(_), .. } => "throttled",
-        _ => "running",
-    });
+    let state = own_state.unwrap_or(state_of(control));
     let mut info = of_actors(target_of(subject), &actors, state);
     (info.records_per_second, info.depth, info.consumers) =
         (control.per_second, depth, consumers as u64);
@@ -139,8 +143,12 @@ pub async fn list_components(
         .into_iter()
         .filter(|_| caller.principal().is_broker_admin())
         .map(|name| (name.to_owned(), None));
-    let mut all: Vec<_> =
-        defined.chain(system).filter(|(target, _)| Some(target) > query.page.as_ref()).collect();
+    let mut all: Vec<_> = defined
+        .chain(system)
+        .filter(|(target, _)| {
+            Some(target) > query.page.as_ref() && super::is_sought(&query, target)
+        })
+        .collect();
     all.sort_by(|first, second| first.0.cmp(&second.0));
     let (next_page, mut components) =
         ((all.len() > size).then(|| all[size - 1].0.clone()), Vec::new());

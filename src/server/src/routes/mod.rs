@@ -21,6 +21,7 @@ mod deliveries;
 mod events;
 mod groups;
 mod openapi;
+mod overview;
 mod principals;
 mod process;
 mod publish;
@@ -113,6 +114,7 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(replays::get_replay, replays::delete_replay))
         .routes(routes!(replays::cancel_replay))
         .routes(routes!(components::list_components))
+        .routes(routes!(overview::overview))
         .routes(routes!(control::send_command))
         .routes(routes!(messages::search))
         .routes(routes!(messages::history, messages::add_step))
@@ -209,11 +211,26 @@ fn list_page<T>(
         .transpose();
     let after = after.map_err(|_| ApiError::invalid(NOT_A_PAGE))?;
     let size = page_size(query.max_records)?;
-    let mut items = list(after, size + 1);
+    let mut items = list(after, if query.search.is_some() { usize::MAX } else { size + 1 });
+    items.retain(|it| is_sought(query, name(it).as_str()));
     let has_more = items.len() > size;
     items.truncate(size);
     let next_page = items.last().filter(|_| has_more).map(|last| name(last).to_string());
     Ok((items, next_page))
+}
+
+fn is_sought(query: &ListQuery, name: &str) -> bool {
+    query
+        .search
+        .as_ref()
+        .is_none_or(|part| name.to_ascii_lowercase().contains(&part.trim().to_ascii_lowercase()))
+}
+
+fn refuse_search(query: &ListQuery) -> Answer<()> {
+    query
+        .search
+        .as_ref()
+        .map_or(Ok(()), |_| Err(ApiError::invalid("this list has no names; leave search out")))
 }
 
 /// Up to `count` of `all`, which is sorted by name, from just after `after`.

@@ -68,6 +68,7 @@ pub async fn list_quarantine(
     StreamPath(name): StreamPath,
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<QuarantineList>> {
+    super::refuse_search(&query)?;
     let (stream, (partition, offset)) =
         (app.broker.stream(&name)?, page_start(query.page.as_deref())?);
     let (found, next) = app

@@ -11,7 +11,10 @@ use mq_api::{
 };
 use mq_model::{Place, StreamPatch};
 
-use super::{Answer, State, page_size, page_start, streams::show_when_full};
+use super::{
+    Answer, State, page_size, page_start,
+    streams::{show_when_full, to_when_full},
+};
 use crate::{
     access::Caller,
     http::{NoQuery, Query, StreamPath},
@@ -70,6 +73,7 @@ pub async fn retention_dry_run(
     let patch = StreamPatch {
         max_bytes: query.max_bytes,
         max_age_ms: query.max_age_ms,
+        when_full: query.when_full.map(to_when_full),
         ..StreamPatch::default()
     };
     let ((config, removals), mut losses) = (
@@ -161,6 +165,7 @@ pub async fn list_segments(
     StreamPath(name): StreamPath,
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<SegmentList>> {
+    super::refuse_search(&query)?;
     let all = app.broker.segments(&*app.broker.stream(&name)?, 0);
     let (shown, next_page) = page(&all, query.page.as_deref(), query.max_records)?;
     Ok(Json(build!(SegmentList { segments: shown.iter().map(describe).collect(), next_page })))

@@ -37,6 +37,10 @@ const CLEANUPS: [(api::Cleanup, Cleanup); 3] = [
     (api::Cleanup::Compact, Cleanup::Compact),
 ];
 
+pub fn to_when_full(given: api::WhenFull) -> WhenFull {
+    if given == api::WhenFull::Reject { WhenFull::Reject } else { WhenFull::DropOldest }
+}
+
 pub fn show_when_full(when_full: WhenFull) -> api::WhenFull {
     match when_full {
         WhenFull::DropOldest => api::WhenFull::DropOldest,
@@ -80,9 +84,7 @@ pub fn to_patch(settings: StreamSettings) -> StreamPatch {
         partitions: settings.partitions,
         max_age_ms: retention.max_age_ms,
         max_bytes: retention.max_bytes,
-        when_full: settings.when_full.map(|it| {
-            if it == api::WhenFull::Reject { WhenFull::Reject } else { WhenFull::DropOldest }
-        }),
+        when_full: settings.when_full.map(to_when_full),
         cleanup: CLEANUPS
             .into_iter()
             .find(|(wire, _)| Some(*wire) == settings.cleanup)

@@ -1,0 +1,25 @@
+import type { JSX } from "preact";
+import { Header, Tabs } from "../ui/parts";
+import { Principals, Tenants } from "./control-access";
+import { Audit } from "./control-audit";
+import { Probes, ReplicationStatus, Supervision } from "./control-health";
+
+const TABS: Record<string, () => JSX.Element> = {
+  supervision: Supervision,
+  probes: Probes,
+  replication: ReplicationStatus,
+  tenants: Tenants,
+  principals: Principals,
+  audit: Audit,
+};
+
+export function ControlPage({ tab = "supervision" }: { tab?: string }): JSX.Element {
+  const Tab = (Object.hasOwn(TABS, tab) && TABS[tab]) || Supervision;
+  return (
+    <>
+      <Header title="Control" />
+      <Tabs base={["control"]} tabs={Object.keys(TABS)} current={tab} />
+      <Tab />
+    </>
+  );
+}

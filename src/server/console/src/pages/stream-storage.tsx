@@ -1,0 +1,103 @@
+import type { JSX } from "preact";
+import { change, useLoad, v1 } from "../api";
+import { count, parseWhole, size, time } from "../format";
+import { route } from "../route";
+import type { Page, Quarantined, Segment, Stream } from "../types";
+import { Action, ask, askTwice, REASON } from "../ui/dialog";
+import { Badge, Card, Empty, Load, MessageLink, Pager, Table } from "../ui/parts";
+
+export function Segments({ stream: { name } }: { stream: Stream }): JSX.Element {
+  return (
+    <Card>
+      <Load
+        from={useLoad<Page<"segments", Segment>>(
+          v1(["streams", name, "catalog"], { page: route.use().query.page }),
+          5000,
+        )}
+      >
+        {({ segments, next_page }) => (
+          <>
+            <Table
+              rows={segments}
+              id={(it) => `${it.partition}:${it.first_offset}`}
+              empty={<Empty command={`mq cli publish ${name} hello`}>The first record makes the first segment.</Empty>}
+              columns={[
+                ["Partition", (it) => it.partition],
+                ["Offsets", (it) => `${it.first_offset} – ${it.end_offset - 1}`, "mono fill"],
+                ["Records", (it) => count(it.records), "number"],
+                ["Size", (it) => size(it.bytes), "number"],
+                ["Newest (UTC)", (it) => time(it.last_time), "mono"],
+                ["Checksum", (it) => it.checksum, "mono"],
+                ["Where", (it) => <Badge state={it.location} />],
+              ]}
+            />
+            <Pager next={next_page} />
+          </>
+        )}
+      </Load>
+    </Card>
+  );
+}
+
+export function Quarantine({ stream: { name } }: { stream: Stream }): JSX.Element {
+  const path = ["streams", name, "quarantine"];
+  const add = (): void =>
+    ask({
+      title: "Quarantine a record",
+      verb: "Quarantine",
+      text: "Consumers skip it until it is released.",
+      fields: [{ name: "partition", label: "Partition", value: "0" }, { name: "offset", label: "Offset" }, REASON],
+      run: ({ partition = "", offset = "", reason }) =>
+        change("POST", v1(path), {
+          partition: parseWhole(partition, "Partition"),
+          offset: parseWhole(offset, "Offset"),
+          reason,
+        }).then(() => "It is in quarantine."),
+    });
+  const release = (id: string): void =>
+    ask({
+      title: `Release ${id}`,
+      verb: "Release",
+      fields: [REASON],
+      run: ({ reason }) => change("DELETE", v1([...path, id]), undefined, reason).then(() => `Released ${id}.`),
+    });
+  const discard = (id: string): void =>
+    askTwice(`Discard ${id}`, "No consumer will get it.", id, (reason) =>
+      change("POST", v1([...path, id, "discard"]), undefined, reason).then(() => `Discarded ${id}.`),
+    );
+  return (
+    <Card title="Damaged or set aside" actions={<Action onClick={add}>Quarantine a record</Action>}>
+      <Load from={useLoad<Page<"quarantined", Quarantined>>(v1(path, { page: route.use().query.page }), 5000)}>
+        {({ quarantined, next_page }) => (
+          <>
+            <Table
+              rows={quarantined}
+              id={(it) => it.kind + it.id}
+              empty={<Empty command={`mq cli quarantine add ${name} 0:17`}>Nothing is in quarantine.</Empty>}
+              columns={[
+                ["Offset", (it) => it.id, "mono"],
+                ["Records", (it) => count(it.end_offset - it.offset), "number"],
+                ["Message id", (it) => <MessageLink id={it.message_id} />, "clip"],
+                ["By", (it) => it.component],
+                ["Reason", (it) => it.reason, "fill wrap"],
+                [
+                  "Actions",
+                  (it) => (
+                    <>
+                      <Action onClick={() => release(it.id)}>Release</Action>
+                      <Action kind="quiet-danger" onClick={() => discard(it.id)}>
+                        Discard
+                      </Action>
+                    </>
+                  ),
+                  "buttons",
+                ],
+              ]}
+            />
+            <Pager next={next_page} />
+          </>
+        )}
+      </Load>
+    </Card>
+  );
+}

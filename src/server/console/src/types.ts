@@ -1,0 +1,224 @@
+// The parts of the API's answers that the console reads. `/v1/openapi.json` has them whole.
+
+export interface Identity {
+  principal: string;
+  tenant: string;
+  grants: Grant[];
+  broker_admin: boolean;
+}
+export interface Grant {
+  action: string;
+  streams: string;
+}
+export interface Health {
+  status: string;
+  node_id: string;
+  site: string;
+  storage: { free_bytes: number; problems: { kind: string; file?: string; message: string }[] };
+  actors: { restarts: number; parked: string[] };
+  probes: { built_in: string; failing: string[] };
+  security: { auth_mode: string; reload_failed: boolean };
+  release: { version: string };
+}
+export interface StreamFigures {
+  name: string;
+  published: number;
+  records: number;
+  paused: boolean;
+  replica_of: string | null;
+}
+export interface Link {
+  target: string;
+  stream: string;
+  to: string[];
+  state: string;
+  passed: number;
+  lag: number | null;
+  dead_letters: number;
+  obstacle?: string;
+}
+export interface Overview {
+  at: string;
+  stream_count: number;
+  published: number;
+  stored_bytes: number;
+  seconds_until_full: number | null;
+  streams: StreamFigures[];
+  links: Link[];
+  unlisted_links: number;
+}
+export interface Stream {
+  name: string;
+  paused: boolean;
+  partitions: number;
+  records: number;
+  stored_bytes: number;
+  archived_bytes: number;
+  retention: { max_age_ms: number; max_bytes: number };
+  when_full: string;
+  cleanup: string;
+  dedup_window_ms: number;
+  max_record_bytes: number;
+  protected: boolean;
+  replica_of: string | null;
+  tiering: { enabled: boolean; max_age_ms: number };
+  offsets: { partition: number; first_offset: number; end_offset: number }[];
+}
+export interface Message {
+  stream?: string;
+  partition: number;
+  offset: number;
+  timestamp: string;
+  message_id: string;
+  key?: string;
+  type?: string;
+  correlation_id?: string;
+  reply_to?: string;
+  headers?: Record<string, string>;
+  payload?: unknown;
+  payload_base64?: string;
+}
+export interface Place {
+  component: string;
+  stream: string;
+  partition: number;
+  offset: number;
+}
+export interface Step extends Place {
+  step: string;
+  at: string;
+  principal?: string;
+  consumer_id?: string;
+  attempt?: number;
+  reason?: string;
+}
+export interface History {
+  message_id: string;
+  steps: Step[];
+  waiting: (Place & { reason: string; until?: string })[];
+}
+export interface RetentionPlan {
+  removed_records: number;
+  removed_bytes: number;
+  consumers: { component: string; unread_records: number }[];
+}
+export interface Segment {
+  partition: number;
+  first_offset: number;
+  end_offset: number;
+  last_time: string;
+  records: number;
+  bytes: number;
+  checksum: string;
+  location: string;
+}
+export interface Quarantined {
+  id: string;
+  kind: string;
+  offset: number;
+  end_offset: number;
+  at: string;
+  component: string;
+  reason: string;
+  message_id?: string;
+}
+export interface Group {
+  paused: boolean;
+  lag: number;
+  lost: number;
+  members: { consumer_id: string; partitions: number[]; lease_remaining_ms: number }[];
+  partitions: { partition: number; next_offset: number; end_offset: number; lag: number }[];
+}
+export interface Subscription {
+  paused: boolean;
+  ready: number;
+  in_flight: number;
+  delayed: number;
+  dead_letters: number;
+  acked: number;
+  lost: number;
+  oldest_age_ms: number | null;
+  consumers: { consumer_id: string; in_flight: number }[];
+}
+export interface Delivery {
+  state: string;
+  partition: number;
+  offset: number;
+  message_id?: string;
+  consumer_id?: string;
+  attempt: number;
+  age_ms: number;
+  reason?: string;
+}
+export interface DeadLetter {
+  id: string;
+  attempts: number;
+  reason: string;
+  dead_lettered_at: string;
+  record: Message;
+}
+export interface Component {
+  target: string;
+  state: string;
+  restarts: number;
+  mailbox_depth: number;
+  depth: number;
+  records_per_second?: number;
+}
+export interface Probe {
+  name: string;
+  stream: string;
+  expect_stream: string;
+  state: string;
+  status: string;
+  results: { at: string; message_id: string; latency_ms: number | null; last_step?: string }[];
+}
+export interface Replication {
+  workers: {
+    name: string;
+    stream: string;
+    target_site: string;
+    state: string;
+    lag_records: number | null;
+    lag_seconds: number | null;
+    last_success_at: string | null;
+    last_error: { at: string; message: string } | null;
+  }[];
+  targets: { stream: string; source_site: string; promoted_at: string | null }[];
+}
+export interface Tenant {
+  name: string;
+  quotas: Record<string, number>;
+  usage: Record<string, number>;
+}
+export interface Key {
+  key_id: string;
+  key?: string;
+  created_at: string;
+  expires_at: string | null;
+}
+export interface Principal {
+  name: string;
+  tenant: string;
+  grants: Grant[];
+  keys: Key[];
+}
+export interface AuditEvent {
+  offset: number;
+  at: string;
+  principal: string | null;
+  tenant: string | null;
+  action: string;
+  target: string;
+  outcome: string;
+  code?: string;
+  reason?: string;
+  requests?: number;
+}
+export interface AuditPage {
+  events: AuditEvent[];
+  next_offset: number;
+  end_of_log: boolean;
+  end_offset: number;
+}
+export type Page<Field extends string, Entry> = Record<Field, Entry[]> & { next_page: string | null };
