@@ -73,11 +73,11 @@ peak_mib() {
     awk '/VmHWM/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
 }
 
-# Usage: prepare_measuring NAME
+# Usage: prepare_measuring NAME [CARGO_FLAG...]
 # Builds $mq, and makes $work, which goes at the end together with the processes in $pids.
 prepare_measuring() {
     local root=${BASH_SOURCE[0]%/*}/..
-    cargo build --release --locked --manifest-path "$root/Cargo.toml"
+    cargo build --release --locked --manifest-path "$root/Cargo.toml" "${@:2}"
     mq=${CARGO_TARGET_DIR:-$root/target}/release/mq
     work=$(mktemp -d "${MQ_BENCH_DIR:-${mq%/*}/..}/$1.XXXXXX")
     pids=()
@@ -100,4 +100,15 @@ rate() {
 # Usage: median FILE
 median() {
     sort -n "$work/$1" | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2)] }'
+}
+
+# Usage: wait_until_ready PORT PID. It fails if the process ends first.
+wait_until_ready() {
+    local status
+    while kill -0 "$2" 2>/dev/null; do
+        status=$({ exec 3<>"/dev/tcp/127.0.0.1/$1" && printf 'GET /ready HTTP/1.0\r\n\r\n' >&3 && head -n 1 <&3; } 2>/dev/null) || true
+        [[ $status != *' 200 '* ]] || return 0
+        sleep 0.05
+    done
+    return 1
 }

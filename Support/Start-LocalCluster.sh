@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a local cluster in the foreground, as site-a with metrics exposed, until Ctrl-C or SIGTERM.
-# The cluster has one node. A node that is killed stays down.
+# Its three nodes talk to each other 10 ports above their own. One that is killed stays down.
 #
 #   --with-site-b           also run a broker of the site site-b, 100 ports above the first node
 #   MQ_LOCAL_CLUSTER_DIR    where node-N/ and node-N.pid are kept (default: target/local-cluster);
@@ -16,7 +16,7 @@ source "$root/Support/Common.sh"
 [[ $# == 0 || $* == --with-site-b ]] || die "the only argument is --with-site-b; other settings are listed at the top of this script"
 directory=${MQ_LOCAL_CLUSTER_DIR:-${STORNAMICS_LOCAL_CLUSTER_DIR:-$root/target/local-cluster}}
 first_port=${MQ_LOCAL_CLUSTER_PORT:-9101}
-nodes=(1)
+nodes=(1 2 3)
 
 mq=${MQ_BIN:-}
 if [[ -z $mq ]]; then
@@ -46,8 +46,13 @@ start() {
 }
 
 mkdir -p "$directory"
+peers=127.0.0.1:$((first_port + 10)),127.0.0.1:$((first_port + 11)),127.0.0.1:$((first_port + 12))
 for node in "${nodes[@]}"; do
-    start "node-$node" $((first_port + node - 1)) --node-id "node-$node" --site site-a
+    start "node-$node" $((first_port + node - 1)) --node-id "node-$node" --site site-a \
+        --cluster-listen "127.0.0.1:$((first_port + node + 9))" --peers "$peers"
+done
+for node in "${nodes[@]}"; do
+    wait_until_ready $((first_port + node - 1)) "$(<"$directory/node-$node.pid")" || die "node-$node did not start"
 done
 (($# == 0)) || start site-b $((first_port + 100)) --node-id site-b-1 --site site-b
 

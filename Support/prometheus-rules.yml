@@ -196,3 +196,23 @@ groups:
         annotations:
           summary: "Retention removed records before binding {{ $labels.binding }} had shipped them."
           runbook_url: "docs/runbooks.md#replication-status"
+      - alert: MqShardLeaderless
+        expr: mq_cluster_leaderless_shards > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "This node finds no leader for some shards, and refuses what needs them."
+          runbook_url: "docs/runbooks.md#a-node-is-down"
+      - alert: MqUnderReplicated
+        expr: mq_cluster_under_replicated_shards > 0 or mq_cluster_node_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A node is down or a shard is short of a replica, so one more failure may stop it."
+          runbook_url: "docs/runbooks.md#a-node-is-down"
+      - alert: MqFrequentElections
+        expr: increase(mq_cluster_elections_total[15m]) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard }} keeps changing its leader. Check the network and the disks."
+          runbook_url: "docs/runbooks.md#a-node-is-down"

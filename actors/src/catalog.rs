@@ -25,13 +25,15 @@ pub(crate) struct CatalogActor {
     core: Arc<Core>,
     /// Whether some data shard may not agree with the catalog.
     is_behind: bool,
+    /// In which it last caught up. An earlier leader may have left something half done.
+    term: Option<u64>,
 }
 
 impl Behavior for CatalogActor {
     type Message = CatalogMessage;
 
     fn start(core: Arc<Core>, _: Address<Self>) -> Self {
-        Self { core, is_behind: true }
+        Self { core, is_behind: true, term: None }
     }
 
     async fn handle(&mut self, message: CatalogMessage, _permit: Permit) {
@@ -82,7 +84,14 @@ impl CatalogActor {
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
+        let term = self.core.tenure(ShardId::CATALOG);
+        self.is_behind |= std::mem::replace(&mut self.term, term) != term;
         if self.is_behind {
+            self.core.catch_up(ShardId::CATALOG).await?;
+            join_all(
+                self.core.store.data_shards().iter().map(|shard| self.core.catch_up(shard.id())),
+            )
+            .await;
             let mut partitions: BTreeSet<_> = self.core.with_catalog(|catalog| {
                 catalog.all_streams().flat_map(|def| def.partitions()).collect()
             });
@@ -105,14 +114,24 @@ impl CatalogActor {
         &self,
         partitions: BTreeSet<(ShardId, PartitionKey)>,
     ) -> Result<(), BrokerError> {
-        let mut proposed = Vec::new();
-        for (shard_id, key) in partitions {
-            let shard = self.core.store.shard(shard_id)?;
-            let commands =
-                self.core.with_catalog(|catalog| reconcile(catalog, &shard.applied().state, key));
-            proposed
-                .extend(commands.into_iter().map(|command| self.core.propose(shard_id, command)));
-        }
-        join_all(proposed).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+        let (core, shards) =
+            (&self.core, BTreeSet::from_iter(partitions.iter().map(|(shard, _)| *shard)));
+        let reconcile_shard = async |id: ShardId| {
+            core.catch_up(id).await?;
+            let (shard, mut proposed) = (core.store.shard(id)?, Vec::new());
+            for (_, key) in partitions.iter().filter(|(shard, _)| *shard == id) {
+                let catalog = core.store.catalog().applied();
+                let (index, commands) = (
+                    catalog.index,
+                    reconcile(catalog.state.catalog(), &shard.applied().state, *key),
+                );
+                drop(catalog);
+                proposed.extend(
+                    commands.into_iter().map(|command| core.propose_as_of(id, index, command)),
+                );
+            }
+            join_all(proposed).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+        };
+        join_all(shards.into_iter().map(reconcile_shard)).await.into_iter().collect()
     }
 }

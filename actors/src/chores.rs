@@ -48,7 +48,7 @@ impl Behavior for Compactor {
     async fn handle(&mut self, (): (), _permit: Permit) {
         self.resting_until.retain(|_, until| *until > Instant::now());
         let (mut due, now) = (Vec::new(), clock::now());
-        for shard in self.core.store.data_shards() {
+        for shard in self.core.led_shards() {
             let state = &shard.applied().state;
             let partitions = state.partitions().filter(|it| {
                 is_compaction_due(state, it, now) && !self.resting_until.contains_key(&it.key())
@@ -80,14 +80,8 @@ impl Behavior for Archiver {
 
     async fn handle(&mut self, (): (), _permit: Permit) {
         let mut has_more = false;
-        for shard in self
-            .core
-            .store
-            .data_shards()
-            .iter()
-            .map(Shard::id)
-            .filter(|_| self.core.store.has_archive())
-        {
+        let has_work = |id: &ShardId| *id != ShardId::CATALOG && self.core.store.has_archive();
+        for shard in Vec::from_iter(self.core.led_shards().map(Shard::id).filter(has_work)) {
             match labour(&self.core, shard, |shard| shard.tend_archive(clock::now())).await {
                 Ok(has_worked) => has_more |= has_worked,
                 Err(error) => tracing::debug!(%error, "the archive could not be tended yet"),

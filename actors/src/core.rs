@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use mq_cluster::Cluster;
 use mq_model::{
-    Catalog, Command, Partition, PartitionKey, Refusal, Reply, ShardId, ShardState, StreamId,
-    SubscriptionId,
+    Catalog, Command, FlowDef, LogIndex, Partition, PartitionKey, Refusal, Reply, ShardId,
+    ShardState, StreamId, SubscriptionId,
     queue::{Queue, QueueCommand, QueueKey, QueueReply, Verdict},
 };
 use mq_store::{Proposal, Shard, Store, StoreError};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::{
@@ -19,7 +21,7 @@ use crate::{
 pub(crate) type Answer<T> = oneshot::Sender<Result<T, BrokerError>>;
 
 /// The outcome of settling. Deliveries are named by their index in the request.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Settled {
     pub stale: Vec<usize>,
     /// Those whose change could not be stored, and why.
@@ -28,7 +30,8 @@ pub struct Settled {
 }
 
 pub(crate) struct Core {
-    pub store: Store,
+    pub store: Arc<Store>,
+    pub cluster: Option<Arc<Cluster>>,
     pub watchers: Arc<Watchers>,
     pub ledger: Ledger,
     pub tally: Tally,
@@ -38,6 +41,50 @@ pub(crate) struct Core {
 }
 
 impl Core {
+    /// The term, while this node leads `shard`. One node always does.
+    pub fn tenure(&self, shard: ShardId) -> Option<u64> {
+        self.cluster.as_ref().map_or(Some(0), |cluster| cluster.tenure(shard))
+    }
+
+    /// The shards whose retention, compaction and tiering are this node's business.
+    pub fn led_shards(&self) -> impl Iterator<Item = &Shard> {
+        self.store.shards().iter().filter(|shard| self.tenure(shard.id()).is_some())
+    }
+
+    /// The shard whose leader runs a flow.
+    pub fn home_of(&self, def: &FlowDef) -> ShardId {
+        self.with_catalog(|catalog| {
+            catalog.stream(&def.stream(&def.routes.source)).map_or(ShardId::CATALOG, |it| it.home())
+        })
+    }
+
+    /// Ends once this node has applied all that any node had acknowledged in `shard`.
+    pub async fn catch_up(&self, shard: ShardId) -> Result<(), BrokerError> {
+        match &self.cluster {
+            Some(cluster) => Ok(cluster.catch_up(shard).await?),
+            None => Ok(()),
+        }
+    }
+
+    /// As [`Self::propose`], for a command that follows from the catalog at `index`.
+    pub fn propose_as_of(
+        &self,
+        shard: ShardId,
+        index: LogIndex,
+        command: Command,
+    ) -> impl Future<Output = Result<Reply, BrokerError>> + use<> {
+        let (answer, outcome) = oneshot::channel();
+        match &self.cluster {
+            Some(cluster) => cluster.propose_as_of(
+                shard,
+                Some(index),
+                Proposal::new(command, |reply| drop(answer.send(reply.map_err(Into::into)))),
+            ),
+            None => self.submit(shard, command, true, answer, ()),
+        }
+        async { outcome.await.unwrap_or_else(|_| Err(BrokerError::unanswered())) }
+    }
+
     /// Proposes `command` at once, so several calls share a sync, and gives its outcome later.
     pub fn propose(
         &self,

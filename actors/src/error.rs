@@ -2,8 +2,9 @@
 
 use mq_model::Refusal;
 use mq_store::StoreError;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum BrokerError {
     #[error(transparent)]
     Store(#[from] StoreError),

@@ -14,6 +14,7 @@ use mq_model::{
     Command, Cursor, Fence, GroupDef, GroupId, Membership, Offset, PartitionCommand, Refusal,
     Reply, StreamDef, StreamId,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{
     BrokerError,
@@ -79,7 +80,7 @@ pub(crate) enum GroupMessage {
 }
 
 /// What a member reads now.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Assignment {
     pub generation: u64,
     pub lease_ms: u64,
@@ -89,7 +90,7 @@ pub struct Assignment {
     pub(crate) next_expiry: Duration,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub consumer: String,
     pub partitions: Vec<u32>,
@@ -107,7 +108,7 @@ struct Readers {
 pub(crate) struct GroupActor {
     core: Arc<Core>,
     started: Instant,
-    streams: HashMap<StreamId, (GroupId, Readers)>,
+    streams: HashMap<StreamId, ((GroupId, Option<u64>), Readers)>,
 }
 
 impl Behavior for GroupActor {
@@ -118,8 +119,9 @@ impl Behavior for GroupActor {
     }
 
     async fn handle(&mut self, (of, message): Self::Message, permit: Permit) {
-        // A group that was deleted and made again starts afresh.
-        let known = self.streams.remove(&of.stream.id).filter(|(id, _)| *id == of.group.id);
+        // A group that was deleted and made again starts afresh, as does one that another node has run.
+        let identity = (of.group.id, self.core.tenure(of.stream.home()));
+        let known = self.streams.remove(&of.stream.id).filter(|(id, _)| *id == identity);
         let now_ms = self.started.elapsed().as_millis() as u64;
         let mut turn = Turn::new(&self.core, &of, known.map(|(_, readers)| readers), now_ms);
         match message {
@@ -142,7 +144,7 @@ impl Behavior for GroupActor {
             GroupMessage::Members { answer } => drop(answer.send(Ok(turn.members()))),
         }
         if turn.readers.membership.members().next().is_some() {
-            self.streams.insert(of.stream.id, (of.group.id, turn.readers));
+            self.streams.insert(of.stream.id, (identity, turn.readers));
         }
     }
 }

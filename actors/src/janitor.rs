@@ -30,7 +30,9 @@ impl Behavior for Janitor {
 
     async fn handle(&mut self, Round(answer): Round, _permit: Permit) {
         for shard in self.core.store.shards().iter().map(Shard::id) {
-            let commands = self.core.on_disk(shard, plan).await.unwrap_or_default();
+            let leads = self.core.tenure(shard).is_some();
+            let commands =
+                self.core.on_disk(shard, move |shard| plan(shard, leads)).await.unwrap_or_default();
             // Whatever fails here is found again in the next round.
             join_all(commands.into_iter().map(|command| self.core.propose(shard, command))).await;
         }
@@ -69,13 +71,13 @@ impl Cut {
     }
 }
 
-fn plan(shard: &Shard) -> Result<Vec<Command>, StoreError> {
+fn plan(shard: &Shard, leads: bool) -> Result<Vec<Command>, StoreError> {
     if let Err(error) = shard.record_damage() {
         tracing::debug!(%error, "damage could not be recorded yet");
     }
     let (now, mut commands, mut cuts) = (clock::now(), Vec::new(), Vec::new());
     let applied = shard.applied();
-    for partition in applied.state.partitions() {
+    for partition in applied.state.partitions().take_while(|_| leads) {
         let key = partition.key();
         cuts.extend(
             Cut::of(&applied.state, partition, &partition.spec().config, now).map(|cut| (key, cut)),

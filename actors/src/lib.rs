@@ -47,7 +47,7 @@ pub use audit::{AuditPage, AuditQuery, ChainEnd, Counts, Deed};
 pub use broker::{
     Broker, BrokerOptions, Cause, Clearing, CursorInfo, DeadLetterId, FlowStatus, GroupInfo,
     Health, JournalPage, ListedSegment, PartitionInfo, Polled, Quarantined, ReadOptions, Removal,
-    Selection, ShardFigures, Start, Unsettled,
+    Selection, ShardFigures, Start, Unsettled, sign,
 };
 pub use chores::ScrubOptions;
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
@@ -57,6 +57,9 @@ pub use flow::{Arrival, DetourCounts, Report, compile_schema};
 pub use group::{Assignment, Member};
 pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
+pub use mq_cluster::{
+    ClusterOptions, NodeStatus, PeerTls, ReplicaStatus, ShardStatus, Status as ClusterStatus,
+};
 pub use mq_store::{
     AccessKey, ArchiveOptions, Blocker, Compacted, DiskUsage, Finding, FindingKind, Latencies,
     OpenError, Page, StoreError, StoreOptions, StoredRecord, clock, object_name, offline,

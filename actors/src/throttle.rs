@@ -11,9 +11,13 @@ use parking_lot::Mutex;
 /// How long one that is out of credit waits before it looks again.
 pub(crate) const THROTTLE_NAP: Duration = Duration::from_millis(50);
 
-/// By the id of what is throttled. Each holds at most a second's credit, and may be overdrawn.
 #[derive(Debug, Default)]
-pub(crate) struct Throttles(Mutex<HashMap<u64, (f64, Instant, u32)>>);
+pub(crate) struct Throttles {
+    /// By the id of what is throttled. Each holds at most a second's credit, and may be overdrawn.
+    buckets: Mutex<HashMap<u64, (f64, Instant, u32)>>,
+    /// What the other nodes have not been told of.
+    untold: Mutex<HashMap<u64, u64>>,
+}
 
 impl Throttles {
     /// How many records may pass now. None may while it is paused.
@@ -23,7 +27,7 @@ impl Throttles {
             Control { per_second: None, .. } => return usize::MAX,
             Control { per_second: Some(rate), .. } => rate,
         };
-        let (mut buckets, now) = (self.0.lock(), Instant::now());
+        let (mut buckets, now) = (self.buckets.lock(), Instant::now());
         let (credit, at, known_rate) = buckets.entry(id).or_insert((0.0, now, 0));
         let earned = if *known_rate == rate {
             *credit + f64::from(rate) * (now - *at).as_secs_f64()
@@ -36,13 +40,26 @@ impl Throttles {
 
     pub fn charge(&self, id: u64, control: Control, records: usize) {
         if control.per_second.is_some() {
-            self.0.lock().entry(id).and_modify(|(credit, ..)| *credit -= records as f64);
+            self.absorb([(id, records as u64)]);
+            *self.untold.lock().entry(id).or_default() += records as u64;
         }
+    }
+
+    pub fn take_untold(&self) -> HashMap<u64, u64> {
+        std::mem::take(&mut self.untold.lock())
+    }
+
+    pub fn absorb(&self, spent: impl IntoIterator<Item = (u64, u64)>) {
+        let mut buckets = self.buckets.lock();
+        spent.into_iter().for_each(|(id, records)| {
+            _ = buckets.entry(id).and_modify(|(credit, ..)| *credit -= records as f64)
+        });
     }
 
     /// One that has had time to fill up is as good as new.
     pub fn forget_full(&self) {
-        self.0.lock().retain(|_, (credit, at, rate)| {
+        self.untold.lock().retain(|id, _| self.buckets.lock().contains_key(id));
+        self.buckets.lock().retain(|_, (credit, at, rate)| {
             *credit + f64::from(*rate) * at.elapsed().as_secs_f64() < (*rate).into()
         });
     }

@@ -31,6 +31,10 @@ impl Watchers {
         sender.inspect(|sender| sender.send_replace(()));
     }
 
+    pub fn wake_all(&self) {
+        self.streams.lock().values().for_each(|sender| sender.send_replace(()));
+    }
+
     pub fn forget_unwatched(&self) {
         self.streams.lock().retain(|_, sender| !sender.is_closed());
     }

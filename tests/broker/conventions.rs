@@ -232,6 +232,8 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
 
 #[test]
 fn every_documented_route_answers_as_the_document_says() {
+    let cluster = mq_harness::Cluster::start(3, &[]);
+
     let broker = Broker::start();
     let document = broker.get("/v1/openapi.json").is(200);
     let record = json!({"payload": {"a": 1}, "key": "k", "type": "t", "message_id": "m", "correlation_id": "c", "reply_to": "r",
@@ -283,6 +285,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 }
                 ("post", "poll" | "heartbeat" | "leave" | "receive") => json!({"consumer_id": "c"}),
                 ("put", "{router}") => router,
+                ("post", "nodes") => json!({"address": cluster[1].cluster_address().to_string()}),
                 _ => json!({}),
             };
             let names = [
@@ -302,6 +305,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{probe}", &stream),
                 ("{replay}", &stream),
                 ("{binding}", &stream),
+                ("{node}", if method == "delete" { "n2" } else { "n1" }),
             ];
             let path =
                 names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));
@@ -310,11 +314,9 @@ fn every_documented_route_answers_as_the_document_says() {
             } else {
                 path
             };
-            let response = broker
-                .request(&method.to_uppercase(), &path)
-                .body(body.to_string())
-                .send()
-                .unwrap();
+            let node = if path.starts_with("/v1/cluster") { &cluster[0] } else { &broker };
+            let response =
+                node.request(&method.to_uppercase(), &path).body(body.to_string()).send().unwrap();
             let described = &operation["responses"][response.status().as_str()];
             assert!(described.is_object(), "{method} {path} gave {}", response.status());
             if let Some(content) = described["content"].get("application/json") {

@@ -109,7 +109,8 @@ fn the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist() {
         json!({"stream": "s", "target_site": "b", "target_url": site.url}),
     );
     broker.until("replication/bindings/b", "lag_records", 0);
-    let scraped = broker.get("/metrics").text;
+    let scraped =
+        broker.get("/metrics").text + &mq_harness::Cluster::start(1, &[])[0].get("/metrics").text;
     for text in [
         include_str!("../../Support/prometheus-rules.yml"),
         include_str!("../../Support/grafana-dashboard.json"),

@@ -146,8 +146,15 @@ fn the_local_cluster_script_runs_until_sigterm() {
             .exists())
     );
 
+    let pid = std::fs::read_to_string(cluster.directory.path().join("node-1.pid")).unwrap();
+    mq_harness::signal(pid.trim().parse().unwrap(), rustix::process::Signal::KILL);
+    eventually("the other two go on", || cluster.at(1).call("PUT", "s", "").status < 300);
+    assert_eq!(cluster.at(2).get("s").is(200)["replicas"], 3);
+
     assert_eq!(cluster.stop().code(), Some(0));
     assert!(
-        [0, 100].iter().all(|more| TcpStream::connect(("127.0.0.1", cluster.port + more)).is_err())
+        [0, 1, 2, 100]
+            .iter()
+            .all(|more| TcpStream::connect(("127.0.0.1", cluster.port + more)).is_err())
     );
 }

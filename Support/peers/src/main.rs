@@ -1,5 +1,6 @@
-//! Runs the same loads on mq and its peers, which `Support/Compare-Peers.sh` has started.
+//! Runs the same loads on mq and its peers, for `Support/Compare-Peers.sh` and `Support/Compare-Clusters.sh`.
 
+mod cluster;
 mod nats;
 mod rabbit;
 mod redis;
@@ -13,6 +14,14 @@ use mq_bench::{Backlog, Load, MqTarget, Report};
 use mq_client::{Client, DurabilityMode};
 
 #[derive(Debug, Parser)]
+enum Comparison {
+    /// One node of each, which are running
+    Nodes(Args),
+    /// Three nodes of mq and of JetStream
+    Clusters(cluster::Args),
+}
+
+#[derive(Debug, clap::Args)]
 struct Args {
     #[arg(long)]
     mq: String,
@@ -73,14 +82,7 @@ impl Broker {
     }
 
     async fn measure(self, args: &Args, job: Job, load: &Load) -> Result<Report> {
-        let mq = MqTarget {
-            client: Client::new(&args.mq)?,
-            durability_mode: DurabilityMode::Quorum,
-            streams: 1,
-            headers: Vec::new(),
-            hammers: false,
-            labels: false,
-        };
+        let mq = mq_target(&args.mq)?;
         let (rounds, never) =
             (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());
         match (self, job) {
@@ -93,13 +95,29 @@ impl Broker {
                 )
                 .await
             }
-            (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load).await,
+            (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load, 1).await,
             (Self::JetStream, Job::Drain) => nats::measure_drain(&args.nats, load, rounds).await,
             (Self::Redis, Job::Publish) => redis::measure(&args.redis, load).await,
             (Self::RabbitMq, Job::Drain) => rabbit::measure_drain(&args.rabbit, load, rounds).await,
             _ => bail!("there is no client for {job:?} on {self:?}"),
         }
     }
+}
+
+fn mq_target(address: &str) -> Result<MqTarget> {
+    Ok(MqTarget {
+        client: Client::new(address)?,
+        durability_mode: DurabilityMode::Quorum,
+        streams: 1,
+        headers: Vec::new(),
+        hammers: false,
+        labels: false,
+    })
+}
+
+fn median_run(mut runs: Vec<Report>) -> Report {
+    runs.sort_by(|first, second| first.records_per_second.total_cmp(&second.records_per_second));
+    runs[runs.len() / 2]
 }
 
 /// What a broker left unsynced must not be written out during a measurement.
@@ -125,18 +143,15 @@ async fn medians(args: &Args, job: Job, load: &Load, brokers: &[Broker]) -> Resu
             reports.push(broker.measure(args, job, load).await?);
         }
     }
-    let median = |mut runs: Vec<Report>| {
-        runs.sort_by(|first, second| {
-            first.records_per_second.total_cmp(&second.records_per_second)
-        });
-        runs[runs.len() / 2]
-    };
-    Ok(reports.into_iter().map(median).collect())
+    Ok(reports.into_iter().map(median_run).collect())
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let args = Args::parse();
+    let args = match Comparison::parse() {
+        Comparison::Nodes(args) => args,
+        Comparison::Clusters(args) => return cluster::compare(&args).await,
+    };
     let mut table = Table::new();
     table.load_preset(ASCII_MARKDOWN).set_header([
         "Load",

@@ -94,9 +94,11 @@ impl Worker for Puller {
 }
 
 impl Nats {
-    async fn with_stream(address: &str) -> Result<Self> {
+    async fn with_stream(address: &str, replicas: u32) -> Result<Self> {
         let mut admin = Self::connect(address, "admin".into()).await?;
-        let settings = format!(r#"{{"name":"{STREAM}","subjects":["{STREAM}"],"storage":"file"}}"#);
+        let settings = format!(
+            r#"{{"name":"{STREAM}","subjects":["{STREAM}"],"storage":"file","num_replicas":{replicas}}}"#
+        );
         admin.manage(&format!("STREAM.CREATE.{STREAM}"), &settings).await?;
         Ok(admin)
     }
@@ -115,8 +117,35 @@ impl Nats {
     }
 }
 
-pub async fn measure(address: &str, load: &Load) -> Result<Report> {
-    let (mut admin, mut publishers) = (Nats::with_stream(address).await?, Vec::new());
+pub async fn is_formed(address: &str) -> Result<bool> {
+    let mut admin = Nats::with_stream(address, 3).await?;
+    Ok(admin.manage(&format!("STREAM.DELETE.{STREAM}"), "").await?["success"] == true)
+}
+
+pub async fn create_stream(address: &str, replicas: u32) -> Result<()> {
+    Nats::with_stream(address, replicas).await.map(drop)
+}
+
+/// The stream's leader, once both its followers are up to date.
+pub async fn settled_leader(address: &str) -> Result<String> {
+    let info = Nats::connect(address, "admin".into())
+        .await?
+        .manage(&format!("STREAM.INFO.{STREAM}"), "")
+        .await?;
+    ensure!(
+        [0, 1].iter().all(|it| info["cluster"]["replicas"][it]["current"] == true),
+        "a follower is behind"
+    );
+    Ok(info["cluster"]["leader"].as_str().context("there is no leader")?.to_owned())
+}
+
+pub async fn publish_one(address: &str) -> Result<()> {
+    let nats = Nats::connect(address, "one".into()).await?;
+    Nats { round: nats.encode(STREAM, "x").into(), batch: 1, ..nats }.publish().await
+}
+
+pub async fn measure(address: &str, load: &Load, replicas: u32) -> Result<Report> {
+    let (mut admin, mut publishers) = (Nats::with_stream(address, replicas).await?, Vec::new());
     for number in 0..load.connections {
         publishers.push(Nats::for_load(address, number, load).await?);
     }
@@ -133,7 +162,7 @@ pub async fn measure(address: &str, load: &Load) -> Result<Report> {
 }
 
 pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Report> {
-    let (mut admin, mut workers) = (Nats::with_stream(address).await?, Vec::new());
+    let (mut admin, mut workers) = (Nats::with_stream(address, 1).await?, Vec::new());
     let settings = format!(
         r#"{{"stream_name":"{STREAM}","config":{{"durable_name":"{STREAM}","ack_policy":"explicit","max_ack_pending":10000}}}}"#
     );

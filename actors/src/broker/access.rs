@@ -9,7 +9,7 @@ use mq_model::{
 use mq_store::clock;
 use tokio::sync::watch;
 
-use super::Broker;
+use super::{Broker, errands::Errand};
 use crate::{
     AuditPage, AuditQuery, BrokerError, Counts, Deed, Payer, Usage,
     audit::{self, AuditMessage},
@@ -83,7 +83,9 @@ impl Broker {
 
     /// It includes what has been counted up to now.
     pub async fn audit_events(&self, query: AuditQuery) -> Result<AuditPage, BrokerError> {
+        self.broadcast::<()>(|| Errand::FlushAudit).await;
         self.flush_audit(true).await;
+        self.0.core.catch_up(ShardId::CATALOG).await?;
         self.0.core.on_disk(ShardId::CATALOG, move |shard| audit::read(shard, &query)).await
     }
 }

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use mq_model::{Author, Steering, Subject};
 
-use super::Broker;
+use super::{Broker, errands::Errand};
 use crate::{BrokerError, Component, Restartable, control::ControlMessage};
 
 impl Broker {
@@ -50,7 +50,15 @@ impl Broker {
         }
     }
 
+    /// The broker's own actors are restarted on this node, and any others on every node.
     pub(crate) async fn restart_now(&self, target: Restartable) -> Result<(), BrokerError> {
+        if let Restartable::Defined(subject) = &target {
+            self.broadcast::<()>(|| Errand::Restart(subject.clone())).await;
+        }
+        self.restart_own(target).await
+    }
+
+    pub(super) async fn restart_own(&self, target: Restartable) -> Result<(), BrokerError> {
         let inner = &self.0;
         match target {
             Restartable::System("archiver") => inner.archiver.reset().await,
@@ -89,7 +97,15 @@ impl Broker {
     }
 
     /// The actors that serve `subject` now. One that is idle has none.
-    pub fn actors_of(&self, subject: &Subject) -> Vec<Component> {
+    pub async fn actors_of(&self, subject: &Subject) -> Vec<Component> {
+        [
+            self.own_actors_of(subject),
+            self.broadcast::<Vec<_>>(|| Errand::Actors(subject.clone())).await.concat(),
+        ]
+        .concat()
+    }
+
+    pub(super) fn own_actors_of(&self, subject: &Subject) -> Vec<Component> {
         let (inner, stream) = (&self.0, subject.stream().and_then(|name| self.stream(name).ok()));
         let one = match (subject, stream) {
             (Subject::Flow(tenant, kind, name), _) => self

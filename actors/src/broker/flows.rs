@@ -9,9 +9,9 @@ use mq_model::{
 };
 use mq_store::{StoreError, StoredRecord};
 
-use super::Broker;
+use super::{Broker, errands::Errand};
 use crate::{
-    Arrival, BrokerError, Listener, Report, WorkerStatus,
+    Arrival, BrokerError, DetourCounts, Listener, Report, WorkerStatus,
     control::ControlMessage,
     flow::{FlowActor, FlowMessage, correlation_id},
     supervision::Mailbox,
@@ -55,7 +55,6 @@ impl Broker {
     }
 
     pub async fn delete_flow(&self, def: &FlowDef, by: Author) -> Result<(), BrokerError> {
-        let mailbox = self.flow_mailbox(def);
         self.define(
             CatalogCommand::DeleteFlow {
                 tenant: def.tenant.clone(),
@@ -65,7 +64,7 @@ impl Broker {
             by,
         )
         .await?;
-        let _ = mailbox.ask(0, FlowMessage::Report).await;
+        let _ = self.report(def).await;
         Ok(())
     }
 
@@ -78,16 +77,33 @@ impl Broker {
 
     /// Ends once the flow has finished what it began under an older definition, and wakes it.
     pub(crate) async fn sync_flow(&self, def: &FlowDef) {
-        let _ = self.flow_mailbox(def).ask(0, FlowMessage::Report).await;
+        let _ = self.report(def).await;
         self.wake_flow(def);
     }
 
+    pub(super) async fn own_report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
+        self.flow_mailbox(def).ask(0, FlowMessage::Report).await
+    }
+
+    async fn report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
+        let errand = || Errand::Report(Box::new(def.clone()));
+        // A detour runs on every node, for the records that come in there.
+        if def.kind() == FlowKind::Detour {
+            let (own, others) =
+                (self.own_report(def).await?, self.broadcast::<Report>(errand).await);
+            let detoured =
+                Arc::new(DetourCounts::sum(others.iter().chain([&own]).map(|it| &*it.detoured)));
+            return Ok(Report { detoured, ..own });
+        }
+        let home = self.0.core.home_of(def);
+        match self.delegate(home, &[home], errand).await? {
+            Some(report) => Ok(report),
+            None => self.own_report(def).await,
+        }
+    }
+
     pub async fn flow_status(&self, def: &FlowDef) -> FlowStatus {
-        let report = tokio::time::timeout(
-            REPORT_DEADLINE,
-            self.flow_mailbox(def).ask(0, FlowMessage::Report),
-        )
-        .await;
+        let report = tokio::time::timeout(REPORT_DEADLINE, self.report(def)).await;
         let report = report.unwrap_or_else(|_| Ok(Report::default()));
         let report = report.unwrap_or_else(|error| Report {
             obstacle: Some(error.to_string()),
@@ -124,9 +140,19 @@ impl Broker {
 
     /// Runs a binding's worker once, unless it is paused.
     pub async fn poll_worker(&self, def: &FlowDef) -> Result<(), BrokerError> {
-        self.flow_mailbox(def)
-            .ask(0, |answer| FlowMessage::Poll(self.clone(), def.id, answer))
-            .await
+        match self
+            .delegate(self.0.core.home_of(def), &self.shard_ids(), || {
+                Errand::PollWorker(Box::new(def.clone()))
+            })
+            .await?
+        {
+            Some(()) => Ok(()),
+            None => {
+                self.flow_mailbox(def)
+                    .ask(0, |answer| FlowMessage::Poll(self.clone(), def.id, answer))
+                    .await
+            }
+        }
     }
 
     /// Each partition of the flow's source, with the flow's cursor there and the partition's end.
@@ -231,8 +257,13 @@ impl Broker {
     }
 
     /// Hands `signal` to those who listen for `subject` now, and gives their number.
-    pub fn signal(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
-        self.0.signals.send(tenant, subject, signal)
+    pub async fn signal(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
+        let elsewhere = self
+            .broadcast::<usize>(|| {
+                Errand::Signal(tenant.clone(), subject.to_owned(), signal.clone())
+            })
+            .await;
+        self.0.signals.send(tenant, subject, signal) + elsewhere.iter().sum::<usize>()
     }
 
     pub fn listen(&self, tenant: Name, pattern: Pattern) -> Listener {

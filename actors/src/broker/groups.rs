@@ -4,9 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use mq_model::{Author, CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef, limits};
 use mq_store::Page;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Broker, ReadOptions, Start, records::is_blank};
+use super::{
+    Broker, ReadOptions, Start,
+    errands::{Errand, GroupErrand},
+    records::is_blank,
+};
 use crate::{
     Assignment, BrokerError, Member,
     core::Answer,
@@ -31,7 +36,7 @@ pub struct GroupInfo {
     pub cursors: Vec<CursorInfo>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Polled {
     /// Its positions are those after the pages.
     pub assignment: Assignment,
@@ -125,11 +130,30 @@ impl Broker {
         stream: &Arc<StreamDef>,
         def: GroupDef,
     ) -> Result<GroupInfo, BrokerError> {
-        let members =
-            self.ask_group(stream, &def, |answer| GroupMessage::Members { answer }).await?;
+        let members = self.members(stream, &def).await?;
         let cursors = (0..stream.config.partitions)
             .filter_map(|partition| self.cursor(stream, &def, partition).ok());
         Ok(GroupInfo { members, cursors: cursors.collect(), def })
+    }
+
+    pub(super) async fn members(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+    ) -> Result<Vec<Member>, BrokerError> {
+        match self.delegate_group(stream, group, || GroupErrand::Members).await? {
+            Some(members) => Ok(members),
+            None => self.ask_group(stream, group, |answer| GroupMessage::Members { answer }).await,
+        }
+    }
+
+    async fn delegate_group<T: serde::de::DeserializeOwned>(
+        &self,
+        stream: &StreamDef,
+        group: &GroupDef,
+        errand: impl FnOnce() -> GroupErrand,
+    ) -> Result<Option<T>, BrokerError> {
+        self.delegate_for(stream, || Errand::Group(stream.id, group.clone(), errand())).await
     }
 
     /// Joins the group or stays in it, and reads on from the member's last poll.
@@ -141,8 +165,17 @@ impl Broker {
         from_cursor: bool,
         options: &ReadOptions,
     ) -> Result<Polled, BrokerError> {
-        let deadline = Instant::now() + options.wait;
-        let mut watch = self.watch(stream);
+        let errand = || GroupErrand::Poll {
+            consumer: consumer.to_owned(),
+            from_cursor,
+            options: options.clone(),
+        };
+        if let Some(polled) =
+            self.delegate_group(stream, &self.group(stream, name)?, errand).await?
+        {
+            return Ok(polled);
+        }
+        let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
         let mut renewal = Renewal::Join { from_cursor };
         let mut polled = Polled::default();
         loop {
@@ -288,10 +321,17 @@ impl Broker {
     ) -> Result<Assignment, BrokerError> {
         let lease_ms = lease_ms.unwrap_or(group.lease_ms);
         Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
-        Ok(self
-            .renew(stream, &GroupDef { lease_ms, ..group.clone() }, consumer, Renewal::Stay)
+        let group = GroupDef { lease_ms, ..group.clone() };
+        match self
+            .delegate_group(stream, &group, || GroupErrand::Heartbeat(consumer.to_owned()))
             .await?
-            .ok_or(Refusal::NotAMember)?)
+        {
+            Some(assignment) => Ok(assignment),
+            None => Ok(self
+                .renew(stream, &group, consumer, Renewal::Stay)
+                .await?
+                .ok_or(Refusal::NotAMember)?),
+        }
     }
 
     pub async fn leave(
@@ -300,7 +340,13 @@ impl Broker {
         group: &GroupDef,
         consumer: String,
     ) -> Result<(), BrokerError> {
-        self.ask_group(stream, group, |answer| GroupMessage::Leave { consumer, answer }).await
+        match self.delegate_group(stream, group, || GroupErrand::Leave(consumer.clone())).await? {
+            Some(()) => Ok(()),
+            None => {
+                self.ask_group(stream, group, |answer| GroupMessage::Leave { consumer, answer })
+                    .await
+            }
+        }
     }
 
     /// Moves a cursor. A member gives the generation of its poll, and others give none.
@@ -312,6 +358,14 @@ impl Broker {
         consumer: Option<String>,
         generation: Option<u64>,
     ) -> Result<(), BrokerError> {
+        let errand = || GroupErrand::Commit {
+            place: (partition, next_offset),
+            consumer: consumer.clone(),
+            generation,
+        };
+        if let Some(()) = self.delegate_group(stream, group, errand).await? {
+            return Ok(());
+        }
         let commit =
             |answer| GroupMessage::Commit { partition, next_offset, consumer, generation, answer };
         self.ask_group(stream, group, commit).await.map(drop)
@@ -328,8 +382,21 @@ impl Broker {
     ) -> Result<GroupDef, BrokerError> {
         let offsets = self.resolve_each(stream, only, to).await?;
         let group = self.use_group(stream, name, by).await?;
-        self.ask_group(stream, &group, |answer| GroupMessage::Seek { offsets, answer }).await?;
-        Ok(group)
+        self.move_cursors(stream, &group, offsets).await.map(|()| group)
+    }
+
+    pub(super) async fn move_cursors(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        offsets: Vec<(u32, Offset)>,
+    ) -> Result<(), BrokerError> {
+        match self.delegate_group(stream, group, || GroupErrand::Seek(offsets.clone())).await? {
+            Some(()) => Ok(()),
+            None => {
+                self.ask_group(stream, group, |answer| GroupMessage::Seek { offsets, answer }).await
+            }
+        }
     }
 
     async fn renew(

@@ -1,8 +1,10 @@
 //! The handle through which listeners use the broker.
 
 mod access;
+mod cluster;
 mod control;
 mod dead_letters;
+mod errands;
 mod flows;
 mod groups;
 mod health;
@@ -17,6 +19,7 @@ mod subscriptions;
 use std::sync::{Arc, atomic::AtomicU64};
 
 use futures_util::future::try_join_all;
+use mq_cluster::ClusterOptions;
 use mq_model::{
     AuditLog, Command, FlowId, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
 };
@@ -25,6 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::{
+    cluster::sign,
     dead_letters::{Clearing, DeadLetterId, Selection},
     flows::FlowStatus,
     groups::{CursorInfo, GroupInfo, Polled},
@@ -79,6 +83,7 @@ pub struct Broker(Arc<Inner>);
 
 struct Inner {
     core: Arc<Core>,
+    runtime: tokio::runtime::Handle,
     root: Supervisor,
     catalog: Arc<Mailbox<CatalogActor>>,
     control: Arc<Mailbox<ControlBus>>,
@@ -105,42 +110,77 @@ struct Inner {
 }
 
 impl Broker {
-    /// Recovers the data directory and starts the actors.
-    pub async fn start(options: BrokerOptions) -> Result<Self, OpenError> {
-        let broker = Self::open(options.store.clone(), Some(&options)).await?;
-        let failed = |error| not_opened(&options.store, error);
-        broker.set_dedup_limit(options.dedup_entries).await.map_err(failed)?;
-        broker.set_audit_retention(options.audit_retention).await.map_err(failed)?;
-        if let Err(error) = broker.0.catalog.ask(0, CatalogMessage::CatchUp).await {
+    /// Recovers the data directory, or joins a cluster, and starts the actors. [`Self::begin`] comes next.
+    pub async fn start(
+        options: &BrokerOptions,
+        cluster: Option<ClusterOptions>,
+    ) -> Result<Self, OpenError> {
+        Self::open(options.store.clone(), Some(options), cluster).await
+    }
+
+    /// Ends once the broker can serve, which in a cluster takes a majority of the nodes.
+    pub async fn begin(&self, options: &BrokerOptions) -> Result<(), OpenError> {
+        if let Some(cluster) = &self.0.core.cluster {
+            cluster.ready().await;
+        }
+        let adopted = self
+            .set_dedup_limit(options.dedup_entries)
+            .await
+            .and(self.set_audit_retention(options.audit_retention).await);
+        match adopted {
+            Err(error) if self.is_clustered() => {
+                tracing::warn!(%error, "the cluster keeps its dedup and audit settings")
+            }
+            outcome => outcome.map_err(|error| not_opened(&options.store, error))?,
+        }
+        if let Err(error) = self.finish_changes().await {
             tracing::warn!(%error, "a change to the catalog could not be finished yet");
         }
-        broker.balance().await;
-        tokio::spawn(rounds::run(Arc::downgrade(&broker.0), options.scrub));
+        self.balance().await;
+        tokio::spawn(rounds::run(Arc::downgrade(&self.0), options.scrub));
         if !options.self_probe_interval.is_zero() {
-            tokio::spawn(self_probe::run(Arc::downgrade(&broker.0), options.self_probe_interval));
+            tokio::spawn(self_probe::run(Arc::downgrade(&self.0), options.self_probe_interval));
         }
-        Ok(broker)
+        Ok(())
+    }
+
+    async fn finish_changes(&self) -> Result<(), BrokerError> {
+        match self.0.core.tenure(ShardId::CATALOG) {
+            Some(_) => self.0.catalog.ask(0, CatalogMessage::CatchUp).await,
+            None => Ok(()),
+        }
     }
 
     /// Recovers the data directory, and does nothing by itself: no retention, routing or expiry.
     pub async fn inspect(options: StoreOptions) -> Result<Self, OpenError> {
-        Self::open(options, None).await
+        Self::open(options, None, None).await
     }
 
     /// Without `serving`, it is only to be looked at.
     async fn open(
         options: StoreOptions,
         serving: Option<&BrokerOptions>,
+        cluster: Option<ClusterOptions>,
     ) -> Result<Self, OpenError> {
         let watchers = Arc::<Watchers>::default();
         let (store_options, woken) = (options.clone(), Arc::clone(&watchers));
-        let open = move || Store::open(&store_options, Arc::new(move |stream| woken.wake(stream)));
-        let store = tokio::task::spawn_blocking(open)
-            .await
-            .map_err(|error| not_opened(&options, error))??;
+        let on_append = Arc::new(move |stream| woken.wake(stream));
+        let (store, cluster) = match cluster {
+            Some(cluster) => {
+                let cluster = mq_cluster::start(cluster, store_options, on_append).await?;
+                (Arc::clone(cluster.store()), Some(cluster))
+            }
+            None => {
+                let opened =
+                    tokio::task::spawn_blocking(move || Store::open(&store_options, on_append))
+                        .await;
+                (Arc::new(opened.map_err(|error| not_opened(&options, error))??), None)
+            }
+        };
         let (is_serving, (ledger, tally, throttles)) = (serving.is_some(), Default::default());
         let core = Core {
             store,
+            cluster,
             watchers,
             ledger,
             tally,
@@ -148,9 +188,11 @@ impl Broker {
             webhooks: serving.map(|it| Webhooks::new(it.webhook_hosts.clone())).unwrap_or_default(),
             connect: serving.map(|it| it.connect),
         };
-        Self::supervise(Arc::new(core), is_serving)
+        let broker = Self::supervise(Arc::new(core), is_serving)
             .await
-            .map_err(|error| not_opened(&options, error))
+            .map_err(|error| not_opened(&options, error))?;
+        broker.0.core.cluster.iter().for_each(|cluster| broker.attend(cluster));
+        Ok(broker)
     }
 
     async fn supervise(core: Arc<Core>, is_serving: bool) -> Result<Self, ractor::SpawnErr> {
@@ -176,6 +218,7 @@ impl Broker {
             disk_trend: Mutex::default(),
             is_serving,
             turn: AtomicU64::new(0),
+            runtime: tokio::runtime::Handle::current(),
             core,
             root,
         })))
@@ -230,7 +273,18 @@ impl Broker {
     /// Stops the actors, commits what they had proposed, and syncs.
     pub async fn shut_down(&self) -> Result<(), StoreError> {
         self.end_waits();
-        self.flush_audit(true).await;
+        match &self.0.core.cluster {
+            None => self.flush_audit(true).await,
+            // The other nodes may be stopping too.
+            Some(cluster) => {
+                let _ = tokio::time::timeout(
+                    std::time::Duration::from_millis(500),
+                    self.flush_audit(true),
+                )
+                .await;
+                cluster.stop().await;
+            }
+        }
         self.0.root.stop().await;
         let core = Arc::clone(&self.0.core);
         let closed = tokio::task::spawn_blocking(move || core.store.close()).await;

@@ -7,6 +7,7 @@ use mq_model::{
     Timestamp,
 };
 use mq_store::{Page, ReadRequest};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Broker;
@@ -29,7 +30,7 @@ pub enum Start {
     Time(Timestamp),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadOptions {
     pub max_records: usize,
     pub max_bytes: u64,

@@ -13,7 +13,7 @@ use mq_model::{
 use mq_store::clock;
 
 use super::{Broker, Inner};
-use crate::{Deed, ScrubOptions, catalog::CatalogMessage, janitor::Round};
+use crate::{Deed, ScrubOptions, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -24,9 +24,10 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
     let (mut looked, mut last_time) = (Looked::new(), clock::now());
     while let Some(broker) = broker.upgrade().map(Broker) {
         let inner = &broker.0;
-        let _ = inner.catalog.ask(0, CatalogMessage::CatchUp).await;
+        let _ = broker.finish_changes().await;
         looked = broker.start_upkeep(&looked);
-        broker.tend_flows().await;
+        broker.expire_flows().await;
+        broker.wake_flows();
         inner.indexer.nudge(());
         inner.compactor.nudge(());
         inner.archiver.nudge(());
@@ -54,11 +55,21 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
 }
 
 impl Broker {
-    async fn tend_flows(&self) {
+    pub(super) fn wake_flows(&self) {
+        for def in self.with_catalog(|catalog| Vec::from_iter(catalog.flows().cloned())) {
+            if self.flow_mailbox(&def).is_empty() {
+                self.wake_flow(&def);
+            }
+        }
+    }
+
+    async fn expire_flows(&self) {
         let (flows, now): (Vec<_>, _) =
             (self.with_catalog(|catalog| catalog.flows().cloned().collect()), clock::now());
         for def in flows {
-            if def.expires_at.is_some_and(|at| at <= now) {
+            if def.expires_at.is_some_and(|at| at <= now)
+                && self.0.core.tenure(mq_model::ShardId::CATALOG).is_some()
+            {
                 let event = Deed::of_broker("flow.expire", Some(&def.tenant), def.target())
                     .to_entry(now, &serde_json::json!({}));
                 let delete = CatalogCommand::DeleteFlow {
@@ -67,8 +78,6 @@ impl Broker {
                     name: def.name.clone(),
                 };
                 let _ = self.change(delete, Author { event, ..Author::default() }).await;
-            } else if self.flow_mailbox(&def).is_empty() {
-                self.wake_flow(&def);
             }
         }
     }
@@ -107,7 +116,9 @@ impl Broker {
         due.sort();
         due.dedup();
         for subscription in due.into_iter().filter_map(|ids| core.subscription(ids).ok()) {
-            drop(self.upkeep(&subscription));
+            if core.tenure(subscription.stream.home()).is_some() {
+                drop(self.ask_upkeep(&subscription));
+            }
         }
         looked
     }

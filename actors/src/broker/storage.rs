@@ -2,8 +2,9 @@
 
 use std::{io::Write, sync::Arc};
 
+use super::errands::Errand;
 use mq_model::{
-    Cleanup, Offset, PartitionKey, Refusal, Segment, StreamConfig, StreamDef, StreamPatch,
+    Cleanup, Offset, PartitionKey, Refusal, Segment, ShardId, StreamConfig, StreamDef, StreamPatch,
 };
 use mq_store::{Blocker, Compacted, Shard, StoreError, blocker_of, clock};
 
@@ -82,16 +83,33 @@ impl Broker {
         }
         let mut total = Compacted::default();
         for (shard, key) in stream.partitions() {
-            let done = self.0.core.on_disk(shard, move |shard| shard.compact(key)).await?;
+            let done = self.compact_partition(shard, key).await?;
             total.removed_records += done.removed_records;
             total.freed_bytes += done.freed_bytes;
         }
         Ok(total)
     }
 
+    pub(super) async fn compact_partition(
+        &self,
+        shard: ShardId,
+        key: PartitionKey,
+    ) -> Result<Compacted, BrokerError> {
+        match self.delegate(shard, &[shard], || Errand::Compact(shard, key)).await? {
+            Some(done) => Ok(done),
+            None => self.0.core.on_disk(shard, move |shard| shard.compact(key)).await,
+        }
+    }
+
     /// Writes a backup of the whole broker, from a thread that may block on `out`.
     pub async fn write_backup(&self, out: impl Write + Send + 'static) -> Result<(), BrokerError> {
-        self.0.core.blocking(move |core| core.store.write_backup(out)).await
+        self.0
+            .core
+            .blocking(move |core| {
+                core.store
+                    .write_backup(|| core.cluster.as_ref().map(|it| it.freeze()).transpose(), out)
+            })
+            .await
     }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use mq_model::{
-    Author, CatalogCommand, IdSeed, Offset, Refusal, Reply, StreamDef, StreamName, StreamPatch,
+    Author, CatalogCommand, IdSeed, Offset, Refusal, Reply, ShardId, StreamDef, StreamName,
+    StreamPatch,
 };
 
-use super::Broker;
+use super::{Broker, errands::Errand};
 use crate::{BrokerError, catalog::CatalogMessage};
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +70,6 @@ impl Broker {
         patch: StreamPatch,
         by: Author,
     ) -> Result<(bool, Arc<StreamDef>), BrokerError> {
-        check_replicas(&patch)?;
         let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.data_shards());
         let (reply, stream) = self
             .change(
@@ -86,7 +86,6 @@ impl Broker {
         patch: StreamPatch,
         by: Author,
     ) -> Result<Arc<StreamDef>, BrokerError> {
-        check_replicas(&patch)?;
         let (_, stream) = self
             .change(
                 CatalogCommand::PatchStream { name, patch, data_shards: self.data_shards() },
@@ -107,19 +106,18 @@ impl Broker {
         command: CatalogCommand,
         by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
+        if let Some(changed) = self
+            .delegate(ShardId::CATALOG, &[], || {
+                Errand::Change(Box::new(command.clone()), by.clone())
+            })
+            .await?
+        {
+            return Ok(changed);
+        }
         self.0.catalog.ask(0, |answer| CatalogMessage::Change(Box::new(command), by, answer)).await
     }
 
     pub(crate) fn data_shards(&self) -> u32 {
         self.0.core.store.data_shards().len() as u32
-    }
-}
-
-fn check_replicas(patch: &StreamPatch) -> Result<(), Refusal> {
-    match patch.replicas {
-        Some(replicas @ 2..) => Err(Refusal::Invalid(format!(
-            "replicas is {replicas}, but this broker has 1 node; use 1"
-        ))),
-        _ => Ok(()),
     }
 }

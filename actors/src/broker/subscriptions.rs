@@ -10,7 +10,7 @@ use mq_model::{
 use mq_store::{StoreError, StoredRecord};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Broker, ReadOptions, Start};
+use super::{Broker, ReadOptions, Start, errands::Errand};
 use crate::{
     BrokerError, Census, Delivery, DeliveryId, Subscription,
     core::{Answer, Core, Settled},
@@ -100,6 +100,20 @@ impl Broker {
         acks: &[DeliveryId],
         options: &ReadOptions,
     ) -> (Settled, Result<Vec<Delivery>, BrokerError>) {
+        let errand = || Errand::Receive {
+            ids: subscription.ids(),
+            consumer: consumer.to_owned(),
+            acks: acks.to_vec(),
+            options: options.clone(),
+        };
+        match self.delegate_for(&subscription.stream, errand).await {
+            Ok(None) => {}
+            Ok(Some(outcome)) => return outcome,
+            Err(error) => {
+                let failed = (!acks.is_empty()).then(|| ((0..acks.len()).collect(), error.clone()));
+                return (Settled { failed, ..Settled::default() }, Err(error));
+            }
+        }
         let ReadOptions { max_records, max_bytes, wait, .. } = *options;
         let (consumer, deadline) = (consumer.into(), Instant::now() + wait);
         let (outcome, acknowledged) = oneshot::channel();
@@ -148,9 +162,29 @@ impl Broker {
         only: Option<u32>,
         to: Start,
     ) -> Result<(), BrokerError> {
-        let offsets = self.resolve_each(&subscription.stream, only, to).await?;
-        self.ask_subscription(subscription, |answer| SubscriptionMessage::Seek(offsets, answer))
+        self.move_queues(subscription, self.resolve_each(&subscription.stream, only, to).await?)
             .await
+    }
+
+    pub(super) async fn move_queues(
+        &self,
+        subscription: &Subscription,
+        offsets: Vec<(u32, Offset)>,
+    ) -> Result<(), BrokerError> {
+        match self
+            .delegate_for(&subscription.stream, || {
+                Errand::Seek(subscription.ids(), offsets.clone())
+            })
+            .await?
+        {
+            Some(()) => Ok(()),
+            None => {
+                self.ask_subscription(subscription, |answer| {
+                    SubscriptionMessage::Seek(offsets, answer)
+                })
+                .await
+            }
+        }
     }
 
     pub async fn census(&self, subscription: &Subscription) -> Result<Census, BrokerError> {
@@ -224,7 +258,18 @@ impl Broker {
         self.0.core.on_disk(shard, read).await
     }
 
-    pub(crate) fn upkeep(
+    pub(crate) async fn upkeep(
+        &self,
+        subscription: &Subscription,
+    ) -> Result<Vec<Arc<str>>, BrokerError> {
+        match self.delegate_for(&subscription.stream, || Errand::Upkeep(subscription.ids())).await?
+        {
+            Some(consumers) => Ok(consumers),
+            None => self.ask_upkeep(subscription).await,
+        }
+    }
+
+    pub(super) fn ask_upkeep(
         &self,
         subscription: &Subscription,
     ) -> impl Future<Output = Result<Vec<Arc<str>>, BrokerError>> + use<> {
@@ -236,7 +281,7 @@ impl Broker {
         subscription: &Subscription,
         message: F,
     ) -> impl Future<Output = Result<T, BrokerError>> + use<T, F> {
-        let ids = (subscription.stream.id, subscription.def.id);
+        let ids = subscription.ids();
         self.subscription_mailbox(subscription).ask(0, move |answer| (ids, message(answer)))
     }
 

@@ -35,13 +35,28 @@ pub enum Arrival {
 }
 
 /// Since the actor started.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, serde::Serialize, Deserialize)]
 pub struct DetourCounts {
     pub passed: AtomicU64,
     pub rewritten: AtomicU64,
     pub failed: AtomicU64,
     pub rejected: AtomicU64,
     pub quarantined: AtomicU64,
+}
+
+impl DetourCounts {
+    pub(crate) fn sum<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let sum = |count: fn(&Self) -> &AtomicU64| {
+            all.clone().map(|it| count(it).load(Relaxed)).sum::<u64>().into()
+        };
+        Self {
+            passed: sum(|it| &it.passed),
+            rewritten: sum(|it| &it.rewritten),
+            failed: sum(|it| &it.failed),
+            rejected: sum(|it| &it.rejected),
+            quarantined: sum(|it| &it.quarantined),
+        }
+    }
 }
 
 /// Patterns run in linear time, and a `$ref` to anything outside the schema is refused.

@@ -10,6 +10,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use mq_model::{FlowDef, FlowId, PartitionBatch, Probe, Role, StreamDef, TestResult};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -44,7 +45,7 @@ pub(crate) enum FlowMessage {
 }
 
 /// What a flow's actor knows and the store does not.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     /// Why it is held back, if it is.
     pub obstacle: Option<String>,
@@ -127,7 +128,11 @@ impl FlowActor {
     async fn work(&mut self, broker: Broker, id: FlowId) {
         self.alarm = None;
         let def = self.core.with_catalog(|catalog| catalog.flow_by_id(id).cloned());
-        let Some(def) = def.filter(|def| !is_resting(def) && !broker.is_stopping()) else {
+        let Some(def) = def.filter(|def| {
+            self.core.tenure(self.core.home_of(def)).is_some()
+                && !is_resting(def)
+                && !broker.is_stopping()
+        }) else {
             self.worker.stop();
             return (self.testing, self.report.obstacle) = (None, None);
         };

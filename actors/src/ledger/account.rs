@@ -1,8 +1,11 @@
 //! What one tenant or principal uses of each quota.
 
-use std::time::Instant;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use mq_model::{Excess, Holder, Quota, Quotas, Refusal};
+use mq_model::{Excess, Holder, NodeId, Quota, Quotas, Refusal};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Figures {
@@ -22,6 +25,9 @@ struct Meter {
     sampled_total: u64,
     /// A refund lowers the total, but a counter that has been shown must not fall.
     shown_total: u64,
+    /// How much of the total the other nodes know of, and how much they have admitted since the last sample.
+    told: u64,
+    elsewhere: u64,
 }
 
 #[derive(Debug)]
@@ -32,7 +38,15 @@ pub(super) struct Account {
     pub rejected_at: Option<Instant>,
     /// Bytes that have been admitted and may not be stored yet.
     pub pending_bytes: u64,
+    /// Each other node's connections, and when it said so.
+    seats: BTreeMap<NodeId, (u64, Instant)>,
 }
+
+/// Of each rate, what a node has admitted since it last said. Of connections, how many it has.
+pub(crate) type Spent = Vec<(Quota, u64)>;
+
+/// A node that has not named its connections for this long has none.
+const SEATS_LAST: Duration = Duration::from_millis(700);
 
 impl Default for Account {
     fn default() -> Self {
@@ -43,6 +57,7 @@ impl Default for Account {
             sampled_at: now,
             rejected_at: None,
             pending_bytes: 0,
+            seats: BTreeMap::new(),
         }
     }
 }
@@ -65,8 +80,44 @@ impl Account {
 
     /// How much more fits, if there is a limit.
     pub fn room(&self, quota: Quota) -> Option<u64> {
-        let meter = &self.meters[quota as usize];
-        meter.limit.map(|limit| limit.saturating_sub(meter.level.ceil() as u64))
+        self.meters[quota as usize].limit.map(|limit| limit.saturating_sub(self.level(quota)))
+    }
+
+    fn level(&self, quota: Quota) -> u64 {
+        let seats = self
+            .seats
+            .values()
+            .filter(|(_, at)| quota == Quota::Connections && at.elapsed() < SEATS_LAST);
+        self.meters[quota as usize].level.ceil() as u64 + seats.map(|(count, _)| count).sum::<u64>()
+    }
+
+    pub fn take_spent(&mut self) -> Spent {
+        let spent =
+            Quota::ALL.into_iter().zip(&mut self.meters).filter_map(|(quota, meter)| match quota {
+                Quota::Connections => Some((quota, meter.level as u64)),
+                _ if quota.is_rate() => {
+                    let untold = meter.figures.total.saturating_sub(meter.told);
+                    meter.told += untold;
+                    Some((quota, untold))
+                }
+                _ => None,
+            });
+        spent.filter(|(_, amount)| *amount > 0).collect()
+    }
+
+    pub fn absorb(&mut self, from: NodeId, spent: Spent, quotas: &Quotas) {
+        self.update(quotas, Instant::now());
+        self.seats.retain(|node, (_, at)| *node != from && at.elapsed() < SEATS_LAST);
+        for (quota, amount) in spent {
+            let meter = &mut self.meters[quota as usize];
+            match quota {
+                Quota::Connections => drop(self.seats.insert(from, (amount, Instant::now()))),
+                _ => {
+                    (meter.level, meter.elsewhere) =
+                        (meter.level + amount as f64, meter.elsewhere + amount)
+                }
+            }
+        }
     }
 
     pub fn check(
@@ -75,8 +126,8 @@ impl Account {
         holder: impl FnOnce() -> Holder,
     ) -> Result<(), Refusal> {
         match self.meters[quota as usize] {
-            Meter { limit: Some(limit), level, .. } if self.room(quota) < Some(requested) => {
-                Excess { quota, holder: holder(), limit, used: level.ceil() as u64, requested }
+            Meter { limit: Some(limit), .. } if self.room(quota) < Some(requested) => {
+                Excess { quota, holder: holder(), limit, used: self.level(quota), requested }
                     .check()
             }
             _ => Ok(()),
@@ -100,11 +151,12 @@ impl Account {
     }
 
     pub fn figures(&mut self, quota: Quota) -> Figures {
-        let Meter { figures, level, shown_total, .. } = &mut self.meters[quota as usize];
+        let level = self.level(quota);
+        let Meter { figures, shown_total, .. } = &mut self.meters[quota as usize];
         *shown_total = figures.total.max(*shown_total);
         Figures {
             total: *shown_total,
-            used: if quota.is_rate() { figures.used } else { *level as u64 },
+            used: if quota.is_rate() { figures.used } else { level },
             ..*figures
         }
     }
@@ -124,10 +176,12 @@ impl Account {
         let seconds = now.saturating_duration_since(self.sampled_at).as_secs_f64();
         if seconds >= 1.0 {
             self.sampled_at = now;
-            for Meter { figures, sampled_total, .. } in &mut self.meters {
+            for Meter { figures, sampled_total, elsewhere, .. } in &mut self.meters {
                 let earlier = std::mem::replace(sampled_total, figures.total);
-                figures.used =
-                    (figures.total.saturating_sub(earlier) as f64 / seconds).round() as u64;
+                figures.used = ((figures.total.saturating_sub(earlier) + std::mem::take(elsewhere))
+                    as f64
+                    / seconds)
+                    .round() as u64;
             }
         }
     }
@@ -135,8 +189,6 @@ impl Account {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use mq_model::Name;
 
     use super::*;

@@ -10,7 +10,7 @@ mod payer;
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use mq_model::{
-    Action, Catalog, Holder, Name, PrincipalDef, PrincipalId, Quota, Refusal, StreamName,
+    Action, Catalog, Holder, Name, NodeId, PrincipalDef, PrincipalId, Quota, Refusal, StreamName,
     TenantDef, TenantId,
 };
 use parking_lot::{Mutex, RwLock};
@@ -36,6 +36,58 @@ pub(crate) struct Ledger {
 fn open<K: Eq + Hash>(accounts: &RwLock<HashMap<K, SharedAccount>>, id: K) -> SharedAccount {
     let known = accounts.read().get(&id).cloned();
     known.unwrap_or_else(|| Arc::clone(accounts.write().entry(id).or_default()))
+}
+
+/// What one node tells the others, a few times a second.
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Spending {
+    from: NodeId,
+    tenants: Vec<(TenantId, account::Spent)>,
+    principals: Vec<(PrincipalId, account::Spent)>,
+    throttled: HashMap<u64, u64>,
+}
+
+fn take_spent<K: Copy>(accounts: &RwLock<HashMap<K, SharedAccount>>) -> Vec<(K, account::Spent)> {
+    accounts
+        .read()
+        .iter()
+        .map(|(id, account)| (*id, account.lock().take_spent()))
+        .filter(|(_, spent)| !spent.is_empty())
+        .collect()
+}
+
+impl Core {
+    pub(crate) fn take_spending(&self, from: NodeId) -> Option<Spending> {
+        let (tenants, principals, throttled) = (
+            take_spent(&self.ledger.tenants),
+            take_spent(&self.ledger.principals),
+            self.throttles.take_untold(),
+        );
+        (tenants.len() + principals.len() + throttled.len() > 0).then_some(Spending {
+            from,
+            tenants,
+            principals,
+            throttled,
+        })
+    }
+
+    pub(crate) fn absorb(&self, Spending { from, tenants, principals, throttled }: Spending) {
+        self.throttles.absorb(throttled);
+        self.with_catalog(|catalog| {
+            let (mut tenants, mut principals) =
+                (HashMap::<_, _>::from_iter(tenants), HashMap::<_, _>::from_iter(principals));
+            for (def, spent) in
+                catalog.tenants().filter_map(|it| Some((it, tenants.remove(&it.id)?)))
+            {
+                open(&self.ledger.tenants, def.id).lock().absorb(from, spent, &def.quotas);
+            }
+            for (def, spent) in
+                catalog.principals().filter_map(|it| Some((it, principals.remove(&it.id)?)))
+            {
+                open(&self.ledger.principals, def.id).lock().absorb(from, spent, &def.quotas);
+            }
+        });
+    }
 }
 
 impl Ledger {

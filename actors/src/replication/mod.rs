@@ -15,6 +15,7 @@ use mq_model::{
     format::Placed,
     queue::{QueueConfig, QueuePatch},
 };
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::worker::Worker;
 pub use self::{
@@ -46,7 +47,7 @@ pub struct ShippedPart {
     pub batches: Vec<Placed>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShipError {
     /// The target's error code, or one of the worker's own.
     pub code: String,

@@ -180,7 +180,7 @@ impl Broker {
             // What their actors remember is from before their last move.
             for subscription in self.subscriptions(&self.stream(name)?, None, usize::MAX) {
                 let subject = Subject::Subscription(name.clone(), subscription.def.name.clone());
-                if !self.actors_of(&subject).is_empty() {
+                if !self.actors_of(&subject).await.is_empty() {
                     self.restart_now(Restartable::Defined(subject)).await?;
                 }
             }

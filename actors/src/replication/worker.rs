@@ -12,6 +12,7 @@ use mq_model::{
 };
 use mq_store::{StoreError, clock};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -28,7 +29,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
 /// Since the broker started.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WorkerStatus {
     /// With the stream that it was for.
     pub last_success: Option<(Timestamp, StreamId)>,

@@ -59,7 +59,10 @@ impl SubscriptionActor {
             .map(|(request, _)| request.max_bytes)
             .min()
             .unwrap_or(0);
-        let mut has_ticked = false;
+        let (mut has_ticked, term) = (false, self.core.tenure(subscription.stream.home()));
+        if std::mem::replace(&mut self.term, term) != term {
+            self.windows.clear();
+        }
         loop {
             let search = Search {
                 subscription: subscription.clone(),

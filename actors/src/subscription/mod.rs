@@ -24,6 +24,7 @@ use mq_model::{
     queue::{Queue, QueueCommand, QueueKey, Slot, Verdict},
 };
 use mq_store::{StoredRecord, clock};
+use serde::{Deserialize, Serialize};
 use tokio::{sync::oneshot, time::Instant};
 
 pub use self::census::Census;
@@ -49,6 +50,10 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    pub(crate) fn ids(&self) -> (StreamId, SubscriptionId) {
+        (self.stream.id, self.def.id)
+    }
+
     /// Its queue in each partition.
     pub(crate) fn queues(&self) -> impl Iterator<Item = (ShardId, QueueKey)> {
         self.stream.partitions().map(|(shard, source)| (shard, self.def.queue(source)))
@@ -60,7 +65,7 @@ impl Subscription {
 }
 
 /// Names one lease.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeliveryId {
     pub subscription: SubscriptionId,
     pub partition: u32,
@@ -68,7 +73,7 @@ pub struct DeliveryId {
     pub token: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub id: DeliveryId,
     pub attempt: u32,
@@ -111,6 +116,8 @@ pub(crate) struct SubscriptionActor {
     windows: Windows,
     ahead: Ahead,
     last_seen: HashMap<Arc<str>, Instant>,
+    /// In which `windows` were filled.
+    term: Option<u64>,
 }
 
 impl Behavior for SubscriptionActor {
@@ -127,6 +134,7 @@ impl Behavior for SubscriptionActor {
             windows,
             ahead,
             last_seen,
+            term: None,
         }
     }
 
@@ -173,6 +181,13 @@ impl SubscriptionActor {
         // Every settlement is added to the journal, so watching that shows when room is freed.
         let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
         let subscription = self.core.subscription(ids)?;
+        if self.core.tenure(subscription.stream.home()).is_none() {
+            // They ask again, and so reach the node that has taken over.
+            self.waiting
+                .drain(..)
+                .for_each(|(request, _)| drop(request.answer.send(Ok(Vec::new()))));
+            return Ok(());
+        }
         self.let_time_pass(&subscription).await?;
         let Some(Findings { has_more, next_due, .. }) = self.serve(&subscription).await? else {
             return Ok(());

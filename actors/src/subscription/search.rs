@@ -136,7 +136,7 @@ impl Search {
         let takes = views
             .into_iter()
             .filter(|view| view.take != Take::default())
-            .map(|view| (view.partition(), Take { after: view.assumed, ..view.take }));
+            .map(|view| (view.partition(), view.into_take()));
         Ok(Findings { takes: takes.collect(), ..tally.findings })
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct View<'a> {
     new_keys: HashSet<u64>,
     pub take: Take,
     /// The cursors that it has from leases that are still being committed.
-    pub assumed: Vec<(Lane, LaneKey)>,
+    assumed: Vec<(Lane, LaneKey)>,
 }
 
 impl<'a> View<'a> {
@@ -75,6 +75,16 @@ impl<'a> View<'a> {
             progress,
             spans,
         })
+    }
+
+    /// With what it relies on, since a seek may come first.
+    pub fn into_take(self) -> Take {
+        let moved = self.take.cursors.iter().map(|(lane, _)| (*lane, self.progress.cursor(*lane)));
+        Take {
+            after: moved.chain(self.assumed).collect(),
+            start: self.progress.start(),
+            ..self.take
+        }
     }
 
     pub fn partition(&self) -> u32 {

@@ -11,6 +11,7 @@ use std::{
 use mq_model::limits::MIB;
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::{
@@ -46,11 +47,11 @@ pub(crate) trait Behavior: Send + Sized + 'static {
 }
 
 /// An actor as operators see it.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Component {
     /// Its kind, and after a colon what it serves.
     pub target: Arc<str>,
-    pub state: &'static str,
+    pub state: std::borrow::Cow<'static, str>,
     pub restarts: u64,
     pub mailbox_depth: u64,
     pub mailbox_bytes: u64,
@@ -176,7 +177,7 @@ impl<B: Behavior> Mailbox<B> {
         let mailbox_bytes = MAILBOX_BYTES - self.room.available_permits() as u64;
         Component {
             target: Arc::clone(&self.target),
-            state,
+            state: state.into(),
             restarts: *restarts,
             mailbox_depth: self.queued.load(Relaxed),
             mailbox_bytes,

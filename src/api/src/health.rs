@@ -23,6 +23,9 @@ responses! {
         pub storage: StorageHealth,
         pub actors: ActorHealth,
         pub probes: ProbeHealth,
+        /// Absent if the broker is one node.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub cluster: Option<crate::ClusterHealth>,
         pub security: SecurityHealth,
         pub release: Release,
     }

@@ -10,6 +10,7 @@ mod payload;
 
 mod access;
 mod audit;
+mod cluster;
 mod control;
 mod dead_letter;
 mod delivery;
@@ -37,6 +38,10 @@ pub use access::{
     TenantInfo, TenantList, TenantSettings,
 };
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
+pub use cluster::{
+    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, ReplicaState, STOPPING_HEADER,
+    ShardInfo, ShardReplica, ShardState,
+};
 pub use control::{ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb};
 pub use dead_letter::{
     DeadLetter, DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, RedriveRequest,

@@ -166,6 +166,9 @@ responses! {
 
     pub struct PartitionInfo {
         pub partition: u32,
+        /// The shard that it is in.
+        #[serde(default)]
+        pub shard: u32,
         pub first_offset: u64,
         /// The offset that the next record will get.
         pub end_offset: u64,

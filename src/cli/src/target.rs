@@ -14,7 +14,7 @@ use crate::values;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Target {
-    /// The broker's address
+    /// The broker's address, or those of several nodes with commas between them
     #[arg(
         long,
         global = true,

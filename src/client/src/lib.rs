@@ -26,11 +26,13 @@
 
 mod admin;
 mod client;
+mod cluster;
 mod consumer;
 mod error;
 mod events;
 mod group;
 mod management;
+mod nodes;
 mod options;
 mod producer;
 mod replication;

@@ -1,17 +1,17 @@
 //! HTTP. No type of the HTTP library is part of the SDK's interface.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use mq_api::ErrorBody;
+use mq_api::{ErrorBody, ErrorCode};
 use reqwest::{
     Method, RequestBuilder, Response,
     header::{HeaderMap, HeaderName, HeaderValue},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use url::{Host, Url};
+use url::Url;
 
-use crate::{ClientOptions, Error};
+use crate::{ClientOptions, Error, nodes::Nodes};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the broker's own, so that the broker never closes a connection as it is reused.
@@ -21,34 +21,14 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Transport {
     headers: HeaderMap,
     http: reqwest::Client,
-    base: Url,
+    nodes: Arc<Nodes>,
     timeout: Duration,
 }
 
 impl Transport {
     pub fn new(target: &str, options: &ClientOptions) -> Result<Self, Error> {
-        let with_scheme =
-            if target.contains("://") { target.to_owned() } else { format!("http://{target}") };
-        let base = Url::parse(&with_scheme)
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
-        let base = base.ok_or_else(|| {
-            Error::InvalidArgument(format!(
-                "{target:?} is not a broker's address, such as http://127.0.0.1:9101"
-            ))
-        })?;
-        let is_local = match base.host() {
-            Some(Host::Ipv4(ip)) => ip.is_loopback(),
-            Some(Host::Ipv6(ip)) => ip.is_loopback(),
-            host => host == Some(Host::Domain("localhost")),
-        };
-        let has_tls = base.scheme() == "https";
-        if options.api_key.is_some() && !has_tls && !is_local && !options.allow_plain_http {
-            let origin = base.origin().ascii_serialization();
-            return Err(Error::InvalidArgument(format!(
-                "the API key would go to {origin} unencrypted; use https://, or allow plain HTTP explicitly"
-            )));
-        }
+        let nodes = Arc::new(Nodes::new(target, options)?);
+        let (has_tls, is_local) = (nodes.has_tls(), nodes.are_local());
         let http = reqwest::Client::builder()
             .tls_backend_preconfigured(options.tls(has_tls)?)
             .connect_timeout(CONNECT_TIMEOUT)
@@ -57,7 +37,7 @@ impl Transport {
         let http = if is_local { http.no_proxy() } else { http }.build();
         let http = http.map_err(|error| Error::InvalidArgument(root_cause(&error)))?;
         let mut transport =
-            Self { headers: HeaderMap::new(), http, base, timeout: options.timeout };
+            Self { headers: HeaderMap::new(), http, nodes, timeout: options.timeout };
         if let Some(key) = &options.api_key {
             transport.set_header(
                 "authorization",
@@ -84,10 +64,6 @@ impl Transport {
     }
 
     pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
-        let mut url = self.base.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().extend(path);
-        }
         // A URL would swallow these, and the call would go to another route.
         let flaw = path
             .iter()
@@ -100,7 +76,8 @@ impl Transport {
         Call {
             transport: self,
             method,
-            url,
+            path: path.iter().map(|part| (*part).to_owned()).collect(),
+            query: None,
             body: None,
             last_event_id: None,
             timeout: Some(self.timeout),
@@ -128,7 +105,7 @@ impl Transport {
     }
 
     pub fn origin(&self) -> String {
-        self.base.origin().ascii_serialization()
+        self.nodes.current().1.origin().ascii_serialization()
     }
 }
 
@@ -157,7 +134,8 @@ pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>, Error> {
 pub(crate) struct Call<'a> {
     transport: &'a Transport,
     method: Method,
-    url: Url,
+    path: Vec<String>,
+    query: Option<String>,
     body: Option<Bytes>,
     last_event_id: Option<String>,
     timeout: Option<Duration>,
@@ -167,7 +145,7 @@ pub(crate) struct Call<'a> {
 impl Call<'_> {
     pub fn query(mut self, query: &impl Serialize) -> Self {
         match serde_urlencoded::to_string(query) {
-            Ok(query) => self.url.set_query(Some(query.as_str()).filter(|query| !query.is_empty())),
+            Ok(query) => self.query = Some(query).filter(|query| !query.is_empty()),
             Err(error) => self.flaw = Some(Error::InvalidArgument(error.to_string())),
         }
         self
@@ -200,32 +178,61 @@ impl Call<'_> {
         Self { timeout: None, last_event_id, ..self }
     }
 
-    fn into_request(self) -> Result<RequestBuilder, Error> {
-        self.flaw.map_or(Ok(()), Err)?;
+    fn request_to(&self, mut url: Url) -> RequestBuilder {
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(&self.path);
+        }
+        url.set_query(self.query.as_deref());
         let mut request = self
             .transport
             .http
-            .request(self.method, self.url)
+            .request(self.method.clone(), url)
             .headers(self.transport.headers.clone());
         if let Some(timeout) = self.timeout {
             request = request.timeout(timeout);
         }
-        if let Some(id) = self.last_event_id {
+        if let Some(id) = &self.last_event_id {
             request = request.header("last-event-id", id);
         }
-        Ok(match self.body {
+        match self.body.clone() {
             Some(body) => {
                 request.header(reqwest::header::CONTENT_TYPE, "application/json").body(body)
             }
             None => request,
-        })
+        }
     }
 
-    /// Sends the request, and gives the response if it is a success.
+    /// Sends the request, and gives the response if it is a success. A node that fails is left
+    /// for the next, which gets this request too if that can do no harm.
     pub async fn send(self) -> Result<Response, Error> {
+        self.flaw.clone().map_or(Ok(()), Err)?;
+        let (nodes, mut untried) = (&self.transport.nodes, self.transport.nodes.count());
+        loop {
+            let (number, url) = nodes.current();
+            let error = match self.send_to(number, url.clone()).await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            let is_untouched = matches!(error, Error::Unreachable { .. })
+                || error.code() == Some(ErrorCode::Unavailable);
+            if !is_untouched && !error.is_outcome_unknown() {
+                return Err(error);
+            }
+            nodes.leave(number);
+            untried -= 1;
+            if untried == 0 || !is_untouched && self.method != Method::GET {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn send_to(&self, number: usize, url: Url) -> Result<Response, Error> {
         let transport = self.transport;
         let response =
-            self.into_request()?.send().await.map_err(|error| transport.failed(&error))?;
+            self.request_to(url).send().await.map_err(|error| transport.failed(&error))?;
+        if response.headers().contains_key(mq_api::STOPPING_HEADER) {
+            transport.nodes.leave(number);
+        }
         let status = response.status();
         if status.is_success() {
             return Ok(response);

@@ -74,7 +74,7 @@ macro_rules! settings {
                 $(if let Some(requested) = patch.$field.filter(|given| *given != self.$field) {
                     return Err(Refusal::ConfigConflict {
                         stream: stream.clone(),
-                        field: $shown,
+                        field: $shown.into(),
                         current: self.$field.to_string(),
                         requested: requested.to_string(),
                     });

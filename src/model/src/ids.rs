@@ -62,6 +62,10 @@ number! {
     ShardId(u32)
 }
 number! {
+    /// Identifies a node in Raft. It is random, so a node that has lost its data is another.
+    NodeId(u64)
+}
+number! {
     /// Milliseconds since the Unix epoch.
     Timestamp(i64)
 }

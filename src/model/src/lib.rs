@@ -33,10 +33,11 @@ mod term;
 
 pub use audit::{AuditEntry, AuditHead, AuditLog, Author};
 pub use catalog::{
-    AccessCommand, Binding, Catalog, CatalogCommand, Check, Control, Credentials, Detour, FlowDef,
-    FlowKind, GroupDef, KeyDef, NewFlow, OnFailure, PrincipalDef, PrincipalPatch, Probe, Proxy,
-    QueuePurge, Replay, Replica, Role, Routes, Rule, Steering, StreamDef, Subject, SubscriptionDef,
-    Tap, TenantDef, Test, TestResult, TestStatus, Webhook,
+    AccessCommand, Binding, Catalog, CatalogCommand, Check, ClusterCommand, ClusterMap, Control,
+    Credentials, Detour, FlowDef, FlowKind, GroupDef, KeyDef, NewFlow, NodeDef, OnFailure,
+    PrincipalDef, PrincipalPatch, Probe, Proxy, QueuePurge, Replay, Replica, Role, Routes, Rule,
+    Standing, Steering, StreamDef, Subject, SubscriptionDef, Tap, TenantDef, Test, TestResult,
+    TestStatus, Webhook,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply, StorageCommand};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
@@ -45,8 +46,8 @@ pub use filter::Filter;
 pub use grant::{Action, Grant, Scope};
 pub use hop::{Hop, Step};
 pub use ids::{
-    FlowId, GroupId, IdSeed, KeyId, LogIndex, Offset, PartitionKey, PrincipalId, ShardId, StreamId,
-    SubscriptionId, TenantId, Timestamp,
+    FlowId, GroupId, IdSeed, KeyId, LogIndex, NodeId, Offset, PartitionKey, PrincipalId, ShardId,
+    StreamId, SubscriptionId, TenantId, Timestamp,
 };
 pub use internal::Internal;
 pub use lane::{Lane, LaneKey, LaneSpan, Schedule};

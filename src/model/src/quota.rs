@@ -52,7 +52,7 @@ impl Quota {
 }
 
 /// Whose quota it is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Holder {
     Tenant(Name),
     Principal(Name),
@@ -68,7 +68,7 @@ impl Holder {
 }
 
 /// A request that a quota has no room for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Excess {
     pub quota: Quota,
     pub holder: Holder,

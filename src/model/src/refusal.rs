@@ -1,9 +1,11 @@
 //! Why a request was refused. A refusal always means that nothing changed.
 
 use crate::{Excess, FlowKind, Name, Offset};
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 
 /// Each message names the cause and the remedy, and is shown to the caller as it is.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
     #[error("{0}")]
     Invalid(String),
@@ -52,7 +54,7 @@ pub enum Refusal {
     #[error("tenant '{0}' does not exist; check the name, or create it first")]
     TenantNotFound(Name),
     #[error("tenant '{0}' still has {1}; delete those first")]
-    TenantNotEmpty(Name, &'static str),
+    TenantNotEmpty(Name, Cow<'static, str>),
     #[error("principal '{0}' does not exist; check the name, or create it first")]
     PrincipalNotFound(Name),
     #[error(
@@ -67,14 +69,14 @@ pub enum Refusal {
         "stream '{stream}' exists with {field} = {current}, not {requested}; \
          leave the field out, or update the stream (PATCH)"
     )]
-    ConfigConflict { stream: Name, field: &'static str, current: String, requested: String },
+    ConfigConflict { stream: Name, field: Cow<'static, str>, current: String, requested: String },
     #[error("stream '{0}' is protected; update it (PATCH) with protected set to false first")]
     Protected(Name),
     #[error(
         "{what} was already stored at offset {offset} with other content; \
          use a new one for new content"
     )]
-    DuplicateConflict { what: &'static str, offset: Offset },
+    DuplicateConflict { what: Cow<'static, str>, offset: Offset },
     #[error(
         "expected_offset is {expected}, but the record would get offset {actual}; \
          read the newer records and try again"
@@ -94,6 +96,14 @@ pub enum Refusal {
     Fenced { partition: u32 },
     #[error("this consumer is not a member, or its lease has ended; poll to join the group again")]
     NotAMember,
+    #[error("node '{0}' is not in this cluster; see `mq cli cluster status`")]
+    NodeNotFound(Name),
+    #[error(
+        "this broker is one node; start it with --cluster-listen and --peers to make it a cluster"
+    )]
+    NotClustered,
+    #[error("{0}")]
+    NodeConflict(String),
 }
 
 impl Refusal {

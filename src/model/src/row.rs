@@ -38,6 +38,8 @@ pub enum RowKey {
     Hold(PartitionKey, Offset),
     Damage(PartitionKey, Offset),
     Garbage(ObjectId),
+    Cluster,
+    Consensus,
 }
 
 impl RowKey {
@@ -55,6 +57,8 @@ impl RowKey {
             Self::Tenant(id) => (15, &[id.0]),
             Self::Principal(id) => (16, &[id.0]),
             Self::Audit => (17, &[]),
+            Self::Cluster => (23, &[]),
+            Self::Consensus => (24, &[]),
             Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
             Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
             Self::Garbage(object) => (22, &[object.key.stream.0, object.token]),
@@ -111,6 +115,8 @@ pub enum Row {
     Hold(PartitionKey, Offset, Hold),
     Damage(PartitionKey, Offset, Damage),
     Garbage(ObjectId),
+    Cluster(crate::ClusterMap),
+    Consensus(bytes::Bytes),
 }
 
 impl Row {

@@ -1,5 +1,6 @@
 //! What a segment's term index finds records by.
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Offset, format::Record, queue::Event};
@@ -8,7 +9,7 @@ use crate::{Offset, format::Record, queue::Event};
 const BLOCK_OFFSETS: u64 = 256;
 
 /// A hash, so what it finds still has to be compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Term(pub u32);
 
 impl Term {

@@ -58,6 +58,9 @@ impl From<Refusal> for ApiError {
                 FlowKind::Replay => ErrorCode::ReplayNotFound,
                 FlowKind::Replication => ErrorCode::BindingNotFound,
             },
+            Refusal::NodeNotFound(_) => ErrorCode::NodeNotFound,
+            Refusal::NodeConflict(_) => ErrorCode::NodeConflict,
+            Refusal::NotClustered => ErrorCode::NotClustered,
             Refusal::Paused(_) => ErrorCode::Paused,
             Refusal::Throttled(..) => ErrorCode::Throttled,
             Refusal::DetourRejected(..) => ErrorCode::DetourRejected,
@@ -107,7 +110,9 @@ impl From<BrokerError> for ApiError {
             BrokerError::Store(StoreError::DiskFull) => ErrorCode::WriteNotAllowed,
             BrokerError::Store(StoreError::OutcomeUnknown(_)) => ErrorCode::OutcomeUnknown,
             BrokerError::Overloaded(_) => ErrorCode::Overloaded,
-            BrokerError::Store(StoreError::Unavailable(_) | StoreError::Closed)
+            BrokerError::Store(
+                StoreError::Unavailable(_) | StoreError::Cluster(_) | StoreError::Closed,
+            )
             | BrokerError::Restarting(_)
             | BrokerError::Parked(_) => ErrorCode::Unavailable,
         };

@@ -4,6 +4,7 @@ use std::{
     io::{self, Write},
     net::SocketAddr,
     path::PathBuf,
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -23,6 +24,8 @@ use crate::{
 /// Together these keep a shutdown within the 10 s that service managers commonly allow.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
 const SYNC_DEADLINE: Duration = Duration::from_secs(5);
+/// A node of a cluster goes on serving for at least this long, while its clients move to others.
+const FAREWELL: Duration = Duration::from_millis(300);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// Also bounds the pages that are being read at once. The archive's readers may take half.
 const DISK_THREADS: usize = 24;
@@ -72,7 +75,8 @@ pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), Serve
 async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let has_secrets = config.has_tls() || config.files.admin_key.is_some();
+    let has_secrets =
+        config.has_tls() || config.files.cluster_cert.is_some() || config.files.admin_key.is_some();
     let hangup = has_secrets.then(|| signal(SignalKind::hangup())).transpose()?;
     let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
     let listen = |address, is_admin_port| {
@@ -83,25 +87,39 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
         listen(config.listen, false)?,
         config.admin_listen.map(|address| listen(address, true)).transpose()?,
     );
-    let broker = Broker::start(config.broker.clone()).await?;
-    if !can_be_administered(&config, &broker) {
-        broker.shut_down().await?;
-        return Err(ServeError::Settings(
-            "nobody could administer this broker; give --admin-key-file, a file with a key such as `openssl rand -hex 32` prints",
-        ));
-    }
-    if let Err((name, cause)) =
-        replication::adopt_configured(&broker, &config.bindings, &config.site).await
-    {
-        broker.shut_down().await?;
-        return Err(ServeError::Binding { name: name.to_string(), problem: cause.to_string() });
-    }
+    let mut stop = pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    let cluster = config.cluster_options(listener.address(), &front.secrets);
+    let is_clustered = cluster.is_some();
+    let broker = tokio::select! {
+        started = Broker::start(&config.broker, cluster) => started?,
+        () = &mut stop, if is_clustered => return Ok(()),
+    };
     let app = App::new(&config, &front, broker.clone());
-    if let Some(hangup) = hangup {
-        tokio::spawn(keep_secrets_fresh(Arc::clone(&app), hangup));
+    let router = routes::router(Arc::clone(&app));
+    // A node that waits for a majority can say so, and refuses all that needs one.
+    is_clustered.then(|| front.open(router.clone()));
+    let mut stop = pin!(async {
+        tokio::select! {
+            () = stop => {}
+            () = broker.removed() => tracing::warn!("this node has been removed from its cluster; empty its data directory to add it again"),
+        }
+    });
+    let begun = tokio::select! {
+        outcome = begin(&config, &broker) => outcome.map(|()| true),
+        () = &mut stop, if is_clustered => Ok(false),
+    };
+    if !matches!(begun, Ok(true)) {
+        return broker.shut_down().await.map_err(Into::into).and(begun.map(drop));
     }
-    front.open(routes::router(app));
-
+    if let Some(hangup) = hangup {
+        tokio::spawn(keep_secrets_fresh(app, hangup));
+    }
+    front.open(router);
     tracing::info!(node_id = config.node_id, admin_address = admin_listener.as_ref().map(|it| it.address().to_string()), data_dir = ?config.broker.store.directory, "ready");
     let url = |it: &Listener| {
         format!("{}://{}", if config.has_tls() { "https" } else { "http" }, it.address())
@@ -116,13 +134,12 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
         .as_bytes(),
     );
     on_ready(url(&listener));
-
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-
+    stop.await;
     tracing::info!("stopping");
+    if is_clustered {
+        front.leave();
+        tokio::join!(broker.hand_over(), tokio::time::sleep(FAREWELL));
+    }
     let drained = futures_util::future::join_all(
         [listener].into_iter().chain(admin_listener).map(Listener::stop),
     );
@@ -136,6 +153,20 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     })?;
     tracing::info!("stopped");
     Ok(())
+}
+
+async fn begin(config: &Config, broker: &Broker) -> Result<(), ServeError> {
+    broker.begin(&config.broker).await?;
+    if !can_be_administered(config, broker) {
+        return Err(ServeError::Settings(
+            "nobody could administer this broker; give --admin-key-file, a file with a key such as `openssl rand -hex 32` prints",
+        ));
+    }
+    let adopted = replication::adopt_configured(broker, &config.bindings, &config.site).await;
+    adopted.map_err(|(name, cause)| ServeError::Binding {
+        name: name.to_string(),
+        problem: cause.to_string(),
+    })
 }
 
 fn can_be_administered(config: &Config, broker: &Broker) -> bool {

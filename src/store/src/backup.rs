@@ -10,7 +10,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use mq_model::{DedupChange, LogIndex, PartitionKey, Place, Row, RowKey, Segment, limits::MIB};
+use mq_model::{
+    DedupChange, LogIndex, PartitionKey, PartitionSpec, Place, Row, RowKey, Segment, limits::MIB,
+};
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -34,7 +36,7 @@ struct Cut {
 struct Part {
     key: PartitionKey,
     segment: Segment,
-    header: Vec<u8>,
+    spec: PartitionSpec,
     /// Its last batches, which its file may not have.
     tail: Vec<Batch>,
 }
@@ -52,22 +54,17 @@ impl Cut {
                         .iter()
                         .filter(|it| it.segment == segment.base_offset),
                 );
-                let header = tail
-                    .clone()
-                    .next()
-                    .filter(|first| first.position == 0)
-                    .map(|_| SegmentId::of(key, segment).header(partition.spec()));
                 Part {
                     key,
                     segment: *segment,
-                    header: header.unwrap_or_default(),
+                    spec: partition.spec().clone(),
                     tail: tail.cloned().collect(),
                 }
             }));
         }
         // A broker that is restored must not share objects with this one, which will delete them.
         let local = |(key, row)| match row {
-            Row::Garbage(_) => None,
+            Row::Garbage(_) | Row::Cluster(_) | Row::Consensus(_) => None,
             Row::Segment(of, segment, lanes) => {
                 Some((key, Row::Segment(of, Segment { place: Place::Local, ..segment }, lanes)))
             }
@@ -135,7 +132,12 @@ impl<W: Write> Writer<W> {
 
 impl Store {
     /// Writes a backup while the broker goes on. It blocks for as long as `out` takes.
-    pub fn write_backup(&self, out: impl Write) -> Result<(), StoreError> {
+    /// What `hold` gives is kept while the moment is being fixed.
+    pub fn write_backup<H>(
+        &self,
+        hold: impl FnOnce() -> Result<H, StoreError>,
+        out: impl Write,
+    ) -> Result<(), StoreError> {
         let busy = || {
             StoreError::Unavailable(
                 "another backup is being written; retry when it has ended".into(),
@@ -148,7 +150,9 @@ impl Store {
                 .ok_or_else(busy)?,
             self.root.join(LINKS),
         );
-        let outcome = self.cut_and_link(&links).and_then(|cuts| self.write_cuts(cuts, &links, out));
+        let outcome = hold()
+            .and_then(|_held| self.cut_and_link(&links))
+            .and_then(|cuts| self.write_cuts(cuts, &links, out));
         files::if_present(fs::remove_dir_all(links))?;
         outcome
     }
@@ -185,9 +189,23 @@ impl Store {
             for (name, bytes) in checkpoint::encode_whole(rows, &dedup, applied)? {
                 writer.add_bytes(&directory.join(name), &bytes)?;
             }
-            for Part { key, segment, header, tail } in segments {
-                let (id, size, mut rest) =
-                    (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes, header);
+            for Part { key, segment, spec, tail } in segments {
+                let (id, size) = (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes);
+                let in_file = tail.first().map_or(segment, |first| Segment {
+                    bytes: first.position,
+                    end_offset: first.header.base_offset,
+                    ..segment
+                });
+                if !segment.is_archived()
+                    && self.shards()[number]
+                        .mend_in(links, (id, &in_file, &spec), applied)?
+                        .is_none()
+                {
+                    return Err(StoreError::Cluster(
+                        "another node removed a segment before it was in the backup; retry".into(),
+                    ));
+                }
+                let mut rest = if in_file.bytes == 0 { id.header(&spec) } else { Vec::new() };
                 for batch in tail {
                     rest.extend(batch.header.encode(key, batch.position));
                     rest.extend_from_slice(&batch.body);

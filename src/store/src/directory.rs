@@ -13,9 +13,9 @@ pub const RESTORING: &str = "RESTORING";
 pub const FORMAT_VERSION: u32 = 1;
 
 /// Keeps other processes out of the data directory until it is dropped.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DirectoryLock {
-    _file: File,
+    _file: std::sync::Arc<File>,
 }
 
 /// Creates the data directory if need be, locks it, and checks that this release can read it.
@@ -40,7 +40,7 @@ pub fn claim(root: &Path) -> Result<DirectoryLock, OpenError> {
     // The pid only improves a message, so a full disk must not stop the start here.
     let _ = file.write_all_at(format!("{:<10}\n", std::process::id()).as_bytes(), 0);
     check_format(root)?;
-    Ok(DirectoryLock { _file: file })
+    Ok(DirectoryLock { _file: file.into() })
 }
 
 pub fn check_is_whole(root: &Path) -> Result<(), OpenError> {

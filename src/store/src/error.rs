@@ -6,6 +6,7 @@ use std::{
 };
 
 use mq_model::{LogIndex, Refusal};
+use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -44,6 +45,12 @@ pub enum OpenError {
     ShardLost { path: PathBuf },
     #[error("a restore into {path:?} was cut short; run `mq storage restore` again")]
     HalfRestored { path: PathBuf },
+    #[error(
+        "{path:?} belongs to a node of a cluster; start it with --cluster-listen, and it repairs itself from the other nodes"
+    )]
+    InCluster { path: PathBuf },
+    #[error("this node's copy of {path:?} is damaged: {cause}")]
+    ReplicaLost { path: PathBuf, cause: String },
     #[error("cannot use --archive: {0}")]
     Archive(io::Error),
     #[error("{0}")]
@@ -62,7 +69,7 @@ impl<T> AtPath<T> for io::Result<T> {
 }
 
 /// Nothing was stored, unless the error is [`Self::OutcomeUnknown`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum StoreError {
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -77,6 +84,8 @@ pub enum StoreError {
         "the write may or may not have been stored: {0}; a retry with the same message_id is safe"
     )]
     OutcomeUnknown(String),
+    #[error("{0}")]
+    Cluster(String),
     #[error("the broker is shutting down; retry when it is back")]
     Closed,
 }

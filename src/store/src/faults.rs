@@ -18,6 +18,11 @@ pub fn strikes(name: impl std::fmt::Display) -> bool {
     switch(name).is_some_and(|path| std::fs::remove_file(path).is_ok())
 }
 
+/// Whether the fault's file is there.
+pub fn lasts(name: impl std::fmt::Display) -> bool {
+    switch(name).is_some_and(|path| path.exists())
+}
+
 /// The number in the fault's file, for as long as the file is there.
 pub(crate) fn number(name: &str) -> Option<i64> {
     std::fs::read_to_string(switch(name)?).ok()?.trim().parse().ok()
@@ -37,7 +42,7 @@ pub fn crash(name: &str) {
 
 /// Holds up the calling thread for as long as the fault's file is there.
 pub(crate) fn stall(name: &str) {
-    while switch(name).is_some_and(|path| path.exists()) {
+    while lasts(name) {
         std::thread::sleep(std::time::Duration::from_millis(5));
     }
 }

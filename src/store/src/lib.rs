@@ -13,6 +13,7 @@ mod error;
 pub mod faults;
 mod files;
 mod findings;
+mod home;
 mod latency;
 mod log;
 pub mod offline;
@@ -24,9 +25,12 @@ pub use archive::{AccessKey, ArchiveOptions, object_name};
 pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};
+pub use home::{Home, Identity};
 pub use latency::Latencies;
+pub use log::{Entry, RaftLog};
 pub use shard::{
-    Applied, Blocker, Compacted, Gathering, Packed, Page, Proposal, ReadRequest, Scrubbed, Seen,
-    Shard, ShardStats, StoredRecord, Visited, blocker_of, is_compaction_due,
+    Applied, Blocker, Compacted, Completion, FileAnswer, FileRequest, Gathering, Image, Packed,
+    Page, Peers, Proposal, ReadRequest, Scrubbed, Seen, Shard, ShardStats, Share, StoredRecord,
+    Visited, blocker_of, is_compaction_due,
 };
 pub use store::{AppendObserver, Store, StoreOptions};

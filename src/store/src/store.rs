@@ -6,7 +6,7 @@ use mq_model::{ShardId, StreamId};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
-    DiskUsage, Finding, OpenError, Shard, StoreError,
+    DiskUsage, Finding, OpenError, RaftLog, Shard, StoreError,
     archive::{Archive, ArchiveOptions},
     directory::{self, DirectoryLock},
     disk::Disk,
@@ -103,6 +103,7 @@ impl Store {
     /// Opens or creates a data directory, and recovers every shard in it.
     pub fn open(options: &StoreOptions, on_append: AppendObserver) -> Result<Self, OpenError> {
         directory::check_is_whole(&options.directory)?;
+        crate::home::check_is_alone(&options.directory)?;
         Self::open_locked(directory::claim(&options.directory)?, options, on_append)
     }
 
@@ -111,10 +112,7 @@ impl Store {
         options: &StoreOptions,
         on_append: AppendObserver,
     ) -> Result<Self, OpenError> {
-        let root = &options.directory;
-        files::if_present(std::fs::remove_dir_all(root.join(crate::backup::LINKS))).at(root)?;
-        let context =
-            Context::new(options, Disk::open(root, options.min_free_bytes).at(root)?, on_append)?;
+        let (root, context) = (&options.directory, Self::prepare(options, on_append)?);
         let shards_path = root.join("shards");
         files::create_directory(&shards_path).at(&shards_path)?;
         let existing = files::list(&shards_path).at(&shards_path)?;
@@ -127,6 +125,34 @@ impl Store {
             Some(id) => Err(OpenError::ShardLost { path: shards_path.join(id.to_string()) }),
             None => Ok(store),
         }
+    }
+
+    pub(crate) fn open_replicas(
+        lock: DirectoryLock,
+        options: &StoreOptions,
+        is_new: bool,
+        on_append: AppendObserver,
+    ) -> Result<(Self, Vec<RaftLog>), OpenError> {
+        let (root, context) = (options.directory.clone(), Self::prepare(options, on_append)?);
+        let open = |id: u32| {
+            Shard::open_replica(
+                ShardId(id),
+                &root.join("shards").join(id.to_string()),
+                is_new,
+                &context,
+            )
+        };
+        let (shards, logs) = (0..=options.data_shards).map(open).collect::<Result<_, _>>()?;
+        Ok((Self { shards, context, root, _lock: lock }, logs))
+    }
+
+    fn prepare(
+        options: &StoreOptions,
+        on_append: AppendObserver,
+    ) -> Result<Arc<Context>, OpenError> {
+        let root = &options.directory;
+        files::if_present(std::fs::remove_dir_all(root.join(crate::backup::LINKS))).at(root)?;
+        Context::new(options, Disk::open(root, options.min_free_bytes).at(root)?, on_append)
     }
 
     /// A shard that has never applied a command, although another shard shows that it must have.

@@ -127,6 +127,12 @@ impl Api {
             (export.status, export.headers["content-type"].to_str().unwrap()),
             (200, "application/x-ndjson")
         );
-        export.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        let events = export.text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        // How the nodes found each other is no part of a test that also runs on one.
+        let is_founding = |it: &Value| {
+            it["principal"] == "mq.system" && it["action"].as_str().unwrap().starts_with("cluster.")
+        };
+        let is_in_company = std::env::var_os("MQ_TEST_NODES").is_some();
+        events.filter(|it| !(is_in_company && is_founding(it))).collect()
     }
 }

@@ -30,6 +30,9 @@ pub struct Broker {
     pub(crate) api: Api,
     pub(crate) args: Vec<String>,
     process: Option<Child>,
+    /// With `MQ_TEST_NODES`, the rest of the cluster in which it is a follower.
+    pub(crate) company: Vec<Broker>,
+    pub(crate) faults: PathBuf,
 }
 
 impl Deref for Broker {
@@ -65,14 +68,23 @@ impl Broker {
         broker
     }
 
-    /// A broker that has not been launched yet.
+    /// A broker that has not been launched yet. With `MQ_TEST_NODES=3`, it is a node of a cluster that leads nothing.
     pub fn stopped(args: &[&str]) -> Self {
+        let mut broker = Self::alone(args);
+        let nodes = std::env::var("MQ_TEST_NODES").map_or(1, |count| count.parse().unwrap());
+        (nodes > 1).then(|| broker.keep_company(nodes - 1));
+        broker
+    }
+
+    pub(crate) fn alone(args: &[&str]) -> Self {
         let (scratch, address) = (TempDir::new().unwrap(), private_address());
         fs::create_dir_all(scratch.path().join("faults/panic")).unwrap();
         let (data_dir, api) = (scratch.path().join("data"), Api::new(format!("http://{address}")));
         Self {
             address,
             data_dir,
+            faults: scratch.path().join("faults"),
+            company: Vec::new(),
             scratch,
             api,
             args: args.iter().map(|arg| arg.to_string()).collect(),
@@ -87,7 +99,7 @@ impl Broker {
             .env("MQ_METRICS_EXPOSURE", "http")
             // Its commits would take faults that are meant for a test's own.
             .env("MQ_SELF_PROBE_INTERVAL", "0s")
-            .env("MQ_FAULT_DIR", self.scratch.path().join("faults"));
+            .env("MQ_FAULT_DIR", &self.faults);
         command
     }
 
@@ -96,18 +108,37 @@ impl Broker {
     }
 
     /// Runs `command`, and waits until it says that it is listening.
-    pub fn launch_as(&mut self, mut command: Command) {
+    pub fn launch_as(&mut self, command: Command) {
+        self.launch_company();
+        self.spawn(command);
+        self.await_listening();
+    }
+
+    pub fn spawn(&mut self, mut command: Command) {
         let log = File::options()
             .create(true)
             .append(true)
             .open(self.scratch.path().join("log"))
             .unwrap();
-        let process =
-            self.process.insert(command.stdout(Stdio::piped()).stderr(log).spawn().unwrap());
-        let mut line = String::new();
-        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        assert!(line.contains(&self.address.to_string()), "the broker did not start");
+        self.process = Some(command.stdout(Stdio::piped()).stderr(log).spawn().unwrap());
         self.api = self.api.afresh();
+    }
+
+    pub fn await_listening(&mut self) {
+        let (stdout, (said, heard)) =
+            (self.process.as_mut().unwrap().stdout.take().unwrap(), std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            BufReader::new(stdout)
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| drop(said.send(line)))
+        });
+        let line = heard.recv_timeout(crate::PATIENCE).unwrap_or_default();
+        assert!(line.contains(&self.address.to_string()), "the broker did not start");
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
     }
 
     pub fn pid(&self) -> u32 {
@@ -116,6 +147,7 @@ impl Broker {
 
     /// `kill -9`.
     pub fn kill(&mut self) {
+        self.company.iter_mut().filter(|it| it.is_running()).for_each(Self::kill);
         signal(self.pid(), Signal::KILL);
         self.wait();
     }
@@ -126,11 +158,21 @@ impl Broker {
         assert_eq!(self.wait().code(), Some(0));
     }
 
+    fn has_ended(&mut self) -> bool {
+        self.process.as_mut().is_some_and(|process| process.try_wait().unwrap().is_some())
+    }
+
+    /// An injected crash strikes the node that does the work, and the others are then killed too.
     pub fn wait(&mut self) -> ExitStatus {
         eventually("the broker has ended", || {
-            self.process.as_mut().unwrap().try_wait().unwrap().is_some()
+            self.has_ended() || self.company.iter_mut().any(Self::has_ended)
         });
-        self.process.take().unwrap().wait().unwrap()
+        let crashed = self.company.iter_mut().position(Self::has_ended);
+        let Some(status) = crashed.map(|node| self.company[node].wait()) else {
+            return self.process.take().unwrap().wait().unwrap();
+        };
+        self.kill();
+        status
     }
 
     pub fn crash_and_restart(&mut self) {
@@ -213,7 +255,7 @@ impl Drop for Broker {
             let _ = process.wait();
         }
         if std::thread::panicking() {
-            eprintln!("--- the broker's log ---\n{}", self.log());
+            eprintln!("--- the log of {} ---\n{}", self.address, self.log());
         }
     }
 }

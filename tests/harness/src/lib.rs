@@ -5,7 +5,9 @@
 mod access;
 mod api;
 mod broker;
+mod cluster;
 mod command;
+pub mod faults;
 mod files;
 mod flows;
 mod hook;
@@ -20,6 +22,7 @@ pub use self::{
     access::{ADMIN_KEY, Authority, Issued},
     api::{Answer, Api, Events, pipeline},
     broker::{Broker, private_address},
+    cluster::Cluster,
     command::{Finished, built, mq, run, signal},
     files::{copy_tree, files_in, flip_bit, tree_bytes},
     hook::Hook,

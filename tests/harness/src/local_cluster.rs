@@ -23,7 +23,9 @@ impl LocalCluster {
     pub fn start(args: &[&str]) -> Self {
         // The script listens on 127.0.0.1, so this stays below the ports that the kernel hands out.
         let is_free = |port: &u16| {
-            [0, 1, 2, 100].iter().all(|more| TcpListener::bind(("127.0.0.1", port + more)).is_ok())
+            [0, 1, 2, 10, 11, 12, 100]
+                .iter()
+                .all(|more| TcpListener::bind(("127.0.0.1", port + more)).is_ok())
         };
         let (port, directory) =
             ((10_000 + fastrand::u16(..9000)..).find(is_free).unwrap(), TempDir::new().unwrap());

@@ -20,7 +20,7 @@ const SAFE_REPLICAS: u64 = 3;
 pub struct Doctor {
     /// A definitions file to check, instead of the broker
     file: Option<PathBuf>,
-    /// The fewest replicas that are safe [default: 3 for a file, and 1 for a broker of one node]
+    /// The fewest replicas that are safe [default: 3, or 1 for a broker of one node]
     #[arg(long, value_name = "N")]
     min_replicas: Option<u64>,
 }
@@ -55,7 +55,11 @@ impl Doctor {
             ),
             None => {
                 let resources = Live::load(client).await?.resources;
-                report.check_settings(&resources, self.min_replicas.unwrap_or(1));
+                let is_clustered = client.health().await?.cluster.is_some();
+                report.check_settings(
+                    &resources,
+                    self.min_replicas.unwrap_or(if is_clustered { SAFE_REPLICAS } else { 1 }),
+                );
                 report.check_use(&resources);
                 report.check_node(client).await?;
             }

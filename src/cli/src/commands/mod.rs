@@ -2,6 +2,7 @@
 
 mod audit;
 mod backup;
+mod cluster;
 mod consume;
 mod control;
 mod detour;
@@ -111,6 +112,9 @@ enum Command {
     /// Copy streams to another site, and fail over to it
     #[command(subcommand)]
     Replication(replication::ReplicationCommand),
+    /// See the nodes and shards, and add, drain or remove a node
+    #[command(subcommand)]
+    Cluster(cluster::ClusterCommand),
     /// Pass requests to a service, and its replies back
     #[command(subcommand, visible_alias = "proxies")]
     Proxy(proxy::ProxyCommand),
@@ -181,6 +185,7 @@ impl Cli {
             Command::Storage(command) => command.run(&client, output).await,
             Command::Backup(command) => command.run(&client, output).await,
             Command::Replication(command) => command.run(&client, output).await,
+            Command::Cluster(command) => command.run(&client, output).await,
             Command::Proxy(command) => command.run(&client, output).await,
             Command::Probe(command) => command.run(&client, output).await,
             Command::Replay(command) => command.run(&client, output).await,

@@ -282,7 +282,7 @@ impl Catalog {
             ("principals", self.principals().any(|it| it.tenant == *name)),
         ];
         if let Some((what, _)) = contents.into_iter().find(|(_, has_any)| *has_any) {
-            return Err(Refusal::TenantNotEmpty(name.clone(), what));
+            return Err(Refusal::TenantNotEmpty(name.clone(), what.into()));
         }
         dirty.insert(RowKey::Tenant(id));
         self.access.tenants.remove(name);

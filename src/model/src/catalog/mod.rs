@@ -1,6 +1,7 @@
 //! The catalog: what has been defined, and in which shard each partition lives.
 
 mod access;
+mod cluster;
 mod control;
 mod flows;
 mod replication;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
+    cluster::{ClusterCommand, ClusterMap, NodeDef, Standing},
     control::{Control, QueuePurge, Steering, Subject},
     flows::{FlowDef, NewFlow, Routes, Rule},
     replication::{Binding, Credentials, Replica},
@@ -48,6 +50,11 @@ pub struct StreamDef {
 }
 
 impl StreamDef {
+    /// The shard whose leader runs its consumers and flows.
+    pub fn home(&self) -> ShardId {
+        self.shards[0]
+    }
+
     /// Finds a partition that a caller named.
     pub fn locate(&self, partition: u32) -> Result<(ShardId, PartitionKey), Refusal> {
         Refusal::check_range("partition", partition.into(), 0..=self.shards.len() as u64 - 1)?;
@@ -122,6 +129,7 @@ pub enum CatalogCommand {
     },
     Steer(Subject, Steering),
     Access(AccessCommand),
+    Cluster(ClusterCommand),
 }
 
 impl CatalogCommand {
@@ -136,7 +144,7 @@ impl CatalogCommand {
             | Self::PutSubscription { stream, .. }
             | Self::DeleteSubscription { stream, .. } => Some(stream),
             Self::Steer(subject, _) => subject.stream(),
-            Self::PutFlow(_) | Self::DeleteFlow { .. } | Self::Access(_) => None,
+            Self::PutFlow(_) | Self::DeleteFlow { .. } | Self::Access(_) | Self::Cluster(_) => None,
         }
     }
 }
@@ -157,6 +165,7 @@ pub struct Catalog {
     flows: BTreeMap<(Name, FlowKind, Name), Arc<FlowDef>>,
     detours: BTreeMap<StreamName, Vec<Arc<FlowDef>>>,
     access: access::Access,
+    cluster: Option<ClusterMap>,
 }
 
 impl Catalog {
@@ -214,7 +223,9 @@ impl Catalog {
                 if let Ok(existing) = self.stream(&name) {
                     return existing.config.check_agrees(&name.name, &patch).map(|()| Reply::Done);
                 }
-                let config = StreamConfig::created(&patch)?;
+                let replicas = self.replicas(patch.replicas)?;
+                let config =
+                    StreamConfig::created(&StreamPatch { replicas: Some(replicas), ..patch })?;
                 self.check_quota(Quota::Streams, &name.tenant, by)?;
                 let id = StreamId(self.draw_id(dirty));
                 let mut def = StreamDef {
@@ -232,17 +243,21 @@ impl Catalog {
                 def.place_partitions(data_shards);
                 self.set_stream(def);
                 dirty.insert(RowKey::Stream(id));
+                self.follow_replicas(replicas, dirty);
                 Ok(Reply::Created)
             }
             CatalogCommand::PatchStream { name, patch, data_shards } => {
                 let mut def = StreamDef::clone(self.stream(&name)?);
+                let replicas = self.replicas(patch.replicas)?.max(def.config.replicas);
                 def.config = def.config.patched(&patch)?;
                 def.place_partitions(data_shards);
                 dirty.insert(RowKey::Stream(def.id));
                 self.set_stream(def);
+                self.follow_replicas(replicas, dirty);
                 Ok(Reply::Done)
             }
             CatalogCommand::Access(command) => self.change_access(now, command, dirty),
+            CatalogCommand::Cluster(command) => self.change_cluster(command, dirty),
             CatalogCommand::DeleteStream { name } => self.delete_stream(&name, dirty),
             CatalogCommand::PutGroup { stream, group, lease_ms } => {
                 self.put_group(&stream, group, lease_ms, by, dirty)
@@ -276,12 +291,13 @@ impl Catalog {
         if def.config.protected {
             return Err(Refusal::Protected(name.name.clone()));
         }
-        let id = def.id;
+        let (id, replicas) = (def.id, def.config.replicas);
         dirty.insert(RowKey::Stream(id));
         dirty.extend(self.groups(id).map(|group| RowKey::Group(id, group.id)));
         dirty.extend(self.subscriptions(id).map(|def| RowKey::Subscription(id, def.id)));
         self.ids.remove(name);
         self.entries.remove(&id);
+        self.follow_replicas(replicas, dirty);
         Ok(Reply::Done)
     }
 
@@ -332,7 +348,8 @@ impl Catalog {
         self.last_id
     }
 
-    pub(crate) fn last_id(&self) -> u64 {
+    /// It is 0 until something has been defined.
+    pub fn last_id(&self) -> u64 {
         self.last_id
     }
 
@@ -358,6 +375,7 @@ impl Catalog {
             RowKey::CatalogCounter => {
                 (self.last_id > 0).then_some(Row::CatalogCounter(self.last_id))
             }
+            RowKey::Cluster => self.cluster.clone().map(Row::Cluster),
             RowKey::Stream(id) => Some(Row::Stream(StreamDef::clone(self.stream_by_id(id)?))),
             RowKey::Group(stream, id) => {
                 Some(Row::Group(stream, self.groups(stream).find(|it| it.id == id)?.clone()))
@@ -386,7 +404,7 @@ impl Catalog {
                 self.subscriptions(id).map(move |def| RowKey::Subscription(id, def.id));
             [RowKey::Stream(id)].into_iter().chain(groups).chain(subscriptions)
         });
-        [RowKey::CatalogCounter]
+        [RowKey::CatalogCounter, RowKey::Cluster]
             .into_iter()
             .chain(streams)
             .chain(self.flows().map(|def| RowKey::FlowDef(def.id)))

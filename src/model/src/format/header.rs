@@ -12,11 +12,12 @@
 //! block that was written to the wrong place is noticed.
 
 use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
 
 use super::Malformed;
 use crate::{Offset, PartitionKey, Timestamp};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchHeader {
     pub body_bytes: u32,
     pub body_crc: u32,

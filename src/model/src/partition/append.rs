@@ -29,7 +29,7 @@ pub struct Append {
 }
 
 /// Where the records of a batch are.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Appended {
     /// The offset of the first record that was not stored before the batch.
     base_offset: Offset,
@@ -39,7 +39,7 @@ pub struct Appended {
     is_retry: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     pub offset: Offset,
     pub duplicate: bool,
@@ -137,7 +137,7 @@ impl Partition {
         let Some(first) = self.producer_batches.get(&key) else { return Ok(None) };
         if first.key.content != key.content {
             return Err(Refusal::DuplicateConflict {
-                what: "this producer sequence",
+                what: "this producer sequence".into(),
                 offset: first.offset,
             });
         }
@@ -168,7 +168,7 @@ impl Partition {
                 }
             };
             if content != key.content {
-                return Err(Refusal::DuplicateConflict { what: "this message_id", offset });
+                return Err(Refusal::DuplicateConflict { what: "this message_id".into(), offset });
             }
             appended.duplicates.push((*index, offset));
         }

@@ -9,7 +9,7 @@ use super::{Changes, Partition, Segment};
 use crate::{Cleanup, Effect, Offset, RowKey, StreamConfig, Timestamp, WhenFull};
 
 /// Describes a record: the first that is at or past all three of these.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub offset: Offset,
     pub time: Timestamp,

@@ -64,8 +64,10 @@ pub struct Take {
     /// Where lanes go on, past those records and any that the filter leaves out.
     pub cursors: Vec<(Lane, LaneKey)>,
     pub leases: Vec<(Arc<str>, Vec<Slot>)>,
-    /// Cursors that earlier takes were to reach. If one of those failed, this one does nothing.
+    /// The cursors that the search relied on. If one has not been reached, this does nothing.
     pub after: Vec<(Lane, LaneKey)>,
+    /// Where the queue started. If a seek has moved that back, this does nothing.
+    pub start: Offset,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +90,7 @@ pub struct Letter {
     pub key: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueReply {
     Done,
     /// The slots that were leased, each with the number of its attempt.

@@ -113,7 +113,9 @@ impl Queue {
         events: &mut Events,
     ) -> QueueReply {
         let progress = self.progress();
-        if take.after.iter().any(|(lane, key)| progress.cursor(*lane) < *key) {
+        if self.head.start < take.start
+            || take.after.iter().any(|(lane, key)| progress.cursor(*lane) < *key)
+        {
             return QueueReply::Done;
         }
         self.lose(take.unreadable, events);

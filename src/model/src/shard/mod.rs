@@ -43,6 +43,8 @@ pub struct ShardState {
     queues: BTreeMap<QueueKey, Queue>,
     garbage: BTreeSet<ObjectId>,
     dedup_entries: usize,
+    /// In a cluster, what Raft has to save together with the rest.
+    consensus: Option<bytes::Bytes>,
     /// The rows that changed since the last checkpoint.
     dirty: BTreeSet<RowKey>,
 }

@@ -8,6 +8,26 @@ use crate::{
 };
 
 impl ShardState {
+    pub fn consensus(&self) -> Option<&bytes::Bytes> {
+        self.consensus.as_ref()
+    }
+
+    pub fn set_consensus(&mut self, bytes: bytes::Bytes) {
+        self.consensus = Some(bytes);
+        self.dirty.insert(RowKey::Consensus);
+    }
+
+    /// Becomes a snapshot. The rows of both count as changed.
+    pub fn replace_with(&mut self, snapshot: Self) {
+        let old = std::mem::replace(self, snapshot);
+        self.dirty = old
+            .rows()
+            .chain(self.rows())
+            .map(|(key, _)| key)
+            .chain(old.dirty.iter().copied())
+            .collect();
+    }
+
     /// The rows that changed since the last call.
     pub fn take_row_changes(&mut self) -> Vec<RowChange> {
         std::mem::take(&mut self.dirty).into_iter().map(|key| (key, self.row(key))).collect()
@@ -43,7 +63,9 @@ impl ShardState {
                 self.garbage.contains(&object).then_some(Row::Garbage(object))
             }
             RowKey::Audit => Some(Row::Audit(self.audit.clone())),
+            RowKey::Consensus => self.consensus.clone().map(Row::Consensus),
             RowKey::CatalogCounter
+            | RowKey::Cluster
             | RowKey::Tenant(_)
             | RowKey::Principal(_)
             | RowKey::Stream(_)
@@ -67,7 +89,7 @@ impl ShardState {
 
     /// The whole state apart from dedup, for a backup or for comparing two shards.
     pub fn rows(&self) -> impl Iterator<Item = (RowKey, Row)> {
-        [RowKey::Settings, RowKey::Audit]
+        [RowKey::Settings, RowKey::Audit, RowKey::Consensus]
             .into_iter()
             .chain(self.catalog.row_keys())
             .chain(self.partitions.values().flat_map(Partition::row_keys))
@@ -86,6 +108,8 @@ impl ShardState {
             Row::Subscription(stream, def) => self.catalog.set_subscription(stream, def),
             Row::Tenant(def) => self.catalog.set_tenant(def),
             Row::Principal(def) => self.catalog.set_principal(def),
+            Row::Cluster(map) => self.catalog.set_cluster(map),
+            Row::Consensus(bytes) => self.consensus = Some(bytes),
             Row::Audit(head) => self.audit = head,
             Row::Garbage(object) => drop(self.garbage.insert(object)),
             Row::Hold(key, start, hold) => self.restored(key)?.set_hold(start, hold),

@@ -1,6 +1,7 @@
 import { type JSX, render } from "preact";
 import { useErrorBoundary } from "preact/hooks";
 import { hasKey, identity, isOffline, signIn, signOut, useLoad } from "./api";
+import { ClusterPage } from "./pages/cluster";
 import { ConsumersPage, GroupPage } from "./pages/consumers";
 import { ControlPage } from "./pages/control";
 import { MapPage } from "./pages/map";
@@ -22,6 +23,7 @@ const SECTIONS = [
   ["trace", "Trace"],
   ["streams", "Streams"],
   ["consumers", "Consumers"],
+  ["cluster", "Cluster"],
   ["control", "Control"],
 ] as const;
 const THEMES = ["auto", "light", "dark"];
@@ -37,6 +39,7 @@ function View({ parts: [section, first, second, third] }: { parts: string[] }): 
   if (error) return <Problem>This page met a bug: {String(error)}</Problem>;
   if (section === undefined) return <OverviewPage />;
   if (section === "map") return <MapPage />;
+  if (section === "cluster") return <ClusterPage />;
   if (section === "trace") return <TracePage />;
   if (section === "control") return <ControlPage tab={first} />;
   if (section === "streams") return first ? <StreamPage name={first} tab={second} /> : <StreamsPage />;

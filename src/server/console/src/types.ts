@@ -19,6 +19,35 @@ export interface Health {
   probes: { built_in: string; failing: string[] };
   security: { auth_mode: string; reload_failed: boolean };
   release: { version: string };
+  cluster?: { nodes: number; nodes_up: number; under_replicated_shards: number; leaderless_shards: number };
+}
+export interface ClusterNode {
+  node_id: string;
+  state: string;
+  url: string;
+  address: string;
+  rack?: string;
+  replicas: number;
+  leads: number;
+  problem?: string;
+}
+export interface Shard {
+  shard: number;
+  state: string;
+  leader: string | null;
+  term: number;
+  elections: number;
+  partitions: number;
+  replicas: { node_id: string; state: string }[];
+}
+export interface Cluster {
+  cluster_id?: string;
+  node_id: string;
+  settled: boolean;
+  under_replicated_partitions: number;
+  leaderless_partitions: number;
+  nodes: ClusterNode[];
+  shards: Shard[];
 }
 export interface StreamFigures {
   name: string;

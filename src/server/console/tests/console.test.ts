@@ -236,6 +236,7 @@ test("the demo has a poison message to trace, and every page shows it without a 
   for (const view of [
     "map",
     "consumers",
+    "cluster",
     "streams/shop.orders/segments",
     ...["supervision", "probes", "replication", "tenants", "principals"].map((tab) => `control/${tab}`),
   ]) {
@@ -244,4 +245,21 @@ test("the demo has a poison message to trace, and every page shows it without a 
     assert.deepEqual(await page.getByRole("alert").allTextContents(), [], view);
   }
   assert.deepEqual(faults, []);
+});
+
+test("the cluster's page drains a node, and shows one that is down and then the loss of the majority", async (context) => {
+  const [[first, ...others], page] = await Promise.all([Broker.cluster(), browser.newPage()]);
+  assert.ok(first);
+  context.after(() => Promise.all([first, ...others].map((node) => node.remove())));
+  await first.call("PUT", "streams/s", { partitions: 4 });
+  await page.goto(`${first.url}/console#/cluster`);
+  await see(page, "3 of 3");
+  await press(page, "Drain");
+  await answer(page, "Drain");
+  await see(page, "draining");
+  await others[1]?.stop();
+  await see(page, "under replicated");
+  await others[0]?.stop();
+  await page.getByText("leaderless", { exact: true }).first().waitFor();
+  await see(page, "1 of 3");
 });

@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { type ChildProcess, execFileSync, spawn } from "node:child_process";
+import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -47,6 +48,28 @@ export class Broker {
       "--admin-key-file",
       join(this.home, "key"),
     ]);
+  }
+
+  /** Three nodes, on a loopback address that nothing else uses. */
+  static cluster(): Promise<Broker[]> {
+    const host = `127.${randomInt(1, 255)}.${randomInt(255)}.${randomInt(1, 255)}`;
+    const peers = [9111, 9112, 9113].map((port) => `${host}:${port}`);
+    return Promise.all(
+      peers.map((own, number) => {
+        const node = new Broker();
+        return node.run([
+          "serve",
+          "--data-dir",
+          node.home,
+          "--node-id",
+          `n${number}`,
+          "--cluster-listen",
+          own,
+          "--peers",
+          peers.join(),
+        ]);
+      }),
+    );
   }
 
   async stop(): Promise<void> {

@@ -5,9 +5,15 @@ import { Broker, launchBrowser } from "./harness";
 const [demo, browser] = await Promise.all([new Broker().run(["demo"]), launchBrowser()]);
 const page = await browser.newPage({ viewport: { width: 1400, height: 760 } });
 
-async function shoot(name: string, view: string, waitMs = 500, colorScheme: "light" | "dark" = "light"): Promise<void> {
+async function shoot(
+  name: string,
+  view: string,
+  waitMs = 500,
+  colorScheme: "light" | "dark" = "light",
+  broker = demo,
+): Promise<void> {
   await page.emulateMedia({ colorScheme });
-  await page.goto(`${demo.url}/console#/${view}`);
+  await page.goto(`${broker.url}/console#/${view}`);
   // Rates and charts need some samples.
   await page.waitForTimeout(waitMs);
   await page.screenshot({ path: `${process.argv[2]}/${name}.png`, fullPage: name === "overview" });
@@ -37,6 +43,11 @@ try {
     ...["supervision", "probes", "replication", "tenants", "principals", "audit"].map((tab) => `control/${tab}`),
   ])
     await shoot(view.replaceAll("/", "-"), view);
+  const nodes = await Broker.cluster();
+  await nodes[0]?.call("PUT", "streams/s", { partitions: 12 });
+  await nodes[2]?.stop();
+  await shoot("cluster", "cluster", 5000, "light", nodes[0]);
+  await Promise.all(nodes.map((node) => node.remove()));
 } finally {
   await Promise.all([browser.close(), demo.remove()]);
 }

@@ -16,7 +16,9 @@ use mq_api::{ErrorCode, ErrorDetail, REASON_HEADER, TENANT_HEADER};
 use mq_model::{AuditLog, Name, Quota, Refusal, limits};
 use tracing::{Instrument, Span};
 
-use super::{Caller, Need, Policy, caller::Claim, identify::Credential, keys, policy::Kind};
+use super::{
+    Caller, Need, Policy, caller::Claim, freshness, identify::Credential, keys, policy::Kind,
+};
 use crate::{app::App, error::ApiError, http::Connection, telemetry};
 
 /// A caller that hammers on its quota gets each refusal this late, which leaves the cores to others.
@@ -59,6 +61,11 @@ async fn pass(
     request: Request,
     next: Next,
 ) -> Response {
+    if app.broker.is_clustered()
+        && let Err(error) = Box::pin(freshness::of_definitions(&app.broker, policy)).await
+    {
+        return error.into_response();
+    }
     let (mut parts, body) = request.into_parts();
     let credential = Credential::of(&parts.headers, &app.config);
     let principal = credential.identify(app, &connection);
@@ -81,6 +88,11 @@ async fn pass(
         }
     };
     telemetry::note_caller(&caller);
+    if app.broker.is_clustered()
+        && let Err(error) = Box::pin(freshness::of_records(&caller)).await
+    {
+        return error.into_response();
+    }
     parts.extensions.insert(caller.clone());
     serve(&caller, Request::from_parts(parts, body), next).await
 }

@@ -1,6 +1,7 @@
 //! Who a caller is, what it may do, what it is charged, and what is recorded of it.
 
 mod caller;
+mod freshness;
 mod guard;
 mod identify;
 mod keys;

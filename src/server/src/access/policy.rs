@@ -153,6 +153,12 @@ policies! {
     "quarantine.release", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine/{record}";
     "quarantine.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/quarantine/{record}/discard";
 
+    "cluster.status", Look, BrokerAdmin => "GET /v1/cluster";
+    "cluster.add", Definition, BrokerAdmin => "POST /v1/cluster/nodes";
+    "cluster.remove", Definition, BrokerAdmin => "DELETE /v1/cluster/nodes/{node}";
+    "cluster.drain", Definition, BrokerAdmin => "POST /v1/cluster/nodes/{node}/drain";
+    "cluster.rebalance", Definition, BrokerAdmin => "POST /v1/cluster/rebalance";
+
     "tenant.list", Look, Admin => "GET /v1/tenants";
     "tenant.show", Look, Admin => "GET /v1/tenants/{tenant}";
     "tenant.put", Definition, BrokerAdmin => "PUT /v1/tenants/{tenant}";

@@ -24,6 +24,7 @@ pub struct Loaded {
     pub admin_key: Option<[u8; 32]>,
     pub trust: Trust,
     pub tls: Option<Tls>,
+    pub peer_tls: Option<mq_actors::PeerTls>,
 }
 
 pub struct Secrets {
@@ -72,8 +73,16 @@ impl Secrets {
 }
 
 fn digest(files: &SecretFiles) -> [u8; 32] {
-    let paths =
-        [&files.admin_key, &files.trust, &files.tls_cert, &files.tls_key, &files.tls_client_ca];
+    let paths = [
+        &files.admin_key,
+        &files.trust,
+        &files.tls_cert,
+        &files.tls_key,
+        &files.tls_client_ca,
+        &files.cluster_cert,
+        &files.cluster_key,
+        &files.cluster_ca,
+    ];
     let contents = paths.into_iter().flatten().map(|path| std::fs::read(path).unwrap_or_default());
     contents
         .fold(Sha256::new(), |digest, content| digest.chain_update(Sha256::digest(content)))
@@ -94,7 +103,21 @@ fn read<T>(
 fn load(files: &SecretFiles) -> Result<Loaded, ServeError> {
     let chain = read("--tls-cert", &files.tls_cert, tls::parse_chain)?.unwrap_or_default();
     let verifier = read("--tls-client-ca", &files.tls_client_ca, tls::parse_verifier)?;
+    let clients =
+        read("--tls-client-ca", &files.tls_client_ca, tls::parse_chain)?.unwrap_or_default();
+    let nodes = read("--cluster-ca", &files.cluster_ca, |pem| {
+        let shared = || {
+            "it is also in --tls-client-ca, so any client could pass for a node; give the nodes an authority of their own".to_owned()
+        };
+        tls::parse_chain(pem).and_then(|nodes| {
+            if nodes.iter().any(|it| clients.contains(it)) { Err(shared()) } else { Ok(nodes) }
+        })
+    })?;
+    let own = read("--cluster-cert", &files.cluster_cert, tls::parse_chain)?.unwrap_or_default();
     Ok(Loaded {
+        peer_tls: read("--cluster-key", &files.cluster_key, |pem| {
+            tls::between_nodes(own, tls::parse_key(pem)?, nodes.unwrap_or_default())
+        })?,
         admin_key: read("--admin-key-file", &files.admin_key, parse_admin_key)?,
         trust: read("--trust-file", &files.trust, Trust::parse)?.unwrap_or_default(),
         tls: read("--tls-key", &files.tls_key, |pem| {

@@ -158,7 +158,31 @@ pub struct ServeArgs {
     /// How much the scrubber reads a second [default: 8MiB]
     #[arg(long, env = "MQ_SCRUB_RATE", value_name = "SIZE", value_parser = parse_size)]
     pub(super) scrub_rate: Option<u64>,
-    /// How many shards hold the partitions; it can only grow [default: 2]
+    /// Be a node of a cluster, and listen here for the other nodes
+    #[arg(long, env = "MQ_CLUSTER_LISTEN", value_name = "ADDRESS", value_parser = parse_address)]
+    pub(super) cluster_listen: Option<SocketAddr>,
+    /// Where the other nodes reach this one [default: --cluster-listen]
+    #[arg(long, env = "MQ_CLUSTER_ADVERTISE", value_name = "HOST:PORT", value_parser = super::parse_peer)]
+    pub(super) cluster_advertise: Option<String>,
+    /// The cluster addresses of the nodes to found a cluster with, this one included, or of some of the one to join
+    #[arg(long, env = "MQ_PEERS", value_name = "HOST:PORT,…", value_delimiter = ',', value_parser = super::parse_peer)]
+    pub(super) peers: Option<Vec<String>>,
+    /// A shard's replicas are put in different racks, as far as there are any
+    #[arg(long, env = "MQ_RACK", value_name = "NAME", value_parser = |text: &str| Name::new("rack", text))]
+    pub(super) rack: Option<Name>,
+    /// The PEM certificate chain that this node shows the others
+    #[arg(long, env = "MQ_CLUSTER_CERT", value_name = "FILE")]
+    pub(super) cluster_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, env = "MQ_CLUSTER_KEY", value_name = "FILE")]
+    pub(super) cluster_key: Option<PathBuf>,
+    /// The PEM authority of the nodes; whoever it has signed is taken for one
+    #[arg(long, env = "MQ_CLUSTER_CA", value_name = "FILE")]
+    pub(super) cluster_ca: Option<PathBuf>,
+    /// How much a node that is catching up copies a second [default: 64MiB]
+    #[arg(long, env = "MQ_CATCH_UP_RATE", value_name = "SIZE", value_parser = parse_size)]
+    pub(super) catch_up_rate: Option<u64>,
+    /// How many shards hold the partitions; it can only grow, and is fixed when a cluster is founded [default: 2, or 6 in a cluster]
     #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     pub(super) data_shards: Option<u32>,
     /// How many message ids and producer sequences each shard remembers [default: 250000]

@@ -26,11 +26,15 @@ fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
         toml::Value::Integer(_) | toml::Value::Float(_) | toml::Value::Boolean(_) => {
             Ok(value.to_string())
         }
-        toml::Value::Array(list) if matches!(key, "trusted_proxies" | "webhook_allow") => Ok(list
-            .into_iter()
-            .map(|it| to_text(key, it))
-            .collect::<Result<Vec<_>, _>>()?
-            .join(",")),
+        toml::Value::Array(list)
+            if matches!(key, "peers" | "trusted_proxies" | "webhook_allow") =>
+        {
+            Ok(list
+                .into_iter()
+                .map(|it| to_text(key, it))
+                .collect::<Result<Vec<_>, _>>()?
+                .join(","))
+        }
         other => Err(format!(
             "{key} must be a string, a number or a boolean, not a {}",
             other.type_str()

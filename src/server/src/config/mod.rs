@@ -2,6 +2,7 @@
 
 mod archive;
 mod args;
+mod cluster;
 mod file;
 
 use std::{net::SocketAddr, path::PathBuf};
@@ -15,6 +16,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::{
     args::{AuthMode, LogFormat, MetricsExposure, ServeArgs, parse_address, parse_size},
+    cluster::parse_peer,
     file::parse_toml,
 };
 use crate::ServeError;
@@ -29,6 +31,9 @@ pub(crate) struct SecretFiles {
     pub tls_key: Option<PathBuf>,
     pub tls_client_ca: Option<PathBuf>,
     pub trust: Option<PathBuf>,
+    pub cluster_cert: Option<PathBuf>,
+    pub cluster_key: Option<PathBuf>,
+    pub cluster_ca: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -51,6 +56,7 @@ pub(crate) struct Config {
     pub log_level: LevelFilter,
     pub bindings: Vec<crate::replication::Configured>,
     pub broker: BrokerOptions,
+    pub cluster: cluster::ClusterConfig,
 }
 
 impl ServeArgs {
@@ -99,6 +105,9 @@ impl ServeArgs {
                 tls_key: given!(tls_key).map(expand_home),
                 tls_client_ca: given!(tls_client_ca).map(expand_home),
                 trust: given!(trust_file).map(expand_home),
+                cluster_cert: given!(cluster_cert).map(expand_home),
+                cluster_key: given!(cluster_key).map(expand_home),
+                cluster_ca: given!(cluster_ca).map(expand_home),
             },
             trusted_proxies: given!(trusted_proxies).unwrap_or_default(),
             trusted_header: given!(trusted_header)
@@ -112,6 +121,13 @@ impl ServeArgs {
             log_format: given!(log_format).unwrap_or_default(),
             log_level: given!(log_level).unwrap_or(LevelFilter::INFO),
             bindings: file.bindings,
+            cluster: cluster::ClusterConfig {
+                listen: given!(cluster_listen),
+                advertise: given!(cluster_advertise),
+                peers: given!(peers).unwrap_or_default(),
+                rack: given!(rack),
+                catch_up_rate: given!(catch_up_rate),
+            },
             broker: BrokerOptions {
                 scrub: ScrubOptions {
                     interval: given!(scrub_interval)
@@ -126,7 +142,9 @@ impl ServeArgs {
                     .unwrap_or(std::time::Duration::from_secs(30)),
                 store: StoreOptions {
                     directory: given!(data_dir).map_or_else(|| "mq-data".into(), expand_home),
-                    data_shards: given!(data_shards).unwrap_or(2),
+                    data_shards: given!(data_shards).unwrap_or(
+                        given!(cluster_listen).map_or(2, |_| cluster::DEFAULT_DATA_SHARDS),
+                    ),
                     min_free_bytes: given!(min_free_bytes),
                     archive: archive.resolve()?,
                     indexes: given!(indexes).unwrap_or(true),
@@ -176,7 +194,7 @@ impl Config {
             _ if self.broker.audit_retention[0].max_bytes < 64 * limits::KIB => {
                 "--audit-max-bytes must be at least 64KiB"
             }
-            _ => return Ok(()),
+            _ => return self.cluster_flaw().map_or(Ok(()), |flaw| Err(ServeError::Settings(flaw))),
         };
         Err(ServeError::Settings(flaw))
     }

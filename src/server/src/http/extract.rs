@@ -95,6 +95,7 @@ macro_rules! path_name {
     };
 }
 
+path_name!(NodePath("node"));
 path_name!(TenantPath("tenant"));
 path_name!(PrincipalPath("principal"));
 path_part!(KeyPath(PrincipalPath: Name, "key": String = text_in_path));

@@ -1,6 +1,11 @@
 //! What every request passes before it is routed.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use axum::{
     Json, Router,
@@ -28,6 +33,7 @@ pub struct Front {
     pub secrets: Arc<Secrets>,
     pub sockets: Arc<SocketCounts>,
     router: SetOnce<Router>,
+    is_leaving: AtomicBool,
 }
 
 impl Front {
@@ -37,6 +43,7 @@ impl Front {
             secrets: Arc::new(secrets),
             sockets: Arc::default(),
             router: SetOnce::new(),
+            is_leaving: AtomicBool::new(false),
         }
     }
 
@@ -45,7 +52,27 @@ impl Front {
         let _ = self.router.set(router);
     }
 
+    /// From now on it is not ready, and tells each client to go to another node.
+    pub fn leave(&self) {
+        self.is_leaving.store(true, Relaxed);
+    }
+
     pub async fn handle(
+        &self,
+        request: Request<Incoming>,
+        connection: &Arc<Connection>,
+    ) -> Response {
+        let mut response = self.route(request, connection).await;
+        if self.is_leaving.load(Relaxed) {
+            let told = [("connection", "close"), (mq_api::STOPPING_HEADER, "true")];
+            told.into_iter().for_each(|(name, value)| {
+                drop(response.headers_mut().insert(name, header::HeaderValue::from_static(value)))
+            });
+        }
+        response
+    }
+
+    async fn route(
         &self,
         mut request: Request<Incoming>,
         connection: &Arc<Connection>,
@@ -65,13 +92,17 @@ impl Front {
             let _ = tokio::time::timeout(START_WAIT, self.router.wait()).await;
         }
         match self.router.get() {
+            Some(_) if path == "/ready" && self.is_leaving.load(Relaxed) => {
+                ApiError::new(ErrorCode::Unavailable, "this node is stopping; use another")
+                    .into_response()
+            }
             Some(router) => router.clone().call(request).await.into_response(),
             None if path == "/health" => {
                 Json(routes::starting_health(&self.config)).into_response()
             }
             None => ApiError::new(
                 ErrorCode::Unavailable,
-                "the broker is recovering its data; retry shortly",
+                "the broker is recovering its data, or waiting to join its cluster; retry shortly",
             )
             .into_response(),
         }

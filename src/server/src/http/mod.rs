@@ -12,8 +12,8 @@ pub use self::{
     budget::Budget,
     connection::Connection,
     extract::{
-        Body, FlowPath, GroupPath, JsonBody, KeyPath, MessagePath, NoQuery, PrincipalPath, Query,
-        RecordPath, StreamPath, SubjectPath, SubscriptionPath, TenantPath,
+        Body, FlowPath, GroupPath, JsonBody, KeyPath, MessagePath, NoQuery, NodePath,
+        PrincipalPath, Query, RecordPath, StreamPath, SubjectPath, SubscriptionPath, TenantPath,
     },
     front::Front,
     listener::{Listener, SocketCounts},

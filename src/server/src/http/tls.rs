@@ -51,6 +51,34 @@ pub fn parse_verifier(pem: Vec<u8>) -> Result<Verifier, String> {
         .map_err(|error| error.to_string())
 }
 
+/// Each end shows `chain`, and takes only a certificate from `authorities`.
+pub fn between_nodes(
+    chain: Chain,
+    key: PrivateKeyDer<'static>,
+    authorities: Chain,
+) -> Result<mq_actors::PeerTls, String> {
+    let build = || {
+        let mut roots = RootCertStore::empty();
+        authorities.into_iter().try_for_each(|root| roots.add(root))?;
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider().into())
+                .build()?;
+        let server = ServerConfig::builder_with_provider(provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier);
+        let client = rustls::ClientConfig::builder_with_provider(provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let (server, client) = (
+            server.with_single_cert(chain.clone(), key.clone_key())?.into(),
+            client.with_client_auth_cert(chain, key)?.into(),
+        );
+        Ok::<_, Box<dyn std::error::Error>>(mq_actors::PeerTls { server, client })
+    };
+    build()
+        .map_err(|error| format!("it does not go with --cluster-cert and --cluster-ca ({error})"))
+}
+
 fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }

@@ -103,6 +103,7 @@ pub async fn render(
     let mut page = Page::default();
     if viewer.sees_tenant(&Name::default_tenant()) {
         node::add_storage(&mut page, broker);
+        node::add_cluster(&mut page, broker);
         if let Some(app) = app {
             node::add_process(&mut page, app);
             node::add_requests(&mut page, &app.metrics);

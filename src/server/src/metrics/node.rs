@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fs, sync::atomic::Ordering::Relaxed};
 
 use mq_actors::{Broker, FindingKind};
+use mq_api::{NodeState, ShardState};
 use rustix::process::{Resource, getrlimit};
 
 use super::{
@@ -81,6 +82,54 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
         ] {
             page.add(name, help, &labels, value);
         }
+    }
+}
+
+pub fn add_cluster(page: &mut Page, broker: &Broker) {
+    let Some(cluster) = crate::routes::describe_cluster(broker) else { return };
+    let count = |state| cluster.shards.iter().filter(|it| it.state == state).count() as u64;
+    for (name, help, value) in [
+        (
+            "mq_cluster_under_replicated_partitions",
+            "Partitions with too few whole replicas.",
+            cluster.under_replicated_partitions,
+        ),
+        (
+            "mq_cluster_leaderless_partitions",
+            "Partitions that have no leader.",
+            cluster.leaderless_partitions,
+        ),
+        (
+            "mq_cluster_under_replicated_shards",
+            "Shards with too few whole replicas.",
+            count(ShardState::UnderReplicated),
+        ),
+        (
+            "mq_cluster_leaderless_shards",
+            "Shards that have no leader.",
+            count(ShardState::Leaderless),
+        ),
+    ] {
+        page.add(name, help, &[], value);
+    }
+    for node in cluster.nodes.iter().filter(|it| it.state != NodeState::Leaving) {
+        let labels = [("node", &*node.node_id)];
+        page.add(
+            "mq_cluster_node_up",
+            "1 while this node reaches it.",
+            &labels,
+            u8::from(node.state != NodeState::Down),
+        );
+        page.add("mq_cluster_node_leads", "Shards that it leads.", &labels, node.leads);
+        page.add("mq_cluster_node_replicas", "Shards that it keeps.", &labels, node.replicas);
+    }
+    for shard in &cluster.shards {
+        page.add(
+            "mq_cluster_elections_total",
+            "New leaders that this node has seen.",
+            &[("shard", &shard.shard.to_string())],
+            shard.elections,
+        );
     }
 }
 

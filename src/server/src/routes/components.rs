@@ -52,7 +52,7 @@ fn of_actors(target: String, actors: &[Component], state: &str) -> ComponentInfo
         target,
         state: actors
             .iter()
-            .map(|it| it.state)
+            .map(|it| &*it.state)
             .find(|it| *it != "running")
             .unwrap_or(state)
             .to_owned(),
@@ -62,7 +62,7 @@ fn of_actors(target: String, actors: &[Component], state: &str) -> ComponentInfo
 }
 
 pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInfo> {
-    let (actors, mut own_state) = (broker.actors_of(subject), None);
+    let (actors, mut own_state) = (broker.actors_of(subject).await, None);
     let (control, depth, consumers) = match subject {
         Subject::Stream(name) => {
             let stream = broker.stream(name)?;

@@ -2,6 +2,7 @@
 
 mod audit;
 mod backup;
+mod cluster;
 mod components;
 mod control;
 mod detours;
@@ -46,6 +47,7 @@ use mq_model::{Name, Refusal, limits};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub use self::{
+    cluster::describe_cluster,
     process::{describe_health, starting_health},
     storage::versioned,
 };
@@ -123,6 +125,11 @@ fn documented_routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(storage::list_segments))
         .routes(routes!(storage::compact))
         .routes(routes!(backup::backup))
+        .routes(routes!(cluster::get_cluster))
+        .routes(routes!(cluster::add_node))
+        .routes(routes!(cluster::remove_node))
+        .routes(routes!(cluster::drain_node))
+        .routes(routes!(cluster::rebalance))
         .routes(routes!(replication::list_bindings))
         .routes(routes!(
             replication::get_binding,

@@ -75,9 +75,14 @@ pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
     health.storage = storage_health(&found);
     health.security.reload_failed = app.is_some_and(|app| app.secrets.has_reload_failed());
     health.probes = super::probes::health(broker);
+    health.cluster = super::cluster::health(broker);
+    let is_short = health.cluster.as_ref().is_some_and(|it| {
+        it.nodes_up < it.nodes || it.leaderless_shards + it.under_replicated_shards > 0
+    });
     health.status = match health.storage.status {
         HealthStatus::Ok
-            if !found.parked.is_empty()
+            if is_short
+                || !found.parked.is_empty()
                 || !health.probes.failing.is_empty()
                 || health.security.reload_failed =>
         {
@@ -117,10 +122,11 @@ pub async fn health(
 
 /// Say whether the node can serve.
 ///
-/// It answers 503 while the node recovers, and after a shard has stopped.
+/// It answers 503 while the node recovers, after a shard has stopped, and while it can reach no majority of its cluster.
 #[utoipa::path(get, path = "/ready", tag = "process", responses((status = 200, description = "It can", body = Readiness)))]
 pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
-    match app.broker.health().failures.pop() {
+    match app.broker.health().failures.pop().or(app.broker.outage().map(|error| error.to_string()))
+    {
         Some(cause) => Err(ApiError::new(ErrorCode::Unavailable, cause)),
         None => Ok(Json(build!(Readiness { ready: true }))),
     }

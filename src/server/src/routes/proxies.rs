@@ -140,9 +140,13 @@ pub async fn request(caller: Caller, FlowPath(name): FlowPath, _: NoQuery, body:
         ));
     }
     let (new, end) = (record.decode(&mut scratch)?, broker.resolve(&replies, 0, Start::End).await?);
-    let (partition, placement, quarantined) =
-        store_one(&caller, &requests, &new, required_durability(&requests, record.durability_mode))
-            .await?;
+    let (partition, placement, quarantined) = store_one(
+        &caller,
+        &requests,
+        &new,
+        required_durability(&caller, &requests, record.durability_mode),
+    )
+    .await?;
     if quarantined {
         return Err(ApiError::new(
             ErrorCode::ProxyTimeout,

@@ -23,8 +23,18 @@ use crate::{
     json::{BatchIn, JsonWriter, RecordIn, Scratch, parse_body},
 };
 
-pub fn required_durability(stream: &StreamDef, asked: Option<DurabilityMode>) -> Durability {
-    to_durability(asked.unwrap_or_default()).max(stream.config.durability_floor)
+/// In a cluster every mode commits by quorum.
+pub fn required_durability(
+    caller: &Caller,
+    stream: &StreamDef,
+    asked: Option<DurabilityMode>,
+) -> Durability {
+    let least = if caller.app.broker.is_clustered() {
+        Durability::Quorum
+    } else {
+        stream.config.durability_floor
+    };
+    to_durability(asked.unwrap_or_default()).max(least)
 }
 
 fn start_receipt(stream: &StreamDef, durability: Durability, records: usize) -> JsonWriter {
@@ -120,8 +130,10 @@ pub async fn publish(
     let stream = app.broker.stream(&name)?;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
     check_reply_to(&caller, &stream, std::slice::from_ref(&record))?;
-    let (new, durability) =
-        (record.decode(&mut scratch)?, required_durability(&stream, record.durability_mode));
+    let (new, durability) = (
+        record.decode(&mut scratch)?,
+        required_durability(&caller, &stream, record.durability_mode),
+    );
     let (partition, Placement { offset, duplicate }, quarantined) =
         store_one(&caller, &stream, &new, durability).await?;
     let payload_bytes = new.record.payload.as_bytes().len();
@@ -179,7 +191,7 @@ pub async fn publish_batch(
     .sent_by(caller.as_sender(), caller.traceparent.as_deref());
     let routed = route_records(&batch.records, &mut builder)?;
 
-    let durability = required_durability(&stream, batch.durability_mode);
+    let durability = required_durability(&caller, &stream, batch.durability_mode);
     let batches = builder.finish();
     let mut admission = admit(&caller, &batches, routed.iter().map(|(_, bytes)| bytes).sum())?;
     let batches = screen(&caller, &stream, batches, &mut admission).await?;

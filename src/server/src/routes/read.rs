@@ -105,6 +105,7 @@ pub async fn read(
         ..read_options(&caller, query.max_records, query.wait_ms, query.include_test)?
     };
     let partition = query.partition.unwrap_or(0);
+    app.broker.catch_up(&[stream.locate(partition)?.0]).await?;
     let start = requested_start(query.start_offset, query.start_time)?;
     query.consumer_id.map_or(Ok(()), |id| Refusal::check_label("consumer_id", id.as_bytes()))?;
     // All that can be refused is, before a group is created.

@@ -72,7 +72,7 @@ pub async fn send_signal(
     let mut event = JsonWriter::with_capacity(0);
     event.event_data(|json| json.signal(subject.as_str(), clock::now(), &content));
     let listeners =
-        app.broker.signal(&tenant, subject.as_str(), &event.bytes.into_boxed_slice().into());
+        app.broker.signal(&tenant, subject.as_str(), &event.bytes.into_boxed_slice().into()).await;
     app.metrics.signals.fetch_add(1, Relaxed);
     Ok(Json(build!(SignalReceipt { listeners: listeners as u64 })))
 }

@@ -106,6 +106,7 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
     let offsets = partitions.iter().map(|it| {
         build!(PartitionInfo {
             partition: it.partition,
+            shard: stream.shards[it.partition as usize].0,
             first_offset: it.first_offset.0,
             end_offset: it.end_offset.0,
             stored_bytes: it.bytes

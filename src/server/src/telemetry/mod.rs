@@ -62,10 +62,8 @@ pub fn start(config: &Config) -> io::Result<Telemetry> {
         layer.with_filter(Targets::new().with_target(SPANS, LevelFilter::INFO))
     });
     tracing_subscriber::registry()
-        .with(logs.with_filter(
-            Targets::new().with_default(config.log_level).with_target(SPANS, LevelFilter::OFF),
-        ))
-        .with(RecentErrors.with_filter(LevelFilter::WARN))
+        .with(logs.with_filter(up_to(config.log_level)))
+        .with(RecentErrors.with_filter(up_to(LevelFilter::WARN)))
         .with(spans)
         .init();
     if config.log_format == LogFormat::Json {
@@ -73,6 +71,19 @@ pub fn start(config: &Config) -> io::Result<Telemetry> {
         std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     }
     Ok(Telemetry(provider))
+}
+
+/// openraft warns of each message that a node misses. The broker says once that the node is down.
+fn up_to(level: LevelFilter) -> Targets {
+    let raft = match level {
+        LevelFilter::TRACE => LevelFilter::DEBUG,
+        LevelFilter::DEBUG => LevelFilter::INFO,
+        _ => LevelFilter::OFF,
+    };
+    Targets::new()
+        .with_default(level)
+        .with_target(SPANS, LevelFilter::OFF)
+        .with_target("openraft", raft)
 }
 
 /// Spans go through a bounded queue to a thread of their own, and are dropped when that is full.

@@ -45,6 +45,18 @@ pub fn write_at(path: &Path, position: u64, values: &[impl Serialize]) -> io::Re
     Ok(end)
 }
 
+/// Makes `value` the whole of a file, so that a crash leaves either it or the old one.
+pub fn save(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    encode(value, &mut bytes).and_then(|()| files::replace(path, &bytes))
+}
+
+/// What [`save`] wrote, unless that is missing or damaged.
+pub fn load<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let mut found = None;
+    read(path, u64::MAX, |value| found = Some(value)).map(|_| found)
+}
+
 /// Visits the values in the first `max_bytes`, up to any that is not valid. Gives their size.
 pub fn read<T: DeserializeOwned>(
     path: &Path,

@@ -12,7 +12,7 @@
 
 mod database;
 mod dedup;
-mod journal;
+pub mod journal;
 mod mirror;
 mod snapshot;
 

@@ -35,6 +35,11 @@ impl FileName {
         (parsed.text() == name).then_some(parsed)
     }
 
+    /// Where the first of the `later` files takes over from an earlier one.
+    pub fn overridden_from<'a>(later: impl IntoIterator<Item = &'a Self>) -> Option<LogIndex> {
+        later.into_iter().map(|it| it.first_index).min()
+    }
+
     pub fn text(&self) -> String {
         format!("{:012}-{:020}-{:08x}.log", self.sequence, self.first_index.0, self.salt)
     }

@@ -1,11 +1,13 @@
 //! A shard's command log: its source of truth, ordered and checksummed.
 //!
-//! It has the operations that a Raft log store needs: append entries with a term and an index,
-//! sync, truncate the end, purge the start, and read back.
+//! On one node the commit thread writes it. In a cluster it is the shard's [`RaftLog`].
 
 mod file;
 mod frame;
+mod raft;
 mod replay;
+
+pub use self::raft::RaftLog;
 
 use std::{
     collections::VecDeque,
@@ -149,6 +151,13 @@ impl CommandLog {
             let _ = file.seal(self.synced_through);
             self.sealed_through = self.synced_through;
         }
+    }
+
+    /// Makes `index` the last entry, whether the log ends before it or after.
+    fn restart_after(&mut self, index: LogIndex) -> io::Result<()> {
+        self.sync()?;
+        (self.synced_through, self.sealed_through) = (index, index);
+        self.sync_in_new_file()
     }
 
     /// Gives up the entries through `index`, which a checkpoint now holds.

@@ -37,7 +37,7 @@ impl CommandLog {
             files::sync(&path).at(&path)?;
         }
         for number in 0..self.files.len() {
-            let overridden_from = self.files.get(number + 1).map(|next| next.first_index);
+            let overridden_from = FileName::overridden_from(self.files.range(number + 1..));
             if overridden_from.is_none_or(|index| index > self.synced_through.next()) {
                 self.replay_file(self.files[number], overridden_from, &mut apply)?;
             }
@@ -75,7 +75,9 @@ impl CommandLog {
                 .fold(LogIndex(name.first_index.0 - 1), Ord::max),
         };
         for frame in frames.iter().filter(|frame| frame.kind != Kind::Seal) {
-            if frame.index != self.synced_through.next() || overridden_from == Some(frame.index) {
+            if frame.index != self.synced_through.next()
+                || overridden_from.is_some_and(|index| index <= frame.index)
+            {
                 continue;
             }
             if !frame.has_intact_body() {

@@ -63,6 +63,7 @@ fn claim(root: &Path) -> Result<DirectoryLock, OpenError> {
             "{root:?} is not a data directory of mq; give the one that `mq serve` uses"
         )));
     }
+    crate::home::check_is_alone(root)?;
     directory::check_is_whole(root).and_then(|()| directory::claim(root))
 }
 

@@ -26,6 +26,7 @@ use mq_model::{
     IdSeed, Name, Offset, PartitionKey, PartitionSpec, Segment, StreamConfig, StreamId, StreamName,
     SubscriptionId, format::BatchHeader, limits, queue::QueueKey,
 };
+use serde::{Deserialize, Serialize};
 
 pub use self::{
     scan::{Found, Medium, SegmentScan},
@@ -36,7 +37,7 @@ use crate::files;
 
 pub const HEADER_BYTES: u64 = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SegmentId {
     pub key: PartitionKey,
     pub base_offset: Offset,
@@ -136,10 +137,17 @@ pub fn read_header(path: &Path) -> io::Result<Option<(SegmentId, PartitionSpec)>
 }
 
 /// A batch and its place.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
     pub segment: Offset,
     pub position: u64,
     pub header: BatchHeader,
     pub body: Bytes,
+}
+
+impl Batch {
+    pub fn is_intact(&self) -> bool {
+        self.body.len() == self.header.body_bytes as usize
+            && crc32fast::hash(&self.body) == self.header.body_crc
+    }
 }

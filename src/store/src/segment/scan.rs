@@ -29,6 +29,15 @@ pub enum Found {
     },
 }
 
+impl Found {
+    pub fn end_offset(&self) -> Offset {
+        match self {
+            Self::Batch(batch) => batch.header.end_offset(),
+            Self::Damaged { offsets, .. } => offsets.end,
+        }
+    }
+}
+
 pub enum Medium<'a> {
     Missing,
     File(File),

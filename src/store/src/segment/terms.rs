@@ -15,6 +15,7 @@ use std::{fs::File, io, path::Path};
 
 use bytes::{Buf, BufMut};
 use mq_model::{Offset, Term};
+use serde::{Deserialize, Serialize};
 
 use crate::files;
 
@@ -27,7 +28,7 @@ const ENTRY_BYTES: u64 = 8;
 const ENTRIES_PER_BUCKET: usize = 64;
 
 /// How far an index reaches into its segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reach {
     pub end_offset: Offset,
     pub end_position: u64,
@@ -72,7 +73,7 @@ fn checksum(entries: &[u8], bucket: usize) -> u32 {
 }
 
 /// What an index says. Records beyond `reach` have to be read.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Lookup {
     pub deltas: Vec<u32>,
     pub reach: Reach,

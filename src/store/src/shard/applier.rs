@@ -7,16 +7,21 @@ use crate::segment::{Batch, SegmentId};
 
 impl Shared {
     /// Applies the next commands of the log, each with the time that was logged with it. Segments
-    /// whose files should go are added to `removed`.
+    /// whose files should go are added to `removed`. In a cluster, `mark` is where Raft is after them.
     pub(super) fn apply(
         &self,
         commands: impl IntoIterator<Item = (Timestamp, Command)>,
+        mark: Option<(LogIndex, bytes::Bytes)>,
         removed: &mut Vec<Removal>,
     ) -> Vec<Result<Reply, Refusal>> {
         let (mut applied, mut effects, mut grown) = (self.applied.write(), Vec::new(), Vec::new());
         let apply = |(time, command)| applied.state.apply(time, command, &mut effects);
         let replies: Vec<_> = commands.into_iter().map(apply).collect();
         applied.index = LogIndex(applied.index.0 + replies.len() as u64);
+        if let Some((index, consensus)) = mark {
+            applied.index = index;
+            applied.state.set_consensus(consensus);
+        }
         for effect in effects {
             match effect {
                 Effect::WriteBatch { key, segment, position, header, body } => {

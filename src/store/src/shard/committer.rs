@@ -14,36 +14,18 @@ use super::{
     flusher::FlushJob,
     flusher::Removal,
     saver::Saved,
+    schedule::{Backlog, Schedule, add_to},
     worker::{RETRY_INTERVAL, Worker},
 };
 use crate::{
-    StoreError,
-    checkpoint::Checkpoint,
-    clock,
+    StoreError, clock,
     log::{CommandLog, Entry},
 };
 
 /// `local-append` promises a sync within 200 ms, which includes the sync itself.
 const LAZY_SYNC_AFTER: Duration = Duration::from_millis(100);
 const LAZY_SYNC_BYTES: u64 = 4 * MIB;
-/// These bound how much a restart has to replay.
-const CHECKPOINT_BYTES: u64 = 64 * MIB;
-const CHECKPOINT_AFTER: Duration = Duration::from_secs(10);
-const CHECKPOINT_WHEN_IDLE_FOR: Duration = Duration::from_secs(1);
-/// With this much logged while a checkpoint is being saved, commits slow down to let it finish.
-const BACKLOG_BYTES: u64 = 2 * CHECKPOINT_BYTES;
 const CLOSING_WAIT: Duration = Duration::from_secs(1);
-
-/// Work that has been put off since some time.
-#[derive(Clone, Copy, Debug)]
-struct Backlog {
-    since: Instant,
-    bytes: u64,
-}
-
-fn add_to(backlog: &mut Option<Backlog>, bytes: u64) {
-    backlog.get_or_insert_with(|| Backlog { since: Instant::now(), bytes: 0 }).bytes += bytes;
-}
 
 pub struct Committer {
     shared: Arc<Shared>,
@@ -54,11 +36,7 @@ pub struct Committer {
     sync_failure: Option<(StoreError, Instant)>,
     /// Segments whose files go once the log is synced.
     removed: Vec<Removal>,
-    /// What is logged and not yet part of a checkpoint.
-    unsaved: Option<Backlog>,
-    is_saving: bool,
-    saved_dedup_entries: Option<u64>,
-    last_commit: Instant,
+    schedule: Schedule,
 }
 
 impl Committer {
@@ -66,8 +44,7 @@ impl Committer {
         shared: &Arc<Shared>,
         log: CommandLog,
         flusher: Worker<FlushJob>,
-        saved_dedup_entries: Option<u64>,
-        needs_checkpoint: bool,
+        schedule: Schedule,
     ) -> Self {
         Self {
             shared: Arc::clone(shared),
@@ -76,11 +53,7 @@ impl Committer {
             unsynced: None,
             sync_failure: None,
             removed: Vec::new(),
-            unsaved: needs_checkpoint
-                .then(|| Backlog { since: Instant::now(), bytes: CHECKPOINT_BYTES }),
-            is_saving: false,
-            saved_dedup_entries,
-            last_commit: Instant::now(),
+            schedule,
         }
     }
 
@@ -97,11 +70,11 @@ impl Committer {
         }
         self.sync_log()?;
         // The rest only shortens the next start, as the log has everything.
-        if self.is_saving && self.shared.inbox.failure().is_none() {
+        if self.schedule.is_saving && self.shared.inbox.failure().is_none() {
             self.wait_for_checkpoint(CLOSING_WAIT);
         }
-        if self.unsaved.is_some() && !self.is_saving {
-            self.start_checkpoint();
+        if self.schedule.deadline().is_some() {
+            self.flusher.send(self.schedule.start(&self.shared));
         }
         drop(self.flusher);
         if let Some(saved) = self.shared.inbox.take(None).saved {
@@ -149,7 +122,7 @@ impl Committer {
         }
         let (commands, completions): (Vec<_>, Vec<_>) =
             proposals.into_iter().map(|proposal| ((time, proposal.command), proposal.done)).unzip();
-        let replies = self.shared.apply(commands, &mut self.removed);
+        let replies = self.shared.apply(commands, None, &mut self.removed);
         self.shared.stats.commands.fetch_add(replies.len() as u64, Relaxed);
 
         completions
@@ -157,8 +130,7 @@ impl Committer {
             .zip(replies)
             .for_each(|(done, reply)| done(reply.map_err(Into::into)));
 
-        self.last_commit = Instant::now();
-        add_to(&mut self.unsaved, bytes);
+        self.schedule.add(bytes);
         add_to(&mut self.unsynced, bytes);
         if self.log.is_synced() {
             self.note_synced();
@@ -190,20 +162,13 @@ impl Committer {
 
     /// A checkpoint must not be ahead of the synced log, so one that is due waits for the next sync.
     fn checkpoint_deadline(&self) -> Option<Instant> {
-        let unsaved = self.unsaved.filter(|_| !self.is_saving && self.unsynced.is_none())?;
-        Some(match unsaved.bytes {
-            CHECKPOINT_BYTES.. => unsaved.since,
-            _ => {
-                (self.last_commit + CHECKPOINT_WHEN_IDLE_FOR).min(unsaved.since + CHECKPOINT_AFTER)
-            }
-        })
+        self.schedule.deadline().filter(|_| self.unsynced.is_none())
     }
 
     /// Does the work that was put off and is now due.
     fn catch_up(&mut self) {
         let is_due = |deadline: Option<Instant>| deadline.is_some_and(|it| it <= Instant::now());
-        let is_far_ahead =
-            self.is_saving && self.unsaved.is_some_and(|unsaved| unsaved.bytes >= BACKLOG_BYTES);
+        let is_far_ahead = self.schedule.is_far_ahead();
         let must_wait = is_far_ahead || self.shared.applied.read().tails.is_full();
         if (must_wait || is_due(self.sync_deadline()))
             && let Err(error) = self.sync_log()
@@ -211,9 +176,7 @@ impl Committer {
             self.sync_failure = Some((error.into(), Instant::now() + RETRY_INTERVAL));
         }
         let is_writing = || self.shared.write_failure.lock().is_none();
-        if (self.shared.applied.read().tails.is_any_due() || self.shared.wants_flush.load(Relaxed))
-            && is_writing()
-        {
+        if self.shared.has_tails_due() {
             self.flusher.send(FlushJob::Write);
         }
         while self.shared.applied.read().tails.is_full() && is_writing() {
@@ -223,7 +186,7 @@ impl Committer {
             self.wait_for_checkpoint(RETRY_INTERVAL);
         }
         if is_due(self.checkpoint_deadline()) {
-            self.start_checkpoint();
+            self.flusher.send(self.schedule.start(&self.shared));
         }
     }
 
@@ -246,17 +209,6 @@ impl Committer {
         }
     }
 
-    fn start_checkpoint(&mut self) {
-        let mut applied = self.shared.applied.write();
-        let index = applied.index;
-        self.flusher.send(FlushJob::Checkpoint(Checkpoint::take(
-            &mut applied.state,
-            index,
-            self.saved_dedup_entries,
-        )));
-        (self.unsaved, self.is_saving) = (None, true);
-    }
-
     fn wait_for_checkpoint(&mut self, at_most: Duration) {
         if let Some(saved) = self.shared.inbox.wait_for_checkpoint(Instant::now() + at_most) {
             self.finish_checkpoint(saved);
@@ -264,10 +216,9 @@ impl Committer {
     }
 
     fn finish_checkpoint(&mut self, saved: Saved) {
-        self.shared.stats.checkpoints.fetch_add(1, Relaxed);
-        (self.is_saving, self.saved_dedup_entries) = (false, Some(saved.dedup_entries));
+        self.schedule.finish(&self.shared, saved);
         // Spare files speed up a busy log, and would only waste space beside an idle one.
-        let is_busy = self.unsaved.is_some();
+        let is_busy = self.schedule.unsaved.is_some();
         self.log.purge(saved.applied, is_busy);
     }
 }

@@ -14,6 +14,7 @@ use mq_model::{
     format::{BodyBuilder, Packer, Payload, Placed},
     limits::{DAY_MS, KIB},
 };
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::{Seen, Shard};
@@ -33,7 +34,7 @@ const PAUSE_MS: u64 = 2000;
 const OPEN_MS: u64 = 60_000;
 const TEST_MESSAGE_MS: u64 = 60 * 60 * 1000;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Compacted {
     pub removed_records: u64,
     pub freed_bytes: u64,
@@ -234,8 +235,10 @@ impl Pass<'_> {
 
     /// Says whether it did.
     fn replace(&mut self, run: &[Segment], total: &mut Compacted) -> Result<bool, StoreError> {
+        // A leader that has been deposed may still be writing, and must use another name.
+        let step = 1 + self.shard.peers().map_or(0, |peers| peers.term() % 16) as u32;
         let (shard, generation) =
-            (self.shard, 1 + run.iter().map(|it| it.generation).fold(0, Ord::max));
+            (self.shard, step + run.iter().map(|it| it.generation).fold(0, Ord::max));
         let (id, directory) = (
             SegmentId { key: self.key, base_offset: run[0].base_offset, generation },
             &shard.shared.segments_path,
@@ -258,7 +261,10 @@ impl Pass<'_> {
         let Some(new) = written? else { return Ok(false) };
         faults::crash("compaction-placed");
         let kept = new.segment;
-        match shard.commit(Command::Storage(self.key, StorageCommand::Replace(Box::new(new)))) {
+        let spread = shard.peers().map_or(Ok(()), |peers| shard.spread(peers, id, kept));
+        match spread.and_then(|()| {
+            shard.commit(Command::Storage(self.key, StorageCommand::Replace(Box::new(new))))
+        }) {
             Ok(Reply::Done) => faults::crash("compaction-committed"),
             Err(unknown @ StoreError::OutcomeUnknown(_)) => return Err(unknown),
             other => {

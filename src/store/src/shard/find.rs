@@ -9,7 +9,7 @@ use std::{
 
 use mq_model::{Offset, PartitionKey, Segment, Target, Term, Timestamp, limits::KIB};
 
-use super::{Seen, Shard, read::records_of, visit::NEAR_RECORDS};
+use super::{Seen, Shard, Share, read::records_of, visit::NEAR_RECORDS};
 use crate::{
     StoreError, files,
     segment::{
@@ -54,10 +54,10 @@ impl Shard {
             let (id, end) = (SegmentId::of(key, &segment), segment.end_offset.min(range.end));
             let path = id.terms_path(&self.shared.segments_path);
             let is_indexed = self.shared.context.indexes && segment.bytes >= UNINDEXED_BYTES;
-            let found = if is_indexed {
-                terms::look_up(&path, term, end)?
-            } else {
-                terms::Lookup::default()
+            let found = match is_indexed {
+                true if self.shared.share() == Share::Whole => terms::look_up(&path, term, end)?,
+                true => self.borrow_terms(id, term, end),
+                false => terms::Lookup::default(),
             };
             if found.is_damaged {
                 files::if_present(fs::remove_file(path))?;
@@ -87,7 +87,10 @@ impl Shard {
         now: Timestamp,
         goes_on: impl Fn() -> bool,
     ) -> Result<bool, StoreError> {
-        if !self.shared.context.indexes || self.shared.context.disk.usage().is_full {
+        if !self.shared.context.indexes
+            || self.share() != Share::Whole
+            || self.shared.context.disk.usage().is_full
+        {
             return Ok(false);
         }
         let mut candidates = Vec::new();

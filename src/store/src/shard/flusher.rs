@@ -5,7 +5,7 @@ use std::{fs, io, path::PathBuf, sync::Arc, sync::atomic::Ordering::Relaxed};
 
 use mq_model::PartitionKey;
 
-use super::{Shared, saver::Saver, worker::Worker};
+use super::{Share, Shared, saver::Saver, worker::Worker};
 use crate::{
     checkpoint::Checkpoint,
     faults, files,
@@ -52,7 +52,8 @@ impl Flusher {
         let batches = applied.tails.of(key).to_vec();
         let spec = applied.state.partition(key).map(|partition| partition.spec().clone());
         drop(applied);
-        if let Ok(spec) = spec {
+        // Asked after the batches are taken, so that a replica that is being filled misses none.
+        if let Some(spec) = spec.ok().filter(|_| self.shared.share() != Share::Nothing) {
             self.shared.context.disk.with_reserve(|| self.writer.write(key, &spec, &batches))?;
         }
         let last = batches.last().map(|batch| batch.header.base_offset);

@@ -5,10 +5,15 @@ mod committer;
 mod compact;
 mod find;
 mod flusher;
+mod image;
 mod inbox;
+mod lend;
+mod mend;
 mod read;
 mod recovery;
+mod replica;
 mod saver;
+mod schedule;
 mod scrub;
 mod ship;
 mod tails;
@@ -32,8 +37,11 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 pub use self::{
     compact::{Compacted, is_compaction_due},
+    image::Image,
     inbox::Gathering,
+    lend::{FileAnswer, FileRequest},
     read::{Page, ReadRequest, StoredRecord},
+    replica::{Peers, Share},
     scrub::Scrubbed,
     ship::Packed,
     tier::{Blocker, blocker_of},
@@ -48,7 +56,7 @@ use crate::{
     store::Context,
 };
 
-type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
+pub type Completion = Box<dyn FnOnce(Result<Reply, StoreError>) + Send>;
 
 /// A command on its way to the log.
 pub struct Proposal {
@@ -70,6 +78,10 @@ impl Proposal {
             (entry.body, entry.body_crc) = (body.clone(), crc);
         }
         Self { command, entry, needs_sync: true, done: Box::new(done) }
+    }
+
+    pub fn into_parts(self) -> (Entry, Completion) {
+        (self.entry, self.done)
     }
 
     /// Commits once the command is written, and leaves the sync for a moment later.
@@ -109,10 +121,18 @@ struct Shared {
     /// Asks the flusher to write every tail.
     wants_flush: AtomicBool,
     synced_index: AtomicU64,
-    stats: ShardStats,
+    saved_index: AtomicU64,
+    stats: Arc<ShardStats>,
+    /// Only in a cluster.
+    replica: Option<replica::Replica>,
 }
 
 impl Shared {
+    fn has_tails_due(&self) -> bool {
+        (self.applied.read().tails.is_any_due() || self.wants_flush.load(Relaxed))
+            && self.write_failure.lock().is_none()
+    }
+
     fn medium(&self, key: PartitionKey, segment: &Segment) -> Result<Medium<'_>, StoreError> {
         Ok(match segment.object(key).filter(|_| segment.is_archived()) {
             Some(object) => Medium::Archive(self.context.archive()?, object),
@@ -138,12 +158,21 @@ impl Shard {
         let (shared, committer) = recovery::recover(id, directory, context)?;
         let thread = std::thread::Builder::new().name(format!("commit-{id}"));
         let committer = thread.spawn(move || committer.run()).at(directory)?;
-        Ok(Self {
+        Ok(Self::of(shared, Some(committer)))
+    }
+
+    fn of(shared: Arc<Shared>, committer: Option<JoinHandle<Result<(), StoreError>>>) -> Self {
+        Self {
             shared,
             reaches: Mutex::default(),
             compacting: Mutex::default(),
-            committer: Mutex::new(Some(committer)),
-        })
+            committer: committer.into(),
+        }
+    }
+
+    /// How far the last checkpoint reaches.
+    pub fn saved_index(&self) -> LogIndex {
+        LogIndex(self.shared.saved_index.load(Relaxed))
     }
 
     pub fn id(&self) -> ShardId {
@@ -152,7 +181,10 @@ impl Shard {
 
     /// Commands are applied in the order in which they are proposed. The caller bounds how many wait.
     pub fn propose(&self, proposal: Proposal) {
-        self.shared.inbox.propose(proposal);
+        match self.peers() {
+            Some(peers) => peers.propose(proposal),
+            None => self.shared.inbox.propose(proposal),
+        }
     }
 
     /// Proposes a command, and blocks until it is synced and applied.
@@ -164,7 +196,8 @@ impl Shard {
 
     /// Blocks until all that has been applied is synced.
     pub fn sync(&self) -> Result<(), StoreError> {
-        let is_synced = self.applied().index.0 <= self.shared.synced_index.load(Relaxed);
+        let is_synced = self.peers().is_some()
+            || self.applied().index.0 <= self.shared.synced_index.load(Relaxed);
         if is_synced { Ok(()) } else { self.commit(Command::Ping).map(drop) }
     }
 
@@ -215,6 +248,7 @@ impl Shard {
 
     pub(crate) fn close(&self) -> Result<(), StoreError> {
         self.shared.inbox.close();
+        self.close_replica();
         let Some(committer) = self.committer.lock().take() else { return Ok(()) };
         committer
             .join()

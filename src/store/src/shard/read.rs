@@ -12,6 +12,7 @@ use mq_model::{
     format::{BatchHeader, Record, Records},
     limits::MIB,
 };
+use serde::{Deserialize, Serialize};
 
 use super::Shard;
 use crate::{
@@ -33,7 +34,7 @@ pub struct ReadRequest {
     pub include_hidden: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredRecord {
     pub offset: Offset,
     pub time: Timestamp,
@@ -57,7 +58,7 @@ impl StoredRecord {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Page {
     pub records: Vec<StoredRecord>,
     /// The stored size of `records`.
@@ -279,26 +280,51 @@ impl Shard {
         target: &Target,
         mut visit: impl FnMut(Found) -> ControlFlow<T>,
     ) -> Result<ControlFlow<T>, StoreError> {
-        let extent = match source {
-            Source::End => return Ok(ControlFlow::Continue(())),
-            Source::Tail(batches) => {
-                return Ok(batches.into_iter().map(checked).try_for_each(visit));
+        match (source, self.peers()) {
+            (Source::End, _) => Ok(ControlFlow::Continue(())),
+            (Source::Tail(batches), _) => Ok(batches.into_iter().map(checked).try_for_each(visit)),
+            (Source::File(extent), Some(peers)) if !extent.is_archived() => {
+                self.scan_replicas(peers, (key, extent), *target, visit)
             }
-            Source::File(extent) => extent,
-        };
+            (Source::File(extent), _) => self.scan_file(key, extent, target, |found| {
+                if let Found::Damaged { offsets, .. } = &found {
+                    self.note_damage(SegmentId::of(key, &extent), offsets);
+                }
+                visit(found)
+            }),
+        }
+    }
+
+    pub(super) fn note_damage(&self, id: SegmentId, offsets: &Range<Offset>) {
+        if self.look(id.key, |_, it| !it.knows_damage(offsets)).unwrap_or(false) {
+            let findings = &self.shared.context.findings;
+            findings.add(findings.of_damage(
+                &id.path(self.segments_path()),
+                id.key,
+                offsets.clone(),
+            ));
+        }
+    }
+
+    /// Retention, compaction or tiering may take a segment after it was looked up. A reader then looks again.
+    pub(super) fn is_gone(&self, key: PartitionKey, extent: &Segment) -> Result<bool, StoreError> {
+        let form = |it: &Segment| (it.generation, it.is_archived());
+        self.look(key, |_, it| it.segment(extent.base_offset).map(form) != Some(form(extent)))
+    }
+
+    pub(super) fn scan_file<T>(
+        &self,
+        key: PartitionKey,
+        extent: Segment,
+        target: &Target,
+        mut visit: impl FnMut(Found) -> ControlFlow<T>,
+    ) -> Result<ControlFlow<T>, StoreError> {
         let (id, directory, findings) = (
             SegmentId::of(key, &extent),
             &self.shared.segments_path,
             &self.shared.context.findings,
         );
-        // Retention, compaction or tiering may have taken it since it was looked up. The caller then looks again.
-        let is_gone = || {
-            self.applied().state.partition(key).map(|it| {
-                it.segment(id.base_offset).is_none_or(|now| {
-                    (now.generation, now.is_archived()) != (id.generation, extent.is_archived())
-                })
-            })
-        };
+        let is_gone = || self.is_gone(key, &extent);
         let medium = self.shared.medium(key, &extent)?;
         if matches!(medium, Medium::Missing) && is_gone()? {
             return Ok(ControlFlow::Continue(()));
@@ -308,24 +334,7 @@ impl Shard {
             let mut end_offset = extent.base_offset;
             scan.seek(target)?;
             while let Some(found) = scan.next()? {
-                end_offset = match &found {
-                    Found::Batch(batch) => batch.header.end_offset(),
-                    Found::Damaged { offsets, .. } => {
-                        if self
-                            .applied()
-                            .state
-                            .partition(key)
-                            .is_ok_and(|it| !it.knows_damage(offsets))
-                        {
-                            findings.add(findings.of_damage(
-                                &id.path(directory),
-                                key,
-                                offsets.clone(),
-                            ));
-                        }
-                        offsets.end
-                    }
-                };
+                end_offset = found.end_offset();
                 if let flow @ ControlFlow::Break(_) = visit(found) {
                     return io::Result::Ok(flow);
                 }
@@ -344,7 +353,7 @@ impl Shard {
 }
 
 /// Takes a reader across the offsets between a file's last batch and a replica's tail.
-fn gap_at_end(extent: &Segment) -> Batch {
+pub(super) fn gap_at_end(extent: &Segment) -> Batch {
     let header = BatchHeader {
         body_bytes: 0,
         body_crc: 0,
@@ -360,8 +369,8 @@ fn gap_at_end(extent: &Segment) -> Batch {
 }
 
 /// A batch in a tail can be damaged too, if it was replayed from a damaged log.
-fn checked(batch: Batch) -> Found {
-    if crc32fast::hash(&batch.body) == batch.header.body_crc {
+pub(super) fn checked(batch: Batch) -> Found {
+    if batch.is_intact() {
         return Found::Batch(batch);
     }
     Found::Damaged {

@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, fs, io, path::Path, sync::Arc};
 use mq_model::{Command, ShardId};
 
 use super::{
-    Applied, ShardStats, Shared, committer::Committer, compact::DRAFTS, flusher::Flusher,
-    inbox::Inbox, saver,
+    Applied, Shared, committer::Committer, compact::DRAFTS, flusher::Flusher, inbox::Inbox,
+    replica::Replica, saver, schedule::Schedule,
 };
 use crate::{
     FindingKind, OpenError,
     checkpoint::Checkpoints,
+    checkpoint::Restored,
     error::AtPath,
     files,
     log::CommandLog,
@@ -23,32 +24,18 @@ pub(super) fn recover(
     directory: &Path,
     context: &Arc<Context>,
 ) -> Result<(Arc<Shared>, Committer), OpenError> {
-    let segments_path = directory.join("segments");
-    files::create_directory(&segments_path).at(&segments_path)?;
-    files::if_present(fs::remove_dir_all(directory.join(DRAFTS))).at(directory)?;
     let mut log = CommandLog::open(&directory.join("log"), context)?;
     let (checkpoints, restored) =
         Checkpoints::open(directory, log.first_index(), &context.findings)?;
-    let shared = Arc::new(Shared {
-        id,
-        segments_path,
-        context: Arc::clone(context),
-        applied: Applied { state: restored.state, index: restored.applied, ..Applied::default() }
-            .into(),
-        inbox: Inbox::default(),
-        write_failure: None.into(),
-        wants_flush: false.into(),
-        synced_index: 0.into(),
-        stats: ShardStats::default(),
-    });
-
+    let (mut schedule, saved) = (Schedule::after(&restored), restored.applied);
+    let shared = Shared::new(id, directory, context, restored, None)?;
     let mut flusher = Flusher::new(&shared);
     // On a full disk the batches stay in memory, and the flusher's thread goes on trying.
     let mut can_write = true;
-    log.replay(restored.applied, |entry| {
+    log.replay(saved, |entry| {
         let Ok(command) = Command::decode(&entry.command, entry.body) else { return false };
         let mut removed = Vec::new();
-        shared.apply([(entry.time, command)], &mut removed);
+        shared.apply([(entry.time, command)], None, &mut removed);
         flusher.remove(&removed);
         can_write = can_write && flusher.write(false).is_ok();
         true
@@ -56,16 +43,47 @@ pub(super) fn recover(
     let _ = flusher.write(true);
     survey(&shared, &mut flusher).at(&shared.segments_path)?;
 
-    let replayed = log.last_index().0 - restored.applied.0;
+    let replayed = log.last_index().0 - saved.0;
     if replayed > 0 {
+        schedule.make_due();
         tracing::info!(shard = %id, commands = replayed, "replayed the command log");
     }
     let flusher =
         saver::start(&shared, checkpoints).and_then(|saver| flusher.start(saver)).at(directory)?;
-    let needs_checkpoint = replayed > 0 || restored.needs_repair;
-    let committer =
-        Committer::new(&shared, log, flusher, restored.saved_dedup_entries, needs_checkpoint);
+    let committer = Committer::new(&shared, log, flusher, schedule);
     Ok((shared, committer))
+}
+
+impl Shared {
+    pub(super) fn new(
+        id: ShardId,
+        directory: &Path,
+        context: &Arc<Context>,
+        restored: Restored,
+        replica: Option<Replica>,
+    ) -> Result<Arc<Self>, OpenError> {
+        let segments_path = directory.join("segments");
+        files::create_directory(&segments_path).at(&segments_path)?;
+        files::if_present(fs::remove_dir_all(directory.join(DRAFTS))).at(directory)?;
+        Ok(Arc::new(Self {
+            id,
+            segments_path,
+            context: Arc::clone(context),
+            applied: Applied {
+                state: restored.state,
+                index: restored.applied,
+                ..Applied::default()
+            }
+            .into(),
+            inbox: Inbox::default(),
+            write_failure: None.into(),
+            wants_flush: false.into(),
+            synced_index: 0.into(),
+            saved_index: restored.applied.0.into(),
+            stats: Arc::default(),
+            replica,
+        }))
+    }
 }
 
 /// Cuts torn tails, and reports files that are missing, short or unknown.

@@ -34,9 +34,14 @@ pub(super) fn start(shared: &Arc<Shared>, mut checkpoints: Checkpoints) -> io::R
             let saved = sync_segments(&shared, &mut written)
                 .and_then(|()| shared.context.disk.with_reserve(|| checkpoints.save(&checkpoint)));
             match saved {
-                Ok(dedup_entries) => shared
-                    .inbox
-                    .checkpoint_saved(Saved { applied: checkpoint.applied, dedup_entries }),
+                Ok(dedup_entries) => {
+                    shared
+                        .saved_index
+                        .store(checkpoint.applied.0, std::sync::atomic::Ordering::Relaxed);
+                    shared
+                        .inbox
+                        .checkpoint_saved(Saved { applied: checkpoint.applied, dedup_entries });
+                }
                 Err(error) => {
                     if is_first_try {
                         tracing::error!(%error, shard = %shared.id, "a checkpoint failed, so the log is kept");

@@ -30,6 +30,9 @@ impl Shard {
     pub fn scrub(&self, at: &mut Scrubbed, bytes: u64) -> Result<bool, StoreError> {
         let mut spent = 0;
         while spent < bytes {
+            if self.share() != super::Share::Whole {
+                return Ok(false);
+            }
             let next =
                 self.applied().state.partitions_from(at.map(|(key, _)| key)).find_map(|it| {
                     let from = at

@@ -95,6 +95,9 @@ impl Shard {
         if self.record_damage()? {
             return Ok(true);
         }
+        if !self.has_whole(id) {
+            return Ok(false);
+        }
         let object = segment.object(key).unwrap_or(ObjectId {
             key,
             base_offset: id.base_offset,

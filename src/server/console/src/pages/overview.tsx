@@ -23,6 +23,18 @@ function concerns(health: Health | undefined, pulse: Pulse): Concern[] {
     all.push({ state, subject, text, link });
   for (const it of health?.storage.problems ?? [])
     if (!/repaired|unknown_file/.test(it.kind)) add("failed", words(it.kind), it.message);
+  const { nodes = 0, nodes_up = 0, leaderless_shards, under_replicated_shards } = health?.cluster ?? {};
+  if (nodes_up < nodes)
+    add("down", "cluster", `${nodes - nodes_up} of ${nodes} nodes can't be reached.`, href(["cluster"]));
+  if (leaderless_shards)
+    add("leaderless", "cluster", `${plural(leaderless_shards, "shard")} without a leader.`, href(["cluster"]));
+  if (under_replicated_shards)
+    add(
+      "under_replicated",
+      "cluster",
+      `${plural(under_replicated_shards, "shard")} short of a replica.`,
+      href(["cluster"]),
+    );
   for (const it of health?.actors.parked ?? [])
     add("parked", it, "It kept crashing, and has been stopped.", href(["control", "supervision"]));
   for (const it of health?.probes.failing ?? []) add("failed", "probe", it, href(["control", "probes"]));

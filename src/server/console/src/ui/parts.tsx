@@ -15,7 +15,7 @@ const TONES: [string, RegExp][] = [
   ],
   [
     "warn",
-    /^(degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated)$/,
+    /^(degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up)$/,
   ],
 ];
 

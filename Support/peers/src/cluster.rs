@@ -1,0 +1,254 @@
+//! Three nodes of mq beside three of JetStream. It starts them itself, since it has to kill their leaders.
+
+use std::{
+    net::TcpListener,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use mq_bench::Load;
+use mq_client::{Client, NewRecord, StreamSettings};
+
+use crate::{median_run, mq_target, nats, sync_disks, wait_until};
+
+/// A try that takes longer is given up for a new one.
+const TRY: Duration = Duration::from_millis(100);
+const IDLE_STREAMS: usize = 1000;
+const IDLE_FOR: Duration = Duration::from_secs(30);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The mq to run
+    #[arg(long)]
+    mq: PathBuf,
+    /// An empty directory for the data
+    #[arg(long)]
+    work: PathBuf,
+    /// How many runs each figure is the median of
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+}
+
+struct Node {
+    name: String,
+    address: String,
+    command: Command,
+    process: Child,
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let _ = self.kill();
+    }
+}
+
+impl Node {
+    fn kill(&mut self) -> Result<()> {
+        Ok(self.process.kill().and_then(|()| self.process.wait()).map(drop)?)
+    }
+
+    fn cpu_seconds(&self) -> Result<f64> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+        let ticks = stat
+            .rsplit(") ")
+            .next()
+            .unwrap_or_default()
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(str::parse::<f64>);
+        Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
+    }
+}
+
+/// `command` is given a node's name, its address for clients, that for the nodes, and all of those.
+fn start(command: impl Fn(&str, &str, &str, &[String]) -> Command) -> Result<Vec<Node>> {
+    let sockets =
+        (0..6).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
+    let addresses = sockets
+        .into_iter()
+        .map(|it| Ok(it.local_addr()?.to_string()))
+        .collect::<Result<Vec<_>>>()?;
+    let start = |number: usize| {
+        let (name, address) = (format!("n{number}"), addresses[number].clone());
+        let mut command = command(&name, &address, &addresses[3 + number], &addresses[3..]);
+        Ok(Node {
+            process: command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?,
+            name,
+            address,
+            command,
+        })
+    };
+    (0..3).map(start).collect()
+}
+
+/// Kills `leader`, and gives the seconds until another node acknowledges a record. Then it starts it again.
+async fn time_failover(
+    nodes: &mut [Node],
+    leader: &str,
+    publish: impl AsyncFn(&str) -> Result<()>,
+) -> Result<f64> {
+    let victim =
+        nodes.iter().position(|it| it.name == leader).context("the stream has no leader")?;
+    let survivor = nodes[(victim + 1) % 3].address.clone();
+    publish(&survivor).await?;
+    nodes[victim].kill()?;
+    let killed = Instant::now();
+    wait_until("writes resume", async || {
+        Ok(matches!(tokio::time::timeout(TRY, publish(&survivor)).await, Ok(Ok(()))))
+    })
+    .await?;
+    let seconds = killed.elapsed().as_secs_f64();
+    nodes[victim].process = nodes[victim].command.spawn()?;
+    Ok(seconds)
+}
+
+/// Waits until each shard is whole and has the leader that it will keep. Gives the sum of their terms.
+async fn settle(client: &Client) -> Result<u64> {
+    let is_calm = async || {
+        Ok(client.cluster().await.is_ok_and(|it| {
+            it.settled
+                && it.nodes.len() == 3
+                && it.shards.iter().all(|shard| shard.leader == shard.preferred_leader)
+        }))
+    };
+    wait_until("mq has settled", is_calm).await?;
+    Ok(client.cluster().await?.shards.iter().map(|it| it.term).sum())
+}
+
+async fn idle_percent(client: &Client, nodes: &[Node]) -> Result<f64> {
+    for name in (0..IDLE_STREAMS).map(|number| format!("idle-{number}")) {
+        client.create_stream(&name, &StreamSettings::default()).await?;
+        client.publish(&name, NewRecord::text("one")).await?;
+    }
+    tokio::time::sleep(IDLE_FOR / 2).await;
+    let used = || nodes.iter().map(Node::cpu_seconds).collect::<Result<Vec<_>>>();
+    let before = used()?;
+    tokio::time::sleep(IDLE_FOR).await;
+    Ok(100.0 * used()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max)
+        / IDLE_FOR.as_secs_f64())
+}
+
+pub async fn compare(args: &Args) -> Result<()> {
+    let mut mq = start(|name, address, own, all| {
+        let mut command = Command::new(&args.mq);
+        command
+            .args([
+                "serve",
+                "--node-id",
+                name,
+                "--listen",
+                address,
+                "--cluster-listen",
+                own,
+                "--peers",
+                &all.join(","),
+                "--data-dir",
+            ])
+            .arg(args.work.join("mq").join(name));
+        command
+    })?;
+    let mut jetstream = start(|name, address, own, all| {
+        let (mut command, routes) = (
+            Command::new("nats-server"),
+            all.iter().map(|it| format!("nats://{it}")).collect::<Vec<_>>().join(","),
+        );
+        command.args([
+            "--jetstream",
+            "--name",
+            name,
+            "--addr",
+            "127.0.0.1",
+            "--port",
+            address.trim_start_matches("127.0.0.1:"),
+            "--cluster_name",
+            "bench",
+        ]);
+        command
+            .args(["--cluster", &format!("nats://{own}"), "--routes", &routes, "--store_dir"])
+            .arg(args.work.join("nats").join(name));
+        command
+    })?;
+    let (client, nats_address) = (Client::new(&mq[0].address)?, jetstream[0].address.clone());
+    wait_until("JetStream has formed", async || {
+        Ok(matches!(
+            tokio::time::timeout(10 * TRY, nats::is_formed(&nats_address)).await,
+            Ok(Ok(true))
+        ))
+    })
+    .await?;
+    let terms = settle(&client).await?;
+
+    println!("| Three nodes | mq | JetStream | mq is |\n|---|---|---|---|");
+    for record_bytes in [100, 1024] {
+        let load = Load {
+            connections: 4,
+            batch: 100,
+            record_bytes,
+            warm_up: Duration::from_millis(500),
+            duration: Duration::from_secs(3),
+        };
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for _ in 0..args.runs {
+            sync_disks()?;
+            ours.push(
+                mq_target(&mq[0].address)?.measure(&load, std::future::pending::<()>()).await?,
+            );
+            sync_disks()?;
+            theirs.push(nats::measure(&nats_address, &load, 3).await?);
+        }
+        let [ours, theirs] = [ours, theirs].map(|runs| median_run(runs).records_per_second);
+        println!(
+            "| Publish 4 × 100 × {record_bytes} B, records/s | {ours:.0} | {theirs:.0} | {:.2}× |",
+            ours / theirs
+        );
+    }
+    let elections = settle(&client).await? - terms;
+
+    client.create_stream("failover", &StreamSettings::default()).await?;
+    nats::create_stream(&nats_address, 3).await?;
+    let (shard, mut ours, mut theirs) =
+        (client.stream("failover").await?.offsets[0].shard as usize, Vec::new(), Vec::new());
+    for _ in 0..args.runs {
+        let leader = client.cluster().await?.shards.swap_remove(shard).leader.unwrap_or_default();
+        ours.push(
+            time_failover(&mut mq, &leader, async |address| {
+                Ok(Client::new(address)?
+                    .publish("failover", NewRecord::text("x"))
+                    .await
+                    .map(drop)?)
+            })
+            .await?,
+        );
+        settle(&client).await?;
+        let mut leader = String::new();
+        wait_until("JetStream has settled", async || {
+            Ok(tokio::time::timeout(10 * TRY, nats::settled_leader(&nats_address))
+                .await
+                .is_ok_and(|found| found.map(|name| leader = name).is_ok()))
+        })
+        .await?;
+        theirs.push(time_failover(&mut jetstream, &leader, nats::publish_one).await?);
+    }
+    let [ours, theirs] = [ours, theirs].map(|mut runs| {
+        runs.sort_by(f64::total_cmp);
+        runs[runs.len() / 2]
+    });
+    println!(
+        "| From the leader's `kill -9` until writes resume, s | {ours:.2} | {theirs:.2} | {:.2}× |",
+        theirs / ours
+    );
+    drop(jetstream);
+    ensure!(
+        client.stream("failover").await?.records >= 2 * u64::from(args.runs),
+        "mq has lost a record"
+    );
+    println!("| Elections while publishing | {elections} | | |");
+    println!(
+        "| {IDLE_STREAMS} idle streams, % of a core on the busiest node | {:.1} | | |",
+        idle_percent(&client, &mq).await?
+    );
+    Ok(())
+}

@@ -1,0 +1,253 @@
+//! What one node of a cluster asks of another.
+//!
+//! Any node can read any state and propose any command. But an actor that must exist only once
+//! runs where its shard is led, so the calls that need one are sent there.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all, try_join_all},
+};
+use mq_cluster::Host;
+use mq_model::{
+    Author, CatalogCommand, FlowDef, GroupDef, LogIndex, Name, Offset, PartitionKey, Refusal,
+    ShardId, StreamDef, StreamId, Subject, SubscriptionId,
+};
+use mq_store::StoreError;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Broker, Inner, ReadOptions};
+use crate::{BrokerError, DeliveryId, Restartable, ledger::Spending};
+
+const BROADCAST_DEADLINE: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Errand {
+    Change(Box<CatalogCommand>, Author),
+    Compact(ShardId, PartitionKey),
+    Group(StreamId, GroupDef, GroupErrand),
+    Receive {
+        ids: (StreamId, SubscriptionId),
+        consumer: String,
+        acks: Vec<DeliveryId>,
+        options: ReadOptions,
+    },
+    Upkeep((StreamId, SubscriptionId)),
+    Seek((StreamId, SubscriptionId), Vec<(u32, Offset)>),
+    Report(Box<FlowDef>),
+    PollWorker(Box<FlowDef>),
+    // These go to every node.
+    Actors(Subject),
+    Restart(Subject),
+    Signal(Name, String, Bytes),
+    Spent(Spending),
+    FlushAudit,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum GroupErrand {
+    Poll { consumer: String, from_cursor: bool, options: ReadOptions },
+    Heartbeat(String),
+    Leave(String),
+    Commit { place: (u32, Offset), consumer: Option<String>, generation: Option<u64> },
+    Seek(Vec<(u32, Offset)>),
+    Members,
+}
+
+/// How far a node had applied some shards. The other end waits until it has too.
+type Marks = Vec<(ShardId, LogIndex)>;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    /// The shard that the receiver must lead.
+    home: Option<ShardId>,
+    marks: Marks,
+    errand: Errand,
+}
+
+fn encode(value: &impl Serialize) -> Result<Bytes, StoreError> {
+    rmp_serde::to_vec(value)
+        .map(Into::into)
+        .map_err(|error| StoreError::Unavailable(error.to_string()))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
+    rmp_serde::from_slice(bytes).map_err(|error| {
+        StoreError::Unavailable(format!("another node's message can't be read: {error}"))
+    })
+}
+
+impl Broker {
+    fn marks(&self, shards: impl IntoIterator<Item = ShardId>) -> Marks {
+        let shards =
+            std::collections::BTreeSet::from_iter(shards.into_iter().chain([ShardId::CATALOG]));
+        shards
+            .into_iter()
+            .filter_map(|id| Some((id, self.0.core.store.shard(id).ok()?.applied().index)))
+            .collect()
+    }
+
+    /// Sends an errand to the leader of `home`. Gives `None` if it is for this node to do.
+    /// Afterwards this node has applied what the errand did to `shards`, unless it only fetches records.
+    pub(crate) async fn delegate<T: DeserializeOwned>(
+        &self,
+        home: ShardId,
+        shards: &[ShardId],
+        errand: impl FnOnce() -> Errand,
+    ) -> Result<Option<T>, BrokerError> {
+        let Some(cluster) = self.0.core.cluster.as_ref().filter(|it| it.tenure(home).is_none())
+        else {
+            return Ok(None);
+        };
+        let errand = errand();
+        let fetches = matches!(
+            errand,
+            Errand::Receive { .. } | Errand::Group(_, _, GroupErrand::Poll { .. })
+        );
+        let request = encode(&Envelope {
+            home: Some(home),
+            marks: self.marks(shards.iter().copied()),
+            errand,
+        })?;
+        let send = |node| {
+            let request = request.clone();
+            async move {
+                if node == cluster.node() {
+                    Ok(None)
+                } else {
+                    cluster.send(node, request).await.map(Some)
+                }
+            }
+        };
+        let Some(answer) = cluster.with_leader(home, send).await? else { return Ok(None) };
+        let (marks, outcome): (Marks, Result<T, BrokerError>) = decode(&answer)?;
+        join_all(
+            marks
+                .into_iter()
+                .filter(|_| !fetches)
+                .map(|(shard, index)| cluster.reach(shard, index)),
+        )
+        .await;
+        outcome.map(Some)
+    }
+
+    /// As [`Self::delegate`], for the consumers of `stream`.
+    pub(crate) async fn delegate_for<T: DeserializeOwned>(
+        &self,
+        stream: &StreamDef,
+        errand: impl FnOnce() -> Errand,
+    ) -> Result<Option<T>, BrokerError> {
+        self.delegate(stream.home(), &stream.shards, errand).await
+    }
+
+    /// Gives the answers of those other nodes that have one soon.
+    pub(crate) async fn broadcast<T: DeserializeOwned>(
+        &self,
+        errand: impl FnOnce() -> Errand,
+    ) -> Vec<T> {
+        let Some(cluster) = &self.0.core.cluster else { return Vec::new() };
+        let Ok(request) = encode(&Envelope { home: None, marks: Vec::new(), errand: errand() })
+        else {
+            return Vec::new();
+        };
+        let ask =
+            |node| tokio::time::timeout(BROADCAST_DEADLINE, cluster.send(node, request.clone()));
+        let answers =
+            join_all(cluster.others().into_iter().map(ask)).await.into_iter().flatten().flatten();
+        answers
+            .filter_map(|answer| decode::<(Marks, Result<T, BrokerError>)>(&answer).ok()?.1.ok())
+            .collect()
+    }
+
+    async fn take_errand(self, request: Bytes) -> Result<Bytes, StoreError> {
+        let (Envelope { home, marks, errand }, core) = (decode(&request)?, &self.0.core);
+        let cluster = core.cluster.as_ref().ok_or(StoreError::Closed)?;
+        try_join_all(marks.iter().map(|(shard, index)| cluster.reach(*shard, *index))).await?;
+        if home.is_some_and(|shard| cluster.tenure(shard).is_none()) {
+            return Err(StoreError::Cluster("the shard is changing its leader; retry".into()));
+        }
+        let shards = match errand {
+            Errand::Change(..) => core.store.shards().iter().map(|it| it.id()).collect(),
+            _ => Vec::from_iter(marks.iter().map(|(shard, _)| *shard)),
+        };
+        macro_rules! answer {
+            ($outcome:expr) => {{
+                let outcome: Result<_, BrokerError> = async { $outcome }.await;
+                encode(&(self.marks(shards), outcome))
+            }};
+        }
+        let stream = |id| {
+            self.with_catalog(|catalog| {
+                catalog.stream_by_id(id).cloned().ok_or(Refusal::StreamDeleted)
+            })
+        };
+        match errand {
+            Errand::Change(command, by) => answer!(self.change(*command, by).await),
+            Errand::Compact(shard, key) => answer!(self.compact_partition(shard, key).await),
+            Errand::Group(id, group, errand) => match errand {
+                GroupErrand::Poll { consumer, from_cursor, options } => answer!(
+                    self.poll(&*stream(id)?, &group.name, &consumer, from_cursor, &options).await
+                ),
+                GroupErrand::Heartbeat(consumer) => {
+                    answer!(self.heartbeat(&stream(id)?, &group, &consumer, None).await)
+                }
+                GroupErrand::Leave(consumer) => {
+                    answer!(self.leave(&stream(id)?, &group, consumer).await)
+                }
+                GroupErrand::Commit { place, consumer, generation } => {
+                    answer!(self.commit(&stream(id)?, &group, place, consumer, generation).await)
+                }
+                GroupErrand::Seek(offsets) => {
+                    answer!(self.move_cursors(&stream(id)?, &group, offsets).await)
+                }
+                GroupErrand::Members => answer!(self.members(&stream(id)?, &group).await),
+            },
+            Errand::Receive { ids, consumer, acks, options } => answer!(Ok(self
+                .receive(&core.subscription(ids)?, &consumer, &acks, &options)
+                .await)),
+            Errand::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
+            Errand::Seek(ids, offsets) => {
+                answer!(self.move_queues(&core.subscription(ids)?, offsets).await)
+            }
+            Errand::Report(def) => answer!(self.own_report(&def).await),
+            Errand::PollWorker(def) => answer!(self.poll_worker(&def).await),
+            Errand::Actors(subject) => answer!(Ok(self.own_actors_of(&subject))),
+            Errand::Restart(subject) => {
+                answer!(self.restart_own(Restartable::Defined(subject)).await)
+            }
+            Errand::Signal(tenant, subject, signal) => {
+                answer!(Ok(self.0.signals.send(&tenant, &subject, &signal)))
+            }
+            Errand::Spent(spending) => answer!({
+                core.absorb(spending);
+                Ok(())
+            }),
+            Errand::FlushAudit => answer!({
+                self.flush_audit(true).await;
+                Ok(())
+            }),
+        }
+    }
+}
+
+pub(super) struct Desk(pub Weak<Inner>);
+
+impl Host for Desk {
+    fn errand(&self, errand: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>> {
+        let Some(inner) = self.0.upgrade() else {
+            return std::future::ready(Err(StoreError::Closed)).boxed();
+        };
+        // On the actors' threads, so that Raft's stay free.
+        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).take_errand(errand));
+        let crashed =
+            |_| Err(StoreError::OutcomeUnknown("the node that had the request met a bug".into()));
+        tokio_util::task::AbortOnDropHandle::new(task)
+            .map(move |outcome| outcome.unwrap_or_else(crashed))
+            .boxed()
+    }
+}

@@ -1,0 +1,40 @@
+//! One call for each route about the cluster.
+
+use mq_api::{ClusterStatus, NewNode, build};
+use reqwest::Method;
+
+use crate::{Client, Error};
+
+/// A change is answered once it is recorded. Replicas move after that, until the status is `settled`.
+impl Client {
+    /// It is answered even without a majority.
+    pub async fn cluster(&self) -> Result<ClusterStatus, Error> {
+        self.transport.call(Method::GET, &["v1", "cluster"]).answer().await
+    }
+
+    /// Adds the node whose `--cluster-listen` is at `address`, or ends its drain.
+    pub async fn add_node(&self, address: &str) -> Result<ClusterStatus, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "cluster", "nodes"])
+            .json(&build!(NewNode { address: address.to_owned() }))
+            .answer()
+            .await
+    }
+
+    pub async fn remove_node(&self, node_id: &str) -> Result<ClusterStatus, Error> {
+        self.transport.call(Method::DELETE, &["v1", "cluster", "nodes", node_id]).answer().await
+    }
+
+    /// Moves a node's leaders away, and those of its replicas that another node can take.
+    pub async fn drain_node(&self, node_id: &str) -> Result<ClusterStatus, Error> {
+        self.transport
+            .call(Method::POST, &["v1", "cluster", "nodes", node_id, "drain"])
+            .answer()
+            .await
+    }
+
+    /// Spreads the replicas evenly over the nodes.
+    pub async fn rebalance(&self) -> Result<ClusterStatus, Error> {
+        self.transport.call(Method::POST, &["v1", "cluster", "rebalance"]).answer().await
+    }
+}

@@ -1,0 +1,445 @@
+//! How a node becomes a member, and starts as one.
+//!
+//! | Its directory                    | Its `--peers`                     | It                               |
+//! |----------------------------------|-----------------------------------|----------------------------------|
+//! | is a member's                    |                                   | starts as that member            |
+//! | is a member's, but damaged       |                                   | asks to replace that member      |
+//! | is empty                         | has a member                      | asks to be admitted              |
+//! | is empty, or has one node's data | all answer, and none is a member  | founds the cluster, or waits for the one that does |
+//! | is empty                         | anything else                     | waits, for them or for an operator |
+//!
+//! So a node that has been wiped never founds a second cluster beside a first that is only unreachable.
+
+use std::{
+    future::ready,
+    io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use mq_model::{
+    Author, CatalogCommand, ClusterCommand, Command, Name, NodeDef, NodeId, Refusal, ShardId,
+    Standing,
+};
+use mq_store::{
+    AppendObserver, Home, Identity, OpenError, RaftLog, Store, StoreError, StoreOptions,
+};
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpSocket,
+    runtime::Handle,
+    sync::{SetOnce, watch},
+    task::block_in_place,
+};
+
+use crate::{
+    Cluster, TlsSource,
+    cluster::ShardPeers,
+    group::Group,
+    net::{Answer, Handler, Hello, Introduction, Link, Net, Request, answer, listen},
+};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct ClusterOptions {
+    pub listen: SocketAddr,
+    /// Where the other nodes reach this one, and where clients do.
+    pub address: String,
+    pub url: String,
+    pub name: Name,
+    pub rack: Option<Name>,
+    pub peers: Vec<String>,
+    /// Bytes a second.
+    pub catch_up_rate: u64,
+    pub tls: TlsSource,
+    /// Makes the audit event of a change that no operator asked for, from its action and its target.
+    pub sign: fn(&'static str, String) -> Author,
+}
+
+/// Answers on the cluster's port, from before this node is a member.
+struct Door {
+    introduction: Mutex<Introduction>,
+    welcome: SetOnce<Identity>,
+    cluster: OnceLock<Arc<Cluster>>,
+}
+
+impl Handler for Door {
+    fn welcome(&self, hello: &Hello) -> Result<(), String> {
+        let Some(wanted) = hello.to else { return Ok(()) };
+        let cluster = self.cluster.get().ok_or("it is not running as a member yet")?;
+        if hello.cluster != cluster.net.hello.cluster {
+            return Err(format!(
+                "it is in cluster {:016x}, not {:016x}",
+                cluster.net.hello.cluster, hello.cluster
+            ));
+        }
+        cluster.net.locate(hello.from, &hello.address);
+        (wanted == cluster.node())
+            .then_some(())
+            .ok_or_else(|| "it has lost its data, and is another node now".into())
+    }
+
+    async fn take(self: &Arc<Self>, hello: &Hello, request: Request) -> Answer {
+        let refuse = |error| answer::<()>(ready(Err(error)));
+        match (request, self.cluster.get().cloned()) {
+            (Request::Introduce, _) => answer(ready(Ok(self.introduction.lock().clone()))),
+            (Request::Welcome(identity), _) => {
+                let own = self.introduction.lock();
+                (identity.node == own.node.id && !own.has_data)
+                    .then(|| self.welcome.set(identity).is_ok());
+                answer(ready(Ok(())))
+            }
+            (Request::Join(address), Some(cluster)) => {
+                answer(async move { cluster.admit(&address, None).await })
+            }
+            (request, Some(cluster)) if hello.to.is_some() => {
+                cluster.take(hello.from, request).await.unwrap_or_else(refuse)
+            }
+            _ => refuse(StoreError::Cluster("that node is not running as a member yet".into())),
+        }
+    }
+}
+
+/// Ends once the node runs as a member, which may be before it can serve.
+pub async fn start(
+    options: ClusterOptions,
+    store: StoreOptions,
+    on_append: AppendObserver,
+) -> Result<Arc<Cluster>, OpenError> {
+    let failed = |cause: &dyn std::fmt::Display| {
+        OpenError::Refused(format!("cannot start the cluster's threads: {cause}"))
+    };
+    let threads =
+        std::thread::available_parallelism().map_or(2, |cores| (cores.get() / 2).clamp(2, 8));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .thread_name("cluster")
+        .enable_all()
+        .build();
+    // If this future is dropped, waiting for the threads would panic.
+    let runtime = std::mem::ManuallyDrop::new(runtime.map_err(|error| failed(&error))?);
+    let cluster = runtime
+        .spawn(become_member(options, store, on_append))
+        .await
+        .map_err(|error| failed(&error))??;
+    *cluster.runtime.lock() = Some(std::mem::ManuallyDrop::into_inner(runtime));
+    Ok(cluster)
+}
+
+fn bind(address: SocketAddr) -> io::Result<tokio::net::TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(128)
+}
+
+async fn become_member(
+    options: ClusterOptions,
+    store: StoreOptions,
+    on_append: AppendObserver,
+) -> Result<Arc<Cluster>, OpenError> {
+    let taken = |cause| {
+        OpenError::Refused(format!(
+            "cannot listen on {}: {cause}; stop what is using the port, or choose another with --cluster-listen",
+            options.listen
+        ))
+    };
+    let (socket, home) = (bind(options.listen).map_err(taken)?, Home::claim(store)?);
+    let known = home.identity()?;
+    let ClusterOptions { name, address, url, rack, .. } = options.clone();
+    let node = NodeDef {
+        id: known.as_ref().map_or_else(new_id, |it| it.node),
+        name,
+        address,
+        url,
+        rack,
+        standing: Standing::Active,
+    };
+    let (cluster, has_data) =
+        (known.as_ref().map(|it| it.cluster), block_in_place(|| home.has_data())?);
+    let introduction =
+        Introduction { node, cluster, has_data, may_found: home.is_unattached() }.into();
+    let door = Arc::new(Door { introduction, welcome: SetOnce::new(), cluster: OnceLock::new() });
+    tokio::spawn(listen(socket, Arc::clone(&options.tls), Arc::clone(&door)));
+    let mut identity = match known {
+        Some(identity) => identity,
+        None => find_cluster(&options, &home, &door).await?,
+    };
+    let (store, logs) = block_in_place(|| open(&home, &mut identity, on_append))?;
+    let me = {
+        let mut own = door.introduction.lock();
+        (own.node.id, own.cluster, own.has_data) = (identity.node, Some(identity.cluster), false);
+        own.node.clone()
+    };
+    let cluster = Cluster::assemble(options, me, (home, identity), (store, logs)).await;
+    let cluster =
+        cluster.map_err(|error| OpenError::Refused(format!("cannot start Raft: {error}")))?;
+    let _ = door.cluster.set(Arc::clone(&cluster));
+    cluster.start_stewards();
+    Ok(cluster)
+}
+
+fn new_id() -> NodeId {
+    NodeId(fastrand::u64(1..))
+}
+
+/// A voter that has lost part of its log or its vote could help to elect a leader that lacks
+/// acknowledged records. So it gives up being that voter.
+fn open(
+    home: &Home,
+    identity: &mut Identity,
+    on_append: AppendObserver,
+) -> Result<(Store, Vec<RaftLog>), OpenError> {
+    let opened = match home.open(identity, Arc::clone(&on_append)) {
+        Err(
+            error @ (OpenError::CommandLost { .. }
+            | OpenError::CheckpointLost { .. }
+            | OpenError::ReplicaLost { .. }),
+        ) if !identity.addresses.is_empty() => {
+            let cause = error.to_string();
+            tracing::error!(
+                cause = cause.split(';').next(),
+                "this node's state is damaged; it is set aside in former/, and the node joins again as a new one"
+            );
+            home.start_afresh()?;
+            (identity.node, identity.starts) = (new_id(), 0);
+            home.save(identity)?;
+            home.open(identity, on_append)?
+        }
+        other => other?,
+    };
+    identity.starts += 1;
+    home.save(identity).map(|()| opened)
+}
+
+async fn find_cluster(
+    options: &ClusterOptions,
+    home: &Home,
+    door: &Door,
+) -> Result<Identity, OpenError> {
+    let (own, refused, mut last_said) = (
+        door.introduction.lock().clone(),
+        |text: &str| Err(OpenError::Refused(text.to_owned())),
+        String::new(),
+    );
+    let hello = Hello { cluster: 0, from: own.node.id, address: options.address.clone(), to: None };
+    if own.has_data && options.peers.is_empty() {
+        return refused(
+            "the data directory has run as one node, so it can only found a cluster; give --peers, with this node's own address among them",
+        );
+    }
+    loop {
+        let asked = options.peers.iter().map(|peer| {
+            Link::call_once::<Introduction>(peer, &hello, (options.tls)(), Request::Introduce)
+        });
+        let answers = join_all(asked).await;
+        let found: Vec<_> = answers.iter().flatten().collect();
+        let members: Vec<_> = found.iter().filter(|it| it.cluster.is_some()).collect();
+        let obstacle = match fastrand::choice(members) {
+            _ if door.welcome.initialized() => None,
+            Some(_) if own.has_data => {
+                return refused(
+                    "--peers has a cluster already, and this data directory has streams of its own; give an empty one, or use site replication to move them",
+                );
+            }
+            Some(member) => match Link::call_once::<()>(
+                &member.node.address,
+                &hello,
+                (options.tls)(),
+                Request::Join(options.address.clone()),
+            )
+            .await
+            {
+                Err(StoreError::Refused(refusal)) => {
+                    return refused(&format!("the cluster does not admit this node: {refusal}"));
+                }
+                outcome => outcome.err().map(|error| error.to_string()),
+            },
+            None if options.peers.is_empty() => {
+                Some(format!("run `mq cli cluster add {}`", options.address))
+            }
+            None if found.len() < answers.len() => {
+                answers.iter().find_map(|it| it.as_ref().err().map(ToString::to_string))
+            }
+            None if found.iter().filter(|it| it.has_data).count() > 1 => {
+                return refused(
+                    "several of --peers have streams of their own; a cluster can grow from only one, so empty the others",
+                );
+            }
+            None if found.iter().any(|it| !it.may_found) => {
+                Some("a node has been in a cluster, and no member of that answers".into())
+            }
+            None if found
+                .iter()
+                .min_by_key(|it| (!it.has_data, &it.node.name, it.node.id))
+                .is_some_and(|it| it.node.id == own.node.id) =>
+            {
+                // Its data has had one copy so far, so there is no reason to hold it back.
+                let awaited = if own.has_data {
+                    0
+                } else {
+                    std::collections::BTreeSet::from_iter(found.iter().map(|it| it.node.id)).len()
+                };
+                return block_in_place(|| found_cluster(options, home, own.node, awaited as u32));
+            }
+            None => None,
+        };
+        if let Some(obstacle) = obstacle.filter(|it| *it != last_said) {
+            tracing::info!("waiting to join a cluster: {obstacle}");
+            last_said = obstacle;
+        }
+        if let Ok(identity) = tokio::time::timeout(LOOK_AGAIN, door.welcome.wait()).await {
+            return home
+                .start_afresh()
+                .and_then(|()| home.save(identity))
+                .map(|()| identity.clone());
+        }
+    }
+}
+
+fn found_cluster(
+    options: &ClusterOptions,
+    home: &Home,
+    node: NodeDef,
+    awaited: u32,
+) -> Result<Identity, OpenError> {
+    let (id, by) = (node.id, (options.sign)("cluster.found", format!("node:{}", node.name)));
+    let data_shards = home.found(|shards| {
+        Command::Catalog(
+            CatalogCommand::Cluster(ClusterCommand::Found { node, shards: shards + 1, awaited }),
+            by,
+        )
+    })?;
+    let identity = Identity {
+        cluster: fastrand::u64(1..),
+        node: id,
+        data_shards,
+        starts: 0,
+        addresses: [].into(),
+    };
+    home.save(&identity).map(|()| identity)
+}
+
+impl Cluster {
+    async fn assemble(
+        options: ClusterOptions,
+        me: NodeDef,
+        (home, identity): (Home, Identity),
+        (store, logs): (Store, Vec<RaftLog>),
+    ) -> io::Result<Arc<Self>> {
+        let hello =
+            Hello { cluster: identity.cluster, from: me.id, address: me.address.clone(), to: None };
+        let net = Arc::new(Net {
+            hello,
+            tls: Arc::clone(&options.tls),
+            runtime: Handle::current(),
+            peers: Default::default(),
+        });
+        identity.addresses.iter().for_each(|(node, address)| net.locate(*node, address));
+        let (store, redefined, mut groups, now) =
+            (Arc::new(store), Arc::default(), Vec::new(), Instant::now());
+        for (id, log) in (0..).zip(logs) {
+            groups
+                .push(Group::start(ShardId(id), (&store, log), &identity, &net, &redefined).await?);
+        }
+        let (host, errands, removed, is_stopping, runtime) = Default::default();
+        let (frozen_until, paced_until, identity, ready) =
+            (watch::Sender::new(now), now.into(), identity.into(), SetOnce::new());
+        let cluster = Arc::new(Self {
+            options,
+            me,
+            home,
+            identity,
+            store,
+            net,
+            groups,
+            host,
+            errands,
+            redefined,
+            frozen_until,
+            paced_until,
+            started: now,
+            ready,
+            removed,
+            is_stopping,
+            runtime,
+        });
+        for (shard, group) in cluster.store.shards().iter().zip(&cluster.groups) {
+            shard.connect(Arc::new(ShardPeers(Arc::downgrade(&cluster), Arc::clone(group))));
+        }
+        Ok(cluster)
+    }
+
+    /// Adds the node that listens at `address`, or notes what has changed about it. `by` is an operator.
+    pub async fn admit(
+        self: &Arc<Self>,
+        address: &str,
+        by: Option<Author>,
+    ) -> Result<(), StoreError> {
+        let (hello, tls) = (&self.net.hello, &self.options.tls);
+        let unreachable = |error: StoreError| match by {
+            Some(_) => Refusal::Invalid(format!(
+                "{error}; start the node with --cluster-listen, and give that address"
+            ))
+            .into(),
+            None => error,
+        };
+        let Introduction { node, cluster, has_data, .. } =
+            Link::call_once(address, hello, tls(), Request::Introduce)
+                .await
+                .map_err(unreachable)?;
+        if has_data || cluster.is_some_and(|id| id != hello.cluster) {
+            return Err(Refusal::NodeConflict(format!("node '{}' has data of its own, or of another cluster; start it on an empty data directory", node.name)).into());
+        }
+        let (id, by_operator, by) = (
+            node.id,
+            by.is_some(),
+            by.unwrap_or_else(|| (self.options.sign)("cluster.add", format!("node:{}", node.name))),
+        );
+        self.change(ClusterCommand::Admit { node, by_operator }, by).await?;
+        let others =
+            self.map().into_iter().flat_map(|map| map.nodes.into_values()).filter(|it| it.id != id);
+        let identity = Identity {
+            node: id,
+            starts: 0,
+            addresses: others.map(|it| (it.id, it.address)).collect(),
+            ..self.identity.lock().clone()
+        };
+        Link::call_once(address, hello, tls(), Request::Welcome(identity)).await
+    }
+
+    /// Goes on until the catalog has this node as it is now.
+    pub(crate) async fn announce(self: Arc<Self>) {
+        let is_known = || {
+            self.map()
+                .and_then(|mut map| map.nodes.remove(&self.me.id))
+                .is_some_and(|it| NodeDef { standing: self.me.standing, ..it } == self.me)
+        };
+        let mut last_said = String::new();
+        while !is_known() {
+            let addresses = self.identity.lock().addresses.clone();
+            let address = fastrand::choice(addresses.values()).unwrap_or(&self.me.address);
+            let outcome = Link::call_once::<()>(
+                address,
+                &self.net.hello,
+                (self.options.tls)(),
+                Request::Join(self.me.address.clone()),
+            )
+            .await;
+            if let Some(error) = outcome
+                .as_ref()
+                .err()
+                .map(ToString::to_string)
+                .filter(|it| *it != last_said && self.started.elapsed() > 50 * LOOK_AGAIN)
+            {
+                tracing::warn!("the cluster has not admitted this node yet: {error}");
+                last_said = error;
+            }
+            tokio::time::sleep(if outcome.is_ok() { 20 * LOOK_AGAIN } else { 3 * LOOK_AGAIN })
+                .await;
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! The handle through which the rest of a node uses the cluster.
+
+use std::{
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, join_all, try_join_all};
+use mq_model::{
+    Author, CatalogCommand, ClusterCommand, ClusterMap, Command, LogIndex, NodeDef, NodeId, ShardId,
+};
+use mq_store::{
+    FileAnswer, FileRequest, Home, Identity, Peers, Proposal, Shard, Store, StoreError,
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, SetOnce, oneshot, watch},
+    time::timeout,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    ClusterOptions,
+    group::{Group, LEADERLESS_AFTER},
+    net::{Lane, Net, Request},
+};
+
+pub(crate) const FREEZE: Duration = Duration::from_secs(3);
+const FILE_DEADLINE: Duration = Duration::from_secs(30);
+
+/// What the cluster needs of the actors.
+pub trait Host: Send + Sync {
+    /// Carries out what another node has sent with [`Cluster::send`]. It may be dropped half done.
+    fn errand(&self, errand: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>>;
+}
+
+pub struct Cluster {
+    pub(crate) options: ClusterOptions,
+    pub(crate) me: NodeDef,
+    pub(crate) home: Home,
+    pub(crate) identity: Mutex<Identity>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) net: Arc<Net>,
+    pub(crate) groups: Vec<Arc<Group>>,
+    pub(crate) host: OnceLock<Box<dyn Host>>,
+    pub(crate) errands: TaskTracker,
+    pub(crate) redefined: Arc<Notify>,
+    pub(crate) frozen_until: watch::Sender<Instant>,
+    /// Catching up may copy nothing before this.
+    pub(crate) paced_until: Mutex<Instant>,
+    pub(crate) started: Instant,
+    pub(crate) ready: SetOnce<()>,
+    pub(crate) removed: CancellationToken,
+    pub(crate) is_stopping: AtomicBool,
+    pub(crate) runtime: Mutex<Option<tokio::runtime::Runtime>>,
+}
+
+/// While this exists, for a few seconds at most, no node proposes anything.
+pub struct Frozen(Arc<Cluster>);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let cluster = Arc::clone(&self.0);
+        self.0.net.runtime.spawn(async move { cluster.set_frozen(false).await });
+    }
+}
+
+impl Cluster {
+    pub fn store(&self) -> &Arc<Store> {
+        &self.store
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.me.id
+    }
+
+    pub fn serve(&self, host: impl Host + 'static) {
+        let _ = self.host.set(Box::new(host));
+    }
+
+    pub(crate) fn group(&self, shard: ShardId) -> Result<&Arc<Group>, StoreError> {
+        self.groups
+            .get(shard.0 as usize)
+            .ok_or_else(|| StoreError::Unavailable(format!("there is no shard {shard}")))
+    }
+
+    pub(crate) fn map(&self) -> Option<ClusterMap> {
+        self.store.catalog().applied().state.catalog().cluster().cloned()
+    }
+
+    /// Ends once this node is a member that has the state of every shard.
+    pub async fn ready(&self) {
+        self.ready.wait().await;
+    }
+
+    /// Ends if the cluster has removed this node.
+    pub async fn removed(&self) {
+        self.removed.cancelled().await;
+    }
+
+    /// Ends after the catalog or a shard's leader has changed. It is for one listener.
+    pub async fn redefined(&self) {
+        self.redefined.notified().await;
+    }
+
+    /// Why this node can serve nothing now, if so.
+    pub fn outage(&self) -> Option<StoreError> {
+        let joining = || {
+            StoreError::Cluster("this node is still joining its cluster; retry shortly, and check that the other nodes are running".into())
+        };
+        (!self.ready.initialized()).then(joining).or_else(|| self.groups[0].outage())
+    }
+
+    /// The term, while this node leads `shard` and a majority follows it.
+    pub fn tenure(&self, shard: ShardId) -> Option<u64> {
+        let group = self.group(shard).ok()?;
+        group.tenure().filter(|_| group.silence() < LEADERLESS_AFTER)
+    }
+
+    /// Ends once this node has applied all that any node had acknowledged in `shard`.
+    pub async fn catch_up(&self, shard: ShardId) -> Result<(), StoreError> {
+        let _ = timeout(
+            Duration::from_secs(if self.ready.initialized() { 0 } else { 2 }),
+            self.ready(),
+        )
+        .await;
+        match self.ready.initialized() {
+            true => self.group(shard)?.catch_up().await,
+            false => self.outage().map_or(Ok(()), Err),
+        }
+    }
+
+    pub async fn reach(&self, shard: ShardId, index: LogIndex) -> Result<(), StoreError> {
+        self.group(shard)?.reach(index.0).await
+    }
+
+    /// Proposes a command that follows from the catalog at `index`. It is outdated after one that
+    /// follows from a later catalog, so a node that has been deposed can undo nothing.
+    pub fn propose_as_of(&self, shard: ShardId, index: Option<LogIndex>, proposal: Proposal) {
+        let (entry, done) = proposal.into_parts();
+        let checked = self.group(shard).and_then(|group| {
+            let shard = self.store.shard(shard)?;
+            let refusal = shard
+                .failure()
+                .map(StoreError::Unavailable)
+                .or_else(|| (!entry.body.is_empty()).then(|| self.lack_of_room(group, shard))?);
+            refusal.map_or(Ok(group), Err)
+        });
+        match checked {
+            Ok(group) => group.observer.proposer.add(entry, index.map(|it| it.0), done),
+            Err(error) => done(Err(error)),
+        }
+    }
+
+    fn lack_of_room(&self, group: &Group, shard: &Shard) -> Option<StoreError> {
+        let view = group.view.borrow();
+        let full = self
+            .net
+            .peers
+            .read()
+            .iter()
+            .filter(|(id, peer)| {
+                view.voters.contains(id)
+                    && peer.presence.lock().if_up().is_some_and(|it| it.is_full)
+            })
+            .count();
+        shard
+            .write_failure()
+            .or((2 * full >= view.voters.len().max(1)).then_some(StoreError::DiskFull))
+    }
+
+    /// Calls `ask` with the leader of `shard`, and again while that gives [`StoreError::Cluster`].
+    pub async fn with_leader<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        shard: ShardId,
+        ask: impl FnMut(NodeId) -> F,
+    ) -> Result<T, StoreError> {
+        self.group(shard)?.with_leader(ask).await
+    }
+
+    /// The other nodes that are up.
+    pub fn others(&self) -> Vec<NodeId> {
+        self.net
+            .peers
+            .read()
+            .iter()
+            .filter(|(_, peer)| peer.presence.lock().if_up().is_some())
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// Has the [`Host`] of another node carry out an errand.
+    pub async fn send(&self, node: NodeId, errand: Bytes) -> Result<Bytes, StoreError> {
+        self.net.call(node, Lane::Errands, Request::Errand(errand)).await
+    }
+
+    pub async fn change(&self, command: ClusterCommand, by: Author) -> Result<(), StoreError> {
+        let (done, outcome) = oneshot::channel();
+        let command = Command::Catalog(CatalogCommand::Cluster(command), by);
+        self.propose_as_of(
+            ShardId::CATALOG,
+            None,
+            Proposal::new(command, |reply| drop(done.send(reply))),
+        );
+        outcome.await.unwrap_or(Err(StoreError::Closed)).map(drop)
+    }
+
+    /// Brings all of this node's shards to one moment, and holds them there. It blocks.
+    pub fn freeze(self: &Arc<Self>) -> Result<Frozen, StoreError> {
+        let (frozen, cluster) = (Frozen(Arc::clone(self)), Arc::clone(self));
+        self.block_on(FREEZE * 2 / 3, async move {
+            cluster.set_frozen(true).await;
+            try_join_all(cluster.groups.iter().map(|group| group.catch_up())).await.map(|_| frozen)
+        })
+    }
+
+    async fn set_frozen(&self, is_frozen: bool) {
+        self.frozen_until
+            .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
+        join_all(
+            self.others()
+                .into_iter()
+                .map(|node| self.net.call::<()>(node, Lane::Control, Request::Freeze(is_frozen))),
+        )
+        .await;
+    }
+
+    fn block_on<T: Send + 'static>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = Result<T, StoreError>> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let (done, outcome) = mpsc::channel();
+        let late = |_| StoreError::Cluster("the other nodes did not answer in time; retry".into());
+        self.net.runtime.spawn(async move {
+            done.send(timeout(deadline, work).await.map_err(late).flatten()).is_ok()
+        });
+        tokio::task::block_in_place(|| outcome.recv()).unwrap_or(Err(StoreError::Closed))
+    }
+
+    /// Has other nodes take over all that this one leads, as far as any can.
+    pub async fn hand_over(&self) {
+        self.is_stopping.store(true, Relaxed);
+        self.groups.iter().for_each(|group| group.raft.runtime_config().elect(false));
+        let _ = timeout(
+            Duration::from_secs(2),
+            join_all(self.groups.iter().map(|group| self.step_down(group))),
+        )
+        .await;
+    }
+
+    /// Finishes the errands that it has taken, and leaves the groups.
+    pub async fn stop(&self) {
+        self.errands.close();
+        let _ = timeout(Duration::from_secs(1), self.errands.wait()).await;
+        self.groups.iter().for_each(|group| group.observer.proposer.close());
+        let _ = timeout(
+            Duration::from_secs(1),
+            join_all(self.groups.iter().map(|group| group.raft.shutdown())),
+        )
+        .await;
+        if let Some(a) = self.runtime.lock().take() {
+            tokio::runtime::Runtime::shutdown_background(a)
+        }
+        tokio::task::block_in_place(|| self.groups.iter().for_each(|group| group.log.close()));
+    }
+}
+
+/// A shard's way to its group.
+pub(crate) struct ShardPeers(pub Weak<Cluster>, pub Arc<Group>);
+
+impl ShardPeers {
+    fn cluster(&self) -> Result<Arc<Cluster>, StoreError> {
+        self.0.upgrade().filter(|it| !it.errands.is_closed()).ok_or(StoreError::Closed)
+    }
+}
+
+impl Peers for ShardPeers {
+    fn propose(&self, proposal: Proposal) {
+        match self.cluster() {
+            Ok(cluster) => cluster.propose_as_of(self.1.id, None, proposal),
+            Err(error) => proposal.into_parts().1(Err(error)),
+        }
+    }
+
+    fn voters(&self) -> Vec<NodeId> {
+        let (view, up) = (
+            self.1.view.borrow().clone(),
+            self.cluster().map(|it| it.others()).unwrap_or_default(),
+        );
+        let mut voters = Vec::from_iter(view.voters.into_iter().filter(|id| *id != self.1.me()));
+        voters.sort_by_key(|id| (!up.contains(id), view.leader != Some(*id)));
+        voters
+    }
+
+    fn ask(
+        &self,
+        node: NodeId,
+        applied: LogIndex,
+        request: FileRequest,
+    ) -> Result<FileAnswer, StoreError> {
+        let (cluster, request) = (self.cluster()?, Request::File(self.1.id, applied, request));
+        let net = Arc::clone(&cluster.net);
+        cluster.block_on(FILE_DEADLINE, async move { net.call(node, Lane::Files, request).await })
+    }
+
+    fn pace(&self, bytes: u64) -> Result<(), StoreError> {
+        let cluster = self.cluster()?;
+        let mut until = cluster.paced_until.lock();
+        *until = Instant::now().max(*until)
+            + Duration::from_secs_f64(bytes as f64 / cluster.options.catch_up_rate.max(1) as f64);
+        let rest = until.saturating_duration_since(Instant::now());
+        drop(until);
+        std::thread::sleep(rest);
+        Ok(())
+    }
+
+    fn term(&self) -> u64 {
+        self.1.view.borrow().term
+    }
+}

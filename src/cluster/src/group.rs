@@ -1,0 +1,339 @@
+//! This node's part in one shard's Raft group: who leads it, writing to it, and catching up with it.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use mq_model::{NodeId, ShardId};
+use mq_store::{Identity, RaftLog, Store, StoreError, clock};
+use openraft::{
+    LinearizerOption, RaftMetrics, async_runtime::WatchReceiver, impls::ProgressResponder,
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::timeout,
+};
+
+use crate::{
+    net::{Lane, Net, Request},
+    proposer::Proposer,
+    raft::{self, Log, Machine, Network, Observer, Proposed, Raft, Types},
+};
+
+/// A shard whose leader has not been heard for this long has none.
+pub const LEADERLESS_AFTER: Duration = Duration::from_millis(1500);
+/// Longer than an election takes. A group that has been silent for this long refuses at once.
+const OUTAGE_AFTER: Duration = Duration::from_millis(3500);
+/// For a node that hears its leader, but is far behind.
+pub const CATCH_UP_DEADLINE: Duration = Duration::from_secs(10);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    pub leader: Option<NodeId>,
+    pub term: u64,
+    /// Those of a change that is under way, before it and after.
+    pub voters: BTreeSet<NodeId>,
+    /// How many leaders this node has seen take over since it started.
+    pub elections: u64,
+}
+
+type Waiter = oneshot::Sender<Result<u64, StoreError>>;
+
+pub struct Group {
+    pub id: ShardId,
+    pub raft: Raft,
+    pub log: Arc<RaftLog>,
+    pub observer: Arc<Observer>,
+    pub view: watch::Sender<View>,
+    /// The snapshot that is being received, with the number of its transfer.
+    pub incoming: Arc<tokio::sync::Mutex<(u64, Vec<u8>)>>,
+    /// When a leader last sent this node anything.
+    pub heard_at: Mutex<Option<Instant>>,
+    net: Arc<Net>,
+    contact: Mutex<Instant>,
+    /// They share the next question to the leader.
+    readers: (Mutex<Vec<Waiter>>, Notify),
+}
+
+impl Group {
+    pub async fn start(
+        id: ShardId,
+        (store, log): (&Arc<Store>, RaftLog),
+        identity: &Identity,
+        net: &Arc<Net>,
+        redefined: &Arc<Notify>,
+    ) -> io::Result<Arc<Self>> {
+        let proposer = Proposer::new(identity.node, identity.starts);
+        let (observer, log) = (
+            Arc::new(Observer {
+                proposer,
+                redefined: Arc::clone(redefined),
+                ..Observer::default()
+            }),
+            Arc::new(log),
+        );
+        let machine = Machine::new(store, id, identity.node, &observer)?;
+        let storage = Log { files: Arc::clone(&log), purged: machine.last_applied() };
+        let raft = Raft::new(
+            identity.node.0,
+            Arc::new(raft::config()),
+            Network::new(net, id),
+            storage,
+            machine,
+        )
+        .await
+        .map_err(io::Error::other)?;
+        let (view, incoming, readers, heard_at) = Default::default();
+        let group = Arc::new(Self {
+            id,
+            raft,
+            log,
+            observer,
+            view,
+            incoming,
+            heard_at,
+            net: Arc::clone(net),
+            contact: Instant::now().into(),
+            readers,
+        });
+        tokio::spawn(Arc::clone(&group).follow_leaders());
+        tokio::spawn(Arc::clone(&group).serve_readers());
+        Ok(group)
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.net.hello.from
+    }
+
+    pub fn metrics<T>(&self, look: impl FnOnce(&RaftMetrics<Types>) -> T) -> T {
+        look(&self.raft.metrics().borrow_watched())
+    }
+
+    pub fn applied(&self) -> u64 {
+        *self.observer.applied.borrow()
+    }
+
+    /// The term, while this node leads.
+    pub fn tenure(&self) -> Option<u64> {
+        let view = self.view.borrow();
+        (view.leader == Some(self.me())).then_some(view.term)
+    }
+
+    async fn follow_leaders(self: Arc<Self>) {
+        let (mut changes, mut elected_in) = (self.raft.server_metrics(), None);
+        loop {
+            let now = changes.borrow_watched().clone();
+            let voters = now
+                .membership_config
+                .voter_ids()
+                .chain(now.committed_membership_config.voter_ids())
+                .map(NodeId)
+                .collect();
+            let (leader, term, mut elections) = (
+                now.current_leader.map(NodeId),
+                now.vote.leader_id.term,
+                self.view.borrow().elections,
+            );
+            if let Some(leader) = leader
+                && elected_in.replace(term).is_some_and(|before| before != term)
+            {
+                elections += 1;
+                let leader = if leader == self.me() {
+                    "this node".to_owned()
+                } else {
+                    self.net.presence(leader).address
+                };
+                tracing::info!(shard = %self.id, term, leader, "a shard has a new leader");
+            }
+            let old = self.view.send_replace(View { leader, term, voters, elections });
+            if (old.leader, old.term) != (leader, term) {
+                self.observer.proposer.start_again(None);
+                self.observer.redefined.notify_one();
+            }
+            if changes.changed().await.is_err() {
+                return self.view.send_modify(|view| view.leader = None);
+            }
+        }
+    }
+
+    /// How long it is since this node knew of a leader with a majority.
+    pub fn silence(&self) -> Duration {
+        let (leader, acked) =
+            self.metrics(|it| (it.current_leader.map(NodeId), it.last_quorum_acked));
+        let heard = *self.heard_at.lock();
+        let latest = match leader {
+            Some(leader) if leader == self.me() => {
+                acked.and_then(|at| Instant::now().checked_sub(openraft::Instant::elapsed(&*at)))
+            }
+            // Hearing the leader is no use to a node that it can't hear.
+            Some(leader) => heard.min(self.net.presence(leader).pong.map(|(_, at)| at)),
+            None => None,
+        };
+        let mut contact = self.contact.lock();
+        *contact = latest.map_or(*contact, |at| at.max(*contact));
+        contact.elapsed()
+    }
+
+    pub fn outage(&self) -> Option<StoreError> {
+        (self.silence() > OUTAGE_AFTER).then(|| {
+            StoreError::Cluster(format!(
+                "shard {} has no leader that this node can reach, as when most of its replicas are down or cut off; see `mq cli cluster status`",
+                self.id
+            ))
+        })
+    }
+
+    /// Calls `ask` with the leader until that has taken the request, or there is an outage.
+    pub async fn with_leader<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        mut ask: impl FnMut(NodeId) -> F,
+    ) -> Result<T, StoreError> {
+        let (mut view, started) = (self.view.subscribe(), Instant::now());
+        loop {
+            let leader = view.borrow_and_update().leader;
+            if let Some(leader) = leader {
+                match ask(leader).await {
+                    Err(StoreError::Cluster(_) | StoreError::Closed)
+                        if started.elapsed() < CATCH_UP_DEADLINE => {}
+                    outcome => return outcome,
+                }
+            }
+            self.outage().map_or(Ok(()), Err)?;
+            let _ = timeout(RETRY_PAUSE, view.changed()).await;
+        }
+    }
+
+    /// At the leader: the index that holds all that has been acknowledged.
+    pub async fn read_index(&self) -> Result<u64, StoreError> {
+        let found = self
+            .raft
+            .get_read_linearizer(
+                LinearizerOption::new(None, true).with_wait_timeout(5 * LOOK_AGAIN),
+            )
+            .await;
+        found.map(|it| it.read_log_id().index()).map_err(|_| self.not_leading())
+    }
+
+    pub fn not_leading(&self) -> StoreError {
+        StoreError::Cluster(format!("shard {} is changing its leader; retry", self.id))
+    }
+
+    async fn serve_readers(self: Arc<Self>) {
+        let ask = async |leader| match leader == self.me() {
+            true => self.read_index().await,
+            false => {
+                let answer = timeout(
+                    10 * LOOK_AGAIN,
+                    self.net.call(leader, Lane::Control, Request::ReadIndex(self.id)),
+                )
+                .await;
+                answer.ok().and_then(Result::ok).ok_or_else(|| self.not_leading())
+            }
+        };
+        loop {
+            self.readers.1.notified().await;
+            let waiters = std::mem::take(&mut *self.readers.0.lock());
+            if !waiters.is_empty() {
+                let index = self.with_leader(&ask).await;
+                waiters.into_iter().for_each(|waiter| drop(waiter.send(index.clone())));
+            }
+        }
+    }
+
+    /// Ends once this node has applied all that had been acknowledged when it was called.
+    pub async fn catch_up(&self) -> Result<(), StoreError> {
+        self.outage().map_or(Ok(()), Err)?;
+        if self.tenure().is_some()
+            && let Ok(index) = self.read_index().await
+        {
+            return self.reach(index).await;
+        }
+        let (waiter, index) = oneshot::channel();
+        self.readers.0.lock().push(waiter);
+        self.readers.1.notify_one();
+        self.reach(index.await.unwrap_or(Err(StoreError::Closed))?).await
+    }
+
+    pub async fn reach(&self, index: u64) -> Result<(), StoreError> {
+        let (mut applied, started) = (self.observer.applied.subscribe(), Instant::now());
+        while timeout(LOOK_AGAIN, applied.wait_for(|applied| *applied >= index)).await.is_err() {
+            self.outage().map_or(Ok(()), Err)?;
+            if started.elapsed() > CATCH_UP_DEADLINE {
+                return Err(StoreError::Cluster(format!(
+                    "this node is still catching up with shard {}; retry, or ask another",
+                    self.id
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// At the leader: adds to the log at once. The future says whether the last was committed.
+    pub async fn append(
+        &self,
+        mut batch: Vec<Proposed>,
+    ) -> BoxFuture<'static, Result<(), StoreError>> {
+        let ((responder, outcome), time, last) =
+            (ProgressResponder::complete_only(), clock::now(), batch.pop());
+        for proposed in batch {
+            let _ = self.raft.write(Proposed { time, ..proposed }).await;
+        }
+        if let Some(proposed) = last {
+            let _ = self.raft.write(Proposed { time, ..proposed }).responder(responder).await;
+        }
+        let error = self.not_leading();
+        outcome.map(|outcome| outcome.ok().and_then(Result::ok).map(drop).ok_or(error)).boxed()
+    }
+
+    /// Sends this node's proposals, but none before `frozen_until`.
+    pub async fn send_proposals(self: Arc<Self>, mut frozen_until: watch::Receiver<Instant>) {
+        let proposer = &self.observer.proposer;
+        loop {
+            let _ = timeout(
+                if proposer.is_idle() { Duration::MAX } else { LOOK_AGAIN },
+                proposer.has_work.notified(),
+            )
+            .await;
+            proposer.expire(self.outage());
+            let (leader, frozen) = (
+                self.view.borrow().leader,
+                frozen_until.borrow_and_update().saturating_duration_since(Instant::now()),
+            );
+            if !frozen.is_zero() {
+                let _ = timeout(frozen, frozen_until.changed()).await;
+                proposer.has_work.notify_one();
+                continue;
+            }
+            let link = match leader {
+                Some(leader) if leader == self.me() => None,
+                Some(leader)
+                    if let Ok(Ok(link)) =
+                        timeout(5 * LOOK_AGAIN, self.net.link(leader, Lane::Log, false)).await =>
+                {
+                    Some(link)
+                }
+                _ => continue,
+            };
+            let Some((batch, round)) = proposer.take_unsent() else { continue };
+            let committed = match link {
+                None => self.append(batch).await,
+                Some(link) => link.call(&Request::Propose(self.id, batch)).boxed(),
+            };
+            let observer = Arc::clone(&self.observer);
+            tokio::spawn(async move {
+                if committed.await.is_err() {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                    observer.proposer.start_again(Some(round));
+                }
+            });
+            proposer.has_work.notify_one();
+        }
+    }
+}

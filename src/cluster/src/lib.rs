@@ -1,0 +1,20 @@
+//! Several nodes as one broker: a Raft group for each shard, and the network between the nodes.
+//!
+//! This is the only crate that names openraft. Every node is in every group, as a voter if it
+//! keeps the shard's records and otherwise as a learner. It runs on threads of its own, so that a
+//! busy broker can't make a leader miss its heartbeats.
+
+mod admission;
+mod cluster;
+mod group;
+mod net;
+mod proposer;
+mod raft;
+mod serve;
+mod status;
+mod steward;
+
+pub use admission::{ClusterOptions, start};
+pub use cluster::{Cluster, Frozen, Host};
+pub use net::{PeerTls, TlsSource};
+pub use status::{NodeStatus, ReplicaStatus, ShardStatus, Status};

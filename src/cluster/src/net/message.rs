@@ -1,0 +1,72 @@
+//! What nodes say to each other. Any change here that an older node can't read needs a new [`PROTOCOL`].
+
+use bytes::Bytes;
+use mq_model::{LogIndex, NodeDef, NodeId, ShardId};
+use mq_store::{FileRequest, Identity, Share};
+use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
+use serde::{Deserialize, Serialize};
+
+use crate::raft::{Proposed, Types, Vote};
+
+pub const PROTOCOL: u32 = 1;
+
+/// The first message on a connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub cluster: u64,
+    pub from: NodeId,
+    pub address: String,
+    /// `None` for whichever node is there, in whichever cluster. That allows only what admission needs.
+    pub to: Option<NodeId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduction {
+    pub node: NodeDef,
+    pub cluster: Option<u64>,
+    /// It has streams or other definitions from running alone.
+    pub has_data: bool,
+    /// It has never been in a cluster, as far as its directory shows.
+    pub may_found: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pong {
+    /// The cluster has forgotten whoever asked.
+    pub is_asker_removed: bool,
+    /// It is starting or stopping, and so should not lead.
+    pub is_in_transit: bool,
+    pub is_full: bool,
+    /// For each shard: how much of it the node keeps, and how far it has applied.
+    pub shards: Vec<(Share, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Introduce,
+    /// Asks a member to admit the node at this address.
+    Join(String),
+    Welcome(Identity),
+    Ping,
+    Append(ShardId, AppendEntriesRequest<Types>),
+    Vote(ShardId, VoteRequest<Types>),
+    PreVote(ShardId, VoteRequest<Types>),
+    Transfer(ShardId, TransferLeaderRequest<Types>),
+    SnapshotPart {
+        shard: ShardId,
+        transfer: u64,
+        bytes: Bytes,
+    },
+    Snapshot {
+        shard: ShardId,
+        vote: Vote,
+        crc: u32,
+    },
+    Propose(ShardId, Vec<Proposed>),
+    /// Asks the leader how far a node must apply to have all that has been acknowledged.
+    ReadIndex(ShardId),
+    File(ShardId, LogIndex, FileRequest),
+    Freeze(bool),
+    /// For the actors.
+    Errand(Bytes),
+}

@@ -1,0 +1,131 @@
+//! The links between the nodes: requests and answers, many at a time over a few connections.
+
+mod frame;
+mod link;
+mod listener;
+mod message;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mq_model::NodeId;
+use mq_store::StoreError;
+use parking_lot::{Mutex, RwLock};
+use serde::de::DeserializeOwned;
+
+pub use self::{
+    link::Link,
+    listener::{Answer, Handler, answer, listen},
+    message::{Hello, Introduction, Pong, Request},
+};
+
+/// A node that has not answered a ping for this long is down.
+const SILENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone)]
+pub struct PeerTls {
+    pub server: Arc<rustls::ServerConfig>,
+    pub client: Arc<rustls::ClientConfig>,
+}
+
+/// Gives the certificates as they are now.
+pub type TlsSource = Arc<dyn Fn() -> Option<PeerTls> + Send + Sync>;
+
+/// Each has a connection of its own, so that no large message holds up a heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Control,
+    Log,
+    Files,
+    Errands,
+}
+
+#[derive(Clone, Default)]
+pub struct Presence {
+    pub address: String,
+    /// Its last answer to a ping, and when that came.
+    pub pong: Option<(Pong, Instant)>,
+    pub up_since: Option<Instant>,
+    /// Why the last ping failed. Until one succeeds, nothing else is sent.
+    pub failure: Option<String>,
+}
+
+impl Presence {
+    pub fn if_up(&self) -> Option<&Pong> {
+        self.pong
+            .as_ref()
+            .filter(|(_, at)| self.failure.is_none() && at.elapsed() < SILENCE)
+            .map(|(pong, _)| pong)
+    }
+}
+
+#[derive(Default)]
+pub struct Peer {
+    pub presence: Mutex<Presence>,
+    links: [tokio::sync::Mutex<Option<Link>>; 4],
+}
+
+impl Peer {
+    /// Ends every call that is waiting for it.
+    pub async fn hang_up(&self) {
+        for link in &self.links {
+            link.lock().await.take().inspect(Link::close);
+        }
+    }
+}
+
+pub struct Net {
+    /// What this node says of itself, but for whom it wants.
+    pub hello: Hello,
+    pub tls: TlsSource,
+    /// Connections are served by it, whoever makes them.
+    pub runtime: tokio::runtime::Handle,
+    pub peers: RwLock<BTreeMap<NodeId, Arc<Peer>>>,
+}
+
+impl Net {
+    pub fn presence(&self, node: NodeId) -> Presence {
+        self.peers.read().get(&node).map(|peer| peer.presence.lock().clone()).unwrap_or_default()
+    }
+
+    pub fn locate(&self, node: NodeId, address: &str) {
+        if node != self.hello.from {
+            let peer = Arc::clone(self.peers.write().entry(node).or_default());
+            let mut presence = peer.presence.lock();
+            (presence.address, presence.failure) = (address.to_owned(), None);
+        }
+    }
+
+    /// After [`StoreError::Cluster`] or [`StoreError::Closed`], nothing has been done.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        node: NodeId,
+        lane: Lane,
+        request: Request,
+    ) -> Result<T, StoreError> {
+        self.link(node, lane, matches!(request, Request::Ping)).await?.call(&request).await
+    }
+
+    pub async fn link(&self, node: NodeId, lane: Lane, insists: bool) -> Result<Link, StoreError> {
+        let peer = self
+            .peers
+            .read()
+            .get(&node)
+            .cloned()
+            .ok_or_else(|| StoreError::Cluster(format!("node {node} has no known address")))?;
+        let mut slot = peer.links[lane as usize].lock().await;
+        if let Some(link) = slot.as_ref().filter(|link| link.is_open()) {
+            return Ok(link.clone());
+        }
+        let Presence { address, failure, .. } = peer.presence.lock().clone();
+        failure.filter(|_| !insists).map_or(Ok(()), |cause| Err(StoreError::Cluster(cause)))?;
+        let connecting =
+            Link::connect(address, Hello { to: Some(node), ..self.hello.clone() }, (self.tls)());
+        Ok(slot
+            .insert(self.runtime.spawn(connecting).await.map_err(|_| StoreError::Closed)??)
+            .clone())
+    }
+}

@@ -1,0 +1,160 @@
+//! This node's proposals to one shard, until it has applied them.
+//!
+//! They are sent to the leader, and sent again after any doubt. The state machine applies each
+//! once and in order, so a change of leader costs a proposal only time. The reply is the one that
+//! this node's own state machine gives.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use mq_model::{NodeId, Reply, limits::MIB};
+use mq_store::{Completion, StoreError};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::raft::Proposed;
+
+const MESSAGE_BYTES: u64 = 2 * MIB;
+/// For a group that has a leader and still commits nothing, as when its disks are stuck.
+const DEADLINE: Duration = Duration::from_secs(20);
+
+/// One can be lost without a word, and then those after it are void.
+const STALL: Duration = Duration::from_secs(2);
+
+struct Pending {
+    proposed: Proposed,
+    done: Completion,
+    since: Instant,
+    /// Whether a leader may have it.
+    has_left: bool,
+}
+
+#[derive(Default)]
+struct Queue {
+    origin: NodeId,
+    last_sequence: u64,
+    pending: VecDeque<Pending>,
+    sent_through: u64,
+    /// How often the sending has started again.
+    round: u64,
+    /// When the sending last started, or one was applied.
+    moved_at: Option<Instant>,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+pub struct Proposer {
+    queue: Mutex<Queue>,
+    pub has_work: Notify,
+}
+
+impl Proposer {
+    /// Each start of a node numbers its proposals above those of all earlier ones.
+    pub fn new(origin: NodeId, starts: u64) -> Self {
+        Self {
+            queue: Queue { origin, last_sequence: starts << 40, ..Queue::default() }.into(),
+            has_work: Notify::new(),
+        }
+    }
+
+    pub fn add(&self, entry: mq_store::Entry, as_of: Option<u64>, done: Completion) {
+        let mut queue = self.queue.lock();
+        if queue.is_closed {
+            drop(queue);
+            return done(Err(StoreError::Closed));
+        }
+        queue.last_sequence += 1;
+        let (origin, sequence, command) =
+            (queue.origin.0, queue.last_sequence, entry.command.into());
+        let proposed = Proposed {
+            origin,
+            sequence,
+            as_of,
+            command,
+            body: entry.body,
+            body_crc: entry.body_crc,
+            ..Proposed::default()
+        };
+        queue.pending.push_back(Pending { proposed, done, since: Instant::now(), has_left: false });
+        drop(queue);
+        self.has_work.notify_one();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queue.lock().pending.is_empty()
+    }
+
+    /// The next to send, and the round that they belong to.
+    pub fn take_unsent(&self) -> Option<(Vec<Proposed>, u64)> {
+        let (mut queue, mut batch, mut bytes) = (self.queue.lock(), Vec::new(), 0);
+        let start = queue.pending.partition_point(|it| it.proposed.sequence <= queue.sent_through);
+        let mut after =
+            start.checked_sub(1).map_or(0, |before| queue.pending[before].proposed.sequence);
+        for pending in queue.pending.range_mut(start..) {
+            if bytes >= MESSAGE_BYTES {
+                break;
+            }
+            batch.push(Proposed { after, ..pending.proposed.clone() });
+            (pending.has_left, after, bytes) =
+                (true, pending.proposed.sequence, bytes + pending.proposed.bytes());
+        }
+        queue.sent_through = batch.last()?.sequence;
+        if start == 0 {
+            queue.moved_at = Some(Instant::now());
+        }
+        Some((batch, queue.round))
+    }
+
+    /// Has all that is pending sent again, unless that has happened since `round`.
+    pub fn start_again(&self, round: Option<u64>) {
+        let mut queue = self.queue.lock();
+        if round.is_none_or(|round| round == queue.round) {
+            (queue.sent_through, queue.round) = (0, queue.round + 1);
+            self.has_work.notify_one();
+        }
+    }
+
+    /// Ends those through `sequence`. Without a `reply`, a snapshot has passed over them.
+    pub fn complete(&self, sequence: u64, mut reply: Option<Result<Reply, StoreError>>) {
+        self.queue.lock().moved_at = Some(Instant::now());
+        for pending in self.take_while(|it| it.proposed.sequence <= sequence) {
+            let unknown =
+                || Err(StoreError::OutcomeUnknown("this node fell behind the others".into()));
+            (pending.done)(
+                reply.take_if(|_| pending.proposed.sequence == sequence).unwrap_or_else(unknown),
+            );
+        }
+    }
+
+    /// Gives up on all if there is an `outage`, and otherwise on those that are overdue.
+    pub fn expire(&self, outage: Option<StoreError>) {
+        if self.queue.lock().moved_at.take_if(|at| at.elapsed() > STALL).is_some() {
+            self.start_again(None);
+        }
+        let late = || {
+            StoreError::Cluster(
+                "the replicas did not commit it in time; see `mq cli cluster status`".into(),
+            )
+        };
+        for pending in self.take_while(|it| outage.is_some() || it.since.elapsed() > DEADLINE) {
+            let error = outage.clone().unwrap_or_else(late);
+            (pending.done)(Err(if pending.has_left {
+                StoreError::OutcomeUnknown(error.to_string())
+            } else {
+                error
+            }));
+        }
+    }
+
+    pub fn close(&self) {
+        self.queue.lock().is_closed = true;
+        self.expire(Some(StoreError::Closed));
+    }
+
+    fn take_while(&self, is_taken: impl Fn(&Pending) -> bool) -> Vec<Pending> {
+        let mut queue = self.queue.lock();
+        std::iter::from_fn(|| queue.pending.pop_front_if(|it| is_taken(it))).collect()
+    }
+}

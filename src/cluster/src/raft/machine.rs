@@ -1,0 +1,278 @@
+//! A shard as openraft's state machine. The shard's checkpoint is its snapshot.
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+
+use futures_util::{Stream, StreamExt};
+use mq_model::{Command, LogIndex, NodeId, Reply, ShardId, StorageCommand, Timestamp, limits::MIB};
+use mq_store::{Image, Shard, Store};
+use openraft::{
+    EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership,
+    storage::{EntryResponder, RaftStateMachine},
+    type_config::alias::{SnapshotMetaOf, SnapshotOf, StoredMembershipOf},
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+
+use super::{LogId, Members, Place, Proposed, Types, decode, encode, log_id, place_of};
+use crate::proposer::Proposer;
+
+/// Readers wait while this much is applied, and a backlog waits for the disk in between.
+const STEP_BYTES: u64 = 2 * MIB;
+
+/// What is saved with a shard's state.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Consensus {
+    last: Option<Place>,
+    members: (Option<Place>, Members),
+    /// The last sequence that each node has had applied.
+    sequences: BTreeMap<u64, u64>,
+    as_of: u64,
+}
+
+impl Consensus {
+    fn meta(&self) -> SnapshotMetaOf<Types> {
+        let last_membership = match &self.members {
+            (None, _) => StoredMembership::default(),
+            (place, members) => StoredMembership::new(place.map(log_id), members.to_membership()),
+        };
+        SnapshotMeta { last_log_id: self.last.map(log_id), last_membership }
+    }
+}
+
+/// How the rest of the node learns what has been applied.
+#[derive(Default)]
+pub struct Observer {
+    pub proposer: Proposer,
+    pub applied: watch::Sender<u64>,
+    /// After a change to the catalog, or a snapshot.
+    pub redefined: Arc<Notify>,
+    /// After anything that may leave a replica without a file.
+    pub files_changed: Notify,
+}
+
+pub enum SnapshotData {
+    /// It is taken only if it is needed, and may then be newer than openraft asked for.
+    Of(Arc<Store>, ShardId),
+    Received(Box<Image>),
+}
+
+impl SnapshotData {
+    pub fn received(image: Image) -> io::Result<SnapshotOf<Types, Self>> {
+        let consensus: Consensus = decode(image.consensus().map_or(&[], |it| it))?;
+        Ok(Snapshot { meta: consensus.meta(), snapshot: Self::Received(Box::new(image)) })
+    }
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    store: Arc<Store>,
+    id: ShardId,
+    me: NodeId,
+    consensus: Consensus,
+    observer: Arc<Observer>,
+}
+
+/// Entries that are applied together.
+#[derive(Default)]
+struct Step {
+    commands: Vec<(Timestamp, Command)>,
+    /// This node's proposals: each sequence, with its place among the commands unless it is outdated.
+    own: Vec<(u64, Option<usize>)>,
+    bytes: u64,
+}
+
+impl Machine {
+    pub fn new(
+        store: &Arc<Store>,
+        id: ShardId,
+        me: NodeId,
+        observer: &Arc<Observer>,
+    ) -> io::Result<Self> {
+        let mut machine = Self {
+            store: Arc::clone(store),
+            id,
+            me,
+            consensus: Consensus::default(),
+            observer: Arc::clone(observer),
+        };
+        machine.load()?;
+        Ok(machine)
+    }
+
+    fn shard(&self) -> io::Result<&Shard> {
+        self.store.shard(self.id).map_err(io::Error::other)
+    }
+
+    fn load(&mut self) -> io::Result<()> {
+        let applied = self.shard()?.applied();
+        let (index, saved) = (applied.index.0, applied.state.consensus().cloned());
+        drop(applied);
+        self.consensus = match saved {
+            Some(bytes) => decode(&bytes)?,
+            None if index == 0 => Consensus::default(),
+            // What the founder did alone counts as a snapshot from before the first term.
+            None => {
+                let members =
+                    Members { voters: vec![[self.me.0].into()], nodes: [self.me.0].into() };
+                Consensus {
+                    last: Some((0, index)),
+                    members: (Some((0, index)), members),
+                    ..Consensus::default()
+                }
+            }
+        };
+        self.observer.applied.send_replace(index);
+        Ok(())
+    }
+
+    pub fn last_applied(&self) -> Option<LogId> {
+        self.consensus.last.map(log_id)
+    }
+
+    fn add(&mut self, step: &mut Step, proposed: Proposed) -> io::Result<()> {
+        let (consensus, is_own) = (&mut self.consensus, proposed.origin == self.me.0);
+        let last = consensus.sequences.get(&proposed.origin).copied().unwrap_or(0);
+        step.bytes += proposed.bytes();
+        if proposed.sequence <= last
+            || proposed.after > last
+            || !consensus.members.1.nodes.contains(&proposed.origin)
+        {
+            return Ok(());
+        }
+        consensus.sequences.insert(proposed.origin, proposed.sequence);
+        // The bug by which the fault tests prove that their checker sees one.
+        let is_planted = !proposed.body.is_empty() && mq_store::faults::strikes("skip-records");
+        let is_current = !is_planted && proposed.as_of.is_none_or(|index| index >= consensus.as_of);
+        consensus.as_of = consensus.as_of.max(proposed.as_of.unwrap_or(0));
+        step.own.extend(
+            is_own.then_some((proposed.sequence, is_current.then_some(step.commands.len()))),
+        );
+        if is_current {
+            let unknown = |_| {
+                io::Error::other(
+                    "the log has a command that this release does not know; upgrade this node",
+                )
+            };
+            step.commands.push((
+                proposed.time,
+                Command::decode(&proposed.command, proposed.body).map_err(unknown)?,
+            ));
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, Step { commands, own, bytes }: Step) -> io::Result<()> {
+        let (shard, observer, Some((_, index))) =
+            (self.shard()?, &self.observer, self.consensus.last)
+        else {
+            return Ok(());
+        };
+        while shard.keep_up() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        let redefines = commands.iter().any(|(_, it)| matches!(it, Command::Catalog(..)));
+        let replaces = commands
+            .iter()
+            .any(|(_, it)| matches!(it, Command::Storage(_, StorageCommand::Replace(_))));
+        let mut replies = shard
+            .apply_committed(commands, bytes, (LogIndex(index), encode(&self.consensus)?))
+            .map_err(io::Error::other)?;
+        observer.applied.send_replace(index);
+        for (sequence, place) in own {
+            let reply = place.map_or(Ok(Reply::Outdated), |place| {
+                std::mem::replace(&mut replies[place], Ok(Reply::Done))
+            });
+            observer.proposer.complete(sequence, Some(reply.map_err(Into::into)));
+        }
+        redefines.then(|| observer.redefined.notify_one());
+        replaces.then(|| observer.files_changed.notify_one());
+        Ok(())
+    }
+
+    fn snapshot(&self) -> SnapshotOf<Types, SnapshotData> {
+        Snapshot {
+            meta: self.consensus.meta(),
+            snapshot: SnapshotData::Of(Arc::clone(&self.store), self.id),
+        }
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = SnapshotData;
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, SnapshotData>> {
+        Ok(self.snapshot())
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = SnapshotData;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        let meta = self.consensus.meta();
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send>(
+        &mut self,
+        mut entries: S,
+    ) -> io::Result<()> {
+        let (mut step, mut responders) = (Step::default(), Vec::new());
+        while let Some((entry, responder)) = entries.next().await.transpose()? {
+            if step.bytes >= STEP_BYTES {
+                self.finish(std::mem::take(&mut step)).await?;
+                tokio::task::yield_now().await;
+            }
+            self.consensus.last = Some(place_of(&entry.log_id));
+            responders.extend(responder);
+            match entry.payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Normal(proposed) => self.add(&mut step, proposed)?,
+                EntryPayload::Membership(membership) => {
+                    let members = Members::of(&membership);
+                    self.consensus.sequences.retain(|node, _| members.nodes.contains(node));
+                    self.consensus.members = (self.consensus.last, members);
+                }
+            }
+        }
+        self.finish(step).await?;
+        responders.into_iter().for_each(|responder| responder.send(()));
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        _: &SnapshotMetaOf<Types>,
+        snapshot: SnapshotData,
+    ) -> io::Result<()> {
+        let machine = self.clone();
+        let install = move || {
+            let image = match snapshot {
+                SnapshotData::Of(store, id) => {
+                    Image::decode(&store.shard(id).map_err(io::Error::other)?.encode_image()?)?
+                }
+                SnapshotData::Received(image) => *image,
+            };
+            machine.shard()?.install(image).map_err(io::Error::other)
+        };
+        tokio::task::spawn_blocking(install).await??;
+        self.load()?;
+        self.observer
+            .proposer
+            .complete(self.consensus.sequences.get(&self.me.0).copied().unwrap_or(0), None);
+        self.observer.redefined.notify_one();
+        self.observer.files_changed.notify_one();
+        Ok(())
+    }
+
+    async fn get_current_snapshot(
+        &mut self,
+    ) -> io::Result<Option<SnapshotOf<Types, SnapshotData>>> {
+        Ok(self.consensus.last.map(|_| self.snapshot()))
+    }
+}

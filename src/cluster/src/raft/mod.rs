@@ -1,0 +1,132 @@
+//! What openraft is given: its types and settings, a log, a state machine and a network.
+
+mod log;
+mod machine;
+mod network;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeSet, fmt, io, time::Duration};
+
+use bytes::Bytes;
+use mq_model::Timestamp;
+use openraft::{EmptyNode, SnapshotPolicy, type_config::alias, vote::leader_id_std};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+pub use self::{
+    log::Log,
+    machine::{Machine, Observer, SnapshotData},
+    network::Network,
+};
+
+/// A follower helps to elect nobody for this long after it has heard from its leader.
+pub const LEASE: Duration = Duration::from_millis(1000);
+
+openraft::declare_raft_types!(pub Types: D = Proposed, R = (), NodeId = u64, Node = EmptyNode, LeaderId = leader_id_std::LeaderId<u64, u64>);
+
+pub type Raft = openraft::Raft<Types, Machine>;
+pub type LogId = alias::LogIdOf<Types>;
+pub type Vote = alias::VoteOf<Types>;
+type Membership = openraft::Membership<u64, EmptyNode>;
+
+pub fn config() -> openraft::Config {
+    let lease = LEASE.as_millis() as u64;
+    openraft::Config {
+        heartbeat_interval: 150,
+        heartbeat_min_interval: Some(100),
+        election_timeout_min: lease / 2,
+        election_timeout_max: lease,
+        // A leader that is heard but can't hear falls silent, so that another is elected.
+        quorum_loss_probe_interval: Some(3 * lease),
+        enable_pre_vote: Some(true),
+        enable_elect: false,
+        enable_leader_restore: Some(false),
+
+        broadcast_submitted_on_append: Some(true),
+        // The last second of a log can be lost unnoticed, and that must not stop the leader.
+        allow_log_reversion: Some(true),
+        max_payload_entries: 4096,
+        install_snapshot_timeout: 24 * 60 * 60 * 1000,
+        backoff: "50ms 100ms ...300ms".into(),
+        // The steward trims the log, as far as a checkpoint holds it.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX / 2,
+        ..Default::default()
+    }
+}
+
+/// A command, numbered by the node that proposed it so that it can be sent any number of times.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposed {
+    pub origin: u64,
+    /// It is void unless this is higher than any that its origin has had applied,
+    pub sequence: u64,
+    /// and that has reached this one.
+    pub after: u64,
+    /// For one that follows from the catalog: the catalog's index. It is void after a later one.
+    pub as_of: Option<u64>,
+    /// The leader sets it.
+    pub time: Timestamp,
+    pub command: Bytes,
+    pub body: Bytes,
+    pub body_crc: u32,
+}
+
+impl Proposed {
+    pub fn bytes(&self) -> u64 {
+        (size_of::<Self>() + self.command.len() + self.body.len()) as u64
+    }
+}
+
+/// It shows nothing of the command, since openraft logs it.
+impl fmt::Debug for Proposed {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.origin, self.sequence)
+    }
+}
+
+impl fmt::Display for Proposed {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}
+
+/// A membership as it is stored. No type of openraft's is, so its upgrades can't change the format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Members {
+    /// Two sets while the voters are being changed.
+    voters: Vec<BTreeSet<u64>>,
+    nodes: BTreeSet<u64>,
+}
+
+impl Members {
+    fn of(membership: &Membership) -> Self {
+        Self {
+            voters: membership.get_joint_config().clone(),
+            nodes: membership.nodes().map(|(id, _)| *id).collect(),
+        }
+    }
+
+    fn to_membership(&self) -> Membership {
+        Membership::new_with_defaults(self.voters.clone(), self.nodes.clone())
+    }
+}
+
+/// A term and an index.
+type Place = (u64, u64);
+
+fn log_id((term, index): Place) -> LogId {
+    LogId::new(leader_id_std::CommittedLeaderId::new(term), index)
+}
+
+fn place_of(id: &LogId) -> Place {
+    (id.leader_id.term, id.index)
+}
+
+pub fn encode(value: &impl Serialize) -> io::Result<Bytes> {
+    rmp_serde::to_vec(value).map(Into::into).map_err(io::Error::other)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    rmp_serde::from_slice(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}

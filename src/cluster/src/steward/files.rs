@@ -1,0 +1,108 @@
+//! A node's own files of one shard: trimming the log, and having the segments that it should.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mq_model::{LogIndex, NodeId, StreamId, limits::MIB};
+use mq_store::{Shard, Share, StoreError};
+
+use crate::{Cluster, group::Group};
+
+/// A leader keeps this much log for a node that is behind, if that was heard from this lately.
+const KEPT_BYTES: u64 = 256 * MIB;
+const KEPT_FOR: Duration = Duration::from_secs(10);
+const SURVEY_EVERY: Duration = Duration::from_secs(10);
+
+impl Cluster {
+    pub(super) async fn tend_log(self: Arc<Self>, group: Arc<Group>) {
+        while let Ok(shard) = self.store.shard(group.id) {
+            shard.keep_up();
+            let (state, snapshot, purged, followers) = group.metrics(|it| {
+                (it.running_state.clone(), it.snapshot, it.purged, it.replication.clone())
+            });
+            if self.errands.is_closed() {
+                return;
+            }
+            if let Some(cause) = shard.failure().or(state.err().map(|error| {
+                format!("shard {} has stopped on this node ({error}); restart mq", group.id)
+            })) {
+                tracing::error!("{cause}");
+                shard.fail(cause);
+                return drop(group.raft.shutdown().await);
+            }
+            let is_awaited = |node| {
+                self.net.presence(NodeId(node)).pong.is_some_and(|(_, at)| at.elapsed() < KEPT_FOR)
+            };
+            let needed = followers
+                .into_iter()
+                .flatten()
+                .filter(|(node, _)| is_awaited(*node))
+                .map(|(_, matched)| matched.map_or(0, |it| it.index));
+            let end = needed
+                .filter(|index| group.log.bytes_after(LogIndex(*index)) < KEPT_BYTES)
+                .fold(shard.saved_index().0, Ord::min);
+            if end > purged.map_or(0, |it| it.index) {
+                if snapshot.is_none_or(|it| it.index < end) {
+                    let _ = group.raft.trigger().snapshot().await;
+                }
+                let _ = group.raft.trigger().purge_log(end).await;
+            }
+            self.rest().await;
+        }
+    }
+
+    fn should_keep(&self, group: &Group) -> bool {
+        let is_placed = self
+            .store
+            .catalog()
+            .applied()
+            .state
+            .catalog()
+            .cluster()
+            .is_some_and(|map| map.keepers[group.id.0 as usize].contains(&self.me.id));
+        is_placed || group.view.borrow().voters.contains(&self.me.id)
+    }
+
+    pub(super) async fn tend_files(self: Arc<Self>, group: Arc<Group>) {
+        let mut survey_at = Instant::now();
+        while let Ok(share) = self.store.shard(group.id).map(Shard::share) {
+            let is_right =
+                share == if self.should_keep(&group) { Share::Whole } else { Share::Nothing };
+            if !is_right || survey_at <= Instant::now() {
+                match self.put_files_right(&group).await {
+                    Ok(()) => survey_at = Instant::now() + SURVEY_EVERY,
+                    Err(error) => {
+                        tracing::debug!(%error, shard = %group.id, "a replica could not be made whole yet")
+                    }
+                }
+            }
+            tokio::select! {
+                () = self.rest() => {}
+                () = group.observer.files_changed.notified() => survey_at = Instant::now(),
+            }
+        }
+    }
+
+    /// It deletes files, so it goes only by a state that is up to date.
+    async fn put_files_right(&self, group: &Group) -> Result<(), StoreError> {
+        group.catch_up().await?;
+        self.groups[0].catch_up().await?;
+        let (store, id, should_keep) = (Arc::clone(&self.store), group.id, self.should_keep(group));
+        let work = move || {
+            let (shard, last_stream) = (
+                store.shard(id)?,
+                StreamId(store.catalog().applied().state.catalog().last_id() + 1),
+            );
+            match (should_keep, shard.share()) {
+                (true, Share::Whole) | (false, Share::Nothing) => {}
+                (true, _) => shard.fill()?,
+                (false, _) => shard.give_up()?,
+            }
+            shard.survey(last_stream)
+        };
+        tokio::task::spawn_blocking(work).await.map_err(io::Error::from)?
+    }
+}

@@ -1,0 +1,223 @@
+//! What a leader does about its group's members: adding learners, changing voters, and handing over.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::{join_all, try_join_all};
+use mq_model::{ClusterCommand, ClusterMap, LogIndex, NodeId, ShardId, Standing};
+use mq_store::{Share, StoreError};
+use openraft::{ChangeMembers, EmptyNode};
+use tokio::time::timeout;
+
+use crate::{
+    Cluster,
+    group::{Group, RETRY_PAUSE},
+    net::Pong,
+    raft::LEASE,
+};
+
+const CHANGE_DEADLINE: Duration = Duration::from_secs(10);
+/// A node has to be up for this long before it is given back the shards that it should lead.
+const STEADY_AFTER: Duration = Duration::from_secs(3);
+
+type Change = ChangeMembers<u64, EmptyNode>;
+
+fn numbers(nodes: &BTreeSet<NodeId>) -> BTreeSet<u64> {
+    nodes.iter().map(|id| id.0).collect()
+}
+
+/// The next step from the group's members towards the catalog's.
+fn next_change(group: &Group, map: &ClusterMap) -> Option<Change> {
+    let stored = group.metrics(|it| Arc::clone(&it.membership_config));
+    let (present, wanted) = (
+        BTreeSet::from_iter(stored.nodes().map(|(id, _)| *id)),
+        BTreeSet::from_iter(map.nodes.keys().map(|id| id.0)),
+    );
+    let keepers = numbers(&map.keepers[group.id.0 as usize]);
+    let gone: BTreeSet<_> = stored
+        .membership()
+        .learner_ids()
+        .filter(|id| !wanted.contains(id) && *id != group.me().0)
+        .collect();
+    match &stored.get_joint_config()[..] {
+        // A leader before this one got halfway.
+        [_, .., last] => Some(Change::ReplaceAllVoters(last.clone())),
+        _ if !wanted.is_subset(&present) => Some(Change::AddNodes(
+            wanted.difference(&present).map(|id| (*id, EmptyNode {})).collect(),
+        )),
+        _ if !gone.is_empty() => Some(Change::RemoveNodes(gone)),
+        [voters] if *voters != keepers => Some(Change::ReplaceAllVoters(keepers)),
+        _ => None,
+    }
+}
+
+impl Cluster {
+    pub(super) async fn tend_members(self: Arc<Self>, group: Arc<Group>) {
+        let is_alone = group.raft.voter_ids().eq([self.me.id.0]);
+        match is_alone {
+            true => drop(group.raft.trigger().elect(false).await),
+            // It may have promised a leader to elect no other, itself included.
+            false => tokio::time::sleep(LEASE.saturating_sub(self.started.elapsed())).await,
+        }
+        group.raft.runtime_config().elect(self.may_lead());
+        let mut handed_over = None::<Instant>;
+        loop {
+            self.rest().await;
+            let Some(map) =
+                group.tenure().and_then(|_| self.map()).filter(|_| !self.is_stopping.load(Relaxed))
+            else {
+                continue;
+            };
+            if next_change(&group, &map).is_some()
+                && let Err(error) = self.change_members(&group).await
+            {
+                tracing::debug!(%error, shard = %group.id, "the members could not be changed yet");
+            }
+            if group.id == ShardId::CATALOG {
+                let _ = self.finish_changes(&map).await;
+            }
+            if handed_over.is_none_or(|at| at.elapsed() > STEADY_AFTER)
+                && let Some(heir) = self.better_leader(&group, &map).await
+            {
+                handed_over = Some(Instant::now());
+                let _ = group.raft.trigger().transfer_leader(heir.0).await;
+            }
+        }
+    }
+
+    /// What `node` says now, if it has all the records and nearly all the log.
+    async fn if_in_sync(&self, group: &Group, node: NodeId) -> Option<Pong> {
+        if node == self.me.id {
+            return Some(self.pong(node))
+                .filter(|it| it.shards[group.id.0 as usize].0 == Share::Whole);
+        }
+        self.net.presence(node).if_up()?;
+        let matched = group.metrics(|it| *it.replication.as_ref()?.get(&node.0)?)?.index;
+        let (pong, is_near) = (
+            self.ping(node).await.ok()?,
+            group.log.held().start <= matched + 2
+                && group.log.bytes_after(LogIndex(matched)) <= 8 << 20,
+        );
+        (is_near && pong.shards.get(group.id.0 as usize)?.0 == Share::Whole).then_some(pong)
+    }
+
+    async fn change_members(&self, group: &Group) -> Result<(), StoreError> {
+        self.groups[0].catch_up().await?;
+        let Some(change) = self.map().and_then(|map| next_change(group, &map)) else {
+            return Ok(());
+        };
+        if let Change::ReplaceAllVoters(voters) = &change {
+            let old = numbers(&group.view.borrow().voters);
+            let fit = join_all(voters.iter().map(|id| self.if_in_sync(group, NodeId(*id)))).await;
+            // A majority that could not answer would stop the group, and one that lacks records would lose them.
+            if 2 * fit.iter().flatten().count() <= voters.len()
+                || voters.iter().zip(&fit).any(|(id, it)| it.is_none() && !old.contains(id))
+            {
+                return Ok(());
+            }
+        }
+        let outcome = timeout(CHANGE_DEADLINE, group.raft.change_membership(change, true)).await;
+        outcome
+            .map_err(|_| group.not_leading())?
+            .map(drop)
+            .map_err(|error| StoreError::Cluster(error.to_string()))
+    }
+
+    /// Notes in the catalog that a new cluster is complete, or that a node has left.
+    async fn finish_changes(&self, map: &ClusterMap) -> Result<(), StoreError> {
+        let has_a_part = |id: NodeId| {
+            self.groups.iter().any(|group| {
+                let view = group.view.borrow();
+                view.voters.contains(&id) || view.leader == Some(id)
+            })
+        };
+        let is_placed = |(group, keepers): (&Arc<Group>, _)| {
+            group.view.borrow().voters == keepers && next_change(group, map).is_none()
+        };
+        if map.awaited > 0
+            && map.members().count() >= map.awaited as usize
+            && self.groups.iter().zip(map.keepers.clone()).all(is_placed)
+        {
+            self.change(
+                ClusterCommand::Formed,
+                (self.options.sign)("cluster.form", "broker".into()),
+            )
+            .await?;
+        }
+        for node in
+            map.nodes.values().filter(|it| it.standing == Standing::Leaving && !has_a_part(it.id))
+        {
+            try_join_all(self.groups.iter().map(|group| group.catch_up())).await?;
+            if !has_a_part(node.id) {
+                self.change(
+                    ClusterCommand::Forget(node.id),
+                    (self.options.sign)("cluster.forget", format!("node:{}", node.name)),
+                )
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The voters that could take over now, the one that should first.
+    async fn heirs(&self, group: &Group, map: &ClusterMap) -> Vec<NodeId> {
+        let (voters, preferred) =
+            (group.view.borrow().voters.clone(), map.leaders()[group.id.0 as usize]);
+        let mut nodes = Vec::from_iter(
+            map.members().filter(|it| voters.contains(&it.id) && it.id != self.me.id),
+        );
+        fastrand::shuffle(&mut nodes);
+        nodes.sort_by_key(|it| (it.standing, Some(it.id) != preferred));
+        let pongs = join_all(nodes.iter().map(|it| self.if_in_sync(group, it.id))).await;
+        nodes
+            .iter()
+            .zip(pongs)
+            .filter(|(_, pong)| pong.as_ref().is_some_and(|it| !it.is_in_transit && !it.is_full))
+            .map(|(it, _)| it.id)
+            .collect()
+    }
+
+    async fn better_leader(&self, group: &Group, map: &ClusterMap) -> Option<NodeId> {
+        let standing = |id| map.nodes.get(&id).map_or(Standing::Leaving, |it| it.standing);
+        let is_unfit =
+            self.store.disk_usage().is_full || !group.view.borrow().voters.contains(&self.me.id);
+        if is_unfit || standing(self.me.id) != Standing::Active {
+            return self
+                .heirs(group, map)
+                .await
+                .into_iter()
+                .find(|id| is_unfit || standing(*id) < standing(self.me.id));
+        }
+        let is_steady = |id: &NodeId| {
+            self.net.presence(*id).up_since.is_some_and(|at| at.elapsed() >= STEADY_AFTER)
+        };
+        let preferred = map.leaders()[group.id.0 as usize].filter(is_steady)?;
+        self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
+    }
+
+    /// Ends once another node leads, or none could.
+    pub(crate) async fn step_down(&self, group: &Group) {
+        let mut view = group.view.subscribe();
+        while let Some(map) = group.tenure().and_then(|_| self.map()) {
+            let has_company =
+                |id: &NodeId| self.net.presence(*id).if_up().is_some_and(|it| !it.is_in_transit);
+            match self.heirs(group, &map).await.first() {
+                Some(heir) => {
+                    let _ = group.raft.trigger().transfer_leader(heir.0).await;
+                    let _ = timeout(
+                        LEASE,
+                        view.wait_for(|it| it.leader.is_some_and(|id| id != self.me.id)),
+                    )
+                    .await;
+                }
+                None if group.view.borrow().voters.iter().any(has_company) => {
+                    tokio::time::sleep(RETRY_PAUSE).await
+                }
+                None => return,
+            }
+        }
+    }
+}

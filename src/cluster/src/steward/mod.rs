@@ -1,0 +1,45 @@
+//! The loops that bring what is in line with what the catalog says should be.
+
+mod files;
+mod members;
+mod presence;
+
+use std::{sync::Arc, time::Duration};
+
+use crate::Cluster;
+
+const ROUND: Duration = Duration::from_millis(250);
+
+impl Cluster {
+    pub(crate) fn start_stewards(self: &Arc<Self>) {
+        tokio::spawn(Arc::clone(self).announce());
+        tokio::spawn(Arc::clone(self).watch_peers());
+        tokio::spawn(Arc::clone(self).become_ready());
+        for group in &self.groups {
+            tokio::spawn(Arc::clone(group).send_proposals(self.frozen_until.subscribe()));
+            tokio::spawn(Arc::clone(self).tend_log(Arc::clone(group)));
+            tokio::spawn(Arc::clone(self).tend_files(Arc::clone(group)));
+            tokio::spawn(Arc::clone(self).tend_members(Arc::clone(group)));
+        }
+    }
+
+    /// Things move faster until the node is ready, since someone is waiting for that.
+    async fn rest(&self) {
+        tokio::time::sleep(if self.ready.initialized() { ROUND } else { ROUND / 8 }).await;
+    }
+
+    async fn become_ready(self: Arc<Self>) {
+        let is_member = || {
+            self.map().is_some_and(|map| map.awaited == 0 && map.nodes.contains_key(&self.me.id))
+        };
+        while !(self.groups.iter().all(|group| group.applied() > 0)
+            && self.groups[0].catch_up().await.is_ok()
+            && is_member())
+        {
+            self.rest().await;
+        }
+        // A shard that has no leader must not keep the others from being served.
+        futures_util::future::join_all(self.groups.iter().map(|group| group.catch_up())).await;
+        let _ = self.ready.set(());
+    }
+}

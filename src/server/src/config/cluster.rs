@@ -1,0 +1,104 @@
+//! The settings of a node in a cluster.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use mq_actors::ClusterOptions;
+use mq_model::{Name, limits};
+
+use super::{AuthMode, Config};
+use crate::access::Secrets;
+
+/// Enough to spread over five nodes, and to give each of three as many leaders.
+pub const DEFAULT_DATA_SHARDS: u32 = 6;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ClusterConfig {
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+    pub peers: Vec<String>,
+    pub rack: Option<Name>,
+    pub catch_up_rate: Option<u64>,
+}
+
+/// A host and a port. It is not looked up yet, since the node may not exist.
+pub fn parse_peer(text: &str) -> Result<String, String> {
+    let url = reqwest::Url::parse(&format!("mq://{}", text.trim())).ok().filter(|url| {
+        text.len() <= 260
+            && url.path().is_empty()
+            && url.username().is_empty()
+            && url.query().or(url.fragment()).is_none()
+    });
+    let address = url.and_then(|url| {
+        Some(format!(
+            "{}:{}",
+            url.host_str()?.to_ascii_lowercase(),
+            url.port().filter(|port| *port > 0)?
+        ))
+    });
+    address.ok_or_else(|| {
+        "give the host and the port of a node's --cluster-listen, as in mq-1.example:9111"
+            .to_owned()
+    })
+}
+
+impl Config {
+    pub(super) fn cluster_flaw(&self) -> Option<&'static str> {
+        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate }, files) =
+            (&self.cluster, &self.files);
+        let tls = [&files.cluster_cert, &files.cluster_key, &files.cluster_ca].map(Option::is_some);
+        let Some(listen) = listen else {
+            let is_used = advertise.is_some()
+                || !peers.is_empty()
+                || rack.is_some()
+                || catch_up_rate.is_some()
+                || tls.contains(&true);
+            return is_used.then_some("--peers, --rack, --catch-up-rate and the other --cluster settings need --cluster-listen");
+        };
+        let may_be_plain =
+            self.auth_mode == AuthMode::InsecureLocal && listen.ip().to_canonical().is_loopback();
+        Some(match () {
+            () if tls.contains(&false) && (tls.contains(&true) || !may_be_plain) => {
+                "nodes must authenticate each other, except on loopback in auth mode insecure-local; give --cluster-cert, --cluster-key and --cluster-ca"
+            }
+            () if listen.port() == 0 => {
+                "the other nodes must find this one again, so --cluster-listen needs a fixed port"
+            }
+            () if listen.ip().is_unspecified() && advertise.is_none() => {
+                "--cluster-listen names no host that other nodes could reach; give --cluster-advertise"
+            }
+            () if catch_up_rate.is_some_and(|rate| rate < 64 * limits::KIB) => {
+                "--catch-up-rate must be at least 64KiB"
+            }
+            () => return None,
+        })
+    }
+
+    /// `serving` is where the API listens.
+    pub(crate) fn cluster_options(
+        &self,
+        serving: SocketAddr,
+        secrets: &Arc<Secrets>,
+    ) -> Option<ClusterOptions> {
+        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate }, secrets) =
+            (self.cluster.clone(), Arc::clone(secrets));
+        let (listen, scheme) = (listen?, if self.has_tls() { "https" } else { "http" });
+        let address = advertise.unwrap_or_else(|| listen.to_string());
+        let url = match address.rsplit_once(':').filter(|_| serving.ip().is_unspecified()) {
+            Some((host, _)) => format!("{scheme}://{host}:{}", serving.port()),
+            None => format!("{scheme}://{serving}"),
+        };
+        let (name, catch_up_rate) =
+            (Name::new("node", &self.node_id).ok()?, catch_up_rate.unwrap_or(64 * limits::MIB));
+        Some(ClusterOptions {
+            listen,
+            address,
+            url,
+            name,
+            rack,
+            peers,
+            catch_up_rate,
+            tls: Arc::new(move || secrets.current().peer_tls.clone()),
+            sign: mq_actors::sign,
+        })
+    }
+}
