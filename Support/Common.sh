@@ -44,6 +44,15 @@ install_conda() {
     echo "$2/bin/${1%%:*}"
 }
 
+# Usage: install_python DIRECTORY PIP_ARGUMENT...
+install_python() {
+    if [[ ! -x $1/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || install_debian python3-venv:python3-venv
+        python3 -m venv "$1"
+    fi
+    "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}" >&2
+}
+
 is_listening() {
     (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
 }

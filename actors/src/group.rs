@@ -45,6 +45,16 @@ pub(crate) struct Step {
     pub to: Offset,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Commit {
+    pub partition: u32,
+    pub next_offset: Offset,
+    pub consumer: Option<String>,
+    /// A member gives that of its poll, and others give none.
+    pub generation: Option<u64>,
+    pub note: String,
+}
+
 pub(crate) enum GroupMessage {
     /// Answers `None` to a consumer that is not a member and may not become one.
     Renew {
@@ -63,13 +73,7 @@ pub(crate) enum GroupMessage {
         consumer: String,
         answer: Answer<()>,
     },
-    Commit {
-        partition: u32,
-        next_offset: Offset,
-        consumer: Option<String>,
-        generation: Option<u64>,
-        answer: Answer<Reply>,
-    },
+    Commit(Commit, Answer<Reply>),
     Seek {
         offsets: Vec<(u32, Offset)>,
         answer: Answer<()>,
@@ -137,9 +141,7 @@ impl Behavior for GroupActor {
                 self.core.watchers.wake(of.stream.id);
                 drop(answer.send(Ok(())));
             }
-            GroupMessage::Commit { partition, next_offset, consumer, generation, answer } => {
-                turn.commit(partition, next_offset, (consumer, generation), answer, permit);
-            }
+            GroupMessage::Commit(commit, answer) => turn.commit(commit, answer, permit),
             GroupMessage::Seek { offsets, answer } => drop(answer.send(turn.seek(&offsets).await)),
             GroupMessage::Members { answer } => drop(answer.send(Ok(turn.members()))),
         }
@@ -261,9 +263,7 @@ impl<'a> Turn<'a> {
 
     fn commit(
         &self,
-        partition: u32,
-        next_offset: Offset,
-        (consumer, generation): (Option<String>, Option<u64>),
+        Commit { partition, next_offset, consumer, generation, note }: Commit,
         answer: Answer<Reply>,
         permit: Permit,
     ) {
@@ -290,7 +290,7 @@ impl<'a> Turn<'a> {
         };
         let fence =
             consumer.zip(generation).map(|(consumer, generation)| Fence { consumer, generation });
-        let commit = PartitionCommand::Commit { group: self.of.group.id, next_offset, fence };
+        let commit = PartitionCommand::Commit { group: self.of.group.id, next_offset, fence, note };
         self.core.submit(shard, Command::Partition(key, commit), true, answer, permit);
     }
 

@@ -14,7 +14,7 @@
 //! ├─ archiver     moves segments to the archive, and deletes them there
 //! ├─ scrubber     looks for damage
 //! ├─ streams      an actor for each partition that is being published to
-//! ├─ consumers    an actor for each consumer group and subscription in use
+//! ├─ consumers    an actor for each consumer group and subscription in use, and for a tenant's Kafka groups
 //! └─ flows        an actor for each router, tap, detour, proxy, probe, replay and binding
 //! ```
 //!
@@ -26,6 +26,7 @@ mod broker;
 mod catalog;
 mod chores;
 mod control;
+mod coordinator;
 mod core;
 mod error;
 mod flow;
@@ -54,7 +55,7 @@ pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
 pub use error::BrokerError;
 pub use flow::{Arrival, DetourCounts, Report, compile_schema};
-pub use group::{Assignment, Member};
+pub use group::{Assignment, Commit, Member};
 pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use mq_cluster::{

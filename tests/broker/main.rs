@@ -20,6 +20,7 @@ mod detours;
 mod diagnostics;
 mod groups;
 mod history;
+mod kafka;
 mod metrics;
 mod overload;
 mod probes;

@@ -5,6 +5,7 @@
 mod cluster_faults;
 mod curl;
 mod full_disk;
+mod kafka;
 mod power_cut;
 mod promtool;
 mod runbooks;

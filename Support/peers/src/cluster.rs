@@ -15,6 +15,8 @@ use crate::{median_run, mq_target, nats, sync_disks, wait_until};
 
 /// A try that takes longer is given up for a new one.
 const TRY: Duration = Duration::from_millis(100);
+/// An outage that is not over by then counts as this long.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
 const IDLE_STREAMS: usize = 1000;
 const IDLE_FOR: Duration = Duration::from_secs(30);
 
@@ -93,14 +95,19 @@ async fn time_failover(
     let victim =
         nodes.iter().position(|it| it.name == leader).context("the stream has no leader")?;
     let survivor = nodes[(victim + 1) % 3].address.clone();
-    publish(&survivor).await?;
-    nodes[victim].kill()?;
-    let killed = Instant::now();
-    wait_until("writes resume", async || {
+    wait_until("writes are taken", async || {
         Ok(matches!(tokio::time::timeout(TRY, publish(&survivor)).await, Ok(Ok(()))))
     })
     .await?;
+    nodes[victim].kill()?;
+    let killed = Instant::now();
+    while killed.elapsed() < LONGEST_OUTAGE
+        && !matches!(tokio::time::timeout(TRY, publish(&survivor)).await, Ok(Ok(())))
+    {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
     let seconds = killed.elapsed().as_secs_f64();
+    eprintln!("{:?} was away for {seconds:.2} s", nodes[victim].command.get_program());
     nodes[victim].process = nodes[victim].command.spawn()?;
     Ok(seconds)
 }

@@ -81,6 +81,11 @@ impl Broker {
             Restartable::Defined(Subject::Group(stream, name)) => {
                 let stream = self.stream(&stream)?;
                 self.group_mailbox(&stream, &self.group(&stream, &name)?).reset().await;
+                let tenant = &stream.name.tenant;
+                if inner.coordinators.describe_one(tenant).is_some_and(|it| it.state == "parked") {
+                    inner.coordinators.get(tenant.clone(), String::new).reset().await;
+                }
+                self.dismiss_kafka_members(&stream, &name).await?;
             }
             Restartable::Defined(Subject::Subscription(stream, name)) => {
                 self.subscription_mailbox(&self.subscription(self.stream(&stream)?, &name)?)

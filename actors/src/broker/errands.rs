@@ -41,6 +41,7 @@ pub(crate) enum Errand {
     Seek((StreamId, SubscriptionId), Vec<(u32, Offset)>),
     Report(Box<FlowDef>),
     PollWorker(Box<FlowDef>),
+    Coordinate(Name, Name, mq_model::coordination::Call),
     // These go to every node.
     Actors(Subject),
     Restart(Subject),
@@ -54,7 +55,7 @@ pub(crate) enum GroupErrand {
     Poll { consumer: String, from_cursor: bool, options: ReadOptions },
     Heartbeat(String),
     Leave(String),
-    Commit { place: (u32, Offset), consumer: Option<String>, generation: Option<u64> },
+    Commit(crate::Commit),
     Seek(Vec<(u32, Offset)>),
     Members,
 }
@@ -199,8 +200,8 @@ impl Broker {
                 GroupErrand::Leave(consumer) => {
                     answer!(self.leave(&stream(id)?, &group, consumer).await)
                 }
-                GroupErrand::Commit { place, consumer, generation } => {
-                    answer!(self.commit(&stream(id)?, &group, place, consumer, generation).await)
+                GroupErrand::Commit(commit) => {
+                    answer!(self.commit(&stream(id)?, &group, commit).await)
                 }
                 GroupErrand::Seek(offsets) => {
                     answer!(self.move_cursors(&stream(id)?, &group, offsets).await)
@@ -210,6 +211,9 @@ impl Broker {
             Errand::Receive { ids, consumer, acks, options } => answer!(Ok(self
                 .receive(&core.subscription(ids)?, &consumer, &acks, &options)
                 .await)),
+            Errand::Coordinate(tenant, group, call) => {
+                answer!(self.coordinate(&tenant, &group, call).await)
+            }
             Errand::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
             Errand::Seek(ids, offsets) => {
                 answer!(self.move_queues(&core.subscription(ids)?, offsets).await)

@@ -130,7 +130,8 @@ impl Broker {
         stream: &Arc<StreamDef>,
         def: GroupDef,
     ) -> Result<GroupInfo, BrokerError> {
-        let members = self.members(stream, &def).await?;
+        let mut members = self.members(stream, &def).await?;
+        members.extend(self.kafka_members(stream, &def.name).await?);
         let cursors = (0..stream.config.partitions)
             .filter_map(|partition| self.cursor(stream, &def, partition).ok());
         Ok(GroupInfo { members, cursors: cursors.collect(), def })
@@ -349,26 +350,20 @@ impl Broker {
         }
     }
 
-    /// Moves a cursor. A member gives the generation of its poll, and others give none.
+    /// Moves a cursor.
     pub async fn commit(
         &self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
-        (partition, next_offset): (u32, Offset),
-        consumer: Option<String>,
-        generation: Option<u64>,
+        commit: crate::Commit,
     ) -> Result<(), BrokerError> {
-        let errand = || GroupErrand::Commit {
-            place: (partition, next_offset),
-            consumer: consumer.clone(),
-            generation,
-        };
-        if let Some(()) = self.delegate_group(stream, group, errand).await? {
-            return Ok(());
+        match self.delegate_group(stream, group, || GroupErrand::Commit(commit.clone())).await? {
+            Some(()) => Ok(()),
+            None => self
+                .ask_group(stream, group, |answer| GroupMessage::Commit(commit, answer))
+                .await
+                .map(drop),
         }
-        let commit =
-            |answer| GroupMessage::Commit { partition, next_offset, consumer, generation, answer };
-        self.ask_group(stream, group, commit).await.map(drop)
     }
 
     /// Moves the cursor of one partition or of all, creating the group if this is its first use.
@@ -382,7 +377,10 @@ impl Broker {
     ) -> Result<GroupDef, BrokerError> {
         let offsets = self.resolve_each(stream, only, to).await?;
         let group = self.use_group(stream, name, by).await?;
-        self.move_cursors(stream, &group, offsets).await.map(|()| group)
+        // Before, so that no commit undoes the move, and after, for one that was quick to join again.
+        self.dismiss_kafka_members(stream, name).await?;
+        self.move_cursors(stream, &group, offsets).await?;
+        self.dismiss_kafka_members(stream, name).await.map(|()| group)
     }
 
     pub(super) async fn move_cursors(

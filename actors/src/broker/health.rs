@@ -99,6 +99,7 @@ impl Broker {
             [
                 inner.partitions.describe(),
                 inner.groups.describe(),
+                inner.coordinators.describe(),
                 inner.subscriptions.describe(),
                 inner.flows.describe(),
             ]

@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod control;
+mod coordination;
 mod dead_letters;
 mod errands;
 mod flows;
@@ -76,6 +77,7 @@ pub struct BrokerOptions {
     pub self_probe_interval: std::time::Duration,
     pub scrub: ScrubOptions,
     pub connect: Connect,
+    pub speaks_kafka: bool,
 }
 
 #[derive(Clone)]
@@ -99,6 +101,9 @@ struct Inner {
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
     flows: Registry<FlowId, FlowActor>,
+    /// By tenant.
+    coordinators: Registry<Name, crate::coordinator::CoordinatorActor>,
+    speaks_kafka: bool,
     self_test: Mutex<Option<mq_model::TestResult>>,
     signals: Signals,
     access_changes: watch::Sender<()>,
@@ -177,7 +182,7 @@ impl Broker {
                 (Arc::new(opened.map_err(|error| not_opened(&options, error))??), None)
             }
         };
-        let (is_serving, (ledger, tally, throttles)) = (serving.is_some(), Default::default());
+        let (ledger, tally, throttles) = Default::default();
         let core = Core {
             store,
             cluster,
@@ -188,14 +193,17 @@ impl Broker {
             webhooks: serving.map(|it| Webhooks::new(it.webhook_hosts.clone())).unwrap_or_default(),
             connect: serving.map(|it| it.connect),
         };
-        let broker = Self::supervise(Arc::new(core), is_serving)
+        let broker = Self::supervise(Arc::new(core), serving)
             .await
             .map_err(|error| not_opened(&options, error))?;
         broker.0.core.cluster.iter().for_each(|cluster| broker.attend(cluster));
         Ok(broker)
     }
 
-    async fn supervise(core: Arc<Core>, is_serving: bool) -> Result<Self, ractor::SpawnErr> {
+    async fn supervise(
+        core: Arc<Core>,
+        serving: Option<&BrokerOptions>,
+    ) -> Result<Self, ractor::SpawnErr> {
         let root = Supervisor::root().await?;
         let consumers = root.branch().await?;
         Ok(Self(Arc::new(Inner {
@@ -210,13 +218,15 @@ impl Broker {
             scrubber: Mailbox::start("scrubber", &core, &root),
             partitions: Registry::new(&core, root.branch().await?),
             groups: Registry::new(&core, consumers.clone()),
+            coordinators: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
             flows: Registry::new(&core, root.branch().await?),
             self_test: Mutex::default(),
             signals: Signals::default(),
             access_changes: watch::Sender::default(),
             disk_trend: Mutex::default(),
-            is_serving,
+            is_serving: serving.is_some(),
+            speaks_kafka: serving.is_some_and(|it| it.speaks_kafka),
             turn: AtomicU64::new(0),
             runtime: tokio::runtime::Handle::current(),
             core,

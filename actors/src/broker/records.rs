@@ -1,6 +1,6 @@
 //! Publishing and reading records.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use mq_model::{
     Appended, Durability, Filter, Offset, PartitionBatch, PartitionKey, Reply, StreamDef, Target,
@@ -93,6 +93,58 @@ impl Broker {
                 .on_disk(place.0, move |shard| shard.locate(place.1, Target::time(time)))
                 .await?
                 .first_offset),
+        }
+    }
+
+    pub fn with_partition<T>(
+        &self,
+        stream: &StreamDef,
+        partition: u32,
+        look: impl FnOnce(&mq_model::Partition) -> T,
+    ) -> Result<T, BrokerError> {
+        self.0.core.with_partition(stream.locate(partition)?, look)
+    }
+
+    /// The first record whose time is `time` or later, and its time. That is its producer's, if it gave one.
+    pub async fn find_by_record_time(
+        &self,
+        stream: &StreamDef,
+        partition: u32,
+        time: Timestamp,
+    ) -> Result<Option<(Offset, Timestamp)>, BrokerError> {
+        let (shard, key) = stream.locate(partition)?;
+        let candidates: Vec<_> = self.with_partition(stream, partition, |it| {
+            it.segments()
+                .iter()
+                .filter(|it| it.latest_time >= time)
+                .map(|it| it.base_offset..it.end_offset)
+                .collect()
+        })?;
+        for range in candidates {
+            let search = move |shard: &mq_store::Shard| {
+                let mut found = None;
+                shard.visit(key, range, |seen| {
+                    let own = seen.record.producer_time.unwrap_or(seen.time);
+                    found = (own >= time && seen.record.is_visible(false) && !seen.is_held)
+                        .then_some((seen.offset, own));
+                    found.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+                })?;
+                Ok(found)
+            };
+            if let found @ Some(_) = self.0.core.on_disk(shard, search).await? {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits until the stream's throttle has room, or until `deadline`.
+    pub async fn await_throttle(&self, stream: &StreamDef, deadline: Instant) {
+        while !stream.control.is_paused
+            && self.0.core.throttles.room(stream.id.0, stream.control) == 0
+            && Instant::now() < deadline
+        {
+            tokio::time::sleep(crate::throttle::THROTTLE_NAP).await;
         }
     }
 

@@ -43,6 +43,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
             .partitions
             .sweep(|key| inner.core.with_catalog(|catalog| catalog.has_deleted(key.stream)));
         inner.groups.sweep(|_| false);
+        inner.coordinators.sweep(|_| false);
         inner.subscriptions.sweep(|ids| inner.core.subscription(*ids).is_err());
         inner
             .flows

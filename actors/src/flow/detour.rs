@@ -157,8 +157,8 @@ impl Screen {
             .and_then(Iterator::collect::<Result<Vec<_>, _>>)
             .map_err(malformed)?;
         let mut rebuilt = body.rebuilder().map_err(malformed)?;
-        let examinations: Vec<_> =
-            records.iter().map(|(_, record)| self.examine(core, to, record).boxed()).collect();
+        let examinations =
+            (0..records.len()).map(|index| self.examine(core, to, &records[index].1).boxed());
         let (mut outcomes, mut buffer) =
             (stream::iter(examinations).buffered(CONCURRENT_RECORDS), Vec::new());
         for (_, record) in &records {

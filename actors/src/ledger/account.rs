@@ -83,6 +83,14 @@ impl Account {
         self.meters[quota as usize].limit.map(|limit| limit.saturating_sub(self.level(quota)))
     }
 
+    /// How long a rate that has been overdrawn takes to be within its limit again.
+    pub fn debt(&self, quota: Quota) -> Duration {
+        let Meter { level, limit, .. } = self.meters[quota as usize];
+        limit
+            .and_then(|limit| Duration::try_from_secs_f64(level / limit as f64 - 1.0).ok())
+            .unwrap_or_default()
+    }
+
     fn level(&self, quota: Quota) -> u64 {
         let seats = self
             .seats

@@ -72,6 +72,21 @@ impl Payer {
         self.lock().iter_mut().for_each(|account| account.add(cost));
     }
 
+    /// The lower of the two limits.
+    pub fn limit(&self, quota: Quota) -> Option<u64> {
+        [&self.tenant.quotas, &self.principal.quotas]
+            .into_iter()
+            .filter_map(|it| it.get(&quota).copied())
+            .min()
+    }
+
+    /// How long until what [`Self::charge`] took beyond a rate has been made up. A rate of 0 is refused.
+    pub fn debt(&self, quota: Quota) -> Result<Duration, Refusal> {
+        let probe = [(quota, 1)];
+        let accounts = self.checked(if self.limit(quota) == Some(0) { &probe } else { &[] })?;
+        Ok(accounts.iter().map(|it| it.debt(quota)).max().unwrap_or_default())
+    }
+
     /// Counts a rejection, and says whether this principal had another just before.
     pub fn note_rejection(&self, quota: Quota) -> bool {
         let mut accounts = self.lock();

@@ -71,6 +71,12 @@ responses! {
         /// Only in the results of a search.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub stream: Option<String>,
+        /// The exact key, if a Kafka client gave one that is not UTF-8.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub key_base64: Option<String>,
+        /// The time that a Kafka client gave it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub producer_timestamp: Option<DateTime<Utc>>,
         /// It is a test message.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub test: bool,

@@ -49,6 +49,7 @@ pub struct ClusterOptions {
     /// Where the other nodes reach this one, and where clients do.
     pub address: String,
     pub url: String,
+    pub kafka_address: Option<String>,
     pub name: Name,
     pub rack: Option<Name>,
     pub peers: Vec<String>,
@@ -149,7 +150,7 @@ async fn become_member(
     };
     let (socket, home) = (bind(options.listen).map_err(taken)?, Home::claim(store)?);
     let known = home.identity()?;
-    let ClusterOptions { name, address, url, rack, .. } = options.clone();
+    let ClusterOptions { name, address, url, rack, kafka_address, .. } = options.clone();
     let node = NodeDef {
         id: known.as_ref().map_or_else(new_id, |it| it.node),
         name,
@@ -157,6 +158,8 @@ async fn become_member(
         url,
         rack,
         standing: Standing::Active,
+        number: 1,
+        kafka_address,
     };
     let (cluster, has_data) =
         (known.as_ref().map(|it| it.cluster), block_in_place(|| home.has_data())?);
@@ -414,9 +417,9 @@ impl Cluster {
     /// Goes on until the catalog has this node as it is now.
     pub(crate) async fn announce(self: Arc<Self>) {
         let is_known = || {
-            self.map()
-                .and_then(|mut map| map.nodes.remove(&self.me.id))
-                .is_some_and(|it| NodeDef { standing: self.me.standing, ..it } == self.me)
+            self.map().and_then(|mut map| map.nodes.remove(&self.me.id)).is_some_and(|it| {
+                NodeDef { standing: self.me.standing, number: self.me.number, ..it } == self.me
+            })
         };
         let mut last_said = String::new();
         while !is_known() {

@@ -8,6 +8,7 @@ use crate::{Cluster, group::LEADERLESS_AFTER, net::Pong};
 #[derive(Clone, Debug)]
 pub struct Status {
     pub cluster: u64,
+    pub me: NodeId,
     pub nodes: Vec<NodeStatus>,
     pub shards: Vec<ShardStatus>,
 }
@@ -104,6 +105,7 @@ impl Cluster {
         };
         Status {
             cluster: self.net.hello.cluster,
+            me: self.me.id,
             shards: shards.collect(),
             nodes: nodes.iter().map(describe).collect(),
         }

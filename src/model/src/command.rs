@@ -61,6 +61,7 @@ pub enum PartitionCommand {
         group: GroupId,
         next_offset: Offset,
         fence: Option<Fence>,
+        note: String,
     },
     /// Moves a cursor and fences every poll before `generation`.
     Seek {

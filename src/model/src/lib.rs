@@ -7,6 +7,7 @@ mod audit;
 mod catalog;
 mod command;
 mod config;
+pub mod coordination;
 mod dedup;
 mod filter;
 pub mod format;
@@ -56,7 +57,7 @@ pub use name::{Name, StreamName};
 pub use partition::{
     Append, Appended, Compaction, Conversation, Cursor, Damage, Fence, FlowCursor, FlowTotals,
     Hold, Holds, ObjectId, Origin, Part, Partition, PartitionSpec, Place, Placement, Plan,
-    Positions, Replacement, Replicated, RequestKey, Segment, Target, Trim,
+    Positions, Replacement, Replicated, RequestKey, Segment, Sequence, Target, Trim,
 };
 pub use partitioner::partition_for;
 pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, check_labels};

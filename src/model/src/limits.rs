@@ -58,3 +58,5 @@ pub const CONVERSATIONS: usize = 100_000;
 pub const HELD_RECORDS: u64 = 1000;
 /// Holds of one partition, discarded ones included, and also its damaged ranges.
 pub const MARKS: usize = 10_000;
+/// Idempotent Kafka producers that one partition knows.
+pub const PRODUCERS: usize = 1000;

@@ -30,7 +30,7 @@ pub struct Producer<'a> {
 }
 
 /// The part of a publish that goes to one partition.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PartitionBatch {
     pub partition: u32,
     pub append: Append,

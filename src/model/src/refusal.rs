@@ -104,6 +104,12 @@ pub enum Refusal {
     NotClustered,
     #[error("{0}")]
     NodeConflict(String),
+    #[error(
+        "the batch starts at sequence {given}, and the producer's next is {expected}; send the earlier batches first"
+    )]
+    OutOfSequence { expected: u32, given: u32 },
+    #[error("the producer has since written with a later epoch")]
+    StaleEpoch,
 }
 
 impl Refusal {

@@ -40,6 +40,7 @@ pub enum RowKey {
     Garbage(ObjectId),
     Cluster,
     Consensus,
+    Producer(PartitionKey, u64),
 }
 
 impl RowKey {
@@ -59,6 +60,7 @@ impl RowKey {
             Self::Audit => (17, &[]),
             Self::Cluster => (23, &[]),
             Self::Consensus => (24, &[]),
+            Self::Producer(key, id) => (25, &[key.stream.0, key.partition.into(), id]),
             Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
             Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
             Self::Garbage(object) => (22, &[object.key.stream.0, object.token]),
@@ -117,6 +119,7 @@ pub enum Row {
     Garbage(ObjectId),
     Cluster(crate::ClusterMap),
     Consensus(bytes::Bytes),
+    Producer(PartitionKey, u64, crate::partition::ProducerState),
 }
 
 impl Row {

@@ -18,7 +18,7 @@ const REQUEST_BUDGET_BYTES: u64 = 128 * MIB;
 const RESPONSE_BUDGET_BYTES: u64 = 64 * MIB;
 
 pub struct App {
-    pub config: Arc<Config>,
+    pub(crate) config: Arc<Config>,
     pub broker: Broker,
     pub secrets: Arc<Secrets>,
     pub sockets: Arc<SocketCounts>,
@@ -28,7 +28,7 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(config: &Arc<Config>, front: &Front, broker: Broker) -> Arc<Self> {
+    pub(crate) fn new(config: &Arc<Config>, front: &Front, broker: Broker) -> Arc<Self> {
         Arc::new(Self {
             config: Arc::clone(config),
             secrets: Arc::clone(&front.secrets),

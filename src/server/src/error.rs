@@ -76,10 +76,12 @@ impl From<Refusal> for ApiError {
             Refusal::DuplicateConflict { .. } | Refusal::Diverged(_) => {
                 ErrorCode::DuplicateConflict
             }
-            Refusal::OffsetConflict { .. } => ErrorCode::OffsetConflict,
+            Refusal::OffsetConflict { .. } | Refusal::OutOfSequence { .. } => {
+                ErrorCode::OffsetConflict
+            }
             Refusal::OffsetOutOfRange { .. } => ErrorCode::OffsetOutOfRange,
             Refusal::StreamFull { .. } => ErrorCode::StreamFull,
-            Refusal::Fenced { .. } | Refusal::NotAMember => ErrorCode::Fenced,
+            Refusal::Fenced { .. } | Refusal::NotAMember | Refusal::StaleEpoch => ErrorCode::Fenced,
         };
         Self::new(code, refusal.to_string())
     }

@@ -14,6 +14,15 @@ mod routes;
 mod serve;
 mod telemetry;
 
+/// What the Kafka listener is built on.
+pub mod gateway {
+    pub use crate::{
+        access::{Admission, Caller, Kind, Need, Policy, Session},
+        error::ApiError,
+        http::{Charge, Socket, Speaker},
+    };
+}
+
 pub use config::{ServeArgs, parse_address, parse_size, parse_toml};
 pub use diagnostics::collect_offline;
 pub use mq_actors::offline;

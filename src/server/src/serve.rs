@@ -17,7 +17,7 @@ use crate::{
     access::Secrets,
     app::App,
     config::{AuthMode, Config},
-    http::{Front, Listener, tls},
+    http::{Front, Listener, Port, Speaker, tls},
     replication, routes, telemetry,
 };
 
@@ -40,9 +40,9 @@ pub enum ServeError {
     )]
     NotLoopback(SocketAddr),
     #[error(
-        "cannot listen on {address}: {cause}; stop what is using the port, or choose another with --listen"
+        "cannot listen on {address}: {cause}; stop what is using the port, or choose another with {flag}"
     )]
-    Listen { address: SocketAddr, cause: io::Error },
+    Listen { flag: &'static str, address: SocketAddr, cause: io::Error },
     #[error("{0}")]
     Settings(&'static str),
     #[error("cannot use {flag} {path:?}: {problem}")]
@@ -58,7 +58,11 @@ pub enum ServeError {
 }
 
 /// Runs the broker until SIGTERM or SIGINT. `on_ready` is given its URL.
-pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
+pub fn serve(
+    args: ServeArgs,
+    kafka: Speaker,
+    on_ready: impl FnOnce(String),
+) -> Result<(), ServeError> {
     let config = args.resolve()?;
     // For the client that exports traces. It fails only if there is one already.
     let _ = tls::provider().install_default();
@@ -67,33 +71,48 @@ pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), Serve
         .enable_all()
         .max_blocking_threads(DISK_THREADS)
         .build()?;
-    let outcome = runtime.block_on(run(Arc::new(config), on_ready));
+    let outcome = runtime.block_on(run(Arc::new(config), kafka, on_ready));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
+async fn run(
+    config: Arc<Config>,
+    kafka: Speaker,
+    on_ready: impl FnOnce(String),
+) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let has_secrets =
         config.has_tls() || config.files.cluster_cert.is_some() || config.files.admin_key.is_some();
     let hangup = has_secrets.then(|| signal(SignalKind::hangup())).transpose()?;
     let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
-    let listen = |address, is_admin_port| {
-        Listener::start(address, is_admin_port, &front)
-            .map_err(|cause| ServeError::Listen { address, cause })
+    let listen = |flag, address, port| {
+        Listener::start(address, port, &front).map_err(|cause| ServeError::Listen {
+            flag,
+            address,
+            cause,
+        })
     };
-    let (listener, admin_listener) = (
-        listen(config.listen, false)?,
-        config.admin_listen.map(|address| listen(address, true)).transpose()?,
-    );
+    let listener = listen("--listen", config.listen, Port::Api)?;
+    let admin_listener =
+        config.admin_listen.map(|it| listen("--admin-listen", it, Port::Admin)).transpose()?;
+    let kafka_listener = config
+        .kafka
+        .listen
+        .map(|it| listen("--kafka-listen", it, Port::Kafka(kafka)))
+        .transpose()?;
     let mut stop = pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     });
-    let cluster = config.cluster_options(listener.address(), &front.secrets);
+    let cluster = config.cluster_options(
+        listener.address(),
+        kafka_listener.as_ref().map(Listener::address),
+        &front.secrets,
+    );
     let is_clustered = cluster.is_some();
     let broker = tokio::select! {
         started = Broker::start(&config.broker, cluster) => started?,
@@ -116,6 +135,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     if !matches!(begun, Ok(true)) {
         return broker.shut_down().await.map_err(Into::into).and(begun.map(drop));
     }
+    let _ = front.app.set(Arc::clone(&app));
     if let Some(hangup) = hangup {
         tokio::spawn(keep_secrets_fresh(app, hangup));
     }
@@ -126,9 +146,13 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     };
     let (version, console) =
         (env!("CARGO_PKG_VERSION"), url(admin_listener.as_ref().unwrap_or(&listener)));
+    let kafka = kafka_listener
+        .as_ref()
+        .map(|it| format!("Kafka clients can connect to {}\n", it.address()))
+        .unwrap_or_default();
     let _ = io::stdout().write_all(
         format!(
-            "mq {version} is listening on {}\nIts console is at {console}/console\n",
+            "mq {version} is listening on {}\nIts console is at {console}/console\n{kafka}",
             url(&listener)
         )
         .as_bytes(),
@@ -141,7 +165,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
         tokio::join!(broker.hand_over(), tokio::time::sleep(FAREWELL));
     }
     let drained = futures_util::future::join_all(
-        [listener].into_iter().chain(admin_listener).map(Listener::stop),
+        [listener].into_iter().chain(admin_listener).chain(kafka_listener).map(Listener::stop),
     );
     broker.end_waits();
     if tokio::time::timeout(DRAIN_DEADLINE, drained).await.is_err() {

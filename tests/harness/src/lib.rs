@@ -11,6 +11,7 @@ pub mod faults;
 mod files;
 mod flows;
 mod hook;
+pub mod kafka;
 mod local_cluster;
 mod manual;
 mod queue;

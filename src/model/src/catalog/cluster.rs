@@ -33,6 +33,9 @@ pub struct NodeDef {
     pub url: String,
     pub rack: Option<Name>,
     pub standing: Standing,
+    /// Its broker id for Kafka clients, which the cluster gives it, and where they reach it.
+    pub number: u32,
+    pub kafka_address: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +102,8 @@ impl ClusterMap {
             ));
         }
         node.standing = known.filter(|_| !by_operator).unwrap_or_default();
+        let highest = self.nodes.values().map(|it| it.number).max().unwrap_or(0);
+        node.number = self.member(&node.name).map_or(highest + 1, |it| it.number);
         for other in self
             .nodes
             .values_mut()
@@ -303,6 +308,8 @@ mod tests {
     fn node(number: u64, racks: u64) -> NodeDef {
         let name = |prefix, number| Name::new("node", &format!("{prefix}{number}")).ok();
         NodeDef {
+            number: 1,
+            kafka_address: None,
             id: NodeId(number),
             name: name("n", number).expect("a name"),
             address: number.to_string(),

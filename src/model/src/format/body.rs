@@ -8,6 +8,7 @@
 //!
 //! The attributes are length-prefixed, so a reader skips those that it has no use for.
 
+use crate::Timestamp;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +63,9 @@ pub struct BatchBody {
     pub is_scheduled: bool,
     /// Whether any record has something for the term index.
     pub has_terms: bool,
+    /// How many records have a producer's time, and the latest of those.
+    pub timed: u32,
+    pub latest_time: Timestamp,
 }
 
 impl BatchBody {
@@ -85,6 +89,9 @@ impl BatchBody {
             record.priority.is_some() || record.delay.is_some() || record.ttl_ms.is_some();
         self.has_terms |= record.key.is_some()
             || record.message_id.or(record.correlation_id).or(record.record_type).is_some();
+        if let Some(time) = record.producer_time {
+            (self.timed, self.latest_time) = (self.timed + 1, self.latest_time.max(time));
+        }
         if record.is_visible(false) {
             self.visible_span = delta + 1;
         } else {

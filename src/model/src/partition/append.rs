@@ -4,7 +4,7 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Partition};
+use super::{Changes, Partition, Sequence};
 use crate::{
     DedupKey, Offset, Origin, Refusal, RowKey, Timestamp, WhenFull,
     dedup::DedupEntry,
@@ -26,6 +26,7 @@ pub struct Append {
     pub quarantined: Vec<u32>,
     /// For a copy that takes a record out of quarantine: that record.
     pub releases: Option<Offset>,
+    pub sequence: Option<Sequence>,
 }
 
 /// Where the records of a batch are.
@@ -71,6 +72,11 @@ impl Partition {
         if let Some(first_try) = self.find_first_try(&append)? {
             return Ok(first_try);
         }
+        if let Some(sequence) = append.sequence
+            && let Some(base_offset) = self.check_sequence(sequence, append.body.records)?
+        {
+            return Ok(Appended { base_offset, is_retry: true, ..Appended::default() });
+        }
         let appended = self.find_duplicates(&append)?;
         let Some(body) = without_duplicates(&append.body, &appended) else { return Ok(appended) };
         self.check_expected_offsets(&append, &appended)?;
@@ -83,6 +89,9 @@ impl Partition {
         }
 
         self.remember(&append, &appended, now.max(self.head.last_time));
+        if let Some(sequence) = append.sequence {
+            self.note_sequence(now, sequence, body.records, changes);
+        }
         if let Some(origin) = append.origin {
             self.set_origin(origin);
             changes.dirty.insert(RowKey::Origin(self.key, origin.flow, origin.source));

@@ -22,6 +22,8 @@ pub struct Cursor {
     pub generation: u64,
     /// Records that retention removed ahead of the cursor, and that it has since moved past.
     lost: u64,
+    /// What a Kafka client gave as metadata with the commit.
+    pub note: String,
 }
 
 impl Partition {
@@ -53,6 +55,7 @@ impl Partition {
         let lost = to.min(self.head.first_offset).since(self.resume_offset(group));
         let cursor = self.cursor_mut(group, changes);
         (cursor.next_offset, cursor.lost) = (Some(to), cursor.lost + lost);
+        cursor.note.clear();
         cursor
     }
 
@@ -72,7 +75,7 @@ impl Partition {
         next_offset: Offset,
         fence: Option<&Fence>,
         changes: &mut Changes<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<&mut Cursor, Refusal> {
         let admits = |fence: &Fence| {
             self.cursor(group).is_some_and(|cursor| {
                 cursor.owner.as_ref() == Some(&fence.consumer)
@@ -83,8 +86,7 @@ impl Partition {
             return Err(Refusal::Fenced { partition: self.key.partition });
         }
         self.check_within(next_offset)?;
-        self.move_cursor(group, next_offset, changes);
-        Ok(())
+        Ok(self.move_cursor(group, next_offset, changes))
     }
 
     pub(super) fn seek(

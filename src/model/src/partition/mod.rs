@@ -5,6 +5,7 @@ mod conversations;
 mod cursor;
 mod flow;
 mod marks;
+mod producers;
 mod quarantine;
 mod replica;
 mod retention;
@@ -23,6 +24,7 @@ pub use self::{
     cursor::{Cursor, Fence},
     flow::{FlowCursor, FlowTotals, Origin, Part, Plan},
     marks::{Damage, Hold, Holds},
+    producers::{ProducerState, Sequence},
     replica::{Positions, Replicated},
     retention::{Target, Trim},
     segment::{Compaction, ObjectId, Place, Replacement, Segment},
@@ -75,6 +77,8 @@ pub struct PartitionHead {
     trimmed_records: u32,
     first_time: Timestamp,
     last_time: Timestamp,
+    /// The highest id among the producers that it no longer knows.
+    forgotten_producer: u64,
 }
 
 /// What applying a command changed beyond the state in memory.
@@ -109,6 +113,7 @@ pub struct Partition {
     holds: Holds,
     damage: BTreeMap<Offset, Damage>,
     conversations: BTreeMap<RequestKey, Conversation>,
+    producers: BTreeMap<u64, ProducerState>,
     message_ids: DedupWindow,
     producer_batches: DedupWindow,
 }
@@ -126,6 +131,7 @@ impl Partition {
             trimmed_records: 0,
             first_time: Timestamp(0),
             last_time: Timestamp(0),
+            forgotten_producer: 0,
         };
         Self::from_head(key, head)
     }
@@ -143,6 +149,7 @@ impl Partition {
             damage: BTreeMap::new(),
             conversations: BTreeMap::new(),
             segment_bytes: 0,
+            producers: BTreeMap::new(),
             cursors: BTreeMap::new(),
             message_ids: DedupWindow::default(),
             producer_batches: DedupWindow::default(),
@@ -223,8 +230,8 @@ impl Partition {
             PartitionCommand::Trim(trim) => self.trim(trim, changes),
             PartitionCommand::ExpireDedup => self.expire_dedup(now),
             PartitionCommand::Claim { group, owner } => self.claim(group, owner, changes),
-            PartitionCommand::Commit { group, next_offset, fence } => {
-                self.commit(group, next_offset, fence.as_ref(), changes)?;
+            PartitionCommand::Commit { group, next_offset, fence, note } => {
+                self.commit(group, next_offset, fence.as_ref(), changes)?.note = note;
             }
             PartitionCommand::Seek { group, next_offset, generation } => {
                 self.seek(group, next_offset, generation, changes)?;
@@ -295,6 +302,9 @@ impl Partition {
             RowKey::Cursor(_, group) => {
                 Some(Row::Cursor(self.key, group, self.cursor(group)?.clone()))
             }
+            RowKey::Producer(_, id) => {
+                Some(Row::Producer(self.key, id, self.producers.get(&id)?.clone()))
+            }
             RowKey::Flow(_, flow) => Some(Row::Flow(self.key, flow, self.flow(flow)?.clone())),
             RowKey::Origin(_, flow, source) => {
                 Some(Row::Origin(self.key, self.origin(flow, source)?))
@@ -323,6 +333,7 @@ impl Partition {
             .chain(
                 self.conversations.keys().map(move |request| RowKey::Conversation(key, *request)),
             )
+            .chain(self.producers.keys().map(move |id| RowKey::Producer(key, *id)))
             .chain(self.flows.keys().map(move |flow| RowKey::Flow(key, *flow)))
             .chain(
                 self.origins.keys().map(move |(flow, source)| RowKey::Origin(key, *flow, *source)),

@@ -38,6 +38,8 @@ pub struct Segment {
     /// It takes no more batches, even if it is the last.
     pub is_sealed: bool,
     pub place: Place,
+    /// The latest time of a record, by its producer where that gave one.
+    pub latest_time: Timestamp,
 }
 
 /// An object in the archive.
@@ -82,6 +84,7 @@ impl Segment {
             has_terms: false,
             is_sealed: false,
             place: Place::Local,
+            latest_time: Timestamp(0),
         }
     }
 
@@ -144,6 +147,8 @@ impl Segment {
         self.hidden += body.hidden;
         self.checksum = Self::extend_checksum(self.checksum, body.crc);
         self.has_terms |= body.has_terms;
+        let untimed = if body.timed < body.records { *time } else { Timestamp(0) };
+        self.latest_time = self.latest_time.max(body.latest_time).max(untimed);
         header
     }
 

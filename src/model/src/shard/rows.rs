@@ -76,6 +76,7 @@ impl ShardState {
             | RowKey::Segment(of, _)
             | RowKey::Cursor(of, _)
             | RowKey::Flow(of, _)
+            | RowKey::Producer(of, _)
             | RowKey::Hold(of, _)
             | RowKey::Damage(of, _)
             | RowKey::Quarantine(of, _)
@@ -110,6 +111,7 @@ impl ShardState {
             Row::Principal(def) => self.catalog.set_principal(def),
             Row::Cluster(map) => self.catalog.set_cluster(map),
             Row::Consensus(bytes) => self.consensus = Some(bytes),
+            Row::Producer(key, id, state) => self.restored(key)?.set_producer(id, state),
             Row::Audit(head) => self.audit = head,
             Row::Garbage(object) => drop(self.garbage.insert(object)),
             Row::Hold(key, start, hold) => self.restored(key)?.set_hold(start, hold),

@@ -102,6 +102,12 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
                 body: body.finish(),
                 quarantined,
                 releases: rng.bool().then_some(offset),
+                sequence: rng.bool().then(|| crate::Sequence {
+                    producer: rng.u64(..3),
+                    epoch: rng.u16(..2),
+                    first: rng.u32(..2),
+                    predates_stream: rng.bool(),
+                }),
                 ..Append::default()
             }))
         }
@@ -139,6 +145,7 @@ fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64)
             group,
             next_offset: offset,
             fence: rng.bool().then_some(fence),
+            note: "n".repeat(rng.usize(..2)),
         }),
         7 => on_partition(PartitionCommand::Seek {
             group,

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use axum::{extract::FromRequestParts, http::request::Parts};
 use mq_actors::{Deed, Payer, clock};
 use mq_api::ErrorCode;
-use mq_model::{Action, AuditEntry, Author, Name, PrincipalDef, format::Sender};
+use mq_model::{
+    Action, AuditEntry, Author, Catalog, FlowKind, Name, PrincipalDef, StreamDef, format::Sender,
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -151,6 +153,28 @@ impl Caller {
                 self.principal(),
                 format_args!("the grant {} on \"{stream}\"", action.as_str()),
             )),
+        }
+    }
+
+    /// A proxy checks this again when it forwards. Here the requester can be told.
+    pub fn check_reply_to<'a>(
+        &self,
+        stream: &StreamDef,
+        addresses: impl IntoIterator<Item = &'a str>,
+    ) -> Result<(), ApiError> {
+        let Some(denied) =
+            addresses.into_iter().find(|to| !self.principal().may(&[Action::Publish], to))
+        else {
+            return Ok(());
+        };
+        let is_proxied = |catalog: &Catalog| {
+            catalog
+                .flows_of(self.tenant(), FlowKind::Proxy)
+                .any(|it| it.routes.source == stream.name.name)
+        };
+        match self.app.broker.with_catalog(is_proxied) {
+            true => self.require(Action::Publish, &Name::new("reply_to", denied)?),
+            false => Ok(()),
         }
     }
 

@@ -193,12 +193,12 @@ async fn serve(caller: &Caller, request: Request, next: Next) -> Response {
     response
 }
 
-fn quota_of(error: &ErrorDetail) -> Option<Quota> {
+pub(super) fn quota_of(error: &ErrorDetail) -> Option<Quota> {
     let name = &error.quota.as_ref()?.name;
     Quota::ALL.into_iter().find(|quota| quota.as_str() == name)
 }
 
-fn note_refusal(claim: &Claim, deed: Deed, error: &ErrorDetail) {
+pub(super) fn note_refusal(claim: &Claim, deed: Deed, error: &ErrorDetail) {
     let is_denial = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN]
         .iter()
         .any(|it| *it == error.code.status());

@@ -54,6 +54,10 @@ impl Credential {
         }
     }
 
+    pub fn with_key(key: &[u8]) -> Self {
+        Self { key: Some(Presented::new(key)), asserted: None }
+    }
+
     pub fn identify(
         &self,
         app: &App,

@@ -7,6 +7,7 @@ mod identify;
 mod keys;
 mod policy;
 mod secrets;
+mod session;
 mod traffic;
 mod trust;
 
@@ -16,6 +17,7 @@ pub use self::{
     keys::{format_key_id, new_key, parse_key_id},
     policy::{Kind, Need, POLICIES, Policy},
     secrets::Secrets,
+    session::Session,
     traffic::Admission,
     trust::Certificate,
 };

@@ -36,7 +36,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn load(files: &SecretFiles) -> Result<Self, ServeError> {
+    pub(crate) fn load(files: &SecretFiles) -> Result<Self, ServeError> {
         let digest = digest(files).into();
         Ok(Self {
             loaded: Arc::new(load(files)?).into(),

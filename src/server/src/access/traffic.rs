@@ -65,6 +65,35 @@ impl Caller {
         Ok(Admission { caller: self.clone(), records, bytes, stored_bytes, unused: (0, 0) })
     }
 
+    /// For a client that is slowed rather than refused: its rates may be overdrawn. See [`Self::debt`].
+    pub fn admit_on_credit(
+        &self,
+        records: usize,
+        bytes: usize,
+        stored_bytes: usize,
+    ) -> Result<Admission, Refusal> {
+        let ([records, bytes, stored_bytes], payer) =
+            ([records, bytes, stored_bytes].map(|it| it as u64), self.fresh_payer());
+        payer.admit(&[(Quota::StoredBytes, stored_bytes)])?;
+        payer.charge((Quota::PublishRecords, records));
+        payer.charge((Quota::PublishBytes, bytes));
+        Ok(Admission { caller: self.clone(), records, bytes, stored_bytes, unused: (0, 0) })
+    }
+
+    /// The longest that any of `rates` needs to be within its limit again, and which that is.
+    pub fn debt(&self, rates: &[Quota]) -> Result<Option<(Duration, Quota)>, Refusal> {
+        let mut longest = None;
+        for &quota in rates.iter().filter(|quota| self.payer().limit(**quota).is_some()) {
+            longest = longest.max(Some((self.fresh_payer().debt(quota)?, quota)));
+        }
+        Ok(longest.filter(|(debt, _)| !debt.is_zero()))
+    }
+
+    /// What it may read in a second.
+    pub fn read_rate(&self) -> Option<u64> {
+        self.payer().limit(Quota::ReadBytes)
+    }
+
     /// The most that a page may hold now.
     pub fn read_allowance(&self) -> Result<u64, Refusal> {
         self.payer().allowance(Quota::ReadBytes)

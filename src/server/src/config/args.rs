@@ -64,6 +64,16 @@ pub struct ServeArgs {
     /// Serve the administrative routes only on this address, and all others there too
     #[arg(long, env = "MQ_ADMIN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) admin_listen: Option<SocketAddr>,
+    /// Serve Kafka clients on this address
+    #[arg(long, env = "MQ_KAFKA_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    pub(super) kafka_listen: Option<SocketAddr>,
+    /// Where Kafka clients are told to reach this node [default: where they did]
+    #[arg(long, env = "MQ_KAFKA_ADVERTISE", value_name = "HOST:PORT", value_parser = |text: &str| super::parse_peer(text).map_err(|_| "give a host and a port, as in mq-1.example:9092"))]
+    pub(super) kafka_advertise: Option<String>,
+    /// Create a topic that a Kafka client asks for, if it may manage that [default: true]
+    #[arg(long, env = "MQ_KAFKA_AUTO_CREATE", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(super) kafka_auto_create: Option<bool>,
     /// This node's name [default: node-1]
     #[arg(long, env = "MQ_NODE_ID", value_name = "ID", value_parser = |text: &str| Name::new("node", text))]
     pub(super) node_id: Option<Name>,

@@ -73,26 +73,35 @@ impl Config {
         })
     }
 
-    /// `serving` is where the API listens.
+    /// `serving` and `kafka` are where the API and the Kafka listener are.
     pub(crate) fn cluster_options(
         &self,
         serving: SocketAddr,
+        kafka: Option<SocketAddr>,
         secrets: &Arc<Secrets>,
     ) -> Option<ClusterOptions> {
         let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate }, secrets) =
             (self.cluster.clone(), Arc::clone(secrets));
         let (listen, scheme) = (listen?, if self.has_tls() { "https" } else { "http" });
         let address = advertise.unwrap_or_else(|| listen.to_string());
-        let url = match address.rsplit_once(':').filter(|_| serving.ip().is_unspecified()) {
-            Some((host, _)) => format!("{scheme}://{host}:{}", serving.port()),
-            None => format!("{scheme}://{serving}"),
+        let reachable = |bound: SocketAddr| match address
+            .rsplit_once(':')
+            .filter(|_| bound.ip().is_unspecified())
+        {
+            Some((host, _)) => format!("{host}:{}", bound.port()),
+            None => bound.to_string(),
         };
+        let (url, kafka_address) = (
+            format!("{scheme}://{}", reachable(serving)),
+            self.kafka.advertise.clone().or(kafka.map(reachable)),
+        );
         let (name, catch_up_rate) =
             (Name::new("node", &self.node_id).ok()?, catch_up_rate.unwrap_or(64 * limits::MIB));
         Some(ClusterOptions {
             listen,
             address,
             url,
+            kafka_address,
             name,
             rack,
             peers,

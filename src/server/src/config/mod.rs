@@ -37,7 +37,15 @@ pub(crate) struct SecretFiles {
 }
 
 #[derive(Clone, Debug)]
+pub struct KafkaConfig {
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+    pub auto_creates: bool,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Config {
+    pub kafka: KafkaConfig,
     pub listen: SocketAddr,
     pub admin_listen: Option<SocketAddr>,
     pub node_id: String,
@@ -96,6 +104,11 @@ impl ServeArgs {
         let config = Config {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
             admin_listen: given!(admin_listen),
+            kafka: KafkaConfig {
+                listen: given!(kafka_listen),
+                advertise: given!(kafka_advertise),
+                auto_creates: given!(kafka_auto_create).unwrap_or(true),
+            },
             node_id: name_or(given!(node_id), "node-1"),
             site: name_or(given!(site), DEFAULT_SITE),
             auth_mode: given!(auth_mode).unwrap_or_default(),
@@ -135,6 +148,7 @@ impl ServeArgs {
                     bytes_per_second: given!(scrub_rate).unwrap_or(8 * limits::MIB),
                 },
                 connect: crate::replication::connect,
+                speaks_kafka: given!(kafka_listen).is_some(),
                 dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 audit_retention,
                 webhook_hosts: given!(webhook_allow).unwrap_or_default(),
@@ -166,6 +180,7 @@ impl Config {
         let public = [self.listen]
             .into_iter()
             .chain(self.admin_listen)
+            .chain(self.kafka.listen)
             .find(|it| !it.ip().to_canonical().is_loopback());
         let (mode, files, is_loopback) = (self.auth_mode, &self.files, public.is_none());
         let mtls_files = [files.tls_client_ca.is_some(), files.trust.is_some()];
@@ -187,6 +202,12 @@ impl Config {
             }
             _ if (mode == AuthMode::TrustedHeader) == self.trusted_proxies.is_empty() => {
                 "--auth-mode trusted-header and --trusted-proxies go together; give both"
+            }
+            AuthMode::TrustedHeader if self.kafka.listen.is_some() => {
+                "Kafka's protocol has no header to trust; use --kafka-listen with --auth-mode api-key or mtls"
+            }
+            _ if self.kafka.advertise.is_some() && self.kafka.listen.is_none() => {
+                "--kafka-advertise needs --kafka-listen"
             }
             _ if !is_loopback && !self.has_tls() && !self.allow_plain_http => {
                 "credentials would cross the network unencrypted; give --tls-cert and --tls-key, or accept that with --allow-plain-http"

@@ -32,16 +32,22 @@ pub struct Front {
     config: Arc<Config>,
     pub secrets: Arc<Secrets>,
     pub sockets: Arc<SocketCounts>,
+    /// The room for connections, on all ports but the administrative one.
+    pub(super) connections: Arc<tokio::sync::Semaphore>,
+    /// Kafka clients wait for it.
+    pub app: SetOnce<Arc<crate::app::App>>,
     router: SetOnce<Router>,
     is_leaving: AtomicBool,
 }
 
 impl Front {
-    pub fn new(config: &Arc<Config>, secrets: Secrets) -> Self {
+    pub(crate) fn new(config: &Arc<Config>, secrets: Secrets) -> Self {
         Self {
             config: Arc::clone(config),
             secrets: Arc::new(secrets),
             sockets: Arc::default(),
+            connections: Arc::new(tokio::sync::Semaphore::new(super::listener::connection_limit())),
+            app: SetOnce::new(),
             router: SetOnce::new(),
             is_leaving: AtomicBool::new(false),
         }

@@ -28,6 +28,7 @@ use super::{
     stall::StallGuard,
     tls::{ClientCertificate, Tls},
 };
+use crate::access::Session;
 
 /// Also how long an idle connection is kept.
 const HEADER_DEADLINE: Duration = Duration::from_secs(60);
@@ -44,6 +45,21 @@ pub struct SocketCounts {
     pub failed_handshakes: AtomicU64,
 }
 
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+/// Serves one connection in Kafka's protocol.
+pub type Speaker =
+    for<'a> fn(&'a mut dyn Socket, Session) -> futures_util::future::BoxFuture<'a, ()>;
+
+#[derive(Clone, Copy)]
+pub enum Port {
+    Api,
+    Admin,
+    Kafka(Speaker),
+}
+
 pub struct Listener {
     address: SocketAddr,
     stopping: CancellationToken,
@@ -51,7 +67,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start(address: SocketAddr, is_admin_port: bool, front: &Arc<Front>) -> io::Result<Self> {
+    pub fn start(address: SocketAddr, port: Port, front: &Arc<Front>) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
@@ -63,7 +79,7 @@ impl Listener {
         };
         let accepting = accept(
             socket,
-            is_admin_port,
+            port,
             Arc::clone(front),
             listener.stopping.clone(),
             listener.tasks.clone(),
@@ -85,7 +101,7 @@ impl Listener {
 }
 
 /// Raises the limit on open files as far as is allowed, and gives the connections that fit in it.
-fn connection_limit() -> usize {
+pub(super) fn connection_limit() -> usize {
     let allowed = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -94,22 +110,23 @@ fn connection_limit() -> usize {
 
 async fn accept(
     socket: TcpListener,
-    is_admin_port: bool,
+    port: Port,
     front: Arc<Front>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 ) {
-    let room = Arc::new(Semaphore::new(if is_admin_port {
-        ADMIN_CONNECTIONS
+    let room = if matches!(port, Port::Admin) {
+        Arc::new(Semaphore::new(ADMIN_CONNECTIONS))
     } else {
-        connection_limit()
-    }));
+        Arc::clone(&front.connections)
+    };
     while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
         match socket.accept().await {
             Ok((stream, peer)) => {
                 let served = serve_connection(
                     stream,
-                    Connection::new(peer.ip(), is_admin_port),
+                    Connection::new(peer.ip(), matches!(port, Port::Admin)),
+                    port,
                     Arc::clone(&front),
                     stopping.child_token(),
                 );
@@ -126,15 +143,21 @@ async fn accept(
 async fn serve_connection(
     mut stream: TcpStream,
     connection: Connection,
+    port: Port,
     front: Arc<Front>,
     stopping: CancellationToken,
 ) {
     let _ = stream.set_nodelay(true);
     front.sockets.open.fetch_add(1, Relaxed);
-    let tls = front.secrets.current().tls.clone();
+    let (tls, door) = (
+        front.secrets.current().tls.clone(),
+        (port, stream.local_addr().unwrap_or(([0; 4], 0).into())),
+    );
     match tls {
-        None => serve_http(StallGuard::new(&mut stream), connection, &front, &stopping).await,
-        Some(tls) => Box::pin(serve_tls(&mut stream, connection, &tls, &front, &stopping)).await,
+        None => speak(StallGuard::new(&mut stream), connection, door, &front, &stopping).await,
+        Some(tls) => {
+            Box::pin(serve_tls(&mut stream, connection, door, &tls, &front, &stopping)).await
+        }
     }
     linger(stream).await;
     front.sockets.open.fetch_sub(1, Relaxed);
@@ -143,6 +166,7 @@ async fn serve_connection(
 async fn serve_tls(
     stream: &mut TcpStream,
     mut connection: Connection,
+    door: (Port, SocketAddr),
     tls: &Tls,
     front: &Front,
     stopping: &CancellationToken,
@@ -169,13 +193,28 @@ async fn serve_tls(
                 .1
                 .peer_certificates()
                 .and_then(|chain| ClientCertificate::new(chain, tls));
-            serve_http(stream, connection, front, stopping).await;
+            speak(stream, connection, door, front, stopping).await;
         }
         Some(Ok(Err(error))) => {
             front.sockets.failed_handshakes.fetch_add(1, Relaxed);
             tracing::debug!(%error, peer = %connection.address, "a TLS handshake failed");
         }
         Some(Err(_)) | None => {}
+    }
+}
+
+async fn speak(
+    mut stream: impl Socket,
+    connection: Connection,
+    (port, local_address): (Port, SocketAddr),
+    front: &Front,
+    stopping: &CancellationToken,
+) {
+    let Port::Kafka(speaker) = port else {
+        return serve_http(stream, connection, front, stopping).await;
+    };
+    if let Some(app) = stopping.run_until_cancelled(front.app.wait()).await {
+        speaker(&mut stream, Session::new(app, connection, local_address, stopping)).await;
     }
 }
 

@@ -9,12 +9,12 @@ mod stall;
 pub mod tls;
 
 pub use self::{
-    budget::Budget,
+    budget::{Budget, Charge},
     connection::Connection,
     extract::{
         Body, FlowPath, GroupPath, JsonBody, KeyPath, MessagePath, NoQuery, NodePath,
         PrincipalPath, Query, RecordPath, StreamPath, SubjectPath, SubscriptionPath, TenantPath,
     },
     front::Front,
-    listener::{Listener, SocketCounts},
+    listener::{Listener, Port, Socket, SocketCounts, Speaker},
 };

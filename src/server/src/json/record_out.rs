@@ -218,6 +218,9 @@ impl JsonWriter {
                 self.raw(field).string(text);
             }
         }
+        if let Some(key) = record.key.filter(|key| str::from_utf8(key).is_err()) {
+            self.raw(",\"key_base64\":").value(&BASE64_STANDARD.encode(key));
+        }
         if !record.headers.is_empty() {
             self.raw(",\"headers\":{");
             for (name, value) in record.headers.iter() {
@@ -228,6 +231,9 @@ impl JsonWriter {
     }
 
     fn schedule(&mut self, record: &Record<'_>, stored_at: Timestamp) {
+        if let Some(time) = record.producer_time {
+            self.raw(",\"producer_timestamp\":").time(time);
+        }
         if let Some(priority) = record.priority {
             self.raw(",\"priority\":").number(priority.into());
         }

@@ -6,6 +6,7 @@ mod page;
 mod tenants;
 
 use std::{
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
@@ -32,6 +33,8 @@ pub struct Metrics {
     pub signals: AtomicU64,
     pub failed_tests: AtomicU64,
     pub slow_listeners: AtomicU64,
+    /// Requests by API, and failures by API and error code.
+    pub kafka: parking_lot::Mutex<BTreeMap<(&'static str, Option<i16>), u64>>,
 }
 
 impl Metrics {
@@ -43,6 +46,7 @@ impl Metrics {
             signals: 0.into(),
             failed_tests: 0.into(),
             slow_listeners: 0.into(),
+            kafka: Default::default(),
         }
     }
 

@@ -200,6 +200,19 @@ pub fn add_process(page: &mut Page, app: &App) {
 }
 
 pub fn add_requests(page: &mut Page, metrics: &Metrics) {
+    for (&(api, error), count) in metrics.kafka.lock().iter() {
+        match error {
+            None => {
+                page.add("mq_kafka_requests_total", "Kafka requests taken.", &[("api", api)], count)
+            }
+            Some(code) => page.add(
+                "mq_kafka_errors_total",
+                "Kafka error codes given.",
+                &[("api", api), ("code", &code.to_string())],
+                count,
+            ),
+        }
+    }
     for (policy, route) in
         POLICIES.iter().zip(&metrics.routes).filter(|(_, route)| route.latencies.count() > 0)
     {

@@ -231,9 +231,14 @@ pub async fn commit(
         Some(_) => app.broker.group(&stream, &name)?,
         None => app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?,
     };
-    app.broker
-        .commit(&stream, &group, (partition, next_offset), request.consumer_id, request.generation)
-        .await?;
+    let commit = mq_actors::Commit {
+        partition,
+        next_offset,
+        consumer: request.consumer_id,
+        generation: request.generation,
+        note: String::new(),
+    };
+    app.broker.commit(&stream, &group, commit).await?;
     caller.count(1, 0);
     Ok(Json(to_cursor(app.broker.cursor(&stream, &group, partition)?)))
 }

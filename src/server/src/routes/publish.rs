@@ -8,8 +8,8 @@ use mq_api::{
     BatchReceipt, BatchRequest, DurabilityMode, ErrorCode, PublishReceipt, PublishRequest,
 };
 use mq_model::{
-    Action, Appended, Catalog, Durability, FlowKind, Name, NewRecord, PartitionBatch, Placement,
-    Producer, PublishBuilder, Refusal, StreamDef, format::BatchHeader,
+    Appended, Durability, NewRecord, PartitionBatch, Placement, Producer, PublishBuilder, Refusal,
+    StreamDef, format::BatchHeader,
 };
 
 use super::{
@@ -52,26 +52,6 @@ fn admit(caller: &Caller, batches: &[PartitionBatch], bytes: usize) -> Result<Ad
         bytes,
         bodies().map(|it| BatchHeader::BYTES + it.bytes.len()).sum(),
     )
-}
-
-/// A proxy checks this again when it forwards. Here the requester can be told.
-fn check_reply_to(caller: &Caller, stream: &StreamDef, records: &[RecordIn<'_>]) -> Answer<()> {
-    let Some(denied) = records
-        .iter()
-        .filter_map(RecordIn::reply_to)
-        .find(|to| !caller.principal().may(&[Action::Publish], to))
-    else {
-        return Ok(());
-    };
-    let is_proxied = |catalog: &Catalog| {
-        catalog
-            .flows_of(caller.tenant(), FlowKind::Proxy)
-            .any(|it| it.routes.source == stream.name.name)
-    };
-    match caller.app.broker.with_catalog(is_proxied) {
-        true => caller.require(Action::Publish, &Name::new("reply_to", denied)?),
-        false => Ok(()),
-    }
 }
 
 /// Gives the record's partition, its place there, and whether it is quarantined.
@@ -129,7 +109,7 @@ pub async fn publish(
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
-    check_reply_to(&caller, &stream, std::slice::from_ref(&record))?;
+    caller.check_reply_to(&stream, record.reply_to())?;
     let (new, durability) = (
         record.decode(&mut scratch)?,
         required_durability(&caller, &stream, record.durability_mode),
@@ -179,7 +159,7 @@ pub async fn publish_batch(
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let batch: BatchIn<'_> = parse_body(&bytes)?;
-    check_reply_to(&caller, &stream, &batch.records)?;
+    caller.check_reply_to(&stream, batch.records.iter().filter_map(RecordIn::reply_to))?;
     let producer = batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence });
     let mut builder = PublishBuilder::new(
         &stream.config,

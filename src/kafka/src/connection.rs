@@ -1,0 +1,169 @@
+//! One client's connection. Requests are started in the order of their arrival, and answered in that order.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use mq_model::limits;
+use mq_server::gateway::{Charge, Session, Socket};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use crate::{
+    dispatch::{Conversation, Reply},
+    sasl::Stage,
+};
+
+/// The room for requests that have not been answered. Each takes its size, and at least a 64th.
+const UNANSWERED_BYTES: usize = 16 * limits::MIB as usize;
+/// Kafka's own default.
+const IDLE: Duration = Duration::from_secs(600);
+const SIGN_IN: Duration = Duration::from_secs(30);
+/// The most that a stranger may send at once. A frame this small is also read when the budget is spent.
+const SMALL_FRAME_BYTES: usize = 16 * limits::KIB as usize;
+const CHUNK_BYTES: usize = limits::MIB as usize;
+const BUDGET_WAIT: Duration = Duration::from_secs(10);
+
+/// Why a connection ends.
+pub enum End {
+    /// The client has gone, so nothing more is answered.
+    Gone,
+    /// What was asked before is still answered.
+    Stopping,
+    Refused(String),
+}
+
+impl From<std::io::Error> for End {
+    fn from(_: std::io::Error) -> Self {
+        Self::Gone
+    }
+}
+
+pub fn speak(socket: &mut dyn Socket, session: Session) -> BoxFuture<'_, ()> {
+    async move {
+        let ((input, output), (replies, queue)) = (tokio::io::split(socket), mpsc::unbounded_channel());
+        let note = |end: End| {
+            if let End::Refused(cause) = &end {
+                session.count("connection", Some(-1));
+                tracing::debug!(peer = %session.peer_address(), cause, "closing a Kafka connection");
+            }
+            end
+        };
+        let reading = async {
+            let Err(end) = read(input, session.clone(), replies).await;
+            if matches!(note(end), End::Gone) { Err(End::Gone) } else { Ok(()) }
+        };
+        let _ = tokio::try_join!(reading, async { write(output, queue).await.map_err(note) });
+    }
+    .boxed()
+}
+
+type Queued = (Reply, OwnedSemaphorePermit);
+
+async fn read(
+    input: impl AsyncRead + Unpin,
+    session: Session,
+    replies: mpsc::UnboundedSender<Queued>,
+) -> Result<std::convert::Infallible, End> {
+    let (mut input, room) =
+        (BufReader::with_capacity(4096, input), Arc::new(Semaphore::new(UNANSWERED_BYTES)));
+    let (stopping, stranger_until, mut conversation) =
+        (session.stopping.clone(), Instant::now() + SIGN_IN, Conversation::new(session));
+    loop {
+        let is_stranger = conversation.is_stranger();
+        let next = async {
+            let bytes = read_length(&mut input, &room).await?;
+            let limit =
+                if is_stranger { SMALL_FRAME_BYTES } else { limits::REQUEST_BYTES as usize };
+            if bytes > limit {
+                return Err(End::Refused(format!(
+                    "a frame of {bytes} bytes is over the limit of {limit}"
+                )));
+            }
+            let weight = bytes.clamp(UNANSWERED_BYTES / 64, UNANSWERED_BYTES) as u32;
+            let permit =
+                Arc::clone(&room).acquire_many_owned(weight).await.map_err(|_| End::Gone)?;
+            Ok((read_body(&mut input, bytes, &conversation.session).await?, permit))
+        };
+        let ((frame, charge), permit) = tokio::select! {
+            biased;
+            () = stopping.cancelled() => return Err(End::Stopping),
+            () = tokio::time::sleep_until(stranger_until), if is_stranger => return Err(End::Refused("it did not sign in".into())),
+            next = next => next?,
+        };
+        let reply = conversation.take(frame, charge).await?;
+        replies.send((reply, permit)).map_err(|_| End::Gone)?;
+        if conversation.stage == Stage::Refused {
+            return Err(End::Refused("it failed to sign in".into()));
+        }
+    }
+}
+
+async fn read_length(input: &mut (impl AsyncRead + Unpin), room: &Semaphore) -> Result<usize, End> {
+    let mut length = std::pin::pin!(input.read_u32());
+    loop {
+        match timeout(IDLE, length.as_mut()).await {
+            Ok(length) => return Ok(length? as usize),
+            Err(_) if room.available_permits() == UNANSWERED_BYTES => return Err(End::Gone),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Memory is taken as the bytes come, and not for what the length claims.
+async fn read_body(
+    input: &mut (impl AsyncRead + Unpin),
+    bytes: usize,
+    session: &Session,
+) -> Result<(Bytes, Charge), End> {
+    let (mut frame, mut charge, started) =
+        (Vec::new(), session.requests().charge(0), Instant::now());
+    while frame.len() < bytes {
+        let patience = Instant::now() + BUDGET_WAIT;
+        while bytes > SMALL_FRAME_BYTES && session.requests().is_spent() {
+            if Instant::now() > patience {
+                return Err(End::Refused("the broker has too many requests under way".into()));
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+        let (chunk, before) = ((bytes - frame.len()).min(CHUNK_BYTES), frame.len());
+        frame.reserve_exact(chunk);
+        charge.add(chunk);
+        let (mut part, deadline) = (
+            (&mut *input).take(chunk as u64),
+            started + SIGN_IN + Duration::from_secs(((before + chunk) >> 16) as u64),
+        );
+        while frame.len() < before + chunk {
+            if timeout_at(deadline, part.read_buf(&mut frame)).await.map_err(|_| End::Gone)?? == 0 {
+                return Err(End::Gone);
+            }
+        }
+    }
+    Ok((frame.into(), charge))
+}
+
+async fn write(
+    output: impl AsyncWrite + Unpin,
+    mut queue: mpsc::UnboundedReceiver<Queued>,
+) -> Result<(), End> {
+    let mut output = BufWriter::with_capacity(4096, output);
+    while let Some((mut reply, _permit)) = queue.recv().await {
+        // Answers that are ready share a write, and none is kept waiting for a later one.
+        let frame = match reply.as_mut().now_or_never() {
+            Some(frame) => frame,
+            None => {
+                output.flush().await?;
+                reply.await
+            }
+        };
+        output.write_all(frame.as_deref().unwrap_or_default()).await?;
+        if queue.is_empty() || frame.is_err() {
+            output.flush().await?;
+        }
+        frame?;
+    }
+    Ok(output.shutdown().await?)
+}

@@ -1,0 +1,206 @@
+//! From a frame to its handler, and from the handler's answer to a frame.
+
+use std::future::ready;
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use kafka_protocol::{
+    ResponseError as Code,
+    messages::{ApiKey, RequestHeader, ResponseHeader},
+    protocol::{Decodable, Encodable, HeaderVersion},
+};
+use mq_api::build;
+use mq_server::gateway::{Charge, Session};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    apis::{self, Api},
+    configs,
+    connection::End,
+    fetch, groups, metadata, offsets, produce,
+    reader::Reader,
+    request::Request,
+    sasl::Stage,
+    shape::{Field, MOST_ELEMENTS, Walk},
+    topics,
+};
+
+/// About what an element of a request takes once it is decoded and answered.
+const ELEMENT_BYTES: usize = 512;
+
+/// The bytes to send, which may be none.
+pub type Reply = BoxFuture<'static, Result<Bytes, End>>;
+
+pub struct Conversation {
+    pub session: Session,
+    pub stage: Stage,
+}
+
+/// What an answer has to match.
+struct Envelope {
+    session: Session,
+    version: i16,
+    correlation_id: i32,
+    _charge: Charge,
+}
+
+fn malformed(error: impl std::fmt::Display) -> End {
+    End::Refused(format!("a request is malformed: {error}"))
+}
+
+impl Envelope {
+    fn seal<R: Encodable + HeaderVersion>(self, response: R) -> Result<Bytes, End> {
+        let header = build!(ResponseHeader { correlation_id: self.correlation_id });
+        let mut frame = Vec::with_capacity(response.compute_size(self.version).unwrap_or(0) + 16);
+        frame.extend([0; 4]);
+        let encoded = header
+            .encode(&mut frame, R::header_version(self.version))
+            .and_then(|()| response.encode(&mut frame, self.version));
+        encoded.map_err(|error| End::Refused(format!("an answer can't be encoded: {error}")))?;
+        let length = (frame.len() - 4) as u32;
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+        Ok(self.session.responses().hold(frame))
+    }
+
+    fn now(self, response: impl Encodable + HeaderVersion) -> Reply {
+        ready(self.seal(response)).boxed()
+    }
+
+    /// For an answer that may be long in coming. The requests behind it are served meanwhile.
+    fn later<R: Encodable + HeaderVersion>(
+        self,
+        response: impl Future<Output = R> + Send + 'static,
+    ) -> Reply {
+        let task = AbortOnDropHandle::new(tokio::spawn(async move { self.seal(response.await) }));
+        task.map(|outcome| outcome.unwrap_or(Err(End::Gone))).boxed()
+    }
+}
+
+/// Gives the number of its elements.
+fn check_shape(frame: &[u8], api: &Api, version: i16) -> Option<usize> {
+    let mut walk = Walk { input: Reader(frame), version, is_flexible: false, elements: 0 };
+    // The client's id is written the old way even in a flexible header.
+    walk.over(&Field::Struct(&[Field::Fixed(8), Field::Text]))?;
+    walk.is_flexible = api.key.request_header_version(version) >= 2;
+    walk.over_tags()?;
+    walk.over(&api.shape).map(|()| walk.elements)
+}
+
+impl Conversation {
+    pub fn new(session: Session) -> Self {
+        Self { stage: Stage::Start, session }
+    }
+
+    /// Starts a request. Those that change something take effect in the order of these calls.
+    pub async fn take(&mut self, mut frame: Bytes, mut charge: Charge) -> Result<Reply, End> {
+        if self.stage == Stage::AwaitsBareToken {
+            self.sign_in(&frame).await.map_err(|failure| End::Refused(failure.message))?;
+            return Ok(ready(Ok(Bytes::from_static(&[0; 4]))).boxed());
+        }
+        let mut start = Reader(&frame);
+        let ((key, version), correlation_id) = start
+            .i16()
+            .zip(start.i16())
+            .zip(start.i32())
+            .ok_or_else(|| malformed("it has no header"))?;
+        let api =
+            apis::find(key).ok_or_else(|| End::Refused(format!("API {key} is not served")))?;
+        self.session.count(api.name, None);
+        let session = self.session.clone();
+        if !api.versions.contains(&version) {
+            let mut response = apis::versions();
+            response.error_code = Code::UnsupportedVersion.code();
+            return match api.key {
+                // In the version that all clients can read.
+                ApiKey::ApiVersions => {
+                    Ok(Envelope { session, version: 0, correlation_id, _charge: charge }
+                        .now(response))
+                }
+                _ => Err(End::Refused(format!("version {version} of {} is not served", api.name))),
+            };
+        }
+        let elements = check_shape(&frame, api, version).ok_or_else(|| {
+            malformed(format_args!("it is cut short, or has over {MOST_ELEMENTS} elements"))
+        })?;
+        charge.add(elements * ELEMENT_BYTES);
+        let header = RequestHeader::decode(&mut frame, api.key.request_header_version(version))
+            .map_err(malformed)?;
+        let envelope = Envelope { session, version, correlation_id, _charge: charge };
+        match (api.key, self.stage) {
+            (ApiKey::ApiVersions, _) => Ok(envelope.now(apis::versions())),
+            (ApiKey::SaslHandshake, _) => {
+                Ok(envelope.now(self.shake_hands(&decode(frame, version)?, version)))
+            }
+            (ApiKey::SaslAuthenticate, _) => {
+                Ok(envelope.now(self.authenticate(&decode(frame, version)?).await))
+            }
+            (_, Stage::AwaitsToken) => Err(End::Refused("it has not finished signing in".into())),
+            _ => {
+                let caller = self
+                    .session
+                    .enter(&api.policy)
+                    .await
+                    .map_err(|error| End::Refused(error.0.message))?;
+                let client_id = header.client_id.unwrap_or_default();
+                serve(
+                    Request { session: self.session.clone(), caller, api, version, client_id },
+                    frame,
+                    envelope,
+                )
+                .await
+            }
+        }
+    }
+}
+
+fn decode<T: Decodable>(mut body: Bytes, version: i16) -> Result<T, End> {
+    T::decode(&mut body, version).map_err(malformed)
+}
+
+async fn serve(request: Request, body: Bytes, envelope: Envelope) -> Result<Reply, End> {
+    let version = request.version;
+    macro_rules! in_turn {
+        ($handler:path) => {
+            envelope.now(Box::pin($handler(&request, decode(body, version)?)).await)
+        };
+    }
+    Ok(match request.api.key {
+        ApiKey::Produce => {
+            let stored = Box::pin(produce::start(request, decode(body, version)?)).await.finish();
+            stored
+                .map(|answer| answer?.map_or(Ok(Bytes::new()), |response| envelope.seal(response)))
+                .boxed()
+        }
+        ApiKey::Fetch => envelope.later(fetch::fetch(request, decode(body, version)?)),
+        ApiKey::JoinGroup => envelope.later(groups::join(request, decode(body, version)?)),
+        ApiKey::SyncGroup => envelope.later(groups::sync(request, decode(body, version)?)),
+        ApiKey::InitProducerId => {
+            envelope.now(produce::init_producer(&request, &decode(body, version)?))
+        }
+        ApiKey::FindCoordinator => {
+            envelope.now(metadata::find_coordinator(&request, &decode(body, version)?))
+        }
+        ApiKey::DescribeCluster => {
+            envelope.now(metadata::describe_cluster(&request, &decode(body, version)?))
+        }
+        ApiKey::DescribeConfigs => {
+            envelope.now(configs::describe(&request, decode(body, version)?))
+        }
+        ApiKey::Metadata => in_turn!(metadata::metadata),
+        ApiKey::ListOffsets => in_turn!(offsets::list),
+        ApiKey::DeleteRecords => in_turn!(offsets::delete_records),
+        ApiKey::Heartbeat => in_turn!(groups::heartbeat),
+        ApiKey::LeaveGroup => in_turn!(groups::leave),
+        ApiKey::OffsetCommit => in_turn!(groups::commit),
+        ApiKey::OffsetFetch => in_turn!(groups::committed),
+        ApiKey::ListGroups => in_turn!(groups::list),
+        ApiKey::DescribeGroups => in_turn!(groups::describe),
+        ApiKey::DeleteGroups => in_turn!(groups::delete),
+        ApiKey::CreateTopics => in_turn!(topics::create),
+        ApiKey::DeleteTopics => in_turn!(topics::delete),
+        ApiKey::CreatePartitions => in_turn!(topics::add_partitions),
+        ApiKey::AlterConfigs => in_turn!(configs::replace),
+        ApiKey::IncrementalAlterConfigs => in_turn!(configs::alter),
+        other => return Err(End::Refused(format!("{other:?} has no handler"))),
+    })
+}

@@ -1,0 +1,96 @@
+//! Kafka's error codes for the broker's errors. A client retries or stops by the code, so that is what they are chosen for.
+
+use kafka_protocol::ResponseError as Code;
+use mq_actors::BrokerError;
+use mq_api::ErrorCode;
+use mq_model::Refusal;
+use mq_server::gateway::ApiError;
+
+/// Every client retries it, knows that nothing was stored, and does not look for another leader.
+pub const RETRY_LATER: Code = Code::NotEnoughReplicas;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+}
+
+pub type Outcome<T> = Result<T, Failure>;
+
+impl Failure {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        // The API's error cuts a message that quotes too much.
+        Self { code, message: ApiError::invalid(message).0.message }
+    }
+
+    pub fn no_transactions() -> Self {
+        Self::new(
+            Code::TransactionalIdAuthorizationFailed,
+            "mq has no transactions; leave transactional.id unset",
+        )
+    }
+
+    /// Each API has its own word for some things.
+    pub fn recode(self, from: Code, to: Code) -> Self {
+        Self { code: if self.code == from { to } else { self.code }, ..self }
+    }
+
+    /// Whatever may pass becomes `code`, for an API whose clients retry only that.
+    pub fn if_passing(self, code: Code) -> Self {
+        let is_passing = matches!(
+            self.code,
+            RETRY_LATER
+                | Code::NotLeaderOrFollower
+                | Code::RequestTimedOut
+                | Code::KafkaStorageError
+        );
+        Self { code: if is_passing { code } else { self.code }, ..self }
+    }
+
+    pub fn for_group(self) -> Self {
+        self.if_passing(Code::NotCoordinator)
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(ApiError(error): ApiError) -> Self {
+        let code = match error.code {
+            ErrorCode::StreamNotFound => Code::UnknownTopicOrPartition,
+            ErrorCode::GroupNotFound => Code::GroupIdNotFound,
+            ErrorCode::OffsetOutOfRange => Code::OffsetOutOfRange,
+            ErrorCode::Unauthenticated | ErrorCode::Forbidden | ErrorCode::TenantNotFound => {
+                Code::TopicAuthorizationFailed
+            }
+            ErrorCode::InvalidRequest => Code::InvalidRequest,
+            ErrorCode::PayloadTooLarge => Code::MessageTooLarge,
+            ErrorCode::DetourRejected => Code::InvalidRecord,
+            ErrorCode::StreamConfigConflict => Code::TopicAlreadyExists,
+            ErrorCode::OffsetConflict => Code::OutOfOrderSequenceNumber,
+            ErrorCode::Fenced => Code::InvalidProducerEpoch,
+            ErrorCode::StreamProtected | ErrorCode::ReplicaReadOnly | ErrorCode::QuotaExceeded => {
+                Code::PolicyViolation
+            }
+            ErrorCode::Paused
+            | ErrorCode::Throttled
+            | ErrorCode::Overloaded
+            | ErrorCode::StreamFull => RETRY_LATER,
+            ErrorCode::WriteNotAllowed => Code::KafkaStorageError,
+            ErrorCode::Unavailable => Code::NotLeaderOrFollower,
+            ErrorCode::OutcomeUnknown => Code::RequestTimedOut,
+            _ => Code::UnknownServerError,
+        };
+        Self { code, message: error.message }
+    }
+}
+
+impl From<BrokerError> for Failure {
+    fn from(error: BrokerError) -> Self {
+        ApiError::from(error).into()
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        ApiError::from(refusal).into()
+    }
+}

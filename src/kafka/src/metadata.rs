@@ -1,0 +1,290 @@
+//! Where things are: the brokers, each partition's leader, and the groups' coordinator.
+
+use std::sync::Arc;
+
+use kafka_protocol::{
+    ResponseError as Code,
+    messages::{
+        BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
+        FindCoordinatorResponse, MetadataRequest, MetadataResponse,
+        describe_cluster_response::DescribeClusterBroker,
+        metadata_request::MetadataRequestTopic,
+        metadata_response::{
+            MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+        },
+    },
+    protocol::StrBytes,
+};
+use mq_actors::ClusterStatus;
+use mq_api::build;
+use mq_model::{Action, NodeId, ShardId, StreamDef, StreamPatch};
+use uuid::Uuid;
+
+use crate::{
+    apis::policy,
+    failure::{Failure, Outcome},
+    request::{Request, distinct, message, to_topic},
+};
+
+policy!(SHOW: "stream.show", Look, "Metadata", [Observe, Publish, Consume, Manage, Purge]);
+policy!(AUTO_CREATE: "stream.create", Definition, "Metadata", [Manage]);
+const NOBODY: BrokerId = BrokerId(-1);
+
+/// The nodes as Kafka's clients see them.
+pub struct Nodes {
+    pub own: BrokerId,
+    /// Those that are up.
+    brokers: Vec<MetadataResponseBroker>,
+    cluster: Option<ClusterStatus>,
+}
+
+fn to_broker(node_id: BrokerId, address: &str, rack: Option<String>) -> MetadataResponseBroker {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    let host = host.trim_matches(['[', ']']).to_owned().into();
+    build!(MetadataResponseBroker {
+        node_id,
+        host,
+        port: port.parse().unwrap_or(0),
+        rack: rack.map(Into::into)
+    })
+}
+
+impl Nodes {
+    pub fn of(request: &Request) -> Self {
+        let Some(cluster) = request.broker().cluster_status() else {
+            let local = request.session.local_address;
+            let address = request
+                .session
+                .config()
+                .advertise
+                .clone()
+                .unwrap_or_else(|| format!("{}:{}", local.ip().to_canonical(), local.port()));
+            return Self {
+                own: BrokerId(1),
+                brokers: vec![to_broker(BrokerId(1), &address, None)],
+                cluster: None,
+            };
+        };
+        let up = cluster.nodes.iter().filter(|it| it.is_up).map(|it| &it.def);
+        let brokers = up.filter_map(|it| {
+            Some(to_broker(
+                BrokerId(it.number as i32),
+                it.kafka_address.as_ref()?,
+                it.rack.as_ref().map(ToString::to_string),
+            ))
+        });
+        Self {
+            own: number(&cluster, cluster.me),
+            brokers: brokers.collect(),
+            cluster: Some(cluster),
+        }
+    }
+
+    /// Any node takes any request, so this one stands in for a leader that clients can't reach.
+    fn leader(&self, shard: ShardId) -> Option<&MetadataResponseBroker> {
+        let leader = match &self.cluster {
+            Some(cluster) => number(cluster, cluster.shards.get(shard.0 as usize)?.leader?),
+            None => self.own,
+        };
+        [leader, self.own]
+            .into_iter()
+            .find_map(|id| self.brokers.iter().find(|it| it.node_id == id))
+    }
+
+    fn controller(&self) -> BrokerId {
+        self.leader(ShardId::CATALOG).map_or(self.own, |it| it.node_id)
+    }
+
+    fn cluster_id(&self) -> StrBytes {
+        self.cluster.as_ref().map_or("mq".into(), |it| format!("mq-{:016x}", it.cluster).into())
+    }
+
+    fn partition(&self, partition_index: i32, shard: ShardId) -> MetadataResponsePartition {
+        let replicas: Vec<_> = match &self.cluster {
+            Some(cluster) => {
+                let voters = cluster
+                    .shards
+                    .get(shard.0 as usize)
+                    .into_iter()
+                    .flat_map(|it| &it.replicas)
+                    .filter(|it| it.is_voter);
+                voters
+                    .map(|it| (number(cluster, it.node), it.progress.map(|(is_whole, _)| is_whole)))
+                    .collect()
+            }
+            None => vec![(self.own, Some(true))],
+        };
+        let those = |state| replicas.iter().filter(|it| it.1 == state).map(|it| it.0).collect();
+        let leader = self.leader(shard).map(|it| it.node_id);
+        build!(MetadataResponsePartition {
+            partition_index,
+            error_code: leader.map_or(Code::LeaderNotAvailable.code(), |_| 0),
+            leader_id: leader.unwrap_or(NOBODY),
+            replica_nodes: replicas.iter().map(|it| it.0).collect(),
+            isr_nodes: those(Some(true)),
+            offline_replicas: those(None),
+        })
+    }
+}
+
+fn number(cluster: &ClusterStatus, node: NodeId) -> BrokerId {
+    cluster
+        .nodes
+        .iter()
+        .find(|it| it.def.id == node)
+        .map_or(NOBODY, |it| BrokerId(it.def.number as i32))
+}
+
+pub fn topic_id(stream: &StreamDef) -> Uuid {
+    Uuid::from_u64_pair(stream.id_seed.0, stream.id.0)
+}
+
+/// A bit for each of Kafka's operations that the caller's grants amount to.
+fn operations(request: &Request, stream: &StreamDef) -> i32 {
+    let (read, write, create, delete, alter, describe, describe_configs, alter_configs) =
+        (3, 4, 5, 6, 7, 8, 10, 11);
+    let needs = [
+        (read, Action::Consume),
+        (write, Action::Publish),
+        (create, Action::Manage),
+        (delete, Action::Purge),
+        (alter, Action::Manage),
+        (alter_configs, Action::Manage),
+    ];
+    let granted = needs.into_iter().filter(|(_, action)| {
+        request.caller.principal().may(&[*action], stream.name.name.as_str())
+    });
+    granted.map(|(bit, _)| bit).chain([describe, describe_configs]).map(|bit| 1 << bit).sum()
+}
+
+async fn find(
+    request: &Request,
+    asked: &MetadataRequestTopic,
+    may_create: bool,
+) -> Outcome<Arc<StreamDef>> {
+    let Some(name) = asked.name.as_ref().filter(|name| !name.is_empty() || asked.topic_id.is_nil())
+    else {
+        let id = mq_model::StreamId(asked.topic_id.as_u64_pair().1);
+        let found = request.broker().with_catalog(|catalog| catalog.stream_by_id(id).cloned());
+        let is_visible = |it: &StreamDef| {
+            it.name.tenant == *request.tenant()
+                && request.caller.principal().may(SHOW.need.actions(), it.name.name.as_str())
+        };
+        return found
+            .filter(|it| topic_id(it) == asked.topic_id && is_visible(it))
+            .ok_or_else(|| Failure::new(Code::UnknownTopicId, "no topic has that id"));
+    };
+    match request.topic(&SHOW, name) {
+        Err(failure)
+            if failure.code == Code::UnknownTopicOrPartition
+                && may_create
+                && request.caller.principal().may(&[Action::Manage], name) =>
+        {
+            let (caller, name) = request.authorize(&AUTO_CREATE, name)?;
+            let created =
+                request.broker().put_stream(name, StreamPatch::default(), caller.author(&())).await;
+            created.map(|(_, stream)| stream).map_err(|error| {
+                Failure::from(caller.refused(error)).if_passing(Code::LeaderNotAvailable)
+            })
+        }
+        found => found.map(|it| it.stream),
+    }
+}
+
+pub async fn metadata(request: &Request, asked: MetadataRequest) -> MetadataResponse {
+    let nodes = Nodes::of(request);
+    let describe = |stream: &StreamDef| {
+        build!(MetadataResponseTopic {
+            name: Some(to_topic(&stream.name.name)),
+            topic_id: topic_id(stream),
+            partitions: (0..)
+                .zip(&stream.shards)
+                .map(|(index, shard)| nodes.partition(index, *shard))
+                .collect(),
+            topic_authorized_operations: if asked.include_topic_authorized_operations {
+                operations(request, stream)
+            } else {
+                i32::MIN
+            },
+        })
+    };
+    let (mut topics, may_create) =
+        (Vec::new(), asked.allow_auto_topic_creation && request.session.config().auto_creates);
+    // Version 0 has no null, and asks for all topics with an empty list.
+    match asked.topics.filter(|named| request.version > 0 || !named.is_empty()) {
+        None => topics.extend(request.streams(&SHOW).iter().map(|it| describe(it))),
+        Some(named) => {
+            for it in distinct(named, |it| {
+                it.name.clone().filter(|name| !name.is_empty()).ok_or(it.topic_id)
+            }) {
+                let found = find(request, &it, may_create).await;
+                let (error_code, name) = (
+                    request.code(&found),
+                    it.name.or_else(|| (request.version < 12).then(Default::default)),
+                );
+                topics.push(found.map_or_else(
+                    |_| build!(MetadataResponseTopic { error_code, name, topic_id: it.topic_id }),
+                    |it| describe(&it),
+                ));
+            }
+        }
+    }
+    build!(MetadataResponse {
+        cluster_id: Some(nodes.cluster_id()),
+        controller_id: nodes.controller(),
+        topics,
+        brokers: nodes.brokers
+    })
+}
+
+pub fn find_coordinator(
+    request: &Request,
+    asked: &FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let nodes = Nodes::of(request);
+    let found = match asked.key_type {
+        0 => nodes.leader(ShardId::CATALOG).ok_or_else(|| {
+            Failure::new(Code::CoordinatorNotAvailable, "the nodes are electing a leader")
+        }),
+        1 => Err(Failure::no_transactions()),
+        _ => Err(Failure::new(Code::InvalidRequest, "only consumer groups have a coordinator")),
+    };
+    let (node_id, host, port) = found
+        .as_ref()
+        .map_or((NOBODY, StrBytes::new(), -1), |it| (it.node_id, it.host.clone(), it.port));
+    build!(FindCoordinatorResponse {
+        error_code: request.code(&found),
+        error_message: message(&found),
+        node_id,
+        host,
+        port
+    })
+}
+
+pub fn describe_cluster(
+    request: &Request,
+    asked: &DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    if asked.endpoint_type != 1 {
+        let refusal =
+            Err::<(), _>(Failure::new(Code::UnsupportedEndpointType, "there are only brokers"));
+        return build!(DescribeClusterResponse {
+            error_code: request.code(&refusal),
+            error_message: message(&refusal)
+        });
+    }
+    let nodes = Nodes::of(request);
+    let describe = |it: MetadataResponseBroker| {
+        build!(DescribeClusterBroker {
+            broker_id: it.node_id,
+            host: it.host,
+            port: it.port,
+            rack: it.rack
+        })
+    };
+    build!(DescribeClusterResponse {
+        cluster_id: nodes.cluster_id(),
+        controller_id: nodes.controller(),
+        brokers: nodes.brokers.into_iter().map(describe).collect()
+    })
+}

@@ -1,0 +1,221 @@
+//! Produce, and the ids of idempotent producers.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use kafka_protocol::{
+    ResponseError as Code,
+    messages::{
+        InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, TopicName,
+        produce_request::PartitionProduceData,
+        produce_response::{PartitionProduceResponse, TopicProduceResponse},
+    },
+};
+use mq_actors::{Arrival, clock};
+use mq_api::build;
+use mq_model::{
+    Durability, NewRecord, Offset, PartitionBatch, PublishBuilder, Quota, Sequence,
+    format::BatchHeader, limits,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    apis::policy,
+    batch::Batch,
+    connection::End,
+    failure::{Failure, Outcome, RETRY_LATER},
+    metadata::Nodes,
+    request::{Request, Topic, message, to_duration, to_ms},
+};
+
+policy!(PUBLISH: "records.publish_batch", Traffic, "Produce", [Publish]);
+const RATES: [Quota; 2] = [Quota::PublishRecords, Quota::PublishBytes];
+/// A request waits at most this long for a quota or a throttle, which is well within clients' timeouts.
+const LONGEST_HOLD: Duration = Duration::from_secs(4);
+/// A producer id is its time in milliseconds, above a counter and the node's number.
+const ID_TIME_SHIFT: u32 = 20;
+
+/// Gives the batch's first offset, and the partition's.
+type Storing = BoxFuture<'static, Outcome<(Offset, Offset)>>;
+
+/// By its partition's index.
+type Part = (i32, Outcome<Storing>);
+
+/// A request whose batches have been handed to their partitions.
+pub struct Produced {
+    request: Request,
+    is_answered: bool,
+    throttle: Duration,
+    topics: Vec<(TopicName, Vec<Part>)>,
+}
+
+pub async fn start(request: Request, asked: ProduceRequest) -> Produced {
+    let deadline = Instant::now() + to_duration(asked.timeout_ms).min(LONGEST_HOLD);
+    let allowed = match (asked.acks, asked.transactional_id) {
+        (_, Some(_)) => Err(Failure::no_transactions()),
+        (-1..=1, None) => await_quota(&request, deadline, asked.acks != 0).await,
+        _ => Err(Failure::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all")),
+    };
+    let (mut room, mut topics) = (limits::REQUEST_BYTES as usize, Vec::new());
+    for data in asked.topic_data {
+        let (topic, mut partitions) =
+            (allowed.clone().and_then(|()| request.topic(&PUBLISH, &data.name)), Vec::new());
+        for part in &data.partition_data {
+            partitions.push((
+                part.index,
+                match &topic {
+                    Ok(topic) => store(&request, topic, part, &mut room, deadline).await,
+                    Err(failure) => Err(failure.clone()),
+                },
+            ));
+        }
+        topics.push((data.name, partitions));
+    }
+    Produced {
+        throttle: request.caller.throttle(&RATES),
+        is_answered: asked.acks != 0,
+        request,
+        topics,
+    }
+}
+
+/// Holds a client that has not waited as it was told to. One that takes no answers can only be held.
+async fn await_quota(request: &Request, deadline: Instant, may_refuse: bool) -> Outcome<()> {
+    while let Some((debt, quota)) =
+        request.caller.debt(&RATES).map_err(|it| request.caller.refused(it))?
+    {
+        if may_refuse && Instant::now() >= deadline || request.session.stopping.is_cancelled() {
+            return Err(Failure::new(
+                RETRY_LATER,
+                format!("the quota {} is used up; slow down", quota.as_str()),
+            ));
+        }
+        sleep(debt.min(Duration::from_millis(100))).await;
+    }
+    Ok(())
+}
+
+/// Gives the size of the records as their producer gave them, too.
+fn convert(
+    request: &Request,
+    topic: &Topic,
+    part: &PartitionProduceData,
+    room: &mut usize,
+) -> Outcome<(Vec<PartitionBatch>, usize)> {
+    let (Topic { caller, stream }, partition) = (topic, Some(topic.partition(part.index)?));
+    let batch = Batch::parse(part.records.as_deref().unwrap_or_default(), request.version, room)?;
+    // The builder expects its bytes to be spread over all partitions. A time takes a few more here.
+    let capacity = (batch.bytes() + batch.bytes() / 16) * stream.config.partitions as usize;
+    let mut builder = PublishBuilder::new(&stream.config, clock::now(), None, 0, capacity)?
+        .sent_by(caller.as_sender(), None);
+    let mut bytes = 0;
+    batch.for_each(|record| {
+        caller.check_reply_to(stream, record.reply_to).map_err(|error| caller.refused(error))?;
+        bytes += record.content_bytes();
+        let pushed = builder.push(&NewRecord { record, partition, expected_offset: None });
+        pushed.map(drop).map_err(|refusal| {
+            Failure::from(refusal).recode(Code::InvalidRequest, Code::InvalidRecord)
+        })
+    })?;
+    let mut batches = builder.finish();
+    for PartitionBatch { append, .. } in &mut batches {
+        // The answer has one offset for the batch, so no record of it can be left out as a repeat.
+        append.message_ids.clear();
+        append.sequence = batch.producer.map(|(producer, epoch, first)| Sequence {
+            producer,
+            epoch,
+            first,
+            predates_stream: (producer >> ID_TIME_SHIFT).cast_signed() < stream.created_at.0,
+        });
+    }
+    Ok((batches, bytes))
+}
+
+async fn store(
+    request: &Request,
+    topic: &Topic,
+    part: &PartitionProduceData,
+    room: &mut usize,
+    deadline: Instant,
+) -> Outcome<Storing> {
+    let (broker, Topic { caller, stream }) = (request.broker().clone(), topic.clone());
+    broker.await_throttle(&stream, deadline).await;
+    let (batches, bytes) = convert(request, topic, part, room)?;
+    let (records, stored_bytes) = batches.first().map_or((0, 0), |it| {
+        (it.append.body.records, BatchHeader::BYTES + it.append.body.bytes.len())
+    });
+    let mut admission = caller
+        .admit_on_credit(records as usize, bytes, stored_bytes)
+        .map_err(|it| caller.refused(it))?;
+    let charge = request.session.requests().charge(stored_bytes);
+    let screened = broker
+        .screen(&stream, batches, Arrival::Publish)
+        .await
+        .inspect_err(|_| admission.give_back_all())?;
+    let batch = screened
+        .into_iter()
+        .next()
+        .ok_or_else(|| Failure::new(Code::InvalidRecord, "the batch is empty"))?;
+    let (partition, appended) =
+        (batch.partition, broker.publish(&stream, batch, Durability::Quorum));
+    let finish = move |outcome: Result<mq_model::Appended, _>| {
+        let placement = outcome.map(|it| it.placement(0));
+        if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
+            admission.give_back_all();
+        }
+        drop(charge);
+        Ok((
+            placement?.offset,
+            broker.with_partition(&stream, partition, |it| it.first_offset()).unwrap_or_default(),
+        ))
+    };
+    Ok(appended.map(finish).boxed())
+}
+
+impl Produced {
+    pub async fn finish(self) -> Result<Option<ProduceResponse>, End> {
+        let mut responses = Vec::new();
+        for (name, partitions) in self.topics {
+            let mut partition_responses = Vec::new();
+            for (index, storing) in partitions {
+                let outcome = async { storing?.await }.await;
+                let (base_offset, log_start_offset) = outcome
+                    .as_ref()
+                    .map_or((-1, -1), |(base, first)| (base.0 as i64, first.0 as i64));
+                let error_code = self.request.code(&outcome);
+                if let (Err(failure), false) = (&outcome, self.is_answered) {
+                    // With acks=0, a closed connection is the only way to tell the client.
+                    return Err(End::Refused(failure.message.clone()));
+                }
+                partition_responses.push(build!(PartitionProduceResponse {
+                    index,
+                    error_code,
+                    base_offset,
+                    log_start_offset,
+                    error_message: message(&outcome)
+                }));
+            }
+            responses.push(build!(TopicProduceResponse { name, partition_responses }));
+        }
+        Ok(self
+            .is_answered
+            .then(|| build!(ProduceResponse { responses, throttle_time_ms: to_ms(self.throttle) })))
+    }
+}
+
+/// Each call gives a new id, as Kafka does without transactions.
+pub fn init_producer(request: &Request, asked: &InitProducerIdRequest) -> InitProducerIdResponse {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    if asked.transactional_id.is_some() {
+        return build!(InitProducerIdResponse {
+            error_code: request.code::<()>(&Err(Failure::no_transactions())),
+            producer_epoch: -1
+        });
+    }
+    LAST.fetch_max(clock::now().0.cast_unsigned() << ID_TIME_SHIFT, Relaxed);
+    let id = LAST.fetch_add(256, Relaxed) | u64::from(Nodes::of(request).own.0 as u8);
+    build!(InitProducerIdResponse { producer_id: id.cast_signed().into() })
+}

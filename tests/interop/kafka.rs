@@ -1,0 +1,151 @@
+//! Real Kafka clients, on their default settings. `.ci/interop` installs them.
+
+use std::{
+    io::{BufRead, BufReader},
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use mq_harness::{ADMIN_KEY, Authority, Broker, Cluster, Finished, assert_has, run};
+use serde_json::json;
+
+const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
+
+fn script(name: &str, bootstrap: impl ToString) -> Command {
+    let tools = PathBuf::from(std::env::var("MQ_TEST_KAFKA_CLIENTS").expect("run .ci/interop"));
+    let mut command =
+        Command::new(if name.ends_with(".py") { tools.join("bin/python") } else { "node".into() });
+    command
+        .arg(format!("{}/tests/interop/clients/{name}", env!("CARGO_MANIFEST_DIR")))
+        .arg(bootstrap.to_string());
+    command
+        .env("NODE_PATH", tools.join("node_modules"))
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .env("KEY", ADMIN_KEY);
+    command
+}
+
+fn kcat(broker: &Broker, line: &str, input: &str) -> Finished {
+    let mut command = Command::new("timeout");
+    command
+        .args(["60", "kcat", "-q", "-b", &broker.kafka_address().to_string()])
+        .args(line.split(' '));
+    run(command.current_dir(broker.scratch.path()), input.as_bytes())
+}
+
+/// Each script's `first` produces 100 records and commits after 60. Its `second` must get just the rest.
+fn produces_consumes_and_resumes(name: &str) {
+    let mut broker = Broker::stopped(&[]).with_kafka();
+    let play = |broker: &Broker, scene: &str| {
+        run(script(name, broker.kafka_address()).arg(scene), b"").text()
+    };
+    play(&broker, "first");
+    assert_eq!(broker.get("s/groups/g").is(200)["lag"], 40);
+    broker.crash_and_restart();
+    play(&broker, "second");
+    assert_eq!(broker.get("s/groups/g").is(200)["lag"], 0);
+    play(&broker, "rebalance");
+    play(&broker, "administer");
+    play(&Broker::guarded("api-key", &[]).with_kafka(), "sign_in");
+}
+
+#[test]
+fn confluent_kafka() {
+    produces_consumes_and_resumes("with_confluent.py");
+}
+
+#[test]
+fn kafka_python() {
+    produces_consumes_and_resumes("with_kafka_python.py");
+}
+
+#[test]
+fn kafkajs() {
+    produces_consumes_and_resumes("with_kafkajs.cjs");
+}
+
+#[test]
+fn kcat_produces_with_each_codec_and_resumes_in_a_group() {
+    let mut broker = Broker::stopped(&[]).with_kafka();
+    let long = "x".repeat(500);
+    for codec in CODECS {
+        let sent = kcat(
+            &broker,
+            &format!("-P -t s -K: -Z -H h=1 -H h=2 -z {codec} -d msg"),
+            &format!("{codec}:{long}\n:{long}\nnull:\n"),
+        );
+        assert_has(&sent.stderr, &[&format!(", {})", codec.replace("none", "uncompressed"))]);
+    }
+    let consume = |broker: &Broker| {
+        kcat(broker, "-G g -X auto.offset.reset=earliest -e -Z -f %k,%S,%h; s", "").text()
+    };
+    assert_eq!(
+        consume(&broker),
+        CODECS
+            .map(|codec| format!("{codec},500,h=1,h=2;NULL,500,h=1,h=2;null,-1,h=1,h=2;"))
+            .concat()
+    );
+    broker.crash_and_restart();
+    broker.publish("s", json!({"payload": "http", "key": "k", "type": "t"})).is(201);
+    assert_eq!(consume(&broker), "k,4,mq-type=t;");
+}
+
+#[test]
+fn kcat_signs_in_over_tls_with_a_key_or_a_certificate() {
+    let authority = Authority::new("ca");
+    let issued = authority.issue("ops", &[]);
+    let sasl = format!(
+        "sasl_ssl -X sasl.mechanism=PLAIN -X sasl.username=ops -X sasl.password={ADMIN_KEY}"
+    );
+    for (mode, settings) in [
+        ("api-key", &*sasl),
+        ("mtls", "ssl -X ssl.certificate.location=ops.pem -X ssl.key.location=ops.key"),
+    ] {
+        let mut broker = Broker::guarded(mode, &[]);
+        broker.use_tls(&authority);
+        if mode == "mtls" {
+            broker.give_file("tls-client-ca", authority.pem());
+            broker.give_file(
+                "trust-file",
+                "[[certificates]]\nprincipal = 'mq.admin'\ncommon_name = 'ops'\n",
+            );
+        }
+        for (name, pem) in [
+            ("ca.pem", &authority.pem()),
+            ("ops.pem", &issued.certificate),
+            ("ops.key", &issued.key),
+        ] {
+            broker.write(name, pem);
+        }
+        let broker = broker.with_kafka();
+        // This librdkafka can't match a certificate with an IP address.
+        let tls = "-X ssl.ca.location=ca.pem -X ssl.endpoint.identification.algorithm=none -X security.protocol=";
+        kcat(&broker, &format!("{tls}{settings} -P -t s"), "a\n").text();
+        assert_eq!(kcat(&broker, &format!("{tls}{settings} -C -t s -e"), "").text(), "a\n");
+        assert_ne!(kcat(&broker, &format!("{tls}ssl -L -m 1"), "").code, Some(0));
+    }
+}
+
+#[test]
+fn an_idempotent_producer_stores_each_record_once_and_in_order_through_its_leaders_death() {
+    let mut cluster = Cluster::stopped(3, &[]);
+    cluster.iter_mut().for_each(Broker::speak_kafka);
+    cluster.launch();
+    cluster[0].create("s", json!({}));
+    cluster.settle();
+    cluster.await_leaders();
+    let bootstrap =
+        Vec::from_iter(cluster.iter().map(|it| it.kafka_address().to_string())).join(",");
+    let mut client = script("with_confluent.py", bootstrap)
+        .arg("outlive")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    assert_eq!(
+        BufReader::new(client.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
+        "under way"
+    );
+    let leader = cluster.leader_of("s");
+    cluster[leader].kill();
+    assert!(client.wait().unwrap().success());
+}
