@@ -7,6 +7,7 @@
 mod admission;
 mod cluster;
 mod group;
+mod member;
 mod net;
 mod proposer;
 mod raft;

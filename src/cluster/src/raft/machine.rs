@@ -140,8 +140,10 @@ impl Machine {
             return Ok(());
         }
         consensus.sequences.insert(proposed.origin, proposed.sequence);
-        // The bug by which the fault tests prove that their checker sees one.
-        let is_planted = !proposed.body.is_empty() && mq_store::faults::strikes("skip-records");
+        // The bug by which the fault tests prove that their checker sees one. The proposer is
+        // spared, since it would refuse the batch and the client's retry would make up for it.
+        let is_planted =
+            !is_own && !proposed.body.is_empty() && mq_store::faults::strikes("skip-records");
         let is_current = !is_planted && proposed.as_of.is_none_or(|index| index >= consensus.as_of);
         consensus.as_of = consensus.as_of.max(proposed.as_of.unwrap_or(0));
         step.own.extend(
