@@ -9,6 +9,7 @@ mod errands;
 mod flows;
 mod groups;
 mod health;
+mod polls;
 mod quarantine;
 mod records;
 mod rounds;
@@ -32,8 +33,9 @@ pub use self::{
     cluster::sign,
     dead_letters::{Clearing, DeadLetterId, Selection},
     flows::FlowStatus,
-    groups::{CursorInfo, GroupInfo, Polled},
+    groups::{CursorInfo, GroupInfo},
     health::{Health, ShardFigures},
+    polls::Polled,
     quarantine::{Cause, Quarantined},
     records::{ReadOptions, Start},
     storage::{ListedSegment, Removal},

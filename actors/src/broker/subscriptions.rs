@@ -119,14 +119,10 @@ impl Broker {
         let (outcome, acknowledged) = oneshot::channel();
         let received = self.ask_subscription(subscription, |answer| {
             let acks = (!acks.is_empty()).then(|| Acks { ids: acks.to_vec(), outcome });
-            SubscriptionMessage::Receive(Request {
+            SubscriptionMessage::Receive(
+                Request { consumer, max_records, max_bytes, deadline, answer },
                 acks,
-                consumer,
-                max_records,
-                max_bytes,
-                deadline,
-                answer,
-            })
+            )
         });
         let settled = match acknowledged.await {
             Ok(settled) => settled,

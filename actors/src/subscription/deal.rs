@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::{join, join_all};
@@ -18,6 +19,10 @@ use super::{
 };
 use crate::{BrokerError, supervision::Permit};
 
+/// A dispatch serves at most this many, so that its cost does not grow with all who wait.
+const WAITERS_AT_ONCE: usize = 128;
+const QUICK_SEARCH: Duration = Duration::from_millis(1);
+
 impl SubscriptionActor {
     /// How many records each of the first waiters may have.
     pub(super) fn wants(&self, subscription: &Subscription) -> Vec<usize> {
@@ -28,7 +33,7 @@ impl SubscriptionActor {
             config.max_in_flight.saturating_sub(in_flight + ahead as u32).min(limits::PAGE_RECORDS)
                 as usize;
         room = room.min(self.core.throttles.room(subscription.def.id.0, subscription.def.control));
-        let mut held = HashMap::new();
+        let (mut held, mut places) = (HashMap::new(), WAITERS_AT_ONCE);
         let want = |(request, _): &(Request, Permit)| {
             let leased = || {
                 self.queues(subscription, |queue| {
@@ -41,7 +46,10 @@ impl SubscriptionActor {
             let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
             let want =
                 request.max_records.min((config.prefetch as usize).saturating_sub(*held)).min(room);
-            (room > 0).then(|| (*held, room) = (*held + want, room - want)).map(|()| want)
+            let want = if request.answer.is_closed() { 0 } else { want };
+            (room > 0 && places > 0)
+                .then(|| (*held, room, places) = (*held + want, room - want, places - want.min(1)))
+                .map(|()| want)
         };
         self.waiting.iter().map_while(want).collect()
     }
@@ -69,10 +77,13 @@ impl SubscriptionActor {
                 max_records: wants.iter().sum(),
                 max_bytes,
             };
-            // Waiting for another thread to wake would cost about as much as most searches do.
-            let findings = tokio::task::block_in_place(|| {
-                search.run(&self.core, &self.ahead.cursors, &mut self.windows)
-            })?;
+            // Handing the runtime's work to another thread costs more than a search of what is cached.
+            // After a slow one, or if the next might wait for the archive, that is worth it.
+            let (started, is_quick) =
+                (Instant::now(), self.last_search < QUICK_SEARCH && !self.core.store.has_archive());
+            let mut run = || search.run(&self.core, &self.ahead.cursors, &mut self.windows);
+            let findings = if is_quick { run() } else { tokio::task::block_in_place(run) }?;
+            self.last_search = started.elapsed();
             if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
                 return Ok(findings);
             }

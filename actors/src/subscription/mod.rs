@@ -42,6 +42,9 @@ const CONSUMER_MEMORY: Duration = Duration::from_secs(60);
 /// Deadlines are on the wall clock, which may be stepped while an alarm waits.
 const LONGEST_NAP_MS: u64 = 1000;
 
+/// A waiter that has hung up keeps its place in the mailbox for at most this long.
+const LONGEST_SWEEP: Duration = Duration::from_secs(5);
+
 /// A subscription and its stream, as the catalog has them at one moment.
 #[derive(Clone, Debug)]
 pub struct Subscription {
@@ -88,7 +91,6 @@ pub(crate) struct Acks {
 }
 
 pub(crate) struct Request {
-    pub acks: Option<Acks>,
     pub consumer: Arc<str>,
     pub max_records: usize,
     pub max_bytes: u64,
@@ -97,7 +99,7 @@ pub(crate) struct Request {
 }
 
 pub(crate) enum SubscriptionMessage {
-    Receive(Request),
+    Receive(Request, Option<Acks>),
     Dispatch,
     /// Lets time take effect, stores dead letters, and passes records that nobody will get.
     /// Answers with the consumers that have asked lately.
@@ -111,10 +113,15 @@ pub(crate) struct SubscriptionActor {
     core: Arc<Core>,
     myself: Address<Self>,
     waiting: VecDeque<(Request, Permit)>,
+    /// Those that came with requests since the last dispatch.
+    acks: Vec<Acks>,
+    /// No waiter's deadline is before this. Only then are all of them looked at.
+    sweep_at: Instant,
     is_dispatch_queued: bool,
     alarm: Option<Alarm>,
     windows: Windows,
     ahead: Ahead,
+    last_search: Duration,
     last_seen: HashMap<Arc<str>, Instant>,
     /// In which `windows` were filled.
     term: Option<u64>,
@@ -129,6 +136,9 @@ impl Behavior for SubscriptionActor {
             core,
             myself,
             waiting,
+            acks: Vec::new(),
+            sweep_at: Instant::now(),
+            last_search: Duration::MAX,
             is_dispatch_queued: false,
             alarm: None,
             windows,
@@ -140,7 +150,9 @@ impl Behavior for SubscriptionActor {
 
     async fn handle(&mut self, (ids, message): Addressed, permit: Permit) {
         match message {
-            SubscriptionMessage::Receive(request) => {
+            SubscriptionMessage::Receive(request, acks) => {
+                self.acks.extend(acks);
+                self.sweep_at = self.sweep_at.min(request.deadline);
                 self.note_consumer(&request.consumer);
                 self.waiting.push_back((request, permit));
                 // Behind the requests that have come meanwhile, so that they share the commit.
@@ -155,6 +167,7 @@ impl Behavior for SubscriptionActor {
                         .drain(..)
                         .for_each(|(request, _)| drop(request.answer.send(Err(error.clone()))));
                 }
+                self.acks.clear();
             }
             SubscriptionMessage::Upkeep(answer) => drop(answer.send(self.upkeep(ids).await)),
             SubscriptionMessage::Seek(offsets, answer) => {
@@ -174,7 +187,7 @@ impl SubscriptionActor {
 
     /// Serves those who wait, and sets an alarm for those who go on waiting.
     async fn dispatch(&mut self, ids: (StreamId, SubscriptionId)) -> Result<(), BrokerError> {
-        self.waiting.retain(|(request, _)| !request.answer.is_closed());
+        while self.waiting.pop_front_if(|(request, _)| request.answer.is_closed()).is_some() {}
         if self.waiting.is_empty() {
             return Ok(());
         }
@@ -193,16 +206,13 @@ impl SubscriptionActor {
             return Ok(());
         };
         let (now, is_stopping) = (Instant::now(), watches.iter().any(Watch::is_stopping));
-        let is_done = |request: &Request| {
-            request.answer.is_closed() || is_stopping || request.deadline <= now && !has_more
-        };
-        let (done, waiting): (VecDeque<_>, _) =
-            self.waiting.drain(..).partition(|(request, _)| is_done(request));
-        done.into_iter().for_each(|(request, _)| drop(request.answer.send(Ok(Vec::new()))));
-        self.waiting = waiting;
-        let Some(deadline) = self.waiting.iter().map(|(request, _)| request.deadline).min() else {
+        if is_stopping || now >= self.sweep_at && !has_more {
+            self.sweep(now, is_stopping);
+        }
+        if self.waiting.is_empty() {
             return Ok(());
-        };
+        }
+        let deadline = self.sweep_at;
         let next_deadline =
             self.queues(&subscription, |queue| queue.entries().next_deadline().map(|(at, _)| at));
         let next_credit = subscription
@@ -226,6 +236,21 @@ impl SubscriptionActor {
             (ids, SubscriptionMessage::Dispatch),
         ));
         Ok(())
+    }
+
+    /// Answers those whose time is up, and forgets those who have hung up.
+    fn sweep(&mut self, now: Instant, ends_all: bool) {
+        let is_done =
+            |request: &Request| ends_all || request.answer.is_closed() || request.deadline <= now;
+        let (done, waiting): (VecDeque<_>, _) =
+            self.waiting.drain(..).partition(|(request, _)| is_done(request));
+        done.into_iter().for_each(|(request, _)| drop(request.answer.send(Ok(Vec::new()))));
+        self.waiting = waiting;
+        self.sweep_at = self
+            .waiting
+            .iter()
+            .map(|(request, _)| request.deadline)
+            .fold(now + LONGEST_SWEEP, Ord::min);
     }
 
     /// Gives what is left of the findings, unless all waiters have been served.
@@ -270,9 +295,7 @@ impl SubscriptionActor {
             let settled = self.core.settle(subscription, &Verdict::Ack, &ids);
             async { drop(outcome.send(settled.await)) }
         };
-        join_all(
-            self.waiting.iter_mut().filter_map(|(request, _)| request.acks.take()).map(propose),
-        )
+        join_all(self.acks.drain(..).map(propose))
     }
 
     fn queues<T>(&self, subscription: &Subscription, mut look: impl FnMut(&Queue) -> T) -> Vec<T> {

@@ -1,0 +1,178 @@
+//! Reading as a member of a group, or in its name.
+
+use super::{Broker, ReadOptions, errands::GroupErrand, records::is_blank};
+use crate::{
+    Assignment, BrokerError,
+    group::{GroupMessage, Renewal, Step},
+    throttle::THROTTLE_NAP,
+};
+use mq_model::{GroupDef, Name, Offset, StreamDef};
+use mq_store::Page;
+use serde::{Deserialize, Serialize};
+use std::{sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Polled {
+    /// Its positions are those after the pages.
+    pub assignment: Assignment,
+    pub pages: Vec<(u32, Page)>,
+}
+
+impl Broker {
+    /// Joins the group or stays in it, and reads on from the member's last poll.
+    pub async fn poll(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        consumer: &str,
+        from_cursor: bool,
+        options: &ReadOptions,
+    ) -> Result<Polled, BrokerError> {
+        let errand = || GroupErrand::Poll {
+            consumer: consumer.to_owned(),
+            from_cursor,
+            options: options.clone(),
+        };
+        if let Some(polled) =
+            self.delegate_group(stream, &self.group(stream, name)?, errand).await?
+        {
+            return Ok(polled);
+        }
+        let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
+        let mut renewal = Renewal::Join { from_cursor };
+        let mut polled = Polled::default();
+        loop {
+            let stream = self.refreshed(stream)?;
+            let group = self.group(&stream, name)?;
+            let Some(assignment) = self.renew(&stream, &group, consumer, renewal).await? else {
+                polled.assignment.positions.clear();
+                return Ok(polled);
+            };
+            renewal = Renewal::Stay;
+            let room =
+                self.0.core.throttles.room(group.id.0, group.control).min(options.max_records);
+            polled = match room {
+                0 => Polled { assignment, pages: Vec::new() },
+                max_records => {
+                    self.read_assigned(
+                        &stream,
+                        &group,
+                        consumer,
+                        assignment,
+                        &ReadOptions { max_records, ..options.clone() },
+                    )
+                    .await?
+                }
+            };
+            self.0.core.throttles.charge(
+                group.id.0,
+                group.control,
+                polled.pages.iter().map(|(_, page)| page.records.len()).sum(),
+            );
+            if !polled.pages.iter().all(|(_, page)| is_blank(page))
+                || !watch.may_wait_until(deadline)
+            {
+                return Ok(polled);
+            }
+            // Waking early keeps this lease, and picks up the partitions of a member that has died.
+            let nap = polled.assignment.next_expiry.min(Duration::from_millis(group.lease_ms / 3));
+            let nap = if room == 0 && !group.control.is_paused { THROTTLE_NAP } else { nap };
+            watch.changed(deadline.min(Instant::now() + nap)).await;
+        }
+    }
+
+    /// A read that names a group, and so is held by its pause and its throttle.
+    pub async fn read_as(
+        &self,
+        stream: &StreamDef,
+        name: &Name,
+        (partition, mut from): (u32, Offset),
+        options: &ReadOptions,
+    ) -> Result<Page, BrokerError> {
+        let (deadline, mut watch, throttles) =
+            (Instant::now() + options.wait, self.watch(stream), &self.0.core.throttles);
+        loop {
+            let group = self.group(stream, name)?;
+            let page = match throttles.room(group.id.0, group.control).min(options.max_records) {
+                0 => self.0.core.with_partition(stream.locate(partition)?, |it| Page {
+                    next_offset: from,
+                    first_offset: it.first_offset(),
+                    end_offset: it.end_offset(),
+                    ..Page::default()
+                })?,
+                max_records => {
+                    self.read_now(
+                        stream,
+                        partition,
+                        from,
+                        &ReadOptions { max_records, ..options.clone() },
+                    )
+                    .await?
+                }
+            };
+            throttles.charge(group.id.0, group.control, page.records.len());
+            if !is_blank(&page) || !watch.may_wait_until(deadline) {
+                return Ok(page);
+            }
+            from = page.next_offset;
+            watch
+                .changed(
+                    group
+                        .control
+                        .per_second
+                        .map_or(deadline, |_| deadline.min(Instant::now() + THROTTLE_NAP)),
+                )
+                .await;
+        }
+    }
+
+    async fn read_assigned(
+        &self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+        consumer: &str,
+        mut assignment: Assignment,
+        options: &ReadOptions,
+    ) -> Result<Polled, BrokerError> {
+        let (mut room, mut pages, mut steps) = (options.clone(), Vec::new(), Vec::new());
+        let count = assignment.positions.len();
+        // Starting anywhere keeps one busy partition from starving the others.
+        for &(partition, from) in
+            assignment.positions.iter().cycle().skip(fastrand::usize(..=count)).take(count)
+        {
+            let page = self.read_now(stream, partition, from, &room).await?;
+            if page.bytes > room.max_bytes && room.max_records < options.max_records {
+                break;
+            }
+            room.max_records -= page.records.len();
+            room.max_bytes = room.max_bytes.saturating_sub(page.bytes);
+            if page.next_offset > from {
+                steps.push(Step { partition, from, to: page.next_offset });
+                pages.push((partition, page));
+            }
+            if room.max_records == 0 || room.max_bytes == 0 {
+                break;
+            }
+        }
+        if !steps.is_empty() {
+            let (consumer, generation) = (consumer.to_owned(), assignment.generation);
+            let taken = self
+                .ask_group(stream, group, |answer| GroupMessage::Advance {
+                    consumer,
+                    generation,
+                    steps,
+                    answer,
+                })
+                .await?;
+            pages.retain(|(partition, _)| taken.contains(partition));
+        }
+        for (partition, position) in &mut assignment.positions {
+            *position = pages
+                .iter()
+                .find(|(read, _)| read == partition)
+                .map_or(*position, |(_, page)| page.next_offset);
+        }
+        Ok(Polled { assignment, pages })
+    }
+}
