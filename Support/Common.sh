@@ -77,20 +77,40 @@ wait_for_port() {
     done
 }
 
+# Usage: resident_mib PID
+resident_mib() {
+    awk '/VmRSS/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
+}
+
+# Usage: open_files PID
+open_files() {
+    find "/proc/$1/fd" -mindepth 1 2>/dev/null | wc -l
+}
+
 # Usage: peak_mib PID
 peak_mib() {
     awk '/VmHWM/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
 }
 
-# Usage: prepare_measuring NAME [CARGO_FLAG...]
-# Builds $mq, and makes $work, which goes at the end together with the processes in $pids.
+# Builds $mq, the release binary.
+build_release() {
+    cargo build --release --locked --manifest-path "${BASH_SOURCE[0]%/*}/../Cargo.toml"
+    mq=${CARGO_TARGET_DIR:-${BASH_SOURCE[0]%/*}/../target}/release/mq
+}
+
+# Usage: run_peers ARGUMENT...
+run_peers() {
+    cargo run --quiet --release --locked --manifest-path "${BASH_SOURCE[0]%/*}/peers/Cargo.toml" --example mq-peers -- "$@"
+}
+
+# Usage: prepare_measuring NAME
+# Builds $mq, unless MQ_BIN names one, and makes $work, which goes at the end together with the processes in $pids.
 prepare_measuring() {
-    local root=${BASH_SOURCE[0]%/*}/..
-    cargo build --release --locked --manifest-path "$root/Cargo.toml" "${@:2}"
-    mq=${CARGO_TARGET_DIR:-$root/target}/release/mq
+    mq=${MQ_BIN:-}
+    [[ -n $mq ]] || build_release
     work=$(mktemp -d "${MQ_BENCH_DIR:-${mq%/*}/..}/$1.XXXXXX")
     pids=()
-    trap '((${#pids[@]} == 0)) || kill "${pids[@]}"; wait; rm -rf "$work"' EXIT
+    trap '((${#pids[@]} == 0)) || kill "${pids[@]}" 2>/dev/null || true; wait; rm -rf "$work"' EXIT
 }
 
 # Usage: start_broker PORT FLAG...

@@ -12,6 +12,6 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/Support/Common.sh"
 
 install_debian nats-server:nats-server
-prepare_measuring compare-clusters --package mq --package mq-peers
+prepare_measuring compare-clusters
 echo "$("$mq" --version); $(nats-server --version); $(nproc) cores, shared by all nodes and the client"
-"$mq-peers" clusters --mq "$mq" --work "$work" "$@"
+run_peers clusters --mq "$mq" --work "$work" "$@"

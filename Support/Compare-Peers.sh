@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Runs the same loads on mq, NATS JetStream, Redis Streams and RabbitMQ, all on loopback.
 #
-# Usage: Support/Compare-Peers.sh [--seconds N] [--backlog N] [--runs N] [--only publish|drain]
+# Usage: Support/Compare-Peers.sh [--seconds N] [--backlog N] [--runs N] [--only publish|drain|replay|latency] [--chart FILE]
 #
-# It installs Debian's nats-server and redis-server if they are missing, and has micromamba put
+# It installs Debian's nats-server, redis-server and kcat if they are missing, and has micromamba put
 # conda-forge's RabbitMQ 4 in MQ_RABBITMQ_PREFIX (default: target/rabbitmq). The brokers keep their
 # data under MQ_BENCH_DIR (default: target/), which should be on the disk that you want to measure.
 set -euo pipefail
@@ -12,25 +12,15 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=Support/Common.sh
 source "$root/Support/Common.sh"
 
-install_debian nats-server:nats-server redis-server:redis-server
-cargo build --release --locked --manifest-path "$root/Cargo.toml" --package mq --package mq-peers
-bin=${CARGO_TARGET_DIR:-$root/target}/release
+install_debian nats-server:nats-server redis-server:redis-server kcat:kcat
+prepare_measuring compare-peers
+run_peers --help >/dev/null
 
-rabbit=${MQ_RABBITMQ_PREFIX:-$bin/../rabbitmq}
+rabbit=${MQ_RABBITMQ_PREFIX:-${CARGO_TARGET_DIR:-$root/target}/rabbitmq}
 if [[ ! -x $rabbit/bin/rabbitmq-server ]]; then
     command -v micromamba >/dev/null || die "install micromamba, which fetches RabbitMQ 4"
     micromamba create --yes --quiet --prefix "$rabbit" --channel conda-forge 'rabbitmq-server>=4,<5' >&2
 fi
-work=$(mktemp -d "${MQ_BENCH_DIR:-$bin/..}/compare-peers.XXXXXX")
-pids=()
-finish() {
-    if ((${#pids[@]})); then
-        kill "${pids[@]}" 2>/dev/null || true
-        wait "${pids[@]}" 2>/dev/null || true
-    fi
-    rm -rf "$work"
-}
-trap finish EXIT
 
 # Usage: start NAME PORT COMMAND...
 start() {
@@ -45,7 +35,8 @@ start() {
 }
 
 mq_port=$(free_port)
-start mq "$mq_port" "$bin/mq" serve --data-dir "$work/mq" --listen "127.0.0.1:$mq_port"
+kafka_port=$(free_port)
+start_broker "$mq_port" --kafka-listen "127.0.0.1:$kafka_port"
 nats_port=$(free_port)
 start nats "$nats_port" nats-server --jetstream --store_dir "$work/nats" --addr 127.0.0.1 --port "$nats_port"
 redis_port=$(free_port)
@@ -70,8 +61,8 @@ start rabbit "$rabbit_port" env PATH="$rabbit/bin:$PATH" HOME="$work/rabbit" \
     ERL_FLAGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}' \
     "$rabbit/lib/rabbitmq/sbin/rabbitmq-server"
 
-echo "$("$bin/mq" --version); $(nats-server --version); $(redis-server --version | cut -d' ' -f1-3);" \
-    "$(grep -om1 'RabbitMQ [0-9][0-9.]*' "$work/rabbit.log")"
+echo "$("$mq" --version); $(nats-server --version); $(redis-server --version | cut -d' ' -f1-3);" \
+    "$(grep -om1 'RabbitMQ [0-9][0-9.]*' "$work/rabbit.log"); $(kcat -V | grep -om1 'librdkafka [0-9][0-9.]*')"
 echo "$(nproc) cores, shared by the broker and the client; data on $(df --output=fstype "$work" | tail -n 1)"
-"$bin/mq-peers" nodes --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" \
-    --rabbit "127.0.0.1:$rabbit_port" "$@"
+run_peers nodes --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" \
+    --rabbit "127.0.0.1:$rabbit_port" --kafka "127.0.0.1:$kafka_port" --work "$work" "$@"

@@ -206,7 +206,8 @@ pub async fn compare(args: &Args) -> Result<()> {
             sync_disks()?;
             theirs.push(nats::measure(&nats_address, &load, 3).await?);
         }
-        let [ours, theirs] = [ours, theirs].map(|runs| median_run(runs).records_per_second);
+        let [ours, theirs] =
+            [ours, theirs].map(|runs| median_run(crate::Job::Publish, runs).records_per_second);
         println!(
             "| Publish 4 × 100 × {record_bytes} B, records/s | {ours:.0} | {theirs:.0} | {:.2}× |",
             ours / theirs

@@ -1,6 +1,9 @@
 //! Runs the same loads on mq and its peers, for `Support/Compare-Peers.sh` and `Support/Compare-Clusters.sh`.
 
+mod chart;
 mod cluster;
+mod kafka;
+mod limits;
 mod nats;
 mod rabbit;
 mod redis;
@@ -25,6 +28,15 @@ enum Comparison {
 struct Args {
     #[arg(long)]
     mq: String,
+    /// Its Kafka listener
+    #[arg(long)]
+    kafka: String,
+    /// A directory on the disk that the brokers use
+    #[arg(long)]
+    work: std::path::PathBuf,
+    /// Draw the results in this SVG file
+    #[arg(long)]
+    chart: Option<std::path::PathBuf>,
     #[arg(long)]
     nats: String,
     /// A Redis with `appendfsync always`
@@ -50,11 +62,16 @@ struct Args {
 enum Job {
     Publish,
     Drain,
+    Replay,
+    Latency,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Broker {
     Mq,
+    MqSpread,
+    MqKafka,
+    BareHttp,
     JetStream,
     Redis,
     RabbitMq,
@@ -63,21 +80,30 @@ enum Broker {
 /// The job, then connections, batch and record size. The first broker is what the others are compared with.
 type Contest = (Job, (usize, usize, usize), &'static [Broker]);
 
-const PUBLISHERS: &[Broker] = &[Broker::Mq, Broker::JetStream, Broker::Redis];
 const CONTESTS: &[Contest] = &[
-    (Job::Publish, (4, 100, 100), PUBLISHERS),
-    (Job::Publish, (4, 100, 1024), PUBLISHERS),
-    (Job::Publish, (64, 1, 100), PUBLISHERS),
+    (Job::Publish, (4, 100, 100), &[Broker::Mq, Broker::JetStream, Broker::Redis, Broker::MqKafka]),
+    (Job::Publish, (4, 100, 1024), &[Broker::Mq, Broker::JetStream, Broker::Redis]),
+    (
+        Job::Publish,
+        (64, 1, 100),
+        &[Broker::Mq, Broker::JetStream, Broker::Redis, Broker::MqSpread, Broker::BareHttp],
+    ),
     (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::JetStream, Broker::RabbitMq]),
+    (Job::Replay, (1, 10_000, 100), &[Broker::Mq, Broker::JetStream]),
+    (Job::Latency, (4, 1000, 100), &[Broker::Mq, Broker::RabbitMq]),
 ];
+const OFFERED_PER_SECOND: u32 = 10_000;
 
 impl Broker {
-    fn name_and_durability(self) -> [&'static str; 2] {
+    fn name(self) -> &'static str {
         match self {
-            Self::Mq => ["mq", "synced"],
-            Self::JetStream => ["JetStream", "not synced"],
-            Self::Redis => ["Redis Streams", "synced"],
-            Self::RabbitMq => ["RabbitMQ quorum", "synced"],
+            Self::Mq => "mq",
+            Self::MqSpread => "mq, 1,000 streams",
+            Self::MqKafka => "mq, from librdkafka",
+            Self::BareHttp => "HTTP alone",
+            Self::JetStream => "JetStream, not synced",
+            Self::Redis => "Redis Streams",
+            Self::RabbitMq => "RabbitMQ quorum",
         }
     }
 
@@ -95,12 +121,34 @@ impl Broker {
                 )
                 .await
             }
+            (Self::Mq, Job::Replay) => mq.measure_replay(load, 2 * rounds).await,
+            (Self::Mq, Job::Latency) => mq.measure_latency(load, OFFERED_PER_SECOND).await,
+            (Self::MqSpread, Job::Publish) => {
+                MqTarget { streams: 1000, ..mq }.measure(load, never).await
+            }
+            (Self::MqKafka, Job::Publish) => {
+                kafka::measure(&mq.client, &args.kafka, &args.work, load).await
+            }
+            (Self::BareHttp, Job::Publish) => limits::bare_http(load).await,
             (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load, 1).await,
             (Self::JetStream, Job::Drain) => nats::measure_drain(&args.nats, load, rounds).await,
+            (Self::JetStream, Job::Replay) => {
+                nats::measure_replay(&args.nats, load, 2 * rounds).await
+            }
             (Self::Redis, Job::Publish) => redis::measure(&args.redis, load).await,
             (Self::RabbitMq, Job::Drain) => rabbit::measure_drain(&args.rabbit, load, rounds).await,
+            (Self::RabbitMq, Job::Latency) => {
+                rabbit::measure_latency(&args.rabbit, load, OFFERED_PER_SECOND).await
+            }
             _ => bail!("there is no client for {job:?} on {self:?}"),
         }
+    }
+}
+
+impl Job {
+    /// Higher is better.
+    fn score(self, report: &Report) -> f64 {
+        if self == Self::Latency { 1.0 / report.p99_ms } else { report.records_per_second }
     }
 }
 
@@ -115,8 +163,8 @@ fn mq_target(address: &str) -> Result<MqTarget> {
     })
 }
 
-fn median_run(mut runs: Vec<Report>) -> Report {
-    runs.sort_by(|first, second| first.records_per_second.total_cmp(&second.records_per_second));
+fn median_run(job: Job, mut runs: Vec<Report>) -> Report {
+    runs.sort_by(|first, second| job.score(first).total_cmp(&job.score(second)));
     runs[runs.len() / 2]
 }
 
@@ -143,7 +191,7 @@ async fn medians(args: &Args, job: Job, load: &Load, brokers: &[Broker]) -> Resu
             reports.push(broker.measure(args, job, load).await?);
         }
     }
-    Ok(reports.into_iter().map(median_run).collect())
+    Ok(reports.into_iter().map(|runs| median_run(job, runs)).collect())
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -152,11 +200,10 @@ async fn main() -> Result<()> {
         Comparison::Nodes(args) => args,
         Comparison::Clusters(args) => return cluster::compare(&args).await,
     };
-    let mut table = Table::new();
+    let (mut table, mut panels) = (Table::new(), Vec::new());
     table.load_preset(ASCII_MARKDOWN).set_header([
         "Load",
         "Broker",
-        "Durability",
         "Records/s",
         "p50 ms",
         "p99 ms",
@@ -166,7 +213,10 @@ async fn main() -> Result<()> {
         CONTESTS.iter().filter(|(job, ..)| args.only.is_none_or(|only| only == *job))
     {
         let (warm_up, duration) = (Duration::from_millis(500), Duration::from_secs(args.seconds));
-        let title = format!("{job:?} {connections} × {batch} × {record_bytes} B");
+        let title = match job {
+            Job::Latency => format!("Latency at {OFFERED_PER_SECOND}/s"),
+            _ => format!("{job:?} {connections} × {batch} × {record_bytes} B"),
+        };
         eprintln!("measuring: {title}");
         let reports = medians(
             &args,
@@ -175,21 +225,45 @@ async fn main() -> Result<()> {
             brokers,
         )
         .await?;
+        let mut bars = Vec::new();
         for (index, (broker, report)) in brokers.iter().zip(&reports).enumerate() {
-            let [name, durability] = broker.name_and_durability();
-            let ratio =
-                format!("{:.2}×", reports[0].records_per_second / report.records_per_second);
+            let (name, rate) = (broker.name(), format!("{:.0}", report.records_per_second));
+            let [p50, p99] = [report.p50_ms, report.p99_ms]
+                .map(|ms| if ms > 0.0 { format!("{ms:.2}") } else { String::new() });
+            let ratio = format!("{:.2}×", job.score(&reports[0]) / job.score(report));
             table.add_row([
-                title.as_str(),
+                if index == 0 { &title } else { "" },
                 name,
-                durability,
-                &format!("{:.0}", report.records_per_second),
-                &format!("{:.2}", report.p50_ms),
-                &format!("{:.2}", report.p99_ms),
+                &rate,
+                &p50,
+                &p99,
                 if index == 0 { "" } else { &ratio },
             ]);
+            let (value, label) = if job == Job::Latency {
+                (report.p99_ms, p99)
+            } else {
+                (report.records_per_second, rate)
+            };
+            bars.push(chart::Bar { name, value, label });
         }
+        panels.push((
+            title
+                + if job == Job::Latency {
+                    ": p99 in ms, shorter is better"
+                } else {
+                    ": records a second"
+                },
+            bars,
+        ));
     }
     println!("{table}");
-    Ok(())
+    for kib in [4, 512] {
+        let rate = limits::syncs_per_second(&args.work, kib << 10)?;
+        println!(
+            "The disk syncs {kib} KiB {rate:.0} times a second: {:.2} ms each, {:.0} MB/s",
+            1000.0 / rate,
+            rate * (kib << 10) as f64 / 1e6
+        );
+    }
+    Ok(args.chart.map_or(Ok(()), |path| std::fs::write(path, chart::draw(&panels)))?)
 }

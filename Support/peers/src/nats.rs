@@ -112,6 +112,15 @@ impl Nats {
         })
     }
 
+    async fn add_consumer(&mut self, config: &str) -> Result<()> {
+        let settings = format!(
+            r#"{{"stream_name":"{STREAM}","config":{{"durable_name":"{STREAM}",{config}}}}}"#
+        );
+        self.manage(&format!("CONSUMER.DURABLE.CREATE.{STREAM}.{STREAM}"), &settings)
+            .await
+            .map(drop)
+    }
+
     async fn consumer_info(&mut self) -> Result<serde_json::Value> {
         self.manage(&format!("CONSUMER.INFO.{STREAM}.{STREAM}"), "").await
     }
@@ -163,10 +172,7 @@ pub async fn measure(address: &str, load: &Load, replicas: u32) -> Result<Report
 
 pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Report> {
     let (mut admin, mut workers) = (Nats::with_stream(address, 1).await?, Vec::new());
-    let settings = format!(
-        r#"{{"stream_name":"{STREAM}","config":{{"durable_name":"{STREAM}","ack_policy":"explicit","max_ack_pending":10000}}}}"#
-    );
-    admin.manage(&format!("CONSUMER.DURABLE.CREATE.{STREAM}.{STREAM}"), &settings).await?;
+    admin.add_consumer(r#""ack_policy":"explicit","max_ack_pending":10000"#).await?;
     for number in 0..load.connections {
         workers.push(Puller {
             nats: Nats::for_load(address, number, load).await?,
@@ -183,4 +189,38 @@ pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Re
     crate::wait_until("JetStream has taken in every ack", is_drained).await?;
     admin.manage(&format!("STREAM.DELETE.{STREAM}"), "").await?;
     Ok(report)
+}
+
+/// A pull consumer that takes no acks, which is how a stream is read again.
+impl Worker for Nats {
+    async fn next_round(&mut self) -> Result<()> {
+        self.wire
+            .send(
+                self.encode(
+                    &format!("$JS.API.CONSUMER.MSG.NEXT.{STREAM}.{STREAM}"),
+                    &self.batch.to_string(),
+                )
+                .as_bytes(),
+            )
+            .await?;
+        for _ in 0..self.batch {
+            self.reply(None).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub async fn measure_replay(address: &str, load: &Load, rounds: u64) -> Result<Report> {
+    let (mut admin, mut reader) =
+        (Nats::with_stream(address, 1).await?, Nats::for_load(address, 0, load).await?);
+    for _ in 0..rounds {
+        reader.publish().await?;
+    }
+    admin.add_consumer(r#""ack_policy":"none""#).await?;
+    let report = mq_bench::drain(load, rounds, vec![reader]).await?;
+    admin.manage(&format!("STREAM.DELETE.{STREAM}"), "").await.map(|_| report)
 }

@@ -1,7 +1,7 @@
 //! A RabbitMQ quorum queue, over just enough AMQP 0-9-1: filled with confirms, drained with acks.
 
 use anyhow::{Result, bail, ensure};
-use mq_bench::{Load, Report, Wire, Worker};
+use mq_bench::{Load, Receiver, Report, Sender, Wire, Worker};
 
 /// As a short string, which starts with its length.
 const QUEUE: &[u8] = b"\x05bench";
@@ -41,8 +41,23 @@ fn method_frame(method: Method, arguments: &[&[u8]]) -> Vec<u8> {
     frame(METHOD_FRAME, u8::from(!is_of_connection), &[&method, &arguments.concat()])
 }
 
+fn message(payload: &str) -> Vec<u8> {
+    let (default_exchange, persistent) = ([0], [0x10, 0, 2]);
+    [
+        method_frame(PUBLISH, &[RESERVED, &default_exchange, QUEUE, &[0]]),
+        frame(
+            HEADER_FRAME,
+            1,
+            &[&PUBLISH[..2], RESERVED, &(payload.len() as u64).to_be_bytes(), &persistent],
+        ),
+        frame(BODY_FRAME, 1, &[payload.as_bytes()]),
+    ]
+    .concat()
+}
+
 struct Rabbit {
     wire: Wire,
+    sent: u64,
     batch: usize,
     /// Deliveries are numbered from 1, so this is also the tag of the last.
     received: u64,
@@ -50,7 +65,7 @@ struct Rabbit {
 
 impl Rabbit {
     async fn connect(address: &str, batch: usize) -> Result<Self> {
-        let mut rabbit = Self { wire: Wire::connect(address).await?, batch, received: 0 };
+        let mut rabbit = Self { wire: Wire::connect(address).await?, batch, sent: 0, received: 0 };
         rabbit.wire.send(b"AMQP\0\0\x09\x01").await?;
         rabbit.next_method().await?;
         let tuning = rabbit
@@ -96,31 +111,42 @@ impl Rabbit {
         Ok(u32::from_be_bytes(reply[QUEUE.len()..][..4].try_into()?))
     }
 
-    async fn fill(&mut self, payload: &str, records: u64) -> Result<()> {
-        const WINDOW: u64 = 1000;
-        let (default_exchange, persistent) = ([0], [0x10, 0, 2]);
-        let message = [
-            method_frame(PUBLISH, &[RESERVED, &default_exchange, QUEUE, &[0]]),
-            frame(
-                HEADER_FRAME,
-                1,
-                &[&PUBLISH[..2], RESERVED, &(payload.len() as u64).to_be_bytes(), &persistent],
-            ),
-            frame(BODY_FRAME, 1, &[payload.as_bytes()]),
-        ]
-        .concat();
-        self.call(CONFIRM, &[&[0]]).await?;
-        let mut confirmed = 0;
-        while confirmed < records {
-            let sent = records.min(confirmed + WINDOW);
-            self.wire.send(&message.repeat((sent - confirmed) as usize)).await?;
-            while confirmed < sent {
-                let (method, arguments) = self.next_method().await?;
-                ensure!(method == ACK, "RabbitMQ did not confirm a publish");
-                confirmed = confirmed.max(u64::from_be_bytes(arguments[..8].try_into()?));
+    /// `messages` holds `count` of them.
+    async fn publish(&mut self, messages: &[u8], count: u64) -> Result<()> {
+        if self.sent == 0 {
+            self.call(CONFIRM, &[&[0]]).await?;
+        }
+        self.wire.send(messages).await?;
+        self.sent += count;
+        loop {
+            let (method, arguments) = self.next_method().await?;
+            ensure!(method == ACK, "RabbitMQ did not confirm a publish");
+            if u64::from_be_bytes(arguments[..8].try_into()?) == self.sent {
+                return Ok(());
             }
         }
+    }
+
+    async fn fill(&mut self, payload: &str, records: u64) -> Result<()> {
+        while let count @ 1.. = (records - self.sent).min(1000) {
+            self.publish(&message(payload).repeat(count as usize), count).await?;
+        }
         Ok(())
+    }
+
+    async fn consume(&mut self) -> Result<()> {
+        self.call(QOS, &[&[0; 4], &(self.batch as u16).to_be_bytes(), &[0]]).await?;
+        self.call(CONSUME, &[RESERVED, QUEUE, QUEUE, &[0], NO_TABLE]).await.map(drop)
+    }
+
+    async fn next_body(&mut self) -> Result<&[u8]> {
+        ensure!(
+            self.next_frame().await?.1.starts_with(&DELIVER),
+            "RabbitMQ sent something else than a delivery"
+        );
+        ensure!(self.next_frame().await?.0 == HEADER_FRAME, "a delivery has no header");
+        self.received += 1;
+        Ok(self.next_frame().await?.1)
     }
 
     async fn ack_all(&mut self) -> Result<()> {
@@ -133,19 +159,13 @@ impl Rabbit {
 impl Worker for Rabbit {
     async fn next_round(&mut self) -> Result<()> {
         if self.received == 0 {
-            self.call(QOS, &[&[0; 4], &(self.batch as u16).to_be_bytes(), &[0]]).await?;
-            self.call(CONSUME, &[RESERVED, QUEUE, QUEUE, &[0], NO_TABLE]).await?;
+            self.consume().await?;
         } else {
             self.ack_all().await?;
         }
         for _ in 0..self.batch {
-            ensure!(
-                self.next_frame().await?.1.starts_with(&DELIVER),
-                "RabbitMQ sent something else than a delivery"
-            );
-            while self.next_frame().await?.0 != BODY_FRAME {}
+            self.next_body().await?;
         }
-        self.received += self.batch as u64;
         Ok(())
     }
 
@@ -172,4 +192,39 @@ pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Re
         .await?;
     admin.call(DELETE, &[RESERVED, QUEUE, &[0]]).await?;
     Ok(report)
+}
+
+impl Sender for Rabbit {
+    async fn send(&mut self, payloads: &[String]) -> Result<()> {
+        self.publish(
+            &payloads.iter().flat_map(|it| message(it)).collect::<Vec<_>>(),
+            payloads.len() as u64,
+        )
+        .await
+    }
+}
+
+/// It acknowledges a tenth of its prefetch at a time, so RabbitMQ never waits for that.
+impl Receiver for Rabbit {
+    async fn receive(&mut self) -> Result<&[u8]> {
+        if self.received > 0 && self.received.is_multiple_of(self.batch as u64 / 10) {
+            self.ack_all().await?;
+        }
+        self.next_body().await
+    }
+}
+
+pub async fn measure_latency(address: &str, load: &Load, per_second: u32) -> Result<Report> {
+    let (mut admin, mut consumer, mut senders) = (
+        Rabbit::connect(address, 0).await?,
+        Rabbit::connect(address, load.batch).await?,
+        Vec::new(),
+    );
+    admin.declare().await?;
+    consumer.consume().await?;
+    for _ in 0..load.connections {
+        senders.push(Rabbit::connect(address, 0).await?);
+    }
+    let report = mq_bench::latency(load, per_second, senders, consumer).await?;
+    admin.call(DELETE, &[RESERVED, QUEUE, &[0]]).await.map(|_| report)
 }

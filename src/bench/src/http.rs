@@ -27,8 +27,12 @@ impl Endpoint {
 
     /// `path` is beneath `/v1/streams/`.
     pub fn encode(&self, path: &str, body: &str) -> String {
+        self.encode_as("POST", path, body)
+    }
+
+    pub fn encode_as(&self, method: &str, path: &str, body: &str) -> String {
         format!(
-            "POST /v1/streams/{path} HTTP/1.1\r\nHost: {}\r\n{}Content-Length: {}\r\n\r\n{body}",
+            "{method} /v1/streams/{path} HTTP/1.1\r\nHost: {}\r\n{}Content-Length: {}\r\n\r\n{body}",
             self.address,
             self.headers,
             body.len()

@@ -34,7 +34,7 @@ pub trait Publisher: Send + 'static {
 }
 
 /// Latencies are those of a whole round.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Report {
     /// All that were acknowledged, the warm-up included.
     pub records: u64,

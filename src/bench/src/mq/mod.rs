@@ -1,5 +1,7 @@
 //! Aims a load at an mq broker, in streams of its own that it deletes afterwards.
 
+mod reading;
+
 use std::{borrow::Cow, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -168,14 +170,7 @@ impl MqTarget {
         self.fill(&endpoint, load, backlog, stream).await?;
         let mut workers = Vec::new();
         for number in 0..load.connections {
-            workers.push(HttpWorker {
-                connection: endpoint.connect().await?,
-                endpoint: endpoint.clone(),
-                path: format!("{stream}/subscriptions/{SUBSCRIPTION}"),
-                consumer: number,
-                batch: load.batch,
-                held: String::new(),
-            });
+            workers.push(HttpWorker::connect(&endpoint, stream, number, load.batch).await?);
         }
         let (mut report, info) =
             (drain(load, backlog.rounds, workers).await?, subscription.info().await?);
@@ -273,11 +268,30 @@ struct HttpWorker {
     held: String,
 }
 
-impl Worker for HttpWorker {
-    async fn next_round(&mut self) -> Result<()> {
+impl HttpWorker {
+    async fn connect(
+        endpoint: &Endpoint,
+        stream: &str,
+        consumer: usize,
+        batch: usize,
+    ) -> Result<Self> {
+        let (connection, path) =
+            (endpoint.connect().await?, format!("{stream}/subscriptions/{SUBSCRIPTION}"));
+        Ok(Self {
+            connection,
+            endpoint: endpoint.clone(),
+            path,
+            consumer,
+            batch,
+            held: String::new(),
+        })
+    }
+
+    /// Acknowledges what it holds, and gives the answer with the number of its deliveries.
+    async fn take(&mut self, wait_ms: u64) -> Result<(&[u8], usize)> {
         const FIELD: &[u8] = br#""delivery_id":"#;
         let body = format!(
-            r#"{{"consumer_id":"{}","max_records":{},"ack":[{}]}}"#,
+            r#"{{"consumer_id":"{}","max_records":{},"wait_ms":{wait_ms},"ack":[{}]}}"#,
             self.consumer, self.batch, self.held
         );
         let answer = self
@@ -293,6 +307,13 @@ impl Worker for HttpWorker {
             self.held.push_str(str::from_utf8(&rest[..memchr::memchr(b',', rest).unwrap_or(0)])?);
             count += 1;
         }
+        Ok((answer, count))
+    }
+}
+
+impl Worker for HttpWorker {
+    async fn next_round(&mut self) -> Result<()> {
+        let count = self.take(0).await?.1;
         ensure!(count == self.batch, "a worker asked for {} records and got {count}", self.batch);
         Ok(())
     }
