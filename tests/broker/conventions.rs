@@ -171,6 +171,10 @@ fn assert_described(document: &Value, schema: &Value, value: &Value) {
     if let Some(reference) = schema["$ref"].as_str() {
         return assert_described(document, document.pointer(&reference[1..]).unwrap(), value);
     }
+    assert!(
+        schema["enum"].as_array().is_none_or(|words| words.contains(value)),
+        "{value} is not in {schema}"
+    );
     for element in value.as_array().into_iter().flatten().filter(|_| schema["type"] == "array") {
         assert_described(document, &schema["items"], element);
     }

@@ -18,6 +18,8 @@ mod dead_letters;
 mod definitions;
 mod detours;
 mod diagnostics;
+mod everything;
+mod fixtures;
 mod groups;
 mod history;
 mod kafka;

@@ -1,107 +1,11 @@
-//! The command logs alone determine the state. Every durable feature belongs in `use_everything`.
+//! The command logs alone determine the state.
 
 use std::{fs, path::Path, sync::Arc};
 
-use mq_harness::{Broker, Workload, copy_tree, eventually, files_in};
+use mq_harness::{Broker, copy_tree, files_in};
 use mq_store::{Store, StoreOptions};
-use serde_json::json;
 
-fn use_everything(broker: &mut Broker) {
-    let other_site = Broker::start();
-    Workload::new(broker, &["quorum", "local-append"]).run_until(broker, 1000, || ());
-
-    broker.create("sized", json!({"partitions": 2, "retention": {"max_bytes": 50_000}}));
-    for sequence in 0..30 {
-        let records: Vec<_> = (0..8).map(|it| json!({"payload": "x".repeat(900), "message_id": (sequence * 5 + it).to_string()})).collect();
-        let batch = json!({"records": records, "producer": {"id": "p", "sequence": sequence}});
-        broker.post("sized/records/batch", &batch).is(201);
-        broker.post("sized/records/batch", &batch).is(201);
-    }
-    broker.call("PATCH", "sized", json!({"partitions": 3, "protected": true})).is(200);
-    broker.call("PUT", "sized/groups/g", json!({"lease_ms": 60_000})).is(201);
-    broker.post("sized/groups/g/poll", json!({"consumer_id": "a"})).is(200);
-    broker.post("sized/groups/g/poll", json!({"consumer_id": "b"})).is(200);
-    broker.post("sized/groups/g/seek", json!({"to": "end"})).is(200);
-    broker.post("sized/groups/gone/commit", json!({"next_offset": 1})).is(200);
-    broker.call("DELETE", "sized/groups/gone", "").is(204);
-    broker.create("jobs", json!({}));
-    broker.publish_all(
-        "jobs",
-        (0..9).map(|it| json!({"payload": it, "priority": it, "key": (it % 5).to_string()})),
-    );
-    for (name, is_ordered) in [("plain", false), ("ordered", true)] {
-        let queue = broker.subscribe(
-            "jobs",
-            name,
-            json!({"ordered_by_key": is_ordered, "lease_ms": 600_000}),
-        );
-        for verb in ["ack", "nack", "extend", "release", "reject", "reject"] {
-            queue.settle(verb, &queue.receive(1));
-        }
-        queue.post("dead-letters/redrive", json!({"ids": ["0:1"]})).is(200);
-    }
-    broker.call("PUT", "/v1/routers/r", json!({"source": "jobs", "unmatched": "sized"})).is(201);
-    eventually("it is routed", || broker.get("/v1/routers/r").is(200)["lag"] == 0);
-    broker.create_all(&["asked", "served"]);
-    broker.define(
-        "proxies/p",
-        json!({"request_stream": "asked", "service_stream": "served", "timeout_ms": 600_000}),
-    );
-    broker.define(
-        "detours/d",
-        json!({"stream": "served", "steps": [{"validate": {"schema": {"maximum": 2}}}]}),
-    );
-    broker.steer("enable", "detour:d");
-    broker.publish_all(
-        "asked",
-        (0..5).map(|it| json!({"payload": it, "message_id": format!("q{it}")})),
-    );
-    broker.until("proxies/p", "forwarded", 5);
-    broker.call("DELETE", "served/quarantine/0:3", "").is(200);
-    broker.post("/v1/messages/q4/history", json!({"step": "seen"})).is(201);
-    for target in ["stream:asked", "subscription:jobs/plain"] {
-        broker
-            .command_with(
-                "purge",
-                target,
-                json!({"confirm": target, "reason": "r", "before_offset": 2}),
-            )
-            .is(200);
-    }
-    broker.post("jobs/quarantine", json!({"offset": 8})).is(201);
-    broker.define(
-        "replication/bindings/b",
-        json!({"stream": "jobs", "target_site": "b", "target_url": other_site.url}),
-    );
-    other_site.create("theirs", json!({}));
-    other_site.fill("theirs", 0, 0..3);
-    other_site.subscribe("theirs", "q", json!({}));
-    other_site.define(
-        "replication/bindings/b",
-        json!({"stream": "theirs", "target_site": "a", "target_url": broker.url}),
-    );
-    [&*broker, &other_site]
-        .iter()
-        .for_each(|site| site.until("replication/bindings/b", "lag_records", 0));
-    broker.grant("team", "app", &["publish:jobs*"]);
-    broker.new_key("app", json!({"expires_in_ms": 60_000}));
-    broker.set_quotas("tenants/team", json!({"streams": 3}));
-    broker.crash_and_restart();
-
-    for (stream, settings) in [
-        ("aged", json!({"retention": {"max_age_ms": 1}})),
-        ("acked", json!({"cleanup": "acked"})),
-        ("deleted", json!({})),
-    ] {
-        broker.create(stream, settings);
-        broker.fill(stream, 0, 0..5);
-        broker.post(&format!("{stream}/groups/g/commit"), json!({"next_offset": 5})).is(200);
-    }
-    broker.call("DELETE", "deleted", "").is(204);
-    eventually("retention has acted", || {
-        ["aged", "acked"].iter().all(|stream| broker.get(stream).is(200)["records"] == 0)
-    });
-}
+use crate::everything::use_everything;
 
 /// Each shard's rows and dedup entries, and then each segment and index.
 fn everything_in(directory: &Path) -> Vec<String> {
@@ -140,7 +44,8 @@ fn everything_in(directory: &Path) -> Vec<String> {
 
 #[test]
 fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
-    let mut broker = Broker::with(&["--keep-command-log", "--dedup-entries", "100"]);
+    let mut broker =
+        Broker::stopped(&["--keep-command-log", "--dedup-entries", "100"]).with_kafka();
     use_everything(&mut broker);
     broker.stop();
     let replica = broker.scratch.path().join("replica");
@@ -164,6 +69,7 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "Hold(",
         "Flow(",
         "Origin(",
+        "Producer(",
         "Tenant(",
         "Principal(",
         "Audit(",

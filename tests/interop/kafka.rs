@@ -128,12 +128,8 @@ fn kcat_signs_in_over_tls_with_a_key_or_a_certificate() {
 
 #[test]
 fn an_idempotent_producer_stores_each_record_once_and_in_order_through_its_leaders_death() {
-    let mut cluster = Cluster::stopped(3, &[]);
-    cluster.iter_mut().for_each(Broker::speak_kafka);
-    cluster.launch();
-    cluster[0].create("s", json!({}));
-    cluster.settle();
-    cluster.await_leaders();
+    let mut cluster = Cluster::with_kafka();
+
     let bootstrap =
         Vec::from_iter(cluster.iter().map(|it| it.kafka_address().to_string())).join(",");
     let mut client = script("with_confluent.py", bootstrap)

@@ -63,7 +63,7 @@ macro_rules! words {
         #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$about])* #[serde(rename = $word)] $variant,)+
+            $($(#[$about])* #[serde(rename = $word)] #[cfg_attr(feature = "openapi", schema(rename = $word))] $variant,)+
         }
 
         impl $name {

@@ -231,12 +231,8 @@ fn hidden_records_leave_gaps_and_no_lag_and_a_time_is_the_producers() {
 
 #[test]
 fn in_a_cluster_metadata_names_the_leader_and_a_retry_at_another_node_stores_nothing_twice() {
-    let mut cluster = Cluster::stopped(3, &[]);
-    cluster.iter_mut().for_each(Broker::speak_kafka);
-    cluster.launch();
-    cluster[0].create("s", json!({}));
-    cluster.settle();
-    cluster.await_leaders();
+    let mut cluster = Cluster::with_kafka();
+
     let leader_by = |node: &Broker| {
         let metadata = node.kafka().call(12, &metadata_request(&["s"]));
         let partition = &metadata.topics[0].partitions[0];

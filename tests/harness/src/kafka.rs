@@ -16,7 +16,7 @@ use kafka_protocol::{
 };
 use mq_api::build;
 
-use crate::{Broker, PATIENCE};
+use crate::{Broker, Cluster, PATIENCE};
 
 #[derive(Debug)]
 pub struct Kafka {
@@ -45,6 +45,19 @@ impl Broker {
         let socket = TcpStream::connect(self.kafka_address()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).and(socket.set_nodelay(true)).unwrap();
         Kafka { socket, sent: 0, received: 0 }
+    }
+}
+
+impl Cluster {
+    /// Three nodes that speak Kafka, with a stream `s` whose leader will stay.
+    pub fn with_kafka() -> Self {
+        let mut cluster = Self::stopped(3, &[]);
+        cluster.iter_mut().for_each(Broker::speak_kafka);
+        cluster.launch();
+        cluster[0].create("s", serde_json::json!({}));
+        cluster.settle();
+        cluster.await_leaders();
+        cluster
     }
 }
 

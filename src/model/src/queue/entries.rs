@@ -94,7 +94,8 @@ impl Entry {
 
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
-    by_slot: BTreeMap<Slot, Entry>,
+    /// Boxed, since the map moves an entry's neighbours each time that one comes or goes.
+    by_slot: BTreeMap<Slot, Box<Entry>>,
     ready: BTreeSet<(Reverse<u8>, Slot)>,
     deadlines: BTreeSet<(Timestamp, Slot)>,
     dead: BTreeSet<Slot>,
@@ -117,11 +118,11 @@ impl Entries {
     }
 
     pub fn get(&self, slot: Slot) -> Option<&Entry> {
-        self.by_slot.get(&slot)
+        self.by_slot.get(&slot).map(Box::as_ref)
     }
 
     pub fn from(&self, first: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
-        self.by_slot.range(first..).map(|(slot, entry)| (*slot, entry))
+        self.by_slot.range(first..).map(|(slot, entry)| (*slot, &**entry))
     }
 
     /// Those of one priority that can be leased now, oldest first.
@@ -179,7 +180,7 @@ impl Entries {
         }
         self.deadlines.extend(entry.deadline().map(|deadline| (deadline, slot)));
         self.key_holders.extend(entry.key.filter(|_| !slot.is_redriven()).map(|key| (key, slot)));
-        self.by_slot.insert(slot, entry);
+        self.by_slot.insert(slot, Box::new(entry));
         self.note_change(slot);
     }
 
@@ -189,7 +190,7 @@ impl Entries {
     }
 
     pub(super) fn remove(&mut self, slot: Slot) -> Option<Entry> {
-        let entry = self.by_slot.remove(&slot)?;
+        let entry = *self.by_slot.remove(&slot)?;
         match &entry.state {
             State::Ready => drop(self.ready.remove(&(Reverse(entry.priority), slot))),
             State::Waiting { .. } => {}

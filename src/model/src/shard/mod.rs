@@ -181,4 +181,6 @@ impl ShardState {
 }
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;

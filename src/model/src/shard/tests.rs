@@ -69,7 +69,11 @@ fn offsets(appended: &Appended, records: u32) -> Vec<u64> {
 }
 
 /// A command for one of the three streams from `oldest`, which moves on when that one is dropped.
-fn random_command(rng: &mut fastrand::Rng, state: &ShardState, oldest: &mut u64) -> Command {
+pub(super) fn random_command(
+    rng: &mut fastrand::Rng,
+    state: &ShardState,
+    oldest: &mut u64,
+) -> Command {
     let stream = *oldest + rng.u64(..3);
     let end = state.partition(key(stream)).map_or(0, |partition| partition.end_offset().0);
     let (group, offset) = (GroupId(rng.u64(1..3)), Offset(rng.u64(..=end + 1)));

@@ -47,7 +47,13 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
         )
         .into_response();
     }
-    let (started, span) = (Instant::now(), telemetry::request_span(policy, request.headers()));
+    // A span that nothing exports would still be stored.
+    let span = app
+        .config
+        .otlp_endpoint
+        .as_ref()
+        .map_or_else(Span::none, |_| telemetry::request_span(policy, request.headers()));
+    let started = Instant::now();
     let response = pass(&app, policy, connection, request, next).instrument(span.clone()).await;
     telemetry::note_status(&span, response.status());
     app.metrics.count_request(index, response.status(), started.elapsed());

@@ -44,15 +44,17 @@ fn to_hop(hop: &Hop) -> mq_api::Hop {
 #[derive(Debug)]
 pub struct JsonWriter {
     pub bytes: Vec<u8>,
-    /// The last time that was written, since the records of a batch share one.
-    formatted: (Option<Timestamp>, String),
+    /// The last two seconds that were written, each with its text: records that follow each
+    /// other share them, and each may have its producer's time besides the broker's.
+    seconds: [(Option<i64>, String); 2],
 }
 
 impl JsonWriter {
     pub fn with_capacity(bytes: usize) -> Self {
-        Self { bytes: Vec::with_capacity(bytes), formatted: Default::default() }
+        Self { bytes: Vec::with_capacity(bytes), seconds: Default::default() }
     }
 
+    #[inline]
     pub fn raw(&mut self, json: &str) -> &mut Self {
         self.bytes.extend_from_slice(json.as_bytes());
         self
@@ -104,14 +106,18 @@ impl JsonWriter {
     }
 
     pub fn time(&mut self, time: Timestamp) -> &mut Self {
-        if self.formatted.0 != Some(time) {
-            self.formatted = (
-                Some(time),
-                format!("\"{}\"", to_time(time).to_rfc3339_opts(SecondsFormat::Millis, true)),
-            );
+        let time = to_time(time);
+        let (second, ms) = (Some(time.timestamp()), time.timestamp_subsec_millis());
+        if self.seconds[0].0 != second {
+            self.seconds.swap(0, 1);
         }
-        self.bytes.extend_from_slice(self.formatted.1.as_bytes());
-        self
+        if self.seconds[0].0 != second {
+            let text = time.to_rfc3339_opts(SecondsFormat::Secs, true);
+            self.seconds[0] = (second, format!("\"{}.", text.trim_end_matches('Z')));
+        }
+        self.bytes.extend_from_slice(self.seconds[0].1.as_bytes());
+        self.bytes.extend([ms / 100, ms / 10 % 10, ms % 10].map(|digit| b'0' + digit as u8));
+        self.raw("Z\"")
     }
 
     pub fn record(&mut self, seed: IdSeed, partition: u32, stored: &StoredRecord) -> &mut Self {

@@ -62,3 +62,35 @@ fn every_string_is_written_as_serde_would_read_it() {
         assert_eq!(serde_json::from_slice::<String>(&writer.bytes).unwrap(), text);
     }
 }
+
+#[test]
+fn a_random_filter_is_refused_or_matches_a_type_made_from_it() {
+    let (pieces, mut taken) = (["a", ".", ".", "*", ">", "é", "\\", "\"", "\\u0000"], 0);
+    for seed in 0..20_000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let text: String = (0..rng.u8(..7)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+        let Ok(Some(filter)) = super::parse_filter(Some(&format!(r#"{{"type": "{text}"}}"#)))
+        else {
+            continue;
+        };
+        let made = filter
+            .record_type
+            .as_ref()
+            .unwrap()
+            .as_str()
+            .replace('*', "one")
+            .replace('>', "and.more");
+        let matches = |text| {
+            filter.matches(&mq_model::format::Record {
+                record_type: Some(text),
+                ..Default::default()
+            })
+        };
+        assert!(
+            matches(&made) && (text.ends_with('>') || !matches("x.x.x.x.x.x.x.x")),
+            "seed {seed}"
+        );
+        taken += 1;
+    }
+    assert!(taken > 1000);
+}

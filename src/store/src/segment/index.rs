@@ -18,6 +18,8 @@ use crate::files;
 
 const STRIDE_BYTES: u64 = 32 * KIB;
 const SLOT_BYTES: usize = 28;
+/// Copying this many costs about as much as one more system call.
+const SLOTS_READ_AT_ONCE: u64 = 256;
 
 /// A place from which a segment can be scanned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,10 +94,17 @@ pub fn search(
         return Ok(Ok(None));
     }
     let Some(file) = files::if_present(File::open(path))? else { return Ok(Err(IndexDamaged)) };
+    let (mut read, mut stored) = (0..0, Default::default());
     while !candidates.is_empty() {
         let number = candidates.start.midpoint(candidates.end);
-        let stored = files::read_at(&file, number * SLOT_BYTES as u64, SLOT_BYTES)?;
-        match decode(&stored, number) {
+        if !read.contains(&number) {
+            let is_near = candidates.end - candidates.start <= SLOTS_READ_AT_ONCE;
+            read = if is_near { candidates.clone() } else { number..number + 1 };
+            let bytes = (read.end - read.start) as usize * SLOT_BYTES;
+            stored = files::read_at(&file, read.start * SLOT_BYTES as u64, bytes)?;
+        }
+        let slot = stored.chunks(SLOT_BYTES).nth((number - read.start) as usize);
+        match slot.and_then(|slot| decode(slot, number)) {
             Some(slot) if is_early_enough(&slot) => {
                 (candidates.start, best) = (number + 1, Some(slot))
             }

@@ -151,3 +151,6 @@ impl Batch {
             && crc32fast::hash(&self.body) == self.header.body_crc
     }
 }
+
+#[cfg(test)]
+mod tests;
