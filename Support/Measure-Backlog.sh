@@ -12,21 +12,15 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/Support/Common.sh"
 
 largest=${1:-10000000}
-cargo build --release --locked --manifest-path "$root/Cargo.toml"
-bin=${CARGO_TARGET_DIR:-$root/target}/release
-work=$(mktemp -d "${MQ_BENCH_DIR:-$bin/..}/measure-backlog.XXXXXX")
-broker=
-trap '[[ -z $broker ]] || kill "$broker"; wait; rm -rf "$work"' EXIT
+prepare_measuring measure-backlog
 
 for records in $((largest / 10)) "$largest"; do
     port=$(free_port)
-    "$bin/mq" serve --data-dir "$work/$records" --listen "127.0.0.1:$port" >"$work/log" 2>&1 &
-    broker=$!
-    wait_for_port "$port" "$broker" || die "the broker did not start: $(cat "$work/log")"
+    start_broker "$port"
     echo "$records records waiting, $((records / 10)) of them delayed"
-    "$bin/mq" bench --target "127.0.0.1:$port" --drain $((records - records / 10)) --delayed $((records / 10))
-    echo "peak memory  $(peak_mib "$broker") MiB"
-    kill "$broker"
-    wait "$broker"
-    broker=
+    "$mq" bench --target "127.0.0.1:$port" --drain $((records - records / 10)) --delayed $((records / 10))
+    echo "peak memory  $(peak_mib "${pids[0]}") MiB"
+    kill "${pids[0]}"
+    wait "${pids[0]}"
+    pids=()
 done

@@ -19,10 +19,7 @@ first_port=${MQ_LOCAL_CLUSTER_PORT:-9101}
 nodes=(1 2 3)
 
 mq=${MQ_BIN:-}
-if [[ -z $mq ]]; then
-    cargo build --release --locked --manifest-path "$root/Cargo.toml"
-    mq=${CARGO_TARGET_DIR:-$root/target}/release/mq
-fi
+[[ -n $mq ]] || build_release
 
 pid_files=()
 # shellcheck disable=SC2317 # The trap calls it.

@@ -218,6 +218,17 @@ fn forty_leases_outlast_their_leader_and_the_disk_is_reclaimed_once_they_are_set
 }
 
 #[test]
+fn the_doctor_and_the_diagnostics_bundle_know_of_the_cluster() {
+    let cluster = with_stream(json!({}));
+    assert!(!cluster[0].cli(&["doctor", "--json"]).text().contains("one_node"));
+    let described = &cluster[0].cli(&["diagnostics", "collect"]).json()["cluster"];
+    assert_eq!(column(&described["nodes"], "state"), json!(["up", "up", "up"]));
+    assert_eq!(column(&described["shards"], "shard"), numbers(4));
+    let anonymous = cluster[0].cli(&["diagnostics", "collect", "--anonymize"]).text();
+    assert!(!anonymous.contains("\"n1\"") && !anonymous.contains("127."), "{anonymous}");
+}
+
+#[test]
 fn a_flow_and_a_probe_run_on_one_node_and_move_when_it_dies() {
     let mut cluster = with_stream(json!({}));
     cluster[0].create("copies", json!({}));

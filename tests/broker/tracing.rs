@@ -6,12 +6,14 @@ use std::{
     sync::mpsc,
 };
 
+use mq_client::{Client, NewRecord};
 use mq_harness::{ADMIN_KEY, Broker, PATIENCE, column};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::ExportTraceServiceRequest, trace::v1::Span,
 };
 use prost::Message;
 use serde_json::{Value, json};
+use tokio::runtime::Runtime;
 
 const TRACEPARENT: &str = "00-11111111111111111111111111111111-2222222222222222-01";
 const OTHER_TRACEPARENT: &str = "00-33333333333333333333333333333333-4444444444444444-01";
@@ -112,6 +114,18 @@ fn a_record_keeps_its_own_trace_and_a_retry_in_another_trace_is_still_a_retry() 
     assert_eq!(
         column(&broker.read_all("s", 0).0, "headers"),
         json!([{"traceparent": TRACEPARENT}, {"traceparent": "own"}, null])
+    );
+}
+
+#[test]
+fn the_sdk_publishes_in_the_trace_that_it_is_given() {
+    let broker = Broker::with_stream(json!({}));
+    let client = Client::new(&broker.url).unwrap().with_traceparent(TRACEPARENT).unwrap();
+    let record = NewRecord::json(&1).unwrap();
+    Runtime::new().unwrap().block_on(client.publish("s", record)).unwrap();
+    assert_eq!(
+        column(&broker.read_all("s", 0).0, "headers"),
+        json!([{"traceparent": TRACEPARENT}])
     );
 }
 

@@ -36,6 +36,19 @@ fn a_worker_acks_only_what_its_handler_finished() {
 }
 
 #[test]
+fn a_handlers_own_delay_replaces_the_subscriptions_backoff() {
+    let (broker, _queue) = queue_of(1, json!({"backoff_ms": [3_600_000]}));
+    let handler = async |delivery: Delivery| match delivery.attempt {
+        1 => Err(Failure::retry_after("busy", Duration::ZERO)),
+        _ => Ok(()),
+    };
+    let run =
+        worker(&broker, WorkerOptions::default().stop_at_end(true)).run(handler, pending::<()>());
+    let report = Runtime::new().unwrap().block_on(run).unwrap();
+    assert_eq!([report.nacked, report.acked], [1, 1]);
+}
+
+#[test]
 fn a_worker_runs_handlers_side_by_side_and_keeps_their_leases() {
     let (broker, queue) = queue_of(4, json!({"lease_ms": 3000}));
     let all_four = Arc::new(Barrier::new(4));

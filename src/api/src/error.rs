@@ -78,7 +78,8 @@ codes! {
 }
 
 responses! {
-    /// The body of every error. Nothing was stored, unless the code is `outcome_unknown`.
+    /// The body of every error. Nothing was stored, unless the code is `outcome_unknown`,
+    /// `queue_persistence_error` or `proxy_timeout`.
     pub struct ErrorBody {
         pub error: ErrorDetail,
     }

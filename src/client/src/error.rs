@@ -76,12 +76,9 @@ impl Error {
 
     /// Whether the request may have taken effect although it failed.
     pub fn is_outcome_unknown(&self) -> bool {
-        matches!(
-            self,
-            Self::NoAnswer { .. }
-                | Self::Unexpected { .. }
-                | Self::Api { code: ErrorCode::OutcomeUnknown, .. }
-        )
+        use ErrorCode::{OutcomeUnknown, ProxyTimeout, QueuePersistenceError};
+        matches!(self, Self::NoAnswer { .. } | Self::Unexpected { .. })
+            || matches!(self.code(), Some(OutcomeUnknown | QueuePersistenceError | ProxyTimeout))
     }
 }
 

@@ -215,7 +215,9 @@ impl Call<'_> {
             };
             let is_untouched = matches!(error, Error::Unreachable { .. })
                 || error.code() == Some(ErrorCode::Unavailable);
-            if !is_untouched && !error.is_outcome_unknown() {
+            let has_node_failed = is_untouched
+                || error.is_outcome_unknown() && error.code() != Some(ErrorCode::ProxyTimeout);
+            if !has_node_failed {
                 return Err(error);
             }
             nodes.leave(number);

@@ -15,11 +15,10 @@ use sha2::{Digest, Sha256};
 use crate::{
     IdSeed, Name, Offset, PartitionKey, PartitionSpec, PrincipalId, StreamId, StreamName,
     format::{BodyBuilder, Payload, Record},
-    limits::GIB,
+    limits::{DAY_MS, GIB},
     queue::Keep,
 };
 
-const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 const START: &str = "{\"offset\":";
 
 /// Each has its own retention, so that no amount of one kind of event pushes out another.

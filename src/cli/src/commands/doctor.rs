@@ -196,12 +196,14 @@ impl Report {
                 "it takes credentials without TLS; give it --tls-cert, unless a proxy ends TLS",
             );
         }
-        self.add(
-            Severity::Note,
-            "one_node",
-            "broker",
-            "it has one node, so a lost disk loses its data",
-        );
+        if health.cluster.is_none() {
+            self.add(
+                Severity::Note,
+                "one_node",
+                "broker",
+                "it has one node, so a lost disk loses its data",
+            );
+        }
         Ok(())
     }
 

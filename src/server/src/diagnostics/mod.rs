@@ -82,6 +82,7 @@ pub async fn collect(broker: &Broker, app: Option<&App>, query: &DiagnosticsQuer
         "metrics": redactor.metrics(&metrics),
         "catalog": catalog::describe(broker, &mut redactor),
         "components": components,
+        "cluster": cluster(broker, &mut redactor),
         "replication": replication(broker, &mut redactor).await,
         "audit_events": audit_events(broker, &mut redactor).await,
     });
@@ -118,6 +119,29 @@ fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value 
         .filter(|name| !name.is_empty())
         .for_each(|name| *name = redactor.name(&name));
     json!(health)
+}
+
+fn cluster(broker: &Broker, redactor: &mut Redactor) -> Value {
+    let Some(mut status) = routes::describe_cluster(broker) else { return Value::Null };
+    let nodes: Vec<_> = std::mem::take(&mut status.nodes)
+        .into_iter()
+        .map(|it| {
+            json!({
+                "node_id": redactor.name(it.node_id), "state": it.state,
+                "address": redactor.hide("addresses", true),
+                "rack": it.rack.map(|rack| redactor.name(rack)),
+                "replicas": it.replicas, "leads": it.leads,
+                // It may name an address.
+                "problem": redactor.hide("addresses", it.problem.is_some()),
+            })
+        })
+        .collect();
+    for shard in &mut status.shards {
+        let replicas = shard.replicas.iter_mut().map(|it| &mut it.node_id);
+        let leaders = shard.leader.iter_mut().chain(&mut shard.preferred_leader);
+        replicas.chain(leaders).for_each(|name| *name = redactor.name(&name));
+    }
+    json!({"settled": status.settled, "nodes": nodes, "shards": status.shards})
 }
 
 async fn replication(broker: &Broker, redactor: &mut Redactor) -> Value {
@@ -174,6 +198,8 @@ fn config(config: &Config, redactor: &mut Redactor) -> Value {
         "dedup_entries": config.broker.dedup_entries,
         "keep_command_log": store.keep_command_log,
         "log_level": config.log_level.to_string(),
+        "kafka_listen": config.kafka.listen.map(|it| redactor.text(it)),
+        "kafka_auto_create": config.kafka.auto_creates,
     })
 }
 

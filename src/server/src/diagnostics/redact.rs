@@ -6,7 +6,8 @@ use mq_model::{Name, PrincipalDef, Scope};
 use serde_json::{Value, json};
 
 /// The labels of metrics that hold users' names.
-const NAMING_LABELS: [&str; 11] = [
+const NAMING_LABELS: [&str; 12] = [
+    "node",
     "binding",
     "tenant",
     "stream",

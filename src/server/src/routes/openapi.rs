@@ -101,7 +101,10 @@ fn add_common_parts(path: &str, operation: &mut Operation) {
         parameters.push(parameter("X-Tenant", ParameterIn::Header, Required::False));
     }
     let error = ResponseBuilder::new()
-        .description("An error. Nothing was stored, unless its code is `outcome_unknown`.")
+        .description(
+            "An error. Nothing was stored, unless its code is `outcome_unknown`, \
+             `queue_persistence_error` or `proxy_timeout`.",
+        )
         .content(
             "application/json",
             ContentBuilder::new().schema(Some(Ref::from_schema_name("ErrorBody"))).build(),
