@@ -1,5 +1,7 @@
 //! Creating, changing, listing and deleting streams.
 
+use std::sync::Arc;
+
 use mq_harness::{Broker, assert_has, column, eventually, files_in};
 use serde_json::json;
 
@@ -78,4 +80,37 @@ fn shards_can_be_added_to_existing_data() {
     eventually("the newest shard has records", || {
         !files_in(&second.data_dir, "shards/3/segments").is_empty()
     });
+}
+
+#[test]
+fn nobody_is_told_that_a_stream_is_gone_while_it_gains_partitions() {
+    let broker = Broker::with_stream(json!({}));
+    broker.subscribe("s", "q", json!({}));
+    let mut events = broker.events(broker.request("GET", "s/tail"));
+    let batch = json!({"records": Vec::from_iter((0..16).map(|key| json!({"key": key.to_string(), "payload": 0})))});
+    let worker = json!({"consumer_id": "a", "wait_ms": 20});
+    let calls = [
+        ("s/records/batch", &batch),
+        ("s/groups/g/poll", &worker),
+        ("s/subscriptions/q/receive", &worker),
+    ];
+    let api: &mq_harness::Api = &broker;
+    std::thread::scope(|scope| {
+        let growing = Arc::new(scope.spawn(|| {
+            for partitions in 2..=16 {
+                api.call("PATCH", "s", json!({"partitions": partitions})).is(200);
+            }
+        }));
+        for (path, body) in calls {
+            let growing = Arc::clone(&growing);
+            scope.spawn(move || {
+                while !growing.is_finished() {
+                    let answer = api.post(path, body);
+                    assert!(matches!(answer.status, 200 | 201), "{path}: {}", answer.text);
+                }
+            });
+        }
+    });
+    broker.fill("s", 15, ["last"]);
+    assert!(events.any(|event| event["data"]["payload"] == "last"));
 }

@@ -25,6 +25,8 @@ use super::{Broker, Inner, ReadOptions};
 use crate::{BrokerError, DeliveryId, Restartable, ledger::Spending};
 
 const BROADCAST_DEADLINE: Duration = Duration::from_secs(1);
+/// When a node stops, the answers that are on their way to it get this long to arrive.
+const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Errand {
@@ -58,6 +60,29 @@ pub(crate) enum GroupErrand {
     Commit(crate::Commit),
     Seek(Vec<(u32, Offset)>),
     Members,
+}
+
+impl Errand {
+    /// The wait of one that fetches records.
+    fn wait(&self) -> Option<Duration> {
+        match self {
+            Self::Receive { options, .. }
+            | Self::Group(_, _, GroupErrand::Poll { options, .. }) => Some(options.wait),
+            _ => None,
+        }
+    }
+
+    /// Makes it fit to be sent again, for an answer at once.
+    fn hurry(&mut self) {
+        match self {
+            Self::Receive { options, .. } => options.wait = Duration::ZERO,
+            Self::Group(_, _, GroupErrand::Poll { options, from_cursor, .. }) => {
+                // The abandoned poll may have just moved the member past records that it never got.
+                (options.wait, *from_cursor) = (Duration::ZERO, true);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// How far a node had applied some shards. The other end waits until it has too.
@@ -105,32 +130,39 @@ impl Broker {
         else {
             return Ok(None);
         };
-        let errand = errand();
-        let fetches = matches!(
-            errand,
-            Errand::Receive { .. } | Errand::Group(_, _, GroupErrand::Poll { .. })
-        );
-        let request = encode(&Envelope {
+        let mut envelope = Envelope {
             home: Some(home),
             marks: self.marks(shards.iter().copied()),
-            errand,
-        })?;
-        let send = |node| {
-            let request = request.clone();
-            async move {
-                if node == cluster.node() {
-                    Ok(None)
-                } else {
-                    cluster.send(node, request).await.map(Some)
+            errand: errand(),
+        };
+        let ask = |request: Bytes| {
+            cluster.with_leader(home, move |node| {
+                let request = request.clone();
+                async move {
+                    if node == cluster.node() {
+                        Ok(None)
+                    } else {
+                        cluster.send(node, request).await.map(Some)
+                    }
                 }
+            })
+        };
+        let (wait, request) = (envelope.errand.wait(), encode(&envelope)?);
+        // The leader does not know that this node is stopping, and would go on waiting.
+        let stopped = self.stopping().then(|()| tokio::time::sleep(LAST_ANSWERS));
+        let answer = tokio::select! {
+            answer = ask(request) => answer,
+            () = stopped, if wait.is_some_and(|it| !it.is_zero()) => {
+                envelope.errand.hurry();
+                ask(encode(&envelope)?).await
             }
         };
-        let Some(answer) = cluster.with_leader(home, send).await? else { return Ok(None) };
+        let Some(answer) = answer? else { return Ok(None) };
         let (marks, outcome): (Marks, Result<T, BrokerError>) = decode(&answer)?;
         join_all(
             marks
                 .into_iter()
-                .filter(|_| !fetches)
+                .filter(|_| wait.is_none())
                 .map(|(shard, index)| cluster.reach(shard, index)),
         )
         .await;

@@ -260,6 +260,7 @@ impl Broker {
         group: &GroupDef,
         message: impl FnOnce(Answer<T>) -> GroupMessage,
     ) -> Result<T, BrokerError> {
+        self.await_partitions(stream).await;
         let mailbox = self.group_mailbox(stream, group);
         mailbox.keep_for(Duration::from_millis(group.lease_ms));
         let of = GroupRef { stream: Arc::clone(stream), group: group.clone() };

@@ -1,14 +1,18 @@
 //! Creating, changing, describing and deleting streams.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use mq_model::{
     Author, CatalogCommand, IdSeed, Offset, Refusal, Reply, ShardId, StreamDef, StreamName,
     StreamPatch,
 };
+use tokio::time::Instant;
 
 use super::{Broker, errands::Errand};
 use crate::{BrokerError, catalog::CatalogMessage};
+
+/// Past this a shard must be in trouble, and the partitions of the others should not suffer for it.
+const PARTITIONS_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug)]
 pub struct PartitionInfo {
@@ -34,6 +38,21 @@ impl Broker {
             .core
             .with_catalog(|catalog| catalog.stream_by_id(stream.id).cloned())
             .ok_or(Refusal::StreamDeleted)
+    }
+
+    /// The catalog names added partitions a moment before their shards have them, and until then they look deleted.
+    pub async fn await_partitions(&self, stream: &StreamDef) {
+        // Partitions go round the shards, and each shard makes its own in order.
+        let count = stream.config.partitions;
+        let newest = count.saturating_sub(self.data_shards()).max(1)..count;
+        let is_there = |partition| self.with_partition(stream, partition, |_| ()).is_ok();
+        let mut deadline = None;
+        while !newest.clone().all(is_there)
+            && self.refreshed(stream).is_ok()
+            && Instant::now() < *deadline.get_or_insert(Instant::now() + PARTITIONS_WAIT)
+        {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
     }
 
     pub fn partitions(&self, stream: &StreamDef) -> Vec<PartitionInfo> {

@@ -108,6 +108,7 @@ pub async fn publish(
     Body { bytes, charge: _charge }: Body,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
+    app.broker.await_partitions(&stream).await;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
     caller.check_reply_to(&stream, record.reply_to())?;
     let (new, durability) = (
@@ -158,6 +159,7 @@ pub async fn publish_batch(
     Body { bytes, charge: _charge }: Body,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
+    app.broker.await_partitions(&stream).await;
     let batch: BatchIn<'_> = parse_body(&bytes)?;
     caller.check_reply_to(&stream, batch.records.iter().filter_map(RecordIn::reply_to))?;
     let producer = batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence });

@@ -54,6 +54,7 @@ pub async fn tail(
     headers: HeaderMap,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
+    app.broker.await_partitions(&stream).await;
     let filter = parse_filter(query.filter.as_deref())?;
     let options = ReadOptions { filter, ..read_options(&caller, None, None, query.include_test)? };
     let start = requested_start(query.start_offset, query.start_time)?.unwrap_or(Start::End);
@@ -118,6 +119,7 @@ impl Tail {
             };
             self.options.max_bytes = allowance.min(CHUNK_BYTES);
             self.stream = self.caller.app.broker.refreshed(&self.stream)?;
+            self.caller.app.broker.await_partitions(&self.stream).await;
             if self.follows_all_partitions {
                 self.positions.extend(
                     (self.positions.len() as u32..self.stream.config.partitions)
