@@ -148,7 +148,7 @@ fn a_flood_of_refusals_pushes_out_no_change_and_pages_join_up() {
         pick(&broker.audit("log=changes"), ["target"]),
         json!([["stream:s0"], ["stream:s1"], ["stream:s2"]])
     );
-    let (mut paged, mut next) = (Vec::new(), json!(0));
+    let (mut paged, mut next) = (Vec::new(), broker.audit("")[0]["offset"].take());
     loop {
         let mut page =
             broker.get(&format!("/v1/audit/events?max_records=7&start_offset={next}")).is(200);
@@ -158,7 +158,8 @@ fn a_flood_of_refusals_pushes_out_no_change_and_pages_join_up() {
             break;
         }
     }
-    assert!(paged == broker.audit("") && paged.is_sorted_by_key(|event| event["offset"].as_u64()));
+    assert_eq!(paged, broker.audit(""));
+    assert!(paged.is_sorted_by_key(|event| event["offset"].as_u64()));
     assert_eq!(broker.audit("max_records=2&start_offset=1").len(), 2);
     assert_has(&broker.cli(&["audit", "verify"]).text(), &["intact"]);
 }

@@ -34,7 +34,7 @@ fn a_full_mailbox_answers_503_and_stores_only_what_it_accepted() {
         broker.get("s").is(200);
         std::fs::remove_file(stall).unwrap();
     });
-    assert!(answers.try_iter().all(|answer| answer.status == 201));
+    answers.try_iter().for_each(|answer| drop(answer.is(201)));
     assert_eq!(broker.get("s").is(200)["records"], 39);
 }
 
