@@ -103,6 +103,17 @@ run_peers() {
     cargo run --quiet --release --locked --manifest-path "${BASH_SOURCE[0]%/*}/peers/Cargo.toml" --example mq-peers -- "$@"
 }
 
+# Usage: noting_stolen_time COMMAND...
+# On a virtual machine, time that the host gives to others slows most whatever waits on many threads.
+noting_stolen_time() {
+    local before
+    before=$(head -n 1 /proc/stat)
+    "$@"
+    echo "$before $(head -n 1 /proc/stat)" | awk '{
+        for (field = 2; field <= 9; field++) all += $(field + NF / 2) - $field
+        printf "The host took %.1f%% of the time of these cores\n", 100 * ($(9 + NF / 2) - $9) / all }'
+}
+
 # Usage: prepare_measuring NAME
 # Builds $mq, unless MQ_BIN names one, and makes $work, which goes at the end together with the processes in $pids.
 prepare_measuring() {

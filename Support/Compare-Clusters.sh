@@ -14,4 +14,4 @@ source "$root/Support/Common.sh"
 install_debian nats-server:nats-server
 prepare_measuring compare-clusters
 echo "$("$mq" --version); $(nats-server --version); $(nproc) cores, shared by all nodes and the client"
-run_peers clusters --mq "$mq" --work "$work" "$@"
+noting_stolen_time run_peers clusters --mq "$mq" --work "$work" "$@"

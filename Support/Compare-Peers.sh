@@ -64,5 +64,5 @@ start rabbit "$rabbit_port" env PATH="$rabbit/bin:$PATH" HOME="$work/rabbit" \
 echo "$("$mq" --version); $(nats-server --version); $(redis-server --version | cut -d' ' -f1-3);" \
     "$(grep -om1 'RabbitMQ [0-9][0-9.]*' "$work/rabbit.log"); $(kcat -V | grep -om1 'librdkafka [0-9][0-9.]*')"
 echo "$(nproc) cores, shared by the broker and the client; data on $(df --output=fstype "$work" | tail -n 1)"
-run_peers nodes --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" \
+noting_stolen_time run_peers nodes --mq "127.0.0.1:$mq_port" --nats "127.0.0.1:$nats_port" --redis "127.0.0.1:$redis_port" \
     --rabbit "127.0.0.1:$rabbit_port" --kafka "127.0.0.1:$kafka_port" --work "$work" "$@"
