@@ -2,8 +2,9 @@
 
 use std::{
     net::TcpListener,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU16, Ordering},
     time::{Duration, Instant},
 };
 
@@ -65,14 +66,19 @@ impl Node {
     }
 }
 
+/// Its port is below those that the kernel gives to connections, so it stays free while its node is down.
+fn free_address() -> Result<String> {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
+    std::iter::repeat_with(|| NEXT_PORT.fetch_add(1, Ordering::Relaxed))
+        .take_while(|port| *port < 30_000)
+        .map(|port| format!("127.0.0.1:{port}"))
+        .find(|address| TcpListener::bind(address).is_ok())
+        .context("no port is free")
+}
+
 /// `command` is given a node's name, its address for clients, that for the nodes, and all of those.
 fn start(command: impl Fn(&str, &str, &str, &[String]) -> Command) -> Result<Vec<Node>> {
-    let sockets =
-        (0..6).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
-    let addresses = sockets
-        .into_iter()
-        .map(|it| Ok(it.local_addr()?.to_string()))
-        .collect::<Result<Vec<_>>>()?;
+    let addresses = (0..6).map(|_| free_address()).collect::<Result<Vec<_>>>()?;
     let start = |number: usize| {
         let (name, address) = (format!("n{number}"), addresses[number].clone());
         let mut command = command(&name, &address, &addresses[3 + number], &addresses[3..]);
@@ -121,7 +127,9 @@ async fn settle(client: &Client) -> Result<u64> {
                 && it.shards.iter().all(|shard| shard.leader == shard.preferred_leader)
         }))
     };
-    wait_until("mq has settled", is_calm).await?;
+    if let Err(late) = wait_until("mq has settled", is_calm).await {
+        return Err(late.context(format!("the cluster is {:?}", client.cluster().await)));
+    }
     Ok(client.cluster().await?.shards.iter().map(|it| it.term).sum())
 }
 
@@ -136,6 +144,38 @@ async fn idle_percent(client: &Client, nodes: &[Node]) -> Result<f64> {
     tokio::time::sleep(IDLE_FOR).await;
     Ok(100.0 * used()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max)
         / IDLE_FOR.as_secs_f64())
+}
+
+async fn start_jetstream(data: &Path) -> Result<Vec<Node>> {
+    let nodes = start(|name, address, own, all| {
+        let routes = all.iter().map(|it| format!("nats://{it}")).collect::<Vec<_>>().join(",");
+        let mut command = Command::new("nats-server");
+        command
+            .args(["--jetstream", "--name", name, "--cluster_name", "bench"])
+            .args(["--addr", "127.0.0.1", "--port", address.trim_start_matches("127.0.0.1:")])
+            .args(["--cluster", &format!("nats://{own}"), "--routes", &routes, "--store_dir"])
+            .arg(data.join(name));
+        command
+    })?;
+    wait_until("JetStream has formed", async || {
+        let formed = tokio::time::timeout(10 * TRY, nats::is_formed(&nodes[0].address)).await;
+        Ok(matches!(formed, Ok(Ok(true))))
+    })
+    .await?;
+    Ok(nodes)
+}
+
+/// Each run has new nodes, because a stream may stop taking writes after a few deaths in a row.
+async fn time_jetstream_failover(data: &Path) -> Result<f64> {
+    let mut nodes = start_jetstream(data).await?;
+    nats::create_stream(&nodes[0].address, 3).await?;
+    let mut leader = String::new();
+    wait_until("JetStream has settled", async || {
+        let found = tokio::time::timeout(10 * TRY, nats::settled_leader(&nodes[0].address)).await;
+        Ok(found.is_ok_and(|found| found.map(|name| leader = name).is_ok()))
+    })
+    .await?;
+    time_failover(&mut nodes, &leader, nats::publish_one).await
 }
 
 pub async fn compare(args: &Args) -> Result<()> {
@@ -157,35 +197,8 @@ pub async fn compare(args: &Args) -> Result<()> {
             .arg(args.work.join("mq").join(name));
         command
     })?;
-    let mut jetstream = start(|name, address, own, all| {
-        let (mut command, routes) = (
-            Command::new("nats-server"),
-            all.iter().map(|it| format!("nats://{it}")).collect::<Vec<_>>().join(","),
-        );
-        command.args([
-            "--jetstream",
-            "--name",
-            name,
-            "--addr",
-            "127.0.0.1",
-            "--port",
-            address.trim_start_matches("127.0.0.1:"),
-            "--cluster_name",
-            "bench",
-        ]);
-        command
-            .args(["--cluster", &format!("nats://{own}"), "--routes", &routes, "--store_dir"])
-            .arg(args.work.join("nats").join(name));
-        command
-    })?;
-    let (client, nats_address) = (Client::new(&mq[0].address)?, jetstream[0].address.clone());
-    wait_until("JetStream has formed", async || {
-        Ok(matches!(
-            tokio::time::timeout(10 * TRY, nats::is_formed(&nats_address)).await,
-            Ok(Ok(true))
-        ))
-    })
-    .await?;
+    let jetstream = start_jetstream(&args.work.join("nats")).await?;
+    let client = Client::new(&mq[0].address)?;
     let terms = settle(&client).await?;
 
     println!("| Three nodes | mq | JetStream | mq is |\n|---|---|---|---|");
@@ -204,7 +217,7 @@ pub async fn compare(args: &Args) -> Result<()> {
                 mq_target(&mq[0].address)?.measure(&load, std::future::pending::<()>()).await?,
             );
             sync_disks()?;
-            theirs.push(nats::measure(&nats_address, &load, 3).await?);
+            theirs.push(nats::measure(&jetstream[0].address, &load, 3).await?);
         }
         let [ours, theirs] =
             [ours, theirs].map(|runs| median_run(crate::Job::Publish, runs).records_per_second);
@@ -214,12 +227,12 @@ pub async fn compare(args: &Args) -> Result<()> {
         );
     }
     let elections = settle(&client).await? - terms;
+    drop(jetstream);
 
     client.create_stream("failover", &StreamSettings::default()).await?;
-    nats::create_stream(&nats_address, 3).await?;
     let (shard, mut ours, mut theirs) =
         (client.stream("failover").await?.offsets[0].shard as usize, Vec::new(), Vec::new());
-    for _ in 0..args.runs {
+    for run in 0..args.runs {
         let leader = client.cluster().await?.shards.swap_remove(shard).leader.unwrap_or_default();
         ours.push(
             time_failover(&mut mq, &leader, async |address| {
@@ -231,14 +244,7 @@ pub async fn compare(args: &Args) -> Result<()> {
             .await?,
         );
         settle(&client).await?;
-        let mut leader = String::new();
-        wait_until("JetStream has settled", async || {
-            Ok(tokio::time::timeout(10 * TRY, nats::settled_leader(&nats_address))
-                .await
-                .is_ok_and(|found| found.map(|name| leader = name).is_ok()))
-        })
-        .await?;
-        theirs.push(time_failover(&mut jetstream, &leader, nats::publish_one).await?);
+        theirs.push(time_jetstream_failover(&args.work.join(format!("nats-{run}"))).await?);
     }
     let [ours, theirs] = [ours, theirs].map(|mut runs| {
         runs.sort_by(f64::total_cmp);
@@ -248,7 +254,6 @@ pub async fn compare(args: &Args) -> Result<()> {
         "| From the leader's `kill -9` until writes resume, s | {ours:.2} | {theirs:.2} | {:.2}× |",
         theirs / ours
     );
-    drop(jetstream);
     ensure!(
         client.stream("failover").await?.records >= 2 * u64::from(args.runs),
         "mq has lost a record"
