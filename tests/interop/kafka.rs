@@ -134,6 +134,7 @@ fn an_idempotent_producer_stores_each_record_once_and_in_order_through_its_leade
         Vec::from_iter(cluster.iter().map(|it| it.kafka_address().to_string())).join(",");
     let mut client = script("with_confluent.py", bootstrap)
         .arg("outlive")
+        .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
@@ -143,5 +144,7 @@ fn an_idempotent_producer_stores_each_record_once_and_in_order_through_its_leade
     );
     let leader = cluster.leader_of("s");
     cluster[leader].kill();
+    // The client has to be told: if it hears of the new leader soon enough, it sees no error.
+    drop(client.stdin.take());
     assert!(client.wait().unwrap().success());
 }

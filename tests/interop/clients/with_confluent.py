@@ -1,6 +1,7 @@
 """Usage: with_confluent.py BOOTSTRAP SCENE."""
 
 import os
+import select
 import signal
 import sys
 import time
@@ -134,16 +135,14 @@ def sign_in() -> None:
 
 
 def outlive() -> None:
-    """Produces until it has lost a node, and for 2,000 records more."""
-    lost: list[KafkaError] = []
+    """Produces until its standard input ends, and for 2,000 records more."""
     offsets: list[int | None] = []
-    producer = Producer(
-        BASE | {"enable.idempotence": True, "linger.ms": 0, "error_cb": lost.append}
-    )
+    producer = Producer(BASE | {"enable.idempotence": True, "linger.ms": 0})
     sent, left, told = 0, 2000, False
     while left:
         producer.produce("s", str(sent), on_delivery=lambda _, it: offsets.append(it.offset()))
-        sent, left = sent + 1, left - bool(lost)
+        ended, _, _ = select.select([sys.stdin], [], [], 0)
+        sent, left = sent + 1, left - bool(ended)
         time.sleep(0.0005)
         producer.poll(0)
         if len(offsets) > 500 and not told:
