@@ -110,3 +110,26 @@ fn read(db: &sled::Db) -> io::Result<Snapshot> {
     }
     snapshot.stamped(stamp).ok_or_else(|| io::Error::other("its rows do not match their digest"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// sled's own thread is off, so this shows that it reuses space without it.
+    #[test]
+    fn the_file_stops_growing_while_rows_come_and_go() {
+        let directory = tempfile::tempdir().unwrap();
+        let (mut database, mut snapshot) =
+            (Database::open(directory.path()).0, Snapshot::default());
+        let key = |number: u32| Bytes::copy_from_slice(&number.to_be_bytes());
+        for turn in 0..2000 {
+            let updates: RowUpdates = (10 * turn..10 * turn + 10)
+                .flat_map(|old| [(key(old), None), (key(old + 250), Some(vec![1; 200].into()))])
+                .collect();
+            snapshot.update(&updates);
+            database.save(&snapshot, &updates).unwrap();
+        }
+        let bytes = fs::metadata(directory.path().join("db")).unwrap().len();
+        assert!(bytes <= 3 * MIB, "{bytes}");
+    }
+}
