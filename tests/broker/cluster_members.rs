@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::TcpStream,
+    time::{Duration, Instant},
 };
 
 use mq_harness::{
@@ -121,6 +122,30 @@ fn a_node_is_added_filled_drained_and_removed_with_the_cli() {
             "cluster.forget",
         ],
     );
+}
+
+#[test]
+fn a_cluster_of_one_serves_before_it_has_company_and_after() {
+    let mut cluster = Cluster::start(1, &["--data-shards=1"]);
+    cluster[0].create("s", json!({}));
+    // Longer than a leader with followers may go without hearing from them.
+    let keeps_serving = |node: &Broker| {
+        let since = Instant::now();
+        eventually("it has served for a while", || {
+            node.post("s/records", json!({"payload": 1})).is(201);
+            since.elapsed() > Duration::from_secs(4)
+        });
+    };
+    keeps_serving(&cluster[0]);
+
+    let peer = cluster[0].cluster_address();
+    let second = cluster.add_stopped();
+    second.join(&[peer]);
+    second.launch();
+    assert_eq!(node_of(&cluster.settle(), "n1")["replicas"], 2);
+    cluster[0].cli(&["cluster", "remove", "n1", "--yes", "--wait"]).text();
+    assert!(cluster[1].wait().success());
+    keeps_serving(&cluster[0]);
 }
 
 #[test]

@@ -126,6 +126,11 @@ impl Group {
         (view.leader == Some(self.me())).then_some(view.term)
     }
 
+    fn leads_alone(&self) -> bool {
+        let view = self.view.borrow();
+        view.leader == Some(self.me()) && view.voters.iter().eq([&self.me()])
+    }
+
     async fn follow_leaders(self: Arc<Self>) {
         let (mut changes, mut elected_in) = (self.raft.server_metrics(), None);
         loop {
@@ -169,6 +174,8 @@ impl Group {
             self.metrics(|it| (it.current_leader.map(NodeId), it.last_quorum_acked));
         let heard = *self.heard_at.lock();
         let latest = match leader {
+            // It is its own majority, and gets no acknowledgements.
+            Some(_) if self.leads_alone() => Some(Instant::now()),
             Some(leader) if leader == self.me() => {
                 acked.and_then(|at| Instant::now().checked_sub(openraft::Instant::elapsed(&*at)))
             }
