@@ -70,7 +70,10 @@ fn each_record_is_copied_exactly_once_through_crashes_and_changes_of_the_rules()
     let numbers = |stream| serde_json::from_value::<Vec<u32>>(broker.payloads(stream)).unwrap();
     let mut sides = [numbers("left"), numbers("right")].concat();
     sides.sort_unstable();
-    assert!(numbers("all").into_iter().eq(0..40_000) && sides.into_iter().eq(0..40_000));
+    for (name, copied) in [("all", numbers("all")), ("left and right", sides)] {
+        let first_wrong = copied.iter().zip(0..).find(|(found, due)| *found != due);
+        assert_eq!((copied.len(), first_wrong), (40_000, None), "{name}: {}", status(&broker));
+    }
 }
 
 #[test]

@@ -265,7 +265,7 @@ impl Copier<'_> {
         faults::crash("after-copy");
         let (mut done, mut unfinished, mut obstacle, mut undeliverable) =
             (Vec::new(), BTreeSet::new(), None, 0);
-        let mut is_overtaken = plan.revision != self.def.revision;
+        let (mut failed, mut is_overtaken) = (Vec::new(), plan.revision != self.def.revision);
         for (part, outcome) in plan.parts.iter().zip(outcomes) {
             match outcome {
                 Ok(()) => done.push(Part { is_done: true, ..part.clone() }),
@@ -275,12 +275,15 @@ impl Copier<'_> {
                 Err(failure) => {
                     is_overtaken |= self.stream_of(part).is_none();
                     unfinished.extend(part.offsets.iter());
+                    failed.push(part);
                     obstacle = obstacle.or(Some(failure));
                 }
             }
         }
         match obstacle {
-            Some(obstacle) if !is_overtaken => return Err(obstacle),
+            Some(obstacle) if !is_overtaken || self.has_any_arrived(&failed, origin).await? => {
+                return Err(obstacle);
+            }
             Some(_) => {
                 let delivered: BTreeSet<_> = done
                     .iter()
@@ -311,6 +314,20 @@ impl Copier<'_> {
         }
         cursor.totals.undeliverable += undeliverable;
         Ok(())
+    }
+
+    /// A node that is behind a destination's shard can fail on a part that is stored already.
+    /// Planning that part again would copy it twice.
+    async fn has_any_arrived(&self, parts: &[&Part], origin: Origin) -> Result<bool, Obstacle> {
+        for part in parts {
+            let Some(to) = self.stream_of(part) else { continue };
+            let place = to.locate(part.to.partition)?;
+            self.core.catch_up(place.0).await?;
+            if self.core.with_partition(place, |it| it.has_copies_from(origin)).unwrap_or(false) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub fn stream_of(&self, part: &Part) -> Option<Arc<StreamDef>> {
