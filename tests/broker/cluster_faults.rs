@@ -25,10 +25,14 @@ fn the_checker_names_each_kind_of_violation() {
         settled: vec![((0, 0), 1)],
         ..History::default()
     };
-    let whole = Contents { replicas: vec![records.into()], cursors: vec![vec![1]] };
+    let whole = Contents {
+        replicas: vec![records.into()],
+        cursors: vec![vec![1]],
+        copies: vec![records.map(|(_, id)| id).into()],
+    };
     assert_eq!(sound.check(&whole), [].into());
     type Harm = fn(&mut History, &mut Contents);
-    let harms: [(&str, Harm); 10] = [
+    let harms: [(&str, Harm); 12] = [
         ("lost", |_, it| _ = it.replicas[0].remove(&(0, 0))),
         ("doubled", |_, it| _ = it.replicas[0].insert((0, 2), (1, 2))),
         ("reordered", |_, it| it.replicas[0].extend([((0, 1), (1, 3)), ((0, 2), (1, 2))])),
@@ -37,6 +41,8 @@ fn the_checker_names_each_kind_of_violation() {
         ("returned after its ack", |it, _| it.delivered.push(((0, 0), 2))),
         ("two leases", |it, _| it.delivered.push(((0, 1), 1))),
         ("never delivered", |it, _| _ = it.delivered.pop()),
+        ("routed twice", |_, it| it.copies[0].push((1, 2))),
+        ("never routed", |_, it| _ = it.copies[0].pop()),
         ("stale read", |it, _| it.missed.push((0, 0))),
         ("commit undone", |it, _| _ = it.committed.insert(0, 2)),
     ];

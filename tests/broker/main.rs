@@ -9,6 +9,7 @@ mod cli;
 mod cluster;
 mod cluster_faults;
 mod cluster_members;
+mod cluster_takeover;
 mod compaction;
 mod control;
 mod conventions;

@@ -89,6 +89,22 @@ fn a_crash_between_a_copy_and_its_cursor_repeats_nothing() {
 }
 
 #[test]
+fn a_crash_while_a_held_batch_is_planned_anew_loses_and_repeats_nothing() {
+    let mut broker = Broker::with_streams(&["s", "open", "shut", "other"]);
+    let rules = |to: [&str; 2]| json!({"source": "s", "rules": [{"to": to}]});
+    broker.steer("pause", "stream:shut");
+    broker.fill("s", 0, 0..3);
+    route(&broker, rules(["open", "shut"]));
+    broker.until("routers/r", "state", "held");
+    broker.crash_at("after-withdrawal", ("PUT", "/v1/routers/r", rules(["open", "other"])));
+    catch_up(&broker);
+    assert_eq!(
+        ["open", "shut", "other"].map(|it| broker.payloads(it)),
+        [json!([0, 1, 2]), json!([]), json!([0, 1, 2])]
+    );
+}
+
+#[test]
 fn a_cycle_is_refused_with_its_path() {
     let broker = Broker::with_streams(&["a", "b", "c"]);
     let put = |name: &str, to: &str| {

@@ -96,6 +96,10 @@ struct Envelope {
     errand: Errand,
 }
 
+fn changing_leader() -> StoreError {
+    StoreError::Cluster("the shard is changing its leader; retry".into())
+}
+
 fn encode(value: &impl Serialize) -> Result<Bytes, StoreError> {
     rmp_serde::to_vec(value)
         .map(Into::into)
@@ -140,7 +144,7 @@ impl Broker {
                 let request = request.clone();
                 async move {
                     if node == cluster.node() {
-                        Ok(None)
+                        cluster.tenure(home).map(|_| None).ok_or_else(changing_leader)
                     } else {
                         cluster.send(node, request).await.map(Some)
                     }
@@ -202,7 +206,7 @@ impl Broker {
         let cluster = core.cluster.as_ref().ok_or(StoreError::Closed)?;
         try_join_all(marks.iter().map(|(shard, index)| cluster.reach(*shard, *index))).await?;
         if home.is_some_and(|shard| cluster.tenure(shard).is_none()) {
-            return Err(StoreError::Cluster("the shard is changing its leader; retry".into()));
+            return Err(changing_leader());
         }
         let shards = match errand {
             Errand::Change(..) => core.store.shards().iter().map(|it| it.id()).collect(),

@@ -7,24 +7,17 @@ use std::{
     sync::Arc,
 };
 
-use futures_util::future::join_all;
 use mq_model::{
-    Append, Command, Durability, FlowCursor, FlowDef, FlowTotals, Hop, Name, Offset, Origin, Part,
-    PartitionBatch, PartitionCommand, PartitionKey, Plan, Refusal, RequestKey, Role, Runs, ShardId,
-    Step, StreamDef, WhenFull,
-    format::{BodyBuilder, Headers, Payload, Record, Sender},
-    limits::MIB,
-    partition_for,
+    Command, FlowCursor, FlowDef, FlowTotals, Name, Offset, Part, Partition, PartitionCommand,
+    PartitionKey, Plan, RequestKey, Role, Runs, ShardId, StreamDef, WhenFull, format::Record,
+    limits::MIB, partition_for,
 };
-use mq_store::{StoredRecord, clock, faults};
+use mq_store::{StoredRecord, clock};
 
-use super::Arrival;
 use crate::{Broker, BrokerError, core::Core};
 
 const BATCH_RECORDS: usize = 1000;
 const BATCH_BYTES: u64 = MIB;
-/// On a tap's copy that has no payload: the size that it had.
-const PAYLOAD_BYTES_HEADER: &str = "mq-payload-bytes";
 
 /// Why a flow can't go on, for the operator.
 pub(super) struct Obstacle(pub String);
@@ -35,7 +28,7 @@ impl<E: Into<BrokerError>> From<E> for Obstacle {
     }
 }
 
-fn at_destination(name: &Name) -> impl Fn(BrokerError) -> Obstacle {
+pub(super) fn at_destination(name: &Name) -> impl Fn(BrokerError) -> Obstacle {
     move |error| Obstacle(format!("destination '{name}': {error}"))
 }
 
@@ -62,13 +55,17 @@ pub(super) struct Copier<'a> {
     pub closed: BTreeSet<RequestKey>,
 }
 
-type Parts = BTreeMap<PartitionKey, Runs>;
+pub(super) type Parts = BTreeMap<PartitionKey, Runs>;
 pub(super) type Originals = BTreeMap<Offset, Original>;
 
 impl Copier<'_> {
     /// Carries out the stored plan and commits the next. Says whether anything changed.
     pub async fn advance(mut self, checks_timeouts: bool) -> Result<bool, Obstacle> {
         let now = clock::now();
+        if checks_timeouts && self.has_overdue(now) {
+            // The replies may be stored, and this node behind.
+            self.core.catch_up(self.place.0).await?;
+        }
         let look = self.core.with_partition(self.place, |it| {
             Some((it.flow(self.def.id)?.clone(), it.end_offset()))
         });
@@ -106,7 +103,7 @@ impl Copier<'_> {
     }
 
     /// Gives the records, where they end, and how many among them are gone or in quarantine.
-    async fn read(
+    pub async fn read(
         &self,
         range: Range<Offset>,
         max_bytes: u64,
@@ -143,6 +140,18 @@ impl Copier<'_> {
             .map_err(|refusal| at_destination(name)(refusal.into()))
     }
 
+    /// A partition that this node lacks may be in a shard that it is behind in.
+    pub async fn look_at<T>(
+        &self,
+        place: (ShardId, PartitionKey),
+        look: impl FnOnce(&Partition) -> T,
+    ) -> Result<T, BrokerError> {
+        if self.core.with_partition(place, |_| ()).is_err() {
+            self.core.catch_up(place.0).await?;
+        }
+        self.core.with_partition(place, look)
+    }
+
     /// Without a key, a record keeps its neighbours and so its order.
     pub fn partition_in(&self, to: &StreamDef, record: &Record<'_>) -> PartitionKey {
         let partitions = to.config.partitions;
@@ -153,7 +162,7 @@ impl Copier<'_> {
     }
 
     /// Where a record goes by today's definition.
-    fn route(
+    pub fn route(
         &self,
         original: &Original,
         decisions: &mut Decisions,
@@ -236,7 +245,7 @@ impl Copier<'_> {
         outcome
     }
 
-    fn plan(
+    pub fn plan(
         &self,
         end_offset: Offset,
         parts: Parts,
@@ -245,185 +254,5 @@ impl Copier<'_> {
     ) -> Plan {
         done.extend(parts.into_iter().map(|(to, offsets)| Part { to, offsets, is_done: false }));
         Plan { end_offset, revision: self.def.revision, parts: done, closes }
-    }
-
-    /// Moves `cursor` past the batch, or gives it another plan if this one has been overtaken.
-    async fn carry_out(&mut self, plan: &Plan, cursor: &mut FlowCursor) -> Result<(), Obstacle> {
-        let planned: BTreeSet<_> = plan.parts.iter().flat_map(|part| part.offsets.iter()).collect();
-        let (records, ..) = self
-            .read(planned.first().copied().unwrap_or_default()..plan.end_offset, u64::MAX)
-            .await?;
-        let records: Originals = records
-            .into_iter()
-            .map(|it| (it.stored.offset, it))
-            .filter(|(offset, _)| planned.contains(offset))
-            .collect();
-        let origin = Origin { flow: self.def.id, source: self.place.1, sequence: cursor.sequence };
-        self.open_conversations(&records, origin).await?;
-        let outcomes =
-            join_all(plan.parts.iter().map(|part| self.deliver(part, &records, origin))).await;
-        faults::crash("after-copy");
-        let (mut done, mut unfinished, mut obstacle, mut undeliverable) =
-            (Vec::new(), BTreeSet::new(), None, 0);
-        let (mut failed, mut is_overtaken) = (Vec::new(), plan.revision != self.def.revision);
-        for (part, outcome) in plan.parts.iter().zip(outcomes) {
-            match outcome {
-                Ok(()) => done.push(Part { is_done: true, ..part.clone() }),
-                Err(_) if self.gives_up_on(part, &records) => {
-                    undeliverable += part.offsets.iter().count() as u64
-                }
-                Err(failure) => {
-                    is_overtaken |= self.stream_of(part).is_none();
-                    unfinished.extend(part.offsets.iter());
-                    failed.push(part);
-                    obstacle = obstacle.or(Some(failure));
-                }
-            }
-        }
-        match obstacle {
-            Some(obstacle) if !is_overtaken || self.has_any_arrived(&failed, origin).await? => {
-                return Err(obstacle);
-            }
-            Some(_) => {
-                let delivered: BTreeSet<_> = done
-                    .iter()
-                    .flat_map(|part| part.offsets.iter().map(|it| (it, part.to.stream)))
-                    .collect();
-                let mut parts = Parts::new();
-                for (offset, original) in
-                    records.iter().filter(|(offset, _)| unfinished.contains(offset))
-                {
-                    let places = self.route(original, &mut Decisions::default())?.into_iter();
-                    places
-                        .filter(|to| !delivered.contains(&(*offset, to.stream)))
-                        .for_each(|to| parts.entry(to).or_default().push(*offset));
-                }
-                cursor.plan = Some(self.plan(plan.end_offset, parts, done, plan.closes.clone()));
-            }
-            None => {
-                let copies = done
-                    .iter()
-                    .flat_map(|part| part.offsets.iter())
-                    .filter(|offset| records.contains_key(offset));
-                cursor.totals.copied +=
-                    if self.reads_replies() { 0 } else { copies.count() as u64 };
-                cursor.totals.lost += (planned.len() - records.len()) as u64;
-                (cursor.next_offset, cursor.plan) = (plan.end_offset, None);
-                self.closed.extend(&plan.closes);
-            }
-        }
-        cursor.totals.undeliverable += undeliverable;
-        Ok(())
-    }
-
-    /// A node that is behind a destination's shard can fail on a part that is stored already.
-    /// Planning that part again would copy it twice.
-    async fn has_any_arrived(&self, parts: &[&Part], origin: Origin) -> Result<bool, Obstacle> {
-        for part in parts {
-            let Some(to) = self.stream_of(part) else { continue };
-            let place = to.locate(part.to.partition)?;
-            self.core.catch_up(place.0).await?;
-            if self.core.with_partition(place, |it| it.has_copies_from(origin)).unwrap_or(false) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    pub fn stream_of(&self, part: &Part) -> Option<Arc<StreamDef>> {
-        self.core.with_catalog(|catalog| catalog.stream_by_id(part.to.stream).cloned())
-    }
-
-    async fn deliver(
-        &self,
-        part: &Part,
-        records: &Originals,
-        origin: Origin,
-    ) -> Result<(), Obstacle> {
-        if part.is_done {
-            return Ok(());
-        }
-        let to = self.stream_of(part).ok_or(Refusal::StreamDeleted)?;
-        let place = to.locate(part.to.partition)?;
-        if self.core.with_partition(place, |it| it.has_copies_from(origin))? {
-            return Ok(());
-        }
-        let failed = at_destination(&to.name.name);
-        let mut body = BodyBuilder::sent_by(
-            Some(Sender { principal: "", received_us: clock::now_us() }),
-            None,
-            0,
-        );
-        for original in part.offsets.iter().filter_map(|offset| records.get(&offset)) {
-            self.add_copy(original, &to, &mut body).map_err(|refusal| failed(refusal.into()))?;
-        }
-        let append = Append { body: body.finish(), origin: Some(origin), ..Append::default() };
-        // Asked first, so that a flow that is held does not log a refused batch at every round.
-        self.core
-            .with_partition(place, |it| it.check_room(&append.body))?
-            .map_err(|refusal| failed(refusal.into()))?;
-        let tenant = self.core.with_catalog(|catalog| catalog.tenant(&self.def.tenant).cloned())?;
-        self.core.ledger.check_room(&tenant, append.body.bytes.len() as u64)?;
-        let batches = vec![PartitionBatch { partition: part.to.partition, append }];
-        for batch in self.broker.screen(&to, batches, Arrival::Copy).await.map_err(&failed)? {
-            self.broker.publish(&to, batch, Durability::Quorum).await.map_err(&failed)?;
-        }
-        Ok(())
-    }
-
-    fn add_copy(
-        &self,
-        Original { stored, by }: &Original,
-        to: &StreamDef,
-        body: &mut BodyBuilder,
-    ) -> Result<(), Refusal> {
-        let (record, mut headers) = (stored.content(), Vec::new());
-        let address = self.readdress(stored);
-        let (step, record) = match (&self.def.role, &address) {
-            (Role::Tap(tap), _) if !tap.include_payload => {
-                let size = record.payload.as_bytes().len().to_string();
-                let all =
-                    record.headers.iter().chain([(PAYLOAD_BYTES_HEADER, Some(size.as_bytes()))]);
-                (
-                    Step::Tapped,
-                    Record {
-                        payload: Payload::Null,
-                        headers: Headers::encode(all, &mut headers),
-                        ..record
-                    },
-                )
-            }
-            (Role::Tap(_), _) => (Step::Tapped, record),
-            (Role::Replay(_), _) => (Step::Replayed, record),
-            (_, Some((step, reply_to, correlation_id))) => (
-                step.clone(),
-                Record {
-                    reply_to: reply_to.as_ref().map(Name::as_str),
-                    correlation_id: correlation_id.as_deref(),
-                    ..record
-                },
-            ),
-            _ => (Step::Routed, record),
-        };
-        let size = Refusal::check_size(
-            "a payload",
-            record.payload.as_bytes().len(),
-            to.config.max_record_bytes,
-        );
-        size.map_err(|refusal| refusal.within("raise its max_record_bytes"))?;
-        to.config.check_key(&record)?;
-        let (component, stream, partition) =
-            (self.def.name.clone(), self.source.name.name.clone(), self.place.1.partition);
-        let hop = Hop {
-            step,
-            component,
-            stream,
-            partition,
-            offset: stored.offset,
-            stored_at: stored.time,
-            by: by.clone(),
-        };
-        hop.copy(record, Hop::all_of(&record), self.source.id_seed, clock::now(), body);
-        Ok(())
     }
 }

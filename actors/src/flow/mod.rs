@@ -2,14 +2,21 @@
 //! a binding ships.
 
 mod copier;
+mod delivery;
 mod detour;
 mod probe;
 mod proxy;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
-use futures_util::FutureExt;
-use mq_model::{FlowDef, FlowId, PartitionBatch, Probe, Role, StreamDef, TestResult};
+use futures_util::{FutureExt, future::join_all};
+use mq_model::{
+    FlowDef, FlowId, FlowKind, PartitionBatch, Probe, Role, ShardId, StreamDef, TestResult,
+};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
@@ -65,6 +72,8 @@ pub(crate) struct FlowActor {
     worker: Worker,
     /// When a probe last ran, or a proxy last looked for timeouts.
     last_run: Option<Instant>,
+    /// The home and the term for which it has caught up.
+    tenure: Option<(ShardId, u64)>,
 }
 
 impl Behavior for FlowActor {
@@ -80,6 +89,7 @@ impl Behavior for FlowActor {
             testing: None,
             worker: Worker::default(),
             last_run: None,
+            tenure: None,
         }
     }
 
@@ -127,12 +137,11 @@ impl Behavior for FlowActor {
 impl FlowActor {
     async fn work(&mut self, broker: Broker, id: FlowId) {
         self.alarm = None;
-        let def = self.core.with_catalog(|catalog| catalog.flow_by_id(id).cloned());
-        let Some(def) = def.filter(|def| {
-            self.core.tenure(self.core.home_of(def)).is_some()
-                && !is_resting(def)
-                && !broker.is_stopping()
-        }) else {
+        let def = match self.take_over(&broker, id).await {
+            Ok(def) => def,
+            Err(error) => return self.note_obstacle(id, Some(error.to_string())),
+        };
+        let Some(def) = def.filter(|def| !is_resting(def) && !broker.is_stopping()) else {
             self.worker.stop();
             return (self.testing, self.report.obstacle) = (None, None);
         };
@@ -142,6 +151,40 @@ impl FlowActor {
             Role::Probe(probe) => self.test(broker, &def, probe),
             _ => self.copy(broker, &def).await,
         }
+    }
+
+    /// Gives the flow, if it is for this node to run. What the last leader went by, such as a
+    /// pause or new rules, may be in shards that this node is behind in.
+    async fn take_over(
+        &mut self,
+        broker: &Broker,
+        id: FlowId,
+    ) -> Result<Option<Arc<FlowDef>>, BrokerError> {
+        loop {
+            let def = self.core.with_catalog(|catalog| catalog.flow_by_id(id).cloned());
+            let Some(def) = def.filter(|def| def.kind() != FlowKind::Detour) else {
+                return Ok(None);
+            };
+            let home = self.core.home_of(&def);
+            let Some(term) = self.core.tenure(home) else { return Ok(None) };
+            if self.tenure == Some((home, term)) {
+                return Ok(Some(def));
+            }
+            self.core.catch_up(ShardId::CATALOG).await?;
+            // A partition that is out of reach must not hold up the others.
+            let sources = def.reads().filter_map(|name| broker.stream(&def.stream(name)).ok());
+            let shards = BTreeSet::from_iter(sources.flat_map(|it| it.shards.clone()));
+            join_all(shards.into_iter().map(|shard| self.core.catch_up(shard))).await;
+            (self.tenure, self.report.obstacle) = (Some((home, term)), None);
+        }
+    }
+
+    fn note_obstacle(&mut self, id: FlowId, obstacle: Option<String>) {
+        if let (None, Some(cause)) = (&self.report.obstacle, &obstacle) {
+            let flow = self.core.with_catalog(|it| it.flow_by_id(id).map(|def| def.target()));
+            tracing::warn!(flow, "a flow is held back: {cause}");
+        }
+        self.report.obstacle = obstacle;
     }
 
     fn test(&mut self, broker: Broker, def: &Arc<FlowDef>, probe: &Probe) {
@@ -202,10 +245,7 @@ impl FlowActor {
                 FlowMessage::Work(broker, def.id),
             ));
         }
-        if let (None, Some(cause)) = (&self.report.obstacle, &obstacle) {
-            tracing::warn!(flow = def.target(), "a flow is held back: {cause}");
-        }
-        self.report.obstacle = obstacle;
+        self.note_obstacle(def.id, obstacle);
     }
 }
 

@@ -70,11 +70,8 @@ impl Copier<'_> {
     ) -> Result<(), Obstacle> {
         let Some(proxy) = self.proxy().filter(|_| !self.reads_replies()) else { return Ok(()) };
         let place = self.destination(&proxy.reply_stream)?.locate(0)?;
-        match self
-            .core
-            .with_partition(place, |it| (it.has_copies_from(origin), it.conversation_count()))?
-        {
-            (true, _) => return Ok(()),
+        match self.look_at(place, |it| (it.fate_of(origin), it.conversation_count())).await? {
+            (Some(_), _) => return Ok(()),
             (_, waiting @ limits::CONVERSATIONS..) => {
                 return Err(Obstacle(format!(
                     "{waiting} requests wait for their replies; check the service"
@@ -158,23 +155,27 @@ impl Copier<'_> {
                 .get(&offset)
                 .is_none_or(|it| clock::now().ms_since(it.stored.time) > proxy.timeout_ms)
         };
-        self.stream_of(part).is_none() || part.offsets.iter().all(is_old)
+        self.is_orphan(part) || part.offsets.iter().all(is_old)
+    }
+
+    fn overdue(&self, now: Timestamp, most: usize) -> Vec<RequestKey> {
+        let Some(proxy) = self.proxy().filter(|_| self.reads_replies()) else { return Vec::new() };
+        let overdue = self.core.with_partition(self.place, |partition| {
+            let overdue = partition.conversations(self.def.id).filter(|(request, it)| {
+                now.ms_since(it.asked_at) > proxy.timeout_ms && !self.closed.contains(request)
+            });
+            overdue.map(|(request, _)| *request).take(most).collect()
+        });
+        overdue.unwrap_or_default()
+    }
+
+    pub fn has_overdue(&self, now: Timestamp) -> bool {
+        !self.overdue(now, 1).is_empty()
     }
 
     /// Call it only once every reply that was stored by `now` has been passed. Gives how many it ends.
     pub fn time_out(&mut self, now: Timestamp) -> u64 {
-        let Some(timeout_ms) =
-            self.proxy().filter(|_| self.reads_replies()).map(|it| it.timeout_ms)
-        else {
-            return 0;
-        };
-        let overdue = self.core.with_partition(self.place, |partition| {
-            let overdue = partition.conversations(self.def.id).filter(|(request, it)| {
-                now.ms_since(it.asked_at) > timeout_ms && !self.closed.contains(request)
-            });
-            overdue.map(|(request, _)| *request).take(limits::BATCH_RECORDS).collect::<Vec<_>>()
-        });
-        let overdue = overdue.unwrap_or_default();
+        let overdue = self.overdue(now, limits::BATCH_RECORDS);
         self.closed.extend(&overdue);
         overdue.len() as u64
     }

@@ -3,7 +3,10 @@
 use std::{
     sync::{
         Arc, OnceLock, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
         mpsc,
     },
     time::{Duration, Instant},
@@ -116,10 +119,12 @@ impl Cluster {
         (!self.ready.initialized()).then(joining).or_else(|| self.groups[0].outage())
     }
 
-    /// The term, while this node leads `shard` and a majority follows it.
+    /// The term, while this node leads `shard` and a majority follows it. It begins only once all
+    /// earlier terms are applied: until then the state is old, and so would any decision be.
     pub fn tenure(&self, shard: ShardId) -> Option<u64> {
         let group = self.group(shard).ok()?;
-        group.tenure().filter(|_| group.silence() < LEADERLESS_AFTER)
+        let applied_term = group.observer.applied_term.load(SeqCst);
+        group.tenure().filter(|term| applied_term >= *term && group.silence() < LEADERLESS_AFTER)
     }
 
     /// Ends once this node has applied all that any node had acknowledged in `shard`.

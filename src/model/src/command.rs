@@ -87,6 +87,8 @@ pub enum PartitionCommand {
         cursor: Box<FlowCursor>,
         closed: Vec<RequestKey>,
     },
+    /// Makes sure that a plan's copies never arrive here. It is outdated if they have.
+    Withdraw(Origin),
     /// Forgets a flow, both as a reader and as a writer.
     DropFlow {
         flow: FlowId,

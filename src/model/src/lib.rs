@@ -55,9 +55,9 @@ pub use lane::{Lane, LaneKey, LaneSpan, Schedule};
 pub use membership::Membership;
 pub use name::{Name, StreamName};
 pub use partition::{
-    Append, Appended, Compaction, Conversation, Cursor, Damage, Fence, FlowCursor, FlowTotals,
-    Hold, Holds, ObjectId, Origin, Part, Partition, PartitionSpec, Place, Placement, Plan,
-    Positions, Replacement, Replicated, RequestKey, Segment, Sequence, Target, Trim,
+    Append, Appended, Compaction, Conversation, Cursor, Damage, Fate, Fence, FlowCursor,
+    FlowTotals, Hold, Holds, ObjectId, Origin, Part, Partition, PartitionSpec, Place, Placement,
+    Plan, Positions, Replacement, Replicated, RequestKey, Segment, Sequence, Target, Trim,
 };
 pub use partitioner::partition_for;
 pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, check_labels};

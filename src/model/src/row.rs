@@ -120,6 +120,8 @@ pub enum Row {
     Cluster(crate::ClusterMap),
     Consensus(bytes::Bytes),
     Producer(PartitionKey, u64, crate::partition::ProducerState),
+    /// It has the key of an origin, and stands in its place.
+    Withdrawal(PartitionKey, Origin),
 }
 
 impl Row {

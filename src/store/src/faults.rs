@@ -1,7 +1,9 @@
 //! Faults that a test can switch on in a running broker, by making a file named for the fault in
 //! the directory `MQ_FAULT_DIR`. Without the `fault-injection` feature this compiles to nothing.
 
-use std::{io, path::PathBuf, sync::LazyLock};
+use std::{io, path::PathBuf, sync::LazyLock, time::Duration};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
 static DIRECTORY: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| std::env::var_os("MQ_FAULT_DIR").map(Into::into));
@@ -43,6 +45,13 @@ pub fn crash(name: &str) {
 /// Holds up the calling thread for as long as the fault's file is there.
 pub(crate) fn stall(name: &str) {
     while lasts(name) {
-        std::thread::sleep(std::time::Duration::from_millis(5));
+        std::thread::sleep(LOOK_AGAIN);
+    }
+}
+
+/// As [`stall`], for a task.
+pub async fn hold(name: impl std::fmt::Display) {
+    while lasts(&name) {
+        tokio::time::sleep(LOOK_AGAIN).await;
     }
 }

@@ -1,10 +1,18 @@
 //! A shard as openraft's state machine. The shard's checkpoint is its snapshot.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt, io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use futures_util::{Stream, StreamExt};
 use mq_model::{Command, LogIndex, NodeId, Reply, ShardId, StorageCommand, Timestamp, limits::MIB};
-use mq_store::{Image, Shard, Store};
+use mq_store::{Image, Shard, Store, faults};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership,
     storage::{EntryResponder, RaftStateMachine},
@@ -44,7 +52,9 @@ impl Consensus {
 pub struct Observer {
     pub proposer: Proposer,
     pub applied: watch::Sender<u64>,
-    /// After a change to the catalog, or a snapshot.
+    /// The term of the last entry that has been applied.
+    pub applied_term: AtomicU64,
+    /// After a change to the catalog, a term's first entry, or a snapshot.
     pub redefined: Arc<Notify>,
     /// After anything that may leave a replica without a file.
     pub files_changed: Notify,
@@ -121,6 +131,7 @@ impl Machine {
                 }
             }
         };
+        self.observer.applied_term.store(self.consensus.last.map_or(0, |(term, _)| term), SeqCst);
         self.observer.applied.send_replace(index);
         Ok(())
     }
@@ -142,8 +153,7 @@ impl Machine {
         consensus.sequences.insert(proposed.origin, proposed.sequence);
         // The bug by which the fault tests prove that their checker sees one. The proposer is
         // spared, since it would refuse the batch and the client's retry would make up for it.
-        let is_planted =
-            !is_own && !proposed.body.is_empty() && mq_store::faults::strikes("skip-records");
+        let is_planted = !is_own && !proposed.body.is_empty() && faults::strikes("skip-records");
         let is_current = !is_planted && proposed.as_of.is_none_or(|index| index >= consensus.as_of);
         consensus.as_of = consensus.as_of.max(proposed.as_of.unwrap_or(0));
         step.own.extend(
@@ -164,11 +174,12 @@ impl Machine {
     }
 
     async fn finish(&self, Step { commands, own, bytes }: Step) -> io::Result<()> {
-        let (shard, observer, Some((_, index))) =
+        let (shard, observer, Some((term, index))) =
             (self.shard()?, &self.observer, self.consensus.last)
         else {
             return Ok(());
         };
+        faults::hold(fmt::from_fn(|to| write!(to, "stall-apply/{}", self.id))).await;
         while shard.keep_up() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
@@ -179,6 +190,7 @@ impl Machine {
         let mut replies = shard
             .apply_committed(commands, bytes, (LogIndex(index), encode(&self.consensus)?))
             .map_err(io::Error::other)?;
+        let begins_term = observer.applied_term.swap(term, SeqCst) != term;
         observer.applied.send_replace(index);
         for (sequence, place) in own {
             let reply = place.map_or(Ok(Reply::Outdated), |place| {
@@ -186,7 +198,7 @@ impl Machine {
             });
             observer.proposer.complete(sequence, Some(reply.map_err(Into::into)));
         }
-        redefines.then(|| observer.redefined.notify_one());
+        (redefines || begins_term).then(|| observer.redefined.notify_one());
         replaces.then(|| observer.files_changed.notify_one());
         Ok(())
     }

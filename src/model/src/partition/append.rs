@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, Sequence};
 use crate::{
-    DedupKey, Offset, Origin, Refusal, RowKey, Timestamp, WhenFull,
+    DedupKey, Fate, Offset, Origin, Refusal, Timestamp, WhenFull,
     dedup::DedupEntry,
     format::Placed,
     format::{BatchBody, BatchHeader},
@@ -66,7 +66,7 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) -> Result<Appended, Refusal> {
         self.expire_dedup(now);
-        if append.origin.is_some_and(|origin| self.has_copies_from(origin)) {
+        if append.origin.is_some_and(|origin| self.fate_of(origin).is_some()) {
             return Ok(Appended { is_retry: true, ..Appended::default() });
         }
         if let Some(first_try) = self.find_first_try(&append)? {
@@ -93,8 +93,7 @@ impl Partition {
             self.note_sequence(now, sequence, body.records, changes);
         }
         if let Some(origin) = append.origin {
-            self.set_origin(origin);
-            changes.dirty.insert(RowKey::Origin(self.key, origin.flow, origin.source));
+            self.end_plan(origin, Fate::Arrived, changes);
         }
         self.store(now, body, changes);
         Ok(appended)

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Origin, Partition};
+use super::{Changes, Fate, Origin, Partition};
 use crate::{FlowId, Name, Offset, RowKey, Timestamp};
 
 /// A proxy, and the partition and offset of a request to it.
@@ -39,9 +39,8 @@ impl Partition {
         opened: Vec<(RequestKey, Conversation)>,
         changes: &mut Changes<'_>,
     ) {
-        if !self.has_copies_from(origin) {
-            self.set_origin(origin);
-            changes.dirty.insert(RowKey::Origin(self.key, origin.flow, origin.source));
+        if self.fate_of(origin).is_none() {
+            self.end_plan(origin, Fate::Arrived, changes);
             changes
                 .dirty
                 .extend(opened.iter().map(|(request, _)| RowKey::Conversation(self.key, *request)));

@@ -8,11 +8,15 @@
 //! 3. The cursor moves, in the commit that holds the next plan.
 //!
 //! After a crash the stored plan is carried out again, so a change of rules can't split a batch.
+//! A part that fails is planned anew only after its destination has committed that it is
+//! withdrawn, since an append that seemed to fail may be stored already, or still be on its way.
+
+use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, RequestKey};
-use crate::{FlowId, Offset, PartitionKey, RowKey, Runs};
+use crate::{FlowId, Offset, PartitionKey, Row, RowKey, Runs};
 
 /// Names one plan of one flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +24,13 @@ pub struct Origin {
     pub flow: FlowId,
     pub source: PartitionKey,
     pub sequence: u64,
+}
+
+/// How a part of a plan has ended. The destination decides that, once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Arrived,
+    Withdrawn,
 }
 
 /// The records of a batch that go to one partition.
@@ -104,17 +115,33 @@ impl Partition {
         self.flows.keys().copied().chain(self.origins.keys().map(|(flow, _)| *flow))
     }
 
-    /// Whether this partition has its part of that plan.
-    pub fn has_copies_from(&self, origin: Origin) -> bool {
-        self.origins.get(&(origin.flow, origin.source)).is_some_and(|last| *last >= origin.sequence)
+    /// What has become of this partition's part of that plan. One that a later plan has
+    /// overtaken counts as arrived: whoever still carries it out can't move the cursor.
+    pub fn fate_of(&self, origin: Origin) -> Option<Fate> {
+        let (last, fate) = self.origins.get(&(origin.flow, origin.source))?;
+        match origin.sequence.cmp(last) {
+            Ordering::Less => Some(Fate::Arrived),
+            Ordering::Equal => Some(*fate),
+            Ordering::Greater => None,
+        }
     }
 
-    pub(crate) fn set_origin(&mut self, origin: Origin) {
-        self.origins.insert((origin.flow, origin.source), origin.sequence);
+    pub(crate) fn set_origin(&mut self, origin: Origin, fate: Fate) {
+        self.origins.insert((origin.flow, origin.source), (origin.sequence, fate));
     }
 
-    pub(crate) fn origin(&self, flow: FlowId, source: PartitionKey) -> Option<Origin> {
-        self.origins.get(&(flow, source)).map(|&sequence| Origin { flow, source, sequence })
+    pub(super) fn end_plan(&mut self, origin: Origin, fate: Fate, changes: &mut Changes<'_>) {
+        self.set_origin(origin, fate);
+        changes.dirty.insert(RowKey::Origin(self.key, origin.flow, origin.source));
+    }
+
+    pub(super) fn origin_row(&self, flow: FlowId, source: PartitionKey) -> Option<Row> {
+        let (sequence, fate) = *self.origins.get(&(flow, source))?;
+        let origin = Origin { flow, source, sequence };
+        Some(match fate {
+            Fate::Arrived => Row::Origin(self.key, origin),
+            Fate::Withdrawn => Row::Withdrawal(self.key, origin),
+        })
     }
 
     pub(crate) fn set_flow(&mut self, flow: FlowId, cursor: FlowCursor) {

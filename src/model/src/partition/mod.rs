@@ -22,7 +22,7 @@ pub use self::{
     append::{Append, Appended, Placement},
     conversations::{Conversation, RequestKey},
     cursor::{Cursor, Fence},
-    flow::{FlowCursor, FlowTotals, Origin, Part, Plan},
+    flow::{Fate, FlowCursor, FlowTotals, Origin, Part, Plan},
     marks::{Damage, Hold, Holds},
     producers::{ProducerState, Sequence},
     replica::{Positions, Replicated},
@@ -106,8 +106,8 @@ pub struct Partition {
     segment_bytes: u64,
     cursors: BTreeMap<GroupId, Cursor>,
     flows: BTreeMap<FlowId, FlowCursor>,
-    /// The sequence of the last plan that each flow has delivered here from each of its sources.
-    origins: BTreeMap<(FlowId, PartitionKey), u64>,
+    /// The sequence of the last plan that each flow has ended here, from each of its sources.
+    origins: BTreeMap<(FlowId, PartitionKey), (u64, Fate)>,
     /// A bit for each offset, 64 to a word.
     quarantine: BTreeMap<u64, u64>,
     holds: Holds,
@@ -224,6 +224,11 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) -> Result<Reply, Refusal> {
         match command {
+            PartitionCommand::Append(Append { origin: Some(origin), .. })
+                if self.fate_of(origin) == Some(Fate::Withdrawn) =>
+            {
+                return Ok(Reply::Outdated);
+            }
             PartitionCommand::Append(append) => {
                 return self.append(now, append, changes).map(Reply::Appended);
             }
@@ -248,6 +253,11 @@ impl Partition {
             PartitionCommand::OpenConversations(origin, opened) => {
                 self.open_conversations(origin, opened, changes)
             }
+            PartitionCommand::Withdraw(origin) => match self.fate_of(origin) {
+                Some(Fate::Arrived) => return Ok(Reply::Outdated),
+                Some(Fate::Withdrawn) => {}
+                None => self.end_plan(origin, Fate::Withdrawn, changes),
+            },
             PartitionCommand::Replicate(shipment) => self.replicate(now, shipment, changes)?,
             PartitionCommand::Discard(offset) => self.end_quarantine(offset, changes)?,
             PartitionCommand::DropFlow { flow } => self.drop_flow(flow, changes),
@@ -306,9 +316,7 @@ impl Partition {
                 Some(Row::Producer(self.key, id, self.producers.get(&id)?.clone()))
             }
             RowKey::Flow(_, flow) => Some(Row::Flow(self.key, flow, self.flow(flow)?.clone())),
-            RowKey::Origin(_, flow, source) => {
-                Some(Row::Origin(self.key, self.origin(flow, source)?))
-            }
+            RowKey::Origin(_, flow, source) => self.origin_row(flow, source),
             RowKey::Quarantine(_, word) => {
                 Some(Row::Quarantine(self.key, word, *self.quarantine.get(&word)?))
             }

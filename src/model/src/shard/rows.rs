@@ -2,7 +2,7 @@
 
 use super::ShardState;
 use crate::{
-    DedupChange, Partition, PartitionKey, Row, RowChange, RowKey,
+    DedupChange, Fate, Partition, PartitionKey, Row, RowChange, RowKey,
     format::Malformed,
     queue::{Queue, QueueKey},
 };
@@ -127,7 +127,8 @@ impl ShardState {
             Row::Segment(key, segment, lanes) => self.restored(key)?.push_segment(segment, lanes),
             Row::Cursor(key, group, cursor) => self.restored(key)?.set_cursor(group, cursor),
             Row::Flow(key, flow, cursor) => self.restored(key)?.set_flow(flow, cursor),
-            Row::Origin(key, origin) => self.restored(key)?.set_origin(origin),
+            Row::Origin(key, origin) => self.restored(key)?.set_origin(origin, Fate::Arrived),
+            Row::Withdrawal(key, origin) => self.restored(key)?.set_origin(origin, Fate::Withdrawn),
             Row::Queue(key, head) => drop(self.queues.insert(key, Queue::from_head(key, *head))),
             Row::Entries(key, entries) => self.restored_queue(key)?.restore_entries(entries),
             Row::Cleared(key, word, bits) => self.restored_queue(key)?.restore_cleared(word, bits),

@@ -91,6 +91,9 @@ pub(super) fn random_command(
         } else {
             PartitionCommand::DropFlow { flow }
         }),
+        57 if rng.bool() => {
+            on_partition(PartitionCommand::Withdraw(Origin { flow, source: key(2), sequence: end }))
+        }
         57 => {
             let conversation =
                 Conversation { reply_to: None, correlation_id: None, asked_at: Timestamp(0) };
@@ -378,4 +381,37 @@ fn a_take_that_relies_on_one_that_failed_passes_over_no_record() {
         state.queue(queue).unwrap().progress().cursor(lane).offset.0
     });
     assert_eq!(cursors, [0, 0, 2, 4]);
+}
+
+#[test]
+fn copies_either_arrive_or_are_withdrawn_and_a_checkpoint_remembers_which() {
+    let mut state = shard_with_streams(1);
+    let origin = |sequence| Origin { flow: FlowId(1), source: key(2), sequence };
+    let withdraw =
+        |sequence| Command::Partition(key(1), PartitionCommand::Withdraw(origin(sequence)));
+    let copy = |sequence| {
+        let mut body = BodyBuilder::new(None, 0);
+        body.push(&Record::default());
+        let append =
+            Append { body: body.finish(), origin: Some(origin(sequence)), ..Append::default() };
+        Command::Partition(key(1), PartitionCommand::Append(append))
+    };
+    for (command, is_outdated, records) in [
+        (copy(1), false, 1),
+        (withdraw(1), true, 1),
+        (withdraw(2), false, 1),
+        (copy(2), true, 1),
+        (withdraw(2), false, 1),
+        (copy(3), false, 2),
+        (copy(2), false, 2),
+        (withdraw(2), true, 2),
+    ] {
+        let reply = state.apply(Timestamp(0), command, &mut Vec::new()).unwrap();
+        assert_eq!(
+            (reply == Reply::Outdated, state.partition(key(1)).unwrap().records()),
+            (is_outdated, records)
+        );
+        let rows = std::mem::take(&mut state).rows().collect::<Vec<_>>();
+        rows.into_iter().for_each(|(_, row)| state.restore_row(row).unwrap());
+    }
 }

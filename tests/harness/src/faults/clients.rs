@@ -1,4 +1,5 @@
-//! Producers, a group and queue workers that call any node, and note all that they are told.
+//! Producers, a group, queue workers and a router's operator. They call any node, and note all
+//! that they are told.
 
 use std::{
     sync::{
@@ -14,6 +15,9 @@ use super::{History, Id, Place};
 use crate::{Api, Cluster, column, eventually};
 
 pub const STREAM: &str = "load";
+/// The router sends each record to one of these, and is switched between them all the time.
+pub const SIDES: [&str; 2] = ["left", "right"];
+const ROUTER: &str = "/v1/routers/r";
 pub const PARTITIONS: u32 = 3;
 /// A client that waited for longer would spend a whole pause on the node that is paused.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,6 +42,10 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap()
 }
 
+fn rules(side: &str) -> Value {
+    json!({"source": STREAM, "unmatched": side})
+}
+
 #[derive(Default)]
 pub struct Clients {
     nodes: Mutex<Vec<Api>>,
@@ -53,6 +61,10 @@ impl Clients {
         );
         cluster[1].subscribe(STREAM, "q", json!({"lease_ms": 1500, "max_deliveries": 1000}));
         cluster[2].call("PUT", &format!("{STREAM}/groups/g"), json!({"lease_ms": 2000})).is(201);
+        SIDES
+            .iter()
+            .for_each(|side| _ = cluster[0].create(side, json!({"partitions": PARTITIONS})));
+        cluster[1].call("PUT", ROUTER, rules(SIDES[0])).is(201);
         let clients = Self::default();
         clients.use_nodes(cluster);
         clients
@@ -100,6 +112,12 @@ impl Clients {
                     self.consume()
                 }
             });
+            scope.spawn(move || {
+                for side in SIDES.iter().cycle().take_while(|_| goes_on()) {
+                    std::thread::sleep(20 * PACE);
+                    self.call("PUT", ROUTER, &rules(side));
+                }
+            });
             let _stop = Stop(&self.is_over);
             faults();
         });
@@ -117,11 +135,8 @@ impl Clients {
     fn call(&self, method: &str, path: &str, body: &Value) -> Outcome {
         std::thread::sleep(PACE);
         let node = fastrand::choice(self.nodes.lock().unwrap().iter()).unwrap().clone();
-        match node.try_send(
-            node.request(method, &format!("{STREAM}{path}"))
-                .body(body.to_string())
-                .timeout(TIMEOUT),
-        ) {
+        let path = if path == ROUTER { path.to_owned() } else { format!("{STREAM}{path}") };
+        match node.try_send(node.request(method, &path).body(body.to_string()).timeout(TIMEOUT)) {
             Ok(answer) if answer.status < 300 => Outcome::Done(answer.is(answer.status)),
             Ok(answer) if answer.text.contains("outcome_unknown") => Outcome::Unknown,
             Ok(answer) => {
@@ -222,7 +237,11 @@ impl Clients {
         }
     }
 
-    pub fn drain_queue(&self) {
+    pub fn drain(&self) {
+        eventually(
+            "all is routed",
+            || matches!(self.call("GET", ROUTER, &json!({})), Outcome::Done(it) if it["lag"] == 0 && it["state"] == "running"),
+        );
         eventually("the queue is empty", || {
             self.work(0, true);
             matches!(self.call("GET", "/subscriptions/q", &json!({})), Outcome::Done(it) if ["ready", "in_flight", "delayed"].iter().all(|count| it[count] == 0))

@@ -31,6 +31,8 @@ pub struct History {
 pub struct Contents {
     pub replicas: Vec<BTreeMap<Place, Id>>,
     pub cursors: Vec<Vec<u64>>,
+    /// What the router has made.
+    pub copies: Vec<Vec<Id>>,
 }
 
 impl History {
@@ -66,6 +68,12 @@ impl History {
             values.iter().for_each(|(place, id)| {
                 note("lost", !ids.contains(id) || !records.contains_key(place), &(node, place, id))
             });
+        }
+        for (node, (copies, records)) in contents.copies.iter().zip(&contents.replicas).enumerate()
+        {
+            let mut ids = BTreeSet::new();
+            copies.iter().for_each(|id| note("routed twice", !ids.insert(id), &(node, id)));
+            records.values().for_each(|id| note("never routed", !ids.contains(id), &(node, id)));
         }
         let mut settled = BTreeMap::new();
         self.settled.iter().for_each(|(place, attempt)| {

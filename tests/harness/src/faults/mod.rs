@@ -17,7 +17,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use serde_json::json;
 
-use self::clients::{Clients, PARTITIONS, STREAM};
+use self::clients::{Clients, PARTITIONS, SIDES, STREAM};
 pub use self::history::{Contents, History, Id, Place};
 use crate::{Broker, Cluster, eventually, files_in, flip_bit, signal};
 
@@ -102,7 +102,7 @@ pub fn run(
             run.cluster.settle();
         }
     });
-    clients.drain_queue();
+    clients.drain();
     let contents = run.read_every_node(!faults.contains(&Fault::Planted));
     (clients.into_history(), contents)
 }
@@ -187,11 +187,18 @@ impl Run<'_> {
     fn read_every_node(&self, compares_files: bool) -> Contents {
         let mut contents = Contents::default();
         for node in self.cluster.iter() {
-            let mut records = BTreeMap::new();
-            for partition in 0..PARTITIONS {
-                let all = node.read_all(STREAM, partition).0;
-                records.extend(all.as_array().unwrap().iter().map(clients::identify));
-            }
+            let read = |stream| {
+                let mut records = BTreeMap::new();
+                for partition in 0..PARTITIONS {
+                    let all = node.read_all(stream, partition).0;
+                    records.extend(all.as_array().unwrap().iter().map(clients::identify));
+                }
+                records
+            };
+            contents.replicas.push(read(STREAM));
+            contents
+                .copies
+                .push(SIDES.into_iter().flat_map(|side| read(side).into_values()).collect());
             let cursors = node.get(&format!("{STREAM}/groups/g")).is(200)["partitions"].take();
             contents.cursors.push(
                 cursors
@@ -201,7 +208,6 @@ impl Run<'_> {
                     .map(|it| it["next_offset"].as_u64().unwrap())
                     .collect(),
             );
-            contents.replicas.push(records);
         }
         for shard in self.cluster.settle()["shards"]
             .as_array()

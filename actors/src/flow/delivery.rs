@@ -1,0 +1,217 @@
+//! Carrying out a plan: each part arrives once, or is withdrawn before it is planned anew.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures_util::future::join_all;
+use mq_model::{
+    Append, Command, Durability, Fate, FlowCursor, Hop, Name, Offset, Origin, Part, PartitionBatch,
+    PartitionCommand, Plan, Refusal, Reply, Role, Step, StreamDef,
+    format::{BodyBuilder, Headers, Payload, Record, Sender},
+};
+use mq_store::{clock, faults};
+
+use super::{
+    Arrival,
+    copier::{Copier, Decisions, Obstacle, Original, Originals, Parts, at_destination},
+};
+
+/// On a tap's copy that has no payload: the size that it had.
+const PAYLOAD_BYTES_HEADER: &str = "mq-payload-bytes";
+
+impl Copier<'_> {
+    /// Moves `cursor` past the batch, or gives it another plan if this one has been overtaken.
+    pub async fn carry_out(
+        &mut self,
+        plan: &Plan,
+        cursor: &mut FlowCursor,
+    ) -> Result<(), Obstacle> {
+        let planned: BTreeSet<_> = plan.parts.iter().flat_map(|part| part.offsets.iter()).collect();
+        let (records, ..) = self
+            .read(planned.first().copied().unwrap_or_default()..plan.end_offset, u64::MAX)
+            .await?;
+        let records: Originals = records
+            .into_iter()
+            .map(|it| (it.stored.offset, it))
+            .filter(|(offset, _)| planned.contains(offset))
+            .collect();
+        let origin = Origin { flow: self.def.id, source: self.place.1, sequence: cursor.sequence };
+        self.open_conversations(&records, origin).await?;
+        let outcomes =
+            join_all(plan.parts.iter().map(|part| self.deliver(part, &records, origin))).await;
+        faults::crash("after-copy");
+        faults::hold("stall-after-copy").await;
+        let (mut done, mut unfinished) = (Vec::new(), BTreeSet::new());
+        let is_overtaken = plan.revision < self.def.revision
+            || plan.parts.iter().any(|part| !part.is_done && self.is_orphan(part));
+        for (part, outcome) in plan.parts.iter().zip(outcomes) {
+            let fate = match outcome {
+                Ok(()) => Fate::Arrived,
+                Err(_) if self.gives_up_on(part, &records) => {
+                    cursor.totals.undeliverable += part.offsets.iter().count() as u64;
+                    continue;
+                }
+                Err(_) if is_overtaken => self.withdraw(part, origin).await?,
+                Err(obstacle) => return Err(obstacle),
+            };
+            match fate {
+                Fate::Arrived => done.push(Part { is_done: true, ..part.clone() }),
+                Fate::Withdrawn => unfinished.extend(part.offsets.iter()),
+            }
+        }
+        if !unfinished.is_empty() {
+            let parts = self.route_anew(&records, &unfinished, &done)?;
+            cursor.plan = Some(self.plan(plan.end_offset, parts, done, plan.closes.clone()));
+            return Ok(());
+        }
+        let copies = done
+            .iter()
+            .flat_map(|part| part.offsets.iter())
+            .filter(|offset| records.contains_key(offset));
+        cursor.totals.copied += if self.reads_replies() { 0 } else { copies.count() as u64 };
+        cursor.totals.lost += (planned.len() - records.len()) as u64;
+        (cursor.next_offset, cursor.plan) = (plan.end_offset, None);
+        self.closed.extend(&plan.closes);
+        Ok(())
+    }
+
+    /// Where the `unfinished` records go now, apart from the streams that have them.
+    fn route_anew(
+        &self,
+        records: &Originals,
+        unfinished: &BTreeSet<Offset>,
+        done: &[Part],
+    ) -> Result<Parts, Obstacle> {
+        let delivered: BTreeSet<_> = done
+            .iter()
+            .flat_map(|part| part.offsets.iter().map(|it| (it, part.to.stream)))
+            .collect();
+        let mut parts = Parts::new();
+        for (offset, original) in records.iter().filter(|(offset, _)| unfinished.contains(offset)) {
+            let places = self.route(original, &mut Decisions::default())?.into_iter();
+            places
+                .filter(|to| !delivered.contains(&(*offset, to.stream)))
+                .for_each(|to| parts.entry(to).or_default().push(*offset));
+        }
+        Ok(parts)
+    }
+
+    /// Whether its destination has been deleted, and not merely is unknown to this node yet.
+    pub fn is_orphan(&self, part: &Part) -> bool {
+        self.core.with_catalog(|catalog| catalog.has_deleted(part.to.stream))
+    }
+
+    fn stream_of(&self, part: &Part) -> Result<Arc<StreamDef>, Refusal> {
+        let found = self.core.with_catalog(|catalog| catalog.stream_by_id(part.to.stream).cloned());
+        found.ok_or(Refusal::StreamDeleted)
+    }
+
+    /// Has the destination decide what became of a part that seemed to fail.
+    async fn withdraw(&self, part: &Part, origin: Origin) -> Result<Fate, Obstacle> {
+        if self.is_orphan(part) {
+            return Ok(Fate::Withdrawn);
+        }
+        let (shard, key) = self.stream_of(part)?.locate(part.to.partition)?;
+        if let Ok(Some(fate)) = self.core.with_partition((shard, key), |it| it.fate_of(origin)) {
+            return Ok(fate);
+        }
+        let command = Command::Partition(key, PartitionCommand::Withdraw(origin));
+        let reply = self.core.propose(shard, command).await?;
+        faults::crash("after-withdrawal");
+        Ok(if reply == Reply::Done { Fate::Withdrawn } else { Fate::Arrived })
+    }
+
+    async fn deliver(
+        &self,
+        part: &Part,
+        records: &Originals,
+        origin: Origin,
+    ) -> Result<(), Obstacle> {
+        if part.is_done {
+            return Ok(());
+        }
+        let to = self.stream_of(part)?;
+        let place = to.locate(part.to.partition)?;
+        match self.look_at(place, |it| it.fate_of(origin)).await? {
+            Some(Fate::Arrived) => return Ok(()),
+            Some(Fate::Withdrawn) => return Err(Obstacle("a batch is being planned anew".into())),
+            None => {}
+        }
+        let failed = at_destination(&to.name.name);
+        let mut body = BodyBuilder::sent_by(
+            Some(Sender { principal: "", received_us: clock::now_us() }),
+            None,
+            0,
+        );
+        for original in part.offsets.iter().filter_map(|offset| records.get(&offset)) {
+            self.add_copy(original, &to, &mut body).map_err(|refusal| failed(refusal.into()))?;
+        }
+        let append = Append { body: body.finish(), origin: Some(origin), ..Append::default() };
+        // Asked first, so that a flow that is held does not log a refused batch at every round.
+        self.core
+            .with_partition(place, |it| it.check_room(&append.body))?
+            .map_err(|refusal| failed(refusal.into()))?;
+        let tenant = self.core.with_catalog(|catalog| catalog.tenant(&self.def.tenant).cloned())?;
+        self.core.ledger.check_room(&tenant, append.body.bytes.len() as u64)?;
+        let batches = vec![PartitionBatch { partition: part.to.partition, append }];
+        for batch in self.broker.screen(&to, batches, Arrival::Copy).await.map_err(&failed)? {
+            self.broker.publish(&to, batch, Durability::Quorum).await.map_err(&failed)?;
+        }
+        Ok(())
+    }
+
+    fn add_copy(
+        &self,
+        Original { stored, by }: &Original,
+        to: &StreamDef,
+        body: &mut BodyBuilder,
+    ) -> Result<(), Refusal> {
+        let (record, mut headers) = (stored.content(), Vec::new());
+        let address = self.readdress(stored);
+        let (step, record) = match (&self.def.role, &address) {
+            (Role::Tap(tap), _) if !tap.include_payload => {
+                let size = record.payload.as_bytes().len().to_string();
+                let all =
+                    record.headers.iter().chain([(PAYLOAD_BYTES_HEADER, Some(size.as_bytes()))]);
+                (
+                    Step::Tapped,
+                    Record {
+                        payload: Payload::Null,
+                        headers: Headers::encode(all, &mut headers),
+                        ..record
+                    },
+                )
+            }
+            (Role::Tap(_), _) => (Step::Tapped, record),
+            (Role::Replay(_), _) => (Step::Replayed, record),
+            (_, Some((step, reply_to, correlation_id))) => (
+                step.clone(),
+                Record {
+                    reply_to: reply_to.as_ref().map(Name::as_str),
+                    correlation_id: correlation_id.as_deref(),
+                    ..record
+                },
+            ),
+            _ => (Step::Routed, record),
+        };
+        let size = Refusal::check_size(
+            "a payload",
+            record.payload.as_bytes().len(),
+            to.config.max_record_bytes,
+        );
+        size.map_err(|refusal| refusal.within("raise its max_record_bytes"))?;
+        to.config.check_key(&record)?;
+        let (component, stream, partition) =
+            (self.def.name.clone(), self.source.name.name.clone(), self.place.1.partition);
+        let hop = Hop {
+            step,
+            component,
+            stream,
+            partition,
+            offset: stored.offset,
+            stored_at: stored.time,
+            by: by.clone(),
+        };
+        hop.copy(record, Hop::all_of(&record), self.source.id_seed, clock::now(), body);
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! A node can win an election before it has applied what its logs hold. It must not act on the old state.
+
+use std::{fs, time::Duration};
+
+use mq_harness::{Broker, Cluster, column, eventually};
+use serde_json::{Value, json};
+
+const HOUR_MS: u64 = 3_600_000;
+
+/// The first node leads every shard, and the third wins no election. Streams that are made in a row are in different shards.
+fn led_by_the_first() -> Cluster {
+    let mut cluster = Cluster::stopped(3, &["--data-shards=3"]);
+    cluster[2].inject("follow-only/n2", "");
+    cluster.launch();
+    for node in ["n1", "n2"] {
+        cluster[0].post(&format!("/v1/cluster/nodes/{node}/drain"), "").is(200);
+    }
+    await_sole_leader(&cluster[0]);
+    cluster
+}
+
+fn await_sole_leader(node: &Broker) {
+    eventually("one node leads all shards", || {
+        let shards = node.show("cluster")["shards"].take();
+        shards.as_array().unwrap().iter().all(|shard| shard["leader"] == node.name())
+    });
+}
+
+/// The followers go on storing a shard's log, but apply none of it until the closure is called.
+fn stall(cluster: &Cluster, shard: &Value) -> impl FnOnce() + use<> {
+    let switches = [1, 2].map(|node| cluster[node].inject(&format!("stall-apply/{shard}"), ""));
+    || switches.into_iter().for_each(|switch| fs::remove_file(switch).unwrap())
+}
+
+fn pass_all_to_the_second(cluster: &mut Cluster) {
+    cluster[0].kill();
+    await_sole_leader(&cluster[1]);
+}
+
+fn shard_of(node: &Broker, stream: &str) -> Value {
+    node.get(stream).is(200)["offsets"][0]["shard"].take()
+}
+
+#[test]
+fn a_router_whose_rules_have_changed_does_not_copy_again_what_its_node_has_not_seen_arrive() {
+    let mut cluster = led_by_the_first();
+    let first = &cluster[0];
+    first.create("s", json!({}));
+    let unseen = json!(shard_of(first, "s").as_u64().unwrap() % 3 + 1);
+    let release = stall(&cluster, &unseen);
+    first.create_all(&["left", "right", "seen"]);
+    assert_eq!(shard_of(first, "left"), unseen);
+    first.define("routers/r", json!({"source": "s", "unmatched": "left"}));
+    first.define("taps/witness", json!({"stream": "s", "to_stream": "seen"}));
+
+    first.inject("stall-after-copy", "");
+    first.fill("s", 0, 0..3);
+    eventually("they are copied", || first.payloads("left") == json!([0, 1, 2]));
+    // Its answer would wait for the router.
+    let change = first.request("PUT", "/v1/routers/r").timeout(Duration::from_millis(500));
+    let _ = first.try_send(change.body(json!({"source": "s", "unmatched": "right"}).to_string()));
+    first.until("routers/r", "unmatched", "right");
+    pass_all_to_the_second(&mut cluster);
+
+    let second = &cluster[1];
+    second.fill("s", 0, 3..4);
+    eventually("flows are running", || second.payloads("seen") == json!([0, 1, 2, 3]));
+    release();
+    second.until("routers/r", "lag", 0);
+    assert_eq!([second.payloads("left"), second.payloads("right")], [json!([0, 1, 2]), json!([3])]);
+    assert!(!second.log().contains("was deleted"));
+}
+
+#[test]
+fn retention_that_has_been_raised_removes_nothing_by_its_old_limit() {
+    let mut cluster = led_by_the_first();
+    for (stream, hours) in [("kept", 1), ("early", 2), ("late", 4)] {
+        cluster[0].create(stream, json!({"retention": {"max_age_ms": hours * HOUR_MS}}));
+        cluster[0].fill(stream, 0, 0..3);
+        cluster.iter().for_each(|node| assert_eq!(node.payloads(stream), json!([0, 1, 2])));
+    }
+    let release = stall(&cluster, &shard_of(&cluster[0], "kept"));
+    cluster[0].call("PATCH", "kept", json!({"retention": {"max_age_ms": 100 * HOUR_MS}})).is(200);
+    pass_all_to_the_second(&mut cluster);
+
+    // Between these two, retention has made a whole round.
+    for (stream, minutes) in [("early", 180), ("late", 300)] {
+        cluster[1].set_clock_minutes(minutes);
+        eventually("retention is at work", || cluster[1].read_all(stream, 0).0 == json!([]));
+    }
+    release();
+    cluster[1].fill("kept", 0, 3..4);
+    assert_eq!(column(&cluster[1].read_all("kept", 0).0, "payload"), json!([0, 1, 2, 3]));
+}
+
+#[test]
+fn a_paused_router_stays_paused() {
+    let mut cluster = led_by_the_first();
+    cluster[0].create_all(&["s", "copies"]);
+    cluster[0].define("routers/r", json!({"source": "s", "unmatched": "copies"}));
+    cluster.iter().for_each(|node| _ = node.show("routers/r"));
+    let release = stall(&cluster, &json!(0));
+    cluster[0].steer("pause", "router:r");
+    cluster[0].fill("s", 0, 0..3);
+    pass_all_to_the_second(&mut cluster);
+
+    eventually("the router has had its turn", || {
+        cluster[1].log().contains("a flow is held back: this node is still catching up")
+            || cluster[1].stream_files(".seg").len() > 1
+    });
+    release();
+    assert_eq!(cluster[1].payloads("copies"), json!([]));
+    cluster[1].steer("resume", "router:r");
+    eventually("it goes on", || cluster[1].payloads("copies") == json!([0, 1, 2]));
+}
