@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use mq_model::{
     Author, CatalogCommand, Command, PartitionKey, Reply, ShardId, StreamDef, reconcile,
 };
-use mq_store::{StoreError, faults};
+use mq_store::faults;
 
 use crate::{
     BrokerError,
@@ -75,12 +75,7 @@ impl CatalogActor {
             }
         };
         self.is_behind |= outcome.is_err();
-        let unfinished = |error| {
-            StoreError::OutcomeUnknown(format!(
-                "the change is recorded but not yet in force ({error})"
-            ))
-        };
-        Ok(outcome.map(|()| (reply, after)).map_err(unfinished)?)
+        outcome.map(|()| (reply, after)).map_err(BrokerError::not_in_force)
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {

@@ -25,6 +25,20 @@ impl From<Refusal> for BrokerError {
 }
 
 impl BrokerError {
+    pub(crate) fn not_in_force(cause: impl std::fmt::Display) -> Self {
+        let text = format!("the change is recorded but not yet in force ({cause})");
+        StoreError::OutcomeUnknown(text).into()
+    }
+
+    /// Takes the answer of the actor that a change concerns. One that has crashed is doing
+    /// nothing, but one on a node that is out of reach or behind may go on as before.
+    pub(crate) fn check_in_force<T>(answer: Result<T, Self>) -> Result<(), Self> {
+        match answer {
+            Err(Self::Store(StoreError::Cluster(cause))) => Err(Self::not_in_force(cause)),
+            _ => Ok(()),
+        }
+    }
+
     /// For a request that was accepted and then dropped without an answer.
     pub(crate) fn unanswered() -> Self {
         StoreError::OutcomeUnknown("the component that had the request crashed".into()).into()

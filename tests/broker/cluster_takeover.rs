@@ -1,8 +1,8 @@
-//! A node can win an election before it has applied what its logs hold. It must not act on the old state.
+//! A node can lead a shard while it is behind in that one or another. It must not act on the old state.
 
 use std::{fs, time::Duration};
 
-use mq_harness::{Broker, Cluster, column, eventually};
+use mq_harness::{Broker, Cluster, assert_has, column, eventually, payloads_of};
 use serde_json::{Value, json};
 
 const HOUR_MS: u64 = 3_600_000;
@@ -112,4 +112,60 @@ fn a_paused_router_stays_paused() {
     assert_eq!(cluster[1].payloads("copies"), json!([]));
     cluster[1].steer("resume", "router:r");
     eventually("it goes on", || cluster[1].payloads("copies") == json!([0, 1, 2]));
+}
+
+/// Makes `s` in a shard that has another leader than the catalog. Gives the catalog's, and that one.
+fn led_apart(settings: &Value) -> (Cluster, usize, usize) {
+    let cluster = Cluster::start(3, &["--data-shards=3"]);
+    cluster.settle();
+    cluster.await_leaders();
+    let name = cluster[0].show("cluster")["shards"][0]["leader"].take();
+    let of_catalog = cluster.iter().position(|node| name == node.name()).unwrap();
+    loop {
+        cluster[of_catalog].create("s", settings.clone());
+        let of_stream = cluster.leader_of("s");
+        if of_stream != of_catalog {
+            return (cluster, of_catalog, of_stream);
+        }
+        cluster[of_catalog].call("DELETE", "s", "").is(204);
+    }
+}
+
+#[test]
+fn a_subscription_passes_no_record_by_its_old_filter() {
+    let (cluster, current, behind) = led_apart(&json!({"cleanup": "acked"}));
+    let (current, behind) = (&cluster[current], &cluster[behind]);
+    let queue = current.subscribe("s", "q", json!({"filter": {"type": "old"}}));
+    behind.get("s/subscriptions/q").is(200);
+    let switch = behind.inject("stall-apply/0", "");
+    current.call("PUT", "s/subscriptions/q", json!({"filter": {"type": "new"}})).is(200);
+    current.publish_all("s", ["other", "new"].map(|it| json!({"type": it, "payload": it})));
+    eventually("the first is passed", || {
+        current.get("s").is(200)["offsets"][0]["first_offset"] != 0
+    });
+    fs::remove_file(switch).unwrap();
+    assert_eq!(payloads_of(&queue.receive(2)), json!(["new"]));
+}
+
+#[test]
+fn a_proxy_drops_no_reply_to_a_stream_that_its_node_has_not_heard_of() {
+    let (cluster, current, behind) = led_apart(&json!({}));
+    let (current, behind) = (&cluster[current], &cluster[behind]);
+    current.create("service", json!({}));
+    current.define(
+        "proxies/p",
+        json!({"request_stream": "s", "service_stream": "service", "timeout_ms": 600_000}),
+    );
+    current.publish("s", json!({"payload": 1, "reply_to": "new"})).is(201);
+    current.until("proxies/p", "forwarded", 1);
+    let switch = behind.inject("stall-apply/0", "");
+    current.create("new", json!({}));
+    let id = current.read_all("service", 0).0[0]["correlation_id"].take();
+    current.publish("p.replies", json!({"payload": 2, "correlation_id": id})).is(201);
+    let paused = current.command_with("pause", "proxy:p", json!({}));
+    assert_has(&paused.fails(503, "outcome_unknown"), &["not yet in force"]);
+    fs::remove_file(switch).unwrap();
+    current.steer("resume", "proxy:p");
+    current.until("proxies/p", "pending", 0);
+    assert_eq!(current.payloads("new"), json!([2]));
 }

@@ -50,7 +50,7 @@ impl Broker {
         let (tenant, kind, name) = (new.tenant.clone(), new.role.kind(), new.name.clone());
         let reply = self.define(CatalogCommand::PutFlow(Box::new(new)), by).await?;
         let def = self.flow(&tenant, kind, &name)?;
-        self.sync_flow(&def).await;
+        self.sync_flow(&def).await?;
         Ok((reply == Reply::Created, def))
     }
 
@@ -76,9 +76,10 @@ impl Broker {
     }
 
     /// Ends once the flow has finished what it began under an older definition, and wakes it.
-    pub(crate) async fn sync_flow(&self, def: &FlowDef) {
-        let _ = self.report(def).await;
+    pub(crate) async fn sync_flow(&self, def: &FlowDef) -> Result<(), BrokerError> {
+        let reached = self.report(def).await;
         self.wake_flow(def);
+        BrokerError::check_in_force(reached)
     }
 
     pub(super) async fn own_report(&self, def: &FlowDef) -> Result<Report, BrokerError> {

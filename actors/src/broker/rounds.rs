@@ -73,11 +73,8 @@ impl Broker {
             {
                 let event = Deed::of_broker("flow.expire", Some(&def.tenant), def.target())
                     .to_entry(now, &serde_json::json!({}));
-                let delete = CatalogCommand::DeleteFlow {
-                    tenant: def.tenant.clone(),
-                    kind: def.kind(),
-                    name: def.name.clone(),
-                };
+                let delete =
+                    CatalogCommand::ExpireFlow(def.tenant.clone(), def.kind(), def.name.clone());
                 let _ = self.change(delete, Author { event, ..Author::default() }).await;
             }
         }

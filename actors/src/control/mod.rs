@@ -70,9 +70,9 @@ async fn in_force(
             broker.sync_flow(&*broker.flow(tenant, *kind, name)?).await
         }
         Subject::Subscription(stream, name) => {
-            drop(broker.upkeep(&broker.subscription(broker.stream(stream)?, name)?).await)
+            let subscription = broker.subscription(broker.stream(stream)?, name)?;
+            BrokerError::check_in_force(broker.upkeep(&subscription).await)
         }
-        Subject::Stream(_) | Subject::Group(..) => {}
+        Subject::Stream(_) | Subject::Group(..) => Ok(()),
     }
-    Ok(())
 }

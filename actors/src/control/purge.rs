@@ -56,6 +56,7 @@ impl Broker {
         if stream.config.protected {
             return Err(Refusal::Protected(stream.name.name.clone()).into());
         }
+        self.catch_up(&stream.shards).await?;
         let plan = move |core: &crate::core::Core| {
             let (mut records, mut bytes, mut trims, mut before) = (0, 0, Vec::new(), Vec::new());
             for (shard, key) in stream.partitions() {

@@ -197,6 +197,12 @@ impl Copier<'_> {
 
     /// Plans as far as the first record whose destination is missing, or as its throttle allows.
     async fn make_plan(&mut self, cursor: &mut FlowCursor, end: Offset) -> Result<(), Obstacle> {
+        // The records may be newer than this node's catalog, which has the rules, streams and grants.
+        self.core.catch_up(ShardId::CATALOG).await?;
+        let is_current = |def: &Arc<FlowDef>| std::ptr::eq(&**def, self.def);
+        if !self.core.with_catalog(|it| it.flow_by_id(self.def.id).is_some_and(is_current)) {
+            return Ok(());
+        }
         let (id, control) = (self.def.id.0, self.def.control);
         let room =
             if self.reads_replies() { usize::MAX } else { self.core.throttles.room(id, control) };

@@ -223,7 +223,7 @@ impl Run<'_> {
         let connect = self.broker.core().connect.ok_or(BrokerError::from(StoreError::Closed))?;
         let uplink = tokio::task::block_in_place(|| connect(&self.def.tenant, self.binding))?;
         let (ends, now) =
-            (self.checked(uplink.ship(self.empty_shipment()).await?)?, Instant::now());
+            (self.checked(uplink.ship(self.empty_shipment()).await?).await?, Instant::now());
         Ok(Session {
             uplink,
             subject: (self.def.revision, self.stream.id),
@@ -236,7 +236,7 @@ impl Run<'_> {
         })
     }
 
-    fn checked(&self, ends: Vec<Offset>) -> Result<Vec<Offset>, ShipError> {
+    async fn checked(&self, ends: Vec<Offset>) -> Result<Vec<Offset>, ShipError> {
         if ends.len() != self.stream.shards.len() {
             return Err(ShipError::new(
                 "policy_mismatch",
@@ -244,7 +244,12 @@ impl Run<'_> {
             ));
         }
         for (place, end) in self.stream.partitions().zip(&ends) {
-            let own = self.broker.core().with_partition(place, |it| it.end_offset())?;
+            let look = || self.broker.core().with_partition(place, |it| it.end_offset());
+            if !look().is_ok_and(|own| own >= *end) {
+                // Another node may have shipped what this one has not applied yet.
+                self.broker.core().catch_up(place.0).await?;
+            }
+            let own = look()?;
             if *end > own {
                 return Err(ShipError::new(
                     "duplicate_conflict",
@@ -301,7 +306,7 @@ impl Run<'_> {
                 && self.def.control.per_second.is_none();
             let next = OptionFuture::from(is_catching_up.then(|| self.load(&ends, room, true)));
             let (next, shipped) = join(next, session.uplink.ship(shipment)).await;
-            session.ends = self.checked(shipped?)?;
+            session.ends = self.checked(shipped?).await?;
             session.ahead = next.and_then(Result::ok).filter(|_| session.ends == ends);
             session.shipped_at = Instant::now();
             if session.ends.iter().zip(&ends).any(|(end, expected)| end < expected) {

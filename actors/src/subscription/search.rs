@@ -11,7 +11,7 @@ use std::{
 use bytes::BytesMut;
 use mq_model::{
     Lane, Timestamp, limits,
-    queue::{QueueConfig, Slot, Take},
+    queue::{Slot, Take},
 };
 use mq_store::{StoreError, StoredRecord, clock};
 
@@ -49,9 +49,8 @@ pub(super) struct Findings {
 }
 
 /// What all partitions of a search share.
-pub(super) struct Tally<'a> {
+pub(super) struct Tally {
     pub now: Timestamp,
-    pub config: &'a QueueConfig,
     /// It was asked for no record, so it looks at the head of every lane.
     pub is_upkeep: bool,
     pub room_records: usize,
@@ -61,7 +60,7 @@ pub(super) struct Tally<'a> {
     arena: BytesMut,
 }
 
-impl Tally<'_> {
+impl Tally {
     fn has_room(&self) -> bool {
         self.room_records > 0 && self.room_bytes > 0
     }
@@ -111,7 +110,6 @@ impl Search {
         });
         let mut tally = Tally {
             now: clock::now(),
-            config: &self.subscription.def.config,
             is_upkeep: self.max_records == 0,
             room_records: self.max_records,
             room_bytes: self.max_bytes,

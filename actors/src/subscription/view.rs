@@ -10,7 +10,7 @@ use mq_model::{
     Holds, Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
     format::Record,
     limits,
-    queue::{Found, Progress, QueueKey, Slot, Take},
+    queue::{Found, Progress, QueueConfig, QueueKey, Slot, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord};
 
@@ -23,6 +23,8 @@ const FETCH_RECORDS: usize = 1000;
 pub(super) struct View<'a> {
     shard: &'a Shard,
     key: QueueKey,
+    /// The queue's own, since this node's catalog may be older than the records.
+    config: QueueConfig,
     progress: Progress,
     holds: Holds,
     /// By lane: those with records that have not been taken.
@@ -64,6 +66,7 @@ impl<'a> View<'a> {
         Some(Self {
             ready: ready.collect(),
             settled: entries.settled().take(wanted).filter_map(held).collect(),
+            config: queue.config().clone(),
             last_time: source.last_time(),
             holds: source.holds().clone(),
             room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
@@ -91,7 +94,7 @@ impl<'a> View<'a> {
         self.key.source.partition
     }
 
-    pub fn offer_ready(&mut self, priority: u8, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+    pub fn offer_ready(&mut self, priority: u8, tally: &mut Tally) -> Result<(), StoreError> {
         let slots = self.ready.remove(&priority).unwrap_or_default();
         for slots in slots.chunk_by(|first, second| first.is_redriven() == second.is_redriven()) {
             let offsets: Vec<_> = slots
@@ -123,7 +126,7 @@ impl<'a> View<'a> {
     }
 
     /// Finds the next record of each key that has been let go, in one pass over the log.
-    pub fn find_successors(&mut self, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+    pub fn find_successors(&mut self, tally: &mut Tally) -> Result<(), StoreError> {
         if tally.is_over() {
             return Ok(());
         }
@@ -140,7 +143,7 @@ impl<'a> View<'a> {
                     last_sought = last_sought.max(last);
                 }
                 let key = self.progress.key_of(&seen.record).filter(|_| {
-                    tally.config.selects(&seen.record) && seen.offset >= self.progress.start()
+                    self.config.selects(&seen.record) && seen.offset >= self.progress.start()
                 });
                 let is_behind = |key: &u64| {
                     sought.get(key).is_some_and(|(slot, last)| {
@@ -183,9 +186,9 @@ impl<'a> View<'a> {
         schedule: Schedule,
         bytes: u64,
         keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
-        tally: &mut Tally<'_>,
+        tally: &mut Tally,
     ) -> ControlFlow<()> {
-        if !tally.config.selects(record) {
+        if !self.config.selects(record) {
             return Continue(());
         }
         let key = self.progress.key_of(record);
@@ -221,7 +224,7 @@ impl<'a> View<'a> {
         Continue(())
     }
 
-    pub fn take_plain(&mut self, lane: Lane, tally: &mut Tally<'_>) -> Result<(), StoreError> {
+    pub fn take_plain(&mut self, lane: Lane, tally: &mut Tally) -> Result<(), StoreError> {
         let spans = self.spans.remove(&lane).unwrap_or_default();
         let mut untaken: Vec<_> =
             spans.iter().filter_map(|span| self.progress.untaken(span)).collect();
@@ -263,7 +266,7 @@ impl<'a> View<'a> {
         &mut self,
         lane: Lane,
         windows: &mut Windows,
-        tally: &mut Tally<'_>,
+        tally: &mut Tally,
     ) -> Result<(), StoreError> {
         let Some(spans) = self.spans.remove(&lane).filter(|_| !tally.is_over()) else {
             return Ok(());

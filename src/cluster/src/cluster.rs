@@ -325,7 +325,7 @@ impl Peers for ShardPeers {
         Ok(())
     }
 
-    fn term(&self) -> u64 {
-        self.1.view.borrow().term
+    fn tenure(&self) -> Result<u64, StoreError> {
+        self.cluster()?.tenure(self.1.id).ok_or_else(|| self.1.not_leading())
     }
 }

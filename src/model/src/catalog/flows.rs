@@ -255,6 +255,18 @@ impl Catalog {
         Ok(Reply::Done)
     }
 
+    pub(super) fn expire_flow(
+        &mut self,
+        now: Timestamp,
+        key: (Name, FlowKind, Name),
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        match self.flow(&key.0, key.1, &key.2)?.expires_at {
+            Some(at) if at <= now => self.delete_flow(key, dirty),
+            _ => Err(Refusal::Invalid("it has been renewed".into())),
+        }
+    }
+
     pub(crate) fn set_flow(&mut self, def: FlowDef) {
         let kind = def.kind();
         self.flows.insert((def.tenant.clone(), kind, def.name.clone()), Arc::new(def));

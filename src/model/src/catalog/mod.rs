@@ -127,6 +127,8 @@ pub enum CatalogCommand {
         kind: FlowKind,
         name: Name,
     },
+    /// Deletes a flow unless it has been renewed.
+    ExpireFlow(Name, FlowKind, Name),
     Steer(Subject, Steering),
     Access(AccessCommand),
     Cluster(ClusterCommand),
@@ -144,7 +146,11 @@ impl CatalogCommand {
             | Self::PutSubscription { stream, .. }
             | Self::DeleteSubscription { stream, .. } => Some(stream),
             Self::Steer(subject, _) => subject.stream(),
-            Self::PutFlow(_) | Self::DeleteFlow { .. } | Self::Access(_) | Self::Cluster(_) => None,
+            Self::PutFlow(_)
+            | Self::DeleteFlow { .. }
+            | Self::ExpireFlow(..)
+            | Self::Access(_)
+            | Self::Cluster(_) => None,
         }
     }
 }
@@ -271,6 +277,9 @@ impl Catalog {
             CatalogCommand::PutFlow(new) => self.put_flow(now, *new, dirty),
             CatalogCommand::DeleteFlow { tenant, kind, name } => {
                 self.delete_flow((tenant, kind, name), dirty)
+            }
+            CatalogCommand::ExpireFlow(tenant, kind, name) => {
+                self.expire_flow(now, (tenant, kind, name), dirty)
             }
             CatalogCommand::Steer(subject, steering) => self.steer(&subject, steering, dirty),
             CatalogCommand::DeleteGroup { stream, group } => {

@@ -2,8 +2,8 @@
 
 use super::ShardState;
 use crate::{
-    Effect, ObjectId, Offset, Partition, PartitionKey, Refusal, Reply, RowKey, StorageCommand,
-    Timestamp,
+    Cleanup, Effect, ObjectId, Offset, Partition, PartitionKey, Refusal, Reply, RowKey,
+    StorageCommand, Timestamp,
     partition::Changes,
     queue::{Events, Queue, QueueKey, Slot},
 };
@@ -42,9 +42,13 @@ impl ShardState {
         command: StorageCommand,
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
-        if matches!(&command, StorageCommand::Replace(new) if new.segment.end_offset > self.compaction_limit(self.partition(key)?))
-        {
-            return Ok(Reply::Outdated);
+        if let StorageCommand::Replace(new) = &command {
+            let partition = self.partition(key)?;
+            if partition.spec().config.cleanup != Cleanup::Compact
+                || new.segment.end_offset > self.compaction_limit(partition)
+            {
+                return Ok(Reply::Outdated);
+            }
         }
         let partition = self.partitions.get_mut(&key).ok_or(Refusal::StreamDeleted)?;
         let (changes, mut seeks) = (&mut Changes::new(effects, &mut self.dirty), Vec::new());

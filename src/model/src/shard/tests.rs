@@ -1,10 +1,10 @@
 use super::*;
 use crate::{
-    AccessCommand, Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Conversation,
-    Fence, FlowId, GroupId, IdSeed, KeyDef, KeyId, Lane, LaneKey, Name, NewRecord, Offset, Origin,
-    PartitionCommand, PartitionSpec, PrincipalId, PrincipalPatch, Producer, PublishBuilder, Quota,
-    Row, Schedule, Steering, StreamConfig, StreamId, StreamName, StreamPatch, Subject,
-    SubscriptionId, Trim,
+    AccessCommand, Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Cleanup,
+    Conversation, Fence, FlowId, GroupId, IdSeed, KeyDef, KeyId, Lane, LaneKey, Name, NewRecord,
+    Offset, Origin, PartitionCommand, PartitionSpec, PrincipalId, PrincipalPatch, Producer,
+    PublishBuilder, Quota, Replacement, Row, Schedule, Segment, Steering, StorageCommand,
+    StreamConfig, StreamId, StreamName, StreamPatch, Subject, SubscriptionId, Trim,
     format::{BodyBuilder, Payload, Record},
     queue::{Entry, Found, Letter, QueueCommand, QueueConfig, Slot, State, Take, Verdict},
 };
@@ -413,5 +413,22 @@ fn copies_either_arrive_or_are_withdrawn_and_a_checkpoint_remembers_which() {
         );
         let rows = std::mem::take(&mut state).rows().collect::<Vec<_>>();
         rows.into_iter().for_each(|(_, row)| state.restore_row(row).unwrap());
+    }
+}
+
+#[test]
+fn a_compaction_that_began_before_cleanup_was_changed_replaces_nothing() {
+    for (cleanup, expected) in [(Cleanup::Compact, Reply::Done), (Cleanup::Delete, Reply::Outdated)]
+    {
+        let mut state = shard_with_streams(1);
+        let seal = Command::Storage(key(1), StorageCommand::Seal);
+        let config = StreamConfig { cleanup, ..StreamConfig::default() };
+        for command in [append(1, &[record(None)], None), seal, put_partition(1, config)] {
+            state.apply(Timestamp(0), command, &mut Vec::new()).unwrap();
+        }
+        let segment = Segment { generation: 1, ..state.partition(key(1)).unwrap().segments()[0] };
+        let new = Replacement { first_offset: Offset(0), segment, lanes: Vec::new() };
+        let replace = Command::Storage(key(1), StorageCommand::Replace(Box::new(new)));
+        assert_eq!(state.apply(Timestamp(0), replace, &mut Vec::new()), Ok(expected));
     }
 }

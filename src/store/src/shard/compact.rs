@@ -73,6 +73,13 @@ pub fn is_compaction_due(state: &ShardState, partition: &Partition, now: Timesta
         && done.oldest_tombstone.is_some_and(|at| now.ms_since(at) >= config.tombstone_grace_ms)
 }
 
+/// A leader that has been deposed may still be writing, so the files of each term get other names.
+fn generation_in_term(newest: u32, term: u64) -> u32 {
+    const TERMS: u32 = 16;
+    let own = (term % u64::from(TERMS)) as u32;
+    newest + 1 + (own + TERMS - (newest + 1) % TERMS) % TERMS
+}
+
 struct Pass<'a> {
     shard: &'a Shard,
     key: PartitionKey,
@@ -94,9 +101,8 @@ impl Shard {
         if self.shared.context.disk.usage().is_full {
             return Err(StoreError::DiskFull);
         }
-        if self.look(key, |_, it| it.segments().back().is_some_and(|last| !last.is_sealed))? {
-            self.commit(Command::Storage(key, StorageCommand::Seal))?;
-        }
+        // This also settles an earlier replacement of unknown outcome, whose name may be used again.
+        self.commit(Command::Storage(key, StorageCommand::Seal))?;
         let end = self.look(key, |state, it| {
             let limit = limit_of(state, it);
             it.segments()
@@ -235,10 +241,11 @@ impl Pass<'_> {
 
     /// Says whether it did.
     fn replace(&mut self, run: &[Segment], total: &mut Compacted) -> Result<bool, StoreError> {
-        // A leader that has been deposed may still be writing, and must use another name.
-        let step = 1 + self.shard.peers().map_or(0, |peers| peers.term() % 16) as u32;
-        let (shard, generation) =
-            (self.shard, step + run.iter().map(|it| it.generation).fold(0, Ord::max));
+        let (shard, newest) = (self.shard, run.iter().map(|it| it.generation).fold(0, Ord::max));
+        let generation = match shard.peers() {
+            Some(peers) => generation_in_term(newest, peers.tenure()?),
+            None => newest + 1,
+        };
         let (id, directory) = (
             SegmentId { key: self.key, base_offset: run[0].base_offset, generation },
             &shard.shared.segments_path,
@@ -328,5 +335,23 @@ impl Pass<'_> {
                 .sum::<u64>()
         })?;
         Ok((visited.damaged <= accepted).then_some(new))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::generation_in_term;
+
+    #[test]
+    fn leaders_in_a_row_never_choose_one_name_whatever_they_start_from() {
+        for term in 0..40 {
+            for (mine, theirs) in (0..40).flat_map(|mine| (0..40).map(move |it| (mine, it))) {
+                let generation = generation_in_term(mine, term);
+                assert!(mine < generation && generation <= mine + 16);
+                assert!(
+                    (1..16).all(|later| generation != generation_in_term(theirs, term + later))
+                );
+            }
+        }
     }
 }

@@ -48,7 +48,8 @@ pub trait Peers: Send + Sync {
     ) -> Result<FileAnswer, StoreError>;
     /// Blocks for as long as catching up has to rest after copying `bytes`.
     fn pace(&self, bytes: u64) -> Result<(), StoreError>;
-    fn term(&self) -> u64;
+    /// The term, if this node leads the shard.
+    fn tenure(&self) -> Result<u64, StoreError>;
 }
 
 /// How much of a shard's records a node keeps.
