@@ -30,11 +30,13 @@ impl BrokerError {
         StoreError::OutcomeUnknown(text).into()
     }
 
-    /// Takes the answer of the actor that a change concerns. One that has crashed is doing
+    /// Takes the answer of the actor that a change concerns. One that is parked is doing
     /// nothing, but one on a node that is out of reach or behind may go on as before.
     pub(crate) fn check_in_force<T>(answer: Result<T, Self>) -> Result<(), Self> {
         match answer {
-            Err(Self::Store(StoreError::Cluster(cause))) => Err(Self::not_in_force(cause)),
+            Err(Self::Store(StoreError::Cluster(cause) | StoreError::OutcomeUnknown(cause))) => {
+                Err(Self::not_in_force(cause))
+            }
             _ => Ok(()),
         }
     }

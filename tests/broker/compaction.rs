@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mq_harness::{Api, Broker, assert_has, column, eventually, payloads_of, tree_bytes};
+use mq_harness::{Api, Broker, assert_has, column, copy_tree, eventually, payloads_of, tree_bytes};
 use serde_json::{Value, json};
 
 fn keyed(api: &Api, records: impl IntoIterator<Item = (u64, Value)>) {
@@ -109,4 +109,28 @@ fn more_keys_than_a_pass_holds_and_a_crash_at_each_step_leave_each_keys_last_rec
         );
         assert_eq!(broker.health()["storage"]["problems"], json!([]), "{step}");
     }
+}
+
+#[test]
+fn the_log_gives_back_an_unsynced_segment_that_lies_before_a_compacted_one() {
+    let mut broker = Broker::with(&["--keep-command-log"]);
+    broker.create("s", json!({"cleanup": "compact", "segment_bytes": 4096}));
+    for key in (0..20).chain([19, 19]) {
+        keyed(&broker, [(key, json!("x".repeat(500)))]);
+    }
+    broker.post("s/compact", "").is(200);
+    let before = offsets(&broker);
+    assert_eq!(before, json!(Vec::from_iter((0..19).chain([21]))));
+    broker.stop();
+
+    // Only the logs and what compaction wrote are sure to outlast a power cut before a checkpoint.
+    let left = broker.scratch.path().join("left");
+    copy_tree(&broker.data_dir, &left, ".log");
+    for path in broker.stream_files(".seg") {
+        let name = path.file_name().unwrap().to_str().unwrap();
+        let is_compacted = name.split('-').count() == 4;
+        is_compacted.then(|| copy_tree(&broker.data_dir, &left, name));
+    }
+    copy_tree(&broker.data_dir, &left, "FORMAT");
+    assert_eq!(offsets(&Broker::at(&left, &[])), before);
 }

@@ -149,6 +149,23 @@ fn a_pause_lasts_through_a_restart_and_status_gives_the_lag_and_the_last_error()
 }
 
 #[test]
+fn a_repeated_shipment_is_no_conflict_where_a_worker_has_moved_the_replicas_time_on() {
+    let (mut source, target) = sites();
+    source.create("s", json!({}));
+    source.publish("s", json!({"payload": 0, "delay_ms": 60_000})).is(201);
+    bind(&source, &target, "s");
+    catch_up(&source);
+    target.set_clock_minutes(2);
+    assert_eq!(payloads_of(&target.subscribe("s", "local", json!({})).wait()), json!([0]));
+
+    source.crash_at("after-shipment", ("POST", "s/records", json!({"payload": 1})));
+    source.fill("s", 0, [2]);
+    assert_eq!(poll(&source)["last_error"], Value::Null);
+    catch_up(&source);
+    assert_eq!(target.payloads("s"), json!([0, 1, 2]));
+}
+
+#[test]
 fn a_bandwidth_limit_holds_records_back_until_it_is_lifted() {
     let (source, target) = sites();
     source.create("s", json!({}));

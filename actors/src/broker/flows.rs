@@ -64,8 +64,7 @@ impl Broker {
             by,
         )
         .await?;
-        let _ = self.report(def).await;
-        Ok(())
+        BrokerError::check_in_force(self.report(def).await)
     }
 
     async fn define(&self, command: CatalogCommand, by: Author) -> Result<Reply, BrokerError> {

@@ -23,6 +23,8 @@ pub(super) struct Window {
     horizon: Option<LaneKey>,
     /// It has seen the records before this offset.
     scanned_to: Offset,
+    /// The queue's start and the lane's cursor when it was last refreshed.
+    progress: (Offset, LaneKey),
 }
 
 impl Window {
@@ -35,10 +37,14 @@ impl Window {
         spans: &[LaneSpan],
     ) -> Result<(), StoreError> {
         let Some(lane) = spans.first().map(|span| span.lane) else { return Ok(()) };
-        self.keys = self.keys.split_off(&progress.cursor(lane));
-        if self.keys.is_empty() && self.horizon.is_some() {
+        let (start, cursor) = (progress.start(), progress.cursor(lane));
+        // A seek can come from another node, or commit after it seemed to fail.
+        let has_sought = start != self.progress.0 || cursor < self.progress.1;
+        self.keys = self.keys.split_off(&cursor);
+        if has_sought || self.keys.is_empty() && self.horizon.is_some() {
             *self = Self::default();
         }
+        self.progress = (start, cursor);
         for span in spans {
             let untaken = progress
                 .untaken(span)

@@ -357,7 +357,6 @@ impl SubscriptionActor {
         let subscription = self.core.subscription(ids)?;
         bury::bury_all(&self.core, &subscription).await?;
         self.ahead.finish().await;
-        self.windows = Windows::default();
         let seeks = offsets
             .into_iter()
             .map(|(partition, offset)| (partition, QueueCommand::Seek { offset }));

@@ -101,8 +101,9 @@ impl Shard {
         if self.shared.context.disk.usage().is_full {
             return Err(StoreError::DiskFull);
         }
-        // This also settles an earlier replacement of unknown outcome, whose name may be used again.
-        self.commit(Command::Storage(key, StorageCommand::Seal))?;
+        if self.look(key, |_, it| it.segments().back().is_some_and(|last| !last.is_sealed))? {
+            self.commit(Command::Storage(key, StorageCommand::Seal))?;
+        }
         let end = self.look(key, |state, it| {
             let limit = limit_of(state, it);
             it.segments()
@@ -242,8 +243,15 @@ impl Pass<'_> {
     /// Says whether it did.
     fn replace(&mut self, run: &[Segment], total: &mut Compacted) -> Result<bool, StoreError> {
         let (shard, newest) = (self.shard, run.iter().map(|it| it.generation).fold(0, Ord::max));
+        let place = (self.key, run[0].base_offset);
         let generation = match shard.peers() {
-            Some(peers) => generation_in_term(newest, peers.tenure()?),
+            // Another replica may keep the file of an attempt that failed, and miss the next.
+            Some(peers) => {
+                let (term, mut spent) = (peers.tenure()?, shard.spent_generations.lock());
+                let last = spent.entry(place).or_default();
+                *last = generation_in_term(newest.max(*last), term);
+                *last
+            }
             None => newest + 1,
         };
         let (id, directory) = (
@@ -281,6 +289,7 @@ impl Pass<'_> {
                 return other.map(|_| false);
             }
         }
+        shard.spent_generations.lock().remove(&place);
         let removed =
             run.iter().map(|it| u64::from(it.records)).sum::<u64>() - u64::from(kept.records);
         total.removed_records += removed;

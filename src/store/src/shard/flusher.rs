@@ -61,16 +61,23 @@ impl Flusher {
         Ok(())
     }
 
+    /// Compaction and tiering remove segments from the middle. A tail can have no gap, so what it
+    /// has of earlier ones is written first. If that fails, it stays whole for the next try.
+    fn clear_tail_of(&mut self, id: SegmentId) {
+        let oldest = self.shared.applied.read().tails.of(id.key).first().map(|it| it.segment);
+        if oldest.is_none_or(|oldest| oldest >= id.base_offset) || self.write_tail(id.key).is_ok() {
+            let tails = &mut self.shared.applied.write().tails;
+            tails.release(id.key, |segment, _| segment <= id.base_offset);
+        }
+    }
+
     /// The commands that removed `segments` must be synced, or a power cut could undo them.
-    pub fn remove(&self, segments: &[Removal]) {
-        let directory = &self.shared.segments_path;
-        let _no_backup_is_linking = self.shared.context.removals.read();
+    pub fn remove(&mut self, segments: &[Removal]) {
+        let shared = Arc::clone(&self.shared);
+        let directory = &shared.segments_path;
+        let _no_backup_is_linking = shared.context.removals.read();
         for Removal { id, keeps_indexes } in segments {
-            self.shared
-                .applied
-                .write()
-                .tails
-                .release(id.key, |segment, _| segment <= id.base_offset);
+            self.clear_tail_of(*id);
             let paths = [id.path(directory), id.index_path(directory), id.terms_path(directory)];
             for path in paths.into_iter().take(if *keeps_indexes { 1 } else { 3 }) {
                 if let Err(error) = files::if_present(fs::remove_file(&path)) {

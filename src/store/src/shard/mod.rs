@@ -22,6 +22,7 @@ mod visit;
 mod worker;
 
 use std::{
+    collections::HashMap,
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicU64},
     sync::{
@@ -146,6 +147,8 @@ pub struct Shard {
     reaches: Mutex<find::Reaches>,
     /// One compaction runs at a time.
     compacting: Mutex<()>,
+    /// By partition and base offset, the last generation that was handed out but not committed.
+    spent_generations: Mutex<HashMap<(PartitionKey, Offset), u32>>,
     committer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
@@ -166,6 +169,7 @@ impl Shard {
             shared,
             reaches: Mutex::default(),
             compacting: Mutex::default(),
+            spent_generations: Mutex::default(),
             committer: committer.into(),
         }
     }

@@ -255,7 +255,9 @@ impl Shard {
                 let start = tail.partition_point(|batch| batch.header.end_offset() <= from);
                 Source::Tail(tail[start..].iter().take(max_batches).cloned().collect())
             }
-            (Some(segment), Some(first)) if first.segment == segment.base_offset => {
+            (Some(segment), Some(first))
+                if first.segment == segment.base_offset && segment.generation == 0 =>
+            {
                 Source::File(Segment {
                     bytes: first.position,
                     end_offset: first.header.base_offset,

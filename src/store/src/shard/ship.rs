@@ -82,9 +82,10 @@ impl Shard {
             });
             let (records, mut conflict): (BTreeMap<_, _>, _) = (records.collect(), None);
             self.visit(key, repeated[0].base_offset..last.end_offset().min(end), |seen| {
+                // A time here is later than the source's if a local worker had moved time on.
                 conflict = records
                     .get(&seen.offset)
-                    .filter(|sent| **sent != (seen.time, seen.record))
+                    .filter(|(time, record)| *time > seen.time || *record != seen.record)
                     .map(|_| seen.offset);
                 conflict.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
             })?;
