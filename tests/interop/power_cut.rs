@@ -1,9 +1,9 @@
 //! Power cuts, which unlike `kill -9` take whatever was not synced.
 
-use std::fs;
+use std::{collections::BTreeMap, fs};
 
 use mq_harness::{Api, Broker, Workload, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::volume::Volume;
 
@@ -105,4 +105,28 @@ fn local_append_is_synced_soon_and_a_cut_before_that_leaves_a_clean_prefix() {
     site = restart_after_cut(&site.1);
     site.0.fill("s", 0, ["next"]);
     assert_eq!(site.0.payloads("s"), json!(["synced later", "next"]));
+}
+
+#[test]
+fn power_cuts_amid_compaction_leave_each_keys_last_record() {
+    let mut site = on_new_volume();
+    site.0.create("s", json!({"cleanup": "compact", "segment_bytes": 4096}));
+    let (mut rng, mut last) = (fastrand::Rng::with_seed(1), BTreeMap::new());
+    for round in 0..8 {
+        // Most keys are new, so that some segments are rewritten and others between them are not.
+        for number in 60 * round..60 * (round + 1) {
+            let key = if rng.u8(..15) == 0 { rng.u32(..=number) } else { number }.to_string();
+            let payload = json!(format!("{number:0400}"));
+            site.0.publish("s", json!({"key": key, "payload": payload})).is(201);
+            last.insert(key, payload);
+        }
+        site.0.post("s/compact", "").is(200);
+        site.0.kill();
+        site = restart_after_cut(&site.1);
+        let (records, skipped) = site.0.read_all("s", 0);
+        let pair = |it: &Value| (it["key"].as_str().unwrap().to_owned(), it["payload"].clone());
+        let found: BTreeMap<_, _> = records.as_array().unwrap().iter().map(pair).collect();
+        assert!(skipped == 0 && found == last, "round {round}: {skipped} are skipped");
+        assert_eq!(site.0.health()["storage"]["problems"], json!([]), "round {round}");
+    }
 }
