@@ -29,11 +29,17 @@ pub(crate) struct GroupRef {
     pub group: GroupDef,
 }
 
+/// A poll can outlive its caller unnoticed, and must then take no records from the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PollId(pub u64);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Renewal {
-    /// A poll. `from_cursor` forgets how far the member had got.
-    Join { from_cursor: bool },
-    /// A heartbeat, or a long poll that is still waiting. Neither makes a new member.
+    /// A poll, which ends the member's earlier ones. `from_cursor` forgets how far it had got.
+    Join { poll: PollId, from_cursor: bool },
+    /// A long poll that is still waiting. It makes no new member.
+    Wait(PollId),
+    /// A heartbeat, which makes none either.
     Stay,
 }
 
@@ -65,6 +71,7 @@ pub(crate) enum GroupMessage {
     /// Answers with the partitions whose step was taken: those that the member still has at `from`.
     Advance {
         consumer: String,
+        poll: PollId,
         generation: u64,
         steps: Vec<Step>,
         answer: Answer<Vec<u32>>,
@@ -107,6 +114,8 @@ struct Readers {
     generation: u64,
     /// For each partition that its owner has polled: where, and since which generation.
     positions: HashMap<u32, (Offset, u64)>,
+    /// Each member's newest.
+    polls: HashMap<String, PollId>,
 }
 
 pub(crate) struct GroupActor {
@@ -132,8 +141,8 @@ impl Behavior for GroupActor {
             GroupMessage::Renew { consumer, renewal, answer } => {
                 drop(answer.send(turn.renew(&consumer, renewal).await))
             }
-            GroupMessage::Advance { consumer, generation, steps, answer } => {
-                drop(answer.send(Ok(turn.advance(&consumer, generation, &steps))));
+            GroupMessage::Advance { consumer, poll, generation, steps, answer } => {
+                drop(answer.send(Ok(turn.advance(&consumer, poll, generation, &steps))));
             }
             GroupMessage::Leave { consumer, answer } => {
                 turn.readers.membership.leave(&consumer);
@@ -184,6 +193,10 @@ impl<'a> Turn<'a> {
     fn settle(&mut self) {
         let moved = self.readers.membership.settle(self.now_ms, self.all_partitions().len());
         self.readers.positions.retain(|partition, _| !moved.contains(partition));
+        let Readers { membership, polls, .. } = &mut self.readers;
+        if polls.len() > membership.size() {
+            polls.retain(|consumer, _| membership.has_member(consumer));
+        }
         if moved.iter().any(|partition| self.readers.membership.owner(*partition).is_some()) {
             self.core.watchers.wake(self.of.stream.id);
         }
@@ -194,8 +207,13 @@ impl<'a> Turn<'a> {
         consumer: &str,
         renewal: Renewal,
     ) -> Result<Option<Assignment>, BrokerError> {
-        if renewal == Renewal::Stay && !self.readers.membership.has_member(consumer) {
-            return Ok(None);
+        let is_member = self.readers.membership.has_member(consumer);
+        match renewal {
+            Renewal::Join { poll, .. } => _ = self.readers.polls.insert(consumer.to_owned(), poll),
+            Renewal::Wait(poll) if is_member && self.readers.polls.get(consumer) == Some(&poll) => {
+            }
+            Renewal::Stay if is_member => {}
+            _ => return Ok(None),
         }
         let lease_ms = self.of.group.lease_ms;
         self.readers.membership.renew(consumer, self.now_ms + lease_ms)?;
@@ -203,7 +221,7 @@ impl<'a> Turn<'a> {
         let owned = self.readers.membership.partitions_of(consumer);
         let owned: Vec<_> =
             owned.filter(|partition| self.all_partitions().contains(partition)).collect();
-        if renewal == (Renewal::Join { from_cursor: true }) {
+        if matches!(renewal, Renewal::Join { from_cursor: true, .. }) {
             self.readers.positions.retain(|partition, _| !owned.contains(partition));
         }
         self.claim(consumer, &owned).await?;
@@ -249,8 +267,17 @@ impl<'a> Turn<'a> {
         self.propose_all(unclaimed.into_iter().map(claim).collect()).await
     }
 
-    fn advance(&mut self, consumer: &str, generation: u64, steps: &[Step]) -> Vec<u32> {
-        let Readers { membership, positions, .. } = &mut self.readers;
+    fn advance(
+        &mut self,
+        consumer: &str,
+        poll: PollId,
+        generation: u64,
+        steps: &[Step],
+    ) -> Vec<u32> {
+        let Readers { membership, positions, polls, .. } = &mut self.readers;
+        if polls.get(consumer) != Some(&poll) {
+            return Vec::new();
+        }
         let take = |step: &Step| {
             let (position, since) = positions.get_mut(&step.partition)?;
             let is_valid = membership.owner(step.partition) == Some(consumer)

@@ -206,3 +206,43 @@ fn records_that_retention_took_before_a_commit_are_counted_as_lost() {
     broker.post("s/groups/g/commit", json!({"next_offset": 5})).is(200);
     assert_eq!(broker.get("s/groups/g").is(200)["lost"], 3);
 }
+
+#[test]
+fn a_poll_that_its_member_has_given_up_on_takes_no_record_from_the_next() {
+    let broker = Broker::with_stream(json!({}));
+    broker.call("PUT", "s/groups/g", json!({})).is(201);
+    let abandoned = std::thread::scope(|scope| {
+        let request = json!({"consumer_id": "c", "wait_ms": 20_000});
+        let abandoned = scope.spawn(|| broker.post("s/groups/g/poll", request).is(200));
+        eventually("it waits", || broker.get("s/groups/g").is(200)["members"] != json!([]));
+        broker.post("s/groups/g/poll", json!({"consumer_id": "c", "from_cursor": true})).is(200);
+        broker.fill("s", 0, 0..2);
+        abandoned.join().unwrap()
+    });
+    assert_eq!([offsets(&abandoned), offsets(&poll(&broker, "c", 10))], [json!([]), json!([0, 1])]);
+}
+
+#[test]
+fn a_group_that_has_committed_holds_back_cleanup_in_partitions_where_it_has_not() {
+    let broker = Broker::with_stream(json!({"cleanup": "acked"}));
+    let commit = |group: &str, partition: u32, next_offset: u64| {
+        let body = json!({"partition": partition, "next_offset": next_offset});
+        broker.post(&format!("s/groups/{group}/commit"), body).is(200)
+    };
+    let first_offset =
+        |partition: usize| broker.get("s").is(200)["offsets"][partition]["first_offset"].take();
+    broker.fill("s", 0, 0..2);
+    commit("slow", 0, 0);
+    commit("quick", 0, 2);
+    broker.call("PATCH", "s", json!({"partitions": 2})).is(200);
+    broker.fill("s", 1, 2..4);
+    commit("quick", 1, 2);
+    // Between these two, retention has made a whole round.
+    for next_offset in [1, 2] {
+        commit("slow", 0, next_offset);
+        eventually("retention is at work", || first_offset(0) == next_offset);
+    }
+    assert_eq!(first_offset(1), 0);
+    commit("slow", 1, 2);
+    eventually("both are past them", || first_offset(1) == 2);
+}

@@ -101,3 +101,24 @@ fn the_scrubber_finds_damage_before_a_reader_and_a_good_copy_ends_it() {
         (1, json!([]), &json!("ok"))
     );
 }
+
+#[test]
+fn released_records_of_one_key_are_in_flight_one_at_a_time() {
+    let mut broker = Broker::with_stream(json!({}));
+    broker.publish_all("s", (0..4).map(|it| json!({"payload": it, "key": "k"})));
+    broker.post("s/quarantine", json!({"offset": 0, "end_offset": 3})).is(201);
+    let mut queue = broker.subscribe("s", "q", json!({"ordered_by_key": true}));
+    let last = queue.wait();
+    assert_eq!(payloads_of(&last), json!([3]));
+    broker.call("DELETE", "/streams/s/quarantine?offset=0", "").is(200);
+    assert_eq!(queue.receive(10), json!([]));
+    queue.settle("ack", &last);
+    broker.stop();
+    broker.launch();
+    queue.reconnect();
+    for expected in 0..3 {
+        let delivery = queue.receive(10);
+        assert_eq!(payloads_of(&delivery), json!([expected]));
+        queue.settle("ack", &delivery);
+    }
+}

@@ -1,13 +1,18 @@
 //! The Rust SDK and its examples.
 
-use std::{net::SocketAddr, process::Command, time::Duration};
+use std::{
+    net::SocketAddr,
+    process::Command,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, TryStreamExt, future::join_all};
 use mq_client::{
     Client, ClientOptions, ConsumerOptions, Error, ErrorCode, GroupSettings, NewRecord,
     ProducerOptions, ReadQuery, TailQuery,
 };
-use mq_harness::{Broker, assert_has, built, private_address, run};
+use mq_harness::{Api, Broker, Hook, assert_has, built, private_address, run};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -71,6 +76,42 @@ fn a_producer_stores_each_record_once_and_in_order_through_lost_answers_and_cras
         runtime.block_on(join_all(pending)).into_iter().map(Result::unwrap).collect();
     assert!(stored.iter().map(|it| it.offset).eq(0..3000) && stored.iter().any(|it| it.duplicate));
     assert_eq!(broker.payloads("s"), json!((0..3000).collect::<Vec<_>>()));
+}
+
+#[test]
+fn a_retry_that_a_detour_refuses_is_of_unknown_outcome_and_is_not_sent_as_new() {
+    let (broker, calls) = (Broker::with_stream(json!({})), AtomicU32::new(0));
+    let schema = json!({"validate": {"schema": {"maximum": 0}}});
+    broker.define("detours/d", json!({"stream": "s", "steps": [schema]}));
+    // On one thread, both records are queued before the batch is made.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    // It stores the first try, enables the detour, and withholds the receipt.
+    let relay = Hook::start({
+        let api = Api::clone(&broker);
+        move |body| {
+            let answer = api.post("s/records/batch", body);
+            if calls.fetch_add(1, Relaxed) > 0 {
+                return Some((answer.status.to_string(), answer.is(answer.status)));
+            }
+            api.steer("enable", "detour:d");
+            let lost = json!({"error": {"code": "outcome_unknown", "message": "lost"}});
+            Some(("503".into(), lost))
+        }
+    });
+    let outcomes = runtime.block_on(async {
+        let client = Client::new(&relay.address.to_string()).unwrap();
+        let (producer, mut pending) =
+            (client.producer("s", ProducerOptions::default()), Vec::new());
+        for number in 0..2 {
+            pending.push(producer.send(NewRecord::json(&number).unwrap()).await);
+        }
+        join_all(pending).await
+    });
+    assert!(
+        outcomes.iter().all(|it| it.as_ref().is_err_and(Error::is_outcome_unknown)),
+        "{outcomes:?}"
+    );
+    assert_eq!(broker.payloads("s"), json!([0, 1]));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::{Broker, ReadOptions, errands::GroupErrand, records::is_blank};
 use crate::{
     Assignment, BrokerError,
-    group::{GroupMessage, Renewal, Step},
+    group::{GroupMessage, PollId, Renewal, Step},
     throttle::THROTTLE_NAP,
 };
 use mq_model::{GroupDef, Name, Offset, StreamDef};
@@ -40,7 +40,8 @@ impl Broker {
             return Ok(polled);
         }
         let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
-        let mut renewal = Renewal::Join { from_cursor };
+        let poll = PollId(fastrand::u64(..));
+        let mut renewal = Renewal::Join { poll, from_cursor };
         let mut polled = Polled::default();
         loop {
             let stream = self.refreshed(stream)?;
@@ -49,7 +50,7 @@ impl Broker {
                 polled.assignment.positions.clear();
                 return Ok(polled);
             };
-            renewal = Renewal::Stay;
+            renewal = Renewal::Wait(poll);
             let room =
                 self.0.core.throttles.room(group.id.0, group.control).min(options.max_records);
             polled = match room {
@@ -58,7 +59,7 @@ impl Broker {
                     self.read_assigned(
                         &stream,
                         &group,
-                        consumer,
+                        (consumer, poll),
                         assignment,
                         &ReadOptions { max_records, ..options.clone() },
                     )
@@ -131,7 +132,7 @@ impl Broker {
         &self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
-        consumer: &str,
+        (consumer, poll): (&str, PollId),
         mut assignment: Assignment,
         options: &ReadOptions,
     ) -> Result<Polled, BrokerError> {
@@ -160,6 +161,7 @@ impl Broker {
             let taken = self
                 .ask_group(stream, group, |answer| GroupMessage::Advance {
                     consumer,
+                    poll,
                     generation,
                     steps,
                     answer,

@@ -1,6 +1,6 @@
 //! Looking at a stream's segments, trying a retention, compacting, and backing up.
 
-use std::{io::Write, sync::Arc};
+use std::{collections::BTreeSet, io::Write, sync::Arc};
 
 use super::errands::Errand;
 use mq_model::{
@@ -8,7 +8,12 @@ use mq_model::{
 };
 use mq_store::{Blocker, Compacted, Shard, StoreError, blocker_of, clock};
 
-use crate::{Broker, BrokerError, control::count_backlog, core::Core, janitor::Cut};
+use crate::{
+    Broker, BrokerError,
+    control::count_backlog,
+    core::Core,
+    janitor::{Cut, unawaited_in},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ListedSegment {
@@ -64,8 +69,9 @@ impl Broker {
         self.0
             .core
             .blocking(move |core| {
+                let unawaited = unawaited_in(core, &stream);
                 let removals = stream.partitions().map(|(shard, key)| {
-                    removal(core, &stream, &config, core.store.shard(shard)?, key)
+                    removal(core, &stream, &config, core.store.shard(shard)?, key, &unawaited)
                 });
                 removals.collect::<Result<_, _>>().map(|removals| (config, removals))
             })
@@ -119,11 +125,12 @@ fn removal(
     config: &StreamConfig,
     shard: &Shard,
     key: PartitionKey,
+    unawaited: &BTreeSet<PartitionKey>,
 ) -> Result<Removal, StoreError> {
     let (cut, first_offset) = {
         let state = &shard.applied().state;
         let partition = state.partition(key)?;
-        (Cut::of(state, partition, config, clock::now()), partition.first_offset())
+        (Cut::of(state, partition, config, clock::now(), unawaited), partition.first_offset())
     };
     let Some(trim) = cut.map(|cut| cut.locate(shard, key)).transpose()?.flatten() else {
         return Ok(Removal {

@@ -83,6 +83,10 @@ impl Membership {
         owners
     }
 
+    pub fn size(&self) -> usize {
+        self.leases.len()
+    }
+
     pub fn has_member(&self, consumer: &str) -> bool {
         self.leases.contains_key(consumer)
     }

@@ -46,14 +46,13 @@ impl Cut {
         let mut segments = Vec::new();
         for partition in applied.state.partitions() {
             segments.extend(partition.segments().iter().map(|segment| {
-                let (key, tail) = (
-                    partition.key(),
-                    applied
-                        .tails
-                        .of(partition.key())
-                        .iter()
-                        .filter(|it| it.segment == segment.base_offset),
-                );
+                let (key, tail) =
+                    (
+                        partition.key(),
+                        applied.tails.of(partition.key()).iter().filter(|it| {
+                            it.segment == segment.base_offset && segment.generation == 0
+                        }),
+                    );
                 Part {
                     key,
                     segment: *segment,

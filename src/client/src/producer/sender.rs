@@ -35,6 +35,11 @@ fn blames_a_record(error: &Error) -> bool {
     )
 }
 
+/// These come only once the broker has found that no earlier try is stored.
+fn follows_dedup(error: &Error) -> bool {
+    matches!(error.code(), Some(ErrorCode::DuplicateConflict | ErrorCode::OffsetConflict))
+}
+
 impl Sender {
     pub fn new(client: Client, stream: String, options: ProducerOptions) -> Self {
         Self {
@@ -134,7 +139,7 @@ impl Sender {
         }
         // A refusal of the last try says nothing about an earlier one that got no answer.
         let qualify = |error: Error| match may_be_stored
-            && !blames_a_record(&error)
+            && !follows_dedup(&error)
             && !error.is_outcome_unknown()
         {
             true => ErrorDetail::new(

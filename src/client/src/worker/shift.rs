@@ -149,10 +149,12 @@ impl<'a> Shift<'a> {
         self.is_drained = self.options.stop_at_end
             && received.deliveries.is_empty()
             && !self.has_settled_since_receive;
-        self.extend_every = Duration::from_millis((received.lease_ms / 3).max(1));
+        let extend_every = Duration::from_millis((received.lease_ms / 3).max(1));
         if self.held.is_empty() {
-            self.last_extended = Instant::now();
+            (self.extend_every, self.last_extended) = (extend_every, Instant::now());
         }
+        // Those that it holds may be from before the lease was made longer.
+        self.extend_every = self.extend_every.min(extend_every);
         for delivery in received.deliveries {
             let id = delivery.delivery_id.clone();
             let task = self.handlers.spawn(handler(delivery));

@@ -43,12 +43,15 @@ pub struct Trim {
     pub position: u64,
     pub records: u32,
     pub time: Timestamp,
+    /// Of the segment in which the position was found. Compaction may replace that before the trim applies.
+    #[serde(default)]
+    pub generation: u32,
 }
 
 impl Trim {
     /// For an offset at the start of a segment, or at the end of the partition.
     pub fn at(first_offset: Offset) -> Self {
-        Self { first_offset, position: 0, records: 0, time: Timestamp(0) }
+        Self { first_offset, position: 0, records: 0, time: Timestamp(0), generation: 0 }
     }
 }
 
@@ -133,6 +136,11 @@ impl Partition {
             std::mem::replace(&mut self.head.first_offset, trim.first_offset)..trim.first_offset;
         changes.removed.extend(self.lanes.front().map(|lanes| (removed, lanes.clone())));
         if let Some(oldest) = self.segments.front() {
+            let trim = if trim.generation == oldest.generation {
+                trim
+            } else {
+                Trim { position: 0, records: 0, ..trim }
+            };
             self.head.trimmed_bytes = trim.position.min(oldest.bytes);
             self.head.trimmed_records = trim.records.min(oldest.records);
             self.head.first_time = trim.time.max(oldest.first_time);
@@ -144,7 +152,7 @@ impl Partition {
     /// Keeps a fast stream within a segment of its size limit between two looks of the janitor.
     pub(super) fn remove_excess_segments(&mut self, changes: &mut Changes<'_>) {
         while self.segments.len() > 1
-            && self.segments[0].bytes - self.head.trimmed_bytes
+            && (self.segments[0].bytes - self.head.trimmed_bytes).max(1)
                 <= self.excess_bytes(&self.head.spec.config)
         {
             self.remove_oldest_segment(changes);

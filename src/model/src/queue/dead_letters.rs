@@ -101,6 +101,7 @@ impl Queue {
                 key,
                 behind: None,
                 reason: None,
+                is_overtaken: false,
             };
             events.add(
                 if redrive.is_some() { EventKind::Redriven } else { EventKind::Discarded },

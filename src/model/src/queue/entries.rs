@@ -78,9 +78,17 @@ pub struct Entry {
     pub behind: Option<Behind>,
     /// Why its last attempt failed.
     pub reason: Option<Arc<str>>,
+    /// It has come back from quarantine after its key had passed on.
+    #[serde(default)]
+    pub is_overtaken: bool,
 }
 
 impl Entry {
+    /// The key whose later records wait for it.
+    fn held_key(&self, slot: Slot) -> Option<u64> {
+        self.key.filter(|_| !slot.is_redriven() && !self.is_overtaken)
+    }
+
     /// When time alone will change it.
     fn deadline(&self) -> Option<Timestamp> {
         match self.state {
@@ -100,7 +108,7 @@ pub struct Entries {
     deadlines: BTreeSet<(Timestamp, Slot)>,
     dead: BTreeSet<Slot>,
     settled: BTreeSet<Slot>,
-    /// The entry that later records of each key wait for. A redriven one is outside that order.
+    /// The entry that later records of each key wait for. A redriven or overtaken one is outside that order.
     key_holders: HashMap<u64, Slot>,
     leased_keys: HashSet<u64>,
     leases: BTreeMap<Arc<str>, u32>,
@@ -179,7 +187,7 @@ impl Entries {
             State::Settled => drop(self.settled.insert(slot)),
         }
         self.deadlines.extend(entry.deadline().map(|deadline| (deadline, slot)));
-        self.key_holders.extend(entry.key.filter(|_| !slot.is_redriven()).map(|key| (key, slot)));
+        self.key_holders.extend(entry.held_key(slot).map(|key| (key, slot)));
         self.by_slot.insert(slot, Box::new(entry));
         self.note_change(slot);
     }
@@ -206,7 +214,7 @@ impl Entries {
             State::Settled => drop(self.settled.remove(&slot)),
         }
         entry.deadline().map(|deadline| self.deadlines.remove(&(deadline, slot)));
-        entry.key.filter(|_| !slot.is_redriven()).map(|key| self.key_holders.remove(&key));
+        entry.held_key(slot).map(|key| self.key_holders.remove(&key));
         self.note_change(slot);
         Some(entry)
     }

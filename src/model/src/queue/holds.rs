@@ -38,10 +38,9 @@ impl Queue {
                 } else {
                     entry.state.clone()
                 };
-                self.head.set_aside.insert(
-                    entry.origin,
-                    Entry { state, key: None, behind: None, ..entry.clone() },
-                );
+                self.head
+                    .set_aside
+                    .insert(entry.origin, Entry { state, behind: None, ..entry.clone() });
                 self.retire(slot, entry);
             }
         }
@@ -58,8 +57,13 @@ impl Queue {
             // Its old entry may still stand for the records behind its key.
             let (slot, old) =
                 (Slot::in_stream(offset), self.entries.remove(Slot::in_stream(offset)));
-            let (key, behind) = old.map_or((None, None), |it| (it.key, it.behind));
-            self.keep_or_expire(now, slot, Entry { since: now, key, behind, ..entry }, events);
+            let (is_overtaken, behind) = (old.is_none(), old.and_then(|it| it.behind));
+            self.keep_or_expire(
+                now,
+                slot,
+                Entry { since: now, is_overtaken, behind, ..entry },
+                events,
+            );
         }
     }
 

@@ -158,6 +158,7 @@ impl Queue {
             key,
             behind: None,
             reason: None,
+            is_overtaken: false,
         }
     }
 

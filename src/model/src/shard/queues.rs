@@ -32,16 +32,19 @@ impl ShardState {
     }
 
     /// The first record of `partition` to keep, if retention by `config` wants any removed now.
+    /// Of a partition that `is_awaited` by a consumer without a cursor here, nothing counts as consumed.
     pub fn trim_target(
         &self,
         partition: &Partition,
         config: &StreamConfig,
         now: Timestamp,
+        is_awaited: bool,
     ) -> Option<Target> {
         let floor = match partition.spec().owner {
             Some(owner) if owner.dead_letters() == partition.key() => {
                 self.queue(owner).ok().map(|it| it.dead_letter_floor(partition))
             }
+            _ if is_awaited => None,
             _ => partition.consumed_offset(
                 self.queues_of(partition.key()).map(|queue| queue.floor(partition)),
             ),

@@ -140,12 +140,7 @@ pub(super) fn random_command(
             Command::DropPartition(key(std::mem::replace(oldest, *oldest + 1)))
         }
         2 => Command::SetDedupLimit { entries: rng.u64(..60) },
-        3 => on_partition(PartitionCommand::Trim(Trim {
-            records: 0,
-            first_offset: offset,
-            position: 60,
-            time: Timestamp(0),
-        })),
+        3 => on_partition(PartitionCommand::Trim(Trim { position: 60, ..Trim::at(offset) })),
         4 => on_partition(PartitionCommand::ExpireDedup),
         5 => on_partition(PartitionCommand::Claim { group, owner: fence }),
         6 => on_partition(PartitionCommand::Commit {
@@ -431,4 +426,25 @@ fn a_compaction_that_began_before_cleanup_was_changed_replaces_nothing() {
         let replace = Command::Storage(key(1), StorageCommand::Replace(Box::new(new)));
         assert_eq!(state.apply(Timestamp(0), replace, &mut Vec::new()), Ok(expected));
     }
+}
+
+#[test]
+fn a_trim_that_was_located_before_a_compaction_removes_only_what_is_before_it() {
+    let mut state = shard_with_streams(1);
+    let mut apply = |command| {
+        state
+            .apply(Timestamp(0), command, &mut Vec::new())
+            .map(|_| state.partition(key(1)).unwrap().clone())
+            .unwrap()
+    };
+    apply(put_partition(1, StreamConfig { cleanup: Cleanup::Compact, ..StreamConfig::default() }));
+    apply(append(1, &[record(None); 10], None));
+    let old = apply(Command::Storage(key(1), StorageCommand::Seal)).segments()[0];
+    let trim = Trim { position: old.bytes / 2, records: 5, ..Trim::at(Offset(5)) };
+    let segment = Segment { generation: 1, bytes: old.bytes / 4, records: 2, ..old };
+    let new = Replacement { first_offset: Offset(0), segment, lanes: Vec::new() };
+    apply(Command::Storage(key(1), StorageCommand::Replace(Box::new(new))));
+    apply(Command::Partition(key(1), PartitionCommand::Trim(trim)));
+    let partition = apply(append(1, &[record(None)], None));
+    assert_eq!((partition.first_offset(), partition.records()), (Offset(5), 3));
 }

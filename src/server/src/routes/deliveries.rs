@@ -152,14 +152,13 @@ pub async fn receive(
         }
         json.raw("}");
     }
-    let config = &subscription.def.config;
-    json.raw("],\"stale\":")
-        .value(&acks.stale)
-        .raw(",\"lease_ms\":")
-        .number(config.lease_ms.min(config.max_processing_ms))
-        .raw(end_of_page(
-            deliveries.is_empty() && find(&app, &path).is_ok_and(|it| it.def.control.is_paused),
-        ));
+    // The settings may have changed during the wait, before or after the leases were given.
+    let latest = find(&app, &path).ok();
+    let configs = latest.iter().map(|it| &it.def.config).chain([&subscription.def.config]);
+    let lease_ms = configs.map(|it| it.lease_ms.min(it.max_processing_ms)).fold(u64::MAX, Ord::min);
+    json.raw("],\"stale\":").value(&acks.stale).raw(",\"lease_ms\":").number(lease_ms).raw(
+        end_of_page(deliveries.is_empty() && latest.is_some_and(|it| it.def.control.is_paused)),
+    );
     caller.has_read(deliveries.iter().map(|delivery| &delivery.record));
     Ok(json_response(StatusCode::OK, app.responses.hold(json.bytes)))
 }

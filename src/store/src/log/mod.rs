@@ -25,6 +25,8 @@ use crate::{FindingKind, OpenError, StoreError, error::AtPath, files, store::Con
 const FILE_BYTES: u64 = 8 * MIB;
 /// Purged files that a busy log keeps to write over.
 const MAX_SPARE_FILES: usize = 16;
+/// A file that is not part of the log yet. What a crash leaves of one is written over.
+const DRAFT: &str = "draft";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entry {
@@ -65,6 +67,7 @@ impl CommandLog {
         for name in files::list(directory).at(directory)? {
             match FileName::parse(&name) {
                 Some(parsed) => names.push_back(parsed),
+                None if name == DRAFT => {}
                 None => context.findings.report(
                     FindingKind::UnknownFile,
                     &directory.join(name),
@@ -204,24 +207,32 @@ impl CommandLog {
             salt: fastrand::u32(..),
         };
         let path = self.path(&name);
-        if self.spare_files() > 0 {
+        let mut file = None;
+        if !self.is_synced() {
+            // Its name overrides these entries in the file before it, so it must hold them first.
+            let draft = self.directory.join(DRAFT);
+            file = Some(self.copy_unsynced(&draft, name.salt)?);
+            self.context.disk.with_reserve(|| fs::rename(&draft, &path))?;
+        } else if self.spare_files() > 0 {
             files::if_present(fs::rename(self.path(&self.files[0]), &path))?;
             self.files.pop_front();
         } else {
             self.context.disk.with_reserve(|| files::open_for_writing(&path))?;
         }
         self.files.push_back(name);
-        let mut file = LogFile::open(&path, name.salt)?;
+        let file = file.map_or_else(|| LogFile::open(&path, name.salt), Ok)?;
         files::sync(&self.directory)?;
-        if !self.is_synced() {
-            self.context.disk.with_reserve(|| {
-                file.make_room(self.unsynced.iter().map(Entry::stored_bytes).sum())
-            })?;
-            file.write(&self.unsynced, self.synced_through)?;
-            file.sync()?;
-            self.mark_synced();
-        }
+        self.mark_synced();
         Ok(file)
+    }
+
+    fn copy_unsynced(&self, path: &Path, salt: u32) -> io::Result<LogFile> {
+        let (disk, bytes) =
+            (&self.context.disk, self.unsynced.iter().map(Entry::stored_bytes).sum());
+        let mut file = disk.with_reserve(|| LogFile::open(path, salt))?;
+        disk.with_reserve(|| file.make_room(bytes))?;
+        file.write(&self.unsynced, self.synced_through)?;
+        file.sync().map(|()| file)
     }
 
     fn path(&self, name: &FileName) -> PathBuf {

@@ -101,9 +101,8 @@ impl Shard {
         if self.shared.context.disk.usage().is_full {
             return Err(StoreError::DiskFull);
         }
-        if self.look(key, |_, it| it.segments().back().is_some_and(|last| !last.is_sealed))? {
-            self.commit(Command::Storage(key, StorageCommand::Seal))?;
-        }
+        // This also settles an earlier replacement of unknown outcome, whose file may be written anew.
+        self.commit(Command::Storage(key, StorageCommand::Seal))?;
         let end = self.look(key, |state, it| {
             let limit = limit_of(state, it);
             it.segments()
@@ -335,14 +334,18 @@ impl Pass<'_> {
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         outcome.and_then(|()| store(packer.finish(last.end_offset, last.last_time)))?;
-        let accepted = shard.look(key, |_, it| {
-            let discarded = it.damage().iter().filter(|(_, it)| it.is_discarded);
-            discarded
-                .map(|(start, it)| {
-                    it.end_offset.min(last.end_offset).since(first_offset.max(*start))
-                })
-                .sum::<u64>()
-        })?;
+        let discarded =
+            shard.look(key, |_, it| {
+                let marks = it.damage().iter().filter(|(_, it)| it.is_discarded);
+                Vec::from_iter(marks.map(|(start, it)| {
+                    first_offset.max(*start)..it.end_offset.min(last.end_offset)
+                }))
+            })?;
+        // A mark outlasts the compaction that turns its damage into a gap, so each is read again.
+        let mut accepted = 0;
+        for range in discarded.into_iter().filter(|range| !range.is_empty()) {
+            accepted += shard.visit(key, range, |_| ControlFlow::Continue(()))?.damaged;
+        }
         Ok((visited.damaged <= accepted).then_some(new))
     }
 }

@@ -214,6 +214,7 @@ impl Shard {
             if matches!(view.source, Source::End) {
                 return Ok(Trim::at(view.end_offset));
             }
+            let generation = if let Source::File(it) = &view.source { it.generation } else { 0 };
             let mut passed = target.offset;
             let flow = self.scan(key, view.source, &target, |found| match found {
                 Found::Batch(batch) => {
@@ -231,7 +232,7 @@ impl Shard {
                 Found::Damaged { .. } => ControlFlow::Continue(()),
             })?;
             if let ControlFlow::Break(found) = flow {
-                return Ok(found);
+                return Ok(Trim { generation, ..found });
             }
             target.offset = passed;
         }
@@ -391,10 +392,10 @@ fn find_in(batch: &Batch, target: &Target, end_offset: Offset) -> Option<Trim> {
         let is_newest = offset.plus(1) == end_offset;
         (offset >= target.offset && ((batch.segment, position) >= target.position || is_newest))
             .then_some(Trim {
-                first_offset: offset,
                 position,
                 records: batch.header.records_before + index as u32,
                 time: batch.header.time,
+                ..Trim::at(offset)
             })
     })
 }
