@@ -14,6 +14,7 @@ use mq_model::{
     Command, Cursor, Fence, GroupDef, GroupId, Membership, Offset, PartitionCommand, Refusal,
     Reply, StreamDef, StreamId,
 };
+use mq_store::StoreError;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -211,6 +212,12 @@ impl<'a> Turn<'a> {
         match renewal {
             Renewal::Join { poll, .. } => _ = self.readers.polls.insert(consumer.to_owned(), poll),
             Renewal::Wait(poll) if is_member && self.readers.polls.get(consumer) == Some(&poll) => {
+            }
+            // An error, so that a caller who is still there goes back to its cursor.
+            Renewal::Wait(_) if is_member => {
+                let cause =
+                    "another poll has come with this consumer_id; poll again with from_cursor";
+                return Err(StoreError::Cluster(cause.into()).into());
             }
             Renewal::Stay if is_member => {}
             _ => return Ok(None),

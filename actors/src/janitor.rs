@@ -1,6 +1,6 @@
 //! The janitor enforces retention, so that it also acts on streams that nobody writes to.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use mq_model::{
@@ -8,11 +8,15 @@ use mq_model::{
     ShardState, StreamConfig, StreamDef, Target, Timestamp, Trim,
 };
 use mq_store::{Shard, StoreError, clock};
+use tokio::time::timeout;
 
 use crate::{
     core::{Answer, Core},
     supervision::{Address, Behavior, Permit},
 };
+
+/// A shard that this node is behind in must not hold up the rest of a round.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Asks for one round over all partitions.
 pub(crate) struct Round(pub Answer<()>);
@@ -53,7 +57,9 @@ impl Janitor {
         });
         let shards =
             streams.iter().flat_map(|it| it.shards.iter().copied().chain([ShardId::CATALOG]));
-        let catch_up = async |shard| core.catch_up(shard).await.ok().map(|()| shard);
+        let catch_up = async |shard| {
+            timeout(CATCH_UP_PATIENCE, core.catch_up(shard)).await.ok()?.ok().map(|()| shard)
+        };
         let current = join_all(BTreeSet::from_iter(shards).into_iter().map(catch_up)).await;
         let is_current = |stream: &&Arc<StreamDef>| {
             stream.shards.iter().chain([&ShardId::CATALOG]).all(|it| current.contains(&Some(*it)))

@@ -213,13 +213,14 @@ fn a_poll_that_its_member_has_given_up_on_takes_no_record_from_the_next() {
     broker.call("PUT", "s/groups/g", json!({})).is(201);
     let abandoned = std::thread::scope(|scope| {
         let request = json!({"consumer_id": "c", "wait_ms": 20_000});
-        let abandoned = scope.spawn(|| broker.post("s/groups/g/poll", request).is(200));
+        let abandoned = scope.spawn(|| broker.post("s/groups/g/poll", request));
         eventually("it waits", || broker.get("s/groups/g").is(200)["members"] != json!([]));
         broker.post("s/groups/g/poll", json!({"consumer_id": "c", "from_cursor": true})).is(200);
         broker.fill("s", 0, 0..2);
         abandoned.join().unwrap()
     });
-    assert_eq!([offsets(&abandoned), offsets(&poll(&broker, "c", 10))], [json!([]), json!([0, 1])]);
+    assert!(abandoned.status == 503 && abandoned.text.contains("from_cursor"), "{abandoned:?}");
+    assert_eq!(offsets(&poll(&broker, "c", 10)), json!([0, 1]));
 }
 
 #[test]

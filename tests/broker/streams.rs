@@ -28,6 +28,23 @@ fn put_creates_or_confirms_and_only_patch_changes() {
 }
 
 #[test]
+fn a_change_of_cleanup_brings_its_defaults_and_keeps_an_age_that_was_chosen() {
+    let broker = Broker::start();
+    let fresh = broker.create("fresh", json!({"cleanup": "compact"}));
+    let century = &fresh["retention"]["max_age_ms"];
+    for (name, age, expected) in
+        [("plain", json!({}), century), ("aged", json!({"max_age_ms": 5000}), &json!(5000))]
+    {
+        broker.create(name, json!({"retention": age}));
+        let changed = broker.call("PATCH", name, json!({"cleanup": "compact"})).is(200);
+        assert_eq!(
+            (&changed["when_full"], &changed["retention"]["max_age_ms"]),
+            (&json!("reject"), expected)
+        );
+    }
+}
+
+#[test]
 fn lists_are_paged_by_name_and_names_are_case_sensitive() {
     let broker = Broker::start();
     let longest = "z".repeat(249);

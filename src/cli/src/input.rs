@@ -51,18 +51,18 @@ impl Format {
             (Self::Jsonl, Ok(json)) => {
                 NewRecord::raw_json(json).map_err(explain).context("it is not JSON")
             }
-            (Self::Records, Ok(json)) => serde_json::from_str(&json)
-                .or_else(|error| parse_read_back(&json).ok_or(error))
-                .map_err(explain)
-                .context("it is not a record"),
+            (Self::Records, Ok(json)) => serde_json::from_str(&json).or_else(|error| {
+                let read = serde_json::from_str(&json).map_err(|_| explain(error));
+                from_read_back(read.context("it is not a record")?)
+            }),
         }
     }
 }
 
 /// Takes a record as `read --json` prints it, leaving out where and when it was stored.
-fn parse_read_back(json: &str) -> Option<NewRecord> {
-    let read: Record = serde_json::from_str(json).ok()?;
-    Some(build!(NewRecord {
+fn from_read_back(read: Record) -> Result<NewRecord> {
+    ensure!(read.key_base64.is_none(), "its key is not text; only a Kafka client can publish that");
+    Ok(build!(NewRecord {
         payload: read.payload,
         payload_base64: read.payload_base64,
         message_id: Some(read.message_id),

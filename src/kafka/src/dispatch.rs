@@ -23,6 +23,7 @@ use crate::{
     sasl::Stage,
     shape::{Field, MOST_ELEMENTS, Walk},
     topics,
+    unstored::Unstored,
 };
 
 /// About what an element of a request takes once it is decoded and answered.
@@ -34,6 +35,7 @@ pub type Reply = BoxFuture<'static, Result<Bytes, End>>;
 pub struct Conversation {
     pub session: Session,
     pub stage: Stage,
+    pub unstored: Unstored,
 }
 
 /// What an answer has to match.
@@ -88,7 +90,7 @@ fn check_shape(frame: &[u8], api: &Api, version: i16) -> Option<usize> {
 
 impl Conversation {
     pub fn new(session: Session) -> Self {
-        Self { stage: Stage::Start, session }
+        Self { stage: Stage::Start, session, unstored: Unstored::default() }
     }
 
     /// Starts a request. Those that change something take effect in the order of these calls.
@@ -143,7 +145,14 @@ impl Conversation {
                     .map_err(|error| End::Refused(error.0.message))?;
                 let client_id = header.client_id.unwrap_or_default();
                 serve(
-                    Request { session: self.session.clone(), caller, api, version, client_id },
+                    Request {
+                        session: self.session.clone(),
+                        caller,
+                        api,
+                        version,
+                        client_id,
+                        unstored: self.unstored.clone(),
+                    },
                     frame,
                     envelope,
                 )

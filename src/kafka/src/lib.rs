@@ -19,5 +19,6 @@ mod request;
 mod sasl;
 mod shape;
 mod topics;
+mod unstored;
 
 pub use connection::speak;

@@ -129,6 +129,7 @@ fn convert(
             epoch,
             first,
             predates_stream: (producer >> ID_TIME_SHIFT).cast_signed() < stream.created_at.0,
+            follows_another: false,
         });
     }
     Ok((batches, bytes))
@@ -143,7 +144,10 @@ async fn store(
 ) -> Outcome<Storing> {
     let (broker, Topic { caller, stream }) = (request.broker().clone(), topic.clone());
     broker.await_throttle(&stream, deadline).await;
-    let (batches, bytes) = convert(request, topic, part, room)?;
+    let (mut batches, bytes) = convert(request, topic, part, room)?;
+    let note_stored = batches.first_mut().and_then(|batch| {
+        Some(request.unstored.note((stream.id, batch.partition), batch.append.sequence.as_mut()?))
+    });
     let (records, stored_bytes) = batches.first().map_or((0, 0), |it| {
         (it.append.body.records, BatchHeader::BYTES + it.append.body.bytes.len())
     });
@@ -167,6 +171,7 @@ async fn store(
             admission.give_back_all();
         }
         drop(charge);
+        note_stored.filter(|_| placement.is_ok()).into_iter().for_each(|note| note());
         Ok((
             placement?.offset,
             broker.with_partition(&stream, partition, |it| it.first_offset()).unwrap_or_default(),

@@ -15,6 +15,7 @@ use mq_server::gateway::{Caller, Policy, Session};
 use crate::{
     apis::Api,
     failure::{Failure, Outcome},
+    unstored::Unstored,
 };
 
 pub struct Request {
@@ -23,6 +24,7 @@ pub struct Request {
     pub api: &'static Api,
     pub version: i16,
     pub client_id: StrBytes,
+    pub unstored: Unstored,
 }
 
 /// A stream on which the caller has what the request needs.

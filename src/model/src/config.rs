@@ -115,20 +115,30 @@ impl StreamConfig {
 
     /// The settings of a new stream.
     pub fn created(patch: &StreamPatch) -> Result<Self, Refusal> {
-        let mut config = Self::default().overlaid(patch);
-        if config.cleanup != Cleanup::Delete && patch.when_full.is_none() {
+        Self::default().changed(patch).validated()
+    }
+
+    /// A new `cleanup` brings its own defaults, for the limits that still have the common ones.
+    fn changed(&self, patch: &StreamPatch) -> Self {
+        let mut config = self.overlaid(patch);
+        if self.cleanup == Cleanup::Delete
+            && config.cleanup != Cleanup::Delete
+            && patch.when_full.is_none()
+        {
             config.when_full = WhenFull::Reject;
         }
         // A key's last value is not stale because it is old.
-        if config.cleanup == Cleanup::Compact && patch.max_age_ms.is_none() {
+        let has_own_age =
+            patch.max_age_ms.is_some() || self.max_age_ms != Self::default().max_age_ms;
+        if self.cleanup != Cleanup::Compact && config.cleanup == Cleanup::Compact && !has_own_age {
             config.max_age_ms = limits::CENTURY_MS;
         }
-        config.validated()
+        config
     }
 
     /// The settings of an existing stream after a change.
     pub fn patched(&self, patch: &StreamPatch) -> Result<Self, Refusal> {
-        let config = self.overlaid(patch);
+        let config = self.changed(patch);
         if config.partitions < self.partitions {
             return Err(Refusal::Invalid(format!(
                 "partitions can only grow: the stream has {}, so use at least that",

@@ -85,7 +85,11 @@ fn an_idempotent_producer_is_held_to_its_sequence_and_epoch_through_a_crash() {
             "{epoch} {sequence}"
         );
     }
-    // One from before the stream may start anywhere, and its numbers wrap.
+    // One from before the stream may start anywhere, but not behind a refused batch. Its numbers wrap.
+    broker.steer("pause", "stream:s");
+    kafka.produce("s", 0, numbered((7, 0), i32::MAX - 1)).unwrap_err();
+    broker.steer("resume", "stream:s");
+    assert_eq!(kafka.produce("s", 0, numbered((7, 0), 2)), out_of_order);
     assert_eq!(kafka.produce("s", 0, numbered((7, 0), i32::MAX - 1)), Ok(14));
     assert_eq!(kafka.produce("s", 0, numbered((7, 0), 0)), Ok(16));
     assert_eq!(broker.payloads("s").as_array().unwrap().len(), 18);

@@ -180,8 +180,10 @@ impl<'a> Shift<'a> {
     }
 
     fn extend(&mut self) {
-        let (subscription, request) =
-            (self.subscription, ExtendRequest::new(self.held.values().map(|(id, _)| id)));
+        // The subscription's own length may have been cut since a receive last gave it.
+        let request = ExtendRequest::new(self.held.values().map(|(id, _)| id))
+            .lease_ms(3 * self.extend_every.as_millis() as u64);
+        let subscription = self.subscription;
         self.extending = Some(async move { subscription.extend(&request).await }.boxed());
         self.last_extended = Instant::now();
     }

@@ -17,6 +17,9 @@ pub struct Sequence {
     pub first: u32,
     /// The producer is older than the stream, and so may have numbered records for an earlier one of its name.
     pub predates_stream: bool,
+    /// It was sent behind a batch that may not be stored.
+    #[serde(default)]
+    pub follows_another: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,8 +54,9 @@ impl Partition {
                     None => known.next(),
                 }
             }
-            None if sequence.predates_stream
-                || sequence.producer <= self.head.forgotten_producer =>
+            None if !sequence.follows_another
+                && (sequence.predates_stream
+                    || sequence.producer <= self.head.forgotten_producer) =>
             {
                 sequence.first
             }

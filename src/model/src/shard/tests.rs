@@ -114,6 +114,7 @@ pub(super) fn random_command(
                     epoch: rng.u16(..2),
                     first: rng.u32(..2),
                     predates_stream: rng.bool(),
+                    follows_another: rng.bool(),
                 }),
                 ..Append::default()
             }))

@@ -261,7 +261,13 @@ fn route_records(
 fn status_of(parts: &[Part]) -> Answer<StatusCode> {
     let errors: Vec<&ApiError> =
         parts.iter().filter_map(|part| part.outcome.as_ref().err()).collect();
-    match errors.iter().find(|error| error.0.code == ErrorCode::OutcomeUnknown).or(errors.first()) {
+    // A conflict would say that no earlier try is stored, which only its own partition has checked.
+    let certainty = |error: &&&ApiError| match error.0.code {
+        ErrorCode::OutcomeUnknown => 0,
+        ErrorCode::OffsetConflict | ErrorCode::DuplicateConflict => 2,
+        _ => 1,
+    };
+    match errors.iter().min_by_key(certainty) {
         None => Ok(StatusCode::CREATED),
         Some(_) if errors.len() < parts.len() => Ok(StatusCode::MULTI_STATUS),
         Some(error) => Err(ApiError::clone(error)),

@@ -165,7 +165,7 @@ impl ShardSurvey {
                 lost.push(format!("{name}: it has no file, so its offsets go on from {least_end}"));
             }
             self.state.adopt(key, spec, segments, least_end);
-            let taken = self.take_from_log(key, commands, last_crc);
+            let taken = self.take_from_log(key, commands, last_crc, known.is_some());
             if taken > 0 {
                 lost.push(format!("{name}: {taken} records were only in the log, and a retry or a refused publish may be among them"));
             }
@@ -230,6 +230,7 @@ impl ShardSurvey {
         key: PartitionKey,
         commands: Vec<(Timestamp, PartitionCommand)>,
         last_crc: Option<u32>,
+        is_known: bool,
     ) -> u64 {
         let look = |shard: &Self| {
             shard
@@ -241,7 +242,8 @@ impl ShardSurvey {
         let (end, last_time, is_empty) = look(self);
         let last_stored = commands.iter().rposition(|(_, command)| match command {
             PartitionCommand::Append(append) => Some(append.body.crc) == last_crc,
-            _ => is_empty,
+            // Of a partition that was empty, a trim may have left some: better twice than never.
+            _ => is_empty && !is_known,
         });
         for (index, (time, command)) in commands.into_iter().enumerate() {
             let is_new =

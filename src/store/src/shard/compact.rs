@@ -342,9 +342,11 @@ impl Pass<'_> {
                 }))
             })?;
         // A mark outlasts the compaction that turns its damage into a gap, so each is read again.
-        let mut accepted = 0;
-        for range in discarded.into_iter().filter(|range| !range.is_empty()) {
-            accepted += shard.visit(key, range, |_| ControlFlow::Continue(()))?.damaged;
+        let (mut accepted, mut reached) = (0, Offset(0));
+        for range in discarded {
+            let unread = range.start.max(reached)..range.end;
+            accepted += shard.visit(key, unread, |_| ControlFlow::Continue(()))?.damaged;
+            reached = reached.max(range.end);
         }
         Ok((visited.damaged <= accepted).then_some(new))
     }
