@@ -34,10 +34,27 @@ pub(crate) struct GroupRef {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PollId(pub u64);
 
+impl PollId {
+    /// Small enough for JavaScript to give back unchanged.
+    pub fn random() -> Self {
+        Self(fastrand::u64(1..1 << 53))
+    }
+}
+
+/// Where a poll starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PollStart {
+    Cursor,
+    AfterLast,
+    /// After this poll if it was the member's last, or else at the cursors: the caller never saw
+    /// what a later one took.
+    After(u64),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Renewal {
-    /// A poll, which ends the member's earlier ones. `from_cursor` forgets how far it had got.
-    Join { poll: PollId, from_cursor: bool },
+    /// A poll, which ends the member's earlier ones.
+    Join { poll: PollId, start: PollStart },
     /// A long poll that is still waiting. It makes no new member.
     Wait(PollId),
     /// A heartbeat, which makes none either.
@@ -209,8 +226,16 @@ impl<'a> Turn<'a> {
         renewal: Renewal,
     ) -> Result<Option<Assignment>, BrokerError> {
         let is_member = self.readers.membership.has_member(consumer);
+        let mut goes_back = false;
         match renewal {
-            Renewal::Join { poll, .. } => _ = self.readers.polls.insert(consumer.to_owned(), poll),
+            Renewal::Join { poll, start } => {
+                let last = self.readers.polls.insert(consumer.to_owned(), poll);
+                goes_back = match start {
+                    PollStart::Cursor => true,
+                    PollStart::AfterLast => false,
+                    PollStart::After(seen) => last != Some(PollId(seen)),
+                };
+            }
             Renewal::Wait(poll) if is_member && self.readers.polls.get(consumer) == Some(&poll) => {
             }
             // An error, so that a caller who is still there goes back to its cursor.
@@ -228,7 +253,7 @@ impl<'a> Turn<'a> {
         let owned = self.readers.membership.partitions_of(consumer);
         let owned: Vec<_> =
             owned.filter(|partition| self.all_partitions().contains(partition)).collect();
-        if matches!(renewal, Renewal::Join { from_cursor: true, .. }) {
+        if goes_back {
             self.readers.positions.retain(|partition, _| !owned.contains(partition));
         }
         self.claim(consumer, &owned).await?;

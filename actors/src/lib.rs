@@ -55,7 +55,7 @@ pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
 pub use error::BrokerError;
 pub use flow::{Arrival, DetourCounts, Report, compile_schema};
-pub use group::{Assignment, Commit, Member};
+pub use group::{Assignment, Commit, Member, PollStart};
 pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use mq_cluster::{

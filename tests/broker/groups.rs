@@ -224,6 +224,30 @@ fn a_poll_that_its_member_has_given_up_on_takes_no_record_from_the_next() {
 }
 
 #[test]
+fn a_member_that_missed_the_answer_to_a_poll_goes_back_to_its_cursor() {
+    let broker = Broker::with_stream(json!({}));
+    broker.fill("s", 0, 0..6);
+    let after = |last: &Value| {
+        let request = json!({"consumer_id": "c", "max_records": 2, "after_poll": last["poll_id"]});
+        broker.post("s/groups/g/poll", request).is(200)
+    };
+    let first = poll(&broker, "c", 2);
+    commit(&broker, "c", &first, 0, 1).is(200);
+    let second = after(&first);
+    assert_eq!(offsets(&second), json!([2, 3]));
+    // A copy of that request, which was held up on the way. Nobody hears its answer.
+    after(&first);
+    let third = after(&second);
+    assert_eq!(offsets(&third), json!([1, 2]));
+
+    let id = third["poll_id"].to_string();
+    let command = ["group", "poll", "s", "g", "--consumer-id", "c", "--after-poll", &id];
+    let by_cli = || offsets(&broker.cli(&[&command[..], &["--json"]].concat()).json());
+    assert_eq!([by_cli(), by_cli()], [json!([3, 4, 5]), json!([1, 2, 3, 4, 5])]);
+    assert!(broker.cli(&command).text().contains("\nPoll id: "));
+}
+
+#[test]
 fn a_group_that_has_committed_holds_back_cleanup_in_partitions_where_it_has_not() {
     let broker = Broker::with_stream(json!({"cleanup": "acked"}));
     let commit = |group: &str, partition: u32, next_offset: u64| {

@@ -54,7 +54,7 @@ pub(crate) enum Errand {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum GroupErrand {
-    Poll { consumer: String, from_cursor: bool, options: ReadOptions },
+    Poll { consumer: String, start: crate::PollStart, options: ReadOptions },
     Heartbeat(String),
     Leave(String),
     Commit(crate::Commit),
@@ -76,9 +76,9 @@ impl Errand {
     fn hurry(&mut self) {
         match self {
             Self::Receive { options, .. } => options.wait = Duration::ZERO,
-            Self::Group(_, _, GroupErrand::Poll { options, from_cursor, .. }) => {
+            Self::Group(_, _, GroupErrand::Poll { options, start, .. }) => {
                 // The abandoned poll may have just moved the member past records that it never got.
-                (options.wait, *from_cursor) = (Duration::ZERO, true);
+                (options.wait, *start) = (Duration::ZERO, crate::PollStart::Cursor);
             }
             _ => {}
         }
@@ -227,9 +227,9 @@ impl Broker {
             Errand::Change(command, by) => answer!(self.change(*command, by).await),
             Errand::Compact(shard, key) => answer!(self.compact_partition(shard, key).await),
             Errand::Group(id, group, errand) => match errand {
-                GroupErrand::Poll { consumer, from_cursor, options } => answer!(
-                    self.poll(&*stream(id)?, &group.name, &consumer, from_cursor, &options).await
-                ),
+                GroupErrand::Poll { consumer, start, options } => {
+                    answer!(self.poll(&*stream(id)?, &group.name, &consumer, start, &options).await)
+                }
                 GroupErrand::Heartbeat(consumer) => {
                     answer!(self.heartbeat(&stream(id)?, &group, &consumer, None).await)
                 }

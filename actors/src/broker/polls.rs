@@ -3,7 +3,7 @@
 use super::{Broker, ReadOptions, errands::GroupErrand, records::is_blank};
 use crate::{
     Assignment, BrokerError,
-    group::{GroupMessage, PollId, Renewal, Step},
+    group::{GroupMessage, PollId, PollStart, Renewal, Step},
     throttle::THROTTLE_NAP,
 };
 use mq_model::{GroupDef, Name, Offset, StreamDef};
@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Polled {
+    pub id: u64,
     /// Its positions are those after the pages.
     pub assignment: Assignment,
     pub pages: Vec<(u32, Page)>,
@@ -26,23 +27,20 @@ impl Broker {
         stream: &StreamDef,
         name: &Name,
         consumer: &str,
-        from_cursor: bool,
+        start: PollStart,
         options: &ReadOptions,
     ) -> Result<Polled, BrokerError> {
-        let errand = || GroupErrand::Poll {
-            consumer: consumer.to_owned(),
-            from_cursor,
-            options: options.clone(),
-        };
+        let errand =
+            || GroupErrand::Poll { consumer: consumer.to_owned(), start, options: options.clone() };
         if let Some(polled) =
             self.delegate_group(stream, &self.group(stream, name)?, errand).await?
         {
             return Ok(polled);
         }
         let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
-        let poll = PollId(fastrand::u64(..));
-        let mut renewal = Renewal::Join { poll, from_cursor };
-        let mut polled = Polled::default();
+        let poll = PollId::random();
+        let mut renewal = Renewal::Join { poll, start };
+        let mut polled = Polled { id: poll.0, ..Polled::default() };
         loop {
             let stream = self.refreshed(stream)?;
             let group = self.group(&stream, name)?;
@@ -54,7 +52,7 @@ impl Broker {
             let room =
                 self.0.core.throttles.room(group.id.0, group.control).min(options.max_records);
             polled = match room {
-                0 => Polled { assignment, pages: Vec::new() },
+                0 => Polled { id: poll.0, assignment, pages: Vec::new() },
                 max_records => {
                     self.read_assigned(
                         &stream,
@@ -175,6 +173,6 @@ impl Broker {
                 .find(|(read, _)| read == partition)
                 .map_or(*position, |(_, page)| page.next_offset);
         }
-        Ok(Polled { assignment, pages })
+        Ok(Polled { id: poll.0, assignment, pages })
     }
 }

@@ -27,9 +27,13 @@ requests! {
         /// How long to wait if there is no record. At most 5 minutes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub wait_ms: Option<u64>,
-        /// Start again at the cursors. Set it on a first poll, and after one whose answer was lost.
+        /// Start again at the cursors. Set it on a program's first poll.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub from_cursor: Option<bool>,
+        /// The `poll_id` of the last answer that arrived. If the broker has taken another poll
+        /// of this member since, this one starts at the cursors, so that no record is passed over.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub after_poll: Option<u64>,
         /// Show test messages too.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub include_test: Option<bool>,
@@ -74,7 +78,13 @@ requests! {
 }
 
 setters!(GroupSettings { lease_ms: u64 });
-setters!(PollRequest { max_records: u32, wait_ms: u64, from_cursor: bool, include_test: bool });
+setters!(PollRequest {
+    max_records: u32,
+    wait_ms: u64,
+    from_cursor: bool,
+    after_poll: u64,
+    include_test: bool
+});
 setters!(CommitRequest { generation: u64; consumer_id: String });
 setters!(SeekRequest { partition: u32, offset: u64, time: DateTime<Utc>, to: SeekTo });
 
@@ -152,6 +162,8 @@ responses! {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub paused: bool,
         pub records: Vec<Record>,
+        /// To be given as `after_poll` with the next poll.
+        pub poll_id: u64,
         /// To be given with a commit of these records.
         pub generation: u64,
         pub lease_ms: u64,

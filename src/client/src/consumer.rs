@@ -171,18 +171,12 @@ impl Consumer {
     }
 
     fn start_poll(&self) -> BoxFuture<'static, Result<PollResponse, Error>> {
-        let (group, first) = (self.group.clone(), self.request.clone());
-        async move {
-            // A poll that failed may have moved this member on past records that never arrived.
-            let again = first.clone().from_cursor(true);
-            let mut next = &first;
-            retrying(group.client.retry_for, || group.poll(std::mem::replace(&mut next, &again)))
-                .await
-        }
-        .boxed()
+        let (group, request) = (self.group.clone(), self.request.clone());
+        async move { retrying(group.client.retry_for, || group.poll(&request)).await }.boxed()
     }
 
     fn accept(&mut self, response: PollResponse) {
+        (self.request.from_cursor, self.request.after_poll) = (None, Some(response.poll_id));
         self.partitions = response.partitions.iter().map(|position| position.partition).collect();
         let gaps = response.partitions.iter().filter(|position| position.skipped_records > 0);
         self.buffer.extend(gaps.map(|it| {
@@ -232,7 +226,6 @@ impl Stream for Consumer {
                 .unwrap_or_else(std::sync::PoisonError::into_inner);
             let outcome = ready!(polling.poll_unpin(context));
             this.polling = None;
-            this.request.from_cursor = Some(outcome.is_err());
             this.accept(outcome?);
             if this.buffer.is_empty() && this.stop_at_end {
                 return Poll::Ready(None);

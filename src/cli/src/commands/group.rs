@@ -86,6 +86,9 @@ pub enum GroupCommand {
         /// Start again at the cursors, rather than after the last poll
         #[arg(long)]
         from_cursor: bool,
+        /// The id of the last poll that you saw; if another came after it, start at the cursors
+        #[arg(long, value_name = "ID", conflicts_with = "from_cursor")]
+        after_poll: Option<u64>,
     },
     /// Move one partition's cursor
     Commit {
@@ -137,16 +140,27 @@ impl GroupCommand {
             Self::Seek { name, to } => {
                 output.show(&name.of(client).seek(&to.into()).await?, describe)
             }
-            Self::Poll { member: Member { name, consumer_id }, count, wait, from_cursor } => {
-                let request =
-                    build!(PollRequest { consumer_id, max_records: count, wait_ms: wait })
-                        .from_cursor(from_cursor);
+            Self::Poll {
+                member: Member { name, consumer_id },
+                count,
+                wait,
+                from_cursor,
+                after_poll,
+            } => {
+                let request = build!(PollRequest {
+                    consumer_id,
+                    max_records: count,
+                    wait_ms: wait,
+                    after_poll
+                })
+                .from_cursor(from_cursor);
                 let polled = name.of(client).poll(&request).await?;
                 if !output.json {
                     output.records(&polled.records, PayloadArgs::default())?;
                 }
                 output.show(&polled, |polled| {
-                    describe_positions(polled.generation, &polled.partitions)
+                    let positions = describe_positions(polled.generation, &polled.partitions);
+                    format!("{}\nPoll id: {}", positions.trim_end(), polled.poll_id)
                 })
             }
             Self::Commit { name, next_offset, partition, consumer_id, generation } => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Page, Start};
+use mq_actors::{Page, PollStart, Start};
 use mq_api::{
     Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
     ListQuery, MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, build,
@@ -150,12 +150,14 @@ pub async fn poll(
         read_options(&caller, request.max_records, request.wait_ms, request.include_test)?;
     check_consumer(&request.consumer_id)?;
     app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
-    let polled = app
-        .broker
-        .poll(&stream, &name, &request.consumer_id, request.from_cursor.unwrap_or(false), &options)
-        .await?;
+    let start = match request.from_cursor {
+        Some(true) => PollStart::Cursor,
+        _ => request.after_poll.map_or(PollStart::AfterLast, PollStart::After),
+    };
+    let polled = app.broker.poll(&stream, &name, &request.consumer_id, start, &options).await?;
 
     let mut json = write_records(&caller, &stream, &polled.pages);
+    json.raw(",\"poll_id\":").number(polled.id);
     json.raw(",\"generation\":")
         .number(polled.assignment.generation)
         .raw(",\"lease_ms\":")
