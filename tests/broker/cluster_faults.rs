@@ -7,6 +7,7 @@ fn nothing_acknowledged_is_lost_doubled_or_reordered_through_any_kind_of_fault()
     let (history, contents) = faults::run(1, Fault::PLAIN.len(), &Fault::PLAIN, None);
     assert_eq!(history.check(&contents), [].into());
     assert!(!history.refused.is_empty() && !history.committed.is_empty());
+    assert!(history.compacted > 0);
 }
 
 #[test]
@@ -23,16 +24,19 @@ fn the_checker_names_each_kind_of_violation() {
         acknowledged: records[..1].to_vec(),
         delivered: records.map(|(place, _)| (place, 1)).into(),
         settled: vec![((0, 0), 1)],
+        polled: [(0, 0)].into(),
+        table: [(7, 2)].into(),
         ..History::default()
     };
     let whole = Contents {
         replicas: vec![records.into()],
         cursors: vec![vec![1]],
         copies: vec![records.map(|(_, id)| id).into()],
+        tables: vec![[(7, 2)].into()],
     };
     assert_eq!(sound.check(&whole), [].into());
     type Harm = fn(&mut History, &mut Contents);
-    let harms: [(&str, Harm); 12] = [
+    let harms: [(&str, Harm); 14] = [
         ("lost", |_, it| _ = it.replicas[0].remove(&(0, 0))),
         ("doubled", |_, it| _ = it.replicas[0].insert((0, 2), (1, 2))),
         ("reordered", |_, it| it.replicas[0].extend([((0, 1), (1, 3)), ((0, 2), (1, 2))])),
@@ -43,6 +47,8 @@ fn the_checker_names_each_kind_of_violation() {
         ("never delivered", |it, _| _ = it.delivered.pop()),
         ("routed twice", |_, it| it.copies[0].push((1, 2))),
         ("never routed", |_, it| _ = it.copies[0].pop()),
+        ("compacted away", |_, it| _ = it.tables[0].insert(7, 1)),
+        ("never polled", |it, _| it.polled.clear()),
         ("stale read", |it, _| it.missed.push((0, 0))),
         ("commit undone", |it, _| _ = it.committed.insert(0, 2)),
     ];

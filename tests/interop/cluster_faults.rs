@@ -34,10 +34,11 @@ fn a_cluster_loses_nothing_acknowledged_when_nodes_lose_what_they_had_not_synced
     let (history, contents) = faults::run(seed, rounds.unwrap_or(4), &kinds, Some(&mut volumes));
     assert_eq!(history.check(&contents), [].into(), "seed {seed}");
     eprintln!(
-        "seed {seed}: {} records acknowledged, {} refused, {} of unknown outcome; {} deliveries acknowledged",
+        "seed {seed}: {} records acknowledged, {} refused, {} of unknown outcome; {} deliveries acknowledged; {} records compacted away",
         history.acknowledged.len(),
         history.refused.len(),
         history.abandoned.len(),
-        history.settled.len()
+        history.settled.len(),
+        history.compacted
     );
 }

@@ -1,5 +1,5 @@
-//! Producers, a group, queue workers and a router's operator. They call any node, and note all
-//! that they are told.
+//! Producers, a group, queue workers, a router's operator and the writer of a compacted stream.
+//! They call any node, and note all that they are told.
 
 use std::{
     sync::{
@@ -17,6 +17,8 @@ use crate::{Api, Cluster, column, eventually};
 pub const STREAM: &str = "load";
 /// The router sends each record to one of these, and is switched between them all the time.
 pub const SIDES: [&str; 2] = ["left", "right"];
+/// A compacted stream. Each payload is its key and a number that rises.
+pub const TABLE: &str = "table";
 const ROUTER: &str = "/v1/routers/r";
 pub const PARTITIONS: u32 = 3;
 /// A client that waited for longer would spend a whole pause on the node that is paused.
@@ -64,6 +66,10 @@ impl Clients {
         SIDES
             .iter()
             .for_each(|side| _ = cluster[0].create(side, json!({"partitions": PARTITIONS})));
+        cluster[2].create(
+            TABLE,
+            json!({"cleanup": "compact", "segment_bytes": 20_000, "dedup_window_ms": 600_000}),
+        );
         cluster[1].call("PUT", ROUTER, rules(SIDES[0])).is(201);
         let clients = Self::default();
         clients.use_nodes(cluster);
@@ -108,9 +114,13 @@ impl Clients {
                 })
             });
             scope.spawn(move || {
+                let mut last_poll = 0;
                 while goes_on() {
-                    self.consume()
+                    self.consume(&mut last_poll)
                 }
+            });
+            scope.spawn(move || {
+                (0..).take_while(|_| goes_on()).for_each(|round| self.update_table(round))
             });
             scope.spawn(move || {
                 for side in SIDES.iter().cycle().take_while(|_| goes_on()) {
@@ -135,7 +145,8 @@ impl Clients {
     fn call(&self, method: &str, path: &str, body: &Value) -> Outcome {
         std::thread::sleep(PACE);
         let node = fastrand::choice(self.nodes.lock().unwrap().iter()).unwrap().clone();
-        let path = if path == ROUTER { path.to_owned() } else { format!("{STREAM}{path}") };
+        let path =
+            if path.starts_with("/v1/") { path.to_owned() } else { format!("{STREAM}{path}") };
         match node.try_send(node.request(method, &path).body(body.to_string()).timeout(TIMEOUT)) {
             Ok(answer) if answer.status < 300 => Outcome::Done(answer.is(answer.status)),
             Ok(answer) if answer.text.contains("outcome_unknown") => Outcome::Unknown,
@@ -192,6 +203,25 @@ impl Clients {
         }
     }
 
+    /// Overwrites some keys, and adds one that is never written again and so must outlast every compaction.
+    fn update_table(&self, round: u64) {
+        let keys = [fastrand::u64(..50), fastrand::u64(50..100), 100 + round];
+        let records = keys.map(|key| json!({"key": key.to_string(), "payload": [key, round]}));
+        let body = json!({"records": records, "producer": {"id": TABLE, "sequence": round * 3}});
+        let post = |path, body| self.call("POST", &format!("/v1/streams/{TABLE}/{path}"), body);
+        while !matches!(post("records/batch", &body), Outcome::Done(_)) {
+            if self.is_over.load(Relaxed) {
+                return;
+            }
+        }
+        self.history().table.extend(keys.map(|key| (key, round)));
+        if round.is_multiple_of(40)
+            && let Outcome::Done(outcome) = post("compact", &json!({}))
+        {
+            self.history().compacted += outcome["removed_records"].as_u64().unwrap();
+        }
+    }
+
     fn work(&self, worker: u32, acks: bool) {
         let request =
             json!({"consumer_id": worker.to_string(), "max_records": 100, "wait_ms": 200});
@@ -216,16 +246,18 @@ impl Clients {
         }
     }
 
-    fn consume(&self) {
+    fn consume(&self, last_poll: &mut u64) {
         let Outcome::Done(polled) = self.call(
             "POST",
             "/groups/g/poll",
-            &json!({"consumer_id": "m", "wait_ms": 200, "max_records": 200}),
+            &json!({"consumer_id": "m", "wait_ms": 200, "max_records": 200, "after_poll": last_poll}),
         ) else {
             return;
         };
         let records: Vec<_> = list(&polled["records"]).iter().map(identify).collect();
+        *last_poll = polled["poll_id"].as_u64().unwrap();
         self.history().seen.extend(&records);
+        self.history().polled.extend(records.iter().map(|(place, _)| place));
         let Some(&((partition, offset), _)) = records.last() else { return };
         // A commit whose outcome is unknown may land late, so none is ever behind an earlier one by intent.
         if self.history().committed.get(&partition).is_none_or(|known| offset >= *known) {

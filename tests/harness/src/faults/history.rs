@@ -22,8 +22,14 @@ pub struct History {
     /// Each with its attempt.
     pub delivered: Vec<(Place, u64)>,
     pub settled: Vec<(Place, u64)>,
+    /// What the group's member got.
+    pub polled: BTreeSet<Place>,
     /// By partition.
     pub committed: BTreeMap<u64, u64>,
+    /// The last acknowledged value of each key in the compacted stream.
+    pub table: BTreeMap<u64, u64>,
+    /// How many records compaction said it had removed.
+    pub compacted: u64,
 }
 
 /// What each node gives at the end.
@@ -33,6 +39,7 @@ pub struct Contents {
     pub cursors: Vec<Vec<u64>>,
     /// What the router has made.
     pub copies: Vec<Vec<Id>>,
+    pub tables: Vec<BTreeMap<u64, u64>>,
 }
 
 impl History {
@@ -74,6 +81,16 @@ impl History {
             let mut ids = BTreeSet::new();
             copies.iter().for_each(|id| note("routed twice", !ids.insert(id), &(node, id)));
             records.values().for_each(|id| note("never routed", !ids.contains(id), &(node, id)));
+        }
+        for (node, table) in contents.tables.iter().enumerate() {
+            for (key, value) in &self.table {
+                note("compacted away", table.get(key) < Some(value), &(node, key, value));
+            }
+        }
+        for (cursors, records) in contents.cursors.iter().zip(&contents.replicas) {
+            for place in records.keys().filter(|it| it.1 < cursors[it.0 as usize]) {
+                note("never polled", !self.polled.contains(place), place);
+            }
         }
         let mut settled = BTreeMap::new();
         self.settled.iter().for_each(|(place, attempt)| {

@@ -17,7 +17,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use serde_json::json;
 
-use self::clients::{Clients, PARTITIONS, SIDES, STREAM};
+use self::clients::{Clients, PARTITIONS, SIDES, STREAM, TABLE};
 pub use self::history::{Contents, History, Id, Place};
 use crate::{Broker, Cluster, eventually, files_in, flip_bit, signal};
 
@@ -199,6 +199,9 @@ impl Run<'_> {
             contents
                 .copies
                 .push(SIDES.into_iter().flat_map(|side| read(side).into_values()).collect());
+            let table = node.read_all(TABLE, 0).0;
+            let entries = table.as_array().unwrap().iter().map(|it| clients::identify(it).1);
+            contents.tables.push(entries.collect());
             let cursors = node.get(&format!("{STREAM}/groups/g")).is(200)["partitions"].take();
             contents.cursors.push(
                 cursors
