@@ -158,9 +158,14 @@ fn a_flood_of_refusals_pushes_out_no_change_and_pages_join_up() {
             break;
         }
     }
-    assert_eq!(paged, broker.audit(""));
+    // Retention may have gone on meanwhile.
+    let whole = broker.audit("");
+    let oldest = whole.iter().find(|event| event["log"] == "refusals").unwrap()["offset"].as_u64();
+    paged.retain(|event| event["log"] != "refusals" || event["offset"].as_u64() >= oldest);
+    assert_eq!(paged, whole);
     assert!(paged.is_sorted_by_key(|event| event["offset"].as_u64()));
-    assert_eq!(broker.audit("max_records=2&start_offset=1").len(), 2);
+    let second = &whole[1]["offset"];
+    assert_eq!(broker.audit(&format!("max_records=2&start_offset={second}")).len(), 2);
     assert_has(&broker.cli(&["audit", "verify"]).text(), &["intact"]);
 }
 

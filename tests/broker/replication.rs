@@ -140,7 +140,7 @@ fn a_pause_lasts_through_a_restart_and_status_gives_the_lag_and_the_last_error()
     target.launch();
     source.until(BINDING, "lag_records", 0);
     source.inject("panic/replication:b", "");
-    eventually("its actor has been restarted", || source.health()["actors"]["restarts"] == 1);
+    eventually("its actor has been restarted", || source.actor_restarts() == 1);
     source.crash_at("after-shipment", ("POST", "s/records", json!({"payload": 5})));
     eventually("it goes on", || {
         source.show(BINDING)["state"] == "running"

@@ -190,6 +190,12 @@ impl Broker {
         path
     }
 
+    /// With those of its company, since an injected panic strikes wherever the actor runs.
+    pub fn actor_restarts(&self) -> u64 {
+        let restarts = |node: &Self| node.health()["actors"]["restarts"].as_u64().unwrap();
+        self.company.iter().chain([self]).map(restarts).sum()
+    }
+
     /// Fails the next sync of a command log. Reading the audit log first leaves that none to make.
     pub fn fail_next_sync(&self) -> PathBuf {
         self.get("/v1/audit/events?max_records=1").is(200);
