@@ -238,7 +238,7 @@ fn the_sink_and_the_ledger_lose_no_count_when_they_crash() {
     broker.set_quotas("tenants/default", json!({"stored_bytes": 100}));
     broker.publish("s", json!({"payload": 1})).is(201);
     ["panic/audit", "panic/ledger"].iter().for_each(|fault| drop(broker.inject(fault, "")));
-    eventually("both are back", || broker.health()["actors"]["restarts"] == 2);
+    eventually("both are back", || broker.actor_restarts() == 2);
     broker.publish("s", json!({"payload": 1})).fails(429, "quota_exceeded");
     eventually("it is stored", || {
         sum(&broker.audit("log=traffic"), "records.publish", "records") == 1

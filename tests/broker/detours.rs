@@ -159,7 +159,7 @@ fn a_detour_reaches_no_host_that_is_not_allowed_and_survives_any_schema() {
         enable(&broker, "pass", json!({"validate": {"schema": schema}}));
         broker.fill("s", 0, [deep.clone(), format!("{}!", "a".repeat(5000)).into()]);
     }
-    assert_eq!(broker.health()["actors"]["restarts"], 0);
+    assert_eq!(broker.actor_restarts(), 0);
 }
 
 #[test]

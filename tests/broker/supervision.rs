@@ -12,7 +12,7 @@ fn a_panic_in_one_streams_actor_restarts_it_with_nothing_lost_while_others_serve
             broker.inject("panic/stream:load/0", "");
             eventually("the actor is restarted", || {
                 broker.publish("s", json!({"payload": 1})).is(201);
-                broker.health()["actors"]["restarts"] == restarts
+                broker.actor_restarts() == restarts
             });
         });
     }
@@ -53,7 +53,7 @@ fn the_group_catalog_and_janitor_actors_are_restarted_from_the_store() {
         broker.inject(&format!("panic/{actor}"), "");
     }
     poll().fails(503, "outcome_unknown");
-    eventually("all three are restarted", || broker.health()["actors"]["restarts"] == 3);
+    eventually("all three are restarted", || broker.actor_restarts() == 3);
 
     let commit = json!({"consumer_id": "a", "generation": generation, "next_offset": 1});
     eventually("the member can commit", || broker.post("s/groups/g/commit", &commit).status == 200);
