@@ -11,7 +11,10 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt};
-use mq_model::{Command, LogIndex, NodeId, Reply, ShardId, StorageCommand, Timestamp, limits::MIB};
+use mq_model::{
+    Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand, Timestamp,
+    limits::MIB,
+};
 use mq_store::{Image, Shard, Store, faults};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership,
@@ -26,6 +29,15 @@ use crate::proposer::Proposer;
 
 /// Readers wait while this much is applied, and a backlog waits for the disk in between.
 const STEP_BYTES: u64 = 2 * MIB;
+
+/// The bug by which the fault tests prove that their checker sees one. It spares a batch that may
+/// be refused or sent again, since skipping that might lose nothing.
+fn is_skipped_by_planted_bug(command: &Command) -> bool {
+    matches!(command, Command::Partition(key, PartitionCommand::Append(batch))
+        if batch.producer.is_none()
+            && batch.expected_offsets.is_empty()
+            && faults::strikes(format_args!("skip-records/{}", key.stream)))
+}
 
 /// What is saved with a shard's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -151,24 +163,20 @@ impl Machine {
             return Ok(());
         }
         consensus.sequences.insert(proposed.origin, proposed.sequence);
-        // The bug by which the fault tests prove that their checker sees one. The proposer is
-        // spared, since it would refuse the batch and the client's retry would make up for it.
-        let is_planted = !is_own && !proposed.body.is_empty() && faults::strikes("skip-records");
-        let is_current = !is_planted && proposed.as_of.is_none_or(|index| index >= consensus.as_of);
+        let is_current = proposed.as_of.is_none_or(|index| index >= consensus.as_of);
         consensus.as_of = consensus.as_of.max(proposed.as_of.unwrap_or(0));
         step.own.extend(
             is_own.then_some((proposed.sequence, is_current.then_some(step.commands.len()))),
         );
         if is_current {
-            let unknown = |_| {
+            let command = Command::decode(&proposed.command, proposed.body).map_err(|_| {
                 io::Error::other(
                     "the log has a command that this release does not know; upgrade this node",
                 )
-            };
-            step.commands.push((
-                proposed.time,
-                Command::decode(&proposed.command, proposed.body).map_err(unknown)?,
-            ));
+            })?;
+            if is_own || !is_skipped_by_planted_bug(&command) {
+                step.commands.push((proposed.time, command));
+            }
         }
         Ok(())
     }

@@ -37,7 +37,7 @@ pub enum Fault {
     AddOrRemove,
     PowerCut,
     PowerCutAll,
-    /// Not a fault but a bug: one node skips a committed batch.
+    /// Not a fault but a bug: one node skips a committed batch of the writers' stream.
     Planted,
 }
 
@@ -147,7 +147,10 @@ impl Run<'_> {
             Fault::CutPair => [(any, other), (other, any)]
                 .into_iter()
                 .for_each(|(from, to)| cluster.cut(from, to)),
-            Fault::Planted => drop(cluster[any].inject("skip-records", "")),
+            Fault::Planted => {
+                let stream = cluster[any].get(STREAM).is(200)["id"].take();
+                cluster[any].inject(&format!("skip-records/{stream}"), "");
+            }
             Fault::AddOrRemove if nodes == 3 || nodes == 4 && count > 1 => self.add_node(),
             Fault::AddOrRemove => {
                 let path = format!("/v1/cluster/nodes/{}", cluster[any].name());
