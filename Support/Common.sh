@@ -82,6 +82,12 @@ resident_mib() {
     awk '/VmRSS/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
 }
 
+# Usage: anonymous_mib PID
+# What is resident, less the code, which comes and goes with the page cache.
+anonymous_mib() {
+    awk '/RssAnon/ { printf "%d", $2 / 1024 }' "/proc/$1/status"
+}
+
 # Usage: open_files PID
 open_files() {
     find "/proc/$1/fd" -mindepth 1 2>/dev/null | wc -l

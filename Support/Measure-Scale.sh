@@ -107,7 +107,7 @@ waiting() {
 idle() {
     start 1024
     sleep 35
-    echo "idle, $1: $(resident_mib "$broker") MiB, of which $(awk '/RssAnon/ { printf "%d", $2 / 1024 }' "/proc/$broker/status") is not shared code"
+    echo "idle, $1: $(resident_mib "$broker") MiB, of which $(anonymous_mib "$broker") is not shared code"
     crash
     rm -r "$work/data"
 }

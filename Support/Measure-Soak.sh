@@ -70,16 +70,16 @@ loads+=($!)
 timeout "$seconds" "$mq" cli --target "127.0.0.1:$port" group consume orders readers --follow --raw >/dev/null &
 timeout "$seconds" kcat -q -b "$kafka" -G readers copies >/dev/null &
 
-echo '| Minute | Resident MiB | Open files | Data MiB | sled MiB |'
-echo '|---|---|---|---|---|'
+echo '| Minute | Resident MiB | Without code, MiB | Open files | Data MiB | sled MiB |'
+echo '|---|---|---|---|---|---|'
 for ((tenth = 1; tenth <= 10; tenth++)); do
     while ((SECONDS < end - seconds * (10 - tenth) / 10)); do
         sleep 2
-        echo "$(resident_mib "$broker") $(open_files "$broker") $(du -sm "$work/$port" 2>/dev/null | cut -f1)" \
+        echo "$(resident_mib "$broker") $(anonymous_mib "$broker") $(open_files "$broker") $(du -sm "$work/$port" 2>/dev/null | cut -f1)" \
             "$(du -cm "$work/$port"/shards/*/sled 2>/dev/null | tail -n 1 | cut -f1)"
     done | awk -v minute=$((tenth * seconds / 600)) '
-        { for (field = 1; field <= 4; field++) if ($field > most[field]) most[field] = $field }
-        END { print "|", minute, "|", most[1], "|", most[2], "|", most[3], "|", most[4], "|" }'
+        { for (field = 1; field <= 5; field++) if ($field > most[field]) most[field] = $field }
+        END { print "|", minute, "|", most[1], "|", most[2], "|", most[3], "|", most[4], "|", most[5], "|" }'
 done
 for load in "${loads[@]}"; do
     wait "$load" || die "a load failed"
