@@ -7,7 +7,7 @@ fn main() -> std::process::ExitCode {
 }
 
 /// glibc would make up to eight arenas a core, and each keeps much of what it once held. As work
-/// moves between threads, resident memory would creep up for hours under a steady load.
+/// moves between threads, resident memory would keep creeping up under a steady load.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "glibc takes this setting only through a C function")]
 fn limit_allocator_arenas() {
