@@ -174,6 +174,7 @@ impl Machine {
                     "the log has a command that this release does not know; upgrade this node",
                 )
             })?;
+            // The proposer is spared, since `step.own` has promised it this command's reply.
             if is_own || !is_skipped_by_planted_bug(&command) {
                 step.commands.push((proposed.time, command));
             }
