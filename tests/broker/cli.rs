@@ -234,6 +234,8 @@ fn bench_counts_what_was_stored_and_cleans_up() {
     .json();
     assert_eq!(report["records"], broker.metric("mq_published_records_total"));
     assert!(report["p50_ms"].as_f64() <= report["p99_ms"].as_f64());
+    let created = broker.audit("").into_iter().find(|it| it["action"] == "stream.create").unwrap();
+    assert_eq!(created["detail"]["when_full"], "drop_oldest", "a long run would be refused");
     assert_eq!(broker.get("/v1/streams").is(200)["streams"], json!([]));
 }
 

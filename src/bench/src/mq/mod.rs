@@ -5,7 +5,9 @@ mod reading;
 use std::{borrow::Cow, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use mq_client::{Client, DurabilityMode, RetentionSettings, StreamSettings, SubscriptionSettings};
+use mq_client::{
+    Client, DurabilityMode, RetentionSettings, StreamSettings, SubscriptionSettings, WhenFull,
+};
 
 use crate::{
     Load, Publisher, Report, Worker, drain,
@@ -92,8 +94,10 @@ impl MqTarget {
     ) -> Result<Report> {
         let (run_id, mut streams) = (fastrand::u32(..), Vec::new());
         let work = async {
-            let settings =
-                StreamSettings::default().max_record_bytes(load.record_bytes.max(1) as u64);
+            // A long run stores more than the default size limit, which refuses.
+            let settings = StreamSettings::default()
+                .max_record_bytes(load.record_bytes.max(1) as u64)
+                .when_full(WhenFull::DropOldest);
             for name in (0..self.streams).map(|number| format!("mq-bench-{run_id:08x}-{number}")) {
                 streams.push(self.client.create_stream(&name, &settings).await?.name);
             }
