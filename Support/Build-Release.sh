@@ -30,7 +30,7 @@ cargo metadata --locked --format-version 1 --filter-platform "$host" |
     while read -r crate; do
         printf '\n=== %s ===\n' "${crate##*/}"
         find "$crate" -maxdepth 3 -type f \( -iname 'licen[cs]e*' -o -iname 'copying*' -o -iname 'notice*' \) -exec cat {} +
-    done | cat src/server/console/dist/licences.txt - >"$work/$name/THIRD-PARTY.txt"
+    done | cat src/http/console/dist/licences.txt - >"$work/$name/THIRD-PARTY.txt"
 
 tar --create --gzip --owner 0 --group 0 --sort name --directory "$work" --file "$out/$name.tar.gz" "$name"
 (cd "$out" && sha256sum "$name.tar.gz" >"$name.tar.gz.sha256")

@@ -9,7 +9,7 @@ source "$root/Support/Common.sh"
 install_debian jq:jq
 cd "$root"
 cargo tree --locked --package mq --edges normal --prefix none --format '{p}|{l}' |
-    jq --raw-input --slurp --slurpfile lock src/server/console/package-lock.json '
+    jq --raw-input --slurp --slurpfile lock src/http/console/package-lock.json '
     def component($kind): {
         type: "library", name, version, purl: "pkg:\($kind)/\(.name | sub("^@"; "%40"))@\(.version)",
         licenses: [{expression: ((.license // "") | gsub(" */ *"; " OR "))}]

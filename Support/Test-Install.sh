@@ -27,6 +27,6 @@ for mq in "$work/mq" "$work/bin/mq"; do
     export MQ_TARGET=http://127.0.0.1:$port
     cargo run --quiet --manifest-path outside/Cargo.toml
     "$mq" cli stream show orders >/dev/null
-    curl --silent --show-error --fail --noproxy '*' "$MQ_TARGET/console/console.js" | cmp - "$root/src/server/console/dist/console.js"
+    curl --silent --show-error --fail --noproxy '*' "$MQ_TARGET/console/console.js" | cmp - "$root/src/http/console/dist/console.js"
     echo "${mq#"$work"/} works"
 done

@@ -42,7 +42,6 @@ impl Demo {
         });
         let outcome = mq_server::serve(
             ServeArgs::throwaway(home.path().into(), self.listen),
-            mq_kafka::speak,
             |url| {
                 output::note(
                     "Orders are flowing, and now and then one is poison. Ctrl-C ends the demo and deletes its data.",

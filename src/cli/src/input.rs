@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use mq_client::{NewRecord, Record, build};
-use mq_server::text;
+use mq_gateway::text;
 
 /// No stream takes a larger payload, so no more than this is held of a line that never ends.
 const LINE_BYTES: u64 = 24 << 20;

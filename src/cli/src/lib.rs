@@ -63,7 +63,7 @@ pub fn main() -> ExitCode {
 
 fn run(mode: Mode) -> Result<()> {
     match mode {
-        Mode::Serve(args) => Ok(mq_server::serve(*args, mq_kafka::speak, drop)?),
+        Mode::Serve(args) => Ok(mq_server::serve(*args, drop)?),
         Mode::Demo(demo) => demo.run(),
         Mode::Cli(cli) => block_on(cli.run()),
         Mode::Storage(storage) => storage.run(),

@@ -62,7 +62,7 @@ pub struct Target {
 
 fn read(path: &Path) -> Result<String> {
     File::open(path)
-        .and_then(|file| io::read_to_string(mq_server::text::decode(file)))
+        .and_then(|file| io::read_to_string(mq_gateway::text::decode(file)))
         .with_context(|| format!("cannot read {path:?}"))
 }
 

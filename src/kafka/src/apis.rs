@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse, api_versions_response::ApiVersion};
 use mq_api::build;
-use mq_server::gateway::{Kind, Need, Policy};
+use mq_gateway::{Kind, Need, Policy};
 
 use crate::shape::Field::{self, Blob, Fixed, In, List, Struct, Text};
 
@@ -80,10 +80,10 @@ pub fn versions() -> ApiVersionsResponse {
 /// What a part of a request needs on its stream. The action is that of the route that does the same.
 macro_rules! policy {
     ($name:ident: $action:literal, $kind:ident, $api:literal, [$($need:ident),+]) => {
-        static $name: mq_server::gateway::Policy = mq_server::gateway::Policy {
+        static $name: mq_gateway::Policy = mq_gateway::Policy {
             action: $action,
-            kind: mq_server::gateway::Kind::$kind,
-            need: mq_server::gateway::Need::OnPath(&[$(mq_model::Action::$need),+]),
+            kind: mq_gateway::Kind::$kind,
+            need: mq_gateway::Need::OnPath(&[$(mq_model::Action::$need),+]),
             route: concat!("KAFKA ", $api),
         };
     };

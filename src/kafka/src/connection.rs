@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
+use mq_gateway::{Charge, Session, Socket};
 use mq_model::limits;
-use mq_server::gateway::{Charge, Session, Socket};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    Settings,
     dispatch::{Conversation, Reply},
     sasl::Stage,
 };
@@ -42,18 +43,22 @@ impl From<std::io::Error> for End {
     }
 }
 
-pub fn speak(socket: &mut dyn Socket, session: Session) -> BoxFuture<'_, ()> {
+pub fn serve(
+    socket: &mut dyn Socket,
+    session: Session,
+    settings: Arc<Settings>,
+) -> BoxFuture<'_, ()> {
     async move {
         let ((input, output), (replies, queue)) = (tokio::io::split(socket), mpsc::unbounded_channel());
         let note = |end: End| {
             if let End::Refused(cause) = &end {
-                session.count("connection", Some(-1));
-                tracing::debug!(peer = %session.peer_address(), cause, "closing a Kafka connection");
+                crate::failure::count(&session, "connection", Some(-1));
+                tracing::debug!(peer = %session.connection.address, cause, "closing a Kafka connection");
             }
             end
         };
         let reading = async {
-            let Err(end) = read(input, session.clone(), replies).await;
+            let Err(end) = read(input, Conversation::new(session.clone(), settings), replies).await;
             if matches!(note(end), End::Gone) { Err(End::Gone) } else { Ok(()) }
         };
         let _ = tokio::try_join!(reading, async { write(output, queue).await.map_err(note) });
@@ -65,13 +70,13 @@ type Queued = (Reply, OwnedSemaphorePermit);
 
 async fn read(
     input: impl AsyncRead + Unpin,
-    session: Session,
+    mut conversation: Conversation,
     replies: mpsc::UnboundedSender<Queued>,
 ) -> Result<std::convert::Infallible, End> {
     let (mut input, room) =
         (BufReader::with_capacity(4096, input), Arc::new(Semaphore::new(UNANSWERED_BYTES)));
-    let (stopping, stranger_until, mut conversation) =
-        (session.stopping.clone(), Instant::now() + SIGN_IN, Conversation::new(session));
+    let (stopping, stranger_until) =
+        (conversation.session.connection.stopping.clone(), Instant::now() + SIGN_IN);
     loop {
         let is_stranger = conversation.is_stranger();
         let next = async {
@@ -120,10 +125,10 @@ async fn read_body(
     session: &Session,
 ) -> Result<(Bytes, Charge), End> {
     let (mut frame, mut charge, started) =
-        (Vec::new(), session.requests().charge(0), Instant::now());
+        (Vec::new(), session.gateway.requests.charge(0), Instant::now());
     while frame.len() < bytes {
         let patience = Instant::now() + BUDGET_WAIT;
-        while bytes > SMALL_FRAME_BYTES && session.requests().is_spent() {
+        while bytes > SMALL_FRAME_BYTES && session.gateway.requests.is_spent() {
             if Instant::now() > patience {
                 return Err(End::Refused("the broker has too many requests under way".into()));
             }

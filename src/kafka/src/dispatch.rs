@@ -1,6 +1,6 @@
 //! From a frame to its handler, and from the handler's answer to a frame.
 
-use std::future::ready;
+use std::{future::ready, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -10,10 +10,12 @@ use kafka_protocol::{
     protocol::{Decodable, Encodable, HeaderVersion},
 };
 use mq_api::build;
-use mq_server::gateway::{Charge, Session};
+use mq_gateway::{Caller, Charge, Error, Policy, Scope, Session, spans};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::{
+    Settings,
     apis::{self, Api},
     configs,
     connection::End,
@@ -34,6 +36,7 @@ pub type Reply = BoxFuture<'static, Result<Bytes, End>>;
 
 pub struct Conversation {
     pub session: Session,
+    settings: Arc<Settings>,
     pub stage: Stage,
     pub unstored: Unstored,
 }
@@ -61,7 +64,7 @@ impl Envelope {
         encoded.map_err(|error| End::Refused(format!("an answer can't be encoded: {error}")))?;
         let length = (frame.len() - 4) as u32;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        Ok(self.session.responses().hold(frame))
+        Ok(self.session.gateway.responses.hold(frame))
     }
 
     fn now(self, response: impl Encodable + HeaderVersion) -> Reply {
@@ -73,7 +76,9 @@ impl Envelope {
         self,
         response: impl Future<Output = R> + Send + 'static,
     ) -> Reply {
-        let task = AbortOnDropHandle::new(tokio::spawn(async move { self.seal(response.await) }));
+        let task = AbortOnDropHandle::new(tokio::spawn(
+            async move { self.seal(response.await) }.in_current_span(),
+        ));
         task.map(|outcome| outcome.unwrap_or(Err(End::Gone))).boxed()
     }
 }
@@ -89,8 +94,8 @@ fn check_shape(frame: &[u8], api: &Api, version: i16) -> Option<usize> {
 }
 
 impl Conversation {
-    pub fn new(session: Session) -> Self {
-        Self { stage: Stage::Start, session, unstored: Unstored::default() }
+    pub fn new(session: Session, settings: Arc<Settings>) -> Self {
+        Self { stage: Stage::Start, session, settings, unstored: Unstored::default() }
     }
 
     /// Starts a request. Those that change something take effect in the order of these calls.
@@ -107,7 +112,7 @@ impl Conversation {
             .ok_or_else(|| malformed("it has no header"))?;
         let api =
             apis::find(key).ok_or_else(|| End::Refused(format!("API {key} is not served")))?;
-        self.session.count(api.name, None);
+        crate::failure::count(&self.session, api.name, None);
         let session = self.session.clone();
         if !api.versions.contains(&version) {
             let mut response = apis::versions();
@@ -138,27 +143,32 @@ impl Conversation {
             }
             (_, Stage::AwaitsToken) => Err(End::Refused("it has not finished signing in".into())),
             _ => {
-                let caller = self
-                    .session
-                    .enter(&api.policy)
-                    .await
-                    .map_err(|error| End::Refused(error.0.message))?;
-                let client_id = header.client_id.unwrap_or_default();
-                serve(
-                    Request {
+                let span = spans::request(&self.session.gateway, &api.policy, &Scope::default());
+                let served = async {
+                    let caller = self
+                        .enter(&api.policy)
+                        .await
+                        .map_err(|error| End::Refused(error.0.message))?;
+                    let request = Request {
                         session: self.session.clone(),
+                        settings: Arc::clone(&self.settings),
                         caller,
                         api,
                         version,
-                        client_id,
+                        client_id: header.client_id.unwrap_or_default(),
                         unstored: self.unstored.clone(),
-                    },
-                    frame,
-                    envelope,
-                )
-                .await
+                    };
+                    serve(request, frame, envelope).await
+                };
+                served.instrument(span).await
             }
         }
+    }
+
+    /// Lets a request in, once its caller's requests are within their rate.
+    pub async fn enter(&self, policy: &'static Policy) -> Result<Caller, Error> {
+        let caller = self.session.enter(policy, Scope::default()).await?;
+        caller.await_turn().await.map(|()| caller)
     }
 }
 
@@ -178,6 +188,7 @@ async fn serve(request: Request, body: Bytes, envelope: Envelope) -> Result<Repl
             let stored = Box::pin(produce::start(request, decode(body, version)?)).await.finish();
             stored
                 .map(|answer| answer?.map_or(Ok(Bytes::new()), |response| envelope.seal(response)))
+                .in_current_span()
                 .boxed()
         }
         ApiKey::Fetch => envelope.later(fetch::fetch(request, decode(body, version)?)),

@@ -3,8 +3,8 @@
 use kafka_protocol::ResponseError as Code;
 use mq_actors::BrokerError;
 use mq_api::ErrorCode;
+use mq_gateway::{Error, RequestCount, Session};
 use mq_model::Refusal;
-use mq_server::gateway::ApiError;
 
 /// Every client retries it, knows that nothing was stored, and does not look for another leader.
 pub const RETRY_LATER: Code = Code::NotEnoughReplicas;
@@ -17,10 +17,22 @@ pub struct Failure {
 
 pub type Outcome<T> = Result<T, Failure>;
 
+/// Counts a request, or with `error` a part of one that failed.
+pub fn count(session: &Session, api: &'static str, error: Option<i16>) {
+    let metric = if error.is_some() { "mq_kafka_errors_total" } else { "mq_kafka_requests_total" };
+    *session
+        .gateway
+        .counters
+        .requests
+        .lock()
+        .entry(RequestCount { metric, api, error })
+        .or_default() += 1;
+}
+
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         // The API's error cuts a message that quotes too much.
-        Self { code, message: ApiError::invalid(message).0.message }
+        Self { code, message: Error::invalid(message).0.message }
     }
 
     pub fn no_transactions() -> Self {
@@ -52,8 +64,8 @@ impl Failure {
     }
 }
 
-impl From<ApiError> for Failure {
-    fn from(ApiError(error): ApiError) -> Self {
+impl From<Error> for Failure {
+    fn from(Error(error): Error) -> Self {
         let code = match error.code {
             ErrorCode::StreamNotFound => Code::UnknownTopicOrPartition,
             ErrorCode::GroupNotFound => Code::GroupIdNotFound,
@@ -86,12 +98,12 @@ impl From<ApiError> for Failure {
 
 impl From<BrokerError> for Failure {
     fn from(error: BrokerError) -> Self {
-        ApiError::from(error).into()
+        Error::from(error).into()
     }
 }
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        ApiError::from(refusal).into()
+        Error::from(refusal).into()
     }
 }

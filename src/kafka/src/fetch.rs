@@ -16,8 +16,8 @@ use kafka_protocol::{
 };
 use mq_actors::{FetchControl, ReadOptions, THROTTLE_NAP};
 use mq_api::build;
+use mq_gateway::Charge;
 use mq_model::{Offset, Quota, Reader, limits};
-use mq_server::gateway::Charge;
 use tokio::time::Instant;
 
 use crate::{
@@ -96,7 +96,7 @@ impl Part {
             };
             let (before, scarce) = (
                 self.records.len(),
-                request.session.responses().is_spent().then_some(SCARCE_BYTES),
+                request.session.gateway.responses.is_spent().then_some(SCARCE_BYTES),
             );
             let limit = self.limit.min(
                 before + haul.limit.min(scarce.unwrap_or(usize::MAX)).saturating_sub(haul.bytes),
@@ -181,13 +181,17 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
         .unwrap_or(0)
         .min(limits::PAGE_BYTES)
         .min(request.caller.read_rate().unwrap_or(u64::MAX));
-    let mut haul =
-        Haul { bytes: 0, limit: limit as usize, charge: request.session.responses().charge(0) };
+    let mut haul = Haul {
+        bytes: 0,
+        limit: limit as usize,
+        charge: request.session.gateway.responses.charge(0),
+    };
     match debt {
         // A client that has not waited as it was told to gets nothing, and not at once.
         Ok(Some((debt, _))) => drop(
             request
                 .session
+                .connection
                 .stopping
                 .run_until_cancelled(tokio::time::sleep_until(deadline.min(Instant::now() + debt)))
                 .await,

@@ -1,4 +1,4 @@
-//! Kafka's wire protocol, over the same broker, grants, quotas and audit as the HTTP API.
+//! Kafka's wire protocol, as a codec over the gateway.
 //!
 //! This is the only crate that names `kafka-protocol`. That allocates by the counts in a frame, so [`shape`]
 //! checks each frame first. It also drops repeated headers, so [`batch`] reads and writes the records.
@@ -21,4 +21,11 @@ mod shape;
 mod topics;
 mod unstored;
 
-pub use connection::speak;
+pub use connection::serve;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The address that clients are told, if not the one that they have reached.
+    pub advertise: Option<String>,
+    pub auto_creates: bool,
+}

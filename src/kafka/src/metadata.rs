@@ -52,10 +52,9 @@ fn to_broker(node_id: BrokerId, address: &str, rack: Option<String>) -> Metadata
 impl Nodes {
     pub fn of(request: &Request) -> Self {
         let Some(cluster) = request.broker().cluster_status() else {
-            let local = request.session.local_address;
+            let local = request.session.connection.local_address;
             let address = request
-                .session
-                .config()
+                .settings
                 .advertise
                 .clone()
                 .unwrap_or_else(|| format!("{}:{}", local.ip().to_canonical(), local.port()));
@@ -215,7 +214,7 @@ pub async fn metadata(request: &Request, asked: MetadataRequest) -> MetadataResp
         })
     };
     let (mut topics, may_create) =
-        (Vec::new(), asked.allow_auto_topic_creation && request.session.config().auto_creates);
+        (Vec::new(), asked.allow_auto_topic_creation && request.settings.auto_creates);
     // Version 0 has no null, and asks for all topics with an empty list.
     match asked.topics.filter(|named| request.version > 0 || !named.is_empty()) {
         None => topics.extend(request.streams(&SHOW).iter().map(|it| describe(it))),

@@ -90,7 +90,9 @@ async fn await_quota(request: &Request, deadline: Instant, may_refuse: bool) -> 
     while let Some((debt, quota)) =
         request.caller.debt(&RATES).map_err(|it| request.caller.refused(it))?
     {
-        if may_refuse && Instant::now() >= deadline || request.session.stopping.is_cancelled() {
+        if may_refuse && Instant::now() >= deadline
+            || request.session.connection.stopping.is_cancelled()
+        {
             return Err(Failure::new(
                 RETRY_LATER,
                 format!("the quota {} is used up; slow down", quota.as_str()),
@@ -157,7 +159,7 @@ async fn store(
     let mut admission = caller
         .admit_on_credit(records as usize, bytes, stored_bytes)
         .map_err(|it| caller.refused(it))?;
-    let charge = request.session.requests().charge(stored_bytes);
+    let charge = request.session.gateway.requests.charge(stored_bytes);
     let screened = broker
         .screen(&stream, batches, Arrival::Publish)
         .await

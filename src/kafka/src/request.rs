@@ -9,10 +9,11 @@ use std::{
 use futures_util::future::join_all;
 use kafka_protocol::{ResponseError as Code, messages::TopicName, protocol::StrBytes};
 use mq_actors::Broker;
+use mq_gateway::{Caller, Policy, Scope, Session};
 use mq_model::{Name, ShardId, StreamDef, StreamName};
-use mq_server::gateway::{Caller, Policy, Session};
 
 use crate::{
+    Settings,
     apis::Api,
     failure::{Failure, Outcome},
     unstored::Unstored,
@@ -20,6 +21,7 @@ use crate::{
 
 pub struct Request {
     pub session: Session,
+    pub settings: Arc<Settings>,
     pub caller: Caller,
     pub api: &'static Api,
     pub version: i16,
@@ -67,14 +69,14 @@ impl Request {
 
     /// Its client's id and its host, as Kafka shows them.
     pub fn client(&self) -> (String, String) {
-        (self.client_id.to_string(), format!("/{}", self.session.peer_address()))
+        (self.client_id.to_string(), format!("/{}", self.session.connection.address))
     }
 
     /// The grant is checked first, so that a stranger can't learn what exists.
     pub fn authorize(&self, policy: &'static Policy, topic: &str) -> Outcome<(Caller, StreamName)> {
         let name = Name::new("topic", topic)
             .map_err(|it| Failure::new(Code::InvalidTopicException, it.to_string()))?;
-        let caller = self.session.caller(policy, Some(&name))?;
+        let caller = self.session.authorize(policy, Scope::of_stream(&name))?;
         let tenant = caller.tenant().clone();
         Ok((caller, StreamName { tenant, name }))
     }
@@ -107,7 +109,7 @@ impl Request {
     /// The code for an answer. A failure is counted.
     pub fn code<T>(&self, outcome: &Outcome<T>) -> i16 {
         let Err(Failure { code, message }) = outcome else { return 0 };
-        self.session.count(self.api.name, Some(code.code()));
+        crate::failure::count(&self.session, self.api.name, Some(code.code()));
         tracing::debug!(api = self.api.name, ?code, cause = message, "a Kafka request failed");
         code.code()
     }

@@ -8,7 +8,7 @@ use kafka_protocol::{
     },
 };
 use mq_api::{ErrorCode, build};
-use mq_server::gateway::{Kind, Need, Policy};
+use mq_gateway::{Credential, Kind, Need, Policy};
 
 use crate::{
     dispatch::Conversation,
@@ -37,7 +37,7 @@ pub enum Stage {
 
 impl Conversation {
     pub fn is_stranger(&self) -> bool {
-        self.stage != Stage::SignedIn && !self.session.is_known()
+        self.stage != Stage::SignedIn && self.session.principal().is_err()
     }
 
     pub fn shake_hands(
@@ -71,7 +71,8 @@ impl Conversation {
             }
         };
         let error_code = outcome.as_ref().err().map(|it| it.code.code());
-        error_code.inspect(|_| self.session.count("SaslAuthenticate", error_code));
+        error_code
+            .inspect(|_| crate::failure::count(&self.session, "SaslAuthenticate", error_code));
         build!(SaslAuthenticateResponse {
             error_code: error_code.unwrap_or(0),
             error_message: message(&outcome)
@@ -82,13 +83,13 @@ impl Conversation {
         let refusal = |message: &str| Failure::new(Code::SaslAuthenticationFailed, message);
         let parts: Vec<_> = token.splitn(4, |byte| *byte == 0).collect();
         let [_, _, key] = parts[..] else { return Err(refusal("this is not a PLAIN token")) };
-        self.session.offer_key(key);
-        match self.session.enter(&SIGN_IN).await {
+        self.session.credential = Credential::new(Some(key), None);
+        match self.enter(&SIGN_IN).await {
             Err(error) if error.0.code == ErrorCode::Unauthenticated => {
                 return Err(refusal(&error.0.message));
             }
             // A client gives up for good after a failed sign-in. What may pass ends its next request's connection instead.
-            Err(_) if !self.session.is_known() => self.stage = Stage::Start,
+            Err(_) if self.session.principal().is_err() => self.stage = Stage::Start,
             _ => self.stage = Stage::SignedIn,
         }
         Ok(())

@@ -10,15 +10,15 @@ use std::{
 };
 
 use mq_actors::{Broker, OpenError, StoreError};
+use mq_gateway::{AuthMode, FileError, Gateway, Secrets, tls};
+use mq_http::{Front, replication};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
     ServeArgs,
-    access::Secrets,
-    app::App,
-    config::{AuthMode, Config},
-    http::{Front, Listener, Port, Speaker, tls},
-    replication, routes, telemetry,
+    config::Config,
+    listener::{Listener, Port, Services},
+    telemetry,
 };
 
 /// Together these keep a shutdown within the 10 s that service managers commonly allow.
@@ -45,8 +45,8 @@ pub enum ServeError {
     Listen { flag: &'static str, address: SocketAddr, cause: io::Error },
     #[error("{0}")]
     Settings(&'static str),
-    #[error("cannot use {flag} {path:?}: {problem}")]
-    File { flag: &'static str, path: PathBuf, problem: String },
+    #[error(transparent)]
+    File(#[from] FileError),
     #[error("cannot use binding {name} of the config file: {problem}")]
     Binding { name: String, problem: String },
     #[error(transparent)]
@@ -58,11 +58,7 @@ pub enum ServeError {
 }
 
 /// Runs the broker until SIGTERM or SIGINT. `on_ready` is given its URL.
-pub fn serve(
-    args: ServeArgs,
-    kafka: Speaker,
-    on_ready: impl FnOnce(String),
-) -> Result<(), ServeError> {
+pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
     let config = args.resolve()?;
     // For the client that exports traces. It fails only if there is one already.
     let _ = tls::provider().install_default();
@@ -71,23 +67,20 @@ pub fn serve(
         .enable_all()
         .max_blocking_threads(DISK_THREADS)
         .build()?;
-    let outcome = runtime.block_on(run(Arc::new(config), kafka, on_ready));
+    let outcome = runtime.block_on(run(Arc::new(config), on_ready));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(
-    config: Arc<Config>,
-    kafka: Speaker,
-    on_ready: impl FnOnce(String),
-) -> Result<(), ServeError> {
+async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Taken even with nothing to reload, since it would otherwise end the process.
     let hangup = signal(SignalKind::hangup())?;
-    let front = Arc::new(Front::new(&config, Secrets::load(&config.files)?));
+    let (http, secrets) = (Front::new(config.for_http()), Secrets::load(&config.files)?);
+    let services = Arc::new(Services::new(http, config.kafka.clone(), secrets));
     let listen = |flag, address, port| {
-        Listener::start(address, port, &front).map_err(|cause| ServeError::Listen {
+        Listener::start(address, port, &services).map_err(|cause| ServeError::Listen {
             flag,
             address,
             cause,
@@ -96,11 +89,8 @@ async fn run(
     let listener = listen("--listen", config.listen, Port::Api)?;
     let admin_listener =
         config.admin_listen.map(|it| listen("--admin-listen", it, Port::Admin)).transpose()?;
-    let kafka_listener = config
-        .kafka
-        .listen
-        .map(|it| listen("--kafka-listen", it, Port::Kafka(kafka)))
-        .transpose()?;
+    let kafka_listener =
+        config.kafka_listen.map(|it| listen("--kafka-listen", it, Port::Kafka)).transpose()?;
     let mut stop = pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -110,17 +100,17 @@ async fn run(
     let cluster = config.cluster_options(
         listener.address(),
         kafka_listener.as_ref().map(Listener::address),
-        &front.secrets,
+        &services.secrets,
     );
     let is_clustered = cluster.is_some();
     let broker = tokio::select! {
         started = Broker::start(&config.broker, cluster) => started?,
         () = &mut stop, if is_clustered => return Ok(()),
     };
-    let app = App::new(&config, &front, broker.clone());
-    let router = routes::router(Arc::clone(&app));
+    let (secrets, counters) = (Arc::clone(&services.secrets), Arc::clone(&services.counters));
+    let gateway = Arc::new(Gateway::new(broker.clone(), config.for_gateway(), secrets, counters));
     // A node that waits for a majority can say so, and refuses all that needs one.
-    is_clustered.then(|| front.open(router.clone()));
+    is_clustered.then(|| services.http.open(&gateway));
     let mut stop = pin!(async {
         tokio::select! {
             () = stop => {}
@@ -134,11 +124,11 @@ async fn run(
     if !matches!(begun, Ok(true)) {
         return broker.shut_down().await.map_err(Into::into).and(begun.map(drop));
     }
-    let _ = front.app.set(Arc::clone(&app));
+    let _ = services.gateway.set(Arc::clone(&gateway));
     if config.has_tls() || config.files.cluster_cert.is_some() || config.files.admin_key.is_some() {
-        tokio::spawn(keep_secrets_fresh(app, hangup));
+        tokio::spawn(keep_secrets_fresh(Arc::clone(&gateway), hangup));
     }
-    front.open(router);
+    services.http.open(&gateway);
     tracing::info!(node_id = config.node_id, admin_address = admin_listener.as_ref().map(|it| it.address().to_string()), data_dir = ?config.broker.store.directory, "ready");
     let url = |it: &Listener| {
         format!("{}://{}", if config.has_tls() { "https" } else { "http" }, it.address())
@@ -160,7 +150,7 @@ async fn run(
     stop.await;
     tracing::info!("stopping");
     if is_clustered {
-        front.leave();
+        services.http.leave();
         tokio::join!(broker.hand_over(), tokio::time::sleep(FAREWELL));
     }
     let drained = futures_util::future::join_all(
@@ -202,11 +192,11 @@ fn can_be_administered(config: &Config, broker: &Broker) -> bool {
         })
 }
 
-async fn keep_secrets_fresh(app: Arc<App>, mut hangup: Signal) {
+async fn keep_secrets_fresh(gateway: Arc<Gateway>, mut hangup: Signal) {
     loop {
         let _ = tokio::time::timeout(RELOAD_INTERVAL, hangup.recv()).await;
-        if tokio::task::block_in_place(|| app.secrets.reload()) {
-            app.broker.announce_access_change();
+        if tokio::task::block_in_place(|| gateway.secrets.reload()) {
+            gateway.broker.announce_access_change();
         }
     }
 }

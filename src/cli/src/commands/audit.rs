@@ -87,7 +87,8 @@ impl AuditCommand {
         match file {
             Some(path) => {
                 let file = File::open(&path).with_context(|| format!("cannot read {path:?}"))?;
-                for (line, number) in BufReader::new(mq_server::text::decode(file)).lines().zip(1..)
+                for (line, number) in
+                    BufReader::new(mq_gateway::text::decode(file)).lines().zip(1..)
                 {
                     line.map_err(Into::into)
                         .and_then(|line| check.add(&line))

@@ -59,10 +59,10 @@ impl DetourCommand {
                 let mut steps = Vec::from_iter(log.then(DetourStep::log));
                 if let Some(path) = schema {
                     let parsed =
-                        mq_server::text::read_file(&path).map_err(Error::from).and_then(|bytes| {
+                        mq_gateway::text::read_file(&path).map_err(Error::from).and_then(|bytes| {
                             // It would pass for `{}`, which lets every record through.
                             ensure!(!bytes.trim_ascii().is_empty(), "it is empty");
-                            mq_server::definitions::parse("it", &bytes).map_err(Error::msg)
+                            mq_http::definitions::parse("it", &bytes).map_err(Error::msg)
                         });
                     steps.push(DetourStep::validate(
                         parsed.with_context(|| format!("cannot use {path:?}"))?,

@@ -42,7 +42,7 @@ impl DiagnosticsCommand {
         let query = build!(DiagnosticsQuery { bundle_id, anonymize: Some(anonymize) });
         let bundle = match data_dir {
             Some(directory) => {
-                mq_server::collect_offline(&directory, &query).await.map_err(Error::msg)?
+                mq_http::collect_offline(&directory, &query).await.map_err(Error::msg)?
             }
             None => client.diagnostics(&query).await?,
         };

@@ -58,7 +58,7 @@ fn quota(text: &str) -> Result<(String, Option<u64>), String> {
     let (name, limit) =
         text.split_once('=').ok_or("give a quota as NAME=LIMIT, as in stored_bytes=10GiB")?;
     let name = name.trim().to_lowercase().replace('-', "_");
-    mq_server::definitions::tenant(&serde_json::json!({"quotas": {&name: 0}}))?;
+    mq_http::definitions::tenant(&serde_json::json!({"quotas": {&name: 0}}))?;
     let limit = match limit.trim() {
         "none" => None,
         size if name.contains("bytes") => Some(values::size(size)?),

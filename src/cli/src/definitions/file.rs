@@ -3,7 +3,8 @@
 use std::{io, path::Path};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use mq_server::{definitions as checks, text};
+use mq_gateway::text;
+use mq_http::definitions as checks;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -83,7 +84,7 @@ impl File {
 
     fn parse(mut bytes: Vec<u8>, tenant: &str) -> Result<Self> {
         if !bytes.trim_ascii_start().starts_with(b"{") {
-            bytes = mq_server::parse_toml::<Value>(bytes).map_err(Error::msg)?.to_string().into();
+            bytes = text::parse_toml::<Value>(bytes).map_err(Error::msg)?.to_string().into();
         }
         let mut document: Document = checks::parse("the file", &bytes).map_err(Error::msg)?;
         ensure!(

@@ -63,7 +63,7 @@ pub fn entries(config: &StreamConfig) -> Vec<Entry> {
 fn broker_entries(request: &Request) -> Vec<Entry> {
     let defaults = StreamConfig::default();
     let values = [
-        ("auto.create.topics.enable", request.session.config().auto_creates.to_string()),
+        ("auto.create.topics.enable", request.settings.auto_creates.to_string()),
         ("log.retention.bytes", "-1".to_owned()),
         ("log.retention.ms", defaults.max_age_ms.to_string()),
         ("message.max.bytes", defaults.max_record_bytes.to_string()),

@@ -6,11 +6,11 @@ mod members;
 mod shares;
 
 use kafka_protocol::{ResponseError as Code, protocol::StrBytes};
+use mq_gateway::Error;
 use mq_model::{
     Action, Name,
     coordination::{Call, Description, Fault, Identity, Said, Word},
 };
-use mq_server::gateway::ApiError;
 
 pub use self::{
     admin::{delete, describe, list},
@@ -51,7 +51,7 @@ impl Request {
 
     fn require(&self, is_allowed: bool) -> Outcome<()> {
         let refusal = || {
-            self.caller.refused(ApiError::new(
+            self.caller.refused(Error::new(
                 mq_api::ErrorCode::Forbidden,
                 "a group needs a grant on each stream that it reads",
             ))
@@ -82,6 +82,7 @@ impl Request {
     async fn try_call(&self, group: &Name, call: Call) -> Outcome<Said> {
         let said = self
             .session
+            .connection
             .stopping
             .run_until_cancelled(self.broker().coordinate(self.tenant(), group, call))
             .await;

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use mq_actors::{AccessKey, ArchiveOptions};
 use serde::Deserialize;
 
-use super::{expand_home, parse_toml};
-use crate::{ServeError, text};
+use super::expand_home;
+use mq_gateway::{FileError, text};
+
+use crate::ServeError;
 
 pub(super) struct ArchiveArgs {
     pub place: Option<String>,
@@ -72,7 +74,7 @@ impl ArchiveArgs {
         if let Some(path) = &self.credentials_file {
             // The parser's own message could quote the secret.
             let parse = |bytes| {
-                parse_toml(bytes).map_err(|_| {
+                text::parse_toml(bytes).map_err(|_| {
                     "it must be TOML with the strings access_key_id and secret_access_key"
                         .to_owned()
                 })
@@ -80,7 +82,7 @@ impl ArchiveArgs {
             let file: CredentialsFile = text::read_file(path)
                 .map_err(|error| error.to_string())
                 .and_then(parse)
-                .map_err(|problem| ServeError::File {
+                .map_err(|problem| FileError {
                     flag: "--archive-credentials-file",
                     path: path.clone(),
                     problem,

@@ -8,32 +8,9 @@ use std::{
 use axum::http::HeaderName;
 use clap::{Parser, ValueEnum, builder::BoolishValueParser};
 use ipnet::IpNet;
+use mq_gateway::AuthMode;
 use mq_model::Name;
 use tracing::level_filters::LevelFilter;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum AuthMode {
-    /// No credentials; only programs on this machine can connect
-    #[default]
-    InsecureLocal,
-    /// A key in Authorization: Bearer or X-API-Key
-    ApiKey,
-    /// A proxy in --trusted-proxies names the principal in a header
-    TrustedHeader,
-    /// A client certificate that --trust-file maps to a principal
-    Mtls,
-}
-
-impl AuthMode {
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::InsecureLocal => "insecure-local",
-            Self::ApiKey => "api-key",
-            Self::TrustedHeader => "trusted-header",
-            Self::Mtls => "mtls",
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum MetricsExposure {
@@ -68,7 +45,7 @@ pub struct ServeArgs {
     #[arg(long, env = "MQ_KAFKA_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) kafka_listen: Option<SocketAddr>,
     /// Where Kafka clients are told to reach this node [default: where they did]
-    #[arg(long, env = "MQ_KAFKA_ADVERTISE", value_name = "HOST:PORT", value_parser = |text: &str| super::parse_peer(text).map_err(|_| "give a host and a port, as in mq-1.example:9092"))]
+    #[arg(long, env = "MQ_KAFKA_ADVERTISE", value_name = "HOST:PORT", value_parser = |text: &str| mq_http::parse_peer(text).map_err(|_| "give a host and a port, as in mq-1.example:9092"))]
     pub(super) kafka_advertise: Option<String>,
     /// Create a topic that a Kafka client asks for, if it may manage that [default: only in auth mode insecure-local]
     #[arg(long, env = "MQ_KAFKA_AUTO_CREATE", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
@@ -172,10 +149,10 @@ pub struct ServeArgs {
     #[arg(long, env = "MQ_CLUSTER_LISTEN", value_name = "ADDRESS", value_parser = parse_address)]
     pub(super) cluster_listen: Option<SocketAddr>,
     /// Where the other nodes reach this one [default: --cluster-listen]
-    #[arg(long, env = "MQ_CLUSTER_ADVERTISE", value_name = "HOST:PORT", value_parser = super::parse_peer)]
+    #[arg(long, env = "MQ_CLUSTER_ADVERTISE", value_name = "HOST:PORT", value_parser = mq_http::parse_peer)]
     pub(super) cluster_advertise: Option<String>,
     /// The cluster addresses of the nodes to found a cluster with, this one included, or of some of the one to join
-    #[arg(long, env = "MQ_PEERS", value_name = "HOST:PORT,…", value_delimiter = ',', value_parser = super::parse_peer)]
+    #[arg(long, env = "MQ_PEERS", value_name = "HOST:PORT,…", value_delimiter = ',', value_parser = mq_http::parse_peer)]
     pub(super) peers: Option<Vec<String>>,
     /// A shard's replicas are put in different racks, as far as there are any
     #[arg(long, env = "MQ_RACK", value_name = "NAME", value_parser = |text: &str| Name::new("rack", text))]
@@ -210,7 +187,7 @@ pub struct ServeArgs {
     pub(super) log_level: Option<LevelFilter>,
     /// Only the file has these.
     #[arg(skip)]
-    pub(super) bindings: Vec<crate::replication::Configured>,
+    pub(super) bindings: Vec<mq_http::replication::Configured>,
 }
 
 impl ServeArgs {

@@ -6,7 +6,7 @@ use mq_actors::ClusterOptions;
 use mq_model::{Name, limits};
 
 use super::{AuthMode, Config};
-use crate::access::Secrets;
+use mq_gateway::Secrets;
 
 /// Enough to spread over five nodes, and to give each of three as many leaders.
 pub const DEFAULT_DATA_SHARDS: u32 = 6;
@@ -18,27 +18,6 @@ pub(crate) struct ClusterConfig {
     pub peers: Vec<String>,
     pub rack: Option<Name>,
     pub catch_up_rate: Option<u64>,
-}
-
-/// A host and a port. It is not looked up yet, since the node may not exist.
-pub fn parse_peer(text: &str) -> Result<String, String> {
-    let url = reqwest::Url::parse(&format!("mq://{}", text.trim())).ok().filter(|url| {
-        text.len() <= 260
-            && url.path().is_empty()
-            && url.username().is_empty()
-            && url.query().or(url.fragment()).is_none()
-    });
-    let address = url.and_then(|url| {
-        Some(format!(
-            "{}:{}",
-            url.host_str()?.to_ascii_lowercase(),
-            url.port().filter(|port| *port > 0)?
-        ))
-    });
-    address.ok_or_else(|| {
-        "give the host and the port of a node's --cluster-listen, as in mq-1.example:9111"
-            .to_owned()
-    })
 }
 
 impl Config {

@@ -3,24 +3,14 @@
 use std::path::Path;
 
 use clap::{CommandFactory, Parser};
+use mq_gateway::text::{self, parse_toml};
+use mq_http::{
+    DEFAULT_SITE, definitions, nearest,
+    replication::{Configured, to_binding},
+};
 use mq_model::Name;
-use serde::de::DeserializeOwned;
 
 use super::{ServeArgs, parse_size};
-use crate::{
-    json::nearest,
-    replication::{Configured, to_binding},
-    text,
-};
-
-/// Parses TOML that [`text`] has read, and names the line of a mistake.
-pub fn parse_toml<T: DeserializeOwned>(bytes: Vec<u8>) -> Result<T, String> {
-    let text = String::from_utf8(bytes)
-        .ok()
-        .filter(|text| !text.contains('\0'))
-        .ok_or("it is not UTF-8 text; save it as UTF-8")?;
-    toml::from_str(&text).map_err(|error| describe(&error, &text))
-}
 
 fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
     match value {
@@ -102,9 +92,9 @@ fn read_bindings(value: toml::Value) -> Result<Vec<Configured>, String> {
             let size = size.map_err(|flaw| format!("binding {name}: max_bytes_per_second: {flaw}"));
             fields["max_bytes_per_second"] = size?.into();
         }
-        let settings = crate::json::parse("it", fields.to_string().as_bytes())
-            .map_err(|error| format!("binding {name}: {}", error.0.message))?;
-        to_binding(&settings, super::DEFAULT_SITE)
+        let settings = definitions::parse("it", fields.to_string().as_bytes())
+            .map_err(|error| format!("binding {name}: {error}"))?;
+        to_binding(&settings, DEFAULT_SITE)
             .map_err(|refusal| format!("binding {name}: {refusal}"))?;
         if all.iter().any(|it| (&it.tenant, &it.name) == (&tenant, &name)) {
             return Err(format!("binding {name} is there twice; rename one"));
@@ -112,13 +102,4 @@ fn read_bindings(value: toml::Value) -> Result<Vec<Configured>, String> {
         all.push(Configured { tenant, name, settings });
     }
     Ok(all)
-}
-
-fn describe(error: &toml::de::Error, text: &str) -> String {
-    let before = error.span().map_or(0, |span| span.start);
-    format!(
-        "line {}: {}",
-        text.bytes().take(before).filter(|byte| *byte == b'\n').count() + 1,
-        error.message()
-    )
 }

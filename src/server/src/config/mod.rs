@@ -3,49 +3,27 @@
 mod archive;
 mod args;
 mod cluster;
+mod describe;
 mod file;
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use axum::http::HeaderName;
 use ipnet::IpNet;
 use mq_actors::{BrokerOptions, ScrubOptions, StoreOptions};
 use mq_api::PRINCIPAL_HEADER;
+use mq_gateway::{AuthMode, SecretFiles};
+use mq_http::{DEFAULT_METRICS_LIMIT, DEFAULT_SITE};
 use mq_model::{AuditLog, Name, limits, queue::Keep};
 use tracing::level_filters::LevelFilter;
 
-pub use self::{
-    args::{AuthMode, LogFormat, MetricsExposure, ServeArgs, parse_address, parse_size},
-    cluster::parse_peer,
-    file::parse_toml,
-};
+pub use self::args::{LogFormat, MetricsExposure, ServeArgs, parse_address, parse_size};
 use crate::ServeError;
-
-pub const DEFAULT_SITE: &str = "local";
-pub const DEFAULT_METRICS_LIMIT: usize = 1000;
-
-#[derive(Clone, Debug)]
-pub(crate) struct SecretFiles {
-    pub admin_key: Option<PathBuf>,
-    pub tls_cert: Option<PathBuf>,
-    pub tls_key: Option<PathBuf>,
-    pub tls_client_ca: Option<PathBuf>,
-    pub trust: Option<PathBuf>,
-    pub cluster_cert: Option<PathBuf>,
-    pub cluster_key: Option<PathBuf>,
-    pub cluster_ca: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug)]
-pub struct KafkaConfig {
-    pub listen: Option<SocketAddr>,
-    pub advertise: Option<String>,
-    pub auto_creates: bool,
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub kafka: KafkaConfig,
+    pub kafka_listen: Option<SocketAddr>,
+    pub kafka: mq_kafka::Settings,
     pub listen: SocketAddr,
     pub admin_listen: Option<SocketAddr>,
     pub node_id: String,
@@ -62,7 +40,7 @@ pub(crate) struct Config {
     pub trace_sample_ratio: f64,
     pub log_format: LogFormat,
     pub log_level: LevelFilter,
-    pub bindings: Vec<crate::replication::Configured>,
+    pub bindings: Vec<mq_http::replication::Configured>,
     pub broker: BrokerOptions,
     pub cluster: cluster::ClusterConfig,
 }
@@ -105,8 +83,8 @@ impl ServeArgs {
         let config = Config {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
             admin_listen: given!(admin_listen),
-            kafka: KafkaConfig {
-                listen: given!(kafka_listen),
+            kafka_listen: given!(kafka_listen),
+            kafka: mq_kafka::Settings {
                 advertise: given!(kafka_advertise),
                 auto_creates: given!(kafka_auto_create)
                     .unwrap_or(auth_mode == AuthMode::InsecureLocal),
@@ -149,7 +127,7 @@ impl ServeArgs {
                         .unwrap_or(std::time::Duration::from_secs(3600)),
                     bytes_per_second: given!(scrub_rate).unwrap_or(8 * limits::MIB),
                 },
-                connect: crate::replication::connect,
+                connect: mq_http::replication::connect,
                 speaks_kafka: given!(kafka_listen).is_some(),
                 dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 audit_retention,
@@ -177,12 +155,36 @@ impl Config {
         self.files.tls_cert.is_some()
     }
 
+    pub fn for_gateway(&self) -> mq_gateway::Settings {
+        mq_gateway::Settings {
+            auth_mode: self.auth_mode,
+            trusted_proxies: self.trusted_proxies.clone(),
+            trusted_header: self.trusted_header.to_string(),
+            has_admin_port: self.admin_listen.is_some(),
+            audit_traffic: self.audit_traffic,
+            exports_spans: self.otlp_endpoint.is_some(),
+        }
+    }
+
+    pub fn for_http(self: &Arc<Self>) -> mq_http::Settings {
+        let config = Arc::clone(self);
+        mq_http::Settings {
+            node_id: self.node_id.clone(),
+            site: self.site.clone(),
+            auth_mode: self.auth_mode,
+            has_tls: self.has_tls(),
+            exposes_metrics: self.metrics_exposure == MetricsExposure::Http,
+            metrics_limit: self.metrics_limit,
+            describe: Box::new(move |redactor| describe::describe(&config, redactor)),
+        }
+    }
+
     /// A setting that would be ignored is refused too, since someone is relying on it.
     fn check(&self) -> Result<(), ServeError> {
         let public = [self.listen]
             .into_iter()
             .chain(self.admin_listen)
-            .chain(self.kafka.listen)
+            .chain(self.kafka_listen)
             .find(|it| !it.ip().to_canonical().is_loopback());
         let (mode, files, is_loopback) = (self.auth_mode, &self.files, public.is_none());
         let mtls_files = [files.tls_client_ca.is_some(), files.trust.is_some()];
@@ -205,10 +207,10 @@ impl Config {
             _ if (mode == AuthMode::TrustedHeader) == self.trusted_proxies.is_empty() => {
                 "--auth-mode trusted-header and --trusted-proxies go together; give both"
             }
-            AuthMode::TrustedHeader if self.kafka.listen.is_some() => {
+            AuthMode::TrustedHeader if self.kafka_listen.is_some() => {
                 "Kafka's protocol has no header to trust; use --kafka-listen with --auth-mode api-key or mtls"
             }
-            _ if self.kafka.advertise.is_some() && self.kafka.listen.is_none() => {
+            _ if self.kafka.advertise.is_some() && self.kafka_listen.is_none() => {
                 "--kafka-advertise needs --kafka-listen"
             }
             _ if !is_loopback && !self.has_tls() && !self.allow_plain_http => {

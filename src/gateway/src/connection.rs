@@ -1,0 +1,68 @@
+//! What the requests of one connection share.
+
+use std::net::{IpAddr, SocketAddr};
+
+use mq_actors::Payer;
+use mq_model::{Quota, Refusal};
+use parking_lot::Mutex;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
+
+use crate::tls::ClientCertificate;
+
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+const SEAT: [(Quota, u64); 1] = [(Quota::Connections, 1)];
+
+#[derive(Debug)]
+pub struct Connection {
+    pub address: IpAddr,
+    /// Where the client has reached this node.
+    pub local_address: SocketAddr,
+    /// Cancelled when the node takes no more requests.
+    pub stopping: CancellationToken,
+    pub is_to_admin_port: bool,
+    pub certificate: Option<ClientCertificate>,
+    seat: Mutex<Option<Seat>>,
+}
+
+#[derive(Debug)]
+struct Seat(Payer);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.release(0, &SEAT);
+    }
+}
+
+impl Connection {
+    pub fn new(
+        address: IpAddr,
+        local_address: SocketAddr,
+        is_to_admin_port: bool,
+        stopping: CancellationToken,
+    ) -> Self {
+        Self {
+            local_address,
+            stopping,
+            address: address.to_canonical(),
+            is_to_admin_port,
+            certificate: None,
+            seat: Mutex::default(),
+        }
+    }
+
+    /// Counts the connection as `payer`'s until it closes, or carries a request of another.
+    pub(crate) fn seat(&self, payer: &Payer) -> Result<(), Refusal> {
+        let mut seat = self.seat.lock();
+        if !seat.as_ref().is_some_and(|Seat(seated)| seated.has_same_accounts(payer)) {
+            *seat = None;
+            payer.admit(&SEAT)?;
+            *seat = Some(Seat(payer.clone()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,194 @@
+//! The cluster's nodes and shards.
+
+use axum::Json;
+use mq_actors::{Broker, NodeStatus, ReplicaStatus, ShardStatus};
+use mq_api::{
+    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, ReplicaState, ShardInfo,
+    ShardReplica, ShardState, build,
+};
+use mq_gateway::Caller;
+use mq_model::{ClusterCommand, Standing};
+
+use super::{Answer, State};
+use crate::{
+    app::App,
+    error::ApiError,
+    extract::{JsonBody, NoQuery, NodePath},
+};
+
+fn describe_node(
+    NodeStatus { def, is_up, is_full, failure }: &NodeStatus,
+    shards: &[ShardStatus],
+) -> NodeInfo {
+    build!(NodeInfo {
+        node_id: def.name.to_string(),
+        state: match def.standing {
+            Standing::Leaving => NodeState::Leaving,
+            _ if !is_up => NodeState::Down,
+            Standing::Draining => NodeState::Draining,
+            Standing::Active => NodeState::Up,
+        },
+        url: def.url.clone(),
+        address: def.address.clone(),
+        rack: def.rack.as_ref().map(ToString::to_string),
+        replicas: shards.iter().flat_map(|it| &it.replicas).filter(|it| it.node == def.id).count()
+            as u32,
+        leads: shards.iter().filter(|it| it.leader == Some(def.id)).count() as u32,
+        problem: failure.clone().or(is_full.then(|| "its disk is full".to_owned())),
+    })
+}
+
+fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
+    let name = |id| nodes.iter().find(|it| it.def.id == id).map(|it| it.def.name.to_string());
+    let replica = |it: &ReplicaStatus| {
+        let state = match it.progress {
+            _ if !it.is_wanted => ReplicaState::Leaving,
+            None => ReplicaState::Down,
+            Some((true, _)) if it.is_voter => ReplicaState::Whole,
+            Some(_) => ReplicaState::CatchingUp,
+        };
+        build!(ShardReplica {
+            node_id: name(it.node).unwrap_or_default(),
+            state,
+            applied_index: it.progress.map(|(_, index)| index)
+        })
+    };
+    build!(ShardInfo {
+        shard: shard.id.0,
+        state: match shard.leader {
+            None => ShardState::Leaderless,
+            Some(_) if shard.is_under_replicated() => ShardState::UnderReplicated,
+            Some(_) => ShardState::Ok,
+        },
+        leader: shard.leader.and_then(name),
+        preferred_leader: shard.preferred_leader.and_then(name),
+        term: shard.term,
+        elections: shard.elections,
+        partitions: shard.partitions,
+        replicas: shard.replicas.iter().map(replica).collect(),
+    })
+}
+
+/// `None` on one node.
+pub fn describe_cluster(broker: &Broker) -> Option<ClusterStatus> {
+    let status = broker.cluster_status()?;
+    let nodes: Vec<_> = status.nodes.iter().map(|it| describe_node(it, &status.shards)).collect();
+    let shards: Vec<_> = status.shards.iter().map(|it| describe_shard(it, &status.nodes)).collect();
+    let partitions =
+        |state| shards.iter().filter(|it| it.state == state).map(|it| it.partitions).sum();
+    let is_in_place = |it: &ShardInfo| {
+        it.state == ShardState::Ok
+            && it.replicas.iter().all(|replica| replica.state == ReplicaState::Whole)
+    };
+    let is_going = |it: &NodeInfo| {
+        it.state == NodeState::Leaving || it.state == NodeState::Draining && it.leads > 0
+    };
+    Some(build!(ClusterStatus {
+        cluster_id: Some(format!("{:016x}", status.cluster)),
+        settled: shards.iter().all(is_in_place) && !nodes.iter().any(is_going),
+        under_replicated_partitions: partitions(ShardState::UnderReplicated),
+        leaderless_partitions: partitions(ShardState::Leaderless),
+        nodes,
+        shards,
+    }))
+}
+
+pub fn health(broker: &Broker) -> Option<ClusterHealth> {
+    let ClusterStatus { nodes, shards, .. } = describe_cluster(broker)?;
+    let (members, count) = (nodes.iter().filter(|it| it.state != NodeState::Leaving), |state| {
+        shards.iter().filter(|it| it.state == state).count() as u32
+    });
+    Some(build!(ClusterHealth {
+        nodes: members.clone().count() as u32,
+        nodes_up: members.filter(|it| it.state != NodeState::Down).count() as u32,
+        under_replicated_shards: count(ShardState::UnderReplicated),
+        leaderless_shards: count(ShardState::Leaderless),
+    }))
+}
+
+fn describe(app: &App) -> Json<ClusterStatus> {
+    let mut status =
+        describe_cluster(&app.broker).unwrap_or_else(|| build!(ClusterStatus { settled: true }));
+    status.node_id = app.settings.node_id.clone();
+    Json(status)
+}
+
+/// Describe the nodes, and each shard's leader and replicas.
+///
+/// It answers even without a majority. One node has no `cluster_id`, and lists nothing.
+#[utoipa::path(get, path = "/v1/cluster", tag = "cluster", responses((status = 200, description = "As this node sees it", body = ClusterStatus)))]
+pub async fn get_cluster(app: State, _: NoQuery) -> Json<ClusterStatus> {
+    describe(&app)
+}
+
+/// Add a node that is running, or end its drain.
+#[utoipa::path(post, path = "/v1/cluster/nodes", tag = "cluster", request_body = NewNode, responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+pub async fn add_node(
+    app: State,
+    caller: Caller,
+    _: NoQuery,
+    JsonBody(node): JsonBody<NewNode>,
+) -> Answer<Json<ClusterStatus>> {
+    let address =
+        parse_peer(&node.address).map_err(|flaw| ApiError::invalid(format!("address: {flaw}")))?;
+    app.broker.add_node(&address, caller.author(&node)).await?;
+    Ok(describe(&app))
+}
+
+async fn change(
+    app: &App,
+    caller: &Caller,
+    command: ClusterCommand,
+) -> Answer<Json<ClusterStatus>> {
+    caller.gateway.broker.change_cluster(command, caller.author(&())).await?;
+    Ok(describe(app))
+}
+
+/// Move a node's replicas to the others, and forget it. If it is running, it then stops.
+#[utoipa::path(delete, path = "/v1/cluster/nodes/{node}", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+pub async fn remove_node(
+    app: State,
+    caller: Caller,
+    NodePath(name): NodePath,
+    _: NoQuery,
+) -> Answer<Json<ClusterStatus>> {
+    change(&app, &caller, ClusterCommand::Remove(name)).await
+}
+
+/// Move a node's leaders away, and those of its replicas that other nodes can take.
+#[utoipa::path(post, path = "/v1/cluster/nodes/{node}/drain", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+pub async fn drain_node(
+    app: State,
+    caller: Caller,
+    NodePath(name): NodePath,
+    _: NoQuery,
+) -> Answer<Json<ClusterStatus>> {
+    change(&app, &caller, ClusterCommand::Drain(name)).await
+}
+
+/// Spread the replicas evenly over the nodes.
+#[utoipa::path(post, path = "/v1/cluster/rebalance", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+pub async fn rebalance(app: State, caller: Caller, _: NoQuery) -> Answer<Json<ClusterStatus>> {
+    change(&app, &caller, ClusterCommand::Rebalance).await
+}
+
+/// A host and a port. It is not looked up yet, since the node may not exist.
+pub fn parse_peer(text: &str) -> Result<String, String> {
+    let url = reqwest::Url::parse(&format!("mq://{}", text.trim())).ok().filter(|url| {
+        text.len() <= 260
+            && url.path().is_empty()
+            && url.username().is_empty()
+            && url.query().or(url.fragment()).is_none()
+    });
+    let address = url.and_then(|url| {
+        Some(format!(
+            "{}:{}",
+            url.host_str()?.to_ascii_lowercase(),
+            url.port().filter(|port| *port > 0)?
+        ))
+    });
+    address.ok_or_else(|| {
+        "give the host and the port of a node's --cluster-listen, as in mq-1.example:9111"
+            .to_owned()
+    })
+}

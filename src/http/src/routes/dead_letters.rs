@@ -1,0 +1,125 @@
+//! A subscription's dead letters.
+
+use std::sync::Arc;
+
+use axum::{Json, http::StatusCode};
+use mq_actors::{Clearing, Selection};
+use mq_api::{
+    DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, Filter, RedriveRequest,
+    RedriveResponse, build,
+};
+use mq_gateway::Caller;
+use mq_model::{Offset, Refusal, Step};
+use serde_json::json;
+
+use super::{
+    Answer, State, json_response, page_start, parse_place,
+    read::read_options,
+    subscriptions::{find, not_stored},
+};
+use crate::{
+    error::ApiError,
+    extract::{JsonBody, NoQuery, Query, SubscriptionPath},
+    json::{JsonWriter, parse_filter, to_filter},
+};
+
+fn select(
+    filter: Option<Filter>,
+    ids: Option<Vec<String>>,
+    message_ids: Option<Vec<String>>,
+) -> Answer<Selection> {
+    let parse = |id: String| {
+        let place = parse_place(&id).map(|(partition, offset)| (partition, Offset(offset)));
+        place.ok_or_else(|| ApiError::invalid(format!("ids has {id:?}, which is not a dead letter's id, such as 0:17; message ids go in message_ids")))
+    };
+    Ok(Selection {
+        filter: to_filter(filter.unwrap_or_default())?,
+        ids: ids.map(|ids| ids.into_iter().map(parse).collect()).transpose()?,
+        message_ids: message_ids.map(|ids| ids.into_iter().collect()),
+    })
+}
+
+/// List the dead letters, by partition and then oldest first.
+#[utoipa::path(get, path = "/v1/streams/{stream}/subscriptions/{subscription}/dead-letters", tag = "dead letters", params(DeadLetterQuery),
+    responses((status = 200, description = "One page", body = DeadLetterList)))]
+pub async fn list_dead_letters(
+    app: State,
+    caller: Caller,
+    path: SubscriptionPath,
+    Query(query): Query<DeadLetterQuery>,
+) -> Answer {
+    let subscription = find(&app, &path)?;
+    let ((partition, offset), room) =
+        (page_start(query.page.as_deref())?, read_options(&caller, query.max_records, None, None)?);
+    let filter =
+        parse_filter(query.filter.as_deref())?.map(Arc::unwrap_or_clone).unwrap_or_default();
+    let (selection, from) =
+        (Selection { filter, ..Selection::default() }, (partition, Offset(offset)));
+    let (letters, next) = app
+        .broker
+        .dead_letters(&subscription, selection, from, (room.max_records, room.max_bytes))
+        .await?;
+
+    caller.has_read(letters.iter().map(|(_, letter)| letter));
+    let mut json = JsonWriter::with_capacity(256);
+    json.raw("{\"dead_letters\":[");
+    for (partition, letter) in &letters {
+        json.separate().raw("{\"id\":").value(&format!("{partition}:{}", letter.offset));
+        json.raw(",\"dead_lettered_at\":").time(letter.time).raw(",\"record\":");
+        let (attempts, reason) = match json
+            .dead_record(subscription.stream.id_seed, *partition, letter)
+            .map(|hop| hop.step)
+        {
+            Some(Step::DeadLettered { attempts, reason }) => (attempts, reason),
+            _ => Default::default(),
+        };
+        json.raw(",\"attempts\":").value(&attempts).raw(",\"reason\":").value(&reason).raw("}");
+    }
+    json.raw("],\"next_page\":")
+        .value(&next.map(|(partition, offset)| format!("{partition}:{offset}")))
+        .raw("}");
+    Ok(json_response(StatusCode::OK, app.gateway.responses.hold(json.bytes)))
+}
+
+/// Deliver dead letters again, to this subscription only, with their attempts reset.
+#[utoipa::path(post, path = "/v1/streams/{stream}/subscriptions/{subscription}/dead-letters/redrive", tag = "dead letters", request_body = Option<RedriveRequest>,
+    responses((status = 200, description = "The outcome, synced", body = RedriveResponse)))]
+pub async fn redrive(
+    app: State,
+    caller: Caller,
+    path: SubscriptionPath,
+    _: NoQuery,
+    JsonBody(request): JsonBody<RedriveRequest>,
+) -> Answer<Json<RedriveResponse>> {
+    let (subscription, per_second) = (find(&app, &path)?, request.records_per_second);
+    Refusal::check_range("records_per_second", per_second.unwrap_or(1).into(), 1..=u64::MAX)?;
+    let selection = select(request.filter, request.ids, request.message_ids)?;
+    let event = |redriven| caller.author(&json!({"redriven": redriven})).event;
+    let cleared = app
+        .broker
+        .clear_dead_letters(&subscription, selection, Clearing::Redrive { per_second }, event)
+        .await;
+    let (redriven, remaining) =
+        cleared.map_err(|error| not_stored(&subscription, "all of the redrive", error))?;
+    Ok(Json(build!(RedriveResponse { redriven, remaining })))
+}
+
+/// Remove dead letters for good.
+#[utoipa::path(post, path = "/v1/streams/{stream}/subscriptions/{subscription}/dead-letters/discard", tag = "dead letters", request_body = Option<DiscardRequest>,
+    responses((status = 200, description = "The outcome, synced", body = DiscardResponse)))]
+pub async fn discard(
+    app: State,
+    caller: Caller,
+    path: SubscriptionPath,
+    _: NoQuery,
+    JsonBody(request): JsonBody<DiscardRequest>,
+) -> Answer<Json<DiscardResponse>> {
+    let (subscription, selection) =
+        (find(&app, &path)?, select(request.filter, request.ids, request.message_ids)?);
+    let event = |discarded| caller.author(&json!({"discarded": discarded})).event;
+    let cleared =
+        app.broker.clear_dead_letters(&subscription, selection, Clearing::Discard, event).await;
+    let (discarded, _) =
+        cleared.map_err(|error| not_stored(&subscription, "all of the discarding", error))?;
+    Ok(Json(build!(DiscardResponse { discarded })))
+}

@@ -1,0 +1,220 @@
+//! A tenant at a glance.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use axum::Json;
+use futures_util::{StreamExt, stream};
+use mq_actors::{Broker, Subscription, clock};
+use mq_api::{Link, Overview, OverviewQuery, StreamFigures, build};
+use mq_gateway::Caller;
+use mq_model::{Action, Catalog, FlowDef, FlowKind, GroupDef, Name, Role, StreamDef, StreamName};
+
+use super::{Answer, components::state_of, flows};
+use crate::{extract::Query, json::to_time};
+
+const LISTED_LINKS: usize = 1000;
+const OTHER_STREAMS: usize = 8;
+const PAUSED_STREAMS: usize = 100;
+
+enum Reader {
+    Flow(Arc<FlowDef>),
+    Group(Arc<StreamDef>, GroupDef),
+    Subscription(Subscription),
+}
+
+impl Reader {
+    /// Its own stream, and then those that it writes to.
+    fn streams(&self) -> Vec<&Name> {
+        match self {
+            Self::Flow(def) => [&def.routes.source]
+                .into_iter()
+                .chain(def.routes.destinations())
+                .chain(def.reads().skip(1))
+                .collect(),
+            Self::Group(stream, _) | Self::Subscription(Subscription { stream, .. }) => {
+                vec![&stream.name.name]
+            }
+        }
+    }
+}
+
+/// Flows come first, since they give the map its shape.
+fn readers(catalog: &Catalog, caller: &Caller, streams: &[Arc<StreamDef>]) -> Vec<Reader> {
+    let is_shown = |def: &&Arc<FlowDef>| {
+        def.tenant == *caller.tenant()
+            && def.kind() != FlowKind::Probe
+            && caller
+                .principal()
+                .may(&[Action::Observe, Action::Manage], def.routes.source.as_str())
+    };
+    let mut all: Vec<_> = catalog.flows().filter(is_shown).cloned().map(Reader::Flow).collect();
+    for stream in streams {
+        all.extend(
+            catalog.groups(stream.id).map(|def| Reader::Group(Arc::clone(stream), def.clone())),
+        );
+        all.extend(catalog.subscriptions(stream.id).map(|def| {
+            Reader::Subscription(Subscription { stream: Arc::clone(stream), def: Arc::clone(def) })
+        }));
+    }
+    all
+}
+
+/// The nearest first.
+fn around(centre: &Name, readers: Vec<Reader>) -> Vec<Reader> {
+    let mut touching = HashMap::<_, Vec<_>>::new();
+    (0..).zip(&readers).for_each(|(index, it)| {
+        it.streams().into_iter().for_each(|name| touching.entry(name).or_default().push(index))
+    });
+    let (mut order, mut next): (Vec<usize>, _) = (touching.remove(centre).unwrap_or_default(), 0);
+    while let Some(&index) = order.get(next) {
+        order.extend(
+            readers[index].streams().into_iter().filter_map(|name| touching.remove(name)).flatten(),
+        );
+        next += 1;
+    }
+    let mut readers: Vec<_> = readers.into_iter().map(Some).collect();
+    order.into_iter().filter_map(|index| readers[index].take()).collect()
+}
+
+async fn describe(broker: &Broker, reader: Reader) -> Link {
+    let streams = reader.streams();
+    let to: BTreeSet<_> = streams[1..].iter().map(|name| format!("stream:{name}")).collect();
+    let mut link = build!(Link { stream: streams[0].to_string(), to: to.into_iter().collect() });
+    match reader {
+        Reader::Group(stream, def) => {
+            let cursors = (0..stream.config.partitions)
+                .filter_map(|partition| broker.cursor(&stream, &def, partition).ok());
+            let (passed, lag) =
+                cursors.fold((0, 0), |(passed, lag), it| (passed + it.next_offset.0, lag + it.lag));
+            (link.target, link.state, link.passed, link.lag) = (
+                format!("group:{}/{}", stream.name, def.name),
+                state_of(def.control).to_owned(),
+                passed,
+                Some(lag),
+            );
+        }
+        Reader::Subscription(it) => {
+            (link.target, link.state) = (
+                format!("subscription:{}/{}", it.stream.name, it.def.name),
+                state_of(it.def.control).to_owned(),
+            );
+            match broker.census(&it).await {
+                Ok(census) => {
+                    (link.passed, link.lag, link.dead_letters) = (
+                        census.totals.acked + census.totals.dead_lettered,
+                        Some(census.ready + census.in_flight),
+                        census.dead_letters,
+                    )
+                }
+                Err(error) => {
+                    (link.state, link.obstacle) = ("held".to_owned(), Some(error.to_string()))
+                }
+            }
+        }
+        Reader::Flow(def) => {
+            let status = broker.flow_status(&def).await;
+            (link.target, link.passed, link.lag, link.obstacle) = (
+                def.target(),
+                status.totals.copied + status.totals.unmatched,
+                Some(status.lag),
+                status.report.obstacle.clone(),
+            );
+            link.state = flows::state_of(&def, &status).to_string();
+            match &def.role {
+                Role::Detour(_) => {
+                    let it = &status.report.detoured;
+                    link.passed = [&it.passed, &it.failed, &it.rejected, &it.quarantined]
+                        .iter()
+                        .map(|count| count.load(Relaxed))
+                        .sum();
+                    link.state =
+                        if def.control.is_paused { "disabled" } else { "enabled" }.to_owned();
+                }
+                Role::Replication(binding) => {
+                    let worker = crate::replication::describe(broker, &def, &status).await;
+                    (link.to, link.state, link.lag) = (
+                        vec![format!("site:{}", binding.target_site)],
+                        worker.state.to_string(),
+                        worker.lag_records,
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+    link
+}
+
+/// Give the totals of the caller's streams, and their consumers and flows with counts and states.
+///
+/// It works with metrics exposure off.
+#[utoipa::path(get, path = "/v1/overview", tag = "control", params(OverviewQuery),
+    responses((status = 200, description = "The figures as of `at`", body = Overview)))]
+pub async fn overview(
+    caller: Caller,
+    Query(query): Query<OverviewQuery>,
+) -> Answer<Json<Overview>> {
+    let (broker, centre) = (
+        &caller.gateway.broker,
+        query.stream.map(|name| Name::new("stream", name.trim())).transpose()?,
+    );
+    if let Some(name) = centre.clone() {
+        if !caller.covers(&name) {
+            caller.require(Action::Observe, &name)?;
+        }
+        broker.stream(&StreamName { tenant: caller.tenant().clone(), name })?;
+    }
+    let (streams, all) = broker.with_catalog(|catalog| {
+        let streams: Vec<_> = catalog
+            .streams(caller.tenant(), None)
+            .filter(|it| caller.covers(&it.name.name))
+            .cloned()
+            .collect();
+        let all = readers(catalog, &caller, &streams);
+        (streams, all)
+    });
+    let mut listed = match &centre {
+        Some(name) => around(name, all),
+        None => all,
+    };
+    let unlisted_links = listed.drain(LISTED_LINKS.min(listed.len())..).count() as u64;
+    let named: BTreeSet<_> =
+        listed.iter().flat_map(Reader::streams).chain(&centre).cloned().collect();
+    let links =
+        stream::iter(listed).map(|reader| describe(broker, reader)).buffered(8).collect().await;
+
+    let seconds_until_full = Some(broker.health().seconds_until_full).filter(|it| it.is_finite());
+    let mut overview = build!(Overview {
+        at: to_time(clock::now()),
+        stream_count: streams.len() as u64,
+        seconds_until_full,
+        links,
+        unlisted_links
+    });
+    let mut others = Vec::new();
+    for stream in streams {
+        let mut it = build!(StreamFigures {
+            name: stream.name.to_string(),
+            paused: stream.control.is_paused,
+            replica_of: stream.upstream().last().map(Name::to_string)
+        });
+        for partition in broker.partitions(&stream) {
+            (it.published, it.records) =
+                (it.published + partition.end_offset.0, it.records + partition.records);
+            overview.stored_bytes += partition.bytes;
+        }
+        overview.published += it.published;
+        if named.contains(&stream.name.name) {
+            overview.streams.push(it)
+        } else if centre.is_none() {
+            others.push(it)
+        }
+    }
+    others.sort_by_key(|it| std::cmp::Reverse((it.paused, it.records.checked_ilog2())));
+    others.truncate(others.partition_point(|it| it.paused).min(PAUSED_STREAMS) + OTHER_STREAMS);
+    overview.streams.extend(others);
+    Ok(Json(overview))
+}

@@ -1,0 +1,302 @@
+//! Principals, their grants and their keys.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    http::{HeaderName, StatusCode, header},
+};
+use mq_actors::clock;
+use mq_api::{
+    self as api, ErrorCode, GrantInfo, Identity, KeyInfo, KeyList, KeyRequest, ListQuery,
+    PrincipalInfo, PrincipalList, PrincipalSettings, build,
+};
+use mq_gateway::{Caller, format_key_id, new_key, parse_key_id};
+use mq_model::{
+    AccessCommand, Action, Grant, KeyDef, Name, PrincipalDef, PrincipalPatch, Refusal, Scope,
+    Timestamp,
+};
+use serde_json::json;
+
+use super::{
+    Answer, State, list_page, page_of, put_status,
+    tenants::{show_quotas, show_usage, to_quotas},
+};
+use crate::{
+    app::App,
+    error::ApiError,
+    extract::{JsonBody, KeyPath, NoQuery, PrincipalPath, Query},
+    json::to_time,
+};
+
+const ACTIONS: [(api::Action, Action); 6] = [
+    (api::Action::Publish, Action::Publish),
+    (api::Action::Consume, Action::Consume),
+    (api::Action::Manage, Action::Manage),
+    (api::Action::Observe, Action::Observe),
+    (api::Action::Purge, Action::Purge),
+    (api::Action::Admin, Action::Admin),
+];
+
+fn to_grant(given: &api::Grant) -> Result<Grant, Refusal> {
+    let known = ACTIONS.into_iter().find(|(wire, _)| *wire == given.action);
+    let (_, action) = known.ok_or_else(|| {
+        Refusal::Invalid(
+            "action must be one of publish, consume, manage, observe, purge, admin".into(),
+        )
+    })?;
+    let scope = match (&given.streams, action) {
+        (Some(streams), _) => Scope::parse(streams)?,
+        (None, Action::Admin | Action::Observe) => Scope::All,
+        (None, _) => {
+            return Err(Refusal::Invalid(
+                "give streams: a name, a prefix and *, or * for all".into(),
+            ));
+        }
+    };
+    Ok(Grant { action, scope, all_tenants: given.all_tenants.unwrap_or(false) })
+}
+
+pub fn to_patch(settings: &PrincipalSettings) -> Result<PrincipalPatch, Refusal> {
+    let checked =
+        |(index, grant)| to_grant(grant).map_err(|it| it.within(format_args!("grants[{index}]")));
+    Ok(PrincipalPatch {
+        is_operator: settings.operator,
+        grants: settings
+            .grants
+            .as_ref()
+            .map(|grants| grants.iter().enumerate().map(checked).collect())
+            .transpose()?,
+        quotas: settings.quotas.as_ref().map(to_quotas),
+    })
+}
+
+fn show_grants(def: &PrincipalDef) -> Vec<GrantInfo> {
+    let show = |grant: &Grant| {
+        let action = ACTIONS
+            .into_iter()
+            .find(|(_, action)| *action == grant.action)
+            .map(|(wire, _)| wire)
+            .unwrap_or_default();
+        build!(GrantInfo {
+            action,
+            streams: grant.scope.to_string(),
+            all_tenants: grant.all_tenants
+        })
+    };
+    def.grants.iter().map(show).collect()
+}
+
+fn show_key(key: &KeyDef) -> KeyInfo {
+    build!(KeyInfo {
+        key_id: format_key_id(key.id),
+        created_at: to_time(key.created_at),
+        expires_at: key.expires_at.map(to_time)
+    })
+}
+
+fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
+    let found: Vec<_> = app.broker.with_catalog(|catalog| {
+        defs.iter()
+            .filter_map(|def| Some((catalog.tenant(&def.tenant).ok()?.clone(), &**def)))
+            .collect()
+    });
+    let usage = app.broker.usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))));
+    let describe = |((_, def), usage): (&(_, &PrincipalDef), _)| {
+        build!(PrincipalInfo {
+            name: def.name.to_string(),
+            tenant: def.tenant.to_string(),
+            operator: def.is_operator,
+            grants: show_grants(def),
+            quotas: show_quotas(&def.quotas),
+            usage: show_usage(usage),
+            keys: def.keys.iter().map(show_key).collect(),
+        })
+    };
+    found.iter().zip(usage).map(describe).collect()
+}
+
+fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Json<PrincipalInfo>> {
+    let gone = Refusal::PrincipalNotFound(def.name.clone());
+    Ok(Json(describe_all(app, &[def]).pop().ok_or(gone)?))
+}
+
+fn is_shown(caller: &Caller, def: &PrincipalDef) -> bool {
+    caller.confined_to().is_none_or(|only| *only == def.tenant)
+}
+
+/// To a tenant's administrator, the principals of others don't exist. One of the broker gets its
+/// own tenant's, or else the only one of that name.
+fn find(caller: &Caller, name: &Name) -> Result<Arc<PrincipalDef>, Refusal> {
+    caller.gateway.broker.with_catalog(|catalog| {
+        let mut shown = catalog.principals_named(name).filter(|def| is_shown(caller, def));
+        match (catalog.principal(caller.tenant(), name), shown.next(), shown.next()) {
+            (Ok(def), ..) | (_, Some(def), None) => Ok(Arc::clone(def)),
+            (_, Some(_), Some(_)) => Err(Refusal::PrincipalAmbiguous(name.clone())),
+            (Err(missing), None, _) => Err(missing),
+        }
+    })
+}
+
+/// Say whom the broker takes the caller for.
+#[utoipa::path(get, path = "/v1/whoami", tag = "access",
+    responses((status = 200, description = "The caller", body = Identity)))]
+pub async fn whoami(caller: Caller, _: NoQuery) -> Json<Identity> {
+    let def = caller.principal();
+    Json(build!(Identity {
+        principal: def.name.to_string(),
+        tenant: caller.tenant().to_string(),
+        grants: show_grants(def),
+        broker_admin: def.is_broker_admin(),
+    }))
+}
+
+/// List the principals by name: of all tenants, or of the one in `X-Tenant` or the caller's own.
+#[utoipa::path(get, path = "/v1/principals", tag = "access", params(ListQuery),
+    responses((status = 200, description = "One page", body = PrincipalList)))]
+pub async fn list_principals(
+    app: State,
+    caller: Caller,
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<PrincipalList>> {
+    let list = |after, count: usize| {
+        app.broker.with_catalog(|catalog| {
+            page_of(
+                catalog.principals().filter(|it| is_shown(&caller, it)),
+                |it| &it.name,
+                after,
+                count.saturating_add(catalog.tenants().count()),
+            )
+        })
+    };
+    let (defs, next_page) = list_page(&query, list, |it| &it.name)?;
+    Ok(Json(build!(PrincipalList { principals: describe_all(&app, &defs), next_page })))
+}
+
+/// Describe a principal: its grants, quotas and keys.
+#[utoipa::path(get, path = "/v1/principals/{principal}", tag = "access",
+    responses((status = 200, description = "The principal", body = PrincipalInfo)))]
+pub async fn get_principal(
+    app: State,
+    caller: Caller,
+    PrincipalPath(name): PrincipalPath,
+    _: NoQuery,
+) -> Answer<Json<PrincipalInfo>> {
+    describe(&app, find(&caller, &name)?)
+}
+
+/// Create a principal, or change it and keep its keys.
+///
+/// Its tails and long polls end if they are no longer allowed.
+#[utoipa::path(put, path = "/v1/principals/{principal}", tag = "access", request_body = Option<PrincipalSettings>,
+    responses((status = 201, description = "Created", body = PrincipalInfo), (status = 200, description = "Updated", body = PrincipalInfo)))]
+pub async fn put_principal(
+    app: State,
+    caller: Caller,
+    PrincipalPath(name): PrincipalPath,
+    _: NoQuery,
+    JsonBody(settings): JsonBody<PrincipalSettings>,
+) -> Answer<(StatusCode, Json<PrincipalInfo>)> {
+    let tenant = match &settings.tenant {
+        Some(tenant) => Name::new("tenant", tenant)?,
+        None => match find(&caller, &name) {
+            Err(Refusal::PrincipalNotFound(_)) => caller.tenant().clone(),
+            found => found?.tenant.clone(),
+        },
+    };
+    caller.require_tenant(&tenant)?;
+    let patch = to_patch(&settings)?;
+    let by = caller.author_in(&tenant, &settings);
+    let created = app
+        .broker
+        .change_access(
+            AccessCommand::PutPrincipal { tenant: tenant.clone(), name: name.clone(), patch },
+            by,
+        )
+        .await?;
+    Ok((
+        put_status(created),
+        describe(
+            &app,
+            app.broker.with_catalog(|catalog| catalog.principal(&tenant, &name).cloned())?,
+        )?,
+    ))
+}
+
+/// Delete a principal with its keys.
+#[utoipa::path(delete, path = "/v1/principals/{principal}", tag = "access",
+    responses((status = 204, description = "Deleted")))]
+pub async fn delete_principal(
+    app: State,
+    caller: Caller,
+    PrincipalPath(name): PrincipalPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
+    let tenant = find(&caller, &name)?.tenant.clone();
+    let by = caller.author_in(&tenant, &());
+    app.broker.change_access(AccessCommand::DeletePrincipal { tenant, name }, by).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List a principal's keys, without the keys themselves.
+#[utoipa::path(get, path = "/v1/principals/{principal}/keys", tag = "access",
+    responses((status = 200, description = "All of them", body = KeyList)))]
+pub async fn list_keys(
+    caller: Caller,
+    PrincipalPath(name): PrincipalPath,
+    _: NoQuery,
+) -> Answer<Json<KeyList>> {
+    Ok(Json(build!(KeyList { keys: find(&caller, &name)?.keys.iter().map(show_key).collect() })))
+}
+
+type Uncached<T> = (StatusCode, [(HeaderName, &'static str); 1], Json<T>);
+
+/// Make a key. It is shown only in this answer, and the principal's other keys go on working.
+#[utoipa::path(post, path = "/v1/principals/{principal}/keys", tag = "access", request_body = Option<KeyRequest>,
+    responses((status = 201, description = "Created", body = KeyInfo)))]
+pub async fn create_key(
+    app: State,
+    caller: Caller,
+    PrincipalPath(principal): PrincipalPath,
+    _: NoQuery,
+    JsonBody(request): JsonBody<KeyRequest>,
+) -> Answer<Uncached<KeyInfo>> {
+    let (tenant, now) = (find(&caller, &principal)?.tenant.clone(), clock::now());
+    let expires_at = match (request.expires_at, request.expires_in_ms) {
+        (Some(_), Some(_)) => {
+            return Err(ApiError::invalid("give expires_at or expires_in_ms, not both"));
+        }
+        (at, ms) => at.map(|at| Timestamp(at.timestamp_millis())).or(ms.map(|ms| now.plus_ms(ms))),
+    };
+    if expires_at.is_some_and(|at| at <= now) {
+        return Err(ApiError::invalid(
+            "the key would have expired already; give a time in the future",
+        ));
+    }
+    let (id, hash, secret) = new_key().map_err(|error| {
+        ApiError::new(ErrorCode::Unavailable, format!("the system gave no random bytes: {error}"))
+    })?;
+    let key = KeyDef { id, hash, created_at: now, expires_at };
+    let mut info = show_key(&key);
+    let by =
+        caller.author_in(&tenant, &json!({"key_id": info.key_id, "expires_at": info.expires_at}));
+    app.broker.change_access(AccessCommand::AddKey { tenant, principal, key }, by).await?;
+    info.key = Some(secret);
+    Ok((StatusCode::CREATED, [(header::CACHE_CONTROL, "no-store")], Json(info)))
+}
+
+/// Revoke a key by its id. The tails and long polls that use it end.
+#[utoipa::path(delete, path = "/v1/principals/{principal}/keys/{key}", tag = "access",
+    responses((status = 204, description = "Revoked")))]
+pub async fn revoke_key(
+    app: State,
+    caller: Caller,
+    KeyPath(principal, id): KeyPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
+    let (tenant, key) =
+        (find(&caller, &principal)?.tenant.clone(), parse_key_id(&id).ok_or(Refusal::KeyNotFound)?);
+    let by = caller.author_in(&tenant, &());
+    app.broker.change_access(AccessCommand::DeleteKey { tenant, principal, key }, by).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,160 @@
+//! Damaged ranges, and the records that operators and detours have set aside.
+
+use axum::{Json, http::StatusCode};
+use mq_actors::{Cause, clock};
+use mq_api::{
+    ListQuery, QuarantineKind, QuarantineList, QuarantineRequest, Quarantined, ReleaseQuery,
+    Released, build,
+};
+use mq_gateway::Caller;
+use mq_model::{Hold, Offset, Refusal, StreamName};
+
+use super::{Answer, State, page_size, page_start, parse_place};
+use crate::{
+    error::ApiError,
+    extract::{JsonBody, NoQuery, Query, RecordPath, StreamPath},
+    json::to_time,
+};
+
+fn describe(it: mq_actors::Quarantined) -> Quarantined {
+    let (kind, component, reason) = match it.cause {
+        Cause::Operator(hold) => {
+            (QuarantineKind::Operator, format!("principal:{}", hold.by), hold.reason)
+        }
+        Cause::Detour(Some((name, reason))) => {
+            (QuarantineKind::Detour, format!("detour:{name}"), reason)
+        }
+        Cause::Detour(None) => {
+            (QuarantineKind::Detour, "detour".to_owned(), "the record can't be read".to_owned())
+        }
+        Cause::Damage => (
+            QuarantineKind::Damaged,
+            "storage".to_owned(),
+            "the stored bytes are missing, or don't match their checksum".to_owned(),
+        ),
+    };
+    build!(Quarantined {
+        id: format!("{}:{}", it.partition, it.offsets.start),
+        kind,
+        partition: it.partition,
+        offset: it.offsets.start.0,
+        end_offset: it.offsets.end.0,
+        at: to_time(it.at),
+        component,
+        reason,
+        message_id: it.message_id
+    })
+}
+
+async fn end(
+    caller: &Caller,
+    stream: &StreamName,
+    place: Option<(u32, u64)>,
+    discards: bool,
+) -> Answer<Json<Released>> {
+    let (broker, by) = (&caller.gateway.broker, caller.principal().name.clone());
+    let (stream, (partition, offset)) =
+        (broker.stream(stream)?, place.ok_or(Refusal::NotQuarantined)?);
+    let author = caller.author(&build!(Released { partition, offset }));
+    let offset =
+        broker.end_quarantine(&stream, (partition, Offset(offset)), (by, author), discards).await?;
+    Ok(Json(build!(Released { partition, offset: offset.0 })))
+}
+
+/// List what is in quarantine, by partition and offset.
+#[utoipa::path(get, path = "/v1/streams/{stream}/quarantine", tag = "storage", params(ListQuery),
+    responses((status = 200, description = "One page", body = QuarantineList)))]
+pub async fn list_quarantine(
+    app: State,
+    StreamPath(name): StreamPath,
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<QuarantineList>> {
+    super::refuse_search(&query)?;
+    let (stream, (partition, offset)) =
+        (app.broker.stream(&name)?, page_start(query.page.as_deref())?);
+    let (found, next) = app
+        .broker
+        .quarantined(&stream, (partition, Offset(offset)), page_size(query.max_records)?)
+        .await?;
+    let next_page = next.map(|(partition, offset)| format!("{partition}:{offset}"));
+    Ok(Json(build!(QuarantineList {
+        quarantined: found.into_iter().map(describe).collect(),
+        next_page
+    })))
+}
+
+/// Set records aside, so that consumers skip them until they are released.
+#[utoipa::path(post, path = "/v1/streams/{stream}/quarantine", tag = "storage", request_body = QuarantineRequest,
+    responses((status = 201, description = "They are in quarantine", body = Quarantined)))]
+pub async fn add_to_quarantine(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(request): JsonBody<QuarantineRequest>,
+) -> Answer<(StatusCode, Json<Quarantined>)> {
+    let (stream, partition, start) =
+        (app.broker.stream(&name)?, request.partition.unwrap_or(0), Offset(request.offset));
+    let (end_offset, at) = (request.end_offset.map_or(start.plus(1), Offset), clock::now());
+    let reason = request.reason.clone().or_else(|| caller.reason.clone()).unwrap_or_default();
+    let hold =
+        Hold { end_offset, by: caller.principal().name.clone(), reason, at, is_discarded: false };
+    app.broker
+        .hold(&stream, (partition, start), hold.clone(), caller.author(&request).event)
+        .await?;
+    let held = mq_actors::Quarantined {
+        partition,
+        offsets: start..end_offset,
+        cause: Cause::Operator(hold),
+        at,
+        message_id: None,
+    };
+    Ok((StatusCode::CREATED, Json(describe(held))))
+}
+
+/// Release what starts at a place that the query gives.
+#[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine", tag = "storage", params(ReleaseQuery),
+    responses((status = 200, description = "Released", body = Released)))]
+pub async fn release_by_query(
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    Query(query): Query<ReleaseQuery>,
+) -> Answer<Json<Released>> {
+    let place = match (query.id, query.partition, query.offset) {
+        (Some(id), None, None) => parse_place(&id),
+        (None, partition, Some(offset)) => Some((partition.unwrap_or(0), offset)),
+        _ => {
+            return Err(ApiError::invalid(
+                "say what to release: ?id=0:17, or ?partition=0&offset=17",
+            ));
+        }
+    };
+    end(&caller, &name, place, false).await
+}
+
+/// Release something.
+///
+/// What a detour set aside is copied to the end of its partition, past all detours. What an operator
+/// held is readable where it is. A damaged range must be whole again, or it is 409 `still_damaged`.
+#[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine/{record}", tag = "storage",
+    params(("record" = String, Path, description = "Its id, as in `0:17`")),
+    responses((status = 200, description = "Released", body = Released)))]
+pub async fn release_quarantined(
+    caller: Caller,
+    RecordPath(name, id): RecordPath,
+    _: NoQuery,
+) -> Answer<Json<Released>> {
+    end(&caller, &name, parse_place(&id), false).await
+}
+
+/// End a quarantine by erasing its records and their dead letters.
+#[utoipa::path(post, path = "/v1/streams/{stream}/quarantine/{record}/discard", tag = "storage",
+    params(("record" = String, Path, description = "Its id, as in `0:17`")),
+    responses((status = 204, description = "Discarded")))]
+pub async fn discard_quarantined(
+    caller: Caller,
+    RecordPath(name, id): RecordPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
+    end(&caller, &name, parse_place(&id), true).await.map(|_| StatusCode::NO_CONTENT)
+}

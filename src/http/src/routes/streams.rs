@@ -1,0 +1,229 @@
+//! Streams and their settings.
+
+use axum::{Json, http::StatusCode};
+use mq_actors::Broker;
+use mq_api::{
+    self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
+    StreamSettings, build,
+};
+use mq_gateway::Caller;
+use mq_model::{Cleanup, Durability, StreamConfig, StreamDef, StreamPatch, WhenFull};
+
+use super::{Answer, State, list_page, put_status};
+use crate::{
+    extract::{JsonBody, NoQuery, Query, StreamPath},
+    json::to_time,
+};
+
+pub fn to_durability(mode: DurabilityMode) -> Durability {
+    match mode {
+        DurabilityMode::LocalAppend => Durability::LocalAppend,
+        DurabilityMode::LocalFsync => Durability::LocalFsync,
+        _ => Durability::Quorum,
+    }
+}
+
+pub fn to_mode(durability: Durability) -> DurabilityMode {
+    match durability {
+        Durability::Unset | Durability::LocalAppend => DurabilityMode::LocalAppend,
+        Durability::LocalFsync => DurabilityMode::LocalFsync,
+        Durability::Quorum => DurabilityMode::Quorum,
+    }
+}
+
+const CLEANUPS: [(api::Cleanup, Cleanup); 3] = [
+    (api::Cleanup::Delete, Cleanup::Delete),
+    (api::Cleanup::Acked, Cleanup::Acked),
+    (api::Cleanup::Compact, Cleanup::Compact),
+];
+
+pub fn to_when_full(given: api::WhenFull) -> WhenFull {
+    if given == api::WhenFull::Reject { WhenFull::Reject } else { WhenFull::DropOldest }
+}
+
+pub fn show_when_full(when_full: WhenFull) -> api::WhenFull {
+    match when_full {
+        WhenFull::DropOldest => api::WhenFull::DropOldest,
+        WhenFull::Reject => api::WhenFull::Reject,
+    }
+}
+
+fn show_floor(config: &StreamConfig) -> Option<DurabilityMode> {
+    (config.durability_floor != Durability::Unset).then(|| to_mode(config.durability_floor))
+}
+
+/// What another site is told.
+pub fn to_settings(config: &StreamConfig) -> StreamSettings {
+    let mut settings = StreamSettings::default()
+        .partitions(config.partitions)
+        .retention(
+            api::RetentionSettings::default()
+                .max_age_ms(config.max_age_ms)
+                .max_bytes(config.max_bytes),
+        )
+        .when_full(show_when_full(config.when_full))
+        .cleanup(CLEANUPS[config.cleanup as usize].0)
+        .dedup_window_ms(config.dedup_window_ms)
+        .max_record_bytes(config.max_record_bytes)
+        .segment_bytes(config.segment_bytes)
+        .protected(config.protected)
+        .tombstone_grace_ms(config.tombstone_grace_ms)
+        .tiering(
+            api::TieringSettings::default()
+                .enabled(config.is_tiered)
+                .max_age_ms(config.local_age_ms),
+        );
+    settings.durability_mode = show_floor(config);
+    settings
+}
+
+pub fn to_patch(settings: StreamSettings) -> StreamPatch {
+    let tiering = settings.tiering.unwrap_or_default();
+    let retention = settings.retention.unwrap_or_default();
+    StreamPatch {
+        partitions: settings.partitions,
+        max_age_ms: retention.max_age_ms,
+        max_bytes: retention.max_bytes,
+        when_full: settings.when_full.map(to_when_full),
+        cleanup: CLEANUPS
+            .into_iter()
+            .find(|(wire, _)| Some(*wire) == settings.cleanup)
+            .map(|(_, it)| it),
+        dedup_window_ms: settings.dedup_window_ms,
+        max_record_bytes: settings.max_record_bytes,
+        segment_bytes: settings.segment_bytes,
+        durability_floor: settings.durability_mode.map(to_durability),
+        replicas: settings.replicas,
+        protected: settings.protected,
+        tombstone_grace_ms: settings.tombstone_grace_ms,
+        is_tiered: tiering.enabled.or(tiering.max_age_ms.map(|_| true)),
+        local_age_ms: tiering.max_age_ms,
+    }
+}
+
+fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
+    let (config, partitions) = (&stream.config, broker.partitions(stream));
+    let offsets = partitions.iter().map(|it| {
+        build!(PartitionInfo {
+            partition: it.partition,
+            shard: stream.shards[it.partition as usize].0,
+            first_offset: it.first_offset.0,
+            end_offset: it.end_offset.0,
+            stored_bytes: it.bytes
+        })
+    });
+    let holders = broker.holders(stream).into_iter();
+    let holders = holders
+        .map(|it| build!(api::Holder { component: it.target, bytes: it.bytes, share: it.share }));
+    build!(StreamInfo {
+        name: stream.name.to_string(),
+        id: stream.number,
+        paused: stream.control.is_paused,
+        created_at: to_time(stream.created_at),
+        partitions: config.partitions,
+        retention: build!(Retention { max_age_ms: config.max_age_ms, max_bytes: config.max_bytes }),
+        when_full: show_when_full(config.when_full),
+        cleanup: CLEANUPS[config.cleanup as usize].0,
+        dedup_window_ms: config.dedup_window_ms,
+        max_record_bytes: config.max_record_bytes,
+        segment_bytes: config.segment_bytes,
+        durability_mode: show_floor(config),
+        replicas: config.replicas,
+        protected: config.protected,
+        tombstone_grace_ms: config.tombstone_grace_ms,
+        tiering: build!(api::Tiering {
+            enabled: config.is_tiered,
+            max_age_ms: config.local_age_ms
+        }),
+        replica_of: stream.upstream().last().map(ToString::to_string),
+        records: partitions.iter().map(|it| it.records).sum(),
+        archived_bytes: partitions.iter().map(|it| it.archived_bytes).sum(),
+        stored_bytes: partitions.iter().map(|it| it.bytes).sum(),
+        offsets: offsets.collect(),
+        holders: holders.collect(),
+    })
+}
+
+/// List the streams that the caller has any grant on, by name.
+#[utoipa::path(get, path = "/v1/streams", tag = "streams", params(ListQuery),
+    responses((status = 200, description = "One page", body = StreamList)))]
+pub async fn list_streams(
+    app: State,
+    caller: Caller,
+
+    Query(query): Query<ListQuery>,
+) -> Answer<Json<StreamList>> {
+    let (streams, next_page) = list_page(
+        &query,
+        |after, count| {
+            app.broker.with_catalog(|catalog| {
+                catalog
+                    .streams(caller.tenant(), after)
+                    .filter(|it| caller.covers(&it.name.name))
+                    .take(count)
+                    .cloned()
+                    .collect()
+            })
+        },
+        |it| &it.name.name,
+    )?;
+    Ok(Json(build!(StreamList {
+        streams: streams.iter().map(|it| describe(&app.broker, it)).collect(),
+        next_page
+    })))
+}
+
+/// Describe a stream.
+#[utoipa::path(get, path = "/v1/streams/{stream}", tag = "streams",
+    responses((status = 200, description = "The stream", body = StreamInfo)))]
+pub async fn get_stream(
+    app: State,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+) -> Answer<Json<StreamInfo>> {
+    Ok(Json(describe(&app.broker, &*app.broker.stream(&name)?)))
+}
+
+/// Create a stream, or confirm that it exists.
+///
+/// If it exists and a given field differs, the answer is 409 `stream_config_conflict`.
+#[utoipa::path(put, path = "/v1/streams/{stream}", tag = "streams", request_body = Option<StreamSettings>,
+    responses((status = 201, description = "Created", body = StreamInfo), (status = 200, description = "It exists", body = StreamInfo)))]
+pub async fn put_stream(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(settings): JsonBody<StreamSettings>,
+) -> Answer<(StatusCode, Json<StreamInfo>)> {
+    let by = caller.author(&settings);
+    let (created, stream) = app.broker.put_stream(name, to_patch(settings), by).await?;
+    Ok((put_status(created), Json(describe(&app.broker, &stream))))
+}
+
+/// Change the given settings of a stream.
+#[utoipa::path(patch, path = "/v1/streams/{stream}", tag = "streams", request_body = StreamSettings,
+    responses((status = 200, description = "The stream as it now is", body = StreamInfo)))]
+pub async fn patch_stream(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    JsonBody(settings): JsonBody<StreamSettings>,
+) -> Answer<Json<StreamInfo>> {
+    let by = caller.author(&settings);
+    let stream = app.broker.patch_stream(name, to_patch(settings), by).await?;
+    Ok(Json(describe(&app.broker, &stream)))
+}
+
+/// Delete a stream with its records, groups and subscriptions.
+#[utoipa::path(delete, path = "/v1/streams/{stream}", tag = "streams", responses((status = 204, description = "Deleted")))]
+pub async fn delete_stream(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+) -> Answer<StatusCode> {
+    app.broker.delete_stream(name, caller.author(&())).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
