@@ -10,6 +10,10 @@ pub enum BrokerError {
     Store(#[from] StoreError),
     #[error("{0} has too much work waiting; nothing was stored, so retry after a moment")]
     Overloaded(String),
+    #[error(
+        "the broker is holding too much for its clients; nothing was changed, so retry after a moment"
+    )]
+    NoMemory,
     #[error("{0} crashed and is being restarted; nothing was stored, so retry after a moment")]
     Restarting(String),
     #[error(

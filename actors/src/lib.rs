@@ -37,6 +37,7 @@ mod history;
 mod indexer;
 mod janitor;
 mod ledger;
+pub mod memory;
 mod partition;
 mod redelivery;
 mod replication;

@@ -9,6 +9,7 @@ use mq_model::{Append, Command, Durability, PartitionCommand, PartitionKey, Repl
 
 use crate::{
     core::{Answer, Core},
+    memory::Reservation,
     supervision::{Address, Behavior, Permit},
 };
 
@@ -17,6 +18,8 @@ pub(crate) struct Publish {
     pub key: PartitionKey,
     pub append: Append,
     pub durability: Durability,
+    /// It is held until the commit, even if the publisher hangs up.
+    pub memory: Reservation,
     pub answer: Answer<Reply>,
 }
 
@@ -35,6 +38,6 @@ impl Behavior for PartitionActor {
         let command = Command::Partition(publish.key, PartitionCommand::Append(publish.append));
         // One node is its own majority, so `quorum` is the same sync as `local-fsync`.
         let sync = publish.durability > Durability::LocalAppend;
-        self.core.submit(publish.shard, command, sync, publish.answer, permit);
+        self.core.submit(publish.shard, command, sync, publish.answer, (permit, publish.memory));
     }
 }

@@ -1,17 +1,13 @@
 //! Signals: live messages to whoever listens now. Nothing is stored.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use mq_model::{Name, Pattern};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+
+use crate::memory::Reservation;
 
 /// A listener that falls this far behind is dropped.
 const BACKLOG_BYTES: usize = 4 << 20;
@@ -20,7 +16,34 @@ const SIGNAL_BYTES: usize = 64;
 
 struct Outbox {
     signals: mpsc::UnboundedSender<Bytes>,
-    waiting_bytes: Arc<AtomicUsize>,
+    backlog: Reservation,
+}
+
+/// A signal that counts in a listener's backlog until it has been sent.
+struct Waiting(Bytes, Reservation);
+
+impl AsRef<[u8]> for Waiting {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.1.subtract(self.0.len() + SIGNAL_BYTES);
+    }
+}
+
+impl Outbox {
+    /// One that has taken all so far always gets the next.
+    fn offer(&self, signal: &Bytes) -> bool {
+        let (waiting, bytes) = (self.backlog.bytes(), signal.len() + SIGNAL_BYTES);
+        if waiting >= BACKLOG_BYTES || waiting > 0 && !self.backlog.has_room(bytes) {
+            return false;
+        }
+        self.backlog.add(bytes);
+        self.signals.send(Bytes::from_owner(Waiting(signal.clone(), self.backlog.clone()))).is_ok()
+    }
 }
 
 #[derive(Default)]
@@ -37,30 +60,27 @@ pub(crate) struct Signals {
 #[derive(Debug)]
 pub struct Listener {
     signals: mpsc::UnboundedReceiver<Bytes>,
-    waiting_bytes: Arc<AtomicUsize>,
 }
 
 impl Listener {
     /// The next signal. `None` means that the listener was too slow, and has had all that it will get.
     pub async fn next(&mut self) -> Option<Bytes> {
-        self.signals.recv().await.inspect(|signal| {
-            _ = self.waiting_bytes.fetch_sub(signal.len() + SIGNAL_BYTES, Relaxed)
-        })
+        self.signals.recv().await
     }
 }
 
 impl Signals {
-    pub fn listen(&self, tenant: Name, pattern: Pattern) -> Listener {
+    pub fn listen(&self, tenant: Name, pattern: Pattern, backlog: Reservation) -> Listener {
         let (sender, signals) = mpsc::unbounded_channel();
-        let waiting_bytes = Arc::default();
+        backlog.set_awaits_client(true);
         let mut tenants = self.tenants.lock();
         let listeners = tenants.entry(tenant).or_default();
         let outboxes = match pattern.has_wildcard() {
             true => listeners.wild.entry(pattern).or_default(),
             false => listeners.exact.entry(pattern.as_str().to_owned()).or_default(),
         };
-        outboxes.push(Outbox { signals: sender, waiting_bytes: Arc::clone(&waiting_bytes) });
-        Listener { signals, waiting_bytes }
+        outboxes.push(Outbox { signals: sender, backlog });
+        Listener { signals }
     }
 
     /// Gives the number of listeners that it was handed to.
@@ -72,10 +92,7 @@ impl Signals {
             .filter(|(pattern, _)| pattern.matches(subject))
             .map(|(_, outboxes)| outboxes);
         let hand_over = |outboxes: &mut Vec<Outbox>| {
-            outboxes.retain(|outbox| {
-                outbox.waiting_bytes.fetch_add(signal.len() + SIGNAL_BYTES, Relaxed) < BACKLOG_BYTES
-                    && outbox.signals.send(signal.clone()).is_ok()
-            });
+            outboxes.retain(|outbox| outbox.offer(signal));
             outboxes.len()
         };
         exact.get_mut(subject).into_iter().chain(wild).map(hand_over).sum()

@@ -1,6 +1,6 @@
 //! Request bodies with a `Content-Encoding`.
 
-use std::{io::Write, net::TcpStream};
+use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
 use mq_harness::{Answer, Broker, assert_has, eventually};
@@ -56,16 +56,12 @@ fn the_size_limit_applies_to_the_decompressed_body_before_it_takes_more_memory()
 #[test]
 fn the_decompressed_body_counts_against_the_budget_of_all_requests() {
     let broker = Broker::with_stream(json!({}));
-    // Four bodies that lack their last byte leave 8 MiB of the budget.
-    let unfinished = [(); 4].map(|()| {
-        let mut socket = TcpStream::connect(broker.address).unwrap();
-        let head = "POST /v1/streams/s/records HTTP/1.1\r\nHost: localhost\r\nContent-Length";
-        write!(socket, "{head}: {}\r\n\r\n{}", 30 * MIB + 1, " ".repeat(30 * MIB)).unwrap();
-        socket
-    });
     let body = gzip(&format!(r#"{{"payload": 1}}{}"#, " ".repeat(10 * MIB)));
     assert!(body.len() < 16 << 10);
-    eventually("it is refused", || publish(&broker, "gzip", body.clone()).status == 503);
-    drop(unfinished);
-    eventually("it is taken", || publish(&broker, "gzip", body.clone()).status == 201);
+    let stall = broker.inject("stall-log-sync", "");
+    std::thread::scope(|scope| {
+        scope.spawn(|| publish(&broker, "gzip", body).is(201));
+        eventually("it is counted", || broker.metric("mq_memory_used_bytes") > 20 * MIB as u64);
+        std::fs::remove_file(stall).unwrap();
+    });
 }

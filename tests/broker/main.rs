@@ -33,6 +33,7 @@ mod holding_at_replicas;
 mod isolation;
 mod kafka;
 mod key_order;
+mod memory;
 mod metrics;
 mod overload;
 mod probes;

@@ -229,7 +229,12 @@ impl Broker {
         self.0.signals.send(tenant, subject, signal) + elsewhere.iter().sum::<usize>()
     }
 
-    pub fn listen(&self, tenant: Name, pattern: Pattern) -> Listener {
-        self.0.signals.listen(tenant, pattern)
+    pub fn listen(
+        &self,
+        tenant: Name,
+        pattern: Pattern,
+        backlog: crate::memory::Reservation,
+    ) -> Listener {
+        self.0.signals.listen(tenant, pattern, backlog)
     }
 }

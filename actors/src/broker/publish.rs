@@ -12,6 +12,7 @@ use super::{Broker, errands::Errand};
 use crate::{
     Arrival, BrokerError,
     flow::FlowMessage,
+    memory::Reservation,
     partition::{PartitionActor, Publish},
     supervision::Mailbox,
 };
@@ -154,13 +155,19 @@ impl Broker {
         stream: &StreamDef,
         PartitionBatch { partition, append }: PartitionBatch,
         durability: Durability,
+        memory: Reservation,
     ) -> impl Future<Output = Result<Appended, BrokerError>> + use<> {
         // A Kafka producer's later batches may be under way, so it has to retry by itself.
         let mut spare =
             (append.recalled.is_some() && append.sequence.is_none()).then(|| append.clone());
         let started = stream.locate(partition).map(|place| {
             let mailbox = self.partition_mailbox(stream, place.1);
-            (submit(&mailbox, place, append, durability), mailbox, place, self.clone())
+            (
+                submit(&mailbox, place, append, durability, memory.clone()),
+                mailbox,
+                place,
+                self.clone(),
+            )
         });
         async move {
             let (outcome, mailbox, place, broker) = started?;
@@ -169,7 +176,7 @@ impl Broker {
                 let has_moved = outcome.as_ref().is_err_and(|it| *it == Refusal::DedupMoved.into());
                 let Some(append) = spare.as_mut().filter(|_| has_moved) else { break };
                 Box::pin(broker.recall(place, append)).await?;
-                outcome = submit(&mailbox, place, append.clone(), durability).await;
+                outcome = submit(&mailbox, place, append.clone(), durability, memory.clone()).await;
             }
             match outcome.map_err(|error| broker.with_holders(error, place))? {
                 Reply::Appended(appended) => Ok(appended),
@@ -192,10 +199,11 @@ fn submit(
     (shard, key): (ShardId, PartitionKey),
     append: Append,
     durability: Durability,
+    memory: Reservation,
 ) -> impl Future<Output = Result<Reply, BrokerError>> + use<> {
     let conditions = append.message_ids.len() + append.expected_offsets.len();
     let bytes = append.body.bytes.len() + CONDITION_BYTES * conditions;
-    mailbox.ask(bytes, move |answer| Publish { shard, key, append, durability, answer })
+    mailbox.ask(bytes, move |answer| Publish { shard, key, append, durability, memory, answer })
 }
 
 /// No record has been proposed yet, so the outcome is known.

@@ -4,13 +4,14 @@ use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use mq_model::{
     Command, Filter, Offset, PartitionCommand, Reader, StreamDef, Target, Timestamp, Visibility,
+    limits,
 };
 use mq_store::{Page, ReadRequest};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Broker;
-use crate::{BrokerError, Watch};
+use crate::{BrokerError, Watch, memory::Reservation};
 
 /// A place in a partition.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +33,9 @@ pub struct ReadOptions {
     pub include_hidden: bool,
     /// A group is owed the held records that a read for it passes.
     pub reader: Reader,
+    /// It grows by what is read, and by as much again for the answer that is made of that.
+    #[serde(skip)]
+    pub memory: Reservation,
 }
 
 impl Broker {
@@ -167,10 +171,23 @@ impl Broker {
                 include_hidden,
                 reader,
             };
+            let memory = &options.memory;
             let mut page = if shard.is_in_memory(key, from) {
-                shard.read(&request)?
+                // The page shares the bytes of the partition's tail, so it can be sized first.
+                let page = shard.read(&request)?;
+                if page.bytes > 0 {
+                    memory.grow(2 * page.bytes as usize).await?;
+                }
+                page
             } else {
-                self.0.core.on_disk(shard_id, move |shard| shard.read(&request)).await?
+                // Whole batches are read, so a small page may take as much as a large one.
+                let stored = self.0.core.with_partition((shard_id, key), |it| it.bytes())?;
+                let estimate = stored.min(limits::PAGE_BYTES) as usize;
+                memory.grow(estimate).await?;
+                let page = self.0.core.on_disk(shard_id, move |shard| shard.read(&request)).await;
+                memory.add(page.as_ref().map_or(0, |it| 2 * it.bytes as usize));
+                memory.subtract(estimate);
+                page?
             };
             // Before the page goes out, since the records may be released before it is committed.
             for offsets in page.held.iter().filter(|_| reader != Reader::Plain).cloned() {

@@ -108,6 +108,7 @@ impl Broker {
         let mailbox = self.0.partitions.get(key, || format!("internal:{}", log.spec().stream));
         match mailbox
             .ask(append.body.bytes.len(), |answer| Publish {
+                memory: Default::default(),
                 shard,
                 key,
                 append,

@@ -100,6 +100,26 @@ impl Broker {
         acks: &[DeliveryId],
         options: &ReadOptions,
     ) -> (Settled, Result<Vec<Delivery>, BrokerError>) {
+        let (deadline, memory) = (Instant::now() + options.wait, &options.memory);
+        let (settled, mut received) =
+            self.receive_once(subscription, consumer, acks, options).await;
+        while matches!(received, Err(BrokerError::NoMemory))
+            && memory.await_room(options.max_bytes as usize).await.is_ok()
+        {
+            let wait = deadline.saturating_duration_since(Instant::now());
+            let options = ReadOptions { wait, ..options.clone() };
+            received = Box::pin(self.receive_once(subscription, consumer, &[], &options)).await.1;
+        }
+        (settled, received)
+    }
+
+    async fn receive_once(
+        &self,
+        subscription: &Subscription,
+        consumer: &str,
+        acks: &[DeliveryId],
+        options: &ReadOptions,
+    ) -> (Settled, Result<Vec<Delivery>, BrokerError>) {
         let errand = || Errand::Receive {
             ids: subscription.ids(),
             consumer: consumer.to_owned(),
@@ -120,7 +140,14 @@ impl Broker {
         let received = self.ask_subscription(subscription, |answer| {
             let acks = (!acks.is_empty()).then(|| Acks { ids: acks.to_vec(), outcome });
             SubscriptionMessage::Receive(
-                Request { consumer, max_records, max_bytes, deadline, answer },
+                Request {
+                    consumer,
+                    max_records,
+                    max_bytes,
+                    deadline,
+                    memory: options.memory.clone(),
+                    answer,
+                },
                 acks,
             )
         });

@@ -193,7 +193,10 @@ impl Copier<'_> {
         for batch in self.broker.screen(&to, batches, Arrival::Copy).await.map_err(&failed)? {
             let added = batch.append.body.bytes.len().saturating_sub(bytes);
             self.core.ledger.check_room(&tenant, added as u64)?;
-            self.broker.publish(&to, batch, Durability::Quorum).await.map_err(&failed)?;
+            self.broker
+                .publish(&to, batch, Durability::Quorum, Default::default())
+                .await
+                .map_err(&failed)?;
         }
         Ok(Fate::Arrived)
     }

@@ -95,7 +95,7 @@ impl Broker {
             .sent_by(Sender { principal, received_us: clock::now_us() }, None);
         builder.push(&NewRecord { record, ..NewRecord::default() })?;
         for batch in self.screen(&stream, builder.finish(), Arrival::Publish).await? {
-            self.publish(&stream, batch, Durability::Quorum).await?;
+            self.publish(&stream, batch, Durability::Quorum, Default::default()).await?;
         }
         let id = id.to_owned();
         self.await_record(&expected, ends, move |record| {

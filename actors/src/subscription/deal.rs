@@ -12,6 +12,7 @@ use mq_model::{
     queue::{QueueCommand, QueueReply, Verdict},
 };
 use mq_store::{Shard, StoreError};
+use tokio::sync::oneshot;
 
 use super::{
     Delivery, DeliveryId, Request, Subscription, SubscriptionActor,
@@ -54,6 +55,21 @@ impl SubscriptionActor {
         self.waiting.iter().map_while(want).collect()
     }
 
+    /// The first waiter answers for what a search reads, until that is dealt out. If it has no
+    /// room it is sent to wait for some, so that it holds up no other.
+    fn reserve_memory(&mut self, bytes: u64) -> bool {
+        let Some((first, _)) = self.waiting.front_mut() else { return true };
+        first.memory.resize(0);
+        let has_room = first.memory.has_room(bytes as usize);
+        if has_room {
+            first.memory.add(bytes as usize);
+        } else {
+            let answer = std::mem::replace(&mut first.answer, oneshot::channel().0);
+            let _ = answer.send(Err(BrokerError::NoMemory));
+        }
+        has_room
+    }
+
     /// With no `wants`, it only passes what nobody will get.
     pub(super) async fn search(
         &mut self,
@@ -67,6 +83,9 @@ impl SubscriptionActor {
             .map(|(request, _)| request.max_bytes)
             .min()
             .unwrap_or(0);
+        if !wants.is_empty() && !self.reserve_memory(max_bytes) {
+            return Ok(Findings { has_more: true, ..Findings::default() });
+        }
         let (mut has_ticked, term) = (false, self.core.tenure(subscription.stream.home()));
         if std::mem::replace(&mut self.term, term) != term {
             self.windows.clear();
@@ -143,6 +162,8 @@ impl SubscriptionActor {
         let mut hands: Vec<Vec<Candidate>> = Vec::new();
         for (want, (request, _)) in wants.iter().zip(&self.waiting) {
             let hand: Vec<_> = candidates.by_ref().take(*want).collect();
+            let bytes: u64 = hand.iter().map(|it| it.record.stored_bytes()).sum();
+            request.memory.resize(2 * bytes as usize);
             for run in hand.chunk_by(|first, second| first.partition == second.partition) {
                 let slots = run.iter().map(|candidate| candidate.slot).collect();
                 findings

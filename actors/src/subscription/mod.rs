@@ -34,6 +34,7 @@ use self::{ahead::Ahead, delays::Windows, search::Findings};
 use crate::{
     BrokerError, Watch,
     core::{Answer, Core, Settled},
+    memory::Reservation,
     supervision::{Address, Alarm, Behavior, Permit},
     throttle::THROTTLE_NAP,
 };
@@ -97,6 +98,7 @@ pub(crate) struct Request {
     pub max_records: usize,
     pub max_bytes: u64,
     pub deadline: Instant,
+    pub memory: Reservation,
     pub answer: Answer<Vec<Delivery>>,
 }
 

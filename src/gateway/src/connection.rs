@@ -1,8 +1,14 @@
 //! What the requests of one connection share.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
-use mq_actors::Payer;
+use mq_actors::{
+    Payer,
+    memory::{Budget, Direction, Link, Reservation, Share},
+};
 use mq_model::{Quota, Refusal};
 use parking_lot::Mutex;
 
@@ -27,6 +33,8 @@ pub struct Connection {
     pub is_to_admin_port: bool,
     pub certificate: Option<ClientCertificate>,
     seat: Mutex<Option<Seat>>,
+    /// As the principal of its latest request.
+    share: Mutex<Arc<Share>>,
 }
 
 #[derive(Debug)]
@@ -44,14 +52,37 @@ impl Connection {
         local_address: SocketAddr,
         is_to_admin_port: bool,
         stopping: CancellationToken,
+        budget: &Arc<Budget>,
     ) -> Self {
         Self {
+            share: budget.share().into(),
             local_address,
             stopping,
             address: address.to_canonical(),
             is_to_admin_port,
             certificate: None,
             seat: Mutex::default(),
+        }
+    }
+
+    pub fn link(&self) -> Arc<Link> {
+        Arc::clone(self.share.lock().link())
+    }
+
+    pub fn reserve(&self, direction: Direction) -> Reservation {
+        self.share.lock().reserve(direction)
+    }
+
+    /// Counts an answer against the budget until it has been sent.
+    pub fn hold(&self, output: Vec<u8>) -> bytes::Bytes {
+        self.reserve(Direction::Out).hold(output)
+    }
+
+    /// What it reserves from now on is `payer`'s.
+    pub(crate) fn belongs_to(&self, payer: &Payer) {
+        let mut share = self.share.lock();
+        if let Some(other) = share.as_principal(payer.tenant.id, payer.principal.id) {
+            *share = other;
         }
     }
 

@@ -106,7 +106,7 @@ impl From<BrokerError> for Error {
             BrokerError::Store(StoreError::Refused(refusal)) => return refusal.into(),
             BrokerError::Store(StoreError::DiskFull) => ErrorCode::WriteNotAllowed,
             BrokerError::Store(StoreError::OutcomeUnknown(_)) => ErrorCode::OutcomeUnknown,
-            BrokerError::Overloaded(_) => ErrorCode::Overloaded,
+            BrokerError::Overloaded(_) | BrokerError::NoMemory => ErrorCode::Overloaded,
             BrokerError::Store(
                 StoreError::Unavailable(_) | StoreError::Cluster(_) | StoreError::Closed,
             )

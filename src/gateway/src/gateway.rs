@@ -5,16 +5,10 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-use mq_actors::Broker;
-use mq_model::limits::MIB;
+use mq_actors::{Broker, memory::Budget};
 use parking_lot::Mutex;
 
-use crate::{Budget, Secrets, Settings};
-
-/// For all request bodies that are being received or committed.
-const REQUEST_BUDGET_BYTES: u64 = 128 * MIB;
-/// For all pages that are waiting for their readers.
-const RESPONSE_BUDGET_BYTES: u64 = 64 * MIB;
+use crate::{Secrets, Settings};
 
 /// The requests of one kind, or with `error` those parts of them that failed so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,24 +32,5 @@ pub struct Gateway {
     pub settings: Settings,
     pub secrets: Arc<Secrets>,
     pub counters: Arc<Counters>,
-    pub requests: Budget,
-    pub responses: Budget,
-}
-
-impl Gateway {
-    pub fn new(
-        broker: Broker,
-        settings: Settings,
-        secrets: Arc<Secrets>,
-        counters: Arc<Counters>,
-    ) -> Self {
-        Self {
-            broker,
-            settings,
-            secrets,
-            counters,
-            requests: Budget::new(REQUEST_BUDGET_BYTES),
-            responses: Budget::new(RESPONSE_BUDGET_BYTES),
-        }
-    }
+    pub memory: Arc<Budget>,
 }

@@ -5,7 +5,7 @@
 
 mod access;
 mod append;
-mod budget;
+
 mod connection;
 mod error;
 mod gateway;
@@ -13,6 +13,7 @@ mod session;
 mod settings;
 pub mod spans;
 pub mod text;
+mod upload;
 
 pub use self::{
     access::{
@@ -20,10 +21,10 @@ pub use self::{
         Secrets, format_key_id, new_key, parse_key_id, tls,
     },
     append::{Publisher, Receipt, Records},
-    budget::{Budget, Charge},
     connection::{Connection, Socket},
     error::Error,
     gateway::{Counters, Gateway, RequestCount},
     session::{Scope, Session},
     settings::{AuthMode, Settings},
+    upload::{Received, Upload},
 };

@@ -81,7 +81,10 @@ impl Session {
             self.check_port(policy).map(|()| payer)
         });
         match payer {
-            Ok(payer) => Ok(Caller::new(claim, payer)),
+            Ok(payer) => {
+                self.connection.belongs_to(&payer);
+                Ok(Caller::new(claim, payer))
+            }
             Err(error) => {
                 let (name, tenant) = known.as_ref().map(|it| (&it.name, &it.tenant)).unzip();
                 claim.note_refusal(claim.deed(name, tenant), &error.0);

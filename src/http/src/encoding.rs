@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use axum::http::{HeaderMap, header};
 use flate2::write::MultiGzDecoder;
 use mq_api::ErrorCode;
+use mq_gateway::Received;
+use mq_model::{Refusal, limits};
 use tokio::task::coop::consume_budget;
 
 use crate::error::ApiError;
@@ -26,28 +28,28 @@ pub fn is_gzip(headers: &HeaderMap) -> Result<bool, ApiError> {
     }
 }
 
-/// Decompresses some 32 KiB at a time. `admit` is given the size so far and the bytes that are
-/// new, and its refusal ends the work, so a small body can't unfold into much memory.
-pub async fn gunzip(
-    mut input: &[u8],
-    mut admit: impl FnMut(usize, usize) -> Result<(), ApiError>,
-) -> Result<Vec<u8>, ApiError> {
+/// Decompresses some 32 KiB at a time, so a small body can't unfold past the limit or the budget.
+pub async fn gunzip(Received { bytes, memory }: Received) -> Result<Received, ApiError> {
+    let admit = async |size: usize| {
+        Refusal::check_size("the decompressed request", size, limits::REQUEST_BYTES)?;
+        Ok::<_, ApiError>(memory.grow((2 * size).saturating_sub(memory.bytes())).await?)
+    };
     let invalid = |error: io::Error| {
         ApiError::invalid(format!(
             "Content-Encoding is gzip, but the body is not whole gzip: {error}"
         ))
     };
-    let (mut decoder, mut size) = (MultiGzDecoder::new(Vec::new()), 0);
+    let (mut decoder, mut input) = (MultiGzDecoder::new(Vec::new()), &bytes[..]);
     while !input.is_empty() {
         match decoder.write(input).map_err(invalid)? {
             0 => return Err(invalid(io::ErrorKind::InvalidData.into())),
             taken => input = &input[taken..],
         }
-        let before = std::mem::replace(&mut size, decoder.get_ref().len());
-        admit(size, size - before)?;
+        admit(decoder.get_ref().len()).await?;
         // Other requests get their turn on this thread.
         consume_budget().await;
     }
     let output = decoder.finish().map_err(invalid)?;
-    admit(output.len(), output.len() - size).map(|()| output)
+    admit(output.len()).await?;
+    Ok(Received { bytes: output.into(), memory })
 }

@@ -1,27 +1,22 @@
 //! Takes a request apart, refusing what is wrong with it in the API's own words.
 
-use std::time::Duration;
-
 use axum::{
     extract::{FromRequest, FromRequestParts, RawPathParams, Request},
     http::{Extensions, request::Parts},
 };
-use bytes::Bytes;
+
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
+use mq_actors::memory::SMALL_BYTES;
 use mq_api::ErrorCode;
-use mq_gateway::{Caller, Charge};
+use mq_gateway::{Caller, Received, Upload};
 use mq_model::{Name, Refusal, StreamName, limits};
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, timeout_at};
 
 use crate::{app::App, encoding, error::ApiError, json};
 
-/// A body gets this long, and a second more for each [`SLOWEST_BYTES_PER_SECOND`] that has come.
-const BODY_DEADLINE: Duration = Duration::from_secs(30);
-const SLOWEST_BYTES_PER_SECOND: usize = 64 * 1024;
-/// A body this small is taken even when the budget is spent, so commits outlast a flood of publishes.
-const SMALL_BODY_BYTES: usize = 16 * 1024;
+/// About what a JSON value takes once it is parsed and checked.
+const VALUE_BYTES: usize = 256;
 
 impl FromRequestParts<App> for Caller {
     type Rejection = ApiError;
@@ -152,85 +147,65 @@ impl<S: Sync> FromRequestParts<S> for NoQuery {
     }
 }
 
-/// A whole request body, which counts against the budget until `charge` is dropped.
-pub struct Body {
-    pub bytes: Bytes,
-    pub charge: Charge,
-}
+/// A whole request body, decompressed.
+pub struct Body(pub Received);
 
-impl FromRequest<App> for Body {
+impl<S: Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
-        let is_gzip = encoding::is_gzip(request.headers())?;
-        let sent = Self::receive(request.into_body(), app).await?;
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let (is_gzip, caller) =
+            (encoding::is_gzip(request.headers())?, caller_of(request.extensions())?.clone());
+        let sent = receive(request.into_body(), Upload::new(&caller.connection)).await?;
         if !is_gzip || sent.bytes.is_empty() {
-            return Ok(sent);
+            return Ok(Self(sent));
         }
-        let mut charge = app.gateway.requests.charge(0);
-        let admit = |size, new| admit(app, &mut charge, "the decompressed request", size, new);
-        Ok(Self { bytes: encoding::gunzip(&sent.bytes, admit).await?.into(), charge })
+        Box::pin(encoding::gunzip(sent)).await.map(Self)
     }
 }
 
-/// Charges for `new` more bytes of a body that now has `size`.
-fn admit(
-    app: &App,
-    charge: &mut Charge,
-    what: &str,
-    size: usize,
-    new: usize,
-) -> Result<(), ApiError> {
-    Refusal::check_size(what, size, limits::REQUEST_BYTES)?;
-    charge.add(new);
-    if size > SMALL_BODY_BYTES && app.gateway.requests.is_spent() {
-        let message = "the broker has too many requests under way; nothing was stored, so retry after a moment";
-        return Err(ApiError::new(ErrorCode::Overloaded, message));
+async fn receive(mut body: axum::body::Body, mut upload: Upload) -> Result<Received, ApiError> {
+    upload.announce(body.size_hint().lower() as usize).await?;
+    while let Some(frame) = upload.await_client(body.frame()).await? {
+        let frame =
+            frame.map_err(|error| ApiError::invalid(format!("the body was cut short: {error}")))?;
+        let Ok(bytes) = frame.into_data() else { continue };
+        if body.is_end_stream() {
+            return Ok(upload.finish_with(bytes).await?);
+        }
+        upload.push(&bytes, body.size_hint().lower() as usize).await?;
     }
-    Ok(())
+    Ok(upload.finish())
 }
 
-impl Body {
-    async fn receive(mut body: axum::body::Body, app: &App) -> Result<Self, ApiError> {
-        Refusal::check_size(
-            "the request",
-            body.size_hint().lower() as usize,
-            limits::REQUEST_BYTES,
-        )?;
-
-        // Charged as it arrives, so that announcing a large body and not sending it costs nothing.
-        let (mut charge, mut joined, started) =
-            (app.gateway.requests.charge(0), Vec::new(), Instant::now());
-        loop {
-            let deadline = started
-                + BODY_DEADLINE
-                + Duration::from_secs((joined.len() / SLOWEST_BYTES_PER_SECOND) as u64);
-            let frame = timeout_at(deadline, body.frame()).await;
-            let frame = frame.map_err(|_| {
-                ApiError::new(ErrorCode::RequestTimeout, "the body came too slowly; send it again")
-            })?;
-            let Some(frame) = frame else { return Ok(Self { bytes: joined.into(), charge }) };
-            let frame = frame
-                .map_err(|error| ApiError::invalid(format!("the body was cut short: {error}")))?;
-            let Ok(bytes) = frame.into_data() else { continue };
-
-            let received = joined.len() + bytes.len();
-            admit(app, &mut charge, "the request", received, bytes.len())?;
-            if joined.is_empty() && body.is_end_stream() {
-                return Ok(Self { bytes, charge });
-            }
-            joined.reserve(bytes.len() + (body.size_hint().lower() as usize).min(16 * received));
-            joined.extend_from_slice(&bytes);
+/// Parses a request that becomes a tree of values, which can be a hundred times its size.
+pub async fn parse_tree<T: DeserializeOwned>(
+    Received { bytes, memory }: &Received,
+) -> Result<T, ApiError> {
+    if bytes.len() > SMALL_BYTES {
+        let values = json::count_values(bytes, limits::JSON_VALUES + 1);
+        if values > limits::JSON_VALUES {
+            let message = format!(
+                "the body has more than {} JSON values; send less at a time",
+                limits::JSON_VALUES
+            );
+            return Err(Refusal::TooLarge(message).into());
         }
+        memory.grow(values * VALUE_BYTES).await?;
     }
+    json::parse_body(bytes)
 }
 
 pub struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest<App> for JsonBody<T> {
+impl<T: DeserializeOwned + Send> FromRequest<App> for JsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
-        json::parse_body(&Body::from_request(request, app).await?.bytes).map(Self)
+        let caller = caller_of(request.extensions())?.clone();
+        let Body(received) = Body::from_request(request, app).await?;
+        let parsed = parse_tree(&received).await?;
+        caller.keep(received.memory);
+        Ok(Self(parsed))
     }
 }

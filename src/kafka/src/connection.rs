@@ -2,14 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use mq_gateway::{Charge, Session, Socket};
+use mq_gateway::{Session, Socket, Upload};
 use mq_model::limits;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, timeout},
 };
 
 use crate::{
@@ -23,10 +22,8 @@ const UNANSWERED_BYTES: usize = 16 * limits::MIB as usize;
 /// Kafka's own default.
 const IDLE: Duration = Duration::from_secs(600);
 const SIGN_IN: Duration = Duration::from_secs(30);
-/// The most that a stranger may send at once. A frame this small is also read when the budget is spent.
+/// The most that a stranger may send at once.
 const SMALL_FRAME_BYTES: usize = 16 * limits::KIB as usize;
-const CHUNK_BYTES: usize = limits::MIB as usize;
-const BUDGET_WAIT: Duration = Duration::from_secs(10);
 
 /// Why a connection ends.
 pub enum End {
@@ -91,15 +88,17 @@ async fn read(
             let weight = bytes.clamp(UNANSWERED_BYTES / 64, UNANSWERED_BYTES) as u32;
             let permit =
                 Arc::clone(&room).acquire_many_owned(weight).await.map_err(|_| End::Gone)?;
-            Ok((read_body(&mut input, bytes, &conversation.session).await?, permit))
+            let mut upload = Upload::new(&conversation.session.connection);
+            upload.read(&mut input, bytes).await.map_err(|error| End::Refused(error.0.message))?;
+            Ok((upload.finish(), permit))
         };
-        let ((frame, charge), permit) = tokio::select! {
+        let (frame, permit) = tokio::select! {
             biased;
             () = stopping.cancelled() => return Err(End::Stopping),
             () = tokio::time::sleep_until(stranger_until), if is_stranger => return Err(End::Refused("it did not sign in".into())),
             next = next => next?,
         };
-        let reply = conversation.take(frame, charge).await?;
+        let reply = conversation.take(frame).await?;
         replies.send((reply, permit)).map_err(|_| End::Gone)?;
         if conversation.stage == Stage::Refused {
             return Err(End::Refused("it failed to sign in".into()));
@@ -116,38 +115,6 @@ async fn read_length(input: &mut (impl AsyncRead + Unpin), room: &Semaphore) -> 
             Err(_) => {}
         }
     }
-}
-
-/// Memory is taken as the bytes come, and not for what the length claims.
-async fn read_body(
-    input: &mut (impl AsyncRead + Unpin),
-    bytes: usize,
-    session: &Session,
-) -> Result<(Bytes, Charge), End> {
-    let (mut frame, mut charge, started) =
-        (Vec::new(), session.gateway.requests.charge(0), Instant::now());
-    while frame.len() < bytes {
-        let patience = Instant::now() + BUDGET_WAIT;
-        while bytes > SMALL_FRAME_BYTES && session.gateway.requests.is_spent() {
-            if Instant::now() > patience {
-                return Err(End::Refused("the broker has too many requests under way".into()));
-            }
-            sleep(Duration::from_millis(10)).await;
-        }
-        let (chunk, before) = ((bytes - frame.len()).min(CHUNK_BYTES), frame.len());
-        frame.reserve_exact(chunk);
-        charge.add(chunk);
-        let (mut part, deadline) = (
-            (&mut *input).take(chunk as u64),
-            started + SIGN_IN + Duration::from_secs(((before + chunk) >> 16) as u64),
-        );
-        while frame.len() < before + chunk {
-            if timeout_at(deadline, part.read_buf(&mut frame)).await.map_err(|_| End::Gone)?? == 0 {
-                return Err(End::Gone);
-            }
-        }
-    }
-    Ok((frame.into(), charge))
 }
 
 async fn write(

@@ -9,8 +9,9 @@ use kafka_protocol::{
     messages::{ApiKey, RequestHeader, ResponseHeader},
     protocol::{Decodable, Encodable, HeaderVersion},
 };
+use mq_actors::memory::Reservation;
 use mq_api::build;
-use mq_gateway::{Caller, Charge, Error, Policy, Scope, Session, spans};
+use mq_gateway::{Caller, Error, Policy, Received, Scope, Session, spans};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -46,7 +47,7 @@ struct Envelope {
     session: Session,
     version: i16,
     correlation_id: i32,
-    _charge: Charge,
+    _memory: Reservation,
 }
 
 fn malformed(error: impl std::fmt::Display) -> End {
@@ -64,7 +65,7 @@ impl Envelope {
         encoded.map_err(|error| End::Refused(format!("an answer can't be encoded: {error}")))?;
         let length = (frame.len() - 4) as u32;
         frame[..4].copy_from_slice(&length.to_be_bytes());
-        Ok(self.session.gateway.responses.hold(frame))
+        Ok(self.session.connection.hold(frame))
     }
 
     fn now(self, response: impl Encodable + HeaderVersion) -> Reply {
@@ -99,7 +100,10 @@ impl Conversation {
     }
 
     /// Starts a request. Those that change something take effect in the order of these calls.
-    pub async fn take(&mut self, mut frame: Bytes, mut charge: Charge) -> Result<Reply, End> {
+    pub async fn take(
+        &mut self,
+        Received { bytes: mut frame, memory }: Received,
+    ) -> Result<Reply, End> {
         if self.stage == Stage::AwaitsBareToken {
             self.sign_in(&frame).await.map_err(|failure| End::Refused(failure.message))?;
             return Ok(ready(Ok(Bytes::from_static(&[0; 4]))).boxed());
@@ -120,7 +124,7 @@ impl Conversation {
             return match api.key {
                 // In the version that all clients can read.
                 ApiKey::ApiVersions => {
-                    Ok(Envelope { session, version: 0, correlation_id, _charge: charge }
+                    Ok(Envelope { session, version: 0, correlation_id, _memory: memory }
                         .now(response))
                 }
                 _ => Err(End::Refused(format!("version {version} of {} is not served", api.name))),
@@ -129,10 +133,10 @@ impl Conversation {
         let elements = check_shape(&frame, api, version).ok_or_else(|| {
             malformed(format_args!("it is cut short, or has over {MOST_ELEMENTS} elements"))
         })?;
-        charge.add(elements * ELEMENT_BYTES);
+        memory.add(elements * ELEMENT_BYTES);
         let header = RequestHeader::decode(&mut frame, api.key.request_header_version(version))
             .map_err(malformed)?;
-        let envelope = Envelope { session, version, correlation_id, _charge: charge };
+        let envelope = Envelope { session, version, correlation_id, _memory: memory.clone() };
         match (api.key, self.stage) {
             (ApiKey::ApiVersions, _) => Ok(envelope.now(apis::versions())),
             (ApiKey::SaslHandshake, _) => {
@@ -157,6 +161,7 @@ impl Conversation {
                         version,
                         client_id: header.client_id.unwrap_or_default(),
                         unstored: self.unstored.clone(),
+                        memory,
                     };
                     serve(request, frame, envelope).await
                 };

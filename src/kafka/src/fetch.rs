@@ -14,9 +14,12 @@ use kafka_protocol::{
         fetch_response::{FetchableTopicResponse, PartitionData},
     },
 };
-use mq_actors::{FetchControl, ReadOptions, THROTTLE_NAP};
+use mq_actors::{
+    FetchControl, ReadOptions, THROTTLE_NAP,
+    memory::{Direction, Reservation, SMALL_BYTES},
+};
 use mq_api::build;
-use mq_gateway::Charge;
+
 use mq_model::{Offset, Quota, Reader, limits};
 use tokio::time::Instant;
 
@@ -30,8 +33,7 @@ use crate::{
 
 policy!(READ: "records.read", Waiting, "Fetch", [Consume]);
 const RATES: [Quota; 1] = [Quota::ReadBytes];
-/// The size of an answer while slow readers hold the whole response budget.
-const SCARCE_BYTES: usize = 64 * limits::KIB as usize;
+
 /// What is read at a time. It bounds the memory that a page of tiny records takes.
 const PAGE_RECORDS: usize = 4096;
 /// About what a record takes here beyond its stored size.
@@ -54,7 +56,7 @@ struct Part {
 struct Haul {
     bytes: usize,
     limit: usize,
-    charge: Charge,
+    memory: Reservation,
 }
 
 impl Part {
@@ -94,13 +96,8 @@ impl Part {
             let max_records @ 1.. = control.room(broker, self.partition).min(PAGE_RECORDS) else {
                 break;
             };
-            let (before, scarce) = (
-                self.records.len(),
-                request.session.gateway.responses.is_spent().then_some(SCARCE_BYTES),
-            );
-            let limit = self.limit.min(
-                before + haul.limit.min(scarce.unwrap_or(usize::MAX)).saturating_sub(haul.bytes),
-            );
+            let before = self.records.len();
+            let limit = self.limit.min(before + haul.limit.saturating_sub(haul.bytes));
             if limit <= before && haul.bytes > 0 {
                 self.is_full = true;
                 break;
@@ -113,6 +110,7 @@ impl Part {
                 filter: None,
                 include_hidden: false,
                 reader: Reader::Kafka,
+                memory: haul.memory.clone(),
             };
             let page = broker.read(stream, self.partition, self.next, &options).await?;
             if page.was_overtaken {
@@ -143,7 +141,7 @@ impl Part {
                 self.reached = visible_end;
             }
             haul.bytes += self.records.len() - before;
-            haul.charge.add(self.records.len() - before);
+            haul.memory.resize(2 * haul.bytes);
         }
         Ok(())
     }
@@ -184,7 +182,7 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
     let mut haul = Haul {
         bytes: 0,
         limit: limit as usize,
-        charge: request.session.gateway.responses.charge(0),
+        memory: request.session.connection.reserve(Direction::Out),
     };
     match debt {
         // A client that has not waited as it was told to gets nothing, and not at once.
@@ -251,7 +249,10 @@ async fn gather(
         }
         let is_over =
             Instant::now() >= deadline || watches.first().is_none_or(|it| it.is_stopping());
+        // What it has gathered is not kept from others for the sake of more.
+        let holds_much = haul.bytes > SMALL_BYTES;
         if is_over
+            || holds_much && haul.memory.is_contended()
             || haul.bytes >= least_bytes
             || parts.iter().any(Result::is_err)
             || parts.iter().flatten().all(|it| it.is_full)
@@ -259,8 +260,11 @@ async fn gather(
             return;
         }
         let is_throttled = controls.values().flatten().any(FetchControl::has_throttle);
-        let deadline =
-            if is_throttled { deadline.min(Instant::now() + THROTTLE_NAP) } else { deadline };
+        let deadline = if is_throttled || holds_much {
+            deadline.min(Instant::now() + THROTTLE_NAP)
+        } else {
+            deadline
+        };
         let (mut revocations, mut changes) = (Vec::new(), Vec::new());
         for (topic, watch) in topics.iter().flatten().zip(&mut watches) {
             revocations.push(topic.caller.revoked().boxed());

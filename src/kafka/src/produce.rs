@@ -156,10 +156,13 @@ async fn store(
     let (records, stored_bytes) = batches.first().map_or((0, 0), |it| {
         (it.append.body.records, BatchHeader::BYTES + it.append.body.bytes.len())
     });
+    // The frame has paid for its own size, and a compressed batch may be far larger.
+    let unfolded = stored_bytes.saturating_sub(part.records.as_ref().map_or(0, |it| it.len()));
+    request.memory.grow(unfolded).await?;
     let mut admission = caller
         .admit_on_credit(records as usize, bytes, stored_bytes)
         .map_err(|it| caller.refused(it))?;
-    let charge = request.session.gateway.requests.charge(stored_bytes);
+
     let screened = broker
         .screen(&stream, batches, Arrival::Publish)
         .await
@@ -174,18 +177,21 @@ async fn store(
         .grow(added)
         .inspect_err(|_| admission.give_back_all())
         .map_err(|it| caller.refused(it))?;
+    request.memory.add(added);
     let batch = screened
         .into_iter()
         .next()
         .ok_or_else(|| Failure::new(Code::InvalidRecord, "the batch is empty"))?;
-    let (partition, appended) =
-        (batch.partition, broker.publish(&stream, batch, Durability::Quorum));
+    let (partition, appended) = (
+        batch.partition,
+        broker.publish(&stream, batch, Durability::Quorum, request.memory.clone()),
+    );
     let finish = move |outcome: Result<mq_model::Appended, _>| {
         let placement = outcome.map(|it| it.placement(0));
         if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
             admission.give_back_all();
         }
-        drop(charge);
+
         noted.filter(|_| placement.is_ok()).inspect(Noted::is_stored);
         Ok((
             placement.map_err(unsplit)?.offset,

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::future::join_all;
 use kafka_protocol::{ResponseError as Code, messages::TopicName, protocol::StrBytes};
-use mq_actors::Broker;
+use mq_actors::{Broker, memory::Reservation};
 use mq_gateway::{Caller, Policy, Scope, Session};
 use mq_model::{Name, ShardId, StreamDef, StreamName};
 
@@ -27,6 +27,8 @@ pub struct Request {
     pub version: i16,
     pub client_id: StrBytes,
     pub unstored: Unstored,
+    /// What its frame has reserved.
+    pub memory: Reservation,
 }
 
 /// A stream on which the caller has what the request needs.

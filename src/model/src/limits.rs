@@ -20,6 +20,8 @@ pub const KEY_BYTES: u64 = 64 * KIB;
 /// For `message_id`, `type`, `correlation_id`, `reply_to`, and producer and consumer ids.
 pub const LABEL_BYTES: u64 = KIB;
 pub const JSON_DEPTH: usize = 128;
+/// In a request other than a publish.
+pub const JSON_VALUES: usize = 100_000;
 pub const HIGHEST_PRIORITY: u8 = 9;
 
 pub const DEFAULT_PAGE_RECORDS: u32 = 100;

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use mq_actors::memory::Budget;
 use mq_gateway::{
     Connection, Counters, Credential, Gateway, Secrets, Session, Socket,
     tls::{ClientCertificate, Tls},
@@ -43,6 +44,7 @@ pub struct Services {
     pub kafka: Arc<mq_kafka::Settings>,
     pub secrets: Arc<Secrets>,
     pub counters: Arc<Counters>,
+    pub memory: Arc<Budget>,
     /// Set once the broker can serve. Kafka's clients wait for that.
     pub gateway: SetOnce<Arc<Gateway>>,
     /// The room for connections, on all ports but the administrative one.
@@ -50,8 +52,14 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(http: Front, kafka: mq_kafka::Settings, secrets: Secrets) -> Self {
+    pub fn new(
+        http: Front,
+        kafka: mq_kafka::Settings,
+        secrets: Secrets,
+        memory_bytes: u64,
+    ) -> Self {
         Self {
+            memory: Budget::new(memory_bytes),
             http,
             kafka: kafka.into(),
             secrets: secrets.into(),
@@ -126,8 +134,13 @@ async fn accept(
         match socket.accept().await {
             Ok((stream, peer)) => {
                 let local = stream.local_addr().unwrap_or(([0; 4], 0).into());
-                let connection =
-                    Connection::new(peer.ip(), local, port == Port::Admin, stopping.child_token());
+                let connection = Connection::new(
+                    peer.ip(),
+                    local,
+                    port == Port::Admin,
+                    stopping.child_token(),
+                    &services.memory,
+                );
                 let served = serve_connection(stream, connection, port, Arc::clone(&services));
                 tasks.spawn(async move { (served.await, permit) });
             }
@@ -147,11 +160,17 @@ async fn serve_connection(
 ) {
     let _ = stream.set_nodelay(true);
     services.counters.connections.fetch_add(1, Relaxed);
-    let tls = services.secrets.current().tls.clone();
-    match tls {
-        None => speak(StallGuard::new(&mut stream), connection, port, &services).await,
-        Some(tls) => Box::pin(serve_tls(&mut stream, connection, port, &tls, &services)).await,
-    }
+    let (tls, link) = (services.secrets.current().tls.clone(), connection.link());
+    let served = async {
+        match tls {
+            None => {
+                speak(StallGuard::new(&mut stream, connection.link()), connection, port, &services)
+                    .await
+            }
+            Some(tls) => Box::pin(serve_tls(&mut stream, connection, port, &tls, &services)).await,
+        }
+    };
+    link.evicted.run_until_cancelled(served).await;
     linger(stream).await;
     services.counters.connections.fetch_sub(1, Relaxed);
 }
@@ -169,7 +188,7 @@ async fn serve_tls(
             stream.write_all(mq_http::NOT_TLS.as_bytes()).await?;
             return Err(io::Error::other("the client spoke plain HTTP"));
         }
-        tls.acceptor.accept(StallGuard::new(stream)).await
+        tls.acceptor.accept(StallGuard::new(stream, connection.link())).await
     };
     match connection.stopping.run_until_cancelled(timeout(HANDSHAKE_DEADLINE, handshake)).await {
         Some(Ok(Ok(stream))) => {

@@ -78,7 +78,8 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     // Taken even with nothing to reload, since it would otherwise end the process.
     let hangup = signal(SignalKind::hangup())?;
     let (http, secrets) = (Front::new(config.for_http()), Secrets::load(&config.files)?);
-    let services = Arc::new(Services::new(http, config.kafka.clone(), secrets));
+    let services =
+        Arc::new(Services::new(http, config.kafka.clone(), secrets, config.memory_budget));
     let listen = |flag, address, port| {
         Listener::start(address, port, &services).map_err(|cause| ServeError::Listen {
             flag,
@@ -107,8 +108,13 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
         started = Broker::start(&config.broker, cluster) => started?,
         () = &mut stop, if is_clustered => return Ok(()),
     };
-    let (secrets, counters) = (Arc::clone(&services.secrets), Arc::clone(&services.counters));
-    let gateway = Arc::new(Gateway::new(broker.clone(), config.for_gateway(), secrets, counters));
+    let gateway = Arc::new(Gateway {
+        broker: broker.clone(),
+        settings: config.for_gateway(),
+        secrets: Arc::clone(&services.secrets),
+        counters: Arc::clone(&services.counters),
+        memory: Arc::clone(&services.memory),
+    });
     // A node that waits for a majority can say so, and refuses all that needs one.
     is_clustered.then(|| services.http.open(&gateway));
     let mut stop = pin!(async {

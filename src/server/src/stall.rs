@@ -1,12 +1,14 @@
-//! Ends a connection whose client has stopped reading.
+//! Watches a socket's progress: for the memory budget, and to end one whose client has stopped reading.
 
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+use mq_actors::memory::Link;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     time::Sleep,
@@ -17,12 +19,13 @@ const WRITE_STALL: Duration = Duration::from_secs(60);
 /// Fails a write that has made no progress for [`WRITE_STALL`].
 pub struct StallGuard<S> {
     stream: S,
+    link: Arc<Link>,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
 impl<S> StallGuard<S> {
-    pub fn new(stream: S) -> Self {
-        Self { stream, stalled: None }
+    pub fn new(stream: S, link: Arc<Link>) -> Self {
+        Self { stream, link, stalled: None }
     }
 
     fn watch(
@@ -30,7 +33,8 @@ impl<S> StallGuard<S> {
         context: &mut Context<'_>,
         write: Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        if write.is_ready() {
+        if let Poll::Ready(written) = &write {
+            self.link.note_moved(written.as_ref().map_or(0, |bytes| *bytes));
             self.stalled = None;
             return write;
         }
@@ -50,7 +54,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for StallGuard<S> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        self.link.note_moved(buffer.filled().len() - before);
+        read
     }
 }
 

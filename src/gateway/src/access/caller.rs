@@ -1,8 +1,8 @@
 //! A request that has been let in, and the checks that only its route can make.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use mq_actors::{Deed, Payer, clock};
+use mq_actors::{Deed, Payer, clock, memory::Reservation};
 use mq_api::ErrorCode;
 use mq_model::{
     Action, AuditEntry, Author, Catalog, FlowKind, Name, PrincipalDef, StreamDef, format::Sender,
@@ -101,7 +101,7 @@ impl Claim {
 }
 
 #[derive(Clone)]
-pub struct Caller(Arc<(Claim, Payer)>);
+pub struct Caller(Arc<(Claim, Payer, OnceLock<Reservation>)>);
 
 impl std::ops::Deref for Caller {
     type Target = Claim;
@@ -113,7 +113,12 @@ impl std::ops::Deref for Caller {
 
 impl Caller {
     pub(crate) fn new(claim: Claim, payer: Payer) -> Self {
-        Self(Arc::new((claim, payer)))
+        Self(Arc::new((claim, payer, OnceLock::new())))
+    }
+
+    /// Holds the memory of its parsed request until that has been served.
+    pub fn keep(&self, memory: Reservation) {
+        let _ = self.0.2.set(memory);
     }
 
     pub(crate) fn payer(&self) -> &Payer {

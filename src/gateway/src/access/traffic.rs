@@ -2,8 +2,8 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use mq_actors::{Counts, Deed, Payer, StoredRecord};
-use mq_model::{AuditLog, Quota, Refusal};
+use mq_actors::{Counts, Deed, Payer, ReadOptions, StoredRecord, memory::Direction};
+use mq_model::{AuditLog, Quota, Reader, Refusal, limits};
 
 use super::Caller;
 use crate::spans;
@@ -104,9 +104,17 @@ impl Caller {
         self.payer().limit(Quota::ReadBytes)
     }
 
-    /// The most that a page may hold now.
-    pub fn read_allowance(&self) -> Result<u64, Refusal> {
-        self.payer().allowance(Quota::ReadBytes)
+    /// For one page. It is refused if the caller has read too much of late.
+    pub fn read_options(&self, max_records: usize, wait: Duration) -> Result<ReadOptions, Refusal> {
+        Ok(ReadOptions {
+            max_records,
+            max_bytes: self.payer().allowance(Quota::ReadBytes)?.min(limits::PAGE_BYTES),
+            wait,
+            filter: None,
+            include_hidden: false,
+            reader: Reader::Plain,
+            memory: self.connection.reserve(Direction::Out),
+        })
     }
 
     /// For a response that is under way, and so is slowed rather than refused. It goes by the quotas of now.

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use mq_actors::{Arrival, BrokerError, clock};
+use mq_actors::{Arrival, BrokerError, clock, memory::Reservation};
 use mq_model::{
     DedupKey, Durability, Layout, NewRecord, PartitionBatch, Placement, Producer, PublishBuilder,
     Refusal, StreamDef, Window, format::BatchHeader,
@@ -68,6 +68,8 @@ pub struct Publisher<'a, R> {
     pub records: R,
     pub producer: Option<Producer<'a>>,
     pub durability: Durability,
+    /// What the request has reserved.
+    pub memory: &'a Reservation,
     /// About the size of all records.
     pub bytes: usize,
 }
@@ -82,6 +84,10 @@ impl<'a, R: Records> Publisher<'a, R> {
         let blank = Receipt { partition: 0, outcome: Err(Refusal::Repartitioned.into()), bytes: 0 };
         let (broker, mut receipts) =
             (&self.caller.gateway.broker, vec![blank; self.records.count()]);
+        // A small request was taken without asking, which only one that stores nothing may be.
+        if self.memory.bytes() <= 2 * mq_actors::memory::SMALL_BYTES {
+            self.memory.await_room(0).await?;
+        }
         let routed = self.route(stream, &mut receipts).await?;
         let stored_bytes =
             routed.batches.iter().map(|it| BatchHeader::BYTES + it.append.body.bytes.len()).sum();
@@ -136,8 +142,12 @@ impl<'a, R: Records> Publisher<'a, R> {
                     .for_each(|it| receipts[*it].outcome = Err(error.clone()));
             }
         };
+        self.memory.add(size(&batches).saturating_sub(before));
         let publish = |it: PartitionBatch| {
-            (it.append.quarantined.clone(), broker.publish(stream, it, self.durability))
+            (
+                it.append.quarantined.clone(),
+                broker.publish(stream, it, self.durability, self.memory.clone()),
+            )
         };
         let under_way = Vec::from_iter(batches.into_iter().map(publish));
         for ((quarantined, appended), indexes) in under_way.into_iter().zip(routed.indexes) {

@@ -52,6 +52,20 @@ pub fn parse<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T, A
     })
 }
 
+/// How many values `json` has, or a few more, if it is valid. It stops counting at `most`.
+pub fn count_values(json: &[u8], most: usize) -> usize {
+    let (mut values, mut in_string, mut bytes) = (1, false, json.iter());
+    while let Some(byte) = bytes.next().filter(|_| values < most) {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => drop(bytes.next()),
+            (b'[' | b'{' | b',', false) => values += 1,
+            _ => {}
+        }
+    }
+    values
+}
+
 pub fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T, ApiError> {
     let mut pairs = form_urlencoded::Serializer::new(String::new());
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {

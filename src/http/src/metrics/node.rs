@@ -142,7 +142,12 @@ pub fn add_process(page: &mut Page, app: &App) {
     });
     let descriptors = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
     let (metrics, counters) = (&app.metrics, &app.gateway.counters);
+    let memory = app.gateway.memory.figures();
     for (name, help, value) in [
+        ("mq_memory_budget_bytes", "What clients may make the broker hold.", memory.limit_bytes),
+        ("mq_memory_used_bytes", "What they make it hold now.", memory.used_bytes),
+        ("mq_memory_refusals_total", "Requests that found no room in that.", memory.refusals),
+        ("mq_memory_evictions_total", "Slow connections closed to make room.", memory.evictions),
         ("process_resident_memory_bytes", "Resident memory.", 1024 * resident_kib.unwrap_or(0)),
         ("process_open_fds", "Open file descriptors.", descriptors),
         (

@@ -92,7 +92,7 @@ pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> An
         .raw(",\"end_of_log\":")
         .value(&(page.next_offset >= page.end_offset));
     json.raw(",\"chains\":").value(&chains.collect::<Vec<_>>()).raw("}");
-    Ok(json_response(StatusCode::OK, caller.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, caller.connection.hold(json.bytes)))
 }
 
 /// Export the audit events that exist now, one to a line.

@@ -55,6 +55,7 @@ pub async fn list_dead_letters(
         parse_filter(query.filter.as_deref())?.map(Arc::unwrap_or_clone).unwrap_or_default();
     let (selection, from) =
         (Selection { filter, ..Selection::default() }, (partition, Offset(offset)));
+    room.memory.grow(room.max_bytes as usize).await?;
     let (letters, next) = app
         .broker
         .dead_letters(&subscription, selection, from, (room.max_records, room.max_bytes))
@@ -78,7 +79,7 @@ pub async fn list_dead_letters(
     json.raw("],\"next_page\":")
         .value(&next.map(|(partition, offset)| format!("{partition}:{offset}")))
         .raw("}");
-    Ok(json_response(StatusCode::OK, app.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, room.memory.hold(json.bytes)))
 }
 
 /// Deliver dead letters again, to this subscription only, with their attempts reset.

@@ -155,7 +155,7 @@ pub async fn receive(
         end_of_page(deliveries.is_empty() && latest.is_some_and(|it| it.def.control.is_paused)),
     );
     caller.has_read(deliveries.iter().map(|delivery| &delivery.record));
-    Ok(json_response(StatusCode::OK, app.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, options.memory.hold(json.bytes)))
 }
 
 /// Finish deliveries for good.

@@ -166,7 +166,7 @@ pub async fn poll(
     json.raw(",\"partitions\":")
         .value(&to_positions(&polled.assignment, &polled.pages))
         .raw(end_of_page(app.broker.group(&stream, &name).is_ok_and(|it| it.control.is_paused)));
-    Ok(json_response(StatusCode::OK, app.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, options.memory.hold(json.bytes)))
 }
 
 /// Keep a member's lease during long work.

@@ -58,6 +58,7 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
         .as_deref()
         .filter(|page| !page.is_empty())
         .map(|page| parse(page).ok_or_else(|| ApiError::invalid(NOT_A_PAGE)));
+    room.memory.grow(room.max_bytes as usize).await?;
     let [from, to] =
         [query.from, query.to].map(|time| time.map(|it| Timestamp(it.timestamp_millis())));
     let search = Search {
@@ -86,7 +87,7 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
     json.raw("],\"next_page\":")
         .value(&next.map(|(time, skipped)| format!("{time}:{skipped}")))
         .raw("}");
-    Ok(json_response(StatusCode::OK, caller.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, room.memory.hold(json.bytes)))
 }
 
 fn show_step(it: mq_actors::HistoryStep) -> HistoryStep {

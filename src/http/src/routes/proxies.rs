@@ -120,7 +120,12 @@ pub async fn put_proxy(
 /// for the same reply.
 #[utoipa::path(post, path = "/v1/proxies/{proxy}/request", tag = "proxies", request_body = NewRecord,
     responses((status = 200, description = "The reply", body = ProxyReply), (status = 504, description = "No reply came in time", body = mq_api::ErrorBody)))]
-pub async fn request(caller: Caller, FlowPath(name): FlowPath, _: NoQuery, body: Body) -> Answer {
+pub async fn request(
+    caller: Caller,
+    FlowPath(name): FlowPath,
+    _: NoQuery,
+    Body(body): Body,
+) -> Answer {
     let (def, broker, started) = (
         caller.gateway.broker.flow(caller.tenant(), FlowKind::Proxy, &name)?,
         &caller.gateway.broker,
@@ -146,6 +151,7 @@ pub async fn request(caller: Caller, FlowPath(name): FlowPath, _: NoQuery, body:
         &requests,
         &new,
         required_durability(&caller, &requests, record.durability_mode),
+        &body.memory,
     )
     .await?;
     if quarantined {
@@ -185,5 +191,5 @@ pub async fn request(caller: Caller, FlowPath(name): FlowPath, _: NoQuery, body:
         &Hop::all_of(&restored),
     );
     json.raw(",\"latency_ms\":").value(&(started.elapsed().as_micros() as f64 / 1e3)).raw("}");
-    Ok(json_response(StatusCode::OK, caller.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, caller.connection.hold(json.bytes)))
 }

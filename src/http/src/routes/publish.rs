@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mq_actors::BrokerError;
+use mq_actors::{BrokerError, memory::Reservation};
 use mq_api::{
     BatchReceipt, BatchRequest, DurabilityMode, ErrorCode, PublishReceipt, PublishRequest,
 };
-use mq_gateway::{Caller, Publisher, Receipt, Records};
+use mq_gateway::{Caller, Publisher, Receipt, Received, Records};
 use mq_model::{Durability, NewRecord, Placement, Producer, Refusal, StreamDef};
 
 use super::{
@@ -47,11 +47,13 @@ pub async fn store_one(
     stream: &Arc<StreamDef>,
     new: &NewRecord<'_>,
     durability: Durability,
+    memory: &Reservation,
 ) -> Answer<(u32, Placement, bool)> {
     let publisher = Publisher {
         caller,
         records: new,
         producer: None,
+        memory,
         durability,
         bytes: new.record.content_bytes() + 32,
     };
@@ -69,7 +71,7 @@ pub async fn publish(
     caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
-    Body { bytes, charge: _charge }: Body,
+    Body(Received { bytes, memory }): Body,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     app.broker.await_partitions(&stream).await;
@@ -80,7 +82,7 @@ pub async fn publish(
         required_durability(&caller, &stream, record.durability_mode),
     );
     let (partition, Placement { offset, duplicate }, quarantined) =
-        store_one(&caller, &stream, &new, durability).await?;
+        store_one(&caller, &stream, &new, durability, &memory).await?;
     let payload_bytes = new.record.payload.as_bytes().len();
     let mut json = start_receipt(&stream, durability, 1);
     json.raw(",\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
@@ -136,7 +138,7 @@ pub async fn publish_batch(
     caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
-    Body { bytes, charge: _charge }: Body,
+    Body(Received { bytes, memory }): Body,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     app.broker.await_partitions(&stream).await;
@@ -148,9 +150,16 @@ pub async fn publish_batch(
     }
     let durability = required_durability(&caller, &stream, batch.durability_mode);
     let records = Batch { records: &batch.records, scratch: Scratch::default() };
-    let receipts = Publisher { caller: &caller, records, producer, durability, bytes: bytes.len() }
-        .store(&stream)
-        .await?;
+    let receipts = Publisher {
+        caller: &caller,
+        records,
+        producer,
+        durability,
+        memory: &memory,
+        bytes: bytes.len(),
+    }
+    .store(&stream)
+    .await?;
     let status = status_of(&receipts)?;
 
     let mut json = start_receipt(&stream, durability, receipts.len());
@@ -174,7 +183,7 @@ pub async fn publish_batch(
         }
     }
     json.raw("]}");
-    Ok(json_response(status, json.bytes))
+    Ok(json_response(status, caller.connection.hold(json.bytes)))
 }
 
 /// A batch that no partition took is a plain error. That must not claim more than is known.

@@ -17,8 +17,6 @@ use crate::{
     json::{JsonWriter, parse_filter},
 };
 
-/// The size of a page while slow readers hold the whole response budget.
-const SCARCE_PAGE_BYTES: u64 = 64 * limits::KIB;
 /// About what a record's field names, offset, time and id take in JSON.
 pub const RECORD_OVERHEAD_BYTES: usize = 140;
 
@@ -30,18 +28,8 @@ pub fn read_options(
 ) -> Answer<ReadOptions> {
     let wait_ms = wait_ms.unwrap_or(0);
     Refusal::check_range("wait_ms", wait_ms, 0..=limits::WAIT_MS)?;
-    Ok(ReadOptions {
-        max_records: page_size(max_records)?,
-        max_bytes: caller.read_allowance()?.min(if caller.gateway.responses.is_spent() {
-            SCARCE_PAGE_BYTES
-        } else {
-            limits::PAGE_BYTES
-        }),
-        wait: Duration::from_millis(wait_ms),
-        filter: None,
-        include_hidden: include_test.unwrap_or(false),
-        reader: mq_model::Reader::Plain,
-    })
+    let options = caller.read_options(page_size(max_records)?, Duration::from_millis(wait_ms))?;
+    Ok(ReadOptions { include_hidden: include_test.unwrap_or(false), ..options })
 }
 
 pub fn seek_target(request: &SeekRequest) -> Answer<Start> {
@@ -144,5 +132,5 @@ pub async fn read(
     json.raw(",\"next_offset\":").number(page.next_offset.0);
     json.raw(",\"end_of_stream\":").value(&(page.next_offset >= page.end_offset));
     json.raw(",\"diagnostics\":").value(&diagnostics).raw(end_of_page(is_paused));
-    Ok(json_response(StatusCode::OK, app.gateway.responses.hold(json.bytes)))
+    Ok(json_response(StatusCode::OK, options.memory.hold(json.bytes)))
 }

@@ -293,9 +293,9 @@ pub async fn apply(
     app: super::State,
     caller: Caller,
     _: NoQuery,
-    Body { bytes, charge: _charge }: Body,
+    Body(body): Body,
 ) -> Answer<Json<ApplyResponse>> {
-    let (request, site) = (parse_body::<ApplyRequest>(&bytes)?, app.settings.site.as_str());
+    let (request, site) = (parse_body::<ApplyRequest>(&body.bytes)?, app.settings.site.as_str());
     let meant = Name::new("target_site", &request.target_site)?;
     let shipment = tokio::task::block_in_place(|| from_wire(request))?;
     [Action::Manage, Action::Publish]

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::Json;
 use bytes::Bytes;
 use futures_util::stream;
-use mq_actors::clock;
+use mq_actors::{clock, memory::Direction};
 use mq_api::{ErrorCode, NewSignal, SignalReceipt, build};
 use mq_gateway::Caller;
 use mq_model::{Name, Pattern, Refusal, check_labels, limits};
@@ -49,7 +49,7 @@ pub async fn send_signal(
     caller: Caller,
     SubjectPath(tenant, subject): SubjectPath,
     _: NoQuery,
-    body: Body,
+    Body(body): Body,
 ) -> Answer<Json<SignalReceipt>> {
     let subject = to_subject(subject)?;
     // A signal has some of a record's fields. The first reading refuses the others.
@@ -68,6 +68,7 @@ pub async fn send_signal(
     )?;
     check_labels(&content)?;
 
+    body.memory.await_room(0).await?;
     let _admission = caller.admit(1, content.content_bytes(), 0)?;
     let mut event = JsonWriter::with_capacity(0);
     event.event_data(|json| json.signal(subject.as_str(), clock::now(), &content));
@@ -90,7 +91,8 @@ pub async fn listen(
     SubjectPath(tenant, pattern): SubjectPath,
     _: NoQuery,
 ) -> Answer {
-    let listener = app.broker.listen(tenant, to_pattern(pattern)?);
+    let listener =
+        app.broker.listen(tenant, to_pattern(pattern)?, caller.connection.reserve(Direction::Out));
     Ok(events::respond(
         caller.clone(),
         stream::unfold(Some((app.0, caller, listener)), |state| async {

@@ -12,7 +12,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use futures_util::{StreamExt, stream};
-use mq_actors::{Page, ReadOptions, Start, Watch};
+use mq_actors::{BrokerError, Page, ReadOptions, Start, Watch, memory::Direction};
 use mq_api::{Gap, TAIL_POSITION_HEADER, TailQuery, build};
 use mq_gateway::Caller;
 use mq_model::{Offset, StreamDef, format::varint, limits::KIB};
@@ -96,7 +96,7 @@ pub async fn tail(
     };
     let position = format_id(&tail.positions);
     // With no data it is no event, but an EventSource keeps its id for a reconnect.
-    let first = stream::iter([format!("id: {position}\n\n").into_bytes()]);
+    let first = stream::iter([format!("id: {position}\n\n").into()]);
     let header = (position.len() <= POSITION_HEADER_BYTES)
         .then(|| (HeaderName::from_static(TAIL_POSITION_HEADER), position));
     // A chunk is read only when the client has taken the one before, so a slow client costs no memory.
@@ -107,7 +107,8 @@ pub async fn tail(
         if let Err(error) = &outcome {
             json.bytes.extend(events::error(error.clone()));
         }
-        Some((json.bytes, outcome.is_ok().then_some(tail)))
+        let chunk = std::mem::take(&mut tail.options.memory).hold(json.bytes);
+        Some((chunk, outcome.is_ok().then_some(tail)))
     });
     Ok((AppendHeaders(header), events::respond(caller, first.chain(chunks))).into_response())
 }
@@ -145,6 +146,7 @@ fn parse_id(id: &str, only_partition: u32) -> Option<BTreeMap<u32, Offset>> {
 impl Tail {
     async fn next_chunk(&mut self, json: &mut JsonWriter) -> Answer<()> {
         let deadline = Instant::now() + KEEP_ALIVE;
+        self.options.memory = self.caller.connection.reserve(Direction::Out);
         loop {
             let Ok(allowance) = timeout_at(deadline, self.caller.wait_to_read()).await else {
                 json.raw(IDLE);
@@ -167,12 +169,15 @@ impl Tail {
                 if json.bytes.len() as u64 >= self.options.max_bytes {
                     break;
                 }
-                let page = self
-                    .caller
-                    .gateway
-                    .broker
-                    .read(&self.stream, partition, from, &self.options)
-                    .await?;
+                let broker = &self.caller.gateway.broker;
+                let page = match broker.read(&self.stream, partition, from, &self.options).await {
+                    // A tail is slowed rather than ended.
+                    Err(BrokerError::NoMemory) => {
+                        json.raw(IDLE);
+                        break;
+                    }
+                    page => page?,
+                };
                 self.write_page(partition, &page, json);
             }
             if !json.bytes.is_empty() {

@@ -172,6 +172,9 @@ pub struct ServeArgs {
     /// How many shards hold the partitions; it can only grow, and is fixed when a cluster is founded [default: 2, or 6 in a cluster]
     #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     pub(super) data_shards: Option<u32>,
+    /// The most that clients can make the broker hold, in requests and in answers that they have not taken [default: 256MiB]
+    #[arg(long, env = "MQ_MEMORY_BUDGET", value_name = "SIZE", value_parser = parse_size)]
+    pub(super) memory_budget: Option<u64>,
     /// How many message ids and producer sequences each shard has in memory; the rest are on disk [default: 250000]
     #[arg(long, env = "MQ_DEDUP_ENTRIES", value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     pub(super) dedup_entries: Option<u64>,

@@ -34,6 +34,7 @@ pub fn describe(config: &Config, redactor: &mut Redactor) -> Value {
         "trace_sample_ratio": config.trace_sample_ratio,
         "min_free_bytes": store.min_free_bytes,
         "data_shards": store.data_shards,
+        "memory_budget": config.memory_budget,
         "dedup_entries": config.broker.dedup_entries,
         "keep_command_log": store.keep_command_log,
         "log_level": config.log_level.to_string(),

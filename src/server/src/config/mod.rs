@@ -34,6 +34,7 @@ pub(crate) struct Config {
     pub trusted_header: HeaderName,
     pub allow_plain_http: bool,
     pub audit_traffic: bool,
+    pub memory_budget: u64,
     pub metrics_exposure: MetricsExposure,
     pub metrics_limit: usize,
     pub otlp_endpoint: Option<reqwest::Url>,
@@ -107,6 +108,7 @@ impl ServeArgs {
                 .unwrap_or(HeaderName::from_static(PRINCIPAL_HEADER)),
             allow_plain_http: given!(allow_plain_http).unwrap_or(false),
             audit_traffic: given!(audit_traffic).unwrap_or(true),
+            memory_budget: given!(memory_budget).unwrap_or(256 * limits::MIB),
             metrics_exposure: given!(metrics_exposure).unwrap_or_default(),
             metrics_limit: given!(metrics_limit).unwrap_or(DEFAULT_METRICS_LIMIT),
             otlp_endpoint: given!(otlp_endpoint),
@@ -216,6 +218,7 @@ impl Config {
             _ if !is_loopback && !self.has_tls() && !self.allow_plain_http => {
                 "credentials would cross the network unencrypted; give --tls-cert and --tls-key, or accept that with --allow-plain-http"
             }
+            _ if self.memory_budget < 32 * limits::MIB => "--memory-budget must be at least 32MiB",
             _ if self.broker.audit_retention[0].max_bytes < 64 * limits::KIB => {
                 "--audit-max-bytes must be at least 64KiB"
             }

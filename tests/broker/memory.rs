@@ -1,0 +1,178 @@
+//! Whatever clients do, the broker stays within its memory budget and serves the others.
+
+use std::{io::Write, net::TcpStream, time::Duration};
+
+use mq_harness::{Broker, assert_has, eventually, kafka::*};
+use serde_json::{Value, json};
+
+const MIB: usize = 1 << 20;
+/// The default budget, and what the store holds besides.
+const CAP_MIB: u64 = 300;
+
+struct Watched {
+    broker: Broker,
+    idle_bytes: u64,
+}
+
+impl Watched {
+    fn start(settings: Value) -> Self {
+        let broker = Broker::stopped(&[]).with_kafka();
+        broker.create("s", settings);
+        Self { idle_bytes: broker.memory_bytes("VmHWM"), broker }
+    }
+
+    #[track_caller]
+    fn assert_peak_within(&self, cap_mib: u64) {
+        let peak_mib = (self.broker.memory_bytes("VmHWM") - self.idle_bytes) / MIB as u64;
+        assert!(peak_mib < cap_mib, "it took {peak_mib} MiB more than when idle");
+    }
+
+    /// Sends as much of a request as the broker takes, and reads nothing.
+    fn open(&self, line: &str, length: usize, body: &[u8]) -> TcpStream {
+        let mut socket = TcpStream::connect(self.broker.address).unwrap();
+        socket.set_write_timeout(Some(Duration::from_secs(10))).unwrap();
+        let head =
+            format!("{line} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n");
+        let _ = socket.write_all(head.as_bytes()).and_then(|()| socket.write_all(body));
+        socket
+    }
+
+    fn post(&self, path: &str, body: &str) -> TcpStream {
+        self.open(&format!("POST /v1/streams/{path}"), body.len(), body.as_bytes())
+    }
+
+    fn await_eviction(&self) {
+        eventually("a slow client is closed", || {
+            self.broker.metric("mq_memory_evictions_total") > 0
+        });
+    }
+
+    /// The scrape that asks has nothing reserved.
+    fn await_all_given_back(&self) {
+        eventually("nothing is reserved", || self.broker.metric("mq_memory_used_bytes") == 0);
+    }
+}
+
+fn record_of(bytes: usize) -> String {
+    format!(r#"{{"payload": "{}"}}"#, "x".repeat(bytes))
+}
+
+#[test]
+fn long_polls_of_every_kind_that_never_read_share_one_budget() {
+    let it = Watched::start(json!({"max_record_bytes": 8 * MIB}));
+    let (mut stuck, mut consumers) = (Vec::new(), Vec::new());
+    for number in 0..40 {
+        it.broker.subscribe("s", &format!("q{number}"), json!({}));
+        let poll = r#"{"consumer_id": "c", "wait_ms": 300000}"#;
+        stuck.extend([
+            it.open("GET /v1/streams/s/records?wait_ms=300000", 0, b""),
+            it.open("GET /v1/streams/s/tail?start_offset=0", 0, b""),
+            it.post(&format!("s/subscriptions/q{number}/receive"), poll),
+            it.post(&format!("s/groups/g{number}/poll"), poll),
+        ]);
+        let (mut kafka, mut fetch) = (it.broker.kafka(), fetch_request("s", &[0]));
+        fetch.max_wait_ms = 300_000;
+        kafka.send(12, &fetch);
+        consumers.push(kafka);
+    }
+    it.broker.publish("s", record_of(7_000_000)).is(201);
+    it.await_eviction();
+    it.broker.create("other", json!({}));
+    it.broker.publish("other", record_of(500_000)).is(201);
+    eventually("another reader is served", || it.broker.get("other/records").status == 200);
+    drop((stuck, consumers));
+    it.await_all_given_back();
+    it.assert_peak_within(CAP_MIB);
+}
+
+#[test]
+fn signal_listeners_that_never_read_share_one_budget() {
+    let it = Watched::start(json!({}));
+    let listen = |number| it.open(&format!("GET /v1/signals/s{number}"), 0, b"");
+    let (stuck, signal) = (Vec::from_iter((0..100).map(listen)), record_of(MIB - 100));
+    for number in (0..stuck.len()).cycle().take(8 * stuck.len()) {
+        it.broker.post(&format!("/v1/signals/s{number}"), &signal).is(200);
+    }
+    it.assert_peak_within(160);
+    drop(stuck);
+    it.await_all_given_back();
+}
+
+#[test]
+fn publishers_that_hang_up_on_a_slow_disk_free_nothing_and_are_refused() {
+    let it = Watched::start(json!({"partitions": 64}));
+    let record = |partition| json!({"partition": partition, "payload": "x".repeat(125_000)});
+    let batch = json!({"records": Vec::from_iter((0..64).map(record))}).to_string();
+    let stall = it.broker.inject("stall-log-sync", "");
+    let is_refused = || it.broker.metric("mq_memory_refusals_total") > 0;
+    for sent in (1..=60).take_while(|_| !is_refused()) {
+        let _publisher = it.post("s/records/batch", &batch);
+        let is_queued = || it.broker.metric("mq_mailbox_depth_bytes") >= sent * 125_000;
+        eventually("it is queued or refused", || is_queued() || is_refused());
+    }
+    assert!(it.broker.metric("mq_memory_refusals_total") > 0);
+    it.assert_peak_within(CAP_MIB);
+    std::fs::remove_file(stall).unwrap();
+    it.await_all_given_back();
+    it.broker.post("s/records/batch", &batch).is(201);
+}
+
+#[test]
+fn a_request_that_would_unfold_into_much_memory_is_refused_before_it_does() {
+    let it = Watched::start(json!({}));
+    it.broker.subscribe("s", "q", json!({}));
+    let list = |item: &str, count: usize| vec![item; count].join(",");
+    let schema = format!(r#"{{"anyOf": [{}]}}"#, list(r#"{"type":"string"}"#, 1_300_000));
+    for (method, path, body) in [
+        (
+            "PUT",
+            "/v1/routers/r",
+            format!(r#"{{"source": "s", "rules": [{}]}}"#, list(r#"{"to":[]}"#, 1_000_000)),
+        ),
+        (
+            "POST",
+            "s/subscriptions/q/ack",
+            format!(r#"{{"delivery_ids": [{}]}}"#, list(r#""""#, 8_000_000)),
+        ),
+        ("PUT", "/v1/detours/d", format!(r#"{{"stream": "s", "schema": {schema}}}"#)),
+    ] {
+        let message = it.broker.call(method, path, body).fails(413, "payload_too_large");
+        assert_has(&message, &["100000 JSON values"]);
+    }
+    it.assert_peak_within(100);
+}
+
+#[test]
+fn uploads_that_stop_a_byte_short_make_way_for_others() {
+    let it = Watched::start(json!({}));
+    let body = vec![b' '; 26_843_545];
+    let stuck = std::thread::scope(|scope| {
+        let upload = || it.open("POST /v1/streams/s/records/batch", body.len() + 1, &body);
+        [(); 5].map(|()| scope.spawn(upload)).map(|thread| thread.join().unwrap())
+    });
+    for _ in 0..3 {
+        it.broker
+            .post(
+                "s/records/batch",
+                format!(r#"{{"records": [{}]}}"#, vec![record_of(1_000_000); 25].join(",")),
+            )
+            .is(201);
+    }
+    it.await_eviction();
+    it.assert_peak_within(CAP_MIB);
+    drop(stuck);
+    it.await_all_given_back();
+}
+
+#[test]
+fn a_kafka_frame_that_is_only_announced_takes_nothing() {
+    let it = Watched::start(json!({}));
+    let sockets = it.broker.open_sockets();
+    let mut stuck = Vec::from_iter((0..129).map(|_| it.broker.kafka()));
+    stuck.iter_mut().for_each(|it| it.socket.write_all(&(30 * MIB as u32).to_be_bytes()).unwrap());
+    eventually("all are connected", || it.broker.open_sockets() >= sockets + stuck.len());
+    it.broker.publish("s", record_of(500_000)).is(201);
+    assert_eq!(it.broker.kafka().produce("s", 0, batch([record(&"x".repeat(500_000))])), Ok(1));
+    it.await_all_given_back();
+    it.assert_peak_within(50);
+}
