@@ -178,6 +178,13 @@ impl Broker {
         settled
     }
 
+    /// Whether the delivery is still its worker's, as far as this node knows.
+    pub fn is_leased(&self, subscription: &Subscription, id: &DeliveryId) -> bool {
+        let is_leased =
+            |place| self.0.core.with_queue(place, |it, _| it.is_leased(id.slot, id.token));
+        subscription.queue(id.partition).is_ok_and(|place| is_leased(place).unwrap_or(false))
+    }
+
     /// Moves one partition or all. Records from there on are delivered afresh, settled or not.
     pub async fn seek_subscription(
         &self,

@@ -55,6 +55,11 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// With the partitions that its stream has now.
+    pub fn refreshed(&self, broker: &crate::Broker) -> Self {
+        broker.core().subscription(self.ids()).unwrap_or_else(|_| self.clone())
+    }
+
     pub(crate) fn ids(&self) -> (StreamId, SubscriptionId) {
         (self.stream.id, self.def.id)
     }

@@ -62,8 +62,12 @@ codes! {
     PolicyMismatch = "policy_mismatch" 409,
     Gap = "gap" 409,
     Fenced = "fenced" 409,
+    /// A session stores nothing behind a batch that has failed.
+    EarlierBatchFailed = "earlier_batch_failed" 409,
     PayloadTooLarge = "payload_too_large" 413,
     UnsupportedEncoding = "unsupported_encoding" 415,
+    /// The route needs a WebSocket handshake, which a proxy may have dropped.
+    UpgradeRequired = "upgrade_required" 426,
     /// It ends the signals of a listener that fell too far behind.
     SlowListener = "slow_listener" 429,
     DetourRejected = "detour_rejected" 422,

@@ -27,6 +27,7 @@ mod read;
 mod record;
 mod replication;
 mod router;
+mod session;
 mod shapes;
 mod signal;
 mod storage;
@@ -92,6 +93,7 @@ pub use replication::{
     WorkerList, WorkerRequest, WorkerState,
 };
 pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
+pub use session::{ConsumeSessionQuery, PublishSessionQuery, WorkerEvent, WorkerMessage};
 #[doc(hidden)]
 pub use shapes::object;
 pub use signal::{NewSignal, Signal, SignalReceipt};

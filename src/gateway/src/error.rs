@@ -39,6 +39,7 @@ impl From<Refusal> for Error {
             Refusal::PrincipalNotFound(_) => ErrorCode::PrincipalNotFound,
             Refusal::PrincipalAmbiguous(_) => ErrorCode::PrincipalConflict,
             Refusal::Repartitioned | Refusal::DedupMoved => ErrorCode::Unavailable,
+            Refusal::EarlierBatchFailed => ErrorCode::EarlierBatchFailed,
             Refusal::KeyOrder(_) => ErrorCode::KeyOrderConflict,
             Refusal::GroupConflict(_) => ErrorCode::GroupConflict,
             Refusal::ErasureNotFound => ErrorCode::ErasureNotFound,

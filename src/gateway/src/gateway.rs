@@ -23,6 +23,8 @@ pub struct Counters {
     pub connections: AtomicU64,
     pub failed_handshakes: AtomicU64,
     pub read_records: AtomicU64,
+    pub publish_sessions: AtomicU64,
+    pub consume_sessions: AtomicU64,
     /// Of the protocols that have numbered error codes.
     pub requests: Mutex<BTreeMap<RequestCount, u64>>,
 }

@@ -7,6 +7,7 @@ mod access;
 mod append;
 
 mod connection;
+pub mod consume;
 mod error;
 mod gateway;
 mod session;
@@ -20,7 +21,7 @@ pub use self::{
         Admission, Caller, Credential, FileError, Kind, Need, Policy, PrincipalName, SecretFiles,
         Secrets, format_key_id, new_key, parse_key_id, tls,
     },
-    append::{Publisher, Receipt, Records},
+    append::{AppendSession, Batch, Receipt, Records, Stored},
     connection::{Connection, Socket},
     error::Error,
     gateway::{Counters, Gateway, RequestCount},

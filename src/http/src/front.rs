@@ -57,6 +57,9 @@ impl Front {
     ) -> Response {
         let mut response = self.route(request, connection).await;
         if self.is_leaving.load(Relaxed) {
+            if response.status().is_informational() {
+                response = stopping();
+            }
             let told = [("connection", "close"), (mq_api::STOPPING_HEADER, "true")];
             told.into_iter().for_each(|(name, value)| {
                 drop(response.headers_mut().insert(name, header::HeaderValue::from_static(value)))
@@ -85,10 +88,7 @@ impl Front {
             let _ = tokio::time::timeout(START_WAIT, self.router.wait()).await;
         }
         match self.router.get() {
-            Some(_) if path == "/ready" && self.is_leaving.load(Relaxed) => {
-                ApiError::new(ErrorCode::Unavailable, "this node is stopping; use another")
-                    .into_response()
-            }
+            Some(_) if path == "/ready" && self.is_leaving.load(Relaxed) => stopping(),
             Some(router) => router.clone().call(request).await.into_response(),
             None if path == "/health" => {
                 Json(routes::starting_health(&self.settings)).into_response()
@@ -100,6 +100,10 @@ impl Front {
             .into_response(),
         }
     }
+}
+
+fn stopping() -> Response {
+    ApiError::new(ErrorCode::Unavailable, "this node is stopping; use another").into_response()
 }
 
 fn check_origin(headers: &HeaderMap, mode: AuthMode) -> Result<(), ApiError> {

@@ -14,6 +14,7 @@ mod policies;
 pub mod replication;
 mod routes;
 mod serve;
+mod websocket;
 
 pub use self::{
     app::{DEFAULT_METRICS_LIMIT, DEFAULT_SITE, Settings},

@@ -29,6 +29,7 @@ policies! {
     "stream.delete", Definition, OnPath(&[Purge]) => "DELETE /v1/streams/{stream}";
     "records.publish", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records";
     "records.publish_batch", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records/batch";
+    "records.publish_session", Traffic, OnPath(&[Publish]) => "GET /v1/streams/{stream}/publish";
     "records.read", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/records";
     "records.tail", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/tail";
 
@@ -50,6 +51,7 @@ policies! {
     "subscription.journal", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/journal";
     "delivery.list", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/deliveries";
     "delivery.receive", Waiting, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/receive";
+    "delivery.consume", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/consume";
     "delivery.ack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/ack";
     "delivery.nack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/nack";
     "delivery.extend", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/extend";

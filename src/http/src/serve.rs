@@ -6,7 +6,9 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use mq_gateway::{Connection, Socket};
 
-use crate::Front;
+use parking_lot::Mutex;
+
+use crate::{Front, websocket::Accepted};
 
 /// Also how long an idle connection is kept.
 const HEADER_DEADLINE: Duration = Duration::from_secs(60);
@@ -19,8 +21,13 @@ pub const NOT_TLS: &str = concat!(
 );
 
 pub async fn serve(socket: impl Socket, connection: &Arc<Connection>, front: &Front) {
+    let upgrade = &Mutex::new(None);
     let service = service_fn(|request| async move {
-        Ok::<_, Infallible>(front.handle(request, connection).await)
+        let response = front.handle(request, connection).await;
+        if let Some(accepted) = response.extensions().get::<Accepted>() {
+            *upgrade.lock() = accepted.take();
+        }
+        Ok::<_, Infallible>(response)
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
@@ -28,5 +35,12 @@ pub async fn serve(socket: impl Socket, connection: &Arc<Connection>, front: &Fr
     if connection.stopping.run_until_cancelled(&mut served).await.is_none() {
         Pin::new(&mut served).graceful_shutdown();
         let _ = served.await;
+        return;
     }
+    let Some(upgrade) = upgrade.lock().take() else { return };
+    let http1::Parts { io, read_buf, .. } = served.into_parts();
+    // Even no bytes of the buffer would keep all of it.
+    let unread = read_buf.to_vec();
+    drop(read_buf);
+    Box::pin(upgrade.serve(&mut io.into_inner(), unread)).await;
 }

@@ -14,11 +14,10 @@ use kafka_protocol::{
         produce_response::{PartitionProduceResponse, TopicProduceResponse},
     },
 };
-use mq_actors::{Arrival, BrokerError, clock};
+use mq_actors::{BrokerError, clock};
 use mq_api::build;
 use mq_model::{
-    Durability, NewRecord, Offset, PartitionBatch, PublishBuilder, Quota, Sequence, check_labels,
-    format::BatchHeader, limits,
+    NewRecord, Offset, PartitionBatch, Placement, Quota, Sequence, check_labels, limits,
 };
 use tokio::time::{Instant, sleep};
 
@@ -114,8 +113,7 @@ fn convert(
     let batch = Batch::parse(part.records.as_deref().unwrap_or_default(), request.version, room)?;
     // The builder expects its bytes to be spread over all partitions. A time takes a few more here.
     let capacity = (batch.bytes() + batch.bytes() / 16) * stream.config.partitions as usize;
-    let mut builder = PublishBuilder::new(&stream.config, clock::now(), None, 0, capacity)?
-        .sent_by(caller.as_sender(), None);
+    let mut builder = caller.builder(stream, None, capacity)?;
     let mut bytes = 0;
     batch.for_each(|record| {
         caller.check_reply_to(stream, record.reply_to).map_err(|error| caller.refused(error))?;
@@ -153,45 +151,12 @@ async fn store(
     broker.await_throttle(&stream, deadline).await;
     let (batches, bytes) =
         convert(request, topic, (part, noted.as_ref().is_some_and(|it| it.follows_another)), room)?;
-    let (records, stored_bytes) = batches.first().map_or((0, 0), |it| {
-        (it.append.body.records, BatchHeader::BYTES + it.append.body.bytes.len())
-    });
-    // The frame has paid for its own size, and a compressed batch may be far larger.
-    let unfolded = stored_bytes.saturating_sub(part.records.as_ref().map_or(0, |it| it.len()));
-    request.memory.grow(unfolded).await?;
-    let mut admission = caller
-        .admit_on_credit(records as usize, bytes, stored_bytes)
-        .map_err(|it| caller.refused(it))?;
-
-    let screened = broker
-        .screen(&stream, batches, Arrival::Publish)
-        .await
-        .inspect_err(|_| admission.give_back_all())
-        .map_err(unsplit)?;
-    let added = screened
-        .iter()
-        .map(|it| BatchHeader::BYTES + it.append.body.bytes.len())
-        .sum::<usize>()
-        .saturating_sub(stored_bytes);
-    admission
-        .grow(added)
-        .inspect_err(|_| admission.give_back_all())
-        .map_err(|it| caller.refused(it))?;
-    request.memory.add(added);
-    let batch = screened
-        .into_iter()
-        .next()
-        .ok_or_else(|| Failure::new(Code::InvalidRecord, "the batch is empty"))?;
-    let (partition, appended) = (
-        batch.partition,
-        broker.publish(&stream, batch, Durability::Quorum, request.memory.clone()),
-    );
-    let finish = move |outcome: Result<mq_model::Appended, _>| {
-        let placement = outcome.map(|it| it.placement(0));
-        if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
-            admission.give_back_all();
-        }
-
+    let partition = topic.partition(part.index)?;
+    let sizes = (bytes, part.records.as_ref().map_or(0, |it| it.len()));
+    let appended = caller.append_encoded(&stream, batches, sizes, &request.memory).await;
+    let appended =
+        appended.map_err(|it| unsplit(it).recode(Code::InvalidRequest, Code::InvalidRecord))?;
+    let finish = move |placement: Result<Placement, _>| {
         noted.filter(|_| placement.is_ok()).inspect(Noted::is_stored);
         Ok((
             placement.map_err(unsplit)?.offset,

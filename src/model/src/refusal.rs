@@ -99,6 +99,10 @@ pub enum Refusal {
         "too many ids came while this batch was checked for repeats; nothing was stored, so retry"
     )]
     DedupMoved,
+    #[error(
+        "an earlier batch of this session failed, so this one was not stored; send it again in a new session"
+    )]
+    EarlierBatchFailed,
     /// It would let the records of a key lie in two partitions.
     #[error("{0}")]
     KeyOrder(String),

@@ -9,9 +9,10 @@ use mq_model::{
 };
 use serde::Serialize;
 use serde_json::Value;
+use tracing::Span;
 
-use super::{Need, Policy, identify::Credential};
-use crate::{Connection, Error, Gateway};
+use super::{Need, Policy, freshness, identify::Credential};
+use crate::{Connection, Error, Gateway, Scope, spans};
 
 /// Fields of a request that can quote records or hold a secret, and so stay out of the audit log.
 const QUOTING_FIELDS: [&str; 13] = [
@@ -31,6 +32,7 @@ const QUOTING_FIELDS: [&str; 13] = [
 ];
 
 /// What a request says and asks for, before any of it is believed.
+#[derive(Clone)]
 pub struct Claim {
     pub gateway: Arc<Gateway>,
     pub policy: &'static Policy,
@@ -184,6 +186,28 @@ impl Caller {
                 format_args!("{} to reach another tenant", Need::BrokerAdmin),
             )),
         }
+    }
+
+    /// The same caller as it would be let in now, for a session's next message.
+    pub async fn renewed(&self) -> Result<Self, Error> {
+        if self.gateway.broker.is_clustered() {
+            Box::pin(freshness::of_definitions(&self.gateway.broker, self.policy)).await?;
+        }
+        let principal = self.credential.identify(&self.gateway, &self.connection);
+        let payer = principal.and_then(|it| self.authorize(it)).map_err(|it| self.refused(it))?;
+        let own = self.payer();
+        if Arc::ptr_eq(&payer.principal, &own.principal) && Arc::ptr_eq(&payer.tenant, &own.tenant)
+        {
+            return Ok(self.clone());
+        }
+        Ok(Self::new(Claim::clone(self), payer))
+    }
+
+    /// For one message of a session.
+    pub fn span(&self) -> Span {
+        let span = spans::request(&self.gateway, self.policy, &Scope::default());
+        span.in_scope(|| spans::note_caller(self));
+        span
     }
 
     /// Ends when the request would no longer be let in, with the reason.

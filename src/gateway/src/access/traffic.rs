@@ -76,7 +76,7 @@ impl Caller {
     }
 
     /// For a client that is slowed rather than refused: its rates may be overdrawn. See [`Self::debt`].
-    pub fn admit_on_credit(
+    pub(crate) fn admit_on_credit(
         &self,
         records: usize,
         bytes: usize,

@@ -79,10 +79,18 @@ fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<RecordIn<'d
             self,
             mut sequence: A,
         ) -> Result<Self::Value, A::Error> {
-            let mut records = Vec::with_capacity(128);
+            let mut records = Vec::new();
             while let Some(record) = sequence.next_element()? {
                 if records.len() == limits::BATCH_RECORDS {
                     return Err(de::Error::custom(TOO_MANY_RECORDS));
+                }
+                // A batch of one is common in a session, and a larger one is seldom small.
+                if records.len() == records.capacity() {
+                    records.reserve_exact(if records.is_empty() {
+                        1
+                    } else {
+                        records.len().max(127)
+                    });
                 }
                 records.push(record);
             }

@@ -144,6 +144,16 @@ pub fn add_process(page: &mut Page, app: &App) {
     let (metrics, counters) = (&app.metrics, &app.gateway.counters);
     let memory = app.gateway.memory.figures();
     for (name, help, value) in [
+        (
+            "mq_publish_sessions",
+            "Open publishing sessions.",
+            counters.publish_sessions.load(Relaxed),
+        ),
+        (
+            "mq_consume_sessions",
+            "Open sessions of workers.",
+            counters.consume_sessions.load(Relaxed),
+        ),
         ("mq_memory_budget_bytes", "What clients may make the broker hold.", memory.limit_bytes),
         ("mq_memory_used_bytes", "What they make it hold now.", memory.used_bytes),
         ("mq_memory_refusals_total", "Requests that found no room in that.", memory.refusals),

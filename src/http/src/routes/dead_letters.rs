@@ -8,14 +8,12 @@ use mq_api::{
     DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, Filter, RedriveRequest,
     RedriveResponse, build,
 };
-use mq_gateway::Caller;
+use mq_gateway::{Caller, consume::not_stored};
 use mq_model::{Offset, Refusal, Step};
 use serde_json::json;
 
 use super::{
-    Answer, State, json_response, page_start, parse_place,
-    read::read_options,
-    subscriptions::{find, not_stored},
+    Answer, State, json_response, page_start, parse_place, read::read_options, subscriptions::find,
 };
 use crate::{
     error::ApiError,

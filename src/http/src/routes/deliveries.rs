@@ -1,16 +1,19 @@
 //! Receiving deliveries, settling them, and listing those that are not settled.
 
-use std::sync::Arc;
+use std::io::Write;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Delivery, DeliveryId, Settled, Subscription, Unsettled, clock};
+use mq_actors::{Delivery, DeliveryId, Subscription, Unsettled, clock};
 use mq_api::{
     DeliveryInfo, DeliveryList, DeliveryQuery, DeliveryState, ExtendRequest, NackRequest,
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse, build,
 };
-use mq_gateway::Caller;
+use mq_gateway::{
+    Caller,
+    consume::{IdText, Leased, Settlement},
+};
 use mq_model::{
-    Refusal, limits,
+    IdSeed,
     queue::{self, Entry, Slot, Verdict},
 };
 
@@ -19,7 +22,7 @@ use super::{
     groups::check_consumer,
     json_response, page_size, page_start,
     read::{RECORD_OVERHEAD_BYTES, end_of_page, read_options},
-    subscriptions::{find, not_stored},
+    subscriptions::find,
 };
 use crate::{
     error::ApiError,
@@ -30,75 +33,41 @@ use crate::{
 /// About what a delivery adds to its record in JSON.
 const DELIVERY_OVERHEAD_BYTES: usize = 64;
 
-fn write_id(json: &mut JsonWriter, id: DeliveryId) -> &mut JsonWriter {
-    json.number(id.subscription)
-        .raw("-")
-        .number(id.partition.into())
-        .raw("-")
-        .number(id.slot.0)
-        .raw("-")
-        .number(id.token)
+pub fn nack_of(
+    NackRequest { reason, delay_ms, delivery_ids, .. }: NackRequest,
+) -> Answer<Settlement> {
+    Ok(Settlement::new(Verdict::Nack { reason: reason.map(Into::into), delay_ms }, delivery_ids)?)
 }
 
-/// Text that is no delivery id becomes one that was never given, and so is stale like any other.
-fn parse_id(text: &str) -> DeliveryId {
-    let parse = || {
-        let mut numbers = text.splitn(4, '-').map(|number| number.parse::<u64>().ok());
-        let mut next = || numbers.next().flatten();
-        Some(DeliveryId {
-            subscription: next()?,
-            partition: next()?.try_into().ok()?,
-            slot: Slot(next()?),
-            token: next()?,
-        })
+pub fn extension_of(request: ExtendRequest) -> Answer<Settlement> {
+    Ok(Settlement::new(Verdict::Extend { lease_ms: request.lease_ms }, request.delivery_ids)?)
+}
+
+pub fn rejection_of(request: RejectRequest) -> Answer<Settlement> {
+    Ok(Settlement::new(
+        Verdict::Reject { reason: request.reason.map(Into::into) },
+        request.delivery_ids,
+    )?)
+}
+
+/// Starts an object with `deliveries` and `lease_ms`.
+pub fn write_deliveries(seed: IdSeed, Leased { deliveries, lease_ms, .. }: &Leased) -> JsonWriter {
+    let size = |it: &Delivery| {
+        it.record.stored_bytes() as usize + RECORD_OVERHEAD_BYTES + DELIVERY_OVERHEAD_BYTES
     };
-    parse().unwrap_or(DeliveryId { subscription: u64::MAX, partition: 0, slot: Slot(0), token: 0 })
-}
-
-/// A worker's reason may be a whole stack trace, and a nack should not fail for that.
-fn shortened(reason: Option<String>) -> Option<Arc<str>> {
-    reason.map(|text| text[..text.floor_char_boundary(limits::LABEL_BYTES as usize)].into())
-}
-
-fn parse_ids(texts: &[String]) -> Answer<Vec<DeliveryId>> {
-    if texts.len() > limits::BATCH_RECORDS {
-        let message =
-            format!("a request takes at most {} delivery ids; split it", limits::BATCH_RECORDS);
-        return Err(Refusal::TooLarge(message).into());
+    let mut json = JsonWriter::with_capacity(64 + deliveries.iter().map(size).sum::<usize>());
+    json.raw("{\"deliveries\":[");
+    for Delivery { id, attempt, record } in deliveries {
+        let _ = write!(json.separate().bytes, "{{\"delivery_id\":\"{}", IdText(*id));
+        json.raw("\",\"attempt\":").number((*attempt).into()).raw(",\"record\":");
+        match id.slot.is_redriven() {
+            true => drop(json.dead_record(seed, id.partition, record)),
+            false => _ = json.record(seed, id.partition, record),
+        }
+        json.raw("}");
     }
-    Ok(texts.iter().map(|text| parse_id(text)).collect())
-}
-
-async fn settle(
-    caller: &Caller,
-    subscription: &Subscription,
-    verdict: Verdict,
-    texts: Vec<String>,
-) -> Answer<SettleResponse> {
-    let settled = caller.gateway.broker.settle(subscription, &verdict, &parse_ids(&texts)?).await;
-    to_response(subscription, settled, texts).inspect(|response| caller.count(response.accepted, 0))
-}
-
-fn to_response(
-    subscription: &Subscription,
-    mut settled: Settled,
-    mut texts: Vec<String>,
-) -> Answer<SettleResponse> {
-    if let Some((failed, error)) = settled.failed {
-        let others = match failed.len() - 1 {
-            0 => String::new(),
-            count => format!(" and {count} more"),
-        };
-        return Err(not_stored(
-            subscription,
-            &format!("the change to delivery {}{others}", texts[failed[0]]),
-            error,
-        ));
-    }
-    settled.stale.sort_unstable();
-    let stale: Vec<_> =
-        settled.stale.into_iter().map(|index| std::mem::take(&mut texts[index])).collect();
-    Ok(build!(SettleResponse { accepted: (texts.len() - stale.len()) as u64, stale }))
+    json.raw("],\"lease_ms\":").number(*lease_ms);
+    json
 }
 
 /// Lease records to a consumer.
@@ -117,44 +86,19 @@ pub async fn receive(
     let options = read_options(&caller, request.max_records, request.wait_ms, None)?;
     check_consumer(&request.consumer_id)?;
     let acks = request.ack.unwrap_or_default();
-    let (settled, received) =
-        app.broker.receive(&subscription, &request.consumer_id, &parse_ids(&acks)?, &options).await;
-    let acks = to_response(&subscription, settled, acks)?;
-    caller.count_as("delivery.ack", acks.accepted, 0);
-    let deliveries = match received {
-        Ok(deliveries) => deliveries,
+    let (acks, leased) =
+        caller.receive(&subscription, &request.consumer_id, acks, &options).await?;
+    let leased = match leased {
         // An error would say that the acks were not stored. The next receive will meet it.
-        Err(_) if acks.accepted > 0 => Vec::new(),
-        Err(error) => return Err(not_stored(&subscription, "new deliveries", error)),
+        Err(_) if acks.accepted > 0 => Leased {
+            deliveries: Vec::new(),
+            lease_ms: subscription.def.config.lease_ms,
+            is_paused: false,
+        },
+        leased => leased?,
     };
-
-    let size = |it: &Delivery| {
-        it.record.stored_bytes() as usize + RECORD_OVERHEAD_BYTES + DELIVERY_OVERHEAD_BYTES
-    };
-    let (mut json, seed) = (
-        JsonWriter::with_capacity(64 + deliveries.iter().map(size).sum::<usize>()),
-        subscription.stream.id_seed,
-    );
-    json.raw("{\"deliveries\":[");
-    for Delivery { id, attempt, record } in &deliveries {
-        write_id(json.separate().raw("{\"delivery_id\":\""), *id)
-            .raw("\",\"attempt\":")
-            .number((*attempt).into())
-            .raw(",\"record\":");
-        match id.slot.is_redriven() {
-            true => drop(json.dead_record(seed, id.partition, record)),
-            false => _ = json.record(seed, id.partition, record),
-        }
-        json.raw("}");
-    }
-    // The settings may have changed during the wait, before or after the leases were given.
-    let latest = find(&app, &path).ok();
-    let configs = latest.iter().map(|it| &it.def.config).chain([&subscription.def.config]);
-    let lease_ms = configs.map(|it| it.lease_ms.min(it.max_processing_ms)).fold(u64::MAX, Ord::min);
-    json.raw("],\"stale\":").value(&acks.stale).raw(",\"lease_ms\":").number(lease_ms).raw(
-        end_of_page(deliveries.is_empty() && latest.is_some_and(|it| it.def.control.is_paused)),
-    );
-    caller.has_read(deliveries.iter().map(|delivery| &delivery.record));
+    let mut json = write_deliveries(subscription.stream.id_seed, &leased);
+    json.raw(",\"stale\":").value(&acks.stale).raw(end_of_page(leased.is_paused));
     Ok(json_response(StatusCode::OK, options.memory.hold(json.bytes)))
 }
 
@@ -168,7 +112,11 @@ pub async fn ack(
     _: NoQuery,
     JsonBody(request): JsonBody<SettleRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    settle(&caller, &find(&app, &path)?, Verdict::Ack, request.delivery_ids).await.map(Json)
+    Ok(Json(
+        caller
+            .settle(&find(&app, &path)?, Settlement::new(Verdict::Ack, request.delivery_ids)?)
+            .await?,
+    ))
 }
 
 /// Fail deliveries. Each is tried again after a backoff, or becomes a dead letter.
@@ -181,8 +129,7 @@ pub async fn nack(
     _: NoQuery,
     JsonBody(request): JsonBody<NackRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    let verdict = Verdict::Nack { reason: shortened(request.reason), delay_ms: request.delay_ms };
-    settle(&caller, &find(&app, &path)?, verdict, request.delivery_ids).await.map(Json)
+    Ok(Json(caller.settle(&find(&app, &path)?, nack_of(request)?).await?))
 }
 
 /// Lengthen leases, up to `max_processing_ms` from their start.
@@ -195,17 +142,7 @@ pub async fn extend(
     _: NoQuery,
     JsonBody(request): JsonBody<ExtendRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    request
-        .lease_ms
-        .map_or(Ok(()), |ms| Refusal::check_range("lease_ms", ms, 1..=limits::LEASE_MS))?;
-    settle(
-        &caller,
-        &find(&app, &path)?,
-        Verdict::Extend { lease_ms: request.lease_ms },
-        request.delivery_ids,
-    )
-    .await
-    .map(Json)
+    Ok(Json(caller.settle(&find(&app, &path)?, extension_of(request)?).await?))
 }
 
 /// Give deliveries back at once, without using an attempt.
@@ -218,7 +155,11 @@ pub async fn release(
     _: NoQuery,
     JsonBody(request): JsonBody<SettleRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    settle(&caller, &find(&app, &path)?, Verdict::Release, request.delivery_ids).await.map(Json)
+    Ok(Json(
+        caller
+            .settle(&find(&app, &path)?, Settlement::new(Verdict::Release, request.delivery_ids)?)
+            .await?,
+    ))
 }
 
 /// Make deliveries dead letters at once.
@@ -231,14 +172,7 @@ pub async fn reject(
     _: NoQuery,
     JsonBody(request): JsonBody<RejectRequest>,
 ) -> Answer<Json<SettleResponse>> {
-    settle(
-        &caller,
-        &find(&app, &path)?,
-        Verdict::Reject { reason: shortened(request.reason) },
-        request.delivery_ids,
-    )
-    .await
-    .map(Json)
+    Ok(Json(caller.settle(&find(&app, &path)?, rejection_of(request)?).await?))
 }
 
 fn state_of(entry: &Entry) -> DeliveryState {
@@ -269,13 +203,9 @@ fn describe(
         info.until = Some(to_time(until));
     }
     if let queue::State::Leased { consumer, token, .. } = entry.state {
-        let mut id = JsonWriter::with_capacity(0);
-        write_id(
-            &mut id,
-            DeliveryId { subscription: subscription.def.number, partition, slot, token },
-        );
+        let id = DeliveryId { subscription: subscription.def.number, partition, slot, token };
         (info.delivery_id, info.consumer_id) =
-            (String::from_utf8(id.bytes).ok(), Some(consumer.to_string()));
+            (Some(IdText(id).to_string()), Some(consumer.to_string()));
     }
     info
 }

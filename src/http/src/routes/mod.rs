@@ -19,16 +19,17 @@ mod taps;
 
 mod dead_letters;
 pub mod definitions;
-mod deliveries;
+pub mod deliveries;
 mod events;
 mod groups;
 mod openapi;
 mod overview;
 mod principals;
 mod process;
-mod publish;
+pub mod publish;
 mod read;
 mod routers;
+mod sessions;
 mod signals;
 pub mod streams;
 pub mod subscriptions;
@@ -72,6 +73,8 @@ fn documented_routes() -> OpenApiRouter<App> {
         ))
         .routes(routes!(publish::publish, read::read))
         .routes(routes!(publish::publish_batch))
+        .routes(routes!(sessions::publish_session))
+        .routes(routes!(sessions::consume_session))
         .routes(routes!(tail::tail))
         .routes(routes!(groups::list_groups))
         .routes(routes!(groups::get_group, groups::put_group, groups::delete_group))

@@ -6,7 +6,7 @@ use axum::{
     http::{Method, StatusCode},
     response::Response,
 };
-use mq_api::{ErrorBody, Filter, Gap, Signal};
+use mq_api::{ErrorBody, Filter, Gap, Signal, WorkerMessage};
 use mq_gateway::{Kind, Need, Policy};
 use utoipa::{
     OpenApi,
@@ -24,7 +24,7 @@ use crate::extract::NoQuery;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "mq", description = "The HTTP API of the mq message broker."),
-    components(schemas(ErrorBody, Filter, Gap, Signal))
+    components(schemas(ErrorBody, Filter, Gap, Signal, WorkerMessage))
 )]
 struct Base;
 

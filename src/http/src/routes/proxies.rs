@@ -10,7 +10,7 @@ use mq_model::{Action, Hop, Proxy, StreamName, StreamPatch, format::Record, limi
 use super::{
     flows::prelude::*,
     json_response,
-    publish::{required_durability, store_one},
+    publish::{StoredOne, store_one},
 };
 use crate::{
     error::ApiError,
@@ -146,15 +146,9 @@ pub async fn request(
         ));
     }
     let (new, end) = (record.decode(&mut scratch)?, broker.resolve(&replies, 0, Start::End).await?);
-    let (partition, placement, quarantined) = store_one(
-        &caller,
-        &requests,
-        &new,
-        required_durability(&caller, &requests, record.durability_mode),
-        &body.memory,
-    )
-    .await?;
-    if quarantined {
+    let StoredOne { partition, placement, is_quarantined, .. } =
+        store_one(&caller, &requests, &new, record.durability_mode, &body.memory).await?;
+    if is_quarantined {
         return Err(ApiError::new(
             ErrorCode::ProxyTimeout,
             "a detour has quarantined the request, so no reply will come",

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use mq_actors::{BrokerError, memory::Reservation};
-use mq_api::{
-    BatchReceipt, BatchRequest, DurabilityMode, ErrorCode, PublishReceipt, PublishRequest,
-};
-use mq_gateway::{Caller, Publisher, Receipt, Received, Records};
+use mq_actors::memory::Reservation;
+use mq_api::{BatchReceipt, BatchRequest, DurabilityMode, PublishReceipt, PublishRequest};
+use mq_gateway::{Batch, Caller, Error, Receipt, Received, Records, Stored};
 use mq_model::{Durability, NewRecord, Placement, Producer, Refusal, StreamDef};
 
 use super::{
@@ -15,24 +13,9 @@ use super::{
     streams::{to_durability, to_mode},
 };
 use crate::{
-    error::ApiError,
     extract::{Body, NoQuery, StreamPath},
     json::{BatchIn, JsonWriter, RecordIn, Scratch, parse_body},
 };
-
-/// In a cluster every mode commits by quorum.
-pub fn required_durability(
-    caller: &Caller,
-    stream: &StreamDef,
-    asked: Option<DurabilityMode>,
-) -> Durability {
-    let least = if caller.gateway.broker.is_clustered() {
-        Durability::Quorum
-    } else {
-        stream.config.durability_floor
-    };
-    to_durability(asked.unwrap_or_default()).max(least)
-}
 
 fn start_receipt(stream: &StreamDef, durability: Durability, records: usize) -> JsonWriter {
     let mut json = JsonWriter::with_capacity(200 + 96 * records);
@@ -41,24 +24,27 @@ fn start_receipt(stream: &StreamDef, durability: Durability, records: usize) -> 
     json
 }
 
-/// Gives the record's partition, its place there, and whether it is quarantined.
+pub struct StoredOne {
+    pub partition: u32,
+    pub placement: Placement,
+    pub is_quarantined: bool,
+    pub durability: Durability,
+}
+
 pub async fn store_one(
     caller: &Caller,
     stream: &Arc<StreamDef>,
     new: &NewRecord<'_>,
-    durability: Durability,
+    mode: Option<DurabilityMode>,
     memory: &Reservation,
-) -> Answer<(u32, Placement, bool)> {
-    let publisher = Publisher {
-        caller,
-        records: new,
-        producer: None,
-        memory,
-        durability,
-        bytes: new.record.content_bytes() + 32,
-    };
-    let Receipt { partition, outcome, .. } = publisher.store(stream).await?.swap_remove(0);
-    Ok(outcome.map(|(placement, quarantined)| (partition, placement, quarantined))?)
+) -> Answer<StoredOne> {
+    let (durability, bytes) =
+        (to_durability(mode.unwrap_or_default()), new.record.content_bytes() + 32);
+    let batch = Batch { records: new, producer: None, durability, memory, bytes };
+    let Stored { mut receipts, durability, .. } = caller.append(stream, batch).await?;
+    let Receipt { partition, outcome, .. } = receipts.swap_remove(0);
+    let (placement, is_quarantined) = outcome?;
+    Ok(StoredOne { partition, placement, is_quarantined, durability })
 }
 
 /// Publish one record.
@@ -74,15 +60,14 @@ pub async fn publish(
     Body(Received { bytes, memory }): Body,
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
-    app.broker.await_partitions(&stream).await;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
-    caller.check_reply_to(&stream, record.reply_to())?;
-    let (new, durability) = (
-        record.decode(&mut scratch)?,
-        required_durability(&caller, &stream, record.durability_mode),
-    );
-    let (partition, Placement { offset, duplicate }, quarantined) =
-        store_one(&caller, &stream, &new, durability, &memory).await?;
+    let new = record.decode(&mut scratch)?;
+    let StoredOne {
+        partition,
+        placement: Placement { offset, duplicate },
+        is_quarantined,
+        durability,
+    } = store_one(&caller, &stream, &new, record.durability_mode, &memory).await?;
     let payload_bytes = new.record.payload.as_bytes().len();
     let mut json = start_receipt(&stream, durability, 1);
     json.raw(",\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
@@ -96,18 +81,22 @@ pub async fn publish(
         .number(payload_bytes as u64)
         .raw(",\"duplicate\":")
         .value(&duplicate)
-        .raw(if quarantined { ",\"quarantined\":true}" } else { "}" });
+        .raw(if is_quarantined { ",\"quarantined\":true}" } else { "}" });
     Ok(json_response(StatusCode::CREATED, json.bytes))
 }
 
-struct Batch<'a> {
+pub struct JsonRecords<'a> {
     records: &'a [RecordIn<'a>],
     scratch: Scratch,
 }
 
-impl Records for Batch<'_> {
+impl Records for JsonRecords<'_> {
     fn count(&self) -> usize {
         self.records.len()
+    }
+
+    fn reply_to(&self, index: usize) -> Option<&str> {
+        self.records[index].reply_to()
     }
 
     fn with<T>(
@@ -125,43 +114,30 @@ impl Records for Batch<'_> {
     }
 }
 
-/// Publish a batch.
-///
-/// One invalid record refuses the whole batch. It is atomic within a partition.
-#[utoipa::path(post, path = "/v1/streams/{stream}/records/batch", tag = "records", request_body = BatchRequest,
-    responses(
-        (status = 201, description = "All stored, now or before", body = BatchReceipt),
-        (status = 207, description = "Only some partitions took their records; the others have `error`", body = BatchReceipt),
-    ))]
-pub async fn publish_batch(
-    app: State,
-    caller: Caller,
-    StreamPath(name): StreamPath,
-    _: NoQuery,
-    Body(Received { bytes, memory }): Body,
-) -> Answer {
-    let stream = app.broker.stream(&name)?;
-    app.broker.await_partitions(&stream).await;
-    let batch: BatchIn<'_> = parse_body(&bytes)?;
-    caller.check_reply_to(&stream, batch.records.iter().filter_map(RecordIn::reply_to))?;
-    let producer = batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence });
+/// `batch` has been parsed from `received`.
+pub fn to_batch<'a>(
+    batch: &'a BatchIn<'a>,
+    received: &'a Received,
+) -> Result<Batch<'a, JsonRecords<'a>>, Error> {
     if batch.records.is_empty() {
-        return Err(ApiError::invalid("records is empty; give at least one"));
+        return Err(Error::invalid("records is empty; give at least one"));
     }
-    let durability = required_durability(&caller, &stream, batch.durability_mode);
-    let records = Batch { records: &batch.records, scratch: Scratch::default() };
-    let receipts = Publisher {
-        caller: &caller,
-        records,
-        producer,
-        durability,
-        memory: &memory,
-        bytes: bytes.len(),
-    }
-    .store(&stream)
-    .await?;
-    let status = status_of(&receipts)?;
+    // A tiny record takes many times its size once it is parsed and has a receipt.
+    received.memory.add(batch.records.len() * (size_of::<RecordIn<'_>>() + size_of::<Receipt>()));
+    Ok(Batch {
+        records: JsonRecords { records: &batch.records, scratch: Scratch::default() },
+        producer: batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence }),
+        durability: to_durability(batch.durability_mode.unwrap_or_default()),
+        memory: &received.memory,
+        bytes: received.bytes.len(),
+    })
+}
 
+/// A `BatchReceipt`.
+pub fn write_receipts(
+    batch: &BatchIn<'_>,
+    Stored { stream, durability, receipts }: Stored,
+) -> Vec<u8> {
     let mut json = start_receipt(&stream, durability, receipts.len());
     json.raw(",\"records\":[");
     for (record, Receipt { partition, outcome, .. }) in batch.records.iter().zip(receipts) {
@@ -179,28 +155,31 @@ pub async fn publish_batch(
                 }
                 json.raw(if duplicate { ",\"duplicate\":true}" } else { "}" });
             }
-            Err(error) => _ = json.raw(",\"error\":").value(&ApiError::from(error).0).raw("}"),
+            Err(error) => _ = json.raw(",\"error\":").value(&Error::from(error).0).raw("}"),
         }
     }
     json.raw("]}");
-    Ok(json_response(status, caller.connection.hold(json.bytes)))
+    json.bytes
 }
 
-/// A batch that no partition took is a plain error. That must not claim more than is known.
-fn status_of(receipts: &[Receipt]) -> Answer<StatusCode> {
-    let mut errors: Vec<&BrokerError> =
-        receipts.iter().filter_map(|it| it.outcome.as_ref().err()).collect();
-    let is_partial = errors.len() < receipts.len();
-    errors.dedup();
-    // A conflict would say that no earlier try is stored, which only its own partition has checked.
-    let certainty = |error: &ApiError| match error.0.code {
-        ErrorCode::OutcomeUnknown => 0,
-        ErrorCode::OffsetConflict | ErrorCode::DuplicateConflict => 2,
-        _ => 1,
-    };
-    match errors.into_iter().cloned().map(ApiError::from).min_by_key(certainty) {
-        None => Ok(StatusCode::CREATED),
-        Some(_) if is_partial => Ok(StatusCode::MULTI_STATUS),
-        Some(error) => Err(error),
-    }
+/// Publish a batch.
+///
+/// One invalid record refuses the whole batch. It is atomic within a partition.
+#[utoipa::path(post, path = "/v1/streams/{stream}/records/batch", tag = "records", request_body = BatchRequest,
+    responses(
+        (status = 201, description = "All stored, now or before", body = BatchReceipt),
+        (status = 207, description = "Only some partitions took their records; the others have `error`", body = BatchReceipt),
+    ))]
+pub async fn publish_batch(
+    app: State,
+    caller: Caller,
+    StreamPath(name): StreamPath,
+    _: NoQuery,
+    Body(received): Body,
+) -> Answer {
+    let stream = app.broker.stream(&name)?;
+    let batch: BatchIn<'_> = parse_body(&received.bytes)?;
+    let stored = caller.append(&stream, to_batch(&batch, &received)?).await?;
+    let status = if stored.is_whole() { StatusCode::CREATED } else { StatusCode::MULTI_STATUS };
+    Ok(json_response(status, caller.connection.hold(write_receipts(&batch, stored))))
 }

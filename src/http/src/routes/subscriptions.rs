@@ -1,13 +1,12 @@
 //! Subscriptions: their settings, their state and their journal.
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{BrokerError, StoreError, Subscription, clock};
+use mq_actors::{Subscription, clock};
 use mq_api::{
-    ConsumerInfo, ErrorCode, JournalEvent, JournalPage, JournalQuery, ListQuery, Retention,
-    RetentionSettings, SeekRequest, StartAt, SubscriptionInfo, SubscriptionList,
-    SubscriptionSettings, build,
+    ConsumerInfo, JournalEvent, JournalPage, JournalQuery, ListQuery, Retention, RetentionSettings,
+    SeekRequest, StartAt, SubscriptionInfo, SubscriptionList, SubscriptionSettings, build,
 };
-use mq_gateway::Caller;
+use mq_gateway::{Caller, consume::not_stored};
 use mq_model::{
     Offset,
     queue::{Keep, QueueConfig, QueuePatch},
@@ -16,33 +15,12 @@ use mq_model::{
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
 use crate::{
     app::App,
-    error::ApiError,
     extract::{JsonBody, NoQuery, Query, StreamPath, SubscriptionPath},
     json::{from_filter, to_filter, to_time},
 };
 
 pub fn find(app: &App, SubscriptionPath(stream, name): &SubscriptionPath) -> Answer<Subscription> {
     Ok(app.broker.subscription(app.broker.stream(stream)?, name)?)
-}
-
-/// The error for a change to a queue that failed. `what` names the change.
-pub fn not_stored(
-    Subscription { stream, def }: &Subscription,
-    what: &str,
-    error: BrokerError,
-) -> ApiError {
-    let cause = match error {
-        BrokerError::Store(StoreError::OutcomeUnknown(cause) | StoreError::Unavailable(cause)) => {
-            cause
-        }
-
-        other => return other.into(),
-    };
-    let message = format!(
-        "subscription '{}' of stream '{}' could not store {what}, which can be tried again: {cause}",
-        def.name, stream.name
-    );
-    ApiError::new(ErrorCode::QueuePersistenceError, message)
 }
 
 pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {

@@ -6,10 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, Sequence};
 use crate::{
-    DedupEntry, DedupKey, Fate, KeyPlacement, Offset, Origin, Recalled, Refusal, Timestamp,
+    DedupEntry, DedupKey, Fate, KeyPlacement, Offset, Origin, Recalled, Refusal, RowKey, Timestamp,
     WhenFull, Window,
     format::{BatchBody, Placed},
 };
+
+/// A tag is needed only for the moment between two commands. If one is lost, a batch is sent again.
+const OPEN_TAGS: usize = 64;
 
 /// A batch for one partition. Records are named by their index in it, in rising order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +33,12 @@ pub struct Append {
     /// The number of partitions by which the broker chose this one, or 0 if that does not matter.
     #[serde(default)]
     pub partitions: u32,
+    /// The `tag` of a batch that was proposed before it, and without which it must not be stored.
+    #[serde(default)]
+    pub follows: Option<u64>,
+    /// A random number, if another batch follows it.
+    #[serde(default)]
+    pub tag: Option<u64>,
     /// Who chose the partition of its keys. The catalog notes that before the batch is proposed.
     #[serde(skip)]
     pub keys: KeyPlacement,
@@ -65,7 +74,32 @@ impl Appended {
 }
 
 impl Partition {
+    /// A publisher does not wait for one batch before it proposes the next, which must not overtake it.
     pub(super) fn append(
+        &mut self,
+        now: Timestamp,
+        append: Append,
+        held_bytes: u64,
+        changes: &mut Changes<'_>,
+    ) -> Result<Appended, Refusal> {
+        let Append { follows, tag, .. } = append;
+        if follows.or(tag).is_some() {
+            changes.dirty.insert(RowKey::Partition(self.key));
+        }
+        let tags = &mut self.head.open_tags;
+        if let Some(follows) = follows {
+            tags.remove(
+                tags.iter().position(|it| *it == follows).ok_or(Refusal::EarlierBatchFailed)?,
+            );
+        }
+        let appended = self.append_in_turn(now, append, held_bytes, changes)?;
+        let tags = &mut self.head.open_tags;
+        tags.extend(tag);
+        tags.drain(..tags.len().saturating_sub(OPEN_TAGS));
+        Ok(appended)
+    }
+
+    fn append_in_turn(
         &mut self,
         now: Timestamp,
         append: Append,

@@ -97,6 +97,9 @@ pub struct PartitionHead {
     /// For each dedup window.
     #[serde(default)]
     spilled: [dedup::Spilled; 2],
+    /// Of the batches that have been stored, and whose followers have not come yet.
+    #[serde(default)]
+    open_tags: Vec<u64>,
 }
 
 /// What applying a command changed beyond the state in memory.
@@ -158,6 +161,7 @@ impl Partition {
             keyed_end: Offset(0),
             revision: 0,
             spilled: Default::default(),
+            open_tags: Vec::new(),
         };
         Self::from_head(key, head)
     }

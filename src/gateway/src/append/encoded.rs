@@ -1,0 +1,45 @@
+//! A batch whose client has chosen its partition, keeps its order by itself, and is slowed rather
+//! than refused when it is over a rate.
+
+use std::sync::Arc;
+
+use mq_actors::{BrokerError, memory::Reservation};
+use mq_model::{Durability, PartitionBatch, Placement, Refusal, StreamDef};
+
+use super::stored_bytes;
+use crate::Caller;
+
+impl Caller {
+    /// Proposes a batch from [`Self::builder`], and gives the place of its first record later.
+    /// `sizes` are those of its records as they were given, and of the batch as it arrived.
+    pub async fn append_encoded(
+        &self,
+        stream: &Arc<StreamDef>,
+        batches: Vec<PartitionBatch>,
+        (content_bytes, sent_bytes): (usize, usize),
+        memory: &Reservation,
+    ) -> Result<impl Future<Output = Result<Placement, BrokerError>> + use<>, BrokerError> {
+        let records = batches.iter().map(|it| it.append.body.records as usize).sum();
+        let (bytes, note) =
+            (stored_bytes(&batches), |error: &BrokerError| drop(self.refused(error.clone())));
+        // A compressed batch is far larger than what was reserved for it.
+        memory.grow(bytes.saturating_sub(sent_bytes)).await?;
+        let admitted = self.admit_on_credit(records, content_bytes, bytes);
+        let mut admission = admitted.map_err(BrokerError::from).inspect_err(note)?;
+        let screened = self.screen(stream, batches, (&mut admission, memory)).await;
+        let screened = screened.inspect_err(note).inspect_err(|_| admission.give_back_all())?;
+        let batch = screened
+            .into_iter()
+            .next()
+            .ok_or_else(|| Refusal::Invalid("the batch is empty".into()))?;
+        let appended =
+            self.gateway.broker.publish(stream, batch, Durability::Quorum, memory.clone());
+        Ok(async move {
+            let placement = appended.await.map(|it| it.placement(0));
+            if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
+                admission.give_back_all();
+            }
+            placement
+        })
+    }
+}

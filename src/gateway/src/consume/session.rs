@@ -1,0 +1,270 @@
+//! A worker that is pushed deliveries against its credit, and whose leases end when it goes.
+
+use std::{collections::VecDeque, future::pending, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use mq_actors::{DeliveryId, Subscription, memory::Reservation};
+use mq_api::{ErrorCode, SettleResponse};
+use mq_model::{Refusal, limits, queue::Verdict};
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::{Leased, Settlement};
+use crate::{Caller, Error};
+
+/// The subscription is asked again this often, with the worker's credit and quotas as they are then.
+const WAIT: Duration = Duration::from_secs(20);
+/// Between two tries that gave nothing.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// No more is read from a worker that has this many settlements unanswered.
+const OPEN_SETTLEMENTS: usize = 64;
+/// Another node may have given so many of the newest leases that this one does not know of yet.
+const RECENT_LEASES: usize = 2 * limits::PAGE_RECORDS as usize;
+
+pub enum Event {
+    /// With the memory that they hold.
+    Deliveries(Leased, Reservation),
+    /// These come in the order of their settlements.
+    Settled(Result<SettleResponse, Error>),
+}
+
+type Leasing = Result<(Leased, Reservation), Error>;
+
+pub struct ConsumeSession {
+    worker: Arc<Worker>,
+    credit: u64,
+    /// Whether deliveries have been asked for, in `waiting` or with one of `settling`.
+    is_asking: bool,
+    waiting: Option<BoxFuture<'static, Leasing>>,
+    settling: FuturesOrdered<BoxFuture<'static, (Result<SettleResponse, Error>, Option<Leasing>)>>,
+    ready: VecDeque<Event>,
+    /// All that it holds, and some that it has settled since they were last sifted.
+    leases: Vec<DeliveryId>,
+    sift_at: usize,
+    /// What becomes of those when the session ends.
+    last_verdict: Option<Verdict>,
+}
+
+struct Worker {
+    caller: Caller,
+    subscription: Subscription,
+    consumer: String,
+}
+
+impl Worker {
+    /// The caller and the subscription as they are now.
+    async fn refreshed(&self) -> Result<(Caller, Subscription), Error> {
+        let caller = self.caller.renewed().await?;
+        let (broker, Subscription { stream, def }) = (&caller.gateway.broker, &self.subscription);
+        let latest = broker.subscription(broker.refreshed(stream)?, &def.name)?;
+        match latest.def.id == def.id {
+            true => Ok((caller, latest)),
+            false => Err(Refusal::SubscriptionDeleted.into()),
+        }
+    }
+
+    async fn wait_for_deliveries(&self, records: usize) -> Leasing {
+        self.caller.wait_to_read().await;
+        let (caller, subscription) = self.refreshed().await?;
+        caller.catch_up().await?;
+        let options = caller.read_options(records, WAIT)?;
+        let leased = caller.receive(&subscription, &self.consumer, Vec::new(), &options).await?.1?;
+        Ok((leased, options.memory))
+    }
+
+    /// With `records`, the settlement is an ack, and up to that many are leased in its commit.
+    async fn settle(
+        &self,
+        settlement: Settlement,
+        records: Option<usize>,
+    ) -> Result<(SettleResponse, Option<Leasing>), Error> {
+        let (caller, subscription) = self.refreshed().await?;
+        caller.await_turn().await?;
+        caller.catch_up().await?;
+        let options = records.and_then(|it| caller.read_options(it, Duration::ZERO).ok());
+        let Some(options) = options else {
+            return Ok((caller.settle(&subscription, settlement).await?, None));
+        };
+        let (settled, leased) =
+            caller.receive(&subscription, &self.consumer, settlement.texts, &options).await?;
+        Ok((settled, Some(leased.map(|it| (it, options.memory)))))
+    }
+}
+
+fn may_pass(error: &Error) -> bool {
+    matches!(error.0.code.status(), 429 | 503 | 507)
+}
+
+impl ConsumeSession {
+    pub fn new(caller: Caller, subscription: Subscription, consumer: String) -> Self {
+        // An attempt is used, or a record that makes its worker crash would come for ever.
+        let reason = Some("the worker's connection was lost".into());
+        Self {
+            worker: Arc::new(Worker { caller, subscription, consumer }),
+            credit: 0,
+            is_asking: false,
+            waiting: None,
+            settling: FuturesOrdered::new(),
+            ready: VecDeque::new(),
+            leases: Vec::new(),
+            sift_at: 2 * RECENT_LEASES,
+            last_verdict: Some(Verdict::Nack { reason, delay_ms: Some(0) }),
+        }
+    }
+
+    pub fn add_credit(&mut self, records: u32) {
+        self.credit = self.credit.saturating_add(records.into());
+    }
+
+    pub fn can_take_more(&self) -> bool {
+        self.settling.len() < OPEN_SETTLEMENTS
+    }
+
+    /// How many records to ask for now, if any.
+    fn start_asking(&mut self) -> Option<usize> {
+        let records = (self.credit > 0 && !self.is_asking)
+            .then(|| self.credit.min(limits::PAGE_RECORDS.into()));
+        self.is_asking |= records.is_some();
+        records.map(|it| it as usize)
+    }
+
+    /// Its answer comes from [`Self::next`]. `memory` is what its message has reserved.
+    pub fn settle(&mut self, settlement: Settlement, memory: Reservation) {
+        let records = (settlement.verdict == Verdict::Ack).then(|| self.start_asking()).flatten();
+        let (worker, span) = (Arc::clone(&self.worker), self.worker.caller.span());
+        let settled = async move {
+            let (answer, leasing) = match worker.settle(settlement, records).await {
+                Ok((answer, leasing)) => (Ok(answer), leasing),
+                Err(error) => (Err(error), None),
+            };
+            drop(memory);
+            let nothing = || Err(Error::new(ErrorCode::Unavailable, "nothing was leased"));
+            (answer, records.map(|_| leasing.unwrap_or_else(nothing)))
+        };
+        self.settling.push_back(settled.instrument(span).boxed());
+    }
+
+    /// An error ends the session. It loses nothing if it is cancelled.
+    pub async fn next(&mut self) -> Result<Event, Error> {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                return Ok(event);
+            }
+            if let Some(records) = self.start_asking() {
+                let worker = Arc::clone(&self.worker);
+                let waiting = async move {
+                    let (started, leasing) =
+                        (Instant::now(), worker.wait_for_deliveries(records).await);
+                    if !leasing.as_ref().is_ok_and(|(it, _)| !it.deliveries.is_empty()) {
+                        tokio::time::sleep_until(started + RETRY_PAUSE).await;
+                    }
+                    leasing
+                };
+                self.waiting = Some(waiting.instrument(self.worker.caller.span()).boxed());
+            }
+            let waiting = async {
+                match &mut self.waiting {
+                    Some(waiting) => waiting.await,
+                    None => pending().await,
+                }
+            };
+            let leasing = tokio::select! {
+                biased;
+                Some((answer, leasing)) = self.settling.next() => {
+                    self.ready.push_back(Event::Settled(answer));
+                    let Some(leasing) = leasing else { continue };
+                    leasing
+                }
+                leasing = waiting => {
+                    self.waiting = None;
+                    leasing
+                }
+            };
+            self.is_asking = false;
+            match leasing {
+                Ok((leased, memory)) if !leased.deliveries.is_empty() => {
+                    self.credit -= leased.deliveries.len() as u64;
+                    self.note_leases(&leased);
+                    self.ready.push_back(Event::Deliveries(leased, memory));
+                }
+                Err(error) if !may_pass(&error) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether [`Self::next`] would give an event at once.
+    pub fn has_more(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    fn note_leases(&mut self, leased: &Leased) {
+        if self.leases.len() >= self.sift_at {
+            let (Worker { caller, subscription, .. }, recent) =
+                (&*self.worker, self.leases.split_off(self.leases.len() - RECENT_LEASES));
+            let subscription = subscription.refreshed(&caller.gateway.broker);
+            self.leases.retain(|id| caller.gateway.broker.is_leased(&subscription, id));
+            self.leases.extend(recent);
+            self.sift_at = 2 * self.leases.len();
+        }
+        self.leases.extend(leased.deliveries.iter().map(|it| it.id));
+    }
+
+    /// For a worker that says goodbye. What it holds is given back without using an attempt.
+    /// Gives the answers that it was still owed.
+    pub async fn close(mut self) -> Vec<Result<SettleResponse, Error>> {
+        self.last_verdict = Some(Verdict::Release);
+        self.end().await
+    }
+
+    /// For a broker that stops. The worker can still settle what it holds, here later or on another node.
+    pub async fn keep_leases(mut self) -> Vec<Result<SettleResponse, Error>> {
+        self.last_verdict = None;
+        self.end().await
+    }
+
+    /// Finishes the settlements under way, releases what the worker never got, and ends the other leases.
+    fn end(&mut self) -> impl Future<Output = Vec<Result<SettleResponse, Error>>> + use<> {
+        let (worker, verdict) = (Arc::clone(&self.worker), self.last_verdict.take());
+        let (mut leases, mut settling) =
+            (std::mem::take(&mut self.leases), std::mem::take(&mut self.settling));
+        let (ready, last) = (
+            std::mem::take(&mut self.ready),
+            self.waiting.take().and_then(FutureExt::now_or_never),
+        );
+        async move {
+            let (mut answers, mut unsent) =
+                (Vec::new(), Vec::from_iter(last.and_then(Result::ok).map(|it| it.0)));
+            for event in ready {
+                match event {
+                    Event::Settled(answer) => answers.push(answer),
+                    Event::Deliveries(leased, _) => unsent.push(leased),
+                }
+            }
+            while let Some((answer, leasing)) = settling.next().await {
+                answers.push(answer);
+                unsent.extend(leasing.and_then(Result::ok).map(|it| it.0));
+            }
+            let unsent =
+                Vec::from_iter(unsent.iter().flat_map(|it| &it.deliveries).map(|it| it.id));
+            leases.retain(|_| verdict.is_some());
+            if !unsent.is_empty() || !leases.is_empty() {
+                let (caller, broker) = (&worker.caller, &worker.caller.gateway.broker);
+                // Whatever fails here comes again when its lease runs out.
+                let (_, subscription) =
+                    (caller.catch_up().await, worker.subscription.refreshed(broker));
+                broker.settle(&subscription, &Verdict::Release, &unsent).await;
+                broker.settle(&subscription, &verdict.unwrap_or(Verdict::Release), &leases).await;
+            }
+            answers
+        }
+    }
+}
+
+impl Drop for ConsumeSession {
+    fn drop(&mut self) {
+        if self.last_verdict.is_some() {
+            tokio::spawn(self.end());
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The handshakes of the streaming sessions.
+
+use axum::http::HeaderMap;
+use mq_api::{BatchReceipt, ConsumeSessionQuery, PublishSessionQuery, WorkerEvent};
+use mq_gateway::Caller;
+
+use super::{Answer, State, groups::check_consumer, subscriptions::find};
+use crate::{
+    extract::{Query, StreamPath, SubscriptionPath},
+    websocket::{self, Upgrade},
+};
+
+/// Publish over a WebSocket.
+///
+/// Each message is a `BatchRequest`. Each is answered in turn, with a `BatchReceipt` or an `ErrorBody`.
+#[utoipa::path(get, path = "/v1/streams/{stream}/publish", tag = "records", params(PublishSessionQuery),
+    responses((status = 101, description = "The session has begun", body = BatchReceipt)))]
+pub async fn publish_session(
+    app: State,
+    caller: Caller,
+    StreamPath(stream): StreamPath,
+    Query(query): Query<PublishSessionQuery>,
+    headers: HeaderMap,
+) -> Answer {
+    app.broker.stream(&stream)?;
+    let is_strict = query.strict_order.unwrap_or(false);
+    websocket::accept(&headers, Upgrade::Publish { caller, stream, is_strict })
+}
+
+/// Work on a subscription over a WebSocket.
+///
+/// The worker sends `WorkerMessage`s, and is sent `WorkerEvent`s. Its leases end when the session does.
+#[utoipa::path(get, path = "/v1/streams/{stream}/subscriptions/{subscription}/consume", tag = "deliveries", params(ConsumeSessionQuery),
+    responses((status = 101, description = "The session has begun", body = WorkerEvent)))]
+pub async fn consume_session(
+    app: State,
+    caller: Caller,
+    path: SubscriptionPath,
+    Query(query): Query<ConsumeSessionQuery>,
+    headers: HeaderMap,
+) -> Answer {
+    let (subscription, consumer) = (find(&app, &path)?, query.consumer_id);
+    check_consumer(&consumer)?;
+    websocket::accept(&headers, Upgrade::Consume { caller, subscription, consumer })
+}

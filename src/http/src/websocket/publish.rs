@@ -1,0 +1,79 @@
+//! A publishing session: each message is a batch, and each is answered in turn.
+
+use std::{convert::Infallible, pin::pin};
+
+use futures_util::FutureExt;
+use mq_gateway::{AppendSession, Caller, Error, Received};
+use mq_model::{StreamName, limits::MIB};
+use tracing::Instrument;
+
+use super::{End, WebSocket, dismissal, error_message, frames::Incoming, pings};
+use crate::{
+    json::{BatchIn, parse_body},
+    routes::publish::{to_batch, write_receipts},
+};
+
+/// The most that is taken from the socket before it is proposed.
+const GROUP_BATCHES: usize = 1024;
+const GROUP_BYTES: usize = MIB as usize;
+
+pub(super) async fn serve(
+    socket: &mut WebSocket<'_>,
+    caller: Caller,
+    stream: StreamName,
+    is_strict: bool,
+) -> Result<Infallible, End> {
+    let (mut dismissed, mut pings) = (pin!(dismissal(&caller)), pings());
+    let mut session = AppendSession::new(caller.clone(), stream, is_strict);
+    loop {
+        let mut next = tokio::select! {
+            biased;
+            end = &mut dismissed => return Err(end),
+            next = socket.next() => Some(next),
+            _ = pings.tick() => {
+                socket.ping().await?;
+                continue;
+            }
+        };
+        // While a group is being synced, the next gathers in the socket.
+        let (mut group, mut bytes, mut end) = (Vec::new(), 0, None);
+        while let Some(incoming) = next.take() {
+            match incoming {
+                Ok(Incoming::Message(message)) => {
+                    bytes += message.bytes.len();
+                    group.push(message);
+                }
+                Ok(Incoming::Ping(payload)) => socket.pong(payload).await?,
+                Err(last) => end = Some(last),
+            }
+            if end.is_none() && group.len() < GROUP_BATCHES && bytes < GROUP_BYTES {
+                next = socket.next().now_or_never();
+            }
+        }
+        if !group.is_empty() {
+            let answers = append(&mut session, &group).instrument(caller.span()).await;
+            drop(group);
+            for answer in Vec::from_iter(answers.into_iter().map(|it| caller.connection.hold(it))) {
+                socket.send(answer).await?;
+            }
+            socket.flush().await?;
+        }
+        end.map_or(Ok(()), Err)?;
+    }
+}
+
+async fn append(session: &mut AppendSession, group: &[Received]) -> Vec<Vec<u8>> {
+    let parse = |it| parse_body::<BatchIn<'_>>(it).map_err(|error| Error(error.0));
+    let parsed = Vec::from_iter(group.iter().map(|it| parse(&it.bytes)));
+    let batches = parsed
+        .iter()
+        .zip(group)
+        .map(|(batch, it)| to_batch(batch.as_ref().map_err(Clone::clone)?, it));
+    let outcomes = session.append(batches.collect()).await;
+    let answer = |(outcome, batch): (Result<_, Error>, &Result<_, Error>)| match (outcome, batch) {
+        (Ok(stored), Ok(batch)) => write_receipts(batch, stored),
+        (Err(error), _) => error_message(error),
+        (_, Err(error)) => error_message(error.clone()),
+    };
+    outcomes.into_iter().zip(&parsed).map(answer).collect()
+}
