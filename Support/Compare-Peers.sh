@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs the same loads on mq, NATS JetStream, Redis Streams and RabbitMQ, all on loopback.
 #
-# Usage: Support/Compare-Peers.sh [--seconds N] [--backlog N] [--runs N] [--only publish|drain|replay|latency] [--chart FILE]
+# Usage: Support/Compare-Peers.sh [--seconds N] [--latency-seconds N] [--backlog N] [--runs N]
+#                                 [--only publish|drain|replay|latency] [--chart FILE]
 #
 # It installs Debian's nats-server, redis-server and kcat if they are missing, and has micromamba put
 # conda-forge's RabbitMQ 4 in MQ_RABBITMQ_PREFIX (default: target/rabbitmq). The brokers keep their

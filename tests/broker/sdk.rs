@@ -41,7 +41,8 @@ async fn lossy_client(broker: SocketAddr) -> Client {
                         },
                         read = upstream.read(&mut answer) => {
                             let answer = &answer[..read?];
-                            answers += usize::from(answer.starts_with(b"HTTP/1.1"));
+                            // The second is the start of a WebSocket's text frame.
+                            answers += usize::from(answer.starts_with(b"HTTP/1.1") || answer.starts_with(&[0x81]));
                             if answer.is_empty() || answers == 3 {
                                 return Ok(());
                             }

@@ -20,7 +20,7 @@ const TRACEPARENT: &str = "00-11111111111111111111111111111111-2222222222222222-
 const OTHER_TRACEPARENT: &str = "00-33333333333333333333333333333333-4444444444444444-01";
 
 /// An OTLP receiver on loopback. Gives its address, and the body of each export.
-fn collector() -> (String, mpsc::Receiver<Vec<u8>>) {
+pub fn collector() -> (String, mpsc::Receiver<Vec<u8>>) {
     let (listener, (bodies, received)) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
     let url = format!("http://{}", listener.local_addr().unwrap());
@@ -29,20 +29,17 @@ fn collector() -> (String, mpsc::Receiver<Vec<u8>>) {
             let mut reader = BufReader::new(socket.unwrap());
             let head: Vec<_> = (&mut reader)
                 .lines()
-                .map(Result::unwrap)
+                .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
+            // A broker may be killed as it exports.
+            let Some(length) = head.iter().find_map(|line| line.strip_prefix("content-length: "))
+            else {
+                continue;
+            };
             assert_eq!(head[0], "POST /v1/traces HTTP/1.1");
-            let mut body = vec![
-                0;
-                head.iter()
-                    .find_map(|line| line.strip_prefix("content-length: "))
-                    .unwrap()
-                    .parse()
-                    .unwrap()
-            ];
-            reader.read_exact(&mut body).unwrap();
-            let _ = bodies.send(body);
+            let mut body = vec![0; length.parse().unwrap()];
+            let _ = reader.read_exact(&mut body).map(|()| bodies.send(body));
             let _ = reader
                 .get_mut()
                 .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
@@ -60,7 +57,7 @@ fn exporting_to(url: &str, args: &[&str]) -> Broker {
 }
 
 /// The spans up to and including the export that has one called `last`.
-fn spans_until(exports: &mpsc::Receiver<Vec<u8>>, last: &str) -> Vec<Span> {
+pub fn spans_until(exports: &mpsc::Receiver<Vec<u8>>, last: &str) -> Vec<Span> {
     let mut spans = Vec::<Span>::new();
     while !spans.iter().any(|span| span.name == last) {
         let export =

@@ -47,11 +47,14 @@ struct Args {
     /// The length of each run that publishes
     #[arg(long, default_value_t = 3)]
     seconds: u64,
+    /// The length of each run that measures latency
+    #[arg(long, default_value_t = 20)]
+    latency_seconds: u64,
     /// The records in each run that drains
     #[arg(long, default_value_t = 500_000, value_parser = clap::value_parser!(u64).range(1..))]
     backlog: u64,
     /// How many runs each figure is the median of
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
     /// Measure only this
     #[arg(long)]
@@ -69,6 +72,7 @@ enum Job {
 #[derive(Clone, Copy, Debug)]
 enum Broker {
     Mq,
+    MqHttp,
     MqSpread,
     MqKafka,
     BareHttp,
@@ -81,24 +85,36 @@ enum Broker {
 type Contest = (Job, (usize, usize, usize), &'static [Broker]);
 
 const CONTESTS: &[Contest] = &[
-    (Job::Publish, (4, 100, 100), &[Broker::Mq, Broker::JetStream, Broker::Redis, Broker::MqKafka]),
-    (Job::Publish, (4, 100, 1024), &[Broker::Mq, Broker::JetStream, Broker::Redis]),
+    (
+        Job::Publish,
+        (4, 100, 100),
+        &[Broker::Mq, Broker::MqHttp, Broker::JetStream, Broker::Redis, Broker::MqKafka],
+    ),
+    (Job::Publish, (4, 100, 1024), &[Broker::Mq, Broker::MqHttp, Broker::JetStream, Broker::Redis]),
     (
         Job::Publish,
         (64, 1, 100),
-        &[Broker::Mq, Broker::JetStream, Broker::Redis, Broker::MqSpread, Broker::BareHttp],
+        &[
+            Broker::Mq,
+            Broker::MqHttp,
+            Broker::JetStream,
+            Broker::Redis,
+            Broker::MqSpread,
+            Broker::BareHttp,
+        ],
     ),
-    (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::JetStream, Broker::RabbitMq]),
-    (Job::Replay, (1, 10_000, 100), &[Broker::Mq, Broker::JetStream]),
-    (Job::Latency, (4, 1000, 100), &[Broker::Mq, Broker::RabbitMq]),
+    (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::MqHttp, Broker::JetStream, Broker::RabbitMq]),
+    (Job::Replay, (1, 10_000, 100), &[Broker::MqHttp, Broker::JetStream]),
+    (Job::Latency, (4, 1000, 100), &[Broker::Mq, Broker::MqHttp, Broker::RabbitMq]),
 ];
 const OFFERED_PER_SECOND: u32 = 10_000;
 
 impl Broker {
     fn name(self) -> &'static str {
         match self {
-            Self::Mq => "mq",
-            Self::MqSpread => "mq, 1,000 streams",
+            Self::Mq => "mq, sessions",
+            Self::MqHttp => "mq, plain HTTP",
+            Self::MqSpread => "mq, HTTP, 1,000 streams",
             Self::MqKafka => "mq, from librdkafka",
             Self::BareHttp => "HTTP alone",
             Self::JetStream => "JetStream, not synced",
@@ -108,12 +124,12 @@ impl Broker {
     }
 
     async fn measure(self, args: &Args, job: Job, load: &Load) -> Result<Report> {
-        let mq = mq_target(&args.mq)?;
+        let mq = MqTarget { sessions: matches!(self, Self::Mq), ..mq_target(&args.mq)? };
         let (rounds, never) =
             (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());
         match (self, job) {
-            (Self::Mq, Job::Publish) => mq.measure(load, never).await,
-            (Self::Mq, Job::Drain) => {
+            (Self::Mq | Self::MqHttp, Job::Publish) => mq.measure(load, never).await,
+            (Self::Mq | Self::MqHttp, Job::Drain) => {
                 mq.measure_drain(
                     load,
                     Backlog { rounds, delayed: 0, has_journal: true, traces: false },
@@ -121,8 +137,10 @@ impl Broker {
                 )
                 .await
             }
-            (Self::Mq, Job::Replay) => mq.measure_replay(load, 2 * rounds).await,
-            (Self::Mq, Job::Latency) => mq.measure_latency(load, OFFERED_PER_SECOND).await,
+            (Self::MqHttp, Job::Replay) => mq.measure_replay(load, 2 * rounds).await,
+            (Self::Mq | Self::MqHttp, Job::Latency) => {
+                mq.measure_latency(load, OFFERED_PER_SECOND).await
+            }
             (Self::MqSpread, Job::Publish) => {
                 MqTarget { streams: 1000, ..mq }.measure(load, never).await
             }
@@ -160,6 +178,7 @@ fn mq_target(address: &str) -> Result<MqTarget> {
         headers: Vec::new(),
         hammers: false,
         labels: false,
+        sessions: false,
     })
 }
 
@@ -212,7 +231,9 @@ async fn main() -> Result<()> {
     for &(job, (connections, batch, record_bytes), brokers) in
         CONTESTS.iter().filter(|(job, ..)| args.only.is_none_or(|only| only == *job))
     {
-        let (warm_up, duration) = (Duration::from_millis(500), Duration::from_secs(args.seconds));
+        // A short run meets too few of the stalls that make the tail.
+        let seconds = if job == Job::Latency { args.latency_seconds } else { args.seconds };
+        let (warm_up, duration) = (Duration::from_millis(500), Duration::from_secs(seconds));
         let title = match job {
             Job::Latency => format!("Latency at {OFFERED_PER_SECOND}/s"),
             _ => format!("{job:?} {connections} × {batch} × {record_bytes} B"),

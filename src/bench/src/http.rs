@@ -39,6 +39,20 @@ impl Endpoint {
         )
     }
 
+    /// Gives the socket after a WebSocket's handshake.
+    pub async fn upgrade(&self, path: &str) -> Result<tokio::net::TcpStream> {
+        let key = tungstenite::handshake::client::generate_key();
+        let headers = format!(
+            "{}Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n",
+            self.headers
+        );
+        let request = Self { headers, ..self.clone() }.encode_as("GET", path, "");
+        let mut connection = self.connect().await?;
+        let (status, body) = connection.attempt(&request).await?;
+        ensure!(status == 101, "a session was refused: {}", String::from_utf8_lossy(body));
+        Ok(connection.0.into_inner())
+    }
+
     pub async fn connect(&self) -> Result<Connection> {
         Wire::connect(&self.address).await.map(Connection)
     }

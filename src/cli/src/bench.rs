@@ -48,6 +48,9 @@ pub struct Bench {
     /// Give each record a message id of its own, a correlation id, a key and a type
     #[arg(long)]
     labels: bool,
+    /// Use streaming sessions rather than plain requests
+    #[arg(long, conflicts_with_all = ["hammer", "labels"])]
+    sessions: bool,
     /// Drain without the journal from which histories are read
     #[arg(long, requires = "drain")]
     no_journal: bool,
@@ -93,6 +96,7 @@ impl Bench {
             headers: self.target.headers()?,
             hammers: self.hammer,
             labels: self.labels,
+            sessions: self.sessions,
         };
         let interrupt = crate::interruption()?;
         let report = match (self.drain, &self.replicate_to) {

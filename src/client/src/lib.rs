@@ -1,7 +1,7 @@
 //! The Rust SDK for the mq message broker. It runs on tokio.
 //!
 //! [`Client`] has a call for each route, and makes one request for each. [`Producer`], [`Consumer`]
-//! and [`Worker`] add batching, retries and leases.
+//! and [`Worker`] add batching, retries and leases. The first and the last use streaming sessions.
 //!
 //! ```no_run
 //! use futures_util::TryStreamExt;
@@ -38,6 +38,7 @@ mod producer;
 mod replication;
 mod retry;
 mod signals;
+mod socket;
 mod storage;
 mod subscription;
 mod tail;

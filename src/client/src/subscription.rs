@@ -21,7 +21,7 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    fn call(&self, method: Method, rest: &[&str]) -> Call<'_> {
+    pub(crate) fn call(&self, method: Method, rest: &[&str]) -> Call<'_> {
         self.client.on_stream(
             method,
             &self.stream,

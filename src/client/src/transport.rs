@@ -9,9 +9,10 @@ use reqwest::{
     header::{HeaderMap, HeaderName, HeaderValue},
 };
 use serde::{Serialize, de::DeserializeOwned};
+use tungstenite::handshake::{client::generate_key, derive_accept_key};
 use url::Url;
 
-use crate::{ClientOptions, Error, nodes::Nodes};
+use crate::{ClientOptions, Error, nodes::Nodes, socket::Socket};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the broker's own, so that the broker never closes a connection as it is reused.
@@ -22,7 +23,7 @@ pub(crate) struct Transport {
     headers: HeaderMap,
     http: reqwest::Client,
     nodes: Arc<Nodes>,
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Transport {
@@ -76,10 +77,15 @@ impl Transport {
             path: path.iter().map(|part| (*part).to_owned()).collect(),
             query: None,
             body: None,
-            last_event_id: None,
+            headers: Vec::new(),
             timeout: Some(self.timeout),
             flaw,
         }
+    }
+
+    /// Goes on with the next node, if `node` is the one in use.
+    pub fn leave(&self, node: usize) {
+        self.nodes.leave(node);
     }
 
     pub fn no_answer(&self, cause: impl Into<String>) -> Error {
@@ -134,7 +140,7 @@ pub(crate) struct Call<'a> {
     path: Vec<String>,
     query: Option<String>,
     body: Option<Bytes>,
-    last_event_id: Option<String>,
+    headers: Vec<(&'static str, String)>,
     timeout: Option<Duration>,
     flaw: Option<Error>,
 }
@@ -172,7 +178,8 @@ impl Call<'_> {
 
     /// For an event stream, whose body never ends.
     pub fn events_after(self, last_event_id: Option<String>) -> Self {
-        Self { timeout: None, last_event_id, ..self }
+        let headers = Vec::from_iter(last_event_id.map(|id| ("last-event-id", id)));
+        Self { timeout: None, headers, ..self }
     }
 
     fn request_to(&self, mut url: Url) -> RequestBuilder {
@@ -188,8 +195,8 @@ impl Call<'_> {
         if let Some(timeout) = self.timeout {
             request = request.timeout(timeout);
         }
-        if let Some(id) = &self.last_event_id {
-            request = request.header("last-event-id", id);
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
         }
         match self.body.clone() {
             Some(body) => {
@@ -233,7 +240,7 @@ impl Call<'_> {
             transport.nodes.leave(number);
         }
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status.is_informational() {
             return Ok(response);
         }
         let body = response.bytes().await.map_err(|error| transport.failed(&error))?;
@@ -241,6 +248,22 @@ impl Call<'_> {
             Ok(body) => body.error.into(),
             Err(_) => transport.unexpected(status.as_u16(), "the body is not an mq error"),
         })
+    }
+
+    /// Makes the request a WebSocket's handshake.
+    pub async fn upgrade(self) -> Result<Socket, Error> {
+        let (transport, key) = (self.transport, generate_key());
+        let accept = derive_accept_key(key.as_bytes());
+        let fixed =
+            [("connection", "Upgrade"), ("upgrade", "websocket"), ("sec-websocket-version", "13")];
+        let fixed = fixed.map(|(name, value)| (name, value.to_owned()));
+        let headers = fixed.into_iter().chain([("sec-websocket-key", key)]).collect();
+        let response = Self { headers, ..self }.send().await?;
+        if response.headers().get("sec-websocket-accept").is_none_or(|it| *it != accept) {
+            return Err(transport.unexpected(response.status().as_u16(), "it is not a WebSocket"));
+        }
+        let connection = response.upgrade().await.map_err(|error| transport.failed(&error))?;
+        Ok(Socket::new(connection, transport.clone(), transport.nodes.current().0).await)
     }
 
     pub async fn text(self) -> Result<String, Error> {

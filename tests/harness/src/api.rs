@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 pub struct Api {
     pub url: String,
     http: Client,
-    usual_headers: HeaderMap,
+    pub(crate) usual_headers: HeaderMap,
     /// PEM: the authority to trust, and perhaps a client's certificate with its key.
     pub(crate) tls: (Option<String>, Option<String>),
 }

@@ -15,6 +15,7 @@ pub mod kafka;
 mod local_cluster;
 mod manual;
 mod queue;
+mod session;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ pub use self::{
     local_cluster::LocalCluster,
     manual::follow_manual,
     queue::{Queue, payloads_of},
+    session::Session,
     workload::Workload,
 };
 

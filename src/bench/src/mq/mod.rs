@@ -1,14 +1,17 @@
 //! Aims a load at an mq broker, in streams of its own that it deletes afterwards.
 
 mod reading;
+mod session;
 
 use std::{borrow::Cow, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::try_join_all;
 use mq_client::{
     Client, DurabilityMode, RetentionSettings, StreamSettings, SubscriptionSettings, WhenFull,
 };
 
+use self::session::{SessionPublisher, SessionWorker};
 use crate::{
     Load, Publisher, Report, Worker, drain,
     http::{Connection, Endpoint},
@@ -32,6 +35,8 @@ pub struct MqTarget {
     pub hammers: bool,
     /// Give each record a message id of its own, a correlation id, a key and a type.
     pub labels: bool,
+    /// Use streaming sessions. Those are without `hammers` and `labels`, and each keeps to one stream.
+    pub sessions: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,7 +132,17 @@ impl MqTarget {
         )
     }
 
-    async fn publish_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
+    async fn publish_in_sessions(&self, load: &Load, streams: &[String]) -> Result<Report> {
+        let record = format!(r#"{{"payload":"{}"}}"#, load.payload());
+        let (endpoint, body) = (Endpoint::of(self)?, self.batch_body(&vec![record; load.batch]));
+        let mut publishers = Vec::new();
+        for stream in streams.iter().cycle().take(load.connections) {
+            publishers.push(SessionPublisher::open(&endpoint, stream, &body).await?);
+        }
+        run(load, publishers).await
+    }
+
+    async fn publish_in_requests(&self, load: &Load, streams: &[String]) -> Result<Report> {
         let (endpoint, record) = (
             Endpoint::of(self)?,
             format!(r#"{}"payload":"{}""#, if self.labels { LABELS } else { "" }, load.payload()),
@@ -149,7 +164,14 @@ impl MqTarget {
                 labels: self.labels,
             });
         }
-        let report = run(load, publishers).await?;
+        run(load, publishers).await
+    }
+
+    async fn publish_and_check(&self, load: &Load, streams: &[String]) -> Result<Report> {
+        let report = match self.sessions {
+            true => self.publish_in_sessions(load, streams).await?,
+            false => self.publish_in_requests(load, streams).await?,
+        };
         let mut stored = 0;
         for name in streams {
             stored +=
@@ -172,12 +194,15 @@ impl MqTarget {
             (!backlog.has_journal).then(|| RetentionSettings::default().max_bytes(0));
         subscription.put(&settings).await?;
         self.fill(&endpoint, load, backlog, stream).await?;
-        let mut workers = Vec::new();
-        for number in 0..load.connections {
-            workers.push(HttpWorker::connect(&endpoint, stream, number, load.batch).await?);
-        }
-        let (mut report, info) =
-            (drain(load, backlog.rounds, workers).await?, subscription.info().await?);
+        let (numbers, endpoint) = (0..load.connections, &endpoint);
+        let mut report = if self.sessions {
+            let workers = numbers.map(|it| SessionWorker::open(endpoint, stream, it, load.batch));
+            drain(load, backlog.rounds, try_join_all(workers).await?).await?
+        } else {
+            let workers = numbers.map(|it| HttpWorker::connect(endpoint, stream, it, load.batch));
+            drain(load, backlog.rounds, try_join_all(workers).await?).await?
+        };
+        let info = subscription.info().await?;
         ensure!(
             (info.acked, info.ready, info.delayed) == (report.records, 0, backlog.delayed),
             "{} records were drained, but the broker counts {} acked, {} ready and {} delayed",
@@ -293,7 +318,6 @@ impl HttpWorker {
 
     /// Acknowledges what it holds, and gives the answer with the number of its deliveries.
     async fn take(&mut self, wait_ms: u64) -> Result<(&[u8], usize)> {
-        const FIELD: &[u8] = br#""delivery_id":"#;
         let body = format!(
             r#"{{"consumer_id":"{}","max_records":{},"wait_ms":{wait_ms},"ack":[{}]}}"#,
             self.consumer, self.batch, self.held
@@ -302,17 +326,21 @@ impl HttpWorker {
             .connection
             .exchange(&self.endpoint.encode(&format!("{}/receive", self.path), &body))
             .await?;
-        let mut count = 0;
         self.held.clear();
-        for rest in
-            memchr::memmem::find_iter(answer, FIELD).map(|start| &answer[start + FIELD.len()..])
-        {
-            self.held.push_str(if count == 0 { "" } else { "," });
-            self.held.push_str(str::from_utf8(&rest[..memchr::memchr(b',', rest).unwrap_or(0)])?);
-            count += 1;
-        }
-        Ok((answer, count))
+        Ok((answer, list_delivery_ids(answer, &mut self.held)?))
     }
+}
+
+/// Adds those in `json` to the inside of a JSON array, and gives their number.
+fn list_delivery_ids(json: &[u8], list: &mut String) -> Result<usize> {
+    const FIELD: &[u8] = br#""delivery_id":"#;
+    let mut count = 0;
+    for rest in memchr::memmem::find_iter(json, FIELD).map(|start| &json[start + FIELD.len()..]) {
+        list.push_str(if list.is_empty() { "" } else { "," });
+        list.push_str(str::from_utf8(&rest[..memchr::memchr(b',', rest).unwrap_or(0)])?);
+        count += 1;
+    }
+    Ok(count)
 }
 
 impl Worker for HttpWorker {

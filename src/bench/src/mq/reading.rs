@@ -48,6 +48,13 @@ impl MqTarget {
                 .subscription(stream, SUBSCRIPTION)
                 .put(&SubscriptionSettings::default())
                 .await?;
+            if self.sessions {
+                let open = |_| super::SessionPublisher::open(&endpoint, stream, "");
+                let senders =
+                    futures_util::future::try_join_all((0..load.connections).map(open)).await?;
+                let worker = super::SessionWorker::open(&endpoint, stream, 0, load.batch).await?;
+                return latency(load, per_second, senders, worker).await;
+            }
             for _ in 0..load.connections {
                 senders.push(BatchSender {
                     connection: endpoint.connect().await?,
@@ -99,11 +106,16 @@ struct BatchSender {
     path: String,
 }
 
+pub(super) fn batch_of(payloads: &[String]) -> String {
+    format!(r#"{{"records":[{{"payload":"{}"}}]}}"#, payloads.join(r#""},{"payload":""#))
+}
+
 impl Sender for BatchSender {
     async fn send(&mut self, payloads: &[String]) -> Result<()> {
-        let body =
-            format!(r#"{{"records":[{{"payload":"{}"}}]}}"#, payloads.join(r#""},{"payload":""#));
-        self.connection.exchange(&self.endpoint.encode(&self.path, &body)).await.map(drop)
+        self.connection
+            .exchange(&self.endpoint.encode(&self.path, &batch_of(payloads)))
+            .await
+            .map(drop)
     }
 }
 

@@ -1,5 +1,6 @@
 //! A producer that batches, keeps order, and retries without storing anything twice.
 
+mod pipeline;
 mod sender;
 
 use std::{
@@ -107,7 +108,7 @@ enum Job {
     Flush(oneshot::Sender<Result<(), Error>>),
 }
 
-/// Sends records in the order given. While one batch is under way, the next gathers.
+/// Sends records in the order given. Up to five batches are under way while the next gathers.
 #[derive(Clone, Debug)]
 pub struct Producer {
     jobs: mpsc::UnboundedSender<Job>,
@@ -119,7 +120,9 @@ impl Producer {
     pub(crate) fn start(client: Client, stream: String, options: ProducerOptions) -> Self {
         let (jobs, queue) = mpsc::unbounded_channel();
         let buffer_bytes = options.buffer_bytes;
-        tokio::spawn(sender::Sender::new(client, stream, options).run(queue));
+        tokio::spawn(
+            pipeline::Pipeline::new(sender::Sender::new(client, stream, options)).run(queue),
+        );
         Self { jobs, room: Arc::new(Semaphore::new(buffer_bytes as usize)), buffer_bytes }
     }
 

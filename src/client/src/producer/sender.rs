@@ -1,21 +1,26 @@
-//! The producer's task. Each batch has a sequence number, by which the broker knows a retry.
+//! Settles batches one at a time. Each batch has a sequence number, by which the broker knows a retry.
 
+use super::{ProducerOptions, Queued, Stored};
+use crate::{Client, Error, retry::Backoff};
 use bytes::Bytes;
 use mq_api::{BatchReceipt, ErrorCode, ErrorDetail, RecordReceipt};
 use reqwest::Method;
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Job, ProducerOptions, Queued, Stored};
-use crate::{Client, Error, retry::Backoff};
-
-const BATCH_BYTES: usize = 1 << 20;
 /// The broker remembers a sequence for at least 10 minutes, so a later retry might be stored again.
 const LONGEST_RETRY: std::time::Duration = std::time::Duration::from_secs(8 * 60);
 
+/// One for each record of a batch.
+pub(super) type Outcomes = Vec<Result<Stored, Error>>;
+
+pub(super) struct Sent {
+    pub records: Vec<Queued>,
+    pub body: Bytes,
+}
+
 pub(super) struct Sender {
-    client: Client,
-    stream: String,
-    options: ProducerOptions,
+    pub client: Client,
+    pub stream: String,
+    pub options: ProducerOptions,
     id: uuid::Uuid,
     sequence: u64,
     has_failed: bool,
@@ -53,64 +58,77 @@ impl Sender {
         }
     }
 
-    pub async fn run(mut self, mut queue: UnboundedReceiver<Job>) {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while let Some(job) = queue.recv().await {
-            let flush = match job {
-                Job::Record(record) => {
-                    bytes += record.json.len();
-                    batch.push(record);
-                    None
-                }
-                Job::Flush(done) => Some(done),
-            };
-            if flush.is_some()
-                || queue.is_empty()
-                || batch.len() >= self.options.batch_records
-                || bytes >= BATCH_BYTES
-            {
-                self.deliver(std::mem::take(&mut batch)).await;
-                bytes = 0;
+    /// The first failure since the last call.
+    pub fn take_failure(&mut self) -> Result<(), Error> {
+        self.unreported.take().map_or(Ok(()), Err)
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.has_failed && self.options.stop_on_error
+    }
+
+    /// Settles every record.
+    pub async fn deliver(&mut self, records: Vec<Queued>) {
+        self.settle_all(vec![records]).await;
+    }
+
+    /// Settles a batch whose first try, in a session, gave `outcomes`.
+    pub async fn resume(&mut self, Sent { records, body }: Sent, mut outcomes: Outcomes) {
+        let is_behind = |it: &Result<_, Error>| {
+            it.as_ref().is_err_and(|it| it.code() == Some(ErrorCode::EarlierBatchFailed))
+        };
+        if self.has_stopped() {
+            outcomes.iter_mut().filter(|it| is_behind(it)).for_each(|it| *it = Err(Error::NotSent));
+            return records
+                .into_iter()
+                .zip(outcomes)
+                .for_each(|(record, it)| self.settle(record, it));
+        }
+        if outcomes.iter().any(is_behind) {
+            let retried = self.send_once(&body, records.len()).await;
+            let pairs = outcomes.iter_mut().zip(retried);
+            pairs.filter(|(first, _)| is_behind(first)).for_each(|(first, later)| *first = later);
+        }
+        let outcomes = self.retry_until_settled(&body, outcomes).await;
+        let halves = self.settle_or_halve(records, outcomes);
+        self.settle_all(halves).await;
+    }
+
+    /// From the last of `batches` to the first.
+    async fn settle_all(&mut self, mut batches: Vec<Vec<Queued>>) {
+        while let Some(records) = batches.pop() {
+            if records.is_empty() || self.has_stopped() {
+                records.into_iter().for_each(|record| self.settle(record, Err(Error::NotSent)));
+                continue;
             }
-            if let Some(done) = flush {
-                let _ = done.send(self.unreported.take().map_or(Ok(()), Err));
-            }
+            let Sent { records, body } = self.encode(records);
+            let outcomes = self.send_once(&body, records.len()).await;
+            let outcomes = self.retry_until_settled(&body, outcomes).await;
+            batches.extend(self.settle_or_halve(records, outcomes));
         }
     }
 
-    /// Settles every record. A refused batch is halved until only the record at fault fails, or until
-    /// it fits its quota.
-    async fn deliver(&mut self, batch: Vec<Queued>) {
-        let mut batches = vec![batch];
-        while let Some(batch) = batches.pop() {
-            let outcomes = if batch.is_empty() || self.has_failed && self.options.stop_on_error {
-                vec![Err(Error::NotSent); batch.len()]
-            } else {
-                self.send_until_settled(&batch).await
-            };
-            let (is_alone, mut suspects) = (batch.len() == 1, Vec::new());
-            let is_too_large = outcomes
-                .iter()
-                .any(|outcome| outcome.as_ref().is_err_and(Error::is_larger_than_quota));
-            if is_too_large && !is_alone {
-                self.options.batch_records = self.options.batch_records.min(batch.len() / 2);
-            }
-            for (record, outcome) in batch.into_iter().zip(outcomes) {
-                match &outcome {
-                    Err(error) if !is_alone && (is_too_large || blames_a_record(error)) => {
-                        suspects.push(record)
-                    }
-                    _ => self.settle(record, outcome),
+    /// A refused batch is halved until only the record at fault fails, or until it fits its quota.
+    /// Gives the halves, the later one first.
+    fn settle_or_halve(&mut self, batch: Vec<Queued>, outcomes: Outcomes) -> Vec<Vec<Queued>> {
+        let (is_alone, mut suspects) = (batch.len() == 1, Vec::new());
+        let is_too_large =
+            outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(Error::is_larger_than_quota));
+        if is_too_large && !is_alone {
+            self.options.batch_records = self.options.batch_records.min(batch.len() / 2);
+        }
+        for (record, outcome) in batch.into_iter().zip(outcomes) {
+            match &outcome {
+                Err(error) if !is_alone && (is_too_large || blames_a_record(error)) => {
+                    suspects.push(record)
                 }
-            }
-            if !suspects.is_empty() {
-                batches.push(suspects.split_off(suspects.len() / 2));
-                batches.push(suspects);
+                _ => self.settle(record, outcome),
             }
         }
+        vec![suspects.split_off(suspects.len() / 2), suspects]
     }
 
-    fn settle(&mut self, record: Queued, outcome: Result<Stored, Error>) {
+    pub fn settle(&mut self, record: Queued, outcome: Result<Stored, Error>) {
         if let Err(error) = &outcome {
             self.has_failed = true;
             self.unreported.get_or_insert_with(|| error.clone());
@@ -118,10 +136,8 @@ impl Sender {
         let _ = record.outcome.send(outcome);
     }
 
-    async fn send_until_settled(&mut self, batch: &[Queued]) -> Vec<Result<Stored, Error>> {
-        let body = self.encode(batch);
+    async fn retry_until_settled(&self, body: &Bytes, mut outcomes: Outcomes) -> Outcomes {
         let mut backoff = Backoff::new(self.client.retry_for.min(LONGEST_RETRY));
-        let mut outcomes = self.send_once(&body, batch.len()).await;
         let mut may_be_stored = false;
         loop {
             let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
@@ -130,7 +146,7 @@ impl Sender {
             if !backoff.allows_retry(transient).await {
                 break;
             }
-            let retried = self.send_once(&body, batch.len()).await;
+            let retried = self.send_once(body, outcomes.len()).await;
             outcomes = outcomes
                 .into_iter()
                 .zip(retried)
@@ -152,17 +168,23 @@ impl Sender {
         outcomes.into_iter().map(|outcome| outcome.map_err(qualify)).collect()
     }
 
-    fn encode(&mut self, batch: &[Queued]) -> Bytes {
+    pub fn encode(&mut self, records: Vec<Queued>) -> Sent {
         self.sequence += 1;
         let (mode, id, sequence) = (self.options.durability_mode, self.id, self.sequence);
         let start = format!(
             r#"{{"durability_mode":"{mode}","producer":{{"id":"{id}","sequence":{sequence}}},"records":["#
         );
-        let records: Vec<_> = batch.iter().map(|record| record.json.as_slice()).collect();
-        [start.as_bytes(), &records.join(&b','), b"]}"].concat().into()
+        let json: Vec<_> = records.iter().map(|record| record.json.as_slice()).collect();
+        let body = [start.as_bytes(), &json.join(&b','), b"]}"].concat().into();
+        Sent { records, body }
     }
 
-    async fn send_once(&self, body: &Bytes, records: usize) -> Vec<Result<Stored, Error>> {
+    async fn send_once(&self, body: &Bytes, records: usize) -> Outcomes {
+        let call = self.client.on_stream(Method::POST, &self.stream, &["records", "batch"]);
+        self.to_outcomes(call.encoded(body.clone()).answer().await, records)
+    }
+
+    pub fn to_outcomes(&self, receipt: Result<BatchReceipt, Error>, records: usize) -> Outcomes {
         let unexpected =
             || self.client.transport.unexpected(201, "the receipts do not match the records");
         let to_outcome =
@@ -177,11 +199,7 @@ impl Sender {
                 }),
                 _ => Err(unexpected()),
             };
-        let call = self
-            .client
-            .on_stream(Method::POST, &self.stream, &["records", "batch"])
-            .encoded(body.clone());
-        match call.answer::<BatchReceipt>().await {
+        match receipt {
             Ok(receipt) if receipt.records.len() == records => {
                 receipt.records.into_iter().map(to_outcome).collect()
             }

@@ -1,5 +1,6 @@
 //! Runs a handler on the deliveries of a subscription.
 
+mod channel;
 mod shift;
 
 use std::time::Duration;
@@ -108,7 +109,7 @@ pub struct WorkerReport {
 /// Gives each delivery to a handler, extends its lease meanwhile, and acks once the handler succeeds.
 ///
 /// A record can be handled more than once. A handler that panics has failed. One whose lease is
-/// lost, as at `max_processing_ms`, is cancelled.
+/// lost, as at `max_processing_ms` or with the worker's connection, is cancelled.
 #[derive(Clone, Debug)]
 pub struct Worker {
     pub(crate) subscription: Subscription,
@@ -132,6 +133,12 @@ impl Worker {
                 shift::LARGEST_BATCH
             )));
         }
-        shift::Shift::new(&self).run(handler, shutdown).await
+        let consumer_id =
+            self.options.consumer_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let channel =
+            channel::Channel::new(&self.subscription, consumer_id, self.options.stop_at_end);
+        let outcome = shift::Shift::new(&self, &channel).run(handler, shutdown).await;
+        channel.close().await;
+        outcome
     }
 }

@@ -8,19 +8,18 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use mq_api::{
-    Delivery, DeliveryQuery, ExtendRequest, NackRequest, ReceiveRequest, ReceiveResponse,
-    RejectRequest, SettleRequest, SettleResponse,
+    Delivery, DeliveryQuery, ExtendRequest, NackRequest, ReceiveResponse, RejectRequest,
+    SettleRequest, SettleResponse, WorkerMessage,
 };
 use tokio::{
     task::{AbortHandle, Id, JoinError, JoinSet},
     time::{Instant, sleep_until},
 };
 
-use super::{Failure, Verdict, Worker, WorkerOptions, WorkerReport};
+use super::{Failure, Verdict, Worker, WorkerOptions, WorkerReport, channel::Channel};
 use crate::{Error, Subscription, retry::retrying};
 
 pub(super) const LARGEST_BATCH: usize = 10_000;
-const RECEIVE_WAIT_MS: u64 = 20_000;
 
 type Request<'a, T> = Option<BoxFuture<'a, Result<T, Error>>>;
 type Verdicts = BTreeMap<Verdict, Vec<String>>;
@@ -28,7 +27,7 @@ type Verdicts = BTreeMap<Verdict, Vec<String>>;
 pub(super) struct Shift<'a> {
     subscription: &'a Subscription,
     options: &'a WorkerOptions,
-    consumer_id: String,
+    channel: &'a Channel<'a>,
     handlers: JoinSet<Result<(), Failure>>,
     /// The delivery that each handler has.
     held: HashMap<Id, (String, AbortHandle)>,
@@ -55,14 +54,11 @@ async fn finish<T>(request: &mut Request<'_, T>) -> Result<T, Error> {
 }
 
 impl<'a> Shift<'a> {
-    pub fn new(Worker { subscription, options }: &'a Worker) -> Self {
+    pub fn new(Worker { subscription, options }: &'a Worker, channel: &'a Channel<'a>) -> Self {
         Self {
             subscription,
             options,
-            consumer_id: options
-                .consumer_id
-                .clone()
-                .unwrap_or_else(|| uuid::Uuid::new_v4().to_string()),
+            channel,
             handlers: JoinSet::new(),
             held: HashMap::new(),
             unsent: Verdicts::new(),
@@ -96,6 +92,8 @@ impl<'a> Shift<'a> {
                 biased;
                 _ = &mut shutdown, if self.deadline.is_none() => self.stop(),
                 () = sleep_until(extend_at), if is_holding && self.extending.is_none() => self.extend(),
+                // The broker has ended the leases, unless it is itself what stopped.
+                () = self.channel.lost(), if is_holding && self.extending.is_none() => self.extend(),
                 () = sleep_until(cancel_at.unwrap_or(extend_at)), if cancel_at.is_some() => self.cancel(|_| true),
                 Some(ended) = self.handlers.join_next_with_id() => self.collect(ended),
                 settled = finish(&mut self.settling) => outcome = settled.map(|it| self.count(it)),
@@ -114,23 +112,16 @@ impl<'a> Shift<'a> {
 
     /// Says whether there is anything left to wait for.
     fn start_requests(&mut self) -> bool {
-        let subscription = self.subscription;
+        let (channel, patience) = (self.channel, self.subscription.client.retry_for);
         if self.settling.is_none() && !self.unsent.is_empty() {
-            self.settling = Some(settle(subscription, std::mem::take(&mut self.unsent)).boxed());
+            self.settling =
+                Some(settle(channel, patience, std::mem::take(&mut self.unsent)).boxed());
         }
         // While verdicts pile up unsent, taking on more would only let leases run out.
         let unsent: usize = self.unsent.values().map(Vec::len).sum();
         let room = self.options.concurrency.saturating_sub(self.held.len() + unsent);
         if self.receiving.is_none() && room > 0 && self.deadline.is_none() && !self.is_drained {
-            let wait_ms = if self.options.stop_at_end { 0 } else { RECEIVE_WAIT_MS };
-            let request =
-                ReceiveRequest::new(&self.consumer_id).max_records(room as u32).wait_ms(wait_ms);
-            self.receiving = Some(
-                async move {
-                    retrying(subscription.client.retry_for, || subscription.receive(&request)).await
-                }
-                .boxed(),
-            );
+            self.receiving = Some(retrying(patience, move || channel.receive(room as u32)).boxed());
             self.has_settled_since_receive = false;
         }
         !self.handlers.is_empty() || self.settling.is_some() || self.receiving.is_some()
@@ -140,6 +131,7 @@ impl<'a> Shift<'a> {
         let grace = self.options.shutdown_grace.min(Duration::from_secs(u32::MAX.into()));
         self.deadline.get_or_insert(Instant::now() + grace);
         self.receiving = None;
+        self.channel.stop_receiving();
     }
 
     fn hand_out<F>(&mut self, received: ReceiveResponse, handler: &mut impl FnMut(Delivery) -> F)
@@ -149,6 +141,7 @@ impl<'a> Shift<'a> {
         self.is_drained = self.options.stop_at_end
             && received.deliveries.is_empty()
             && !self.has_settled_since_receive;
+
         let extend_every = Duration::from_millis((received.lease_ms / 3).max(1));
         if self.held.is_empty() {
             (self.extend_every, self.last_extended) = (extend_every, Instant::now());
@@ -183,8 +176,8 @@ impl<'a> Shift<'a> {
         // The subscription's own length may have been cut since a receive last gave it.
         let request = ExtendRequest::new(self.held.values().map(|(id, _)| id))
             .lease_ms(3 * self.extend_every.as_millis() as u64);
-        let subscription = self.subscription;
-        self.extending = Some(async move { subscription.extend(&request).await }.boxed());
+        let (channel, message) = (self.channel, WorkerMessage::default().extend(request));
+        self.extending = Some(async move { channel.settle(&message).await }.boxed());
         self.last_extended = Instant::now();
     }
 
@@ -217,48 +210,46 @@ impl<'a> Shift<'a> {
     /// The broker is asked what they are, since a receive that was cut short may have leased some.
     async fn release_the_rest(&mut self) -> Result<(), Error> {
         let query = DeliveryQuery::default()
-            .consumer_id(&self.consumer_id)
+            .consumer_id(self.channel.consumer_id())
             .max_records(LARGEST_BATCH as u32);
         let held = self.subscription.deliveries(&query).await?.deliveries;
         let ids = held.into_iter().filter_map(|it| it.delivery_id).collect();
-        let released = settle(self.subscription, [(Verdict::Release, ids)].into()).await?;
+        let released = settle(
+            self.channel,
+            self.subscription.client.retry_for,
+            [(Verdict::Release, ids)].into(),
+        )
+        .await?;
         self.count(released);
         Ok(())
     }
 }
 
 async fn settle(
-    subscription: &Subscription,
+    channel: &Channel<'_>,
+    patience: Duration,
     verdicts: Verdicts,
 ) -> Result<Vec<(Verdict, SettleResponse)>, Error> {
     let mut settled = Vec::new();
     for (verdict, ids) in &verdicts {
         for ids in ids.chunks(LARGEST_BATCH) {
-            settled.push((
-                verdict.clone(),
-                retrying(subscription.client.retry_for, || send(subscription, verdict, ids))
-                    .await?,
-            ));
+            let message = to_message(verdict, ids);
+            settled.push((verdict.clone(), retrying(patience, || channel.settle(&message)).await?));
         }
     }
     Ok(settled)
 }
 
-async fn send(
-    subscription: &Subscription,
-    verdict: &Verdict,
-    ids: &[String],
-) -> Result<SettleResponse, Error> {
+fn to_message(verdict: &Verdict, ids: &[String]) -> WorkerMessage {
+    let message = WorkerMessage::default();
     match verdict {
-        Verdict::Ack => subscription.ack(&SettleRequest::new(ids)).await,
-        Verdict::Release => subscription.release(&SettleRequest::new(ids)).await,
-        Verdict::Reject { reason } => {
-            subscription.reject(&RejectRequest::new(ids).reason(reason)).await
-        }
+        Verdict::Ack => message.ack(SettleRequest::new(ids)),
+        Verdict::Release => message.release(SettleRequest::new(ids)),
+        Verdict::Reject { reason } => message.reject(RejectRequest::new(ids).reason(reason)),
         Verdict::Nack { reason, delay } => {
             let mut request = NackRequest::new(ids).reason(reason);
             request.delay_ms = delay.map(|delay| delay.as_millis().try_into().unwrap_or(u64::MAX));
-            subscription.nack(&request).await
+            message.nack(request)
         }
     }
 }
