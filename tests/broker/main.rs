@@ -53,6 +53,7 @@ mod retention;
 mod retries;
 mod rewrites;
 mod routers;
+mod routers_at_scale;
 mod sdk;
 mod seam;
 mod search;

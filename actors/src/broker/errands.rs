@@ -264,7 +264,14 @@ impl Broker {
             Errand::Seek(ids, offsets, event) => {
                 answer!(self.move_queues(&core.subscription(ids)?, offsets, event).await)
             }
-            Errand::Report(def) => answer!(self.own_report(&def).await),
+            Errand::Report(def) => {
+                let report = self.own_report(&def).await;
+                // This is how the node that runs a router or tap hears of a new definition.
+                if def.role.only_follows() && !self.flow_mailbox(&def).is_resting() {
+                    self.wake_flow(&def);
+                }
+                answer!(report)
+            }
             Errand::PollWorker(def) => answer!(self.poll_worker(&def).await),
             Errand::Actors(subject) => answer!(Ok(self.own_actors_of(&subject))),
             Errand::Restart(subject) => {

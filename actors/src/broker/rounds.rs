@@ -58,8 +58,17 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
 
 impl Broker {
     pub(super) fn wake_flows(&self) {
+        let core = &self.0.core;
         for def in self.with_catalog(|catalog| Vec::from_iter(catalog.flows().cloned())) {
-            if self.flow_mailbox(&def).is_empty() {
+            // Any other kind may have something running here that it has to stop.
+            if self.is_clustered()
+                && def.role.only_follows()
+                && core.tenure(core.home_of(&def)).is_none()
+            {
+                continue;
+            }
+            let mailbox = self.flow_mailbox(&def);
+            if mailbox.is_empty() && !mailbox.is_resting() {
                 self.wake_flow(&def);
             }
         }

@@ -6,7 +6,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::join_all;
 use mq_model::{
-    Author, CatalogCommand, Command, Format, PartitionKey, Reply, ShardId, StreamDef, reconcile,
+    Author, Catalog, CatalogCommand, Command, FlowDef, Format, PartitionKey, Reply, ShardId,
+    ShardState, StreamDef, reconcile, reconcile_flow,
 };
 use mq_store::faults;
 
@@ -67,6 +68,17 @@ impl CatalogActor {
         let look =
             |core: &Core| core.with_catalog(|catalog| catalog.stream(name.as_ref()?).ok().cloned());
         let before = look(&self.core);
+        let flow = match &command {
+            CatalogCommand::PutFlow(it) => {
+                Some((it.tenant.clone(), it.role.kind(), it.name.clone()))
+            }
+            _ => None,
+        };
+        let look_at_flow = |core: &Core| {
+            let (tenant, kind, name) = flow.as_ref()?;
+            core.with_catalog(|catalog| catalog.flow(tenant, *kind, name).ok().cloned())
+        };
+        let old_flow = look_at_flow(&self.core);
         let grows = matches!(&command, CatalogCommand::PatchStream { patch, .. } if patch.partitions.is_some());
         self.core.upgrade(ShardId::CATALOG).await?;
         let committed = async {
@@ -86,20 +98,37 @@ impl CatalogActor {
         };
         faults::crash("after-catalog-commit");
         let after = look(&self.core);
-        let outcome = match after.as_ref().or(before.as_ref()) {
-            Some(def) => {
+        // One that has a new id leaves something behind in every partition that it has written to.
+        let flow = look_at_flow(&self.core).filter(|it| old_flow.is_none_or(|old| old.id == it.id));
+        let outcome = match (after.as_ref().or(before.as_ref()), flow) {
+            (Some(def), _) => {
                 let outcome = self.reconcile(def.partitions().collect()).await;
                 self.core.watchers.wake(def.id);
                 outcome
             }
-            None if is_complete => Ok(()),
-            None => {
+            (None, Some(flow)) => self.open_flow(&flow).await,
+            (None, None) if is_complete => Ok(()),
+            (None, None) => {
                 self.is_behind = true;
                 self.catch_up().await
             }
         };
         self.is_behind |= outcome.is_err();
         outcome.map(|()| (reply, after)).map_err(BrokerError::not_in_force)
+    }
+
+    async fn open_flow(&mut self, def: &FlowDef) -> Result<(), BrokerError> {
+        self.catch_up().await?;
+        let partitions = self.core.with_catalog(|catalog| {
+            let sources = def.reads().filter_map(|name| catalog.stream(&def.stream(name)).ok());
+            sources.flat_map(|source| source.partitions()).collect()
+        });
+        self.propose_for(partitions, |catalog, shard, key| {
+            Vec::from_iter(
+                catalog.flow_by_id(def.id).and_then(|def| reconcile_flow(def, shard, key)),
+            )
+        })
+        .await
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
@@ -134,6 +163,15 @@ impl CatalogActor {
         &self,
         partitions: BTreeSet<(ShardId, PartitionKey)>,
     ) -> Result<(), BrokerError> {
+        self.propose_for(partitions, reconcile).await
+    }
+
+    async fn propose_for(
+        &self,
+        partitions: BTreeSet<(ShardId, PartitionKey)>,
+        difference: impl Fn(&Catalog, &ShardState, PartitionKey) -> Vec<Command>,
+    ) -> Result<(), BrokerError> {
+        tracing::debug!(partitions = partitions.len(), "comparing partitions with the catalog");
         let (core, shards) =
             (&self.core, BTreeSet::from_iter(partitions.iter().map(|(shard, _)| *shard)));
         let reconcile_shard = async |id: ShardId| {
@@ -144,7 +182,7 @@ impl CatalogActor {
                 let catalog = core.store.catalog().applied();
                 let (index, commands) = (
                     catalog.index,
-                    reconcile(catalog.state.catalog(), &shard.applied().state, *key),
+                    difference(catalog.state.catalog(), &shard.applied().state, *key),
                 );
                 drop(catalog);
                 proposed.extend(

@@ -15,7 +15,8 @@ use std::{
 
 use futures_util::{FutureExt, future::join_all};
 use mq_model::{
-    FlowDef, FlowId, FlowKind, PartitionBatch, Probe, Role, ShardId, StreamDef, TestResult,
+    FlowDef, FlowId, FlowKind, Partition, PartitionBatch, Probe, Role, ShardId, StreamDef,
+    TestResult,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -36,8 +37,8 @@ use crate::{
     throttle::THROTTLE_NAP,
 };
 
-/// The broker's rounds wake a flow too, so its own alarm needs no near deadline.
-const NAP: Duration = Duration::from_secs(60);
+/// The broker's rounds wake a flow that is not resting. One that is must not be stopped as idle.
+const NAP: Duration = Duration::from_secs(30);
 const TIMEOUT_CHECKS_EVERY: Duration = Duration::from_millis(200);
 const KEPT_RESULTS: usize = 100;
 
@@ -137,11 +138,12 @@ impl Behavior for FlowActor {
 impl FlowActor {
     async fn work(&mut self, broker: Broker, id: FlowId) {
         self.alarm = None;
+        self.myself.set_resting(false);
         let def = match self.take_over(&broker, id).await {
             Ok(def) => def,
             Err(error) => return self.note_obstacle(id, Some(error.to_string())),
         };
-        let Some(def) = def.filter(|def| !is_resting(def) && !broker.is_stopping()) else {
+        let Some(def) = def.filter(|def| !is_paused(def) && !broker.is_stopping()) else {
             self.worker.stop();
             return (self.testing, self.report.obstacle) = (None, None);
         };
@@ -213,6 +215,12 @@ impl FlowActor {
         let checks_timeouts = self.last_run.is_none_or(|at| at.elapsed() >= TIMEOUT_CHECKS_EVERY);
         self.last_run = if checks_timeouts { Some(Instant::now()) } else { self.last_run };
         let (mut watches, mut has_moved, mut obstacle) = (Vec::new(), false, None);
+        let mut is_done = def.role.only_follows();
+        let has_passed_all = |source: &Partition| {
+            source.flow(def.id).is_some_and(|it| {
+                it.plan.is_none() && it.skipped.is_empty() && it.next_offset >= source.end_offset()
+            })
+        };
         for name in def.reads() {
             let Ok(source) = broker.stream(&def.stream(name)) else {
                 obstacle = Some(format!("its source, stream '{name}', does not exist"));
@@ -232,6 +240,7 @@ impl FlowActor {
                     Ok(moved) => has_moved |= moved,
                     Err(Obstacle(cause)) => obstacle = obstacle.or(Some(cause)),
                 }
+                is_done &= self.core.with_partition(place, has_passed_all).unwrap_or(false);
             }
         }
         // One that is held waits for the next round, rather than try again at each publish.
@@ -244,6 +253,7 @@ impl FlowActor {
             } else {
                 NAP
             };
+            self.myself.set_resting(is_done && obstacle.is_none());
             self.alarm = Some(self.myself.alarm(
                 watches,
                 Instant::now() + nap,
@@ -255,6 +265,6 @@ impl FlowActor {
 }
 
 /// A replay that is cancelled has still to let go of its records, even if it was paused.
-fn is_resting(def: &FlowDef) -> bool {
+fn is_paused(def: &FlowDef) -> bool {
     def.control.is_paused && !matches!(&def.role, Role::Replay(replay) if replay.is_cancelled)
 }

@@ -1,6 +1,6 @@
 //! How an actor sends messages to itself.
 
-use std::sync::Weak;
+use std::sync::{Weak, atomic::Ordering::Relaxed};
 
 use futures_util::{FutureExt, future::select_all};
 use tokio::{task::JoinHandle, time::Instant};
@@ -16,6 +16,11 @@ pub(crate) struct Alarm(JoinHandle<()>);
 impl<B: Behavior> Address<B> {
     pub fn tell(&self, message: B::Message) {
         self.0.upgrade().inspect(|mailbox| mailbox.tell(message));
+    }
+
+    /// See [`Mailbox::is_resting`]. A restart ends it, since that loses the alarm.
+    pub fn set_resting(&self, is_resting: bool) {
+        self.0.upgrade().inspect(|mailbox| mailbox.is_resting.store(is_resting, Relaxed));
     }
 
     /// Sends `message` when one of `watches` sees a change, or at `deadline`.

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -92,6 +92,7 @@ pub(crate) struct Mailbox<B: Behavior> {
     supervisor: Supervisor,
     room: Arc<Semaphore>,
     queued: Arc<AtomicU64>,
+    pub(super) is_resting: AtomicBool,
     state: Mutex<State<B::Message>>,
 }
 
@@ -111,6 +112,7 @@ impl<B: Behavior> Mailbox<B> {
             supervisor: supervisor.clone(),
             room: Arc::new(Semaphore::new(MAILBOX_BYTES as usize)),
             queued: Arc::default(),
+            is_resting: AtomicBool::new(false),
             state: state.into(),
         });
         Arc::clone(&mailbox).restart();
@@ -187,6 +189,11 @@ impl<B: Behavior> Mailbox<B> {
     /// Whether every message has been dealt with.
     pub fn is_empty(&self) -> bool {
         self.room.available_permits() == MAILBOX_BYTES as usize
+    }
+
+    /// Whether the actor has said that its own alarm will tell it of any work.
+    pub fn is_resting(&self) -> bool {
+        self.is_resting.load(Relaxed)
     }
 
     fn send(&self, weight: usize, message: B::Message) -> Result<(), BrokerError> {
@@ -275,7 +282,9 @@ impl<B: Behavior> Shell<B> {
             !mq_store::faults::lasts(format_args!("panic-at-start/{}", self.target)),
             "injected fault"
         );
-        B::start(Arc::clone(&self.core), Address(Weak::clone(&self.mailbox)))
+        let myself = Address(Weak::clone(&self.mailbox));
+        myself.set_resting(false);
+        B::start(Arc::clone(&self.core), myself)
     }
 }
 

@@ -68,7 +68,7 @@ pub use publish::{
     NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, TRACESTATE, check_labels,
 };
 pub use quota::{Excess, Holder, Quota, Quotas};
-pub use reconcile::reconcile;
+pub use reconcile::{reconcile, reconcile_flow};
 pub use refusal::Refusal;
 pub use row::{Row, RowChange, RowKey};
 pub use runs::Runs;

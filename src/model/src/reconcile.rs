@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Catalog, Command, Offset, Partition, PartitionCommand, PartitionKey, PartitionSpec, Role,
-    ShardState, StreamDef, queue::QueueCommand,
+    Catalog, Command, FlowDef, Offset, Partition, PartitionCommand, PartitionKey, PartitionSpec,
+    Role, ShardState, StreamDef, queue::QueueCommand,
 };
 
 /// The commands that make a stream's partition in `shard`, or its absence, agree with the catalog.
@@ -84,36 +84,38 @@ fn flow_changes(
     key: PartitionKey,
     partition: Option<&Partition>,
 ) -> Vec<PartitionCommand> {
-    let readers = catalog.flows().filter(|it| {
-        it.tenant == stream.name.tenant && it.reads().any(|name| *name == stream.name.name)
-    });
-    let opened = readers
-        .filter(|it| partition.and_then(|partition| partition.flow(it.id)).is_none())
-        .filter_map(|def| {
-            let from_end = def
-                .skips
-                .is_some_and(|(id, partitions)| id == key.stream && key.partition < partitions);
-            let start = match &def.role {
-                Role::Replay(replay) => Some(
-                    replay
-                        .ranges
-                        .get(key.partition as usize)
-                        .filter(|_| replay.stream == key.stream)?
-                        .0,
-                ),
-                _ => from_end.then_some(Offset(u64::MAX)),
-            };
-            Some(PartitionCommand::OpenFlow {
-                flow: def.id,
-                start,
-                is_passive: matches!(def.role, Role::Tap(_)),
-                end: match &def.role {
-                    Role::Replay(it) => it.ranges.get(key.partition as usize).map(|it| it.1),
-                    _ => None,
-                },
-            })
-        });
+    let opened = catalog.readers_of(&stream.name).filter_map(|def| opening(def, key, partition));
     let known: BTreeSet<_> = partition.into_iter().flat_map(Partition::flow_ids).collect();
     let deleted = known.into_iter().filter(|flow| catalog.flow_by_id(*flow).is_none());
     opened.chain(deleted.map(|flow| PartitionCommand::DropFlow { flow })).collect()
+}
+
+/// As [`reconcile`], for one flow in a partition that it reads, when all else agrees already.
+pub fn reconcile_flow(def: &FlowDef, shard: &ShardState, key: PartitionKey) -> Option<Command> {
+    opening(def, key, shard.partition(key).ok()).map(|open| Command::Partition(key, open))
+}
+
+fn opening(
+    def: &FlowDef,
+    key: PartitionKey,
+    partition: Option<&Partition>,
+) -> Option<PartitionCommand> {
+    if partition.is_some_and(|it| it.flow(def.id).is_some()) {
+        return None;
+    }
+    let (start, end) = match &def.role {
+        Role::Replay(replay) => {
+            let range = replay.ranges.get(key.partition as usize);
+            let (start, end) = range.filter(|_| replay.stream == key.stream)?;
+            (Some(*start), Some(*end))
+        }
+        _ => {
+            let from_end = def
+                .skips
+                .is_some_and(|(id, partitions)| id == key.stream && key.partition < partitions);
+            (from_end.then_some(Offset(u64::MAX)), None)
+        }
+    };
+    let is_passive = matches!(def.role, Role::Tap(_));
+    Some(PartitionCommand::OpenFlow { flow: def.id, start, is_passive, end })
 }

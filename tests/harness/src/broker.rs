@@ -256,6 +256,20 @@ impl Broker {
         1024 * line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
     }
 
+    /// What it and its company have read from files so far.
+    pub fn bytes_read(&self) -> u64 {
+        let read = |node: &Self| {
+            let counts = fs::read_to_string(format!("/proc/{}/io", node.pid())).unwrap();
+            counts.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
+        };
+        self.company.iter().chain([self]).map(read).sum()
+    }
+
+    /// Its log, and those of its company.
+    pub fn all_logs(&self) -> String {
+        self.company.iter().chain([self]).map(Self::log).collect()
+    }
+
     pub fn open_sockets(&self) -> usize {
         let links = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
         links

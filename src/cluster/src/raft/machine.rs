@@ -12,8 +12,8 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use mq_model::{
-    Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand, Timestamp,
-    limits::MIB,
+    CatalogCommand, Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand,
+    Timestamp, limits::MIB,
 };
 use mq_store::{Image, Shard, Store, faults};
 use openraft::{
@@ -192,7 +192,11 @@ impl Machine {
         while shard.keep_up() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        let redefines = commands.iter().any(|(_, it)| matches!(it, Command::Catalog(..)));
+        let redefines = commands.iter().any(|(_, it)| match it {
+            // That concerns nobody but the flow itself, which is told.
+            Command::Catalog(CatalogCommand::PutFlow(new), _) => !new.role.only_follows(),
+            other => matches!(other, Command::Catalog(..)),
+        });
         let replaces = commands
             .iter()
             .any(|(_, it)| matches!(it, Command::Storage(_, StorageCommand::Replace(_))));

@@ -198,7 +198,12 @@ impl Catalog {
     }
 
     pub fn flow_by_id(&self, id: FlowId) -> Option<&Arc<FlowDef>> {
-        self.flows().find(|def| def.id == id)
+        self.flow_index.get(id)
+    }
+
+    /// Those that have cursors in `stream`, by kind and name.
+    pub fn readers_of(&self, stream: &StreamName) -> impl Iterator<Item = &Arc<FlowDef>> {
+        self.flow_index.on(stream).filter(|def| def.reads().any(|name| *name == stream.name))
     }
 
     /// Those that are enabled, by name.
@@ -247,7 +252,7 @@ impl Catalog {
             self.check_has_no_cycle(&tenant, (kind, &name), &routes)?;
         }
         let existing = self.flow(&tenant, kind, &name).ok().cloned();
-        if existing.is_none() && self.flows_of(&tenant, kind).count() >= limits::FLOWS_PER_KIND {
+        if existing.is_none() && self.flow_index.count(&tenant, kind) >= limits::FLOWS_PER_KIND {
             return Err(Refusal::Invalid(format!(
                 "a tenant has at most {} of the kind {}; delete one",
                 limits::FLOWS_PER_KIND,
@@ -297,21 +302,21 @@ impl Catalog {
         own: (FlowKind, &Name),
         routes: &Routes,
     ) -> Result<(), Refusal> {
-        let others: Vec<_> = self
-            .flows()
-            .filter(|it| {
-                it.tenant == *tenant
-                    && (it.kind(), &it.name) != own
-                    && it.kind() != FlowKind::Replay
-            })
-            .map(|it| &it.routes)
-            .collect();
+        let stream = |name: &Name| StreamName { tenant: tenant.clone(), name: name.clone() };
+        if !self.flow_index.has_destination(&stream(&routes.source))
+            && routes.destinations().all(|to| *to != routes.source)
+        {
+            return Ok(());
+        }
+        let is_other =
+            |it: &&Arc<FlowDef>| (it.kind(), &it.name) != own && it.kind() != FlowKind::Replay;
         let (mut reached_from, mut frontier) = (BTreeMap::new(), vec![routes]);
         while let Some(step) = frontier.pop() {
             for to in step.destinations() {
                 if let btree_map::Entry::Vacant(unseen) = reached_from.entry(to) {
                     unseen.insert(&step.source);
-                    frontier.extend(others.iter().filter(|other| other.source == *to));
+                    let others = self.flow_index.on(&stream(to)).filter(is_other);
+                    frontier.extend(others.map(|it| &it.routes).filter(|it| it.source == *to));
                 }
             }
         }
@@ -333,7 +338,9 @@ impl Catalog {
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         dirty.insert(RowKey::FlowDef(self.flow(&key.0, key.1, &key.2)?.id));
-        self.flows.remove(&key);
+        if let Some(def) = self.flows.remove(&key) {
+            self.flow_index.remove(&def);
+        }
         self.list_detours(key.1);
         Ok(Reply::Done)
     }
@@ -352,8 +359,12 @@ impl Catalog {
 
     pub(crate) fn set_flow(&mut self, mut def: FlowDef) {
         def.number = super::number_or_id(def.number, def.id.0);
-        let kind = def.kind();
-        self.flows.insert((def.tenant.clone(), kind, def.name.clone()), Arc::new(def));
+        let (kind, def) = (def.kind(), Arc::new(def));
+        let key = (def.tenant.clone(), kind, def.name.clone());
+        if let Some(old) = self.flows.insert(key, Arc::clone(&def)) {
+            self.flow_index.remove(&old);
+        }
+        self.flow_index.add(&def);
         self.list_detours(kind);
     }
 

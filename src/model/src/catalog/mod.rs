@@ -4,6 +4,7 @@ mod access;
 mod cluster;
 mod control;
 mod erasures;
+mod flow_index;
 mod flows;
 mod groups;
 mod keys;
@@ -144,6 +145,7 @@ pub struct Catalog {
     ids: BTreeMap<StreamName, StreamId>,
     entries: BTreeMap<StreamId, Entry>,
     flows: BTreeMap<(Name, FlowKind, Name), Arc<FlowDef>>,
+    flow_index: flow_index::FlowIndex,
     detours: BTreeMap<StreamName, Vec<Arc<FlowDef>>>,
     access: access::Access,
     cluster: Option<ClusterMap>,

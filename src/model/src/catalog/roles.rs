@@ -43,6 +43,11 @@ pub enum Role {
 }
 
 impl Role {
+    /// Whether nothing but a record in its source gives it work.
+    pub fn only_follows(&self) -> bool {
+        matches!(self, Self::Router | Self::Tap(_))
+    }
+
     pub fn kind(&self) -> FlowKind {
         match self {
             Self::Router => FlowKind::Router,
