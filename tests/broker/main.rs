@@ -41,6 +41,7 @@ mod proxies;
 mod publishing;
 mod purges;
 mod quarantine;
+mod queue_delays;
 mod queue_faults;
 mod queue_model;
 mod queue_order;

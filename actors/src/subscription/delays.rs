@@ -1,80 +1,134 @@
 //! The order in which delayed records become due.
 //!
 //! Due times are in the records themselves, on disk. For each lane that has some due, a window
-//! holds the next few in memory, and is filled again from the segments when it runs out.
+//! reads each segment once, when its turn comes, and sorts its records with their places.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    ops::ControlFlow,
+use std::{collections::HashMap, ops::ControlFlow};
+
+use mq_model::{
+    Lane, LaneKey, LaneSpan, Offset, PartitionKey, Segment, Timestamp, queue::Progress,
 };
+use mq_store::{Place, Shard, Sorter, StoreError};
 
-use mq_model::{Lane, LaneKey, LaneSpan, Offset, PartitionKey, queue::Progress};
-use mq_store::{Shard, StoreError};
-
-const WINDOW_KEYS: usize = 64 * 1024;
+/// A window that runs short is filled to this, which is more than one search may lease.
+const FILLED_KEYS: usize = Sorter::KEPT_KEYS / 2;
 
 /// By partition and lane. It is only a cache.
 pub(super) type Windows = HashMap<(u32, Lane), Window>;
 
+/// A segment's base offset and generation. One that is written anew has its records in new places.
+type File = (Offset, u32);
+
+/// A lane's records in one segment.
+pub(super) struct Stretch {
+    file: File,
+    pub span: LaneSpan,
+}
+
+impl Stretch {
+    pub fn new(segment: &Segment, span: LaneSpan) -> Self {
+        Self { file: (segment.base_offset, segment.generation), span }
+    }
+}
+
+/// One lane of a queue, as a search sees it.
+pub(super) struct Source<'a> {
+    pub shard: &'a Shard,
+    pub partition: PartitionKey,
+    pub progress: &'a Progress,
+    pub lane: Lane,
+    /// Those with records that have not been taken.
+    pub stretches: &'a [Stretch],
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Window {
-    keys: BTreeSet<LaneKey>,
-    /// Keys from here on did not fit.
+    sorter: Sorter,
+    /// It has seen each file's records before this offset.
+    read_to: HashMap<File, Offset>,
+    /// No key before this is missing.
     horizon: Option<LaneKey>,
-    /// It has seen the records before this offset.
-    scanned_to: Offset,
     /// The queue's start and the lane's cursor when it was last refreshed.
-    progress: (Offset, LaneKey),
+    progress: Option<(Offset, LaneKey)>,
 }
 
 impl Window {
-    /// Drops what has been taken, and adds what is new in `spans`, which are one lane's.
+    /// Drops what has been taken, and sees to it that it has the next `wanted` that are due.
     pub fn refresh(
         &mut self,
-        shard: &Shard,
-        source: PartitionKey,
-        progress: &Progress,
-        spans: &[LaneSpan],
+        source: &Source<'_>,
+        wanted: usize,
+        now: Timestamp,
     ) -> Result<(), StoreError> {
-        let Some(lane) = spans.first().map(|span| span.lane) else { return Ok(()) };
-        let (start, cursor) = (progress.start(), progress.cursor(lane));
+        let (start, cursor) = (source.progress.start(), source.progress.cursor(source.lane));
         // A seek can come from another node, or commit after it seemed to fail.
-        let has_sought = start != self.progress.0 || cursor < self.progress.1;
-        self.keys = self.keys.split_off(&cursor);
-        if has_sought || self.keys.is_empty() && self.horizon.is_some() {
-            *self = Self::default();
+        if self.progress.is_none_or(|last| start != last.0 || cursor < last.1) {
+            *self = Self { sorter: source.shard.sorter(), ..Self::default() };
         }
-        self.progress = (start, cursor);
-        for span in spans {
-            let untaken = progress
-                .untaken(span)
-                .filter(|_| self.horizon.is_none_or(|horizon| span.least < horizon));
-            let Some(untaken) = untaken.filter(|untaken| untaken.end > self.scanned_to) else {
-                continue;
-            };
-            shard.visit(source, untaken.start.max(self.scanned_to)..untaken.end, |seen| {
+        self.progress = Some((start, cursor));
+        self.sorter.drop_before(cursor);
+
+        let (mut read_to, mut unread) = (HashMap::new(), Vec::new());
+        for stretch in source.stretches {
+            match self.read_to.get(&stretch.file) {
+                Some(from) => _ = read_to.insert(stretch.file, self.read(source, stretch, *from)?),
+                None => unread.push(stretch),
+            }
+        }
+        self.read_to = read_to;
+        unread.sort_by_key(|it| std::cmp::Reverse(it.span.least));
+
+        let (mut goal, mut count, mut counted_to) = (wanted.clamp(1, FILLED_KEYS), 0, cursor);
+        loop {
+            let next_unread = unread.last().map(|it| it.span.least);
+            self.horizon = next_unread.into_iter().chain(self.sorter.horizon()).min();
+            let Some(horizon) = self.horizon.filter(|it| it.due <= now) else { return Ok(()) };
+            let new = self.sorter.from(counted_to).take_while(|(key, _)| *key < horizon);
+            count += new.take(goal - count).count();
+            if count == goal {
+                return Ok(());
+            }
+            (goal, counted_to) = (FILLED_KEYS, counted_to.max(horizon));
+            if let Some(stretch) = unread.pop_if(|it| it.span.least == horizon) {
+                let end = self.read(source, stretch, Offset(0))?;
+                self.read_to.insert(stretch.file, end);
+            } else if !self.sorter.advance() {
+                if count > 0 {
+                    return Ok(());
+                }
+                // The rest had no room on the disk. Starting again finds the least of them.
+                self.progress = None;
+                return self.refresh(source, wanted, now);
+            }
+        }
+    }
+
+    /// Adds the untaken records of `stretch` from `from` on, and gives where they end.
+    fn read(
+        &mut self,
+        source: &Source<'_>,
+        Stretch { span, .. }: &Stretch,
+        from: Offset,
+    ) -> Result<Offset, StoreError> {
+        let untaken = source.progress.untaken(span).map(|it| it.start.max(from)..it.end);
+        if let Some(range) = untaken.filter(|it| !it.is_empty()) {
+            source.shard.visit(source.partition, range, |seen| {
                 let schedule = seen.schedule();
-                if schedule.lane == lane
-                    && progress.is_untaken(&schedule)
-                    && self.horizon.is_none_or(|it| schedule.key < it)
-                {
-                    self.keys.insert(schedule.key);
-                    if self.keys.len() > WINDOW_KEYS {
-                        self.horizon = self.keys.pop_last();
-                    }
+                if schedule.lane == source.lane && source.progress.is_untaken(&schedule) {
+                    self.sorter.insert(schedule.key, seen.place());
                 }
                 ControlFlow::Continue(())
             })?;
         }
-        self.scanned_to = spans.iter().map(|span| span.end_offset).fold(self.scanned_to, Ord::max);
-        Ok(())
+        Ok(span.end_offset.max(from))
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = LaneKey> + Clone {
-        self.keys.iter().copied()
+    pub fn records(&self) -> impl Iterator<Item = (LaneKey, Place)> + Clone {
+        let all = self.sorter.from(LaneKey::default());
+        all.take_while(|(key, _)| self.horizon.is_none_or(|horizon| *key < horizon))
     }
 
-    /// The first key that is not in the window, if the lane has one.
+    /// No record that comes after those has a lesser key. `None` if there is none.
     pub fn horizon(&self) -> Option<LaneKey> {
         self.horizon
     }

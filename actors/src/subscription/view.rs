@@ -7,7 +7,7 @@ use std::{
 
 use bytes::BytesMut;
 use mq_model::{
-    Holds, Lane, LaneKey, LaneSpan, Offset, Schedule, Timestamp,
+    Holds, Lane, LaneKey, Offset, Schedule, Timestamp,
     format::Record,
     limits,
     queue::{Found, Progress, QueueConfig, QueueKey, Slot, Take},
@@ -16,7 +16,7 @@ use mq_store::{Shard, StoreError, StoredRecord};
 
 use super::{
     ahead::Cursors,
-    delays::Windows,
+    delays::{Source, Stretch, Windows},
     search::{BusyKeys, Tally},
 };
 
@@ -34,7 +34,7 @@ pub(super) struct View<'a> {
     progress: Progress,
     holds: Holds,
     /// By lane: those with records that have not been taken.
-    pub spans: BTreeMap<Lane, Vec<LaneSpan>>,
+    pub spans: BTreeMap<Lane, Vec<Stretch>>,
     ready: BTreeMap<u8, Vec<Slot>>,
     /// Settled entries, each with its key and the last record behind it.
     settled: Vec<(Slot, u64, Offset)>,
@@ -65,12 +65,11 @@ impl<'a> View<'a> {
         let assumed: Vec<_> = assumed.map(|((_, lane), key)| (*lane, *key)).collect();
         assumed.iter().for_each(|(lane, key)| progress.assume(*lane, *key));
         let mut spans = BTreeMap::<_, Vec<_>>::new();
-        for span in source
-            .lanes()
-            .flat_map(|(_, spans)| spans)
-            .filter(|span| progress.untaken(span).is_some())
-        {
-            spans.entry(progress.lane_of(span.lane)).or_default().push(*span);
+        for (segment, all) in source.lanes() {
+            for span in all.iter().filter(|span| progress.untaken(span).is_some()) {
+                let lane = progress.lane_of(span.lane);
+                spans.entry(lane).or_default().push(Stretch::new(segment, *span));
+            }
         }
         // A dead letter that was redriven waits while its record is held.
         let is_free = |slot: &Slot| {
@@ -256,9 +255,10 @@ impl<'a> View<'a> {
     pub fn take_plain(&mut self, lane: Lane, tally: &mut Tally) -> Result<(), StoreError> {
         let spans = self.spans.remove(&lane).unwrap_or_default();
         let mut untaken: Vec<_> =
-            spans.iter().filter_map(|span| self.progress.untaken(span)).collect();
+            spans.iter().filter_map(|it| self.progress.untaken(&it.span)).collect();
         untaken.sort_by_key(|range| range.start);
-        let has_expired = spans.iter().any(|it| it.first_expiry.is_some_and(|at| at <= tally.now));
+        let has_expired =
+            spans.iter().any(|it| it.span.first_expiry.is_some_and(|at| at <= tally.now));
         if let Some(first) = untaken.first().filter(|_| tally.is_upkeep && has_expired) {
             self.expired_end = self.find_expired(lane, first.start, tally.now)?;
         }
@@ -324,25 +324,25 @@ impl<'a> View<'a> {
         let Some(spans) = self.spans.remove(&lane).filter(|_| !tally.is_over()) else {
             return Ok(());
         };
-        let first_due = spans.iter().map(|span| span.least.due).fold(Timestamp(i64::MAX), Ord::min);
+        let first_due =
+            spans.iter().map(|it| it.span.least.due).fold(Timestamp(i64::MAX), Ord::min);
         if first_due > tally.now {
             tally.findings.next_due = earliest(tally.findings.next_due, first_due);
             return Ok(());
         }
         let window = windows.entry((self.partition(), lane)).or_default();
-        window.refresh(self.shard, self.key.source, &self.progress, &spans)?;
+        let (shard, partition, progress) = (self.shard, self.key.source, &self.progress);
+        let source = Source { shard, partition, progress, lane, stretches: &spans };
+        window.refresh(&source, tally.room_records, tally.now)?;
         let due_by = tally.now.min(self.last_time);
-        let (mut keys, mut cursor) = (window.keys().peekable(), None);
-        'lane: while !tally.is_over() && keys.peek().is_some_and(|key| key.due <= due_by) {
+        let (mut keys, mut cursor) = (window.records().peekable(), None);
+        'lane: while !tally.is_over() && keys.peek().is_some_and(|(key, _)| key.due <= due_by) {
             let count = tally.room_records.clamp(16, FETCH_RECORDS);
             let due: Vec<_> =
-                keys.clone().take_while(|key| key.due <= due_by).take(count).collect();
-            let offsets: Vec<_> = due.iter().map(|key| key.offset).collect();
-            for (key, stored) in due.iter().zip(self.shard.fetch(
-                self.key.source,
-                &offsets,
-                tally.room_bytes.max(1),
-            )?) {
+                keys.clone().take_while(|(key, _)| key.due <= due_by).take(count).collect();
+            let places: Vec<_> = due.iter().map(|(key, place)| (key.offset, *place)).collect();
+            let records = shard.fetch_placed(partition, &places, tally.room_bytes.max(1))?;
+            for ((key, _), stored) in due.iter().zip(records) {
                 tally.examined += 1;
                 if let Some(stored) = stored {
                     let record = stored.content();
@@ -365,7 +365,7 @@ impl<'a> View<'a> {
             }
         }
         self.take.cursors.extend(cursor.map(|key| (lane, key)));
-        match keys.next().or(window.horizon()).map(|key| key.due) {
+        match keys.next().map(|(key, _)| key).or(window.horizon()).map(|key| key.due) {
             Some(due) if due > tally.now => {
                 tally.findings.next_due = earliest(tally.findings.next_due, due)
             }

@@ -9,6 +9,7 @@ mod image;
 mod inbox;
 mod lend;
 mod mend;
+mod places;
 mod read;
 mod recall;
 mod recovery;
@@ -19,6 +20,7 @@ mod saver;
 mod schedule;
 mod scrub;
 mod ship;
+mod sorter;
 mod tails;
 mod tier;
 mod visit;
@@ -46,10 +48,12 @@ pub use self::{
     image::Image,
     inbox::Gathering,
     lend::{FileAnswer, FileRequest},
+    places::Place,
     read::{Page, ReadRequest, StoredRecord},
     replica::{Peers, Share},
     scrub::Scrubbed,
     ship::Packed,
+    sorter::Sorter,
     tier::{Blocker, blocker_of},
     visit::{Seen, Visited},
 };

@@ -5,11 +5,11 @@ use std::ops::{ControlFlow, Range};
 use bytes::{Bytes, BytesMut};
 use mq_model::{
     Name, Offset, PartitionKey, Schedule, Target, Timestamp, Visibility,
-    format::{Record, Sender},
+    format::{BatchHeader, Record, Sender},
 };
 
 use super::{
-    Shard, StoredRecord,
+    Place, Shard, StoredRecord,
     read::{Source, records_of},
 };
 use crate::{
@@ -33,6 +33,9 @@ pub struct Seen<'a> {
     /// The base offset and the body of its batch.
     pub(super) batch: Offset,
     pub(super) body: &'a [u8],
+    /// Its segment's generation, and its position there.
+    generation: u32,
+    position: u64,
 }
 
 pub(super) fn unless_gone(
@@ -45,10 +48,11 @@ pub(super) fn unless_gone(
 
 impl<'a> Seen<'a> {
     fn of(
-        batch: &'a Batch,
+        (batch, generation): (&'a Batch, u32),
         (offset, record, place): (Offset, Record<'a>, Range<usize>),
         visibility: Visibility,
     ) -> Self {
+        let position = batch.position + (BatchHeader::BYTES + place.start) as u64;
         let (time, encoded) = (batch.header.time, &batch.body[place]);
         Self {
             offset,
@@ -58,6 +62,8 @@ impl<'a> Seen<'a> {
             visibility,
             batch: batch.header.base_offset,
             body: &batch.body,
+            generation,
+            position,
         }
     }
 
@@ -74,6 +80,17 @@ impl<'a> Seen<'a> {
 
     pub fn schedule(&self) -> Schedule {
         Schedule::of(&self.record, self.offset, self.time)
+    }
+
+    /// For [`Shard::fetch_placed`].
+    pub fn place(&self) -> Place {
+        Place {
+            generation: self.generation,
+            position: self.position,
+            bytes: self.encoded.len() as u32,
+            crc: crc32fast::hash(self.encoded),
+            time: self.time,
+        }
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -153,7 +170,11 @@ impl Shard {
                             let trimmed =
                                 records_of(&batch).take_while(|(offset, ..)| *offset < first);
                             trimmed.for_each(|record| {
-                                visit(&Seen::of(&batch, record, Visibility::Gone))
+                                visit(&Seen::of(
+                                    (&batch, segment.generation),
+                                    record,
+                                    Visibility::Gone,
+                                ))
                             });
                             ControlFlow::Continue(())
                         }
@@ -180,6 +201,7 @@ impl Shard {
             if visited.next_offset >= end {
                 return Ok(visited);
             }
+            let generation = if let Source::File(it) = &view.source { it.generation } else { 0 };
             let flow =
                 self.scan(key, view.source, &Target::offset(visited.next_offset), |found| {
                     let passed = match found {
@@ -197,7 +219,11 @@ impl Shard {
                             {
                                 visited.next_offset = offset;
                                 let visibility = view.marks.visibility(offset, &record);
-                                visit(&Seen::of(&batch, (offset, record, place), visibility))?;
+                                visit(&Seen::of(
+                                    (&batch, generation),
+                                    (offset, record, place),
+                                    visibility,
+                                ))?;
                             }
                             batch.header.end_offset()
                         }
@@ -240,7 +266,7 @@ impl Shard {
         }
     }
 
-    fn fetch_ascending(
+    pub(super) fn fetch_ascending(
         &self,
         key: PartitionKey,
         offsets: &[Offset],
