@@ -45,6 +45,7 @@ mod queue_delays;
 mod queue_faults;
 mod queue_model;
 mod queue_order;
+mod queue_waiting_keys;
 mod quotas;
 mod reading;
 mod releases;

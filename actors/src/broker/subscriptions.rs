@@ -233,7 +233,7 @@ impl Broker {
                         !matches!(it.state, State::Dead | State::Settled) && is_wanted(it)
                     });
                     found.extend(entries.take(count - found.len()).map(|(slot, entry)| {
-                        Unsettled { partition, slot, entry: entry.clone(), labels: None }
+                        Unsettled { partition, slot, entry: entry.into_owned(), labels: None }
                     }));
                 });
         }

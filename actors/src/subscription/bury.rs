@@ -25,7 +25,7 @@ pub(super) async fn bury_all(
             let dead = core.with_queue((shard, key), |queue, state| {
                 let log = state.partition(key.dead_letters());
                 let slots = log.into_iter().flat_map(|log| queue.next_to_bury(log));
-                let entry = |slot| Some((slot, queue.entries().get(slot)?.clone()));
+                let entry = |slot| Some((slot, queue.entries().get(slot)?.into_owned()));
                 Vec::from_iter(slots.take(BATCH_RECORDS).filter_map(entry))
             });
             let Some(dead) = dead.ok().filter(|dead| !dead.is_empty()) else { break };

@@ -68,7 +68,9 @@ pub(super) struct BusyKeys(Option<HashMap<u64, u32>>);
 impl BusyKeys {
     fn of(core: &Core, subscription: &Subscription) -> Self {
         let Subscription { stream, def } = subscription;
-        if !def.config.ordered_by_key || !stream.keys.by_client && stream.growth.is_empty() {
+        let may_be_spread =
+            stream.config.partitions > 1 && (stream.keys.by_client || !stream.growth.is_empty());
+        if !def.config.ordered_by_key || !may_be_spread {
             return Self(None);
         }
         let mut busy = HashMap::new();

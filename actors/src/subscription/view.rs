@@ -41,6 +41,8 @@ pub(super) struct View<'a> {
     /// Only delays that end by this time are sure to be complete.
     last_time: Timestamp,
     room_entries: usize,
+    /// That room, with the entries that it had.
+    most_entries: usize,
     /// The keys of the entries that this search adds.
     new_keys: HashSet<u64>,
     /// Upkeep takes on the records before this, although nobody has asked for them.
@@ -88,7 +90,8 @@ impl<'a> View<'a> {
             config: queue.config().clone(),
             last_time: source.last_time(),
             holds: source.holds().clone(),
-            room_entries: limits::UNSETTLED.saturating_sub(entries.len()),
+            room_entries: queue.room(),
+            most_entries: queue.room() + entries.len(),
             new_keys: HashSet::new(),
             expired_end: Offset(0),
             take: Take::default(),
@@ -298,7 +301,7 @@ impl<'a> View<'a> {
 
     /// The end of the last expired record among the next few of a lane.
     fn find_expired(&self, lane: Lane, from: Offset, now: Timestamp) -> Result<Offset, StoreError> {
-        let entries = limits::UNSETTLED - self.room_entries;
+        let entries = self.most_entries - self.room_entries;
         let reach = TAKEN_FOR_EXPIRY.saturating_sub(entries) as u64
             * u64::from(self.config.dead_letter_expired);
         let mut end = Offset(0);

@@ -42,6 +42,10 @@ pub const SUBSCRIPTIONS_PER_STREAM: usize = 1000;
 pub const IN_FLIGHT: u32 = 100_000;
 /// The entries of one queue: records in flight, waiting to retry, or holding a key.
 pub const UNSETTLED: usize = 200_000;
+/// The same in a queue that is ordered by key, where each key that is delayed has an entry too.
+pub const UNSETTLED_KEYS: usize = 1_000_000;
+/// Beyond [`UNSETTLED`], what the reasons of those entries may add up to.
+pub const REASONS_BYTES: u64 = 200 * MIB;
 /// A router's rules, and the streams that they name.
 pub const ROUTES: u64 = 1000;
 

@@ -1,6 +1,7 @@
 //! The records that a queue has taken from its lanes and not yet settled, and the indexes on them.
 
 use std::{
+    borrow::Cow,
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
@@ -8,6 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::slots::Slots;
 use crate::{Offset, Timestamp};
 
 /// Entries are checkpointed in rows of this many consecutive slots.
@@ -89,6 +91,10 @@ impl Entry {
         self.key.filter(|_| !slot.is_redriven() && !self.is_overtaken)
     }
 
+    fn reason_bytes(&self) -> u64 {
+        self.reason.as_ref().map_or(0, |it| it.len() as u64)
+    }
+
     /// When time alone will change it.
     fn deadline(&self) -> Option<Timestamp> {
         match self.state {
@@ -102,8 +108,7 @@ impl Entry {
 
 #[derive(Clone, Debug, Default)]
 pub struct Entries {
-    /// Boxed, since the map moves an entry's neighbours each time that one comes or goes.
-    by_slot: BTreeMap<Slot, Box<Entry>>,
+    by_slot: Slots,
     ready: BTreeSet<(Reverse<u8>, Slot)>,
     deadlines: BTreeSet<(Timestamp, Slot)>,
     dead: BTreeSet<Slot>,
@@ -113,6 +118,7 @@ pub struct Entries {
     leased_keys: HashSet<u64>,
     leases: BTreeMap<Arc<str>, u32>,
     in_flight: u32,
+    reasons_bytes: u64,
     changed_chunks: Vec<u64>,
 }
 
@@ -122,15 +128,15 @@ impl Entries {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_slot.is_empty()
+        self.len() == 0
     }
 
-    pub fn get(&self, slot: Slot) -> Option<&Entry> {
-        self.by_slot.get(&slot).map(Box::as_ref)
+    pub fn get(&self, slot: Slot) -> Option<Cow<'_, Entry>> {
+        self.by_slot.get(slot)
     }
 
-    pub fn from(&self, first: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
-        self.by_slot.range(first..).map(|(slot, entry)| (*slot, &**entry))
+    pub fn from(&self, first: Slot) -> impl Iterator<Item = (Slot, Cow<'_, Entry>)> {
+        self.by_slot.from(first)
     }
 
     /// Those of one priority that can be leased now, oldest first.
@@ -172,6 +178,10 @@ impl Entries {
         self.leases.iter().map(|(consumer, count)| (&**consumer, *count))
     }
 
+    pub(super) fn reasons_bytes(&self) -> u64 {
+        self.reasons_bytes
+    }
+
     pub(super) fn can_lease(&self, slot: Slot) -> bool {
         self.get(slot).is_some_and(|it| {
             it.state == State::Ready && it.key.is_none_or(|key| !self.leased_keys.contains(&key))
@@ -192,7 +202,8 @@ impl Entries {
         }
         self.deadlines.extend(entry.deadline().map(|deadline| (deadline, slot)));
         self.key_holders.extend(entry.held_key(slot).map(|key| (key, slot)));
-        self.by_slot.insert(slot, Box::new(entry));
+        self.reasons_bytes += entry.reason_bytes();
+        self.by_slot.insert(slot, entry);
         self.note_change(slot);
     }
 
@@ -202,7 +213,8 @@ impl Entries {
     }
 
     pub(super) fn remove(&mut self, slot: Slot) -> Option<Entry> {
-        let entry = *self.by_slot.remove(&slot)?;
+        let entry = self.by_slot.remove(slot)?;
+        self.reasons_bytes -= entry.reason_bytes();
         match &entry.state {
             State::Ready => drop(self.ready.remove(&(Reverse(entry.priority), slot))),
             State::Waiting { .. } => {}
@@ -237,10 +249,10 @@ impl Entries {
         let in_chunk = self
             .from(Slot(chunk * CHUNK_SLOTS))
             .take_while(|(slot, _)| slot.0 / CHUNK_SLOTS == chunk);
-        in_chunk.map(|(slot, entry)| (slot, entry.clone())).collect()
+        in_chunk.map(|(slot, entry)| (slot, entry.into_owned())).collect()
     }
 
     pub(super) fn chunks(&self) -> BTreeSet<u64> {
-        self.by_slot.keys().map(|slot| slot.0 / CHUNK_SLOTS).collect()
+        self.from(Slot(0)).map(|(slot, _)| slot.0 / CHUNK_SLOTS).collect()
     }
 }

@@ -13,6 +13,7 @@ mod journal;
 mod lanes;
 mod leases;
 mod purge;
+mod slots;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +28,7 @@ pub use self::{
     journal::{Event, EventKind},
     lanes::{Progress, hash_key},
 };
-use crate::{Lane, LaneKey, Offset, PartitionKey, Row, RowKey, SubscriptionId, Timestamp};
+use crate::{Lane, LaneKey, Offset, PartitionKey, Row, RowKey, SubscriptionId, Timestamp, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueKey {
@@ -148,6 +149,14 @@ impl Queue {
 
     pub fn entries(&self) -> &Entries {
         &self.entries
+    }
+
+    /// How many more records it may take on.
+    pub fn room(&self) -> usize {
+        let is_roomy =
+            self.head.config.ordered_by_key && self.entries.reasons_bytes() < limits::REASONS_BYTES;
+        let most = if is_roomy { limits::UNSETTLED_KEYS } else { limits::UNSETTLED };
+        most.saturating_sub(self.entries.len())
     }
 
     pub fn totals(&self) -> Totals {
