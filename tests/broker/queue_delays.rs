@@ -51,3 +51,16 @@ fn they_are_found_again_after_their_segments_have_been_written_anew() {
     let read = broker.bytes_read() - before;
     assert!(read < 15 * stored, "it read {read} bytes to deliver {stored}");
 }
+
+#[test]
+fn one_that_is_erased_after_its_place_was_noted_is_not_delivered() {
+    let broker = Broker::with_stream(json!({}));
+    let queue = broker.subscribe("s", "q", json!({}));
+    let record = |key| json!({"key": key, "payload": key, "delay_ms": 60_000});
+    broker.publish_all("s", ["first", "erased", "last"].map(record));
+    broker.set_clock_minutes(2);
+    assert_eq!(payloads_of(&queue.receive(1)), json!(["first"]));
+    broker.post("s/erasures", json!({"key": "erased"})).is(202);
+    eventually("it is hidden", || broker.payloads("s") == json!(["first", "last"]));
+    assert_eq!(payloads_of(&queue.receive(9)), json!(["last"]));
+}

@@ -66,7 +66,7 @@ pub struct Observer {
     pub applied: watch::Sender<u64>,
     /// The term of the last entry that has been applied.
     pub applied_term: AtomicU64,
-    /// After a change to the catalog, a term's first entry, or a snapshot.
+    /// After a change to the catalog that others must hear of, a term's first entry, or a snapshot.
     pub redefined: Arc<Notify>,
     /// After anything that may leave a replica without a file.
     pub files_changed: Notify,
