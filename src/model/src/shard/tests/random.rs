@@ -232,7 +232,7 @@ fn random_queue_command(
         return Command::PutQueue { key, config: Box::new(config), from_end: rng.bool() };
     };
     let slots: Vec<_> = queue.entries().from(Slot(0)).map(|(slot, _)| slot).collect();
-    let lease = |(slot, entry): (Slot, &Entry)| match entry.state {
+    let lease = |(slot, entry): (Slot, std::borrow::Cow<'_, Entry>)| match entry.state {
         State::Leased { token, .. } => Some((slot, token)),
         _ => None,
     };
