@@ -12,8 +12,8 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use mq_model::{
-    Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand, Timestamp,
-    limits::MIB,
+    CatalogCommand, Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand,
+    Timestamp, limits::MIB,
 };
 use mq_store::{Image, Shard, Store, faults};
 use openraft::{
@@ -66,7 +66,7 @@ pub struct Observer {
     pub applied: watch::Sender<u64>,
     /// The term of the last entry that has been applied.
     pub applied_term: AtomicU64,
-    /// After a change to the catalog, a term's first entry, or a snapshot.
+    /// After a change to the catalog that others must hear of, a term's first entry, or a snapshot.
     pub redefined: Arc<Notify>,
     /// After anything that may leave a replica without a file.
     pub files_changed: Notify,
@@ -192,7 +192,11 @@ impl Machine {
         while shard.keep_up() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        let redefines = commands.iter().any(|(_, it)| matches!(it, Command::Catalog(..)));
+        let redefines = commands.iter().any(|(_, it)| match it {
+            // That concerns nobody but the flow itself, which is told.
+            Command::Catalog(CatalogCommand::PutFlow(new), _) => !new.role.only_follows(),
+            other => matches!(other, Command::Catalog(..)),
+        });
         let replaces = commands
             .iter()
             .any(|(_, it)| matches!(it, Command::Storage(_, StorageCommand::Replace(_))));
