@@ -7,7 +7,7 @@ use mq_client::{
 };
 
 async fn mail(client: Client, Delivery { record, .. }: Delivery) -> Result<(), Failure> {
-    // No retry would mend this, so it goes straight to the dead letters.
+    // No retry would fix this, so it goes straight to the dead letters.
     let order: serde_json::Value =
         record.json().map_err(|error| Failure::reject(error.to_string()))?;
     // The id comes from the input, so a repeat of this delivery stores no second receipt.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use mq_client::*;
 use serde_json::{Value, json};
 
-/// The warehouse has a bug: it knows no teapots, until it is mended.
+/// The warehouse has a bug: it knows no teapots, until it is fixed.
 static KNOWS_TEAPOTS: AtomicBool = AtomicBool::new(false);
 
 #[tokio::main]

@@ -8,7 +8,7 @@ use std::{
 
 use mq_model::{
     Name, ShardId,
-    coordination::{Answers, Call, Coordinator, Description, Fault, Said, Ticket},
+    coordination::{Answers, Call, CallResult, Coordinator, Description, Fault, Ticket},
     limits,
 };
 use tokio::time::Instant;
@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(200);
 const MEMBERS_BYTES: usize = 24 * limits::MIB as usize;
 
 pub(crate) enum CoordinatorMessage {
-    Call(Name, Call, Answer<Said>),
+    Call(Name, Call, Answer<CallResult>),
     List(Answer<BTreeMap<Name, Description>>),
     /// The groups in which a client has partitions of a stream, and those partitions.
     Readers(Name, (String, String), Answer<Vec<(Name, Vec<u32>)>>),
@@ -35,11 +35,11 @@ pub(crate) struct CoordinatorActor {
     core: Arc<Core>,
     myself: Address<Self>,
     started: Instant,
-    tenure: Option<u64>,
+    leader_term: Option<u64>,
     groups: BTreeMap<Name, Coordinator>,
     /// Exact after a tick, and too high between two.
     bytes: usize,
-    waiting: HashMap<Ticket, Answer<Said>>,
+    waiting: HashMap<Ticket, Answer<CallResult>>,
     last_ticket: Ticket,
     alarm: Option<Alarm>,
 }
@@ -53,7 +53,7 @@ impl Behavior for CoordinatorActor {
             core,
             myself,
             started: Instant::now(),
-            tenure: None,
+            leader_term: None,
             groups,
             bytes: 0,
             waiting,
@@ -63,8 +63,8 @@ impl Behavior for CoordinatorActor {
     }
 
     async fn handle(&mut self, message: CoordinatorMessage, _: Permit) {
-        let tenure = self.core.tenure(ShardId::CATALOG);
-        if std::mem::replace(&mut self.tenure, tenure) != tenure {
+        let leader_term = self.core.leader_term(ShardId::CATALOG);
+        if std::mem::replace(&mut self.leader_term, leader_term) != leader_term {
             // Another node may have had the groups meanwhile.
             (self.groups, self.waiting) = Default::default();
         }
@@ -103,8 +103,8 @@ impl Behavior for CoordinatorActor {
                     (self.groups.values().map(Coordinator::bytes).sum(), None);
             }
         }
-        for (ticket, said) in out {
-            self.waiting.remove(&ticket).map(|answer| answer.send(Ok(said)));
+        for (ticket, call_result) in out {
+            self.waiting.remove(&ticket).map(|answer| answer.send(Ok(call_result)));
         }
         if self.bytes > 0 && self.alarm.is_none() {
             self.alarm = Some(self.myself.alarm(

@@ -44,13 +44,13 @@ pub(crate) struct Core {
 
 impl Core {
     /// The term, while this node leads `shard`. One node always does.
-    pub fn tenure(&self, shard: ShardId) -> Option<u64> {
-        self.cluster.as_ref().map_or(Some(0), |cluster| cluster.tenure(shard))
+    pub fn leader_term(&self, shard: ShardId) -> Option<u64> {
+        self.cluster.as_ref().map_or(Some(0), |cluster| cluster.leader_term(shard))
     }
 
     /// The shards whose retention, compaction and tiering are this node's business.
     pub fn led_shards(&self) -> impl Iterator<Item = &Shard> {
-        self.store.shards().iter().filter(|shard| self.tenure(shard.id()).is_some())
+        self.store.shards().iter().filter(|shard| self.leader_term(shard.id()).is_some())
     }
 
     /// The shard whose leader runs a flow.

@@ -163,7 +163,7 @@ impl Behavior for GroupActor {
 
     async fn handle(&mut self, (of, message): Self::Message, permit: Permit) {
         // A group that was deleted and made again starts afresh, as does one that another node has run.
-        let identity = (of.group.id, self.core.tenure(of.stream.home()));
+        let identity = (of.group.id, self.core.leader_term(of.stream.home()));
         let known = self.streams.remove(&of.stream.id).filter(|(id, _)| *id == identity);
         let now_ms = self.started.elapsed().as_millis() as u64;
         let mut turn = Turn::new(&self.core, &of, known.map(|(_, readers)| readers), now_ms);

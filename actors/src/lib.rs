@@ -25,7 +25,6 @@
 mod audit;
 mod broker;
 mod catalog;
-mod chores;
 mod control;
 mod coordinator;
 mod core;
@@ -37,6 +36,7 @@ mod history;
 mod indexer;
 mod janitor;
 mod ledger;
+mod maintenance;
 pub mod memory;
 mod partition;
 mod redelivery;
@@ -48,14 +48,13 @@ mod throttle;
 mod watchers;
 mod webhook;
 
-pub use audit::{AuditPage, AuditQuery, ChainEnd, Counts, Deed};
+pub use audit::{Activity, AuditPage, AuditQuery, ChainEnd, Counts};
 pub use broker::{
     Broker, BrokerOptions, Cause, Clearing, CursorInfo, DeadLetterId, DeadLetterShares,
     FetchControl, FlowStatus, GroupInfo, Health, Holding, JournalPage, ListedSegment,
     PartitionInfo, Polled, Quarantined, ReadOptions, Removal, Selection, ShardFigures, Start,
     Unsettled, Warning, restore, sign,
 };
-pub use chores::ScrubOptions;
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
 pub use erasure::Selected;
@@ -64,6 +63,7 @@ pub use flow::{Arrival, DetourCounts, Report, compile_schema};
 pub use group::{Assignment, Commit, Member, PollStart};
 pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
+pub use maintenance::ScrubOptions;
 pub use mq_cluster::{
     ClusterOptions, NodeStatus, PeerTls, ReplicaStatus, ShardStatus, Status as ClusterStatus,
 };

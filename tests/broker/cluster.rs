@@ -281,7 +281,7 @@ fn a_quota_holds_for_the_nodes_together() {
 }
 
 #[test]
-fn damaged_and_missing_segments_are_read_from_another_replica_and_mended() {
+fn damaged_and_missing_segments_are_read_from_another_replica_and_repaired() {
     let mut cluster = with_stream(json!({"segment_bytes": 20_000}));
     let payloads: Vec<_> = (0..1000).map(|it| format!("{it:0100}")).collect();
     payloads.chunks(50).for_each(|batch| cluster[0].fill("s", 0, batch.to_vec()));
@@ -298,7 +298,7 @@ fn damaged_and_missing_segments_are_read_from_another_replica_and_mended() {
     fs::write(&cluster[1].stream_files(".seg")[3], b"short").unwrap();
     cluster.launch();
     cluster.iter().for_each(|node| assert_eq!(node.payloads("s"), json!(payloads)));
-    eventually("all are mended", || cluster.iter().all(|node| contents(node) == whole));
+    eventually("all are repaired", || cluster.iter().all(|node| contents(node) == whole));
     cluster.settle();
     assert_eq!(
         BTreeSet::from_iter(

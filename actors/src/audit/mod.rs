@@ -34,7 +34,7 @@ const EVENTS_PER_COMMAND: usize = 500;
 
 /// Who did what. It has no room for a payload or a secret.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Deed {
+pub struct Activity {
     pub principal: Option<Name>,
     pub tenant: Option<Name>,
     pub action: &'static str,
@@ -54,7 +54,7 @@ pub struct Counts {
     pub bytes: u64,
 }
 
-impl Deed {
+impl Activity {
     /// For something that the broker does by itself.
     pub fn of_broker(action: &'static str, tenant: Option<&Name>, target: String) -> Self {
         let principal = Some(mq_model::PrincipalDef::built_in("system").name);
@@ -70,27 +70,27 @@ impl Deed {
         }
     }
 
-    /// An event for this deed, with the fields of `more`.
+    /// An event for this activity, with the fields of `more`.
     pub fn to_entry(&self, at: Timestamp, more: &impl Serialize) -> AuditEntry {
         #[derive(Serialize)]
         struct Event<'a, T> {
             at: String,
             #[serde(flatten)]
-            deed: &'a Deed,
+            activity: &'a Activity,
             #[serde(flatten)]
             more: &'a T,
         }
         let at = DateTime::from_timestamp_millis(at.0)
             .unwrap_or_default()
             .to_rfc3339_opts(SecondsFormat::Millis, true);
-        let json = serde_json::to_string(&Event { at, deed: self, more }).unwrap_or_default();
+        let json = serde_json::to_string(&Event { at, activity: self, more }).unwrap_or_default();
         let fields = json.get(1..json.len().saturating_sub(1)).unwrap_or_default().to_owned();
         AuditEntry { tenant: self.tenant.clone(), fields }
     }
 }
 
-/// By second and deed: when the first of them happened, and their sum.
-type Sums = HashMap<(i64, Deed), (Timestamp, Counts)>;
+/// By second and activity: when the first of them happened, and their sum.
+type Sums = HashMap<(i64, Activity), (Timestamp, Counts)>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
@@ -98,12 +98,13 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub fn add(&self, log: AuditLog, deed: Deed, at: Timestamp, counts: Counts) {
+    pub fn add(&self, log: AuditLog, activity: Activity, at: Timestamp, counts: Counts) {
         let limit = if log == AuditLog::Refusals { DISTINCT_REFUSALS } else { DISTINCT_TRAFFIC };
-        let (mut sums, mut key) = (self.logs[log as usize].lock(), (at.0.div_euclid(1000), deed));
+        let (mut sums, mut key) =
+            (self.logs[log as usize].lock(), (at.0.div_euclid(1000), activity));
         if sums.len() >= limit && !sums.contains_key(&key) {
             let second = if sums.len() >= 2 * limit { 0 } else { key.0 };
-            key = (second, Deed { target: "*".into(), address: None, ..key.1 });
+            key = (second, Activity { target: "*".into(), address: None, ..key.1 });
         }
         let (_, sum) = sums.entry(key).or_insert((at, Counts::default()));
         *sum = Counts {
@@ -192,7 +193,8 @@ impl AuditActor {
             .collect();
         due.sort_by_key(|(_, (at, _))| *at);
         for sums in due.chunks(EVENTS_PER_COMMAND) {
-            let entries = sums.iter().map(|((_, deed), (at, counts))| deed.to_entry(*at, counts));
+            let entries =
+                sums.iter().map(|((_, activity), (at, counts))| activity.to_entry(*at, counts));
             let events = (self.last_number + 1..).zip(entries).collect();
             self.last_number += sums.len() as u64;
             self.unconfirmed.push_back(Command::AuditOnce { log, writer: self.writer, events });

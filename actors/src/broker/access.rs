@@ -9,9 +9,9 @@ use mq_model::{
 use mq_store::clock;
 use tokio::sync::watch;
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{
-    AuditPage, AuditQuery, BrokerError, Counts, Deed, Payer, Usage,
+    Activity, AuditPage, AuditQuery, BrokerError, Counts, Payer, Usage,
     audit::{self, AuditMessage},
     ledger::{Balance, Stored},
 };
@@ -70,8 +70,8 @@ impl Broker {
     }
 
     /// Adds to this second's count of traffic or of refusals.
-    pub fn tally(&self, log: AuditLog, deed: Deed, counts: Counts) {
-        self.0.core.tally.add(log, deed, clock::now(), counts);
+    pub fn tally(&self, log: AuditLog, activity: Activity, counts: Counts) {
+        self.0.core.tally.add(log, activity, clock::now(), counts);
     }
 
     pub(super) async fn flush_audit(&self, all: bool) {
@@ -83,7 +83,7 @@ impl Broker {
 
     /// It includes what has been counted up to now.
     pub async fn audit_events(&self, query: AuditQuery) -> Result<AuditPage, BrokerError> {
-        self.broadcast::<()>(|| Errand::FlushAudit).await;
+        self.broadcast::<()>(|| Rpc::FlushAudit).await;
         self.flush_audit(true).await;
         self.0.core.catch_up(ShardId::CATALOG).await?;
         self.0.core.on_disk(ShardId::CATALOG, move |shard| audit::read(shard, &query)).await

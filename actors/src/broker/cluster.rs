@@ -12,9 +12,9 @@ use mq_store::{Shard, clock};
 
 use super::{
     Broker, Inner,
-    errands::{Desk, Errand},
+    rpc::{Rpc, RpcHandler},
 };
-use crate::{BrokerError, Deed};
+use crate::{Activity, BrokerError};
 
 /// How far the nodes' quota accounts and throttles can be behind each other.
 const SPENDING_EVERY: Duration = Duration::from_millis(200);
@@ -22,7 +22,8 @@ const SPENDING_EVERY: Duration = Duration::from_millis(200);
 /// The audit event of something that the broker does by itself.
 pub fn sign(action: &'static str, target: String) -> Author {
     Author {
-        event: Deed::of_broker(action, None, target).to_entry(clock::now(), &serde_json::json!({})),
+        event: Activity::of_broker(action, None, target)
+            .to_entry(clock::now(), &serde_json::json!({})),
         ..Author::default()
     }
 }
@@ -42,7 +43,7 @@ async fn follow_changes(broker: Weak<Inner>, cluster: Arc<Cluster>) {
 async fn share_spending(broker: Weak<Inner>, cluster: Arc<Cluster>) {
     while let Some(broker) = broker.upgrade().map(Broker) {
         if let Some(spending) = broker.0.core.take_spending(cluster.node()) {
-            tokio::spawn(async move { broker.broadcast::<()>(|| Errand::Spent(spending)).await });
+            tokio::spawn(async move { broker.broadcast::<()>(|| Rpc::Spent(spending)).await });
         }
         tokio::time::sleep(SPENDING_EVERY).await;
     }
@@ -50,7 +51,7 @@ async fn share_spending(broker: Weak<Inner>, cluster: Arc<Cluster>) {
 
 impl Broker {
     pub(super) fn attend(&self, cluster: &Arc<Cluster>) {
-        cluster.serve(Desk(Arc::downgrade(&self.0)));
+        cluster.serve(RpcHandler(Arc::downgrade(&self.0)));
         tokio::spawn(follow_changes(Arc::downgrade(&self.0), Arc::clone(cluster)));
         tokio::spawn(share_spending(Arc::downgrade(&self.0), Arc::clone(cluster)));
     }

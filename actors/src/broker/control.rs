@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use mq_model::{Author, Steering, Subject};
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{BrokerError, Component, Restartable, control::ControlMessage};
 
 impl Broker {
@@ -54,7 +54,7 @@ impl Broker {
     /// The broker's own actors are restarted on this node, and any others on every node.
     pub(crate) async fn restart_now(&self, target: Restartable) -> Result<(), BrokerError> {
         if let Restartable::Defined(subject) = &target {
-            self.broadcast::<()>(|| Errand::Restart(subject.clone())).await;
+            self.broadcast::<()>(|| Rpc::Restart(subject.clone())).await;
         }
         self.restart_own(target).await
     }
@@ -107,7 +107,7 @@ impl Broker {
     pub async fn actors_of(&self, subject: &Subject) -> Vec<Component> {
         [
             self.own_actors_of(subject),
-            self.broadcast::<Vec<_>>(|| Errand::Actors(subject.clone())).await.concat(),
+            self.broadcast::<Vec<_>>(|| Rpc::Actors(subject.clone())).await.concat(),
         ]
         .concat()
     }

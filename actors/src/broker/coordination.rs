@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 use mq_model::{
     Command, GroupDef, Name, PartitionCommand, Refusal, ShardId, StreamDef, StreamName,
-    coordination::{Call, Description, MemberView, Said, Word},
+    coordination::{Call, CallReply, CallResult, Description, MemberView},
 };
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{BrokerError, Member, coordinator::CoordinatorMessage};
 
 /// The pauses and throttles that concern one Kafka client's fetches of a stream.
@@ -68,8 +68,8 @@ impl Broker {
         stream: StreamName,
         client: (String, String),
     ) -> Result<Vec<(Name, Vec<u32>)>, BrokerError> {
-        let errand = || Errand::Readers(stream.clone(), client.clone());
-        if let Some(readers) = self.delegate(ShardId::CATALOG, &[], errand).await? {
+        let rpc = || Rpc::Readers(stream.clone(), client.clone());
+        if let Some(readers) = self.delegate(ShardId::CATALOG, &[], rpc).await? {
             return Ok(readers);
         }
         let StreamName { tenant, name } = stream;
@@ -132,10 +132,10 @@ impl Broker {
         tenant: &Name,
         group: &Name,
         call: Call,
-    ) -> Result<Said, BrokerError> {
-        let errand = || Errand::Coordinate(tenant.clone(), group.clone(), call.clone());
-        if let Some(said) = self.delegate(ShardId::CATALOG, &[], errand).await? {
-            return Ok(said);
+    ) -> Result<CallResult, BrokerError> {
+        let rpc = || Rpc::Coordinate(tenant.clone(), group.clone(), call.clone());
+        if let Some(call_result) = self.delegate(ShardId::CATALOG, &[], rpc).await? {
+            return Ok(call_result);
         }
         let mailbox = self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"));
         mailbox
@@ -149,7 +149,7 @@ impl Broker {
         group: &Name,
     ) -> Result<Description, BrokerError> {
         match self.coordinate(tenant, group, Call::Describe).await? {
-            Ok(Word::Described(description)) => Ok(description),
+            Ok(CallReply::Described(description)) => Ok(description),
             _ => Err(BrokerError::unanswered()),
         }
     }
@@ -159,7 +159,7 @@ impl Broker {
         &self,
         tenant: &Name,
     ) -> Result<Option<BTreeMap<Name, Description>>, BrokerError> {
-        if self.0.core.tenure(ShardId::CATALOG).is_none() {
+        if self.0.core.leader_term(ShardId::CATALOG).is_none() {
             return Ok(None);
         }
         let mailbox = self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"));

@@ -9,7 +9,7 @@ use mq_model::{
 };
 use mq_store::StoredRecord;
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{
     BrokerError, DetourCounts, Listener, Report, WorkerStatus,
     control::ControlMessage,
@@ -86,17 +86,16 @@ impl Broker {
     }
 
     pub(crate) async fn report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
-        let errand = || Errand::Report(Box::new(def.clone()));
+        let rpc = || Rpc::Report(Box::new(def.clone()));
         // A detour runs on every node, for the records that come in there.
         if def.kind() == FlowKind::Detour {
-            let (own, others) =
-                (self.own_report(def).await?, self.broadcast::<Report>(errand).await);
+            let (own, others) = (self.own_report(def).await?, self.broadcast::<Report>(rpc).await);
             let detoured =
                 Arc::new(DetourCounts::sum(others.iter().chain([&own]).map(|it| &*it.detoured)));
             return Ok(Report { detoured, ..own });
         }
         let home = self.0.core.home_of(def);
-        match self.delegate(home, &[home], errand).await? {
+        match self.delegate(home, &[home], rpc).await? {
             Some(report) => Ok(report),
             None => self.own_report(def).await,
         }
@@ -146,7 +145,7 @@ impl Broker {
     pub async fn poll_worker(&self, def: &FlowDef) -> Result<(), BrokerError> {
         match self
             .delegate(self.0.core.home_of(def), &self.shard_ids(), || {
-                Errand::PollWorker(Box::new(def.clone()))
+                Rpc::PollWorker(Box::new(def.clone()))
             })
             .await?
         {
@@ -222,9 +221,7 @@ impl Broker {
     /// Hands `signal` to those who listen for `subject` now, and gives their number.
     pub async fn signal(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
         let elsewhere = self
-            .broadcast::<usize>(|| {
-                Errand::Signal(tenant.clone(), subject.to_owned(), signal.clone())
-            })
+            .broadcast::<usize>(|| Rpc::Signal(tenant.clone(), subject.to_owned(), signal.clone()))
             .await;
         self.0.signals.send(tenant, subject, signal) + elsewhere.iter().sum::<usize>()
     }

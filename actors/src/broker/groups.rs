@@ -8,7 +8,7 @@ use mq_model::{
 
 use super::{
     Broker, Start,
-    errands::{Errand, GroupErrand},
+    rpc::{GroupRpc, Rpc},
 };
 use crate::{
     Assignment, BrokerError, Member,
@@ -143,7 +143,7 @@ impl Broker {
         stream: &Arc<StreamDef>,
         group: &GroupDef,
     ) -> Result<Vec<Member>, BrokerError> {
-        match self.delegate_group(stream, group, || GroupErrand::Members).await? {
+        match self.delegate_group(stream, group, || GroupRpc::Members).await? {
             Some(members) => Ok(members),
             None => self.ask_group(stream, group, |answer| GroupMessage::Members { answer }).await,
         }
@@ -153,9 +153,9 @@ impl Broker {
         &self,
         stream: &StreamDef,
         group: &GroupDef,
-        errand: impl FnOnce() -> GroupErrand,
+        rpc: impl FnOnce() -> GroupRpc,
     ) -> Result<Option<T>, BrokerError> {
-        self.delegate_for(stream, || Errand::Group(stream.id, group.clone(), errand())).await
+        self.delegate_for(stream, || Rpc::Group(stream.id, group.clone(), rpc())).await
     }
 
     pub async fn heartbeat(
@@ -169,7 +169,7 @@ impl Broker {
         Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
         let group = GroupDef { lease_ms, ..group.clone() };
         match self
-            .delegate_group(stream, &group, || GroupErrand::Heartbeat(consumer.to_owned()))
+            .delegate_group(stream, &group, || GroupRpc::Heartbeat(consumer.to_owned()))
             .await?
         {
             Some(assignment) => Ok(assignment),
@@ -186,7 +186,7 @@ impl Broker {
         group: &GroupDef,
         consumer: String,
     ) -> Result<(), BrokerError> {
-        match self.delegate_group(stream, group, || GroupErrand::Leave(consumer.clone())).await? {
+        match self.delegate_group(stream, group, || GroupRpc::Leave(consumer.clone())).await? {
             Some(()) => Ok(()),
             None => {
                 self.ask_group(stream, group, |answer| GroupMessage::Leave { consumer, answer })
@@ -211,7 +211,7 @@ impl Broker {
                 return Err(Refusal::Fenced { partition: commit.partition }.into());
             }
         }
-        match self.delegate_group(stream, group, || GroupErrand::Commit(commit.clone())).await? {
+        match self.delegate_group(stream, group, || GroupRpc::Commit(commit.clone())).await? {
             Some(()) => Ok(()),
             None => self
                 .ask_group(stream, group, |answer| GroupMessage::Commit(commit, answer))
@@ -245,7 +245,7 @@ impl Broker {
         event: AuditEntry,
     ) -> Result<(), BrokerError> {
         match self
-            .delegate_group(stream, group, || GroupErrand::Seek(offsets.clone(), event.clone()))
+            .delegate_group(stream, group, || GroupRpc::Seek(offsets.clone(), event.clone()))
             .await?
         {
             Some(()) => Ok(()),

@@ -5,7 +5,6 @@ mod cluster;
 mod control;
 mod coordination;
 mod dead_letters;
-mod errands;
 mod flows;
 mod groups;
 mod health;
@@ -15,6 +14,7 @@ mod publish;
 mod quarantine;
 mod records;
 mod rounds;
+mod rpc;
 mod self_probe;
 mod storage;
 mod streams;
@@ -46,15 +46,11 @@ pub use self::{
     streams::PartitionInfo,
     subscriptions::{JournalPage, Unsettled},
 };
-pub(crate) use self::{errands::Errand, publish::SMALL_STREAM_BYTES};
+pub(crate) use self::{publish::SMALL_STREAM_BYTES, rpc::Rpc};
 use crate::{
     BrokerError,
     audit::AuditActor,
     catalog::{CatalogActor, CatalogMessage},
-    chores::Archiver,
-    chores::Compactor,
-    chores::ScrubOptions,
-    chores::Scrubber,
     control::ControlBus,
     core::Core,
     erasure::Eraser,
@@ -63,6 +59,10 @@ use crate::{
     indexer::Indexer,
     janitor::Janitor,
     ledger::LedgerActor,
+    maintenance::Archiver,
+    maintenance::Compactor,
+    maintenance::ScrubOptions,
+    maintenance::Scrubber,
     partition::PartitionActor,
     replication::Connect,
     signals::Signals,
@@ -162,7 +162,7 @@ impl Broker {
     }
 
     async fn finish_changes(&self) -> Result<(), BrokerError> {
-        match self.0.core.tenure(ShardId::CATALOG) {
+        match self.0.core.leader_term(ShardId::CATALOG) {
             Some(_) => self.0.catalog.ask(0, CatalogMessage::CatchUp).await,
             None => Ok(()),
         }

@@ -1,6 +1,6 @@
 //! Reading as a member of a group, or in its name.
 
-use super::{Broker, ReadOptions, errands::GroupErrand, records::is_blank};
+use super::{Broker, ReadOptions, records::is_blank, rpc::GroupRpc};
 use crate::{
     Assignment, BrokerError,
     group::{GroupMessage, PollId, PollStart, Renewal, Step},
@@ -30,11 +30,9 @@ impl Broker {
         start: PollStart,
         options: &ReadOptions,
     ) -> Result<Polled, BrokerError> {
-        let errand =
-            || GroupErrand::Poll { consumer: consumer.to_owned(), start, options: options.clone() };
-        if let Some(polled) =
-            self.delegate_group(stream, &self.group(stream, name)?, errand).await?
-        {
+        let rpc =
+            || GroupRpc::Poll { consumer: consumer.to_owned(), start, options: options.clone() };
+        if let Some(polled) = self.delegate_group(stream, &self.group(stream, name)?, rpc).await? {
             return Ok(polled);
         }
         let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));

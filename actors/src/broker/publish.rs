@@ -8,7 +8,7 @@ use mq_model::{
 };
 use mq_store::StoreError;
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{
     Arrival, BrokerError,
     flow::FlowMessage,
@@ -142,7 +142,7 @@ impl Broker {
         key: PartitionKey,
         bytes: u64,
     ) -> Result<(), BrokerError> {
-        match self.delegate(shard, &[shard], || Errand::MakeRoom(shard, key, bytes)).await? {
+        match self.delegate(shard, &[shard], || Rpc::MakeRoom(shard, key, bytes)).await? {
             Some(()) => Ok(()),
             None => self.0.core.on_disk(shard, move |shard| shard.make_room(key, bytes)).await,
         }

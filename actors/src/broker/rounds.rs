@@ -13,7 +13,7 @@ use mq_model::{
 use mq_store::clock;
 
 use super::{Broker, Inner};
-use crate::{Deed, ScrubOptions, janitor::Round};
+use crate::{Activity, ScrubOptions, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -63,7 +63,7 @@ impl Broker {
             // Any other kind may have something running here that it has to stop.
             if self.is_clustered()
                 && def.role.only_follows()
-                && core.tenure(core.home_of(&def)).is_none()
+                && core.leader_term(core.home_of(&def)).is_none()
             {
                 continue;
             }
@@ -79,9 +79,9 @@ impl Broker {
             (self.with_catalog(|catalog| catalog.flows().cloned().collect()), clock::now());
         for def in flows {
             if def.expires_at.is_some_and(|at| at <= now)
-                && self.0.core.tenure(mq_model::ShardId::CATALOG).is_some()
+                && self.0.core.leader_term(mq_model::ShardId::CATALOG).is_some()
             {
-                let event = Deed::of_broker("flow.expire", Some(&def.tenant), def.target())
+                let event = Activity::of_broker("flow.expire", Some(&def.tenant), def.target())
                     .to_entry(now, &serde_json::json!({}));
                 let delete =
                     CatalogCommand::ExpireFlow(def.tenant.clone(), def.kind(), def.name.clone());
@@ -127,7 +127,7 @@ impl Broker {
         due.sort();
         due.dedup();
         for subscription in due.into_iter().filter_map(|ids| core.subscription(ids).ok()) {
-            if core.tenure(subscription.stream.home()).is_some() {
+            if core.leader_term(subscription.stream.home()).is_some() {
                 drop(self.ask_upkeep(&subscription));
             }
         }

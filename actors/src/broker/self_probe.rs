@@ -14,7 +14,7 @@ use mq_store::clock;
 use serde_json::json;
 
 use super::{Broker, Inner};
-use crate::{BrokerError, Deed, partition::Publish};
+use crate::{Activity, BrokerError, partition::Publish};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// So that a recovery shows soon.
@@ -48,14 +48,14 @@ pub(super) async fn run(broker: Weak<Inner>, interval: Duration) {
             } else {
                 ("probe.fail", "failed")
             };
-            let deed = Deed {
+            let activity = Activity {
                 outcome,
                 code: Some(status.as_str()),
-                ..Deed::of_broker(action, None, TARGET.to_owned())
+                ..Activity::of_broker(action, None, TARGET.to_owned())
             };
             let _ = tokio::time::timeout(
                 DEADLINE,
-                broker.audit(deed.to_entry(at, &json!({"detail": {"last_step": last_step}}))),
+                broker.audit(activity.to_entry(at, &json!({"detail": {"last_step": last_step}}))),
             )
             .await;
         }

@@ -2,14 +2,14 @@
 
 use std::{io::Write, ops::ControlFlow, path::Path, sync::Arc};
 
-use super::errands::Errand;
+use super::rpc::Rpc;
 use mq_model::{
     Author, Cleanup, Offset, OffsetSet, PartitionKey, Refusal, Retention, Segment, ShardId,
     StreamConfig, StreamDef, StreamPatch, Target,
 };
 use mq_store::{Blocker, Compacted, OpenError, Shard, StoreError, blocker_of, clock, offline};
 
-use crate::{Broker, BrokerError, Deed, control::count_backlog, core::Core};
+use crate::{Activity, Broker, BrokerError, control::count_backlog, core::Core};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ListedSegment {
@@ -96,7 +96,7 @@ impl Broker {
         shard: ShardId,
         key: PartitionKey,
     ) -> Result<Compacted, BrokerError> {
-        match self.delegate(shard, &[shard], || Errand::Compact(shard, key)).await? {
+        match self.delegate(shard, &[shard], || Rpc::Compact(shard, key)).await? {
             Some(done) => Ok(done),
             None => self.0.core.on_disk(shard, move |shard| shard.compact(key)).await,
         }
@@ -123,9 +123,9 @@ impl Broker {
 /// Makes a data directory from a backup. Its bindings and webhooks are paused.
 pub fn restore(backup: &Path, root: &Path) -> Result<offline::Report, OpenError> {
     offline::restore(backup, root, |def| {
-        let deed = Deed::of_broker("control.pause", Some(&def.tenant), def.target());
-        let event =
-            deed.to_entry(clock::now(), &serde_json::json!({"reason": "restored from a backup"}));
+        let activity = Activity::of_broker("control.pause", Some(&def.tenant), def.target());
+        let event = activity
+            .to_entry(clock::now(), &serde_json::json!({"reason": "restored from a backup"}));
         Author { event, ..Author::default() }
     })
 }

@@ -8,7 +8,7 @@ use mq_model::{
 };
 use tokio::time::Instant;
 
-use super::{Broker, errands::Errand};
+use super::{Broker, rpc::Rpc};
 use crate::{BrokerError, catalog::CatalogMessage};
 
 /// Past this a shard must be in trouble, and the partitions of the others should not suffer for it.
@@ -131,9 +131,7 @@ impl Broker {
         by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
         if let Some(changed) = self
-            .delegate(ShardId::CATALOG, &[], || {
-                Errand::Change(Box::new(command.clone()), by.clone())
-            })
+            .delegate(ShardId::CATALOG, &[], || Rpc::Change(Box::new(command.clone()), by.clone()))
             .await?
         {
             return Ok(changed);

@@ -10,7 +10,7 @@ use mq_model::{
 use mq_store::{StoreError, StoredRecord};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Broker, ReadOptions, Start, errands::Errand};
+use super::{Broker, ReadOptions, Start, rpc::Rpc};
 use crate::{
     BrokerError, Census, Delivery, DeliveryId, Subscription,
     core::{Answer, Core, Settled},
@@ -120,13 +120,13 @@ impl Broker {
         acks: &[DeliveryId],
         options: &ReadOptions,
     ) -> (Settled, Result<Vec<Delivery>, BrokerError>) {
-        let errand = || Errand::Receive {
+        let rpc = || Rpc::Receive {
             ids: subscription.ids(),
             consumer: consumer.to_owned(),
             acks: acks.to_vec(),
             options: options.clone(),
         };
-        match self.delegate_for(&subscription.stream, errand).await {
+        match self.delegate_for(&subscription.stream, rpc).await {
             Ok(None) => {}
             Ok(Some(outcome)) => return outcome,
             Err(error) => {
@@ -221,7 +221,7 @@ impl Broker {
     ) -> Result<(), BrokerError> {
         match self
             .delegate_for(&subscription.stream, || {
-                Errand::Seek(subscription.ids(), offsets.clone(), event.clone())
+                Rpc::Seek(subscription.ids(), offsets.clone(), event.clone())
             })
             .await?
         {
@@ -310,8 +310,7 @@ impl Broker {
         &self,
         subscription: &Subscription,
     ) -> Result<Vec<Arc<str>>, BrokerError> {
-        match self.delegate_for(&subscription.stream, || Errand::Upkeep(subscription.ids())).await?
-        {
+        match self.delegate_for(&subscription.stream, || Rpc::Upkeep(subscription.ids())).await? {
             Some(consumers) => Ok(consumers),
             None => self.ask_upkeep(subscription).await,
         }

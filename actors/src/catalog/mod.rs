@@ -132,7 +132,7 @@ impl CatalogActor {
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
-        let term = self.core.tenure(ShardId::CATALOG);
+        let term = self.core.leader_term(ShardId::CATALOG);
         self.is_behind |= std::mem::replace(&mut self.term, term) != term;
         if self.is_behind {
             self.core.catch_up(ShardId::CATALOG).await?;

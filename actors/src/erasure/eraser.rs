@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::progress::Survey;
 use crate::{
-    Broker, BrokerError, Deed,
+    Activity, Broker, BrokerError,
     core::Core,
     supervision::{Address, Behavior, Permit},
 };
@@ -47,7 +47,7 @@ impl Behavior for Eraser {
 impl Eraser {
     /// They are the business of the catalog's leader.
     fn unfinished(&self) -> Vec<Arc<Erasure>> {
-        let leads = self.core.tenure(ShardId::CATALOG).is_some();
+        let leads = self.core.leader_term(ShardId::CATALOG).is_some();
         self.core.with_catalog(|it| it.unfinished_erasures().filter(|_| leads).cloned().collect())
     }
 
@@ -77,9 +77,10 @@ impl Eraser {
             if progress.pending.is_empty() {
                 let (now, target) = (clock::now(), format!("stream:{}", erasure.stream));
                 let detail = json!({"id": erasure.request.id, "erased": progress.erased, "unreached": progress.unreached});
-                let deed = Deed::of_broker("erasure.finish", Some(&erasure.stream.tenant), target);
+                let activity =
+                    Activity::of_broker("erasure.finish", Some(&erasure.stream.tenant), target);
                 (progress.finished_at, by.event) =
-                    (Some(now), deed.to_entry(now, &json!({"detail": detail})));
+                    (Some(now), activity.to_entry(now, &json!({"detail": detail})));
             }
             broker.note_progress(&erasure, progress, by).await?;
         }

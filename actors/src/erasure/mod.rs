@@ -19,7 +19,7 @@ use mq_store::faults;
 
 use self::scan::{Depth, Scan};
 pub(crate) use self::{eraser::Eraser, progress::NodeWipes};
-use crate::{Broker, BrokerError, broker::Errand, chores::labour};
+use crate::{Broker, BrokerError, broker::Rpc, maintenance::labour};
 
 /// Which records of a stream to erase.
 #[derive(Clone, Debug)]
@@ -96,7 +96,7 @@ impl Broker {
 
     pub(crate) async fn hide(&self, key: (StreamId, u64)) -> Result<(), BrokerError> {
         if let Some(()) =
-            self.delegate(ShardId::CATALOG, &self.shard_ids(), || Errand::Hide(key)).await?
+            self.delegate(ShardId::CATALOG, &self.shard_ids(), || Rpc::Hide(key)).await?
         {
             return Ok(());
         }
@@ -194,7 +194,7 @@ impl Broker {
             )
         };
         if marked.is_empty()
-            || self.delegate::<()>(shard, &[shard], || Errand::Wipe(shard)).await?.is_some()
+            || self.delegate::<()>(shard, &[shard], || Rpc::Wipe(shard)).await?.is_some()
         {
             return Ok(());
         }

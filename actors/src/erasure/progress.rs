@@ -12,7 +12,7 @@ use mq_model::{
 use mq_store::WipeStatus;
 use serde::{Deserialize, Serialize};
 
-use crate::{Broker, BrokerError, FlowStatus, broker::Errand, core::Core};
+use crate::{Broker, BrokerError, FlowStatus, broker::Rpc, core::Core};
 
 /// How far one node has got with its own files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl<'a> Survey<'a> {
             }
             garbage.extend(state.garbage().map(|it| it.key.stream));
         }
-        let mut answers = broker.broadcast::<NodeWipes>(|| Errand::Wipes).await;
+        let mut answers = broker.broadcast::<NodeWipes>(|| Rpc::Wipes).await;
         answers.push(NodeWipes::of(broker.core()));
         let tenants = BTreeSet::from_iter(erasures.iter().map(|it| &it.stream.tenant));
         let (nodes, bindings) = broker.with_catalog(|catalog| {

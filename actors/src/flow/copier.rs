@@ -8,9 +8,9 @@ use std::{
 };
 
 use mq_model::{
-    Cleanup, Command, FlowCursor, FlowDef, FlowTotals, Name, Offset, OffsetSet, Part, Partition,
-    PartitionCommand, PartitionKey, Plan, RequestKey, Role, Runs, ShardId, StreamDef, StreamId,
-    Visibility, WhenFull,
+    Cleanup, Command, FlowCursor, FlowDef, FlowTotals, Name, Offset, OffsetSet, Partition,
+    PartitionCommand, PartitionKey, Plan, PlanPart, RequestKey, Role, Runs, ShardId, StreamDef,
+    StreamId, Visibility, WhenFull,
     format::Record,
     limits::{self, MIB},
     partition_for,
@@ -367,10 +367,14 @@ impl Copier<'_> {
         &self,
         end_offset: Offset,
         parts: Parts,
-        mut done: Vec<Part>,
+        mut done: Vec<PlanPart>,
         closes: Vec<RequestKey>,
     ) -> Plan {
-        done.extend(parts.into_iter().map(|(to, offsets)| Part { to, offsets, is_done: false }));
+        done.extend(parts.into_iter().map(|(to, offsets)| PlanPart {
+            to,
+            offsets,
+            is_done: false,
+        }));
         Plan { end_offset, revision: self.def.revision, parts: done, closes }
     }
 }

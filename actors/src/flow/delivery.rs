@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use futures_util::future::join_all;
 use mq_model::{
     Append, Command, Durability, Fate, FlowCursor, Hop, KeyPlacement, Name, Offset, OffsetSet,
-    Origin, Part, PartitionBatch, PartitionCommand, Plan, Refusal, Reply, Role, Step, StreamDef,
+    Origin, PartitionBatch, PartitionCommand, Plan, PlanPart, Refusal, Reply, Role, Step,
+    StreamDef,
     format::{BodyBuilder, Headers, Payload, Record, Sender},
 };
 use mq_store::{clock, faults};
@@ -51,7 +52,7 @@ impl Copier<'_> {
                 Err(obstacle) => return Err(obstacle),
             };
             match fate {
-                Fate::Arrived => done.push(Part { is_done: true, ..part.clone() }),
+                Fate::Arrived => done.push(PlanPart { is_done: true, ..part.clone() }),
                 Fate::Withdrawn => unfinished.extend(part.offsets.iter()),
             }
         }
@@ -89,7 +90,7 @@ impl Copier<'_> {
         &self,
         records: &Originals,
         unfinished: &BTreeSet<Offset>,
-        (done, cursor): (&[Part], &FlowCursor),
+        (done, cursor): (&[PlanPart], &FlowCursor),
     ) -> Result<Parts, Obstacle> {
         let delivered: BTreeSet<_> = done
             .iter()
@@ -107,23 +108,23 @@ impl Copier<'_> {
     }
 
     /// Whether its destination has been deleted, and not merely is unknown to this node yet.
-    pub fn is_orphan(&self, part: &Part) -> bool {
+    pub fn is_orphan(&self, part: &PlanPart) -> bool {
         self.core.with_catalog(|catalog| catalog.has_deleted(part.to.stream))
     }
 
     /// A detour may have been enabled since it was planned. Replies can't be put off, and time out instead.
-    fn is_too_large(&self, part: &Part) -> bool {
+    fn is_too_large(&self, part: &PlanPart) -> bool {
         !self.reads_replies()
             && part.offsets.iter().nth(self.most_records(part.to.stream)).is_some()
     }
 
-    fn stream_of(&self, part: &Part) -> Result<Arc<StreamDef>, Refusal> {
+    fn stream_of(&self, part: &PlanPart) -> Result<Arc<StreamDef>, Refusal> {
         let found = self.core.with_catalog(|catalog| catalog.stream_by_id(part.to.stream).cloned());
         found.ok_or(Refusal::StreamDeleted)
     }
 
     /// Has the destination decide what became of a part that seemed to fail.
-    async fn withdraw(&self, part: &Part, origin: Origin) -> Result<Fate, Obstacle> {
+    async fn withdraw(&self, part: &PlanPart, origin: Origin) -> Result<Fate, Obstacle> {
         if self.is_orphan(part) {
             return Ok(Fate::Withdrawn);
         }
@@ -139,7 +140,7 @@ impl Copier<'_> {
 
     async fn deliver(
         &self,
-        part: &Part,
+        part: &PlanPart,
         (records, held): (&Originals, &OffsetSet),
         origin: Origin,
     ) -> Result<Fate, Obstacle> {

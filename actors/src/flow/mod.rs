@@ -74,7 +74,7 @@ pub(crate) struct FlowActor {
     /// When a probe last ran, or a proxy last looked for timeouts.
     last_run: Option<Instant>,
     /// The home and the term for which it has caught up.
-    tenure: Option<(ShardId, u64)>,
+    leader_term: Option<(ShardId, u64)>,
 }
 
 impl Behavior for FlowActor {
@@ -90,7 +90,7 @@ impl Behavior for FlowActor {
             testing: None,
             worker: Worker::default(),
             last_run: None,
-            tenure: None,
+            leader_term: None,
         }
     }
 
@@ -173,8 +173,8 @@ impl FlowActor {
                 return Ok(None);
             };
             let home = self.core.home_of(&def);
-            let Some(term) = self.core.tenure(home) else { return Ok(None) };
-            if self.tenure == Some((home, term)) {
+            let Some(term) = self.core.leader_term(home) else { return Ok(None) };
+            if self.leader_term == Some((home, term)) {
                 return Ok(Some(def));
             }
             self.core.catch_up(ShardId::CATALOG).await?;
@@ -182,7 +182,7 @@ impl FlowActor {
             let sources = def.reads().filter_map(|name| broker.stream(&def.stream(name)).ok());
             let shards = BTreeSet::from_iter(sources.flat_map(|it| it.shards.clone()));
             join_all(shards.into_iter().map(|shard| self.core.catch_up(shard))).await;
-            (self.tenure, self.report.obstacle) = (Some((home, term)), None);
+            (self.leader_term, self.report.obstacle) = (Some((home, term)), None);
         }
     }
 

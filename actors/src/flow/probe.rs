@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Arrival, detour::to_payload};
-use crate::{Broker, BrokerError, Deed, Start};
+use crate::{Activity, Broker, BrokerError, Start};
 
 fn is_same(sent: &[u8], arrived: &[u8]) -> bool {
     let parse = |bytes| serde_json::from_slice::<Value>(bytes).ok();
@@ -189,13 +189,13 @@ impl Broker {
             } else {
                 ("probe.fail", "failed")
             };
-            let deed = Deed {
+            let activity = Activity {
                 outcome,
                 code: Some(result.status.as_str()),
-                ..Deed::of_broker(action, Some(&def.tenant), def.target())
+                ..Activity::of_broker(action, Some(&def.tenant), def.target())
             };
-            let event =
-                deed.to_entry(clock::now(), &json!({"detail": {"last_step": result.last_step}}));
+            let event = activity
+                .to_entry(clock::now(), &json!({"detail": {"last_step": result.last_step}}));
             let turn = CatalogCommand::Steer(
                 Subject::Flow(def.tenant.clone(), def.kind(), def.name.clone()),
                 Steering::TurnProbe(result.clone()),

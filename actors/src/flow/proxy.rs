@@ -4,8 +4,9 @@
 //! own, which names the request's place. A reply with that id goes where the conversation says.
 
 use mq_model::{
-    Action, Command, Conversation, FlowDef, Hop, Name, Offset, Origin, Part, PartitionCommand,
-    PartitionKey, PrincipalDef, Proxy, RequestKey, Role, Step, Timestamp, format::Record, limits,
+    Action, Command, Conversation, FlowDef, Hop, Name, Offset, Origin, PartitionCommand,
+    PartitionKey, PlanPart, PrincipalDef, Proxy, RequestKey, Role, Step, Timestamp, format::Record,
+    limits,
 };
 use mq_store::{StoredRecord, clock};
 
@@ -151,7 +152,7 @@ impl Copier<'_> {
     }
 
     /// One requester whose stream is full or paused may hold up the others only for the timeout.
-    pub fn gives_up_on(&self, part: &Part, replies: &Originals) -> bool {
+    pub fn gives_up_on(&self, part: &PlanPart, replies: &Originals) -> bool {
         let Some(proxy) = self.proxy().filter(|_| self.reads_replies()) else { return false };
         let is_old = |offset| {
             replies

@@ -86,7 +86,7 @@ impl SubscriptionActor {
         if !wants.is_empty() && !self.reserve_memory(max_bytes) {
             return Ok(Findings { has_more: true, ..Findings::default() });
         }
-        let (mut has_ticked, term) = (false, self.core.tenure(subscription.stream.home()));
+        let (mut has_ticked, term) = (false, self.core.leader_term(subscription.stream.home()));
         if std::mem::replace(&mut self.term, term) != term {
             self.windows.clear();
         }

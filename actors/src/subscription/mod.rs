@@ -203,7 +203,7 @@ impl SubscriptionActor {
         // Every settlement is added to the journal, so watching that shows when room is freed.
         let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
         let subscription = self.core.subscription(ids)?;
-        if self.core.tenure(subscription.stream.home()).is_none() {
+        if self.core.leader_term(subscription.stream.home()).is_none() {
             // They ask again, and so reach the node that has taken over.
             self.waiting
                 .drain(..)

@@ -51,7 +51,7 @@ impl Storage {
         output.show(&report, |report| describe(report, verdict.filter(|_| report.is_sound())))?;
         ensure!(
             report.is_sound() || verdict.is_none(),
-            "{root:?} has problems; `mq storage repair` mends what can be mended"
+            "{root:?} has problems; `mq storage repair` fixes what it can"
         );
         Ok(())
     }

@@ -30,7 +30,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     ClusterOptions,
     group::{Group, LEADERLESS_AFTER},
-    net::{Lane, Net, Request},
+    net::{Channel, Net, Request},
 };
 
 pub(crate) const FREEZE: Duration = Duration::from_secs(3);
@@ -39,7 +39,7 @@ const FILE_DEADLINE: Duration = Duration::from_secs(30);
 /// What the cluster needs of the actors.
 pub trait Host: Send + Sync {
     /// Carries out what another node has sent with [`Cluster::send`]. It may be dropped half done.
-    fn errand(&self, errand: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>>;
+    fn rpc(&self, rpc: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>>;
 }
 
 pub struct Cluster {
@@ -51,7 +51,7 @@ pub struct Cluster {
     pub(crate) net: Arc<Net>,
     pub(crate) groups: Vec<Arc<Group>>,
     pub(crate) host: OnceLock<Box<dyn Host>>,
-    pub(crate) errands: TaskTracker,
+    pub(crate) rpcs: TaskTracker,
     pub(crate) redefined: Arc<Notify>,
     pub(crate) frozen_until: watch::Sender<Instant>,
     /// Catching up may copy nothing before this.
@@ -121,10 +121,12 @@ impl Cluster {
 
     /// The term, while this node leads `shard` and a majority follows it. It begins only once all
     /// earlier terms are applied: until then the state is old, and so would any decision be.
-    pub fn tenure(&self, shard: ShardId) -> Option<u64> {
+    pub fn leader_term(&self, shard: ShardId) -> Option<u64> {
         let group = self.group(shard).ok()?;
         let applied_term = group.observer.applied_term.load(SeqCst);
-        group.tenure().filter(|term| applied_term >= *term && group.silence() < LEADERLESS_AFTER)
+        group
+            .leader_term()
+            .filter(|term| applied_term >= *term && group.silence() < LEADERLESS_AFTER)
     }
 
     /// Ends once this node has applied all that any node had acknowledged in `shard`.
@@ -199,9 +201,9 @@ impl Cluster {
             .collect()
     }
 
-    /// Has the [`Host`] of another node carry out an errand.
-    pub async fn send(&self, node: NodeId, errand: Bytes) -> Result<Bytes, StoreError> {
-        self.net.call(node, Lane::Errands, Request::Errand(errand)).await
+    /// Has the [`Host`] of another node carry out an RPC.
+    pub async fn send(&self, node: NodeId, rpc: Bytes) -> Result<Bytes, StoreError> {
+        self.net.call(node, Channel::Rpcs, Request::Rpc(rpc)).await
     }
 
     pub async fn change(&self, command: ClusterCommand, by: Author) -> Result<(), StoreError> {
@@ -228,9 +230,9 @@ impl Cluster {
         self.frozen_until
             .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
         join_all(
-            self.others()
-                .into_iter()
-                .map(|node| self.net.call::<()>(node, Lane::Control, Request::Freeze(is_frozen))),
+            self.others().into_iter().map(|node| {
+                self.net.call::<()>(node, Channel::Control, Request::Freeze(is_frozen))
+            }),
         )
         .await;
     }
@@ -259,10 +261,10 @@ impl Cluster {
         .await;
     }
 
-    /// Finishes the errands that it has taken, and leaves the groups.
+    /// Finishes the RPCs that it has taken, and leaves the groups.
     pub async fn stop(&self) {
-        self.errands.close();
-        let _ = timeout(Duration::from_secs(1), self.errands.wait()).await;
+        self.rpcs.close();
+        let _ = timeout(Duration::from_secs(1), self.rpcs.wait()).await;
         self.groups.iter().for_each(|group| group.observer.proposer.close());
         let _ = timeout(
             Duration::from_secs(1),
@@ -281,7 +283,7 @@ pub(crate) struct ShardPeers(pub Weak<Cluster>, pub Arc<Group>);
 
 impl ShardPeers {
     fn cluster(&self) -> Result<Arc<Cluster>, StoreError> {
-        self.0.upgrade().filter(|it| !it.errands.is_closed()).ok_or(StoreError::Closed)
+        self.0.upgrade().filter(|it| !it.rpcs.is_closed()).ok_or(StoreError::Closed)
     }
 }
 
@@ -311,7 +313,8 @@ impl Peers for ShardPeers {
     ) -> Result<FileAnswer, StoreError> {
         let (cluster, request) = (self.cluster()?, Request::File(self.1.id, applied, request));
         let net = Arc::clone(&cluster.net);
-        cluster.block_on(FILE_DEADLINE, async move { net.call(node, Lane::Files, request).await })
+        cluster
+            .block_on(FILE_DEADLINE, async move { net.call(node, Channel::Files, request).await })
     }
 
     fn nodes(&self) -> Vec<NodeId> {
@@ -329,7 +332,7 @@ impl Peers for ShardPeers {
         Ok(())
     }
 
-    fn tenure(&self) -> Result<u64, StoreError> {
-        self.cluster()?.tenure(self.1.id).ok_or_else(|| self.1.not_leading())
+    fn leader_term(&self) -> Result<u64, StoreError> {
+        self.cluster()?.leader_term(self.1.id).ok_or_else(|| self.1.not_leading())
     }
 }

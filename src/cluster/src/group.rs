@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use crate::{
-    net::{Lane, Net, Request},
+    net::{Channel, Net, Request},
     proposer::Proposer,
     raft::{self, Log, Machine, Network, Observer, Proposed, Raft, Types},
 };
@@ -121,7 +121,7 @@ impl Group {
     }
 
     /// The term, while this node leads.
-    pub fn tenure(&self) -> Option<u64> {
+    pub fn leader_term(&self) -> Option<u64> {
         let view = self.view.borrow();
         (view.leader == Some(self.me())).then_some(view.term)
     }
@@ -238,7 +238,7 @@ impl Group {
             false => {
                 let answer = timeout(
                     10 * LOOK_AGAIN,
-                    self.net.call(leader, Lane::Control, Request::ReadIndex(self.id)),
+                    self.net.call(leader, Channel::Control, Request::ReadIndex(self.id)),
                 )
                 .await;
                 answer.ok().and_then(Result::ok).ok_or_else(|| self.not_leading())
@@ -257,7 +257,7 @@ impl Group {
     /// Ends once this node has applied all that had been acknowledged when it was called.
     pub async fn catch_up(&self) -> Result<(), StoreError> {
         self.outage().map_or(Ok(()), Err)?;
-        if self.tenure().is_some()
+        if self.leader_term().is_some()
             && let Ok(index) = self.read_index().await
         {
             return self.reach(index).await;
@@ -322,7 +322,8 @@ impl Group {
                 Some(leader) if leader == self.me() => None,
                 Some(leader)
                     if let Ok(Ok(link)) =
-                        timeout(5 * LOOK_AGAIN, self.net.link(leader, Lane::Log, false)).await =>
+                        timeout(5 * LOOK_AGAIN, self.net.link(leader, Channel::Log, false))
+                            .await =>
                 {
                     Some(link)
                 }

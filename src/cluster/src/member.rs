@@ -37,7 +37,7 @@ impl Cluster {
             groups
                 .push(Group::start(ShardId(id), (&store, log), &identity, &net, &redefined).await?);
         }
-        let (host, errands, removed, is_stopping, runtime) = Default::default();
+        let (host, rpcs, removed, is_stopping, runtime) = Default::default();
         let (frozen_until, paced_until, identity, ready) =
             (watch::Sender::new(now), now.into(), identity.into(), SetOnce::new());
         let cluster = Arc::new(Self {
@@ -49,7 +49,7 @@ impl Cluster {
             net,
             groups,
             host,
-            errands,
+            rpcs,
             redefined,
             frozen_until,
             paced_until,

@@ -122,13 +122,10 @@ impl Cluster {
                     .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
                 answer(ready(Ok(())))
             }
-            Request::Errand(errand) => {
-                let host = self
-                    .host
-                    .get()
-                    .filter(|_| !self.errands.is_closed())
-                    .ok_or(StoreError::Closed)?;
-                answer(self.errands.track_future(host.errand(errand)))
+            Request::Rpc(rpc) => {
+                let host =
+                    self.host.get().filter(|_| !self.rpcs.is_closed()).ok_or(StoreError::Closed)?;
+                answer(self.rpcs.track_future(host.rpc(rpc)))
             }
             Request::Introduce | Request::Join(_) | Request::Welcome(_) => {
                 return Err(StoreError::Cluster("a member does not ask that".into()));

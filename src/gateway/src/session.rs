@@ -87,7 +87,7 @@ impl Session {
             }
             Err(error) => {
                 let (name, tenant) = known.as_ref().map(|it| (&it.name, &it.tenant)).unzip();
-                claim.note_refusal(claim.deed(name, tenant), &error.0);
+                claim.note_refusal(claim.activity(name, tenant), &error.0);
                 Err(error)
             }
         }

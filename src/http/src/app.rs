@@ -6,7 +6,7 @@ use mq_actors::Broker;
 use mq_gateway::{AuthMode, Gateway};
 use serde_json::Value;
 
-use crate::{Redactor, metrics::Metrics};
+use crate::{counters::Metrics, redact::Redactor};
 
 pub const DEFAULT_SITE: &str = "local";
 pub const DEFAULT_METRICS_LIMIT: usize = 1000;

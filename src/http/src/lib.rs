@@ -2,6 +2,7 @@
 
 mod app;
 mod console;
+mod counters;
 mod diagnostics;
 mod encoding;
 mod error;
@@ -11,6 +12,7 @@ mod guard;
 mod json;
 mod metrics;
 mod policies;
+mod redact;
 pub mod replication;
 mod routes;
 mod serve;
@@ -18,9 +20,10 @@ mod websocket;
 
 pub use self::{
     app::{DEFAULT_METRICS_LIMIT, DEFAULT_SITE, Settings},
-    diagnostics::{RecentErrors, Redactor, collect_offline},
+    diagnostics::{RecentErrors, collect_offline},
     front::Front,
     json::nearest,
+    redact::Redactor,
     routes::{definitions, parse_peer},
     serve::{NOT_TLS, serve},
 };

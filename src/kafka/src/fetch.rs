@@ -40,7 +40,7 @@ const PAGE_RECORDS: usize = 4096;
 const RECORD_OVERHEAD_BYTES: usize = 8;
 
 /// What has been gathered of one partition.
-struct Part {
+struct PartitionFetch {
     topic: Topic,
     partition: u32,
     from: Offset,
@@ -53,13 +53,13 @@ struct Part {
 }
 
 /// What has been gathered of all.
-struct Haul {
+struct Gathered {
     bytes: usize,
     limit: usize,
     memory: Reservation,
 }
 
-impl Part {
+impl PartitionFetch {
     fn new((topic, partition): (&Topic, u32), asked: &FetchPartition) -> Self {
         // A negative offset is then beyond every end.
         let (from, limit) = (
@@ -82,7 +82,7 @@ impl Part {
         &mut self,
         request: &Request,
         control: &FetchControl,
-        haul: &mut Haul,
+        gathered: &mut Gathered,
     ) -> Outcome<()> {
         let (broker, Topic { caller, stream }) = (request.broker(), &self.topic);
         let (first, visible_end) = broker.with_partition(stream, self.partition, |it| {
@@ -97,8 +97,8 @@ impl Part {
                 break;
             };
             let before = self.records.len();
-            let limit = self.limit.min(before + haul.limit.saturating_sub(haul.bytes));
-            if limit <= before && haul.bytes > 0 {
+            let limit = self.limit.min(before + gathered.limit.saturating_sub(gathered.bytes));
+            if limit <= before && gathered.bytes > 0 {
                 self.is_full = true;
                 break;
             }
@@ -110,7 +110,7 @@ impl Part {
                 filter: None,
                 include_hidden: false,
                 reader: Reader::Kafka,
-                memory: haul.memory.clone(),
+                memory: gathered.memory.clone(),
             };
             let page = broker.read(stream, self.partition, self.next, &options).await?;
             if page.was_overtaken {
@@ -119,7 +119,8 @@ impl Part {
             }
             self.records.reserve(page.bytes as usize + RECORD_OVERHEAD_BYTES * page.records.len());
             // The first record of an answer is given whatever its size, so that a consumer can always go on.
-            let limit_of = |index| if haul.bytes == 0 && index == 0 { usize::MAX } else { limit };
+            let limit_of =
+                |index| if gathered.bytes == 0 && index == 0 { usize::MAX } else { limit };
             let taken = page
                 .records
                 .iter()
@@ -140,8 +141,8 @@ impl Part {
                 self.records.pass(Offset(visible_end.0 - 1));
                 self.reached = visible_end;
             }
-            haul.bytes += self.records.len() - before;
-            haul.memory.resize(2 * haul.bytes);
+            gathered.bytes += self.records.len() - before;
+            gathered.memory.resize(2 * gathered.bytes);
         }
         Ok(())
     }
@@ -169,17 +170,15 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
     let fresh = request.catch_up(shards).await;
     let mut parts = Vec::new();
     for (it, topic) in named() {
-        parts.extend(
-            it.partitions
-                .iter()
-                .map(|it| fresh.partition(topic, it.partition).map(|place| Part::new(place, it))),
-        );
+        parts.extend(it.partitions.iter().map(|it| {
+            fresh.partition(topic, it.partition).map(|place| PartitionFetch::new(place, it))
+        }));
     }
     let limit = u64::try_from(asked.max_bytes)
         .unwrap_or(0)
         .min(limits::PAGE_BYTES)
         .min(request.caller.read_rate().unwrap_or(u64::MAX));
-    let mut haul = Haul {
+    let mut gathered = Gathered {
         bytes: 0,
         limit: limit as usize,
         memory: request.session.connection.reserve(Direction::Out),
@@ -199,7 +198,7 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
                 &request,
                 &topics,
                 &mut parts,
-                &mut haul,
+                &mut gathered,
                 (asked.min_bytes.try_into().unwrap_or(0), deadline),
             )
             .await
@@ -224,8 +223,8 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
 async fn gather(
     request: &Request,
     topics: &[Outcome<Topic>],
-    parts: &mut [Outcome<Part>],
-    haul: &mut Haul,
+    parts: &mut [Outcome<PartitionFetch>],
+    gathered: &mut Gathered,
     (least_bytes, deadline): (usize, Instant),
 ) {
     let mut watches: Vec<_> =
@@ -240,7 +239,7 @@ async fn gather(
         for part in parts.iter_mut() {
             let Ok(open) = part else { continue };
             let outcome = match &controls[&open.topic.stream.id] {
-                Ok(control) => open.gather(request, control, haul).await,
+                Ok(control) => open.gather(request, control, gathered).await,
                 Err(error) => Err(error.clone().into()),
             };
             if let Err(failure) = outcome {
@@ -250,10 +249,10 @@ async fn gather(
         let is_over =
             Instant::now() >= deadline || watches.first().is_none_or(|it| it.is_stopping());
         // What it has gathered is not kept from others for the sake of more.
-        let holds_much = haul.bytes > SMALL_BYTES;
+        let holds_much = gathered.bytes > SMALL_BYTES;
         if is_over
-            || holds_much && haul.memory.is_contended()
-            || haul.bytes >= least_bytes
+            || holds_much && gathered.memory.is_contended()
+            || gathered.bytes >= least_bytes
             || parts.iter().any(Result::is_err)
             || parts.iter().flatten().all(|it| it.is_full)
         {
@@ -279,7 +278,7 @@ async fn gather(
     }
 }
 
-fn answer(request: &Request, partition_index: i32, part: Outcome<Part>) -> PartitionData {
+fn answer(request: &Request, partition_index: i32, part: Outcome<PartitionFetch>) -> PartitionData {
     let outcome = part.and_then(|it| {
         Ok((request.broker().with_partition(&it.topic.stream, it.partition, bounds)?, it))
     });

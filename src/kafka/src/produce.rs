@@ -42,14 +42,14 @@ const ID_TIME_SHIFT: u32 = 20;
 type Storing = BoxFuture<'static, Outcome<(Offset, Offset)>>;
 
 /// By its partition's index.
-type Part = (i32, Outcome<Storing>);
+type PartitionProduce = (i32, Outcome<Storing>);
 
 /// A request whose batches have been handed to their partitions.
 pub struct Produced {
     request: Request,
     is_answered: bool,
     throttle: Duration,
-    topics: Vec<(TopicName, Vec<Part>)>,
+    topics: Vec<(TopicName, Vec<PartitionProduce>)>,
 }
 
 pub async fn start(request: Request, asked: ProduceRequest) -> Produced {

@@ -59,8 +59,8 @@ pub use name::{Name, StreamName};
 pub use offset_set::OffsetSet;
 pub use partition::{
     Append, Appended, Compaction, Conversation, Cursor, Damage, Erase, Fate, Fence, FlowCursor,
-    FlowTotals, Hold, Holds, KafkaCommit, Marks, ObjectId, Origin, Part, Partition, PartitionSpec,
-    Place, Placement, Plan, Positions, Reader, Redeliver, Replacement, Replicated, RequestKey,
+    FlowTotals, Hold, Holds, KafkaCommit, Marks, ObjectId, Origin, Partition, PartitionSpec, Place,
+    Placement, Plan, PlanPart, Positions, Reader, Redeliver, Replacement, Replicated, RequestKey,
     RewriteCause, Segment, Sequence, Target, Trim, Visibility,
 };
 pub use partitioner::partition_for;

@@ -32,10 +32,10 @@ struct Cut {
     rows: Vec<(RowKey, Row)>,
     dedup: Vec<DedupChange>,
     spilled: Snapshot,
-    segments: Vec<Part>,
+    segments: Vec<BackupPart>,
 }
 
-struct Part {
+struct BackupPart {
     key: PartitionKey,
     segment: Segment,
     spec: PartitionSpec,
@@ -55,7 +55,7 @@ impl Cut {
                             it.segment == segment.base_offset && segment.generation == 0
                         }),
                     );
-                Part {
+                BackupPart {
                     key,
                     segment: *segment,
                     spec: partition.spec().clone(),
@@ -217,7 +217,7 @@ impl Store {
                 writer.add_bytes(&directory.join(name), &bytes)?;
             }
             writer.add_spilled(&directory.join(spill::DIRECTORY), &spilled, applied)?;
-            for Part { key, segment, spec, tail } in segments {
+            for BackupPart { key, segment, spec, tail } in segments {
                 let (id, size) = (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes);
                 let in_file = tail.first().map_or(segment, |first| Segment {
                     bytes: first.position,
@@ -226,7 +226,7 @@ impl Store {
                 });
                 if !segment.is_archived()
                     && self.shards()[number]
-                        .mend_in(links, (id, &in_file, &spec), applied)?
+                        .repair_in(links, (id, &in_file, &spec), applied)?
                         .is_none()
                 {
                     return Err(StoreError::Cluster(

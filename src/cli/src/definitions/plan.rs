@@ -159,7 +159,7 @@ impl Plan {
             };
             outcome.with_context(|| {
                 format!(
-                    "made {done} of {}, and stopped at {id}; mend this and apply again",
+                    "made {done} of {}, and stopped at {id}; fix this and apply again",
                     output::count(self.changes.len() as u64, "change")
                 )
             })?;

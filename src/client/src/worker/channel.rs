@@ -27,7 +27,7 @@ type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
 enum Call {
     Receive(u32, Answer<ReceiveResponse>),
-    Settle(WorkerMessage, Answer<SettleResponse>),
+    Settle(Box<WorkerMessage>, Answer<SettleResponse>),
     /// Release whatever else is pushed.
     StopReceiving,
 }
@@ -94,7 +94,8 @@ impl<'a> Channel<'a> {
     }
 
     pub async fn settle(&self, message: &WorkerMessage) -> Result<SettleResponse, Error> {
-        if let Some(settled) = self.ask(|answer| Call::Settle(message.clone(), answer)).await {
+        if let Some(settled) = self.ask(|answer| Call::Settle(message.clone().into(), answer)).await
+        {
             return settled;
         }
         match message {

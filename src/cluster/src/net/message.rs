@@ -68,5 +68,5 @@ pub enum Request {
     File(ShardId, LogIndex, FileRequest),
     Freeze(bool),
     /// For the actors.
-    Errand(Bytes),
+    Rpc(Bytes),
 }

@@ -36,11 +36,11 @@ pub type TlsSource = Arc<dyn Fn() -> Option<PeerTls> + Send + Sync>;
 
 /// Each has a connection of its own, so that no large message holds up a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum Channel {
     Control,
     Log,
     Files,
-    Errands,
+    Rpcs,
 }
 
 #[derive(Clone, Default)]
@@ -103,20 +103,25 @@ impl Net {
     pub async fn call<T: DeserializeOwned>(
         &self,
         node: NodeId,
-        lane: Lane,
+        channel: Channel,
         request: Request,
     ) -> Result<T, StoreError> {
-        self.link(node, lane, matches!(request, Request::Ping)).await?.call(&request).await
+        self.link(node, channel, matches!(request, Request::Ping)).await?.call(&request).await
     }
 
-    pub async fn link(&self, node: NodeId, lane: Lane, insists: bool) -> Result<Link, StoreError> {
+    pub async fn link(
+        &self,
+        node: NodeId,
+        channel: Channel,
+        insists: bool,
+    ) -> Result<Link, StoreError> {
         let peer = self
             .peers
             .read()
             .get(&node)
             .cloned()
             .ok_or_else(|| StoreError::Cluster(format!("node {node} has no known address")))?;
-        let mut slot = peer.links[lane as usize].lock().await;
+        let mut slot = peer.links[channel as usize].lock().await;
         if let Some(link) = slot.as_ref().filter(|link| link.is_open()) {
             return Ok(link.clone());
         }

@@ -17,7 +17,7 @@ use openraft::{
 use serde::de::DeserializeOwned;
 
 use super::{SnapshotData, Types, Vote};
-use crate::net::{Lane, Net, Request};
+use crate::net::{Channel, Net, Request};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 
@@ -26,17 +26,17 @@ pub struct Network {
     net: Arc<Net>,
     shard: ShardId,
     target: NodeId,
-    lane: Lane,
+    channel: Channel,
 }
 
 impl Network {
     pub fn new(net: &Arc<Net>, shard: ShardId) -> Self {
-        Self { net: Arc::clone(net), shard, target: NodeId(0), lane: Lane::Control }
+        Self { net: Arc::clone(net), shard, target: NodeId(0), channel: Channel::Control }
     }
 
     async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, RPCError<Types>> {
         let answer =
-            tokio::time::timeout(DEADLINE, self.net.call(self.target, Lane::Control, request))
+            tokio::time::timeout(DEADLINE, self.net.call(self.target, Channel::Control, request))
                 .await;
         answer
             .map_err(|error| Unreachable::new(&error))?
@@ -57,7 +57,7 @@ impl Network {
         let part = |bytes| {
             self.net.call::<()>(
                 self.target,
-                Lane::Files,
+                Channel::Files,
                 Request::SnapshotPart { shard, transfer, bytes },
             )
         };
@@ -69,7 +69,7 @@ impl Network {
             part(image.split_to(image.len().min(MIB as usize))).await?;
         }
         tracing::info!(%shard, to = self.net.presence(self.target).address, bytes, "sent a snapshot");
-        self.net.call(self.target, Lane::Files, Request::Snapshot { shard, vote, crc }).await
+        self.net.call(self.target, Channel::Files, Request::Snapshot { shard, vote, crc }).await
     }
 }
 
@@ -77,7 +77,7 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Self;
 
     async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Self {
-        Self { target: NodeId(target), lane: Lane::Log, ..self.clone() }
+        Self { target: NodeId(target), channel: Channel::Log, ..self.clone() }
     }
 
     async fn new_heartbeat_client(&mut self, target: u64, _: &EmptyNode) -> Self {
@@ -94,12 +94,12 @@ impl RaftNetworkV2<Types> for Network {
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
         let request = Request::Append(self.shard, request);
-        match self.lane {
-            Lane::Control => self.ask(request).await,
+        match self.channel {
+            Channel::Control => self.ask(request).await,
             // It takes as long as the follower's disk does. A link that is dead ends it.
-            lane => self
+            channel => self
                 .net
-                .call(self.target, lane, request)
+                .call(self.target, channel, request)
                 .await
                 .map_err(|error| Unreachable::new(&error).into()),
         }

@@ -24,7 +24,7 @@ impl Cluster {
             let (state, snapshot, purged, followers) = group.metrics(|it| {
                 (it.running_state.clone(), it.snapshot, it.purged, it.replication.clone())
             });
-            if self.errands.is_closed() {
+            if self.rpcs.is_closed() {
                 return;
             }
             if let Some(cause) = shard.failure().or(state.err().map(|error| {

@@ -66,8 +66,10 @@ impl Cluster {
         let mut handed_over = None::<Instant>;
         loop {
             self.rest().await;
-            let Some(map) =
-                group.tenure().and_then(|_| self.map()).filter(|_| !self.is_stopping.load(Relaxed))
+            let Some(map) = group
+                .leader_term()
+                .and_then(|_| self.map())
+                .filter(|_| !self.is_stopping.load(Relaxed))
             else {
                 continue;
             };
@@ -201,7 +203,7 @@ impl Cluster {
     /// Ends once another node leads, or none could.
     pub(crate) async fn step_down(&self, group: &Group) {
         let mut view = group.view.subscribe();
-        while let Some(map) = group.tenure().and_then(|_| self.map()) {
+        while let Some(map) = group.leader_term().and_then(|_| self.map()) {
             let has_company =
                 |id: &NodeId| self.net.presence(*id).if_up().is_some_and(|it| !it.is_in_transit);
             match self.heirs(group, &map).await.first() {

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Cluster,
-    net::{Lane, Peer, Pong, Request},
+    net::{Channel, Peer, Pong, Request},
 };
 
 /// After this, the connections to a node are closed, and all that waits on them fails.
@@ -64,9 +64,11 @@ impl Cluster {
     }
 
     pub(super) async fn ping(&self, node: NodeId) -> Result<Pong, StoreError> {
-        let answer =
-            tokio::time::timeout(PING_DEADLINE, self.net.call(node, Lane::Control, Request::Ping))
-                .await;
+        let answer = tokio::time::timeout(
+            PING_DEADLINE,
+            self.net.call(node, Channel::Control, Request::Ping),
+        )
+        .await;
         answer.unwrap_or_else(|_| {
             Err(StoreError::Cluster(format!(
                 "the node at {} does not answer",

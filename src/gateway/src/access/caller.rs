@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use mq_actors::{Deed, Payer, clock, memory::Reservation};
+use mq_actors::{Activity, Payer, clock, memory::Reservation};
 use mq_api::ErrorCode;
 use mq_model::{
     Action, AuditEntry, Author, Catalog, FlowKind, Name, PrincipalDef, StreamDef, format::Sender,
@@ -85,11 +85,11 @@ impl Claim {
         }
     }
 
-    pub(crate) fn deed(&self, principal: Option<&Name>, tenant: Option<&Name>) -> Deed {
+    pub(crate) fn activity(&self, principal: Option<&Name>, tenant: Option<&Name>) -> Activity {
         let Policy { action, route, .. } = *self.policy;
         let (principal, tenant, address) =
             (principal.cloned(), tenant.cloned(), Some(self.connection.address));
-        Deed {
+        Activity {
             principal,
             tenant,
             action,
@@ -231,8 +231,8 @@ impl Caller {
         }
     }
 
-    pub(crate) fn own_deed(&self) -> Deed {
-        self.deed(Some(&self.principal().name), Some(self.tenant()))
+    pub(crate) fn own_activity(&self) -> Activity {
+        self.activity(Some(&self.principal().name), Some(self.tenant()))
     }
 
     /// For a change to the catalog. `detail` is what it asks for.
@@ -242,7 +242,7 @@ impl Caller {
 
     /// For a change that concerns `tenant`, whose administrators will see it.
     pub fn author_in(&self, tenant: &Name, detail: &impl Serialize) -> Author {
-        self.sign(Deed { tenant: Some(tenant.clone()), ..self.own_deed() }, detail)
+        self.sign(Activity { tenant: Some(tenant.clone()), ..self.own_activity() }, detail)
     }
 
     /// For a change that the route's own action and target don't describe.
@@ -252,10 +252,10 @@ impl Caller {
         reason: Option<&str>,
         detail: &impl Serialize,
     ) -> Author {
-        let deed = Deed { action, target: target.into(), ..self.own_deed() };
+        let activity = Activity { action, target: target.into(), ..self.own_activity() };
         Author {
             principal: self.principal().id,
-            event: event(&deed, reason.or(self.reason.as_deref()), detail),
+            event: event(&activity, reason.or(self.reason.as_deref()), detail),
         }
     }
 
@@ -271,13 +271,13 @@ impl Caller {
     /// For a group that is created by its first use.
     pub fn author_of_group(&self, group: &Name) -> Author {
         let target = format!("group:{}/{group}", self.on_path).into();
-        self.sign(Deed { action: "group.put", target, ..self.own_deed() }, &())
+        self.sign(Activity { action: "group.put", target, ..self.own_activity() }, &())
     }
 
-    fn sign(&self, deed: Deed, detail: &impl Serialize) -> Author {
+    fn sign(&self, activity: Activity, detail: &impl Serialize) -> Author {
         Author {
             principal: self.principal().id,
-            event: event(&deed, self.reason.as_deref(), detail),
+            event: event(&activity, self.reason.as_deref(), detail),
         }
     }
 
@@ -297,10 +297,10 @@ impl Caller {
     }
 }
 
-fn event(deed: &Deed, reason: Option<&str>, detail: &impl Serialize) -> AuditEntry {
+fn event(activity: &Activity, reason: Option<&str>, detail: &impl Serialize) -> AuditEntry {
     let mut more = serde_json::json!({"reason": reason, "detail": detail});
     tidy(&mut more);
-    deed.to_entry(clock::now(), &more)
+    activity.to_entry(clock::now(), &more)
 }
 
 /// Leaves out what is empty, and hides what could quote a record.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mq_actors::{Counts, Deed};
+use mq_actors::{Activity, Counts};
 use mq_api::ErrorDetail;
 use mq_model::{AuditLog, Quota};
 
@@ -19,7 +19,7 @@ fn quota_of(error: &ErrorDetail) -> Option<Quota> {
 }
 
 impl Claim {
-    pub(crate) fn note_refusal(&self, deed: Deed, error: &ErrorDetail) {
+    pub(crate) fn note_refusal(&self, activity: Activity, error: &ErrorDetail) {
         let (outcome, code) = match quota_of(error) {
             Some(quota) => ("quota_exceeded", quota.as_str()),
             None if matches!(error.code.status(), 401 | 403) => ("denied", error.code.as_str()),
@@ -28,12 +28,12 @@ impl Claim {
             }
             None => return,
         };
-        self.tally_refusal(Deed { outcome, code: Some(code), ..deed });
+        self.tally_refusal(Activity { outcome, code: Some(code), ..activity });
     }
 
-    fn tally_refusal(&self, deed: Deed) {
+    fn tally_refusal(&self, activity: Activity) {
         let counts = Counts { requests: 1, ..Counts::default() };
-        self.gateway.broker.tally(AuditLog::Refusals, deed, counts);
+        self.gateway.broker.tally(AuditLog::Refusals, activity, counts);
     }
 }
 
@@ -76,7 +76,7 @@ impl Caller {
     /// Records the failure of a request that has been to [`Self::admit_request`].
     /// One that a quota has refused costs nothing.
     pub async fn fail_request(&self, error: &ErrorDetail) {
-        self.note_refusal(self.own_deed(), error);
+        self.note_refusal(self.own_activity(), error);
         let Some(quota) = quota_of(error) else { return };
         if !self.is_free() && !matches!(quota, Quota::Requests | Quota::Connections) {
             self.payer().release(0, &REQUEST);
@@ -89,7 +89,7 @@ impl Caller {
     /// Records the refusal of a part of a request.
     pub fn refused(&self, error: impl Into<Error>) -> Error {
         let error = error.into();
-        self.note_refusal(self.own_deed(), &error.0);
+        self.note_refusal(self.own_activity(), &error.0);
         quota_of(&error.0).map(|quota| self.payer().note_rejection(quota));
         error
     }
@@ -97,7 +97,7 @@ impl Caller {
     fn note_throttle(&self, quota: Quota) {
         self.payer().note_rejection(quota);
         let code = Some(quota.as_str());
-        self.tally_refusal(Deed { outcome: "quota_exceeded", code, ..self.own_deed() });
+        self.tally_refusal(Activity { outcome: "quota_exceeded", code, ..self.own_activity() });
     }
 
     /// How long its client should send nothing. That is recorded as a quota's rejection.

@@ -2,7 +2,7 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use mq_actors::{Counts, Deed, Payer, ReadOptions, StoredRecord, memory::Direction};
+use mq_actors::{Activity, Counts, Payer, ReadOptions, StoredRecord, memory::Direction};
 use mq_model::{AuditLog, Quota, Reader, Refusal, limits};
 
 use super::Caller;
@@ -159,10 +159,10 @@ impl Caller {
 
     pub fn count_as(&self, action: &'static str, records: u64, bytes: u64) {
         if records > 0 && self.gateway.settings.audit_traffic {
-            let deed = Deed { action, address: None, ..self.own_deed() };
+            let activity = Activity { action, address: None, ..self.own_activity() };
             self.gateway.broker.tally(
                 AuditLog::Traffic,
-                deed,
+                activity,
                 Counts { requests: 1, records, bytes },
             );
         }

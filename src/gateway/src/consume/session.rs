@@ -30,13 +30,16 @@ pub enum Event {
 
 type Leasing = Result<(Leased, Reservation), Error>;
 
+/// A settlement's answer, and what was leased in its commit if that was asked for.
+type Settling = BoxFuture<'static, (Result<SettleResponse, Error>, Option<Leasing>)>;
+
 pub struct ConsumeSession {
     worker: Arc<Worker>,
     credit: u64,
     /// Whether deliveries have been asked for, in `waiting` or with one of `settling`.
     is_asking: bool,
     waiting: Option<BoxFuture<'static, Leasing>>,
-    settling: FuturesOrdered<BoxFuture<'static, (Result<SettleResponse, Error>, Option<Leasing>)>>,
+    settling: FuturesOrdered<Settling>,
     ready: VecDeque<Event>,
     /// All that it holds, and some that it has settled since they were last sifted.
     leases: Vec<DeliveryId>,

@@ -4,8 +4,8 @@ use mq_actors::Broker;
 use mq_model::{Catalog, FlowDef, Name, PrincipalDef, Quotas, StreamDef, SubscriptionDef};
 use serde_json::{Value, json};
 
-use super::redact::Redactor;
 use crate::json::to_time;
+use crate::redact::Redactor;
 
 pub fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     let catalog = broker.with_catalog(Catalog::clone);

@@ -2,7 +2,6 @@
 
 mod catalog;
 mod recent;
-mod redact;
 
 use std::path::Path;
 
@@ -13,13 +12,14 @@ use serde_json::{Value, json};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, layer::SubscriberExt, util::SubscriberInitExt};
 
+pub use self::recent::RecentErrors;
 use self::recent::recent_errors;
-pub use self::{recent::RecentErrors, redact::Redactor};
 use crate::{
     DEFAULT_METRICS_LIMIT,
     app::App,
     json::to_time,
     metrics::{self, Viewer},
+    redact::Redactor,
     routes,
 };
 

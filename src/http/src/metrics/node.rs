@@ -7,11 +7,8 @@ use mq_api::{NodeState, ShardState};
 use mq_gateway::RequestCount;
 use rustix::process::{Resource, getrlimit};
 
-use super::{
-    STATUS_CLASSES,
-    page::{Page, number},
-};
-use crate::{app::App, policies::POLICIES};
+use super::page::{Page, number};
+use crate::{app::App, counters::STATUS_CLASSES, policies::POLICIES};
 
 pub fn add_storage(page: &mut Page, broker: &Broker) {
     let health = broker.health();

@@ -1,6 +1,6 @@
 //! Checking and describing bindings, and taking over those of the config file.
 
-use mq_actors::{Broker, BrokerError, Deed, FlowStatus, clock};
+use mq_actors::{Activity, Broker, BrokerError, FlowStatus, clock};
 use mq_api::{BindingInfo, BindingSettings, WorkerError, WorkerState, build};
 use mq_model::{Author, Binding, Credentials, FlowDef, Name, NewFlow, Refusal, Role, Routes, Rule};
 use serde_json::json;
@@ -153,7 +153,7 @@ pub async fn adopt_configured(
     site: &str,
 ) -> Result<(), (Name, BrokerError)> {
     let by = |action, tenant: &Name, name: &Name| Author {
-        event: Deed::of_broker(action, Some(tenant), format!("replication:{name}"))
+        event: Activity::of_broker(action, Some(tenant), format!("replication:{name}"))
             .to_entry(clock::now(), &json!({"reason": "the config file"})),
         ..Author::default()
     };

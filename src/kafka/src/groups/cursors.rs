@@ -33,7 +33,7 @@ const COMMITS_AT_ONCE: usize = 1024;
 const TRIES: usize = 5;
 
 /// One partition's commit.
-struct Part<'a> {
+struct PartitionCommit<'a> {
     topic: &'a Outcome<Topic>,
     asked: &'a OffsetCommitRequestPartition,
     /// `None` while it has still to be tried.
@@ -41,7 +41,7 @@ struct Part<'a> {
     epoch: u64,
 }
 
-impl Part<'_> {
+impl PartitionCommit<'_> {
     fn read_epoch(&mut self, request: &Request, group: &Name) {
         let broker = request.broker();
         let epoch = self.topic.as_ref().ok().and_then(|topic| {
@@ -95,7 +95,7 @@ impl Part<'_> {
 async fn commit_all(
     request: &Request,
     asked: &OffsetCommitRequest,
-    parts: &mut [Part<'_>],
+    parts: &mut [PartitionCommit<'_>],
 ) -> Outcome<()> {
     let group = request.group(&asked.group_id, COMMIT.need.actions())?;
     let (who, generation) =
@@ -137,7 +137,7 @@ pub async fn commit(request: &Request, asked: OffsetCommitRequest) -> OffsetComm
         Vec::new(),
     );
     for (it, topic) in asked.topics.iter().zip(&topics) {
-        parts.extend(it.partitions.iter().map(|asked| Part {
+        parts.extend(it.partitions.iter().map(|asked| PartitionCommit {
             topic,
             asked,
             outcome: None,

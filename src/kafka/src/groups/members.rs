@@ -15,7 +15,7 @@ use mq_actors::{BrokerError, StoreError};
 use mq_api::build;
 use mq_model::{
     Action, GroupDef, Name, StreamName,
-    coordination::{Call, Fault, Join, Joined, MemberView, Said, Word},
+    coordination::{Call, CallReply, CallResult, Fault, Join, Joined, MemberView},
     limits,
 };
 use uuid::Uuid;
@@ -72,7 +72,7 @@ async fn open(
     }
 }
 
-async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<Said> {
+async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<CallResult> {
     let group = request.group(&asked.group_id, CONSUME)?;
     if !SESSION_MS.contains(&asked.session_timeout_ms) {
         return Err(Failure::new(
@@ -121,7 +121,7 @@ async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<Said> 
 
 pub async fn join(request: Request, asked: JoinGroupRequest) -> JoinGroupResponse {
     let (error_code, member_id) = match try_join(&request, &asked).await {
-        Ok(Ok(Word::Joined(Joined {
+        Ok(Ok(CallReply::Joined(Joined {
             member,
             generation,
             protocol,
@@ -147,7 +147,7 @@ pub async fn join(request: Request, asked: JoinGroupRequest) -> JoinGroupRespons
             });
         }
         Ok(Err(Fault::IdRequired(id))) => (Code::MemberIdRequired.code(), id.into()),
-        other => (request.code(&other.and_then(|said| Ok(said?))), asked.member_id),
+        other => (request.code(&other.and_then(|call_result| Ok(call_result?))), asked.member_id),
     };
     build!(JoinGroupResponse {
         error_code,
@@ -156,7 +156,7 @@ pub async fn join(request: Request, asked: JoinGroupRequest) -> JoinGroupRespons
     })
 }
 
-async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<Word> {
+async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<CallReply> {
     let (broker, group) = (request.broker(), request.group(&asked.group_id, CONSUME)?);
     let is_paused = |name: &Name| {
         let stream =
@@ -188,8 +188,8 @@ async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<Word> {
             })
             .collect(),
     };
-    let word = request.call(&group, call).await?;
-    if let Word::Dealt { protocol_type, share, .. } = &word {
+    let call_reply = request.call(&group, call).await?;
+    if let CallReply::Dealt { protocol_type, share, .. } = &call_reply {
         // The member reads its offsets next, so no commit of another may land after this.
         for (name, partitions) in share.partitions.iter().filter(|_| protocol_type == CONSUMER) {
             let opened = open(request, name, &group).await;
@@ -202,12 +202,12 @@ async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<Word> {
             }
         }
     }
-    Ok(word)
+    Ok(call_reply)
 }
 
 pub async fn sync(request: Request, asked: SyncGroupRequest) -> SyncGroupResponse {
     let outcome = try_sync(&request, asked).await;
-    let Ok(Word::Dealt { protocol_type, protocol, share }) = outcome else {
+    let Ok(CallReply::Dealt { protocol_type, protocol, share }) = outcome else {
         return build!(SyncGroupResponse { error_code: request.code(&outcome) });
     };
     build!(SyncGroupResponse {
@@ -234,11 +234,11 @@ pub async fn leave(request: &Request, asked: LeaveGroupRequest) -> LeaveGroupRes
             request.call(&group, Call::Leave(identity(&asked.member_id, &None))).await?;
         }
         for it in asked.members {
-            let said = request
+            let call_result = request
                 .try_call(&group, Call::Leave(identity(&it.member_id, &it.group_instance_id)))
                 .await?;
             members.push(build!(MemberResponse {
-                error_code: request.code(&said.map_err(Into::into)),
+                error_code: request.code(&call_result.map_err(Into::into)),
                 member_id: it.member_id,
                 group_instance_id: it.group_instance_id
             }));

@@ -9,7 +9,7 @@ use kafka_protocol::{ResponseError as Code, protocol::StrBytes};
 use mq_gateway::Error;
 use mq_model::{
     Action, Name,
-    coordination::{Call, Description, Fault, Identity, Said, Word},
+    coordination::{Call, CallReply, CallResult, Description, Fault, Identity},
 };
 
 pub use self::{
@@ -79,18 +79,19 @@ impl Request {
         self.require(self.covers(&description, actions)).map(|()| description)
     }
 
-    async fn try_call(&self, group: &Name, call: Call) -> Outcome<Said> {
-        let said = self
+    async fn try_call(&self, group: &Name, call: Call) -> Outcome<CallResult> {
+        let call_result = self
             .session
             .connection
             .stopping
             .run_until_cancelled(self.broker().coordinate(self.tenant(), group, call))
             .await;
-        said.ok_or_else(|| Failure::new(Code::NotCoordinator, "this node is stopping"))?
+        call_result
+            .ok_or_else(|| Failure::new(Code::NotCoordinator, "this node is stopping"))?
             .map_err(|it| Failure::from(it).for_group())
     }
 
-    async fn call(&self, group: &Name, call: Call) -> Outcome<Word> {
+    async fn call(&self, group: &Name, call: Call) -> Outcome<CallReply> {
         Ok(self.try_call(group, call).await??)
     }
 }

@@ -140,7 +140,7 @@ pub struct Joined {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Word {
+pub enum CallReply {
     Done,
     Joined(Joined),
     Dealt { protocol_type: String, protocol: String, share: Share },
@@ -158,4 +158,4 @@ pub enum Fault {
     Full,
 }
 
-pub type Said = Result<Word, Fault>;
+pub type CallResult = Result<CallReply, Fault>;

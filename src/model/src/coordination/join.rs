@@ -1,6 +1,6 @@
 //! Joining, and the gathering of all members for a new generation.
 
-use super::{Answers, Coordinator, Fault, Join, Joined, Member, Phase, Share, Ticket, Word};
+use super::{Answers, CallReply, Coordinator, Fault, Join, Joined, Member, Phase, Share, Ticket};
 use crate::limits;
 
 impl Coordinator {
@@ -10,7 +10,7 @@ impl Coordinator {
         mut join: Join,
         ticket: Ticket,
         out: &mut Answers,
-    ) -> Result<Option<Word>, Fault> {
+    ) -> Result<Option<CallReply>, Fault> {
         let is_new = join.who.member.is_empty();
         // The member whose place it takes: itself, or its instance before a restart.
         let former = match &join.who.instance {
@@ -65,7 +65,7 @@ impl Coordinator {
                 (true, false) => (joined.leader, joined.members) = (former_leader, Vec::new()),
                 _ => {}
             }
-            return Ok(Some(Word::Joined(joined)));
+            return Ok(Some(CallReply::Joined(joined)));
         }
         self.start_gathering(out);
         self.deadline_ms = self
@@ -125,7 +125,7 @@ impl Coordinator {
         (self.phase, self.deadline_ms) = (Phase::Dealing, self.now_ms + self.patience_ms());
         for id in present {
             let ticket = self.members.get_mut(&id).and_then(|it| it.stop_waiting(self.now_ms));
-            out.extend(ticket.map(|ticket| (ticket, Ok(Word::Joined(self.joined(&id))))));
+            out.extend(ticket.map(|ticket| (ticket, Ok(CallReply::Joined(self.joined(&id))))));
         }
     }
 

@@ -16,13 +16,14 @@ mod tests;
 use std::collections::BTreeMap;
 
 pub use self::calls::{
-    Call, Description, Fault, Identity, Join, Joined, MemberView, Phase, Said, Share, Word,
+    Call, CallReply, CallResult, Description, Fault, Identity, Join, Joined, MemberView, Phase,
+    Share,
 };
 
 use crate::Name;
 
 pub type Ticket = u64;
-pub type Answers = Vec<(Ticket, Said)>;
+pub type Answers = Vec<(Ticket, CallResult)>;
 
 #[derive(Debug)]
 struct Member {
@@ -61,7 +62,7 @@ impl Coordinator {
 
     pub fn handle(&mut self, now_ms: u64, ticket: Ticket, call: Call, out: &mut Answers) {
         self.now_ms = now_ms;
-        let said = match call {
+        let call_result = match call {
             Call::Join(join) => self.join(*join, ticket, out).transpose(),
             Call::Sync { who, generation, protocol, shares } => {
                 self.sync((&who, generation), &protocol, shares, ticket, out).transpose()
@@ -69,23 +70,23 @@ impl Coordinator {
             Call::Heartbeat(who, generation) => Some(self.hear(&who, generation, Phase::Gathering)),
             // A consumer that picks its own partitions may commit, unless the group deals them.
             Call::MayCommit(who, ..0) if who.member.is_empty() && self.members.is_empty() => {
-                Some(Ok(Word::Done))
+                Some(Ok(CallReply::Done))
             }
             Call::MayCommit(who, generation) => Some(self.hear(&who, generation, Phase::Dealing)),
             Call::Leave(who) => Some(self.leave(&who, out)),
-            Call::Describe => Some(Ok(Word::Described(self.describe()))),
+            Call::Describe => Some(Ok(CallReply::Described(self.describe()))),
             Call::Rebalance => {
                 if !self.members.is_empty() {
                     self.start_gathering(out);
                 }
-                Some(Ok(Word::Done))
+                Some(Ok(CallReply::Done))
             }
             Call::Dismiss => {
                 self.remove(|_, _| true, out);
-                Some(Ok(Word::Done))
+                Some(Ok(CallReply::Done))
             }
         };
-        out.extend(said.map(|said| (ticket, said)));
+        out.extend(call_result.map(|call_result| (ticket, call_result)));
     }
 
     pub fn tick(&mut self, now_ms: u64, out: &mut Answers) {
@@ -125,14 +126,14 @@ impl Coordinator {
     }
 
     /// Renews a member's session. In the phase `busy`, it is told to join again.
-    fn hear(&mut self, who: &Identity, generation: i32, busy: Phase) -> Said {
+    fn hear(&mut self, who: &Identity, generation: i32, busy: Phase) -> CallResult {
         let (now_ms, is_current) = (self.now_ms, generation == self.generation);
         let member = self.member(who)?;
         if !is_current {
             return Err(Fault::IllegalGeneration);
         }
         member.heard_ms = now_ms;
-        if self.phase == busy { Err(Fault::Rebalancing) } else { Ok(Word::Done) }
+        if self.phase == busy { Err(Fault::Rebalancing) } else { Ok(CallReply::Done) }
     }
 
     fn sync(
@@ -142,7 +143,7 @@ impl Coordinator {
         mut shares: BTreeMap<String, Share>,
         ticket: Ticket,
         out: &mut Answers,
-    ) -> Result<Option<Word>, Fault> {
+    ) -> Result<Option<CallReply>, Fault> {
         self.hear(who, generation, Phase::Gathering)?;
         let differs =
             |given: &Option<String>, own: &str| given.as_ref().is_some_and(|it| it != own);
@@ -173,16 +174,16 @@ impl Coordinator {
     }
 
     /// An operator names a static member by its instance alone.
-    fn leave(&mut self, who: &Identity, out: &mut Answers) -> Said {
+    fn leave(&mut self, who: &Identity, out: &mut Answers) -> CallResult {
         let id = match &who.instance {
             Some(instance) if who.member.is_empty() => {
                 self.holder_of(instance).ok_or(Fault::UnknownMember)?.clone()
             }
-            _ if self.promised.remove(&who.member).is_some() => return Ok(Word::Done),
+            _ if self.promised.remove(&who.member).is_some() => return Ok(CallReply::Done),
             _ => self.member(who)?.join.who.member.clone(),
         };
         self.remove(|other, _| other == id, out);
-        Ok(Word::Done)
+        Ok(CallReply::Done)
     }
 
     fn remove(&mut self, is_gone: impl Fn(&str, &Member) -> bool, out: &mut Answers) {
@@ -230,8 +231,8 @@ impl Member {
         self.waiting.take().inspect(|_| self.heard_ms = now_ms)
     }
 
-    fn dealt(&self, protocol: &str) -> Word {
-        Word::Dealt {
+    fn dealt(&self, protocol: &str) -> CallReply {
+        CallReply::Dealt {
             protocol_type: self.join.protocol_type.clone(),
             protocol: protocol.to_owned(),
             share: self.share.clone(),

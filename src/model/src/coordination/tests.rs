@@ -45,12 +45,12 @@ impl Client {
         }
     }
 
-    fn take(&mut self, said: Said) {
-        match said {
-            Ok(Word::Joined(joined)) => {
+    fn take(&mut self, call_result: CallResult) {
+        match call_result {
+            Ok(CallReply::Joined(joined)) => {
                 (self.who.member, self.joined) = (joined.member.clone(), Some(joined))
             }
-            Ok(Word::Dealt { share, .. }) => self.share = Some(share),
+            Ok(CallReply::Dealt { share, .. }) => self.share = Some(share),
             Ok(_) => {}
             Err(fault) => {
                 (self.joined, self.share) = (None, None);
@@ -103,10 +103,10 @@ fn after_any_turmoil_every_call_is_answered_once_and_all_members_get_distinct_sh
             }
             now_ms += 1;
             group.tick(now_ms, &mut out);
-            for (ticket, said) in out {
+            for (ticket, call_result) in out {
                 let caller =
                     open.remove(&ticket).unwrap_or_else(|| panic!("seed {seed}: answered twice"));
-                caller.into_iter().for_each(|number| clients[number].take(said.clone()));
+                caller.into_iter().for_each(|number| clients[number].take(call_result.clone()));
             }
         }
         let shares: BTreeSet<_> =
@@ -135,6 +135,6 @@ fn a_member_that_beats_but_never_joins_again_is_left_behind_at_the_deadline() {
     }
     group.tick(300, &mut out);
     assert!(
-        matches!(&out[1], (3, Ok(Word::Joined(it))) if it.leader == "3" && it.members.len() == 1)
+        matches!(&out[1], (3, Ok(CallReply::Joined(it))) if it.leader == "3" && it.members.len() == 1)
     );
 }

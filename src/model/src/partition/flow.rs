@@ -35,7 +35,7 @@ pub enum Fate {
 
 /// The records of a batch that go to one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct PlanPart {
     pub to: PartitionKey,
     pub offsets: Runs,
     /// Whether an earlier plan for the same batch has delivered it.
@@ -48,7 +48,7 @@ pub struct Plan {
     pub end_offset: Offset,
     /// Of the rules that it was made by.
     pub revision: u64,
-    pub parts: Vec<Part>,
+    pub parts: Vec<PlanPart>,
     /// The conversations that end with it.
     pub closes: Vec<RequestKey>,
 }

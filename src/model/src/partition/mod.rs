@@ -25,7 +25,7 @@ pub use self::{
     append::{Append, Appended, Placement},
     conversations::{Conversation, RequestKey},
     cursor::{Cursor, Fence, KafkaCommit},
-    flow::{Fate, FlowCursor, FlowTotals, Origin, Part, Plan},
+    flow::{Fate, FlowCursor, FlowTotals, Origin, Plan, PlanPart},
     marks::{Damage, Hold, Holds},
     producers::{ProducerState, Sequence},
     redelivery::Redeliver,

@@ -21,8 +21,8 @@ use crate::{
 type Problems = Vec<(&'static str, PathBuf, String)>;
 
 impl Survey {
-    /// If it `mends`, it writes damaged headers and indexes again.
-    pub fn verify(&mut self, mends: bool) -> Result<(), OpenError> {
+    /// If it `repairs`, it writes damaged headers and indexes again.
+    pub fn verify(&mut self, repairs: bool) -> Result<(), OpenError> {
         let mut problems = Problems::new();
         for shard in &self.shards {
             let directory = shard.segments_path();
@@ -35,7 +35,7 @@ impl Survey {
             for partition in shard.state.partitions() {
                 for segment in partition.segments() {
                     unknown.remove(&(SegmentId::of(partition.key(), segment).stem() + ".seg"));
-                    check(shard, partition, segment, mends, &mut problems).at(&directory)?;
+                    check(shard, partition, segment, repairs, &mut problems).at(&directory)?;
                 }
             }
             problems.extend(unknown.into_iter().map(|name| {
@@ -53,7 +53,7 @@ fn check(
     shard: &ShardSurvey,
     partition: &Partition,
     segment: &Segment,
-    mends: bool,
+    repairs: bool,
     problems: &mut Problems,
 ) -> io::Result<()> {
     let (id, directory, findings) = (
@@ -119,7 +119,7 @@ fn check(
     }
     if segment::read_header(&path)?.is_none() {
         problems.push(("repairable", path.clone(), "the file's header is damaged".into()));
-        if mends {
+        if repairs {
             let file = files::open_for_writing(&path)?;
             file.write_all_at(&id.header(partition.spec()), 0).and_then(|()| file.sync_data())?;
         }
@@ -130,11 +130,11 @@ fn check(
             id.index_path(&directory),
             "the index is damaged or missing".into(),
         ));
-        if mends {
+        if repairs {
             open()?.rebuild_index()?;
         }
     }
-    if mends {
+    if repairs {
         // The broker builds it again, which takes no longer than checking it would.
         files::if_present(fs::remove_file(id.terms_path(&directory)))?;
     }

@@ -8,7 +8,7 @@ use std::{io, time::Duration};
 use bytes::Bytes;
 use mq_model::{DedupChange, LogIndex, Partition, Row, ShardState, Window};
 
-use super::{Applied, Shard, Share, mend::local_segments, replica::Upkeep};
+use super::{Applied, Shard, Share, repair::local_segments, replica::Upkeep};
 use crate::{StoreError, clock};
 
 pub struct Image {
@@ -56,7 +56,7 @@ impl Shard {
         if self.shared.share() == Share::Whole {
             for found @ (id, segment, _) in local_segments(&image.state) {
                 if self.parts_of(id).is_none_or(|(_, in_file, _)| in_file.bytes != segment.bytes) {
-                    self.mend_in(self.segments_path(), found, image.index)?;
+                    self.repair_in(self.segments_path(), found, image.index)?;
                 }
             }
             image.is_fetched = true;

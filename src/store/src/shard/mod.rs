@@ -7,12 +7,12 @@ mod find;
 mod flusher;
 mod image;
 mod inbox;
-mod lend;
-mod mend;
+mod peer_reads;
 mod places;
 mod read;
 mod recall;
 mod recovery;
+mod repair;
 mod replica;
 mod retention;
 mod rewrite;
@@ -47,7 +47,7 @@ pub use self::{
     compact::{Compacted, is_compaction_due},
     image::Image,
     inbox::Gathering,
-    lend::{FileAnswer, FileRequest},
+    peer_reads::{FileAnswer, FileRequest},
     places::Place,
     read::{Page, ReadRequest, StoredRecord},
     replica::{Peers, Share},

@@ -78,7 +78,7 @@ impl Shard {
         self.shared.spill.bytes()
     }
 
-    pub(super) fn lend_spilled(&self, from: u128) -> Result<FileAnswer, StoreError> {
+    pub(super) fn serve_spilled(&self, from: u128) -> Result<FileAnswer, StoreError> {
         let all = self.shared.spill.snapshot();
         let entries =
             all.merged(from, clock::now())?.take(LENT_ENTRIES).collect::<io::Result<_>>()?;

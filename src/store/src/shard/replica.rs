@@ -51,7 +51,7 @@ pub trait Peers: Send + Sync {
     /// Blocks for as long as catching up has to rest after copying `bytes`.
     fn pace(&self, bytes: u64) -> Result<(), StoreError>;
     /// The term, if this node leads the shard.
-    fn tenure(&self) -> Result<u64, StoreError>;
+    fn leader_term(&self) -> Result<u64, StoreError>;
 }
 
 /// How much of a shard's records a node keeps.

@@ -164,7 +164,7 @@ impl Shard {
     /// An attempt that failed may yet be committed, or have left its file on another replica.
     fn next_generation(&self, key: PartitionKey, run: &[Segment]) -> Result<u32, StoreError> {
         let (term, mut spent) =
-            (self.peers().map(|it| it.tenure()).transpose()?, self.spent_generations.lock());
+            (self.peers().map(|it| it.leader_term()).transpose()?, self.spent_generations.lock());
         let last = spent.entry((key, run[0].base_offset)).or_default();
         let newest = run.iter().map(|it| it.generation).fold(*last, Ord::max);
         *last = term.map_or(newest + 1, |term| generation_in_term(newest, term));

@@ -58,7 +58,7 @@ impl Shard {
                 // All nodes share the object, so only the leader downloads it.
                 Some(object) => {
                     (!is_new || self.check_object(object, extent)?)
-                        && self.peers().is_none_or(|peers| peers.tenure().is_ok())
+                        && self.peers().is_none_or(|peers| peers.leader_term().is_ok())
                 }
                 None if is_new => self.check_files(key, extent).map(|()| true)?,
                 None => true,
@@ -107,7 +107,7 @@ impl Shard {
         Ok(false)
     }
 
-    /// Mends a local segment's header and index.
+    /// Repairs a local segment's header and index.
     fn check_files(&self, key: PartitionKey, extent: Segment) -> Result<(), StoreError> {
         let (id, directory, findings) = (
             SegmentId::of(key, &extent),

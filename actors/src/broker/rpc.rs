@@ -29,13 +29,13 @@ const BROADCAST_DEADLINE: Duration = Duration::from_secs(1);
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Errand {
+pub(crate) enum Rpc {
     Change(Box<CatalogCommand>, Author),
     Compact(ShardId, PartitionKey),
     MakeRoom(ShardId, PartitionKey, u64),
     Wipe(ShardId),
     Hide((StreamId, u64)),
-    Group(StreamId, GroupDef, GroupErrand),
+    Group(StreamId, GroupDef, GroupRpc),
     Receive {
         ids: (StreamId, SubscriptionId),
         consumer: String,
@@ -58,7 +58,7 @@ pub(crate) enum Errand {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum GroupErrand {
+pub(crate) enum GroupRpc {
     Poll { consumer: String, start: crate::PollStart, options: ReadOptions },
     Heartbeat(String),
     Leave(String),
@@ -67,12 +67,13 @@ pub(crate) enum GroupErrand {
     Members,
 }
 
-impl Errand {
+impl Rpc {
     /// The wait of one that fetches records.
     fn wait(&self) -> Option<Duration> {
         match self {
-            Self::Receive { options, .. }
-            | Self::Group(_, _, GroupErrand::Poll { options, .. }) => Some(options.wait),
+            Self::Receive { options, .. } | Self::Group(_, _, GroupRpc::Poll { options, .. }) => {
+                Some(options.wait)
+            }
             _ => None,
         }
     }
@@ -81,7 +82,7 @@ impl Errand {
     fn hurry(&mut self) {
         match self {
             Self::Receive { options, .. } => options.wait = Duration::ZERO,
-            Self::Group(_, _, GroupErrand::Poll { options, start, .. }) => {
+            Self::Group(_, _, GroupRpc::Poll { options, start, .. }) => {
                 // The abandoned poll may have just moved the member past records that it never got.
                 (options.wait, *start) = (Duration::ZERO, crate::PollStart::Cursor);
             }
@@ -98,7 +99,7 @@ struct Envelope {
     /// The shard that the receiver must lead.
     home: Option<ShardId>,
     marks: Marks,
-    errand: Errand,
+    rpc: Rpc,
 }
 
 fn changing_leader() -> StoreError {
@@ -127,42 +128,40 @@ impl Broker {
             .collect()
     }
 
-    /// Sends an errand to the leader of `home`. Gives `None` if it is for this node to do.
-    /// Afterwards this node has applied what the errand did to `shards`, unless it only fetches records.
+    /// Sends an RPC to the leader of `home`. Gives `None` if it is for this node to do.
+    /// Afterwards this node has applied what the RPC did to `shards`, unless it only fetches records.
     pub(crate) async fn delegate<T: DeserializeOwned>(
         &self,
         home: ShardId,
         shards: &[ShardId],
-        errand: impl FnOnce() -> Errand,
+        rpc: impl FnOnce() -> Rpc,
     ) -> Result<Option<T>, BrokerError> {
-        let Some(cluster) = self.0.core.cluster.as_ref().filter(|it| it.tenure(home).is_none())
+        let Some(cluster) =
+            self.0.core.cluster.as_ref().filter(|it| it.leader_term(home).is_none())
         else {
             return Ok(None);
         };
-        let mut envelope = Envelope {
-            home: Some(home),
-            marks: self.marks(shards.iter().copied()),
-            errand: errand(),
-        };
+        let mut envelope =
+            Envelope { home: Some(home), marks: self.marks(shards.iter().copied()), rpc: rpc() };
         let ask = |request: Bytes| {
             cluster.with_leader(home, move |node| {
                 let request = request.clone();
                 async move {
                     if node == cluster.node() {
-                        cluster.tenure(home).map(|_| None).ok_or_else(changing_leader)
+                        cluster.leader_term(home).map(|_| None).ok_or_else(changing_leader)
                     } else {
                         cluster.send(node, request).await.map(Some)
                     }
                 }
             })
         };
-        let (wait, request) = (envelope.errand.wait(), encode(&envelope)?);
+        let (wait, request) = (envelope.rpc.wait(), encode(&envelope)?);
         // The leader does not know that this node is stopping, and would go on waiting.
         let stopped = self.stopping().then(|()| tokio::time::sleep(LAST_ANSWERS));
         let answer = tokio::select! {
             answer = ask(request) => answer,
             () = stopped, if wait.is_some_and(|it| !it.is_zero()) => {
-                envelope.errand.hurry();
+                envelope.rpc.hurry();
                 ask(encode(&envelope)?).await
             }
         };
@@ -182,19 +181,15 @@ impl Broker {
     pub(crate) async fn delegate_for<T: DeserializeOwned>(
         &self,
         stream: &StreamDef,
-        errand: impl FnOnce() -> Errand,
+        rpc: impl FnOnce() -> Rpc,
     ) -> Result<Option<T>, BrokerError> {
-        self.delegate(stream.home(), &stream.shards, errand).await
+        self.delegate(stream.home(), &stream.shards, rpc).await
     }
 
     /// Gives the answers of those other nodes that have one soon.
-    pub(crate) async fn broadcast<T: DeserializeOwned>(
-        &self,
-        errand: impl FnOnce() -> Errand,
-    ) -> Vec<T> {
+    pub(crate) async fn broadcast<T: DeserializeOwned>(&self, rpc: impl FnOnce() -> Rpc) -> Vec<T> {
         let Some(cluster) = &self.0.core.cluster else { return Vec::new() };
-        let Ok(request) = encode(&Envelope { home: None, marks: Vec::new(), errand: errand() })
-        else {
+        let Ok(request) = encode(&Envelope { home: None, marks: Vec::new(), rpc: rpc() }) else {
             return Vec::new();
         };
         let ask =
@@ -207,14 +202,14 @@ impl Broker {
     }
 
     async fn take_errand(self, request: Bytes) -> Result<Bytes, StoreError> {
-        let (Envelope { home, marks, errand }, core) = (decode(&request)?, &self.0.core);
+        let (Envelope { home, marks, rpc }, core) = (decode(&request)?, &self.0.core);
         let cluster = core.cluster.as_ref().ok_or(StoreError::Closed)?;
         try_join_all(marks.iter().map(|(shard, index)| cluster.reach(*shard, *index))).await?;
-        if home.is_some_and(|shard| cluster.tenure(shard).is_none()) {
+        if home.is_some_and(|shard| cluster.leader_term(shard).is_none()) {
             return Err(changing_leader());
         }
-        let shards = match errand {
-            Errand::Change(..) => core.store.shards().iter().map(|it| it.id()).collect(),
+        let shards = match rpc {
+            Rpc::Change(..) => core.store.shards().iter().map(|it| it.id()).collect(),
             _ => Vec::from_iter(marks.iter().map(|(shard, _)| *shard)),
         };
         macro_rules! answer {
@@ -228,43 +223,43 @@ impl Broker {
                 catalog.stream_by_id(id).cloned().ok_or(Refusal::StreamDeleted)
             })
         };
-        match errand {
-            Errand::Change(command, by) => answer!(self.change(*command, by).await),
-            Errand::Compact(shard, key) => answer!(self.compact_partition(shard, key).await),
-            Errand::MakeRoom(shard, key, bytes) => answer!(self.make_room(shard, key, bytes).await),
-            Errand::Wipe(shard) => answer!(self.wipe(shard, true).await),
-            Errand::Hide(key) => answer!(self.hide(key).await),
-            Errand::Wipes => answer!(Ok(NodeWipes::of(core))),
-            Errand::Readers(stream, client) => answer!(self.kafka_readers(stream, client).await),
-            Errand::Group(id, group, errand) => match errand {
-                GroupErrand::Poll { consumer, start, options } => {
+        match rpc {
+            Rpc::Change(command, by) => answer!(self.change(*command, by).await),
+            Rpc::Compact(shard, key) => answer!(self.compact_partition(shard, key).await),
+            Rpc::MakeRoom(shard, key, bytes) => answer!(self.make_room(shard, key, bytes).await),
+            Rpc::Wipe(shard) => answer!(self.wipe(shard, true).await),
+            Rpc::Hide(key) => answer!(self.hide(key).await),
+            Rpc::Wipes => answer!(Ok(NodeWipes::of(core))),
+            Rpc::Readers(stream, client) => answer!(self.kafka_readers(stream, client).await),
+            Rpc::Group(id, group, rpc) => match rpc {
+                GroupRpc::Poll { consumer, start, options } => {
                     answer!(self.poll(&*stream(id)?, &group.name, &consumer, start, &options).await)
                 }
-                GroupErrand::Heartbeat(consumer) => {
+                GroupRpc::Heartbeat(consumer) => {
                     answer!(self.heartbeat(&stream(id)?, &group, &consumer, None).await)
                 }
-                GroupErrand::Leave(consumer) => {
+                GroupRpc::Leave(consumer) => {
                     answer!(self.leave(&stream(id)?, &group, consumer).await)
                 }
-                GroupErrand::Commit(commit) => {
+                GroupRpc::Commit(commit) => {
                     answer!(self.commit(&stream(id)?, &group, commit).await)
                 }
-                GroupErrand::Seek(offsets, event) => {
+                GroupRpc::Seek(offsets, event) => {
                     answer!(self.move_cursors(&stream(id)?, &group, offsets, event).await)
                 }
-                GroupErrand::Members => answer!(self.members(&stream(id)?, &group).await),
+                GroupRpc::Members => answer!(self.members(&stream(id)?, &group).await),
             },
-            Errand::Receive { ids, consumer, acks, options } => answer!(Ok(self
+            Rpc::Receive { ids, consumer, acks, options } => answer!(Ok(self
                 .receive(&core.subscription(ids)?, &consumer, &acks, &options)
                 .await)),
-            Errand::Coordinate(tenant, group, call) => {
+            Rpc::Coordinate(tenant, group, call) => {
                 answer!(self.coordinate(&tenant, &group, call).await)
             }
-            Errand::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
-            Errand::Seek(ids, offsets, event) => {
+            Rpc::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
+            Rpc::Seek(ids, offsets, event) => {
                 answer!(self.move_queues(&core.subscription(ids)?, offsets, event).await)
             }
-            Errand::Report(def) => {
+            Rpc::Report(def) => {
                 let report = self.own_report(&def).await;
                 // This is how the node that runs a router or tap hears of a new definition.
                 if def.role.only_follows() && !self.flow_mailbox(&def).is_resting() {
@@ -272,19 +267,19 @@ impl Broker {
                 }
                 answer!(report)
             }
-            Errand::PollWorker(def) => answer!(self.poll_worker(&def).await),
-            Errand::Actors(subject) => answer!(Ok(self.own_actors_of(&subject))),
-            Errand::Restart(subject) => {
+            Rpc::PollWorker(def) => answer!(self.poll_worker(&def).await),
+            Rpc::Actors(subject) => answer!(Ok(self.own_actors_of(&subject))),
+            Rpc::Restart(subject) => {
                 answer!(self.restart_own(Restartable::Defined(subject)).await)
             }
-            Errand::Signal(tenant, subject, signal) => {
+            Rpc::Signal(tenant, subject, signal) => {
                 answer!(Ok(self.0.signals.send(&tenant, &subject, &signal)))
             }
-            Errand::Spent(spending) => answer!({
+            Rpc::Spent(spending) => answer!({
                 core.absorb(spending);
                 Ok(())
             }),
-            Errand::FlushAudit => answer!({
+            Rpc::FlushAudit => answer!({
                 self.flush_audit(true).await;
                 Ok(())
             }),
@@ -292,15 +287,15 @@ impl Broker {
     }
 }
 
-pub(super) struct Desk(pub Weak<Inner>);
+pub(super) struct RpcHandler(pub Weak<Inner>);
 
-impl Host for Desk {
-    fn errand(&self, errand: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>> {
+impl Host for RpcHandler {
+    fn rpc(&self, rpc: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>> {
         let Some(inner) = self.0.upgrade() else {
             return std::future::ready(Err(StoreError::Closed)).boxed();
         };
         // On the actors' threads, so that Raft's stay free.
-        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).take_errand(errand));
+        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).take_errand(rpc));
         let crashed =
             |_| Err(StoreError::OutcomeUnknown("the node that had the request met a bug".into()));
         tokio_util::task::AbortOnDropHandle::new(task)

@@ -78,12 +78,12 @@ impl Shard {
     /// Answers another node. It blocks on the disk.
     pub fn answer(&self, request: FileRequest) -> Result<FileAnswer, StoreError> {
         match request {
-            FileRequest::Spilled { from } => self.lend_spilled(from),
+            FileRequest::Spilled { from } => self.serve_spilled(from),
             _ if self.shared.share() == Share::Nothing => {
                 Err(StoreError::Cluster("that node keeps no replica".into()))
             }
             FileRequest::Batches { id, target, max_bytes } => {
-                self.lend(id, &target, max_bytes.min(LOAN_BYTES))
+                self.serve_batches(id, &target, max_bytes.min(LOAN_BYTES))
             }
             FileRequest::Terms { id, term, end } => Ok(FileAnswer::Terms(terms::look_up(
                 &id.terms_path(self.segments_path()),
@@ -128,7 +128,7 @@ impl Shard {
         Some((segment, in_file, tail))
     }
 
-    fn lend(
+    fn serve_batches(
         &self,
         id: SegmentId,
         target: &Target,

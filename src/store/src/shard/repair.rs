@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, ops::ControlFlow, path::Path, time::Duratio
 
 use mq_model::{LogIndex, PartitionSpec, Segment, ShardState, StreamId, Target};
 
-use super::{FileAnswer, FileRequest, Peers, Shard, Share, lend::LOAN_BYTES};
+use super::{FileAnswer, FileRequest, Peers, Shard, Share, peer_reads::LOAN_BYTES};
 use crate::{
     FindingKind, StoreError, files,
     segment::{Batch, Found, HEADER_BYTES, Medium, SegmentId, SegmentScan, SegmentWriter},
@@ -40,7 +40,7 @@ impl Shard {
 
     /// Checks `extent` in `directory`, and copies what is not there as of log index `applied`.
     /// Gives the bytes copied, or `None` if the other replicas no longer have the segment.
-    pub(crate) fn mend_in(
+    pub(crate) fn repair_in(
         &self,
         directory: &Path,
         (id, extent, spec): (SegmentId, &Segment, &PartitionSpec),
@@ -95,7 +95,7 @@ impl Shard {
     }
 
     /// Gives the bytes that it copied.
-    fn mend(&self, id: SegmentId) -> Result<u64, StoreError> {
+    fn repair(&self, id: SegmentId) -> Result<u64, StoreError> {
         let (found, applied) = {
             let applied = self.applied();
             let found = applied
@@ -109,11 +109,11 @@ impl Shard {
             )
         };
         let Some((segment, spec)) = found else { return Ok(0) };
-        let copied = self.mend_in(self.segments_path(), (id, &segment, &spec), applied)?;
+        let copied = self.repair_in(self.segments_path(), (id, &segment, &spec), applied)?;
         copied.ok_or_else(|| StoreError::Cluster("a segment changed while it was copied".into()))
     }
 
-    /// Makes this node a replica, or mends what it lacks as one. It blocks for long.
+    /// Makes this node a replica, or repairs what it lacks as one. It blocks for long.
     pub fn fill(&self) -> Result<(), StoreError> {
         if self.shared.share() != Share::Whole {
             if self.shared.share() == Share::Nothing {
@@ -121,17 +121,17 @@ impl Shard {
             }
             let all: Vec<_> = local_segments(&self.applied().state).map(|(id, ..)| id).collect();
             self.replica()?.lacking.lock().extend(all);
-            self.mend_lacking(false)?;
+            self.repair_lacking(false)?;
             self.set_share(Share::Whole)?;
         }
-        self.mend_lacking(true)
+        self.repair_lacking(true)
     }
 
-    fn mend_lacking(&self, is_news: bool) -> Result<(), StoreError> {
+    fn repair_lacking(&self, is_news: bool) -> Result<(), StoreError> {
         let (lacking, mut outcome) = (&self.replica()?.lacking, Ok(()));
         let ids = lacking.lock().clone();
         for id in ids {
-            match self.mend(id).or_else(|_| self.mend(id)) {
+            match self.repair(id).or_else(|_| self.repair(id)) {
                 Ok(copied) => {
                     lacking.lock().remove(&id);
                     if is_news && copied > 0 {
