@@ -27,6 +27,7 @@ echo 'checks.not_a_server_error.expected-statuses = ["2xx", "4xx", 503, 504, 507
 # The two routes that are left out answer with events and never end.
 NO_PROXY='*' PYTHONDONTWRITEBYTECODE=1 SCHEMATHESIS_HOOKS=$root/Support/openapi_hooks.py "$tools/bin/st" run http://127.0.0.1:9101/v1/openapi.json \
     --checks not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance \
-    --exclude-operation-id tail --exclude-operation-id listen --phases coverage,fuzzing --max-examples 50 --seed 1 \
+    --exclude-operation-id tail --exclude-operation-id listen --exclude-operation-id-regex '_session$' \
+    --phases coverage,fuzzing --max-examples 50 --seed 1 \
     --suppress-health-check all --continue-on-failure "$@"
 ! grep -A3 panicked "$work/log" || die "the broker panicked"

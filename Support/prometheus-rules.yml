@@ -68,6 +68,13 @@ groups:
         annotations:
           summary: "A {{ $labels.kind }} actor is close to refusing work."
           runbook_url: "docs/runbooks.md#metrics"
+      - alert: MqMemoryBudgetSpent
+        expr: increase(mq_memory_refusals_total[5m]) + increase(mq_memory_evictions_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests are refused, or slow clients closed, for lack of memory."
+          runbook_url: "docs/runbooks.md#metrics"
       - alert: MqFewDescriptorsLeft
         expr: process_open_fds{job="mq"} / process_max_fds{job="mq"} > 0.8
         for: 10m
