@@ -30,18 +30,16 @@ impl AsRef<[u8]> for Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        self.1.subtract(self.0.len() + SIGNAL_BYTES);
+        self.1.change_shared(-(self.0.len() + SIGNAL_BYTES).cast_signed());
     }
 }
 
 impl Outbox {
-    /// One that has taken all so far always gets the next.
     fn offer(&self, signal: &Bytes) -> bool {
-        let (waiting, bytes) = (self.backlog.bytes(), signal.len() + SIGNAL_BYTES);
-        if waiting >= BACKLOG_BYTES || waiting > 0 && !self.backlog.has_room(bytes) {
+        if self.backlog.shared_bytes() >= BACKLOG_BYTES {
             return false;
         }
-        self.backlog.add(bytes);
+        self.backlog.change_shared((signal.len() + SIGNAL_BYTES).cast_signed());
         self.signals.send(Bytes::from_owner(Waiting(signal.clone(), self.backlog.clone()))).is_ok()
     }
 }
@@ -83,19 +81,35 @@ impl Signals {
         Listener { signals }
     }
 
-    /// Gives the number of listeners that it was handed to.
-    pub fn send(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
+    /// Gives the number of listeners that it was handed to. It is slowed while they are short of memory.
+    pub async fn send(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
+        let (listeners, memory) = self.hand_over(tenant, subject, signal);
+        let _ = memory.await_room(signal.len()).await;
+        listeners
+    }
+
+    /// The listeners share one copy, which counts as that of the one that is furthest behind.
+    /// Gives an empty reservation of that one too.
+    fn hand_over(&self, tenant: &Name, subject: &str, signal: &Bytes) -> (usize, Reservation) {
         let mut tenants = self.tenants.lock();
-        let Some(Listeners { exact, wild }) = tenants.get_mut(tenant) else { return 0 };
-        let wild = wild
-            .iter_mut()
-            .filter(|(pattern, _)| pattern.matches(subject))
-            .map(|(_, outboxes)| outboxes);
-        let hand_over = |outboxes: &mut Vec<Outbox>| {
-            outboxes.retain(|outbox| outbox.offer(signal));
+        let Some(Listeners { exact, wild }) = tenants.get_mut(tenant) else {
+            return Default::default();
+        };
+        let wild =
+            wild.iter_mut().filter(|(pattern, _)| pattern.matches(subject)).map(|(_, it)| it);
+        let lists = Vec::from_iter(exact.get_mut(subject).into_iter().chain(wild));
+        let backlogs = lists.iter().flat_map(|it| it.iter()).map(|it| &it.backlog);
+        let memory = backlogs
+            .max_by_key(|it| it.shared_bytes())
+            .map(Reservation::sibling)
+            .unwrap_or_default();
+        memory.add(signal.len() + SIGNAL_BYTES);
+        let (empty, signal) = (memory.sibling(), memory.attach(signal.clone()));
+        let offer = |outboxes: &mut Vec<Outbox>| {
+            outboxes.retain(|outbox| outbox.offer(&signal));
             outboxes.len()
         };
-        exact.get_mut(subject).into_iter().chain(wild).map(hand_over).sum()
+        (lists.into_iter().map(offer).sum(), empty)
     }
 
     pub fn forget_departed(&self) {

@@ -324,6 +324,22 @@ fn every_documented_route_answers_as_the_document_says() {
             } else {
                 path
             };
+            if operation["responses"]["101"].is_object() {
+                let query = if path.ends_with("/consume") { "?consumer_id=c" } else { "" };
+                let message = if query.is_empty() {
+                    json!({"records": [record]})
+                } else {
+                    json!({"credit": 1})
+                };
+                let answer = broker
+                    .session(&format!("{}{query}", &path["/v1/streams/".len()..]))
+                    .call(message);
+                let schema =
+                    &operation["responses"]["101"]["content"]["application/json"]["schema"];
+                assert!(answer["error"].is_null(), "{answer}");
+                assert_described(&document, schema, &answer);
+                continue;
+            }
             let node = if path.starts_with("/v1/cluster") { &cluster[0] } else { &broker };
             let response =
                 node.request(&method.to_uppercase(), &path).body(body.to_string()).send().unwrap();

@@ -16,7 +16,11 @@ struct Watched {
 
 impl Watched {
     fn start(settings: Value) -> Self {
-        let broker = Broker::stopped(&[]).with_kafka();
+        Self::with(&[], settings)
+    }
+
+    fn with(args: &[&str], settings: Value) -> Self {
+        let broker = Broker::stopped(args).with_kafka();
         broker.create("s", settings);
         Self { idle_bytes: broker.memory_bytes("VmHWM"), broker }
     }
@@ -87,15 +91,94 @@ fn long_polls_of_every_kind_that_never_read_share_one_budget() {
 
 #[test]
 fn signal_listeners_that_never_read_share_one_budget() {
-    let it = Watched::start(json!({}));
+    let it = Watched::with(&["--memory-budget", "32MiB"], json!({}));
     let listen = |number| it.open(&format!("GET /v1/signals/s{number}"), 0, b"");
-    let (stuck, signal) = (Vec::from_iter((0..100).map(listen)), record_of(MIB - 100));
+    let (stuck, signal) = (Vec::from_iter((0..25).map(listen)), record_of(MIB - 100));
     for number in (0..stuck.len()).cycle().take(8 * stuck.len()) {
         it.broker.post(&format!("/v1/signals/s{number}"), &signal).is(200);
     }
-    it.assert_peak_within(160);
+    it.await_eviction();
+    it.assert_peak_within(50);
     drop(stuck);
     it.await_all_given_back();
+}
+
+#[test]
+fn a_signal_counts_once_however_many_wait_for_it() {
+    let it = Watched::start(json!({}));
+    let _stuck = Vec::from_iter((0..60).map(|_| it.open("GET /v1/signals/s", 0, b"")));
+    let send = |body: &str| it.broker.post("/v1/signals/s", body).is(200)["listeners"].take();
+    eventually("all listen", || send("{}") == 60);
+    let signal = record_of(MIB - 100);
+    eventually("they have fallen behind", || send(&signal) == 0);
+    assert!(it.broker.metric("mq_memory_used_bytes") < 20 * MIB as u64);
+}
+
+#[test]
+fn small_fetches_that_wait_take_only_their_principals_share() {
+    let broker = Broker::stopped(&["--memory-budget", "32MiB"]).with_kafka();
+    broker.create("s", json!({"partitions": 900}));
+    let (mut kafka, mut fetch) = (broker.kafka(), fetch_request("s", &[0; 900]));
+    fetch.max_wait_ms = 300_000;
+    (0..64).for_each(|_| kafka.send(4, &fetch));
+    let used = || broker.metric("mq_memory_used_bytes");
+    eventually("it is refused", || {
+        broker.metric("mq_memory_refusals_total") > 0 || used() > 20 * MIB as u64
+    });
+    assert!(used() < 20 * MIB as u64);
+}
+
+#[test]
+fn a_full_budget_refuses_tiny_records_and_costs_a_worker_no_lease() {
+    let broker = Broker::with(&["--memory-budget", "32MiB"]);
+    broker.create("s", json!({}));
+    broker.fill("s", 0, [1]);
+    let queue = broker.subscribe("s", "q", json!({}));
+    let mut worker = broker.session("s/subscriptions/q/consume?consumer_id=c");
+    let held = worker.call(json!({"credit": 1}));
+    let (stall, tiny) = (
+        broker.inject("stall-log-sync", ""),
+        json!({"records": vec![json!({"payload": 1}); 1100]}),
+    );
+    let publish = |_| {
+        let mut session = broker.session("s/publish");
+        session.send(&tiny);
+        session
+    };
+    let publishers = Vec::from_iter((0..60).map(publish));
+    eventually("the share is spent", || broker.metric("mq_memory_used_bytes") > 13 * MIB as u64);
+    let ids = vec![&held["deliveries"][0]["delivery_id"]; 5000];
+    assert_eq!(
+        worker.call(json!({"extend": {"delivery_ids": ids}}))["error"]["code"],
+        "overloaded"
+    );
+    eventually("publishers are refused too", || broker.metric("mq_memory_refusals_total") > 1);
+    std::fs::remove_file(stall).unwrap();
+    drop((worker, publishers));
+    assert_eq!(queue.settle("ack", &held["deliveries"]), 1);
+}
+
+#[test]
+fn what_another_node_has_read_for_a_client_counts_too() {
+    let mut cluster = mq_harness::Cluster::stopped(3, &["--memory-budget", "32MiB"]);
+    cluster.launch();
+    cluster[0].create("s", json!({"max_record_bytes": 8 * MIB}));
+    (0..4).for_each(|it| drop(cluster[0].subscribe("s", &format!("q{it}"), json!({}))));
+    cluster[0].publish("s", record_of(7_000_000)).is(201);
+    let receive = |node: &Broker, queue| {
+        let (mut socket, body) = (
+            TcpStream::connect(node.address).unwrap(),
+            r#"{"consumer_id": "c", "wait_ms": 60000}"#,
+        );
+        let line = format!(
+            "POST /v1/streams/s/subscriptions/q{queue}/receive HTTP/1.1\r\nHost: localhost"
+        );
+        write!(socket, "{line}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        socket
+    };
+    let follower = &cluster[(cluster.leader_of("s") + 1) % 3];
+    let _stuck = Vec::from_iter((0..4).map(|queue| receive(follower, queue)));
+    eventually("a slow worker is closed", || follower.metric("mq_memory_evictions_total") > 0);
 }
 
 #[test]

@@ -223,7 +223,7 @@ impl Broker {
         let elsewhere = self
             .broadcast::<usize>(|| Rpc::Signal(tenant.clone(), subject.to_owned(), signal.clone()))
             .await;
-        self.0.signals.send(tenant, subject, signal) + elsewhere.iter().sum::<usize>()
+        self.0.signals.send(tenant, subject, signal).await + elsewhere.iter().sum::<usize>()
     }
 
     pub fn listen(

@@ -32,8 +32,15 @@ impl Broker {
     ) -> Result<Polled, BrokerError> {
         let rpc =
             || GroupRpc::Poll { consumer: consumer.to_owned(), start, options: options.clone() };
-        if let Some(polled) = self.delegate_group(stream, &self.group(stream, name)?, rpc).await? {
-            return Ok(polled);
+        if self.is_clustered() {
+            options.memory.await_room(options.max_bytes as usize).await?;
+        }
+        if let Some(polled) =
+            self.delegate_group::<Polled>(stream, &self.group(stream, name)?, rpc).await?
+        {
+            // Another node has read it. What is refused here comes again, as after a lost answer.
+            let bytes: u64 = polled.pages.iter().map(|(_, page)| page.bytes).sum();
+            return options.memory.grow(2 * bytes as usize).await.map(|()| polled);
         }
         let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
         let poll = PollId::random();

@@ -273,7 +273,7 @@ impl Broker {
                 answer!(self.restart_own(Restartable::Defined(subject)).await)
             }
             Rpc::Signal(tenant, subject, signal) => {
-                answer!(Ok(self.0.signals.send(&tenant, &subject, &signal)))
+                answer!(Ok(self.0.signals.send(&tenant, &subject, &signal).await))
             }
             Rpc::Spent(spending) => answer!({
                 core.absorb(spending);

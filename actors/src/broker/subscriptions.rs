@@ -126,9 +126,17 @@ impl Broker {
             acks: acks.to_vec(),
             options: options.clone(),
         };
+        if self.is_clustered() && !options.memory.has_room(options.max_bytes as usize) {
+            let settled = self.settle(subscription, &Verdict::Ack, acks).await;
+            let received =
+                if settled.failed.is_some() { Ok(Vec::new()) } else { Err(BrokerError::NoMemory) };
+            return (settled, received);
+        }
         match self.delegate_for(&subscription.stream, rpc).await {
             Ok(None) => {}
-            Ok(Some(outcome)) => return outcome,
+            Ok(Some((settled, received))) => {
+                return (settled, self.count_forwarded(subscription, received, options).await);
+            }
             Err(error) => {
                 let failed = (!acks.is_empty()).then(|| ((0..acks.len()).collect(), error.clone()));
                 return (Settled { failed, ..Settled::default() }, Err(error));
@@ -162,6 +170,24 @@ impl Broker {
         let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
         self.settle(subscription, &Verdict::Release, &ids).await;
         (settled, Ok(Vec::new()))
+    }
+
+    /// Another node has read these without knowing whether their worker has room for them.
+    async fn count_forwarded(
+        &self,
+        subscription: &Subscription,
+        received: Result<Vec<Delivery>, BrokerError>,
+        options: &ReadOptions,
+    ) -> Result<Vec<Delivery>, BrokerError> {
+        let deliveries = received?;
+        let bytes: u64 = deliveries.iter().map(|it| it.record.stored_bytes()).sum();
+        if bytes == 0 || options.memory.grow(2 * bytes as usize).await.is_ok() {
+            return Ok(deliveries);
+        }
+        let ids = Vec::from_iter(deliveries.into_iter().map(|it| it.id));
+        let _ = self.catch_up(&subscription.stream.shards).await;
+        self.settle(subscription, &Verdict::Release, &ids).await;
+        Err(BrokerError::NoMemory)
     }
 
     /// Records that are given up on are dead letters by the time that this ends, if there is room.

@@ -52,7 +52,9 @@ impl Suspects {
             }
             let (elapsed, moved) =
                 (now - suspect.sampled_at, reserved.share.link.moved_bytes.load(Relaxed));
-            if elapsed >= SAMPLE {
+            if reserved.share.link.is_unattended.load(Relaxed) {
+                (suspect.sampled_at, suspect.moved_bytes, suspect.is_slow) = (now, moved, false);
+            } else if elapsed >= SAMPLE {
                 let least = SLOW_BYTES_PER_SECOND as f64 * elapsed.as_secs_f64();
                 suspect.is_slow = ((moved - suspect.moved_bytes) as f64) < least;
                 (suspect.sampled_at, suspect.moved_bytes) = (now, moved);
@@ -72,14 +74,14 @@ impl Budget {
         let mut slow = self.suspects.lock().slow();
         slow.retain(|it| it.share.counter(limit, it.direction).map(ptr::from_ref) == full);
         slow.sort_by_cached_key(|it| {
-            Reverse((it.share.link.evicted.is_cancelled(), it.bytes.load(Relaxed)))
+            Reverse((it.share.link.evicted.is_cancelled(), it.held_bytes()))
         });
         let mut freed = 0;
         for reserved in slow {
             if freed >= bytes.max(1) {
                 return;
             }
-            freed += reserved.bytes.load(Relaxed);
+            freed += reserved.held_bytes();
             if !reserved.share.link.evicted.is_cancelled() {
                 reserved.share.link.evicted.cancel();
                 self.evictions.fetch_add(1, Relaxed);

@@ -13,7 +13,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -24,8 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::reservation::Reservation;
 
-/// Up to this much is refused only when the whole budget is spent, so that acks and small
-/// publishes outlast a flood of large ones.
+/// Up to this much has higher limits, so that acks and small publishes outlast a flood of large ones.
 pub const SMALL_BYTES: usize = 16 * KIB as usize;
 
 /// Each has its own limits, so that slow readers don't stop publishers, nor a slow disk readers.
@@ -81,11 +80,21 @@ pub struct MemoryFigures {
 #[derive(Debug, Default)]
 pub struct Link {
     moved_bytes: AtomicU64,
+    /// While the broker does not serve the socket, its client can't be slow.
+    is_unattended: AtomicBool,
     /// Once this is cancelled, the connection must be closed.
     pub evicted: CancellationToken,
 }
 
 impl Link {
+    /// For work during which the socket is neither read nor written.
+    pub async fn unattended<T>(&self, work: impl Future<Output = T>) -> T {
+        self.is_unattended.store(true, Relaxed);
+        let outcome = work.await;
+        self.is_unattended.store(false, Relaxed);
+        outcome
+    }
+
     /// Counts bytes that were read from the socket or written to it.
     pub fn note_moved(&self, bytes: usize) {
         self.moved_bytes.fetch_add(bytes as u64, Relaxed);
@@ -146,12 +155,15 @@ impl Budget {
         usage
     }
 
-    /// For large reservations. Those of a tenant and a principal hold in each direction.
-    fn bytes_at(&self, limit: Limit) -> u64 {
-        let sixteenths = match limit {
-            Limit::Broker => 15,
-            Limit::Tenant => 7,
-            Limit::Principal => 6,
+    /// Those of a tenant and a principal hold in each direction.
+    fn bytes_at(&self, limit: Limit, is_small: bool) -> u64 {
+        let sixteenths = match (limit, is_small) {
+            (Limit::Broker, true) => 16,
+            (Limit::Tenant, true) => 12,
+            (Limit::Principal, true) => 11,
+            (Limit::Broker, false) => 15,
+            (Limit::Tenant, false) => 7,
+            (Limit::Principal, false) => 6,
         };
         self.limit / 16 * sixteenths
     }

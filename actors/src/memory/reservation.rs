@@ -32,6 +32,8 @@ pub(super) struct Reserved {
     pub share: Arc<Share>,
     pub direction: Direction,
     pub bytes: AtomicU64,
+    /// What it keeps in memory together with others, and another reservation counts.
+    shared_bytes: AtomicU64,
     /// Whether only its client can end it, by sending the rest or by reading.
     pub awaits_client: AtomicBool,
     pub is_suspect: AtomicBool,
@@ -45,6 +47,7 @@ impl Share {
             share: Arc::clone(self),
             direction,
             bytes: 0.into(),
+            shared_bytes: 0.into(),
             awaits_client: false.into(),
             is_suspect: false.into(),
             overdraft: OnceLock::new(),
@@ -60,14 +63,12 @@ impl Reserved {
             return None;
         }
         // What is held of a request is about twice its size.
-        if self.bytes.load(Relaxed) + more <= 2 * SMALL_BYTES as u64 {
-            return (budget.used.load(Relaxed) + more > budget.limit).then_some(Limit::Broker);
-        }
+        let is_small = self.bytes.load(Relaxed) + more <= 2 * SMALL_BYTES as u64;
         // More than a limit is let in when little else is held, or it never would be.
-        let more = more.min(budget.bytes_at(Limit::Principal) / 2);
+        let more = more.min(budget.bytes_at(Limit::Principal, false) / 2);
         let mut counters = self.share.counters(self.direction);
         counters
-            .find(|(limit, used)| used.load(Relaxed) + more > budget.bytes_at(*limit))
+            .find(|(limit, used)| used.load(Relaxed) + more > budget.bytes_at(*limit, is_small))
             .map(|it| it.0)
     }
 
@@ -89,8 +90,13 @@ impl Reserved {
         }
     }
 
+    /// The most that its end would free.
+    pub fn held_bytes(&self) -> u64 {
+        self.bytes.load(Relaxed) + self.shared_bytes.load(Relaxed)
+    }
+
     pub fn may_be_evicted(&self) -> bool {
-        self.awaits_client.load(Relaxed) && self.bytes.load(Relaxed) > SMALL_BYTES as u64
+        self.awaits_client.load(Relaxed) && self.held_bytes() > SMALL_BYTES as u64
     }
 
     fn watch(self: &Arc<Self>) {
@@ -145,6 +151,23 @@ impl Reservation {
         self.0.as_ref().map_or(0, |it| it.bytes.load(Relaxed) as usize)
     }
 
+    /// An empty one of the same connection.
+    pub(crate) fn sibling(&self) -> Self {
+        self.0.as_ref().map(|it| it.share.reserve(it.direction)).unwrap_or_default()
+    }
+
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |it| it.shared_bytes.load(Relaxed) as usize)
+    }
+
+    /// For bytes that another reservation counts, but that closing this one's connection may free.
+    pub(crate) fn change_shared(&self, bytes: isize) {
+        if let Some(reserved) = &self.0 {
+            reserved.shared_bytes.fetch_add(bytes as u64, Relaxed);
+            reserved.watch();
+        }
+    }
+
     pub fn has_room(&self, bytes: usize) -> bool {
         self.0.as_ref().is_none_or(|it| it.limit_met(bytes as u64).is_none())
     }
@@ -193,14 +216,19 @@ impl Reservation {
 
     /// Makes it count `output` alone, until that has been sent or its connection has gone.
     pub fn hold(self, output: Vec<u8>) -> Bytes {
-        struct Held(Vec<u8>, #[expect(dead_code, reason = "it is kept to be dropped")] Reservation);
-        impl AsRef<[u8]> for Held {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
         self.resize(output.len());
         self.set_awaits_client(true);
-        Bytes::from_owner(Held(output, self))
+        self.attach(output)
+    }
+
+    /// Makes it last as long as `bytes` do.
+    pub(crate) fn attach(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
+        struct Held<T>(T, #[expect(dead_code, reason = "it is kept to be dropped")] Reservation);
+        impl<T: AsRef<[u8]>> AsRef<[u8]> for Held<T> {
+            fn as_ref(&self) -> &[u8] {
+                self.0.as_ref()
+            }
+        }
+        Bytes::from_owner(Held(bytes, self))
     }
 }

@@ -29,6 +29,29 @@ async fn no_principal_or_tenant_gets_the_whole_budget_and_small_requests_outlast
 }
 
 #[tokio::test(start_paused = true)]
+async fn small_requests_of_one_tenant_leave_room_for_another() {
+    let budget = Budget::new(32 * MIB);
+    let (hog, other) = (share(&budget, 1, 1), share(&budget, 2, 2));
+    let take = || {
+        Some(hog.reserve(In))
+            .filter(|it| it.has_room(SMALL_BYTES))
+            .inspect(|it| it.add(SMALL_BYTES))
+    };
+    let _held = Vec::from_iter(std::iter::from_fn(take));
+    assert_eq!(other.reserve(In).grow(M).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_is_not_slow_while_the_broker_does_not_read() {
+    let budget = Budget::new(160 * MIB);
+    let (publisher, waiter) = (share(&budget, 1, 1), share(&budget, 1, 1).reserve(In));
+    let held = fill(&publisher, In);
+    held.iter().for_each(|it| it.set_awaits_client(true));
+    assert_eq!(publisher.link().unattended(waiter.grow(M)).await, Err(BrokerError::NoMemory));
+    assert!(!publisher.link().evicted.is_cancelled());
+}
+
+#[tokio::test(start_paused = true)]
 async fn of_uploads_that_are_all_half_done_one_may_finish() {
     let budget = Budget::new(160 * MIB);
     let mut halves = fill(&share(&budget, 1, 1), In);

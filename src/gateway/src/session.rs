@@ -54,7 +54,7 @@ impl Session {
     /// Lets a request in. In a cluster it goes by all changes that any node has acknowledged.
     pub async fn enter(&self, policy: &'static Policy, scope: Scope) -> Result<Caller, Error> {
         if self.broker().is_clustered() {
-            Box::pin(freshness::of_definitions(self.broker(), policy)).await?;
+            freshness::of_definitions(self.broker(), policy).await?;
         }
         self.authorize(policy, scope).inspect(spans::note_caller)
     }

@@ -192,6 +192,9 @@ pub async fn parse_tree<T: DeserializeOwned>(
             return Err(Refusal::TooLarge(message).into());
         }
         memory.grow(values * VALUE_BYTES).await?;
+    } else {
+        // It was taken without asking, so it must not keep others out while it waits.
+        memory.resize(0);
     }
     json::parse_body(bytes)
 }

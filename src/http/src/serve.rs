@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, pin::Pin, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use mq_gateway::{Connection, Socket};
@@ -42,5 +43,5 @@ pub async fn serve(socket: impl Socket, connection: &Arc<Connection>, front: &Fr
     // Even no bytes of the buffer would keep all of it.
     let unread = read_buf.to_vec();
     drop(read_buf);
-    Box::pin(upgrade.serve(&mut io.into_inner(), unread)).await;
+    upgrade.serve(&mut io.into_inner(), unread).boxed().await;
 }

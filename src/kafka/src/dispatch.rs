@@ -9,7 +9,7 @@ use kafka_protocol::{
     messages::{ApiKey, RequestHeader, ResponseHeader},
     protocol::{Decodable, Encodable, HeaderVersion},
 };
-use mq_actors::memory::Reservation;
+use mq_actors::memory::{Reservation, SMALL_BYTES};
 use mq_api::build;
 use mq_gateway::{Caller, Error, Policy, Received, Scope, Session, spans};
 use tokio_util::task::AbortOnDropHandle;
@@ -133,6 +133,14 @@ impl Conversation {
         let elements = check_shape(&frame, api, version).ok_or_else(|| {
             malformed(format_args!("it is cut short, or has over {MOST_ELEMENTS} elements"))
         })?;
+        // Small requests that end soon, such as commits, are always taken.
+        let may_wait = matches!(api.key, ApiKey::Fetch | ApiKey::JoinGroup | ApiKey::SyncGroup);
+        if may_wait || elements * ELEMENT_BYTES > SMALL_BYTES {
+            memory
+                .await_room(elements * ELEMENT_BYTES)
+                .await
+                .map_err(|error| End::Refused(error.to_string()))?;
+        }
         memory.add(elements * ELEMENT_BYTES);
         let header = RequestHeader::decode(&mut frame, api.key.request_header_version(version))
             .map_err(malformed)?;

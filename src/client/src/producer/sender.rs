@@ -5,6 +5,7 @@ use crate::{Client, Error, retry::Backoff};
 use bytes::Bytes;
 use mq_api::{BatchReceipt, ErrorCode, ErrorDetail, RecordReceipt};
 use reqwest::Method;
+use tokio::time::Instant;
 
 /// The broker remembers a sequence for at least 10 minutes, so a later retry might be stored again.
 const LONGEST_RETRY: std::time::Duration = std::time::Duration::from_secs(8 * 60);
@@ -15,6 +16,8 @@ pub(super) type Outcomes = Vec<Result<Stored, Error>>;
 pub(super) struct Sent {
     pub records: Vec<Queued>,
     pub body: Bytes,
+    /// Its earliest try that may have been stored.
+    since: Instant,
 }
 
 pub(super) struct Sender {
@@ -73,7 +76,11 @@ impl Sender {
     }
 
     /// Settles a batch whose first try, in a session, gave `outcomes`.
-    pub async fn resume(&mut self, Sent { records, body }: Sent, mut outcomes: Outcomes) {
+    pub async fn resume(
+        &mut self,
+        Sent { records, body, mut since }: Sent,
+        mut outcomes: Outcomes,
+    ) {
         let is_behind = |it: &Result<_, Error>| {
             it.as_ref().is_err_and(|it| it.code() == Some(ErrorCode::EarlierBatchFailed))
         };
@@ -84,12 +91,20 @@ impl Sender {
                 .zip(outcomes)
                 .for_each(|(record, it)| self.settle(record, it));
         }
-        if outcomes.iter().any(is_behind) {
-            let retried = self.send_once(&body, records.len()).await;
-            let pairs = outcomes.iter_mut().zip(retried);
-            pairs.filter(|(first, _)| is_behind(first)).for_each(|(first, later)| *first = later);
+        if outcomes.iter().all(is_behind) {
+            since = Instant::now();
         }
-        let outcomes = self.retry_until_settled(&body, outcomes).await;
+        if outcomes.iter().any(is_behind) && since.elapsed() < LONGEST_RETRY {
+            let retried = self.send_once(&body, records.len()).await;
+            // All of the batch was sent again, so any of its failures may have become something else.
+            let may_change =
+                |first: &Result<_, Error>| first.as_ref().is_err_and(|it| !it.is_outcome_unknown());
+            let pairs = outcomes.iter_mut().zip(retried);
+            pairs
+                .filter(|(first, later)| may_change(first) || first.is_err() && later.is_ok())
+                .for_each(|(first, later)| *first = later);
+        }
+        let outcomes = self.retry_until_settled(&body, since, outcomes).await;
         let halves = self.settle_or_halve(records, outcomes);
         self.settle_all(halves).await;
     }
@@ -101,9 +116,9 @@ impl Sender {
                 records.into_iter().for_each(|record| self.settle(record, Err(Error::NotSent)));
                 continue;
             }
-            let Sent { records, body } = self.encode(records);
+            let Sent { records, body, since } = self.encode(records);
             let outcomes = self.send_once(&body, records.len()).await;
-            let outcomes = self.retry_until_settled(&body, outcomes).await;
+            let outcomes = self.retry_until_settled(&body, since, outcomes).await;
             batches.extend(self.settle_or_halve(records, outcomes));
         }
     }
@@ -136,8 +151,14 @@ impl Sender {
         let _ = record.outcome.send(outcome);
     }
 
-    async fn retry_until_settled(&self, body: &Bytes, mut outcomes: Outcomes) -> Outcomes {
-        let mut backoff = Backoff::new(self.client.retry_for.min(LONGEST_RETRY));
+    async fn retry_until_settled(
+        &self,
+        body: &Bytes,
+        since: Instant,
+        mut outcomes: Outcomes,
+    ) -> Outcomes {
+        let mut backoff =
+            Backoff::new(self.client.retry_for.min(LONGEST_RETRY.saturating_sub(since.elapsed())));
         let mut may_be_stored = false;
         loop {
             let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
@@ -176,7 +197,7 @@ impl Sender {
         );
         let json: Vec<_> = records.iter().map(|record| record.json.as_slice()).collect();
         let body = [start.as_bytes(), &json.join(&b','), b"]}"].concat().into();
-        Sent { records, body }
+        Sent { records, body, since: Instant::now() }
     }
 
     async fn send_once(&self, body: &Bytes, records: usize) -> Outcomes {

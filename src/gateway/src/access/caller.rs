@@ -191,7 +191,7 @@ impl Caller {
     /// The same caller as it would be let in now, for a session's next message.
     pub async fn renewed(&self) -> Result<Self, Error> {
         if self.gateway.broker.is_clustered() {
-            Box::pin(freshness::of_definitions(&self.gateway.broker, self.policy)).await?;
+            freshness::of_definitions(&self.gateway.broker, self.policy).await?;
         }
         let principal = self.credential.identify(&self.gateway, &self.connection);
         let payer = principal.and_then(|it| self.authorize(it)).map_err(|it| self.refused(it))?;

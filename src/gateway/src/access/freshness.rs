@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use futures_util::{FutureExt, future::BoxFuture};
 use mq_actors::Broker;
 use mq_model::{Name, ShardId, StreamName};
 
@@ -20,7 +21,15 @@ fn is_for_outages(policy: &Policy) -> bool {
 }
 
 /// It comes before the caller is identified, so that a key that was revoked elsewhere is so here.
-pub async fn of_definitions(broker: &Broker, policy: &Policy) -> Result<(), Error> {
+pub fn of_definitions<'a>(
+    broker: &'a Broker,
+    policy: &'a Policy,
+) -> BoxFuture<'a, Result<(), Error>> {
+    // Raft's futures are large and deep, and every request's would otherwise contain them.
+    catch_up_with_definitions(broker, policy).boxed()
+}
+
+async fn catch_up_with_definitions(broker: &Broker, policy: &Policy) -> Result<(), Error> {
     if is_for_outages(policy) {
         let _ =
             tokio::time::timeout(OPERATORS_PATIENCE, broker.catch_up(&broker.shard_ids())).await;

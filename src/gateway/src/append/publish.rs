@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use mq_actors::{BrokerError, memory::SMALL_BYTES};
+use mq_actors::BrokerError;
 use mq_model::{Appended, Durability, PartitionBatch, Refusal, StreamDef};
 use tokio::time::{Instant, sleep};
 
@@ -42,10 +42,8 @@ impl<'a, R: Records> Publish<'a, R> {
             stream,
             (0..count).filter_map(|it| batch.records.reply_to(it)).collect::<Vec<_>>(),
         )?;
-        // A small request was taken without asking, which only one that stores nothing may be.
-        if batch.memory.bytes() <= 2 * SMALL_BYTES {
-            batch.memory.await_room(0).await?;
-        }
+        // A small request was taken without asking, and any has grown since it was parsed.
+        batch.memory.await_room(0).await?;
         // In a cluster every mode commits by quorum.
         let is_clustered = caller.gateway.broker.is_clustered();
         let least = if is_clustered { Durability::Quorum } else { stream.config.durability_floor };

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, pin::pin};
 
 use mq_actors::Subscription;
-use mq_api::{SettleResponse, WorkerEvent, WorkerMessage, build};
+use mq_api::{ErrorCode, SettleResponse, WorkerEvent, WorkerMessage, build};
 use mq_gateway::{
     Caller, Error, Received,
     consume::{ConsumeSession, Event, Settlement},
@@ -26,7 +26,9 @@ pub(super) async fn serve(
     let seed = subscription.stream.id_seed;
     let mut session = ConsumeSession::new(caller.clone(), subscription, consumer);
     let Err(end) = converse(socket, &caller, &mut session, seed).await;
-    let answers = match end {
+    let answers = match &end {
+        // The worker is not at fault, and will be back to settle what it holds.
+        End::Failed(error) if error.0.code == ErrorCode::Overloaded => session.keep_leases().await,
         End::Closed { is_normal: true } => session.close().await,
         End::Stopping => session.keep_leases().await,
         _ => return end,

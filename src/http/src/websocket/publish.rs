@@ -16,6 +16,8 @@ use crate::{
 /// The most that is taken from the socket before it is proposed.
 const GROUP_BATCHES: usize = 1024;
 const GROUP_BYTES: usize = MIB as usize;
+/// Tiny records take about this many times their size once they are parsed.
+const PARSED_TIMES: usize = 25;
 
 pub(super) async fn serve(
     socket: &mut WebSocket<'_>,
@@ -24,6 +26,7 @@ pub(super) async fn serve(
     is_strict: bool,
 ) -> Result<Infallible, End> {
     let (mut dismissed, mut pings) = (pin!(dismissal(&caller)), pings());
+    let link = caller.connection.link();
     let mut session = AppendSession::new(caller.clone(), stream, is_strict);
     loop {
         let mut next = tokio::select! {
@@ -46,15 +49,24 @@ pub(super) async fn serve(
                 Ok(Incoming::Ping(payload)) => socket.pong(payload).await?,
                 Err(last) => end = Some(last),
             }
-            if end.is_none() && group.len() < GROUP_BATCHES && bytes < GROUP_BYTES {
+            let has_room =
+                || group.last().is_none_or(|it| it.memory.has_room(PARSED_TIMES * bytes));
+            if end.is_none() && has_room() && group.len() < GROUP_BATCHES && bytes < GROUP_BYTES {
                 next = socket.next().now_or_never();
             }
         }
         if !group.is_empty() {
-            let answers = append(&mut session, &group).instrument(caller.span()).await;
+            let answers =
+                link.unattended(append(&mut session, &group).instrument(caller.span())).await;
             drop(group);
-            for answer in Vec::from_iter(answers.into_iter().map(|it| caller.connection.hold(it))) {
-                socket.send(answer).await?;
+            // As one reservation, since many small ones would never look slow.
+            let (lengths, mut all) = (
+                Vec::from_iter(answers.iter().map(Vec::len)),
+                caller.connection.hold(answers.concat()),
+            );
+            drop(answers);
+            for length in lengths {
+                socket.send(all.split_to(length)).await?;
             }
             socket.flush().await?;
         }

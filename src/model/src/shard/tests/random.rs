@@ -51,6 +51,8 @@ pub(in crate::shard) fn random_command(
                 body: body.finish(),
                 quarantined,
                 releases: rng.bool().then_some(offset),
+                follows: rng.bool().then(|| rng.u64(..2)),
+                tag: rng.bool().then(|| rng.u64(..2)),
                 sequence: rng.bool().then(|| crate::Sequence {
                     producer: rng.u64(..3),
                     epoch: rng.u16(..2),
