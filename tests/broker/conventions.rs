@@ -324,6 +324,10 @@ fn every_documented_route_answers_as_the_document_says() {
             } else {
                 path
             };
+            // Another site's session is tried in `sessions`.
+            if path == "/v1/replication/target/session" {
+                continue;
+            }
             if operation["responses"]["101"].is_object() {
                 let query = if path.ends_with("/consume") { "?consumer_id=c" } else { "" };
                 let message = if query.is_empty() {

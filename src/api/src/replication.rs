@@ -144,8 +144,11 @@ requests! {
         /// The offsets that it covers.
         pub span: u32,
         pub timestamp: DateTime<Utc>,
-        /// A batch's body, as the storage format has it.
+        /// A batch's body, as the storage format has it. It is empty in a session.
         pub body_base64: String,
+        /// In a session: the length of its body, which is among those that follow the JSON.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub body_bytes: Option<u32>,
         /// Its CRC-32.
         pub checksum: u32,
     }

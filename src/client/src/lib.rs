@@ -53,6 +53,8 @@ pub use group::Group;
 pub use mq_api::*;
 pub use options::ClientOptions;
 pub use producer::{Pending, Producer, ProducerOptions, Stored};
+#[doc(hidden)]
+pub use replication::ShipmentSession;
 pub use signals::Signals;
 pub use storage::Backup;
 pub use subscription::Subscription;

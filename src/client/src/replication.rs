@@ -5,8 +5,51 @@ use mq_api::{
     PromoteRequest, ReplicaInfo, ReplicationStatus, WorkerList, WorkerRequest,
 };
 use reqwest::Method;
+use tungstenite::Message;
 
-use crate::{Client, Error, transport::Call};
+use crate::{
+    Client, Error,
+    socket::{Opener, Socket},
+    transport::{Call, to_json},
+};
+
+/// How one site sends another its records as bytes.
+#[derive(Default)]
+pub struct ShipmentSession {
+    opener: Opener,
+    socket: Option<Socket>,
+}
+
+impl ShipmentSession {
+    /// Gives `None` if no session can be had, or it broke. A shipment can safely be sent again.
+    pub async fn apply(
+        &mut self,
+        client: &Client,
+        request: &ApplyRequest,
+        bodies: &[bytes::Bytes],
+    ) -> Option<Result<ApplyResponse, Error>> {
+        // It is put back only after the answer, so a call that is cancelled leaves none behind.
+        let mut socket = match self.socket.take() {
+            Some(socket) => socket,
+            None => {
+                self.opener
+                    .open(client.on_replication(Method::GET, &["target", "session"]).upgrade())
+                    .await?
+            }
+        };
+        let json = to_json(request).ok()?;
+        let length = u32::try_from(json.len()).ok()?.to_be_bytes();
+        let parts =
+            Vec::from_iter([&length[..], &json].into_iter().chain(bodies.iter().map(|it| &it[..])));
+        socket.send_message(Message::Binary(parts.concat().into())).await.ok()?;
+        let answer = tokio::time::timeout(socket.patience(), socket.next()).await.ok()?.ok()?;
+        if let Ok(refusal) = serde_json::from_slice::<mq_api::ErrorBody>(&answer) {
+            return Some(Err(refusal.error.into()));
+        }
+        self.socket = Some(socket);
+        serde_json::from_slice(&answer).ok().map(Ok)
+    }
+}
 
 impl Client {
     fn on_replication(&self, method: Method, rest: &[&str]) -> Call<'_> {

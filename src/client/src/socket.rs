@@ -50,9 +50,13 @@ impl Socket {
     pub async fn send(&mut self, json: Bytes) -> Result<(), Error> {
         let text =
             Utf8Bytes::try_from(json).map_err(|error| Error::InvalidArgument(error.to_string()))?;
+        self.send_message(Message::Text(text)).await
+    }
+
+    pub async fn send_message(&mut self, message: Message) -> Result<(), Error> {
         let (patience, inner, unread) = (self.patience(), &mut self.inner, &mut self.unread);
         let sent = async {
-            inner.feed(Message::Text(text)).await?;
+            inner.feed(message).await?;
             // The broker reads nothing more while its own answers are not being read.
             poll_fn(|context| {
                 let flushed = inner.poll_flush_unpin(context);

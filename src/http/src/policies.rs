@@ -112,6 +112,7 @@ policies! {
     "replication.resume", Definition, Somewhere(&[Manage]) => "POST /v1/replication/workers/resume";
     "replication.promote", Definition, Somewhere(&[Manage]) => "POST /v1/replication/promote";
     "replication.apply", Traffic, Somewhere(&[Manage]) => "POST /v1/replication/target/apply";
+    "replication.session", Traffic, Somewhere(&[Manage]) => "GET /v1/replication/target/session";
     "quarantine.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/quarantine";
     "quarantine.add", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/quarantine";
     "quarantine.release_at", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine";

@@ -2,6 +2,7 @@
 
 mod consuming;
 mod publishing;
+mod replication;
 mod sdk;
 
 use mq_harness::{Broker, Session, assert_has, column, eventually};

@@ -15,7 +15,7 @@ use super::*;
 use crate::subscriptions::queue_of;
 
 /// A client behind a proxy, which cuts its connections when it is told to.
-async fn proxied(broker: &Broker, passes_upgrades: bool) -> (Client, Arc<Notify>) {
+pub async fn proxied(broker: &Broker, passes_upgrades: bool) -> (Client, Arc<Notify>) {
     let (listener, broker) = (TcpListener::bind(private_address()).await.unwrap(), broker.address);
     let (client, cut) = (
         Client::new(&listener.local_addr().unwrap().to_string()).unwrap(),

@@ -11,11 +11,11 @@ use crate::{Answer, Api, PATIENCE};
 pub struct Session(pub WebSocket<TcpStream>);
 
 impl Api {
-    /// `path` is beneath `/v1/streams/`.
+    /// A path that does not start with `/` is beneath `/v1/streams/`.
     pub fn try_session(&self, path: &str) -> Result<Session, Box<Answer>> {
         let address = self.url.trim_start_matches("http://");
-        let mut request =
-            format!("ws://{address}/v1/streams/{path}").into_client_request().unwrap();
+        let base = if path.starts_with('/') { "" } else { "/v1/streams/" };
+        let mut request = format!("ws://{address}{base}{path}").into_client_request().unwrap();
         request.headers_mut().extend(self.usual_headers.clone());
         let socket = TcpStream::connect(address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).and(socket.set_nodelay(true)).unwrap();

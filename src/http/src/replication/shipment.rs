@@ -6,6 +6,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
 use mq_actors::{Outgoing, Shipment, ShippedPart};
 use mq_api::{
     ApplyRequest, GroupSettings, ShippedBacklog, ShippedBatch, ShippedConsumers, ShippedHold,
@@ -27,13 +28,25 @@ use crate::{
 
 const MAX_SITES: u64 = 16;
 
-pub fn to_wire(mut shipment: Outgoing, target_site: &Name) -> ApplyRequest {
+/// Puts the bodies that [`to_wire`] has left out into the request.
+pub fn with_bodies(mut request: ApplyRequest, bodies: &[Bytes]) -> ApplyRequest {
+    let batches = request.partitions.iter_mut().flatten().flat_map(|it| &mut it.batches);
+    for (batch, body) in batches.zip(bodies) {
+        (batch.body_base64, batch.body_bytes) = (BASE64_STANDARD.encode(body), None);
+    }
+    request
+}
+
+/// Gives the batches' bodies apart, in their order.
+pub fn to_wire(mut shipment: Outgoing, target_site: &Name) -> (ApplyRequest, Vec<Bytes>) {
+    let bodies =
+        shipment.parts.iter().flat_map(|it| &it.batches).map(|it| it.body.bytes.clone()).collect();
     let batch = |it: Placed| {
         build!(ShippedBatch {
             base_offset: it.base_offset.0,
             span: it.span,
             timestamp: to_time(it.time),
-            body_base64: BASE64_STANDARD.encode(&it.body.bytes),
+            body_bytes: Some(it.body.bytes.len() as u32),
             checksum: it.body.crc
         })
     };
@@ -53,7 +66,7 @@ pub fn to_wire(mut shipment: Outgoing, target_site: &Name) -> ApplyRequest {
         .iter()
         .map(|(name, config)| (name.to_string(), subscriptions::to_settings(config)));
     let names = |all: Vec<Name>| all.iter().map(Name::to_string).collect();
-    build!(ApplyRequest {
+    let request = build!(ApplyRequest {
         stream: shipment.stream.to_string(),
         source_id: format!("{:016x}", shipment.id_seed.0),
         source_site: shipment.via.pop().map(|site| site.to_string()).unwrap_or_default(),
@@ -70,7 +83,8 @@ pub fn to_wire(mut shipment: Outgoing, target_site: &Name) -> ApplyRequest {
         })),
         purged: Some(shipment.purged_before.into_iter().map(purge_to_wire).collect()),
         erasures: Some(shipment.erasures.into_iter().map(erasure_to_wire).collect()),
-    })
+    });
+    (request, bodies)
 }
 
 fn positions_to_wire((partition, it): (u32, Positions)) -> ShippedPositions {
@@ -154,7 +168,8 @@ fn backlog_from_wire((name, it): (String, ShippedBacklog)) -> Result<(Name, Back
     Ok((Name::new("subscription", &name)?, backlog))
 }
 
-pub fn from_wire(request: ApplyRequest) -> Result<Shipment, ApiError> {
+/// `bodies` are those that followed it in a session.
+pub fn from_wire(request: ApplyRequest, mut bodies: Bytes) -> Result<Shipment, ApiError> {
     let id_seed = u64::from_str_radix(&request.source_id, 16)
         .map_err(|_| ApiError::invalid("source_id must be 16 hex digits"))?;
     let via: Vec<_> = request
@@ -200,7 +215,7 @@ pub fn from_wire(request: ApplyRequest) -> Result<Shipment, ApiError> {
             .partitions
             .into_iter()
             .flatten()
-            .map(part_from_wire)
+            .map(|part| part_from_wire(part, &mut bodies))
             .collect::<Result<_, _>>()?,
         groups: request.groups.into_iter().flatten().map(group).collect::<Result<_, Refusal>>()?,
         subscriptions: request
@@ -218,12 +233,13 @@ pub fn from_wire(request: ApplyRequest) -> Result<Shipment, ApiError> {
     })
 }
 
-fn part_from_wire(part: ShippedPartition) -> Result<ShippedPart, Refusal> {
+fn part_from_wire(part: ShippedPartition, bodies: &mut Bytes) -> Result<ShippedPart, Refusal> {
     let batch = |it: ShippedBatch| {
-        let body = BASE64_STANDARD
-            .decode(it.body_base64)
-            .ok()
-            .and_then(|bytes| BatchBody::of(bytes.into(), it.span).ok());
+        let bytes = match it.body_bytes.map(|length| length as usize) {
+            Some(length) => (length <= bodies.len()).then(|| bodies.split_to(length)),
+            None => BASE64_STANDARD.decode(it.body_base64).ok().map(Into::into),
+        };
+        let body = bytes.and_then(|bytes| BatchBody::of(bytes, it.span).ok());
         let damaged = || {
             Refusal::Invalid(format!(
                 "the batch at offset {} is malformed, or does not match its checksum; send it again",

@@ -8,16 +8,20 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use mq_actors::{Applied, Outgoing, ShipError, Uplink};
-use mq_client::{Client, ClientOptions, Error};
+use mq_client::{Client, ClientOptions, Error, ShipmentSession};
 use mq_gateway::text;
 use mq_model::{Binding, Name, limits::MIB};
 
-use super::{deletions::answer_from_wire, shipment::to_wire};
+use super::{
+    deletions::answer_from_wire,
+    shipment::{to_wire, with_bodies},
+};
 use crate::error::ApiError;
 
 struct Http {
     client: Client,
     target_site: Name,
+    session: tokio::sync::Mutex<ShipmentSession>,
 }
 
 fn unusable(message: impl ToString) -> ShipError {
@@ -56,13 +60,23 @@ pub fn connect(tenant: &Name, binding: &Binding) -> Result<Arc<dyn Uplink>, Ship
     let client = Client::with_options(&binding.target_url, options)
         .and_then(|it| it.in_tenant(tenant.as_str()))
         .map_err(unusable)?;
-    Ok(Arc::new(Http { client, target_site: binding.target_site.clone() }))
+    Ok(Arc::new(Http {
+        client,
+        target_site: binding.target_site.clone(),
+        session: Default::default(),
+    }))
 }
 
 impl Uplink for Http {
     fn ship(&self, shipment: Outgoing) -> BoxFuture<'_, Result<Applied, ShipError>> {
         async {
-            match self.client.apply_shipment(&to_wire(shipment, &self.target_site)).await {
+            let (request, bodies) = to_wire(shipment, &self.target_site);
+            let in_session = self.session.lock().await.apply(&self.client, &request, &bodies).await;
+            let outcome = match in_session {
+                Some(outcome) => outcome,
+                None => self.client.apply_shipment(&with_bodies(request, &bodies)).await,
+            };
+            match outcome {
                 Ok(applied) => Ok(answer_from_wire(applied)),
                 Err(Error::Api { code, message, .. }) => {
                     Err(ShipError::new(code.as_str(), ApiError::new(code, message).0.message))

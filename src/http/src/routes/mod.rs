@@ -13,7 +13,7 @@ mod probes;
 mod proxies;
 mod quarantine;
 mod replays;
-mod replication;
+pub mod replication;
 mod storage;
 mod taps;
 
@@ -144,6 +144,7 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(replication::resume_workers))
         .routes(routes!(replication::promote))
         .routes(routes!(replication::apply))
+        .routes(routes!(sessions::shipment_session))
         .routes(routes!(
             quarantine::list_quarantine,
             quarantine::add_to_quarantine,

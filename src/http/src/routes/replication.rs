@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use mq_actors::{HEARTBEAT, SHIPMENT_BYTES};
 use mq_api::{
@@ -295,9 +296,19 @@ pub async fn apply(
     _: NoQuery,
     Body(body): Body,
 ) -> Answer<Json<ApplyResponse>> {
-    let (request, site) = (parse_body::<ApplyRequest>(&body.bytes)?, app.settings.site.as_str());
+    apply_at(&app.settings.site, &caller, &body.bytes, Bytes::new()).await.map(Json)
+}
+
+/// `bodies` are those that followed the JSON in a session.
+pub async fn apply_at(
+    site: &str,
+    caller: &Caller,
+    json: &[u8],
+    bodies: Bytes,
+) -> Answer<ApplyResponse> {
+    let request = parse_body::<ApplyRequest>(json)?;
     let meant = Name::new("target_site", &request.target_site)?;
-    let shipment = tokio::task::block_in_place(|| from_wire(request))?;
+    let shipment = tokio::task::block_in_place(|| from_wire(request, bodies))?;
     [Action::Manage, Action::Publish]
         .into_iter()
         .try_for_each(|action| caller.require(action, &shipment.stream))?;
@@ -318,6 +329,6 @@ pub async fn apply(
     let scopes = caller.principal().scopes(Action::Purge);
     let applied =
         caller.gateway.broker.apply_shipment(caller.tenant(), shipment, (&scopes, &by)).await?;
-    caller.count(records, bytes as u64);
-    Ok(Json(answer_to_wire(applied)))
+    caller.count_as("replication.apply", records, bytes as u64);
+    Ok(answer_to_wire(applied))
 }

@@ -1,12 +1,12 @@
 //! The handshakes of the streaming sessions.
 
 use axum::http::HeaderMap;
-use mq_api::{BatchReceipt, ConsumeSessionQuery, PublishSessionQuery, WorkerEvent};
+use mq_api::{ApplyResponse, BatchReceipt, ConsumeSessionQuery, PublishSessionQuery, WorkerEvent};
 use mq_gateway::Caller;
 
 use super::{Answer, State, groups::check_consumer, subscriptions::find};
 use crate::{
-    extract::{Query, StreamPath, SubscriptionPath},
+    extract::{NoQuery, Query, StreamPath, SubscriptionPath},
     websocket::{self, Upgrade},
 };
 
@@ -42,4 +42,19 @@ pub async fn consume_session(
     let (subscription, consumer) = (find(&app, &path)?, query.consumer_id);
     check_consumer(&consumer)?;
     websocket::accept(&headers, Upgrade::Consume { caller, subscription, consumer })
+}
+
+/// Take what a worker of another site sends, over a WebSocket.
+///
+/// Each message is binary: the length of an `ApplyRequest` in 4 bytes, big-endian, then that, and then
+/// its batches' bodies. Each is answered with an `ApplyResponse` or an `ErrorBody`.
+#[utoipa::path(get, path = "/v1/replication/target/session", tag = "replication",
+    responses((status = 101, description = "The session has begun", body = ApplyResponse)))]
+pub async fn shipment_session(
+    app: State,
+    caller: Caller,
+    _: NoQuery,
+    headers: HeaderMap,
+) -> Answer {
+    websocket::accept(&headers, Upgrade::Replicate { caller, site: app.settings.site.clone() })
 }

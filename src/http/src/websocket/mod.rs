@@ -3,6 +3,7 @@
 mod consume;
 mod frames;
 mod publish;
+mod replicate;
 #[cfg(test)]
 mod tests;
 
@@ -36,6 +37,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub enum Upgrade {
     Publish { caller: Caller, stream: StreamName, is_strict: bool },
     Consume { caller: Caller, subscription: Subscription, consumer: String },
+    Replicate { caller: Caller, site: String },
 }
 
 /// An [`Upgrade`] on its way from its route to its connection, in a response's extensions.
@@ -107,7 +109,9 @@ impl Drop for Counted<'_> {
 impl Upgrade {
     /// `unread` came in behind the handshake.
     pub async fn serve(self, socket: &mut dyn Socket, unread: Vec<u8>) {
-        let (Self::Publish { caller, .. } | Self::Consume { caller, .. }) = &self;
+        let (Self::Publish { caller, .. }
+        | Self::Consume { caller, .. }
+        | Self::Replicate { caller, .. }) = &self;
         let (gateway, connection) = (Arc::clone(&caller.gateway), Arc::clone(&caller.connection));
         let mut socket = WebSocket::new(socket, unread, &connection);
         let end = match self {
@@ -119,6 +123,10 @@ impl Upgrade {
             Self::Consume { caller, subscription, consumer } => {
                 let _counted = Counted::new(&gateway.counters.consume_sessions);
                 consume::serve(&mut socket, caller, subscription, consumer).await
+            }
+            Self::Replicate { caller, site } => {
+                let Err(end) = replicate::serve(&mut socket, &caller, &site).await;
+                end
             }
         };
         let code = match end {
