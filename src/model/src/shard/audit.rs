@@ -70,6 +70,8 @@ impl ShardState {
     ) {
         let new = events.into_iter().filter(|(number, _)| self.audit.is_new(now, writer, *number));
         let new = Vec::from_iter(new.map(|(_, event)| event));
+        // A writer is noted even if none of its events is new.
+        self.dirty.insert(RowKey::Audit);
         self.audit(now, log, &new, effects);
     }
 

@@ -324,7 +324,9 @@ fn a_checkpoint_and_a_replay_give_the_live_state() {
                 restored.restore_row(Row::decode(&row.encode()).unwrap()).unwrap();
             }
             dedup.iter().cloned().for_each(|change| restored.restore_dedup(change));
-            assert!(live.rows().eq(restored.rows()), "seed {seed}");
+            let differing =
+                live.rows().zip(restored.rows()).find(|(live, restored)| live != restored);
+            assert!(live.rows().eq(restored.rows()), "seed {seed}: {differing:#?}");
             assert_eq!(live.dedup_entries(), restored.dedup_entries(), "seed {seed}");
         }
     }
