@@ -88,7 +88,7 @@ impl Stored {
             return Ok(self);
         }
         let mut errors =
-            Vec::from_iter(self.receipts.into_iter().filter_map(|it| it.outcome.err()));
+            Vec::from_iter(self.receipts.iter().filter_map(|it| it.outcome.as_ref().err()));
         errors.dedup();
         // A conflict would say that no earlier try is stored, which only its own partition has checked.
         let certainty = |error: &Error| match error.0.code {
@@ -96,8 +96,7 @@ impl Stored {
             ErrorCode::OffsetConflict | ErrorCode::DuplicateConflict => 2,
             _ => 1,
         };
-        let error = errors.into_iter().map(Error::from).min_by_key(certainty);
-        Err(error.unwrap_or_else(|| Error::invalid("records is empty; give at least one")))
+        errors.into_iter().cloned().map(Error::from).min_by_key(certainty).map_or(Ok(self), Err)
     }
 }
 

@@ -38,10 +38,10 @@ impl<'a, R: Records> Publish<'a, R> {
         mut batch: Batch<'a, R>,
     ) -> Result<Self, Error> {
         let count = batch.records.count();
-        caller.check_reply_to(
-            stream,
-            (0..count).filter_map(|it| batch.records.reply_to(it)).collect::<Vec<_>>(),
-        )?;
+        if count == 0 {
+            return Err(Error::invalid("records is empty; give at least one"));
+        }
+        caller.check_reply_to(stream, (0..count).filter_map(|it| batch.records.reply_to(it)))?;
         // A small request was taken without asking, and any has grown since it was parsed.
         batch.memory.await_room(0).await?;
         // In a cluster every mode commits by quorum.

@@ -144,10 +144,11 @@ impl Caller {
         &self,
         subscription: &Subscription,
         consumer: &str,
-        acks: Vec<String>,
+        acks: Settlement,
         options: &ReadOptions,
     ) -> Result<(SettleResponse, Result<Leased, Error>), Error> {
-        let (broker, acks) = (&self.gateway.broker, Settlement::new(Verdict::Ack, acks)?);
+        debug_assert_eq!(acks.verdict, Verdict::Ack);
+        let broker = &self.gateway.broker;
         let (settled, received) = broker.receive(subscription, consumer, &acks.ids, options).await;
         let acks = acks.answer(self, subscription, settled)?;
         let leased = received.map(|deliveries| {

@@ -71,7 +71,8 @@ impl Worker {
         let (caller, subscription) = self.refreshed().await?;
         caller.catch_up().await?;
         let options = caller.read_options(records, WAIT)?;
-        let leased = caller.receive(&subscription, &self.consumer, Vec::new(), &options).await?.1?;
+        let no_acks = Settlement::new(Verdict::Ack, Vec::new())?;
+        let leased = caller.receive(&subscription, &self.consumer, no_acks, &options).await?.1?;
         Ok((leased, options.memory))
     }
 
@@ -89,7 +90,7 @@ impl Worker {
             return Ok((caller.settle(&subscription, settlement).await?, None));
         };
         let (settled, leased) =
-            caller.receive(&subscription, &self.consumer, settlement.texts, &options).await?;
+            caller.receive(&subscription, &self.consumer, settlement, &options).await?;
         Ok((settled, Some(leased.map(|it| (it, options.memory)))))
     }
 }

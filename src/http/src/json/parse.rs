@@ -54,16 +54,25 @@ pub fn parse<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T, A
 
 /// How many values `json` has, or a few more, if it is valid. It stops counting at `most`.
 pub fn count_values(json: &[u8], most: usize) -> usize {
-    let (mut values, mut in_string, mut bytes) = (1, false, json.iter());
-    while let Some(byte) = bytes.next().filter(|_| values < most) {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => drop(bytes.next()),
-            (b'[' | b'{' | b',', false) => values += 1,
-            _ => {}
+    1 + outside_strings(json)
+        .filter(|byte| matches!(byte, b'[' | b'{' | b','))
+        .take(most - 1)
+        .count()
+}
+
+/// The bytes of `json` that are in no string.
+pub(super) fn outside_strings(json: &[u8]) -> impl Iterator<Item = u8> {
+    let (mut in_string, mut bytes) = (false, json.iter().copied());
+    std::iter::from_fn(move || {
+        loop {
+            match (bytes.next()?, in_string) {
+                (b'"', _) => in_string = !in_string,
+                (b'\\', true) => drop(bytes.next()),
+                (byte, false) => return Some(byte),
+                (_, true) => {}
+            }
         }
-    }
-    values
+    })
 }
 
 pub fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T, ApiError> {

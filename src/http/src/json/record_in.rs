@@ -231,18 +231,16 @@ fn check_depth(json: &str) -> Result<(), Refusal> {
     if memchr::memchr2_iter(b'[', b'{', json.as_bytes()).nth(limits::JSON_DEPTH).is_none() {
         return Ok(());
     }
-    let (mut depth, mut in_string, mut bytes) = (0, false, json.bytes());
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', _) => drop(bytes.next()),
-            (b'[' | b'{', false) if depth == limits::JSON_DEPTH => {
+    let mut depth = 0;
+    for byte in super::parse::outside_strings(json.as_bytes()) {
+        match byte {
+            b'[' | b'{' if depth == limits::JSON_DEPTH => {
                 return invalid(format!(
                     "the payload's JSON depth is over the limit of {depth}; flatten it, or send it as a string"
                 ));
             }
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth -= 1,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
             _ => {}
         }
     }

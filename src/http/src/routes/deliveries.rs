@@ -85,7 +85,7 @@ pub async fn receive(
     let subscription = find(&app, &path)?;
     let options = read_options(&caller, request.max_records, request.wait_ms, None)?;
     check_consumer(&request.consumer_id)?;
-    let acks = request.ack.unwrap_or_default();
+    let acks = Settlement::new(Verdict::Ack, request.ack.unwrap_or_default())?;
     let (acks, leased) =
         caller.receive(&subscription, &request.consumer_id, acks, &options).await?;
     let leased = match leased {

@@ -115,22 +115,16 @@ impl Records for JsonRecords<'_> {
 }
 
 /// `batch` has been parsed from `received`.
-pub fn to_batch<'a>(
-    batch: &'a BatchIn<'a>,
-    received: &'a Received,
-) -> Result<Batch<'a, JsonRecords<'a>>, Error> {
-    if batch.records.is_empty() {
-        return Err(Error::invalid("records is empty; give at least one"));
-    }
+pub fn to_batch<'a>(batch: &'a BatchIn<'a>, received: &'a Received) -> Batch<'a, JsonRecords<'a>> {
     // A tiny record takes many times its size once it is parsed and has a receipt.
     received.memory.add(batch.records.len() * (size_of::<RecordIn<'_>>() + size_of::<Receipt>()));
-    Ok(Batch {
+    Batch {
         records: JsonRecords { records: &batch.records, scratch: Scratch::default() },
         producer: batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence }),
         durability: to_durability(batch.durability_mode.unwrap_or_default()),
         memory: &received.memory,
         bytes: received.bytes.len(),
-    })
+    }
 }
 
 /// A `BatchReceipt`.
@@ -179,7 +173,7 @@ pub async fn publish_batch(
 ) -> Answer {
     let stream = app.broker.stream(&name)?;
     let batch: BatchIn<'_> = parse_body(&received.bytes)?;
-    let stored = caller.append(&stream, to_batch(&batch, &received)?).await?;
+    let stored = caller.append(&stream, to_batch(&batch, &received)).await?;
     let status = if stored.is_whole() { StatusCode::CREATED } else { StatusCode::MULTI_STATUS };
     Ok(json_response(status, caller.connection.hold(write_receipts(&batch, stored))))
 }

@@ -80,7 +80,7 @@ async fn append(session: &mut AppendSession, group: &[Received]) -> Vec<Vec<u8>>
     let batches = parsed
         .iter()
         .zip(group)
-        .map(|(batch, it)| to_batch(batch.as_ref().map_err(Clone::clone)?, it));
+        .map(|(batch, it)| batch.as_ref().map(|batch| to_batch(batch, it)).map_err(Clone::clone));
     let outcomes = session.append(batches.collect()).await;
     let answer = |(outcome, batch): (Result<_, Error>, &Result<_, Error>)| match (outcome, batch) {
         (Ok(stored), Ok(batch)) => write_receipts(batch, stored),
