@@ -214,13 +214,17 @@ impl<'a> Shift<'a> {
             .max_records(LARGEST_BATCH as u32);
         let held = self.subscription.deliveries(&query).await?.deliveries;
         let ids = held.into_iter().filter_map(|it| it.delivery_id).collect();
+        // First, or what is released would be pushed again against the session's last credit.
+        self.channel.close().await;
         let released = settle(
             self.channel,
             self.subscription.client.retry_for,
             [(Verdict::Release, ids)].into(),
         )
         .await?;
-        self.count(released);
+        // Those that are stale went back with the session.
+        self.report.released +=
+            released.iter().map(|(_, it)| it.accepted + it.stale.len() as u64).sum::<u64>();
         Ok(())
     }
 }
