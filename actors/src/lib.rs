@@ -26,12 +26,11 @@ mod audit;
 mod broker;
 mod catalog;
 mod control;
-mod coordinator;
 mod core;
 mod erasure;
 mod error;
 mod flow;
-mod group;
+mod groups;
 mod history;
 mod indexer;
 mod janitor;
@@ -50,18 +49,21 @@ mod webhook;
 
 pub use audit::{Activity, AuditPage, AuditQuery, ChainEnd, Counts};
 pub use broker::{
-    Broker, BrokerOptions, Cause, Clearing, CursorInfo, DeadLetterId, DeadLetterShares,
-    FetchControl, FlowStatus, GroupInfo, Health, Holding, JournalPage, ListedSegment,
-    PartitionInfo, Polled, Quarantined, ReadOptions, Removal, Selection, ShardFigures, Start,
-    Unsettled, Warning, restore, sign,
+    Access, Audit, Broker, BrokerOptions, Cause, Clearing, ClusterHandle, Controls, DeadLetterId,
+    DeadLetterShares, FlowStatus, Flows, Health, Holding, JournalPage, ListedSegment, Monitor,
+    PartitionInfo, Quarantine, Quarantined, ReadOptions, Records, Removal, Selection, ShardFigures,
+    Signals, Start, Storage, Streams, Subscriptions, Unsettled, Warning, restore, sign,
 };
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use core::Settled;
-pub use erasure::Selected;
+pub use erasure::{Erasures, Selected};
 pub use error::BrokerError;
 pub use flow::{Arrival, DetourCounts, Report, compile_schema};
-pub use group::{Assignment, Commit, Member, PollStart};
-pub use history::{History, HistoryStep, Hit, Location, Position, Search, Waiting};
+pub use groups::{
+    Assignment, Commit, CursorInfo, FetchControl, GroupInfo, Groups, KafkaGroups, Member,
+    PollStart, Polled,
+};
+pub use history::{History, HistoryStep, Hit, Location, Messages, Position, Search, Waiting};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use maintenance::ScrubOptions;
 pub use mq_cluster::{

@@ -51,7 +51,7 @@ struct Listeners {
 }
 
 #[derive(Default)]
-pub(crate) struct Signals {
+pub(crate) struct SignalHub {
     tenants: Mutex<HashMap<Name, Listeners>>,
 }
 
@@ -67,7 +67,7 @@ impl Listener {
     }
 }
 
-impl Signals {
+impl SignalHub {
     pub fn listen(&self, tenant: Name, pattern: Pattern, backlog: Reservation) -> Listener {
         let (sender, signals) = mpsc::unbounded_channel();
         backlog.set_awaits_client(true);

@@ -2,7 +2,16 @@
 
 use std::sync::mpsc;
 
-use kafka_protocol::{ResponseError as Code, messages::InitProducerIdRequest, records::Record};
+use kafka_protocol::{
+    ResponseError as Code,
+    messages::{
+        CreatePartitionsRequest, CreateTopicsRequest, InitProducerIdRequest, OffsetCommitRequest,
+        create_partitions_request::CreatePartitionsTopic,
+        create_topics_request::CreatableTopic,
+        offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
+    },
+    records::Record,
+};
 use mq_api::build;
 use mq_harness::{Api, Broker, Session, eventually, kafka};
 use serde_json::{Value, json};
@@ -38,7 +47,7 @@ fn by_code(error: &Value) -> Refused {
     match error["error"]["code"].as_str().unwrap() {
         "unauthenticated" | "forbidden" => Refused::Denied,
         "quota_exceeded" => Refused::OverQuota,
-        "detour_rejected" => Refused::Invalid,
+        "detour_rejected" | "invalid_request" | "offset_out_of_range" => Refused::Invalid,
         "paused" | "throttled" => Refused::RetryLater,
         _ => panic!("{error}"),
     }
@@ -48,10 +57,19 @@ fn by_kafka_code(code: i16) -> Refused {
     match Code::try_from_code(code).unwrap() {
         Code::TopicAuthorizationFailed => Refused::Denied,
         Code::PolicyViolation => Refused::OverQuota,
-        Code::InvalidRecord => Refused::Invalid,
+        Code::InvalidRecord | Code::InvalidPartitions | Code::OffsetOutOfRange => Refused::Invalid,
         Code::NotEnoughReplicas => Refused::RetryLater,
         other => panic!("{other:?}"),
     }
+}
+
+fn http_outcome(text: &str) -> Result<(), Refused> {
+    let answer: Value = serde_json::from_str(text).unwrap();
+    if answer["error"].is_null() { Ok(()) } else { Err(by_code(&answer)) }
+}
+
+fn kafka_outcome(code: i16) -> Result<(), Refused> {
+    if code == 0 { Ok(()) } else { Err(by_kafka_code(code)) }
 }
 
 fn in_session(api: &Api, session: &mut Option<Session>, path: &str, message: Value) -> Value {
@@ -135,6 +153,55 @@ impl Client {
             }
         };
         answer["deliveries"][0]["record"]["offset"].as_u64().ok_or_else(|| by_code(&answer))
+    }
+
+    /// Commits for the group `g`, without being a member.
+    fn commit(&mut self, offset: i64) -> Result<(), Refused> {
+        let Some((kafka, _)) = &mut self.kafka else {
+            return http_outcome(
+                &self.api.post("s/groups/g/commit", json!({"next_offset": offset})).text,
+            );
+        };
+        let partitions = vec![build!(OffsetCommitRequestPartition { committed_offset: offset })];
+        let topics = vec![build!(OffsetCommitRequestTopic { name: kafka::text("s"), partitions })];
+        let request = build!(OffsetCommitRequest {
+            group_id: kafka::text("g"),
+            generation_id_or_member_epoch: -1,
+            topics
+        });
+        kafka_outcome(kafka.call(8, &request).topics[0].partitions[0].error_code)
+    }
+
+    /// Creates the stream `t`.
+    fn create(&mut self, partitions: i32) -> Result<(), Refused> {
+        let Some((kafka, _)) = &mut self.kafka else {
+            return http_outcome(
+                &self.api.call("PUT", "/v1/streams/t", json!({"partitions": partitions})).text,
+            );
+        };
+        let topics = vec![build!(CreatableTopic {
+            name: kafka::text("t"),
+            num_partitions: partitions,
+            replication_factor: -1
+        })];
+        kafka_outcome(kafka.call(7, &build!(CreateTopicsRequest { topics })).topics[0].error_code)
+    }
+
+    /// Sets the number of partitions of the stream `t`.
+    fn grow(&mut self, count: i32) -> Result<(), Refused> {
+        let Some((kafka, _)) = &mut self.kafka else {
+            return http_outcome(
+                &self.api.call("PATCH", "/v1/streams/t", json!({"partitions": count})).text,
+            );
+        };
+        let topics = vec![build!(CreatePartitionsTopic {
+            name: kafka::text("t"),
+            count,
+            assignments: None
+        })];
+        kafka_outcome(
+            kafka.call(3, &build!(CreatePartitionsRequest { topics })).results[0].error_code,
+        )
     }
 }
 
@@ -227,6 +294,40 @@ fn quotas_pauses_throttles_and_detours_hold_and_a_retry_is_stored_once() {
         });
         broker.crash_and_restart();
         assert_eq!(broker.show("streams/s")["records"], next);
+    });
+}
+
+#[test]
+fn a_commit_that_is_out_of_range_creates_no_group() {
+    in_every_protocol(|Case { broker, mut client, .. }| {
+        assert_eq!(client.publish(0, &order()), Ok(0));
+        assert_eq!(client.commit(2), Err(Refused::Invalid));
+        broker.get("s/groups/g").fails(404, "group_not_found");
+        assert_eq!(client.commit(1), Ok(()));
+        assert_eq!(broker.get("s/groups/g").is(200)["partitions"][0]["next_offset"], 1);
+    });
+}
+
+#[test]
+fn changes_to_streams_need_the_grant_and_are_audited_whether_they_fail_or_not() {
+    in_every_protocol(|Case { broker, mut client, .. }| {
+        assert_eq!(client.create(2), Err(Refused::Denied));
+        broker.grant("default", "p", &["manage:t"]);
+        assert_eq!([client.create(0), client.create(2)], [Err(Refused::Invalid), Ok(())]);
+        assert_eq!([client.grow(1), client.grow(3)], [Err(Refused::Invalid), Ok(())]);
+        eventually("all is in the audit log", || {
+            let own = broker.audit("").into_iter().filter(|it| it["principal"] == "p");
+            let seen = Vec::from_iter(own.map(|it| json!([it["action"], it["outcome"]])));
+            [
+                ["stream.create", "denied"],
+                ["stream.create", "failed"],
+                ["stream.create", "ok"],
+                ["stream.update", "failed"],
+                ["stream.update", "ok"],
+            ]
+            .iter()
+            .all(|it| seen.contains(&json!(it)))
+        });
     });
 }
 

@@ -33,7 +33,7 @@ async fn follow_changes(broker: Weak<Inner>, cluster: Arc<Cluster>) {
         cluster.redefined().await;
         let Some(broker) = broker.upgrade().map(Broker) else { return };
         broker.0.core.watchers.wake_all();
-        broker.announce_access_change();
+        broker.access().announce_change();
         broker.balance().await;
         broker.wake_flows();
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -50,69 +50,74 @@ async fn share_spending(broker: Weak<Inner>, cluster: Arc<Cluster>) {
 }
 
 impl Broker {
-    pub(super) fn attend(&self, cluster: &Arc<Cluster>) {
+    pub(super) fn serve_peers(&self, cluster: &Arc<Cluster>) {
         cluster.serve(RpcHandler(Arc::downgrade(&self.0)));
         tokio::spawn(follow_changes(Arc::downgrade(&self.0), Arc::clone(cluster)));
         tokio::spawn(share_spending(Arc::downgrade(&self.0), Arc::clone(cluster)));
     }
 
-    fn cluster(&self) -> Result<&Arc<Cluster>, Refusal> {
-        self.0.core.cluster.as_ref().ok_or(Refusal::NotClustered)
-    }
-
     pub fn is_clustered(&self) -> bool {
-        self.cluster().is_ok()
+        self.cluster().joined().is_ok()
+    }
+}
+
+/// This node as a member of a cluster.
+#[derive(Clone, Copy)]
+pub struct ClusterHandle<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl<'a> ClusterHandle<'a> {
+    fn joined(self) -> Result<&'a Arc<Cluster>, Refusal> {
+        self.broker.core().cluster.as_ref().ok_or(Refusal::NotClustered)
     }
 
-    pub fn cluster_status(&self) -> Option<Status> {
-        self.cluster().ok().map(|it| it.status())
+    pub fn status(self) -> Option<Status> {
+        self.joined().ok().map(|it| it.status())
     }
 
-    /// Why this node can serve nothing now, if so.
-    pub fn outage(&self) -> Option<BrokerError> {
-        self.cluster().ok()?.outage().map(Into::into)
+    /// Why this node can't serve requests now, or `None` if it can.
+    pub fn outage(self) -> Option<BrokerError> {
+        self.joined().ok()?.outage().map(Into::into)
     }
 
-    pub fn shard_ids(&self) -> Vec<ShardId> {
-        self.0.core.store.shards().iter().map(Shard::id).collect()
+    pub fn shard_ids(self) -> Vec<ShardId> {
+        self.broker.core().store.shards().iter().map(Shard::id).collect()
     }
 
-    /// Ends once this node has applied all that any node had acknowledged in `shards`. If some fail, it has the others.
-    pub async fn catch_up(&self, shards: &[ShardId]) -> Result<(), BrokerError> {
-        if !self.is_clustered() {
+    /// Waits until this node has applied all that any node has acknowledged in `shards`. If one
+    /// shard fails, the others are still caught up with.
+    pub async fn catch_up(self, shards: &[ShardId]) -> Result<(), BrokerError> {
+        if !self.broker.is_clustered() {
             return Ok(());
         }
         let distinct = std::collections::BTreeSet::from_iter(shards);
-        join_all(distinct.into_iter().map(|shard| self.0.core.catch_up(*shard)))
+        join_all(distinct.into_iter().map(|shard| self.broker.core().catch_up(*shard)))
             .await
             .into_iter()
             .collect()
     }
 
-    pub async fn add_node(&self, address: &str, by: Author) -> Result<(), BrokerError> {
-        Ok(self.cluster()?.admit(address, Some(by)).await?)
+    pub async fn add_node(self, address: &str, by: Author) -> Result<(), BrokerError> {
+        Ok(self.joined()?.admit(address, Some(by)).await?)
     }
 
-    /// It ends once the change is recorded. Replicas and leaders move after that.
-    pub async fn change_cluster(
-        &self,
-        command: ClusterCommand,
-        by: Author,
-    ) -> Result<(), BrokerError> {
-        Ok(self.cluster()?.change(command, by).await?)
+    /// Returns once the change is recorded. Replicas and leaders move afterwards.
+    pub async fn change(self, command: ClusterCommand, by: Author) -> Result<(), BrokerError> {
+        Ok(self.joined()?.change(command, by).await?)
     }
 
-    /// Ends if the cluster has removed this node.
-    pub async fn removed(&self) {
-        match self.cluster() {
+    /// Waits until the cluster has removed this node.
+    pub async fn removed(self) {
+        match self.joined() {
             Ok(cluster) => cluster.removed().await,
             Err(_) => std::future::pending().await,
         }
     }
 
-    /// Has other nodes take over all that this one leads.
-    pub async fn hand_over(&self) {
-        if let Ok(cluster) = self.cluster() {
+    /// Passes the leadership of this node's shards to other nodes.
+    pub async fn hand_over(self) {
+        if let Ok(cluster) = self.joined() {
             cluster.hand_over().await;
         }
     }

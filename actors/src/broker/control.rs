@@ -1,4 +1,4 @@
-//! Steering, restarting and listing components.
+//! Pausing, throttling, restarting and listing components.
 
 use futures_util::future::join_all;
 use mq_model::{Author, Steering, Subject};
@@ -19,48 +19,60 @@ impl Broker {
         "ledger",
         "scrubber",
     ];
+}
 
-    /// Ends once the change is in force.
+/// Operators' commands: pause, throttle, purge and restart.
+#[derive(Clone, Copy)]
+pub struct Controls<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Controls<'_> {
+    /// Pauses, throttles or purges `subject`, and returns once that is in force.
     pub async fn steer(
-        &self,
+        self,
         subject: Subject,
         steering: Steering,
         by: Author,
     ) -> Result<(), BrokerError> {
         let frees_space = matches!(steering, Steering::PurgeStream(..));
-        self.0
+        self.broker
+            .0
             .control
-            .ask(0, |answer| ControlMessage::Steer(self.clone(), subject, steering, by, answer))
+            .ask(0, |answer| {
+                ControlMessage::Steer(self.broker.clone(), subject, steering, by, answer)
+            })
             .await?;
         if frees_space {
-            self.balance().await;
+            self.broker.balance().await;
         }
         Ok(())
     }
 
-    pub async fn restart(&self, target: Restartable) -> Result<(), BrokerError> {
+    pub async fn restart(self, target: Restartable) -> Result<(), BrokerError> {
         match target {
-            // It could not pass through a bus that is parked.
+            // The control actor may be parked, so its own restart does not go through it.
             Restartable::System("control") => self.restart_now(target).await,
             _ => {
-                self.0
+                self.broker
+                    .0
                     .control
-                    .ask(0, |answer| ControlMessage::Restart(self.clone(), target, answer))
+                    .ask(0, |answer| ControlMessage::Restart(self.broker.clone(), target, answer))
                     .await
             }
         }
     }
 
     /// The broker's own actors are restarted on this node, and any others on every node.
-    pub(crate) async fn restart_now(&self, target: Restartable) -> Result<(), BrokerError> {
+    pub(crate) async fn restart_now(self, target: Restartable) -> Result<(), BrokerError> {
         if let Restartable::Defined(subject) = &target {
-            self.broadcast::<()>(|| Rpc::Restart(subject.clone())).await;
+            self.broker.broadcast::<()>(|| Rpc::Restart(subject.clone())).await;
         }
         self.restart_own(target).await
     }
 
-    pub(super) async fn restart_own(&self, target: Restartable) -> Result<(), BrokerError> {
-        let inner = &self.0;
+    pub(super) async fn restart_own(self, target: Restartable) -> Result<(), BrokerError> {
+        let inner = &self.broker.0;
         match target {
             Restartable::System("archiver") => inner.archiver.reset().await,
             Restartable::System("compactor") => inner.compactor.reset().await,
@@ -73,56 +85,64 @@ impl Broker {
             Restartable::System("janitor") => inner.janitor.reset().await,
             Restartable::System(_) => inner.ledger.reset().await,
             Restartable::Defined(Subject::Stream(name)) => {
-                let stream = self.stream(&name)?;
+                let stream = self.broker.stream(&name)?;
                 let mailboxes: Vec<_> = stream
                     .partitions()
-                    .map(|(_, key)| self.partition_mailbox(&stream, key))
+                    .map(|(_, key)| self.broker.partition_mailbox(&stream, key))
                     .collect();
                 join_all(mailboxes.iter().map(|mailbox| mailbox.reset())).await;
             }
             Restartable::Defined(Subject::Group(stream, name)) => {
-                let stream = self.stream(&stream)?;
-                self.group_mailbox(&stream, &self.group(&stream, &name)?).reset().await;
-                let tenant = &stream.name.tenant;
+                let stream = self.broker.stream(&stream)?;
+                let (tenant, group) =
+                    (&stream.name.tenant, self.broker.groups().get(&stream, &name)?);
+                self.broker.group_mailbox(tenant, &group.name).reset().await;
                 if inner.coordinators.describe_one(tenant).is_some_and(|it| it.state == "parked") {
                     inner.coordinators.get(tenant.clone(), String::new).reset().await;
                 }
-                self.dismiss_kafka_members(&stream, &name).await?;
+                self.broker.kafka_groups().dismiss(&stream, &name).await?;
             }
             Restartable::Defined(Subject::Subscription(stream, name)) => {
-                self.subscription_mailbox(&self.subscription(self.stream(&stream)?, &name)?)
+                self.broker
+                    .subscription_mailbox(
+                        &self.broker.subscription(self.broker.stream(&stream)?, &name)?,
+                    )
                     .reset()
                     .await
             }
             Restartable::Defined(Subject::Flow(tenant, kind, name)) => {
-                let def = self.flow(&tenant, kind, &name)?;
-                self.flow_mailbox(&def).reset().await;
-                self.wake_flow(&def);
+                let def = self.broker.flows().get(&tenant, kind, &name)?;
+                self.broker.flow_mailbox(&def).reset().await;
+                self.broker.wake_flow(&def);
             }
         }
         Ok(())
     }
 
     /// The actors that serve `subject` now. One that is idle has none.
-    pub async fn actors_of(&self, subject: &Subject) -> Vec<Component> {
+    pub async fn actors_of(self, subject: &Subject) -> Vec<Component> {
         [
             self.own_actors_of(subject),
-            self.broadcast::<Vec<_>>(|| Rpc::Actors(subject.clone())).await.concat(),
+            self.broker.broadcast::<Vec<_>>(|| Rpc::Actors(subject.clone())).await.concat(),
         ]
         .concat()
     }
 
-    pub(super) fn own_actors_of(&self, subject: &Subject) -> Vec<Component> {
-        let (inner, stream) = (&self.0, subject.stream().and_then(|name| self.stream(name).ok()));
+    pub(super) fn own_actors_of(self, subject: &Subject) -> Vec<Component> {
+        let (inner, stream) =
+            (&self.broker.0, subject.stream().and_then(|name| self.broker.stream(name).ok()));
         let one = match (subject, stream) {
             (Subject::Flow(tenant, kind, name), _) => self
-                .flow(tenant, *kind, name)
+                .broker
+                .flows()
+                .get(tenant, *kind, name)
                 .ok()
                 .and_then(|def| inner.flows.describe_one(&def.id)),
             (Subject::Group(stream, name), _) => {
                 inner.groups.describe_one(&(stream.tenant.clone(), name.clone()))
             }
             (Subject::Subscription(_, name), Some(stream)) => self
+                .broker
                 .subscription(stream, name)
                 .ok()
                 .and_then(|it| inner.subscriptions.describe_one(&(it.stream.id, it.def.id))),

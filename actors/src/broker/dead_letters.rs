@@ -8,7 +8,7 @@ use mq_model::{
 };
 use mq_store::{Seen, Shard, StoreError, StoredRecord};
 
-use super::Broker;
+use super::Subscriptions;
 use crate::{BrokerError, Subscription};
 
 /// A dead letter's partition, and its offset among that partition's dead letters.
@@ -57,21 +57,21 @@ fn origin_of(letter: &Seen<'_>) -> Offset {
     Hop::all_of(&letter.record).last().map(|hop| hop.offset).unwrap_or_default()
 }
 
-/// A dead letter is in quarantine for as long as its record is.
+/// A dead letter is hidden once it is cleared, and while its original record is in quarantine.
 fn is_shown(state: &ShardState, key: QueueKey, letter: &Seen<'_>) -> bool {
     let is_held = |it: &Partition| !it.holds().0.is_empty() && it.holds().has(origin_of(letter));
     state.queue(key).is_ok_and(|queue| !queue.is_cleared(letter.offset))
         && !state.partition(key.source).is_ok_and(is_held)
 }
 
-impl Broker {
+impl Subscriptions<'_> {
     /// The offsets among which a queue's dead letters are now.
     fn dead_letter_range(
-        &self,
+        self,
         place: (ShardId, QueueKey),
         from: Offset,
     ) -> std::ops::Range<Offset> {
-        let range = self.0.core.with_queue(place, |queue, state| {
+        let range = self.broker.core().with_queue(place, |queue, state| {
             state
                 .partition(place.1.dead_letters())
                 .map(|log| queue.next_dead_letter(log, from)..log.end_offset())
@@ -82,13 +82,13 @@ impl Broker {
 
     /// A page of dead letters from `from` on, and where the next page starts.
     pub async fn dead_letters(
-        &self,
+        self,
         subscription: &Subscription,
         selection: Selection,
         from: DeadLetterId,
         (max_records, max_bytes): (usize, u64),
     ) -> Result<(Vec<(u32, StoredRecord)>, Option<DeadLetterId>), BrokerError> {
-        let _ = self.upkeep(subscription).await;
+        let _ = self.broker.upkeep(subscription).await;
         let range = |place: (ShardId, QueueKey)| {
             let start = if place.1.source.partition == from.0 { from.1 } else { Offset(0) };
             (place, self.dead_letter_range(place, start))
@@ -113,20 +113,20 @@ impl Broker {
             }
             Ok((letters, None))
         };
-        self.0.core.blocking(read).await
+        self.broker.core().blocking(read).await
     }
 
-    /// Gives how many were cleared, and how many more were selected but had no room in the queue.
-    /// Those that die again meanwhile are not taken a second time.
-    /// Each commit has an audit event, which `event` makes from the number that it selects.
+    /// Redrives or discards the selected dead letters, except those that arrive during the call.
+    /// Gives how many were cleared, and how many more had no room in the queue. `event` makes each
+    /// commit's audit event from the number of letters in it.
     pub async fn clear_dead_letters(
-        &self,
+        self,
         subscription: &Subscription,
         selection: Selection,
         how: Clearing,
         event: impl Fn(u64) -> AuditEntry,
     ) -> Result<(u64, u64), BrokerError> {
-        let _ = self.upkeep(subscription).await;
+        let _ = self.broker.upkeep(subscription).await;
         let (selection, mut cleared, mut left) = (Arc::new(selection), 0, 0);
         for (shard, key) in subscription.queues() {
             let mut range = self.dead_letter_range((shard, key), Offset(0));
@@ -134,8 +134,8 @@ impl Broker {
                 let (selection, unread) = (Arc::clone(&selection), range.clone());
                 let letters;
                 (letters, range.start) = self
-                    .0
-                    .core
+                    .broker
+                    .core()
                     .on_disk(shard, move |shard| choose(shard, key, &selection, unread))
                     .await?;
                 let selected = letters.len() as u64;
@@ -147,8 +147,8 @@ impl Broker {
                     Clearing::Discard => QueueCommand::Discard { letters },
                 };
                 if let Reply::Queue(QueueReply::Counted(count)) = self
-                    .0
-                    .core
+                    .broker
+                    .core()
                     .propose_audited(shard, Command::Queue(key, command), event(selected))
                     .await?
                 {
@@ -157,7 +157,7 @@ impl Broker {
             }
         }
         if cleared + left == 0 {
-            self.audit(event(0)).await?;
+            self.broker.audit().record(event(0)).await?;
         }
         Ok((cleared, left))
     }

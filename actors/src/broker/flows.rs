@@ -1,28 +1,27 @@
-//! Flows and signals.
+//! Defining flows, and asking how they are doing.
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use mq_model::{
     Author, CatalogCommand, FlowDef, FlowKind, FlowTotals, Name, NewFlow, Offset, Partition,
-    Pattern, Refusal, Reply, Role, StreamDef, Target, Timestamp,
+    Refusal, Reply, Role, StreamDef, Target, Timestamp,
 };
 use mq_store::StoredRecord;
 
 use super::{Broker, rpc::Rpc};
 use crate::{
-    BrokerError, DetourCounts, Listener, Report, WorkerStatus,
+    BrokerError, DetourCounts, Report, WorkerStatus,
     control::ControlMessage,
     flow::{FlowActor, FlowMessage, correlation_id},
     supervision::Mailbox,
 };
 
-/// A flow that is busy for longer is described without what only its actor knows.
+/// How long a status waits for the flow's actor. After that it leaves out the actor's report.
 const REPORT_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default)]
 pub struct FlowStatus {
-    /// Source records that it has still to pass.
+    /// Source records that the flow has not processed yet.
     pub lag: u64,
     pub totals: FlowTotals,
     /// A proxy's requests that wait for a reply.
@@ -30,31 +29,28 @@ pub struct FlowStatus {
     pub report: Report,
 }
 
-impl Broker {
-    pub fn flow(
-        &self,
-        tenant: &Name,
-        kind: FlowKind,
-        name: &Name,
-    ) -> Result<Arc<FlowDef>, Refusal> {
-        self.with_catalog(|catalog| catalog.flow(tenant, kind, name).cloned())
+/// Defines flows, and reports on them.
+#[derive(Clone, Copy)]
+pub struct Flows<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Flows<'_> {
+    pub fn get(self, tenant: &Name, kind: FlowKind, name: &Name) -> Result<Arc<FlowDef>, Refusal> {
+        self.broker.with_catalog(|catalog| catalog.flow(tenant, kind, name).cloned())
     }
 
-    /// Creates or updates a flow, and says whether it was created. Records that are published
-    /// after this has ended go by the new definition.
-    pub async fn put_flow(
-        &self,
-        new: NewFlow,
-        by: Author,
-    ) -> Result<(bool, Arc<FlowDef>), BrokerError> {
+    /// Creates or updates a flow, and says whether it was created. Records published after this
+    /// returns follow the new definition.
+    pub async fn put(self, new: NewFlow, by: Author) -> Result<(bool, Arc<FlowDef>), BrokerError> {
         let (tenant, kind, name) = (new.tenant.clone(), new.role.kind(), new.name.clone());
         let reply = self.define(CatalogCommand::PutFlow(Box::new(new)), by).await?;
-        let def = self.flow(&tenant, kind, &name)?;
-        self.sync_flow(&def).await?;
+        let def = self.get(&tenant, kind, &name)?;
+        self.sync(&def).await?;
         Ok((reply == Reply::Created, def))
     }
 
-    pub async fn delete_flow(&self, def: &FlowDef, by: Author) -> Result<(), BrokerError> {
+    pub async fn delete(self, def: &FlowDef, by: Author) -> Result<(), BrokerError> {
         self.define(
             CatalogCommand::DeleteFlow {
                 tenant: def.tenant.clone(),
@@ -67,41 +63,45 @@ impl Broker {
         BrokerError::check_in_force(self.report(def).await)
     }
 
-    async fn define(&self, command: CatalogCommand, by: Author) -> Result<Reply, BrokerError> {
-        self.0
+    async fn define(self, command: CatalogCommand, by: Author) -> Result<Reply, BrokerError> {
+        self.broker
+            .0
             .control
-            .ask(0, |answer| ControlMessage::Define(self.clone(), Box::new(command), by, answer))
+            .ask(0, |answer| {
+                ControlMessage::Define(self.broker.clone(), Box::new(command), by, answer)
+            })
             .await
     }
 
-    /// Ends once the flow has finished what it began under an older definition, and wakes it.
-    pub(crate) async fn sync_flow(&self, def: &FlowDef) -> Result<(), BrokerError> {
+    /// Waits until the flow has finished what it began under an older definition, and wakes it.
+    pub(crate) async fn sync(self, def: &FlowDef) -> Result<(), BrokerError> {
         let reached = self.report(def).await;
-        self.wake_flow(def);
+        self.broker.wake_flow(def);
         BrokerError::check_in_force(reached)
     }
 
-    pub(super) async fn own_report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
-        self.flow_mailbox(def).ask(0, FlowMessage::Report).await
+    pub(super) async fn own_report(self, def: &FlowDef) -> Result<Report, BrokerError> {
+        self.broker.flow_mailbox(def).ask(0, FlowMessage::Report).await
     }
 
-    pub(crate) async fn report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
+    pub(crate) async fn report(self, def: &FlowDef) -> Result<Report, BrokerError> {
         let rpc = || Rpc::Report(Box::new(def.clone()));
         // A detour runs on every node, for the records that come in there.
         if def.kind() == FlowKind::Detour {
-            let (own, others) = (self.own_report(def).await?, self.broadcast::<Report>(rpc).await);
+            let (own, others) =
+                (self.own_report(def).await?, self.broker.broadcast::<Report>(rpc).await);
             let detoured =
                 Arc::new(DetourCounts::sum(others.iter().chain([&own]).map(|it| &*it.detoured)));
             return Ok(Report { detoured, ..own });
         }
-        let home = self.0.core.home_of(def);
-        match self.delegate(home, &[home], rpc).await? {
+        let home = self.broker.core().home_of(def);
+        match self.broker.delegate(home, &[home], rpc).await? {
             Some(report) => Ok(report),
             None => self.own_report(def).await,
         }
     }
 
-    pub async fn flow_status(&self, def: &FlowDef) -> FlowStatus {
+    pub async fn status(self, def: &FlowDef) -> FlowStatus {
         let report = tokio::time::timeout(REPORT_DEADLINE, self.report(def)).await;
         let report = report.unwrap_or_else(|_| Ok(Report::default()));
         let report = report.unwrap_or_else(|error| Report {
@@ -114,13 +114,13 @@ impl Broker {
         {
             status.report.obstacle = Some(error.message.clone());
         }
-        if let Some(cause) = self.with_catalog(|catalog| catalog.lack_of_grant(def)) {
+        if let Some(cause) = self.broker.with_catalog(|catalog| catalog.lack_of_grant(def)) {
             status.report.obstacle = Some(cause);
         }
         let sources: Vec<_> =
-            def.reads().filter_map(|name| self.stream(&def.stream(name)).ok()).collect();
+            def.reads().filter_map(|name| self.broker.stream(&def.stream(name)).ok()).collect();
         for place in sources.iter().flat_map(|source| source.partitions()) {
-            let _ = self.0.core.with_partition(place, |source| {
+            let _ = self.broker.core().with_partition(place, |source| {
                 let Some(cursor) = source.flow(def.id) else { return };
                 let end = match &def.role {
                     Role::Replay(replay) => replay
@@ -142,45 +142,52 @@ impl Broker {
     }
 
     /// Runs a binding's worker once, unless it is paused.
-    pub async fn poll_worker(&self, def: &FlowDef) -> Result<(), BrokerError> {
+    pub async fn poll_worker(self, def: &FlowDef) -> Result<(), BrokerError> {
         match self
-            .delegate(self.0.core.home_of(def), &self.shard_ids(), || {
+            .broker
+            .delegate(self.broker.core().home_of(def), &self.broker.cluster().shard_ids(), || {
                 Rpc::PollWorker(Box::new(def.clone()))
             })
             .await?
         {
             Some(()) => Ok(()),
             None => {
-                self.flow_mailbox(def)
-                    .ask(0, |answer| FlowMessage::Poll(self.clone(), def.id, answer))
+                self.broker
+                    .flow_mailbox(def)
+                    .ask(0, |answer| FlowMessage::Poll(self.broker.clone(), def.id, answer))
                     .await
             }
         }
     }
 
     /// Each partition of the flow's source, with the flow's cursor there and the partition's end.
-    pub fn flow_cursors(&self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
+    pub fn cursors(self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
         let look = |it: &Partition| {
             Some((it.key().partition, it.flow(def.id)?.next_offset, it.end_offset()))
         };
         source
             .partitions()
-            .filter_map(|place| self.0.core.with_partition(place, look).ok()?)
+            .filter_map(|place| self.broker.core().with_partition(place, look).ok()?)
             .collect()
     }
 
-    /// When the oldest record that the flow has not passed was stored.
-    pub async fn oldest_unpassed(&self, def: &FlowDef, source: &StreamDef) -> Option<Timestamp> {
+    /// When the oldest record that the flow has not processed was stored.
+    pub async fn oldest_unpassed(self, def: &FlowDef, source: &StreamDef) -> Option<Timestamp> {
         let mut times = Vec::new();
         for (partition, next, _) in
-            self.flow_cursors(def, source).into_iter().filter(|(_, next, end)| next < end)
+            self.cursors(def, source).into_iter().filter(|(_, next, end)| next < end)
         {
             let (place, target) = (source.locate(partition).ok()?, Target::offset(next));
-            match self.0.core.with_partition(place, |it| it.segment_for(&target).copied()).ok()? {
+            match self
+                .broker
+                .core()
+                .with_partition(place, |it| it.segment_for(&target).copied())
+                .ok()?
+            {
                 Some(segment) if segment.is_archived() => times.push(segment.first_time),
                 _ => times.extend(
-                    self.0
-                        .core
+                    self.broker
+                        .core()
                         .on_disk(place.0, move |shard| shard.locate(place.1, target))
                         .await
                         .map(|it| it.time),
@@ -190,48 +197,34 @@ impl Broker {
         times.into_iter().filter(|time| time.0 > 0).min()
     }
 
-    pub(crate) fn wake_flow(&self, def: &FlowDef) {
-        self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
-    }
-
-    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<Mailbox<FlowActor>> {
-        self.0.flows.get(def.id, || def.target())
-    }
-
-    pub fn check_webhook(&self, url: &str) -> Result<(), Refusal> {
-        self.0.core.webhooks.check(url).map(drop)
+    pub fn check_webhook(self, url: &str) -> Result<(), Refusal> {
+        self.broker.core().webhooks.check(url).map(drop)
     }
 
     /// Waits for the reply to a proxy's request, from `from` in the replies. The caller sets a deadline.
     pub async fn await_reply(
-        &self,
+        self,
         proxy: &FlowDef,
         (partition, offset): (u32, Offset),
         replies: &StreamDef,
         from: Offset,
     ) -> Result<StoredRecord, BrokerError> {
         let id = correlation_id(proxy, partition, offset);
-        self.await_record(replies, vec![(0, from)], move |record| {
-            record.correlation_id == Some(&id)
-        })
-        .await
-        .map(|(_, reply)| reply)
+        self.broker
+            .await_record(replies, vec![(0, from)], move |record| {
+                record.correlation_id == Some(&id)
+            })
+            .await
+            .map(|(_, reply)| reply)
+    }
+}
+
+impl Broker {
+    pub(crate) fn wake_flow(&self, def: &FlowDef) {
+        self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
     }
 
-    /// Hands `signal` to those who listen for `subject` now, and gives their number.
-    pub async fn signal(&self, tenant: &Name, subject: &str, signal: &Bytes) -> usize {
-        let elsewhere = self
-            .broadcast::<usize>(|| Rpc::Signal(tenant.clone(), subject.to_owned(), signal.clone()))
-            .await;
-        self.0.signals.send(tenant, subject, signal).await + elsewhere.iter().sum::<usize>()
-    }
-
-    pub fn listen(
-        &self,
-        tenant: Name,
-        pattern: Pattern,
-        backlog: crate::memory::Reservation,
-    ) -> Listener {
-        self.0.signals.listen(tenant, pattern, backlog)
+    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<Mailbox<FlowActor>> {
+        self.0.flows.get(def.id, || def.target())
     }
 }

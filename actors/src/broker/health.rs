@@ -69,24 +69,30 @@ pub struct ShardFigures<'a> {
     pub dedup_disk_bytes: u64,
 }
 
-impl Broker {
-    pub fn health(&self) -> Health {
-        let (store, disk) = (&self.0.core.store, self.0.core.store.disk_usage());
+/// Health, warnings and figures of this node.
+#[derive(Clone, Copy)]
+pub struct Monitor<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl<'a> Monitor<'a> {
+    pub fn health(self) -> Health {
+        let (store, disk) = (&self.broker.core().store, self.broker.core().store.disk_usage());
         Health {
             disk,
-            seconds_until_full: self.0.disk_trend.lock().seconds_left(disk),
+            seconds_until_full: self.broker.0.disk_trend.lock().seconds_left(disk),
             findings: store.findings(),
 
             archive_failure: store.archive_failure(),
             failures: store.shards().iter().filter_map(Shard::failure).collect(),
-            parked: self.0.root.parked(),
-            restarts: self.0.root.restarts(),
+            parked: self.broker.0.root.parked(),
+            restarts: self.broker.0.root.restarts(),
         }
     }
 
     /// The actors that exist now.
-    pub fn components(&self) -> Vec<Component> {
-        let inner = &self.0;
+    pub fn components(self) -> Vec<Component> {
+        let inner = &self.broker.0;
         let mut all = vec![
             inner.control.describe(),
             inner.indexer.describe(),
@@ -112,7 +118,7 @@ impl Broker {
         all
     }
 
-    pub fn shard_figures<'a>(&'a self) -> Vec<ShardFigures<'a>> {
+    pub fn shard_figures(self) -> Vec<ShardFigures<'a>> {
         let figures = |shard: &'a Shard| {
             let dedup_disk_bytes = shard.spilled_bytes();
             let (stats, state) = (shard.stats(), &shard.applied().state);
@@ -128,7 +134,7 @@ impl Broker {
                 dedup_disk_bytes,
             }
         };
-        self.0.core.store.shards().iter().map(figures).collect()
+        self.broker.core().store.shards().iter().map(figures).collect()
     }
 }
 

@@ -1,4 +1,5 @@
-//! Who keeps a stream's records against its limits, and what an operator should hear of in time.
+//! Which consumers keep a stream's records from being removed, and warnings about limits that are
+//! near.
 
 use std::{
     cmp::Reverse,
@@ -13,17 +14,18 @@ use mq_model::{
 };
 use mq_store::{StoreError, clock};
 
-use super::Broker;
+use super::{Broker, Monitor, Streams, Subscriptions};
 use crate::{BrokerError, Subscription};
 
-/// From this share of a limit on, health warns.
+/// Health warns once this share of a limit is used.
 const WARNING_SHARE: f64 = 0.5;
-/// A log that nobody holds is meant to be fairly full.
+/// The same for a stream that no consumer holds back. It is higher, since such a stream is normally
+/// fairly full.
 const FILLING_SHARE: f64 = 0.8;
 const NAMED_HOLDERS: usize = 3;
 const WARNINGS_LAST: Duration = Duration::from_millis(250);
 
-/// What one consumer has not finished with.
+/// The records that one consumer has not finished with, and so keeps from being removed.
 #[derive(Clone, Debug)]
 pub struct Holding {
     /// As in `subscription:orders/mail`.
@@ -78,29 +80,7 @@ impl Broker {
         state.partition(key).map(|it| state.held_bytes(it)).unwrap_or_default()
     }
 
-    /// The largest first.
-    pub fn holders(&self, stream: &StreamDef) -> Vec<Holding> {
-        let mut all = BTreeMap::<Consumer, (u64, (u64, u32, Offset))>::new();
-        for place in stream.partitions() {
-            for (floor, bytes) in self.held_in(place) {
-                let (sum, most) = all.entry(floor.consumer).or_default();
-                (*sum, *most) =
-                    (*sum + bytes, (*most).max((bytes, place.1.partition, floor.offset)));
-            }
-        }
-        let mut holdings: Vec<_> = self.with_catalog(|catalog| {
-            let describe = |(consumer, (bytes, (most, partition, offset)))| {
-                let share = most as f64 / stream.config.max_bytes as f64;
-                let target = target_of(catalog, stream, consumer)?;
-                Some(Holding { target, bytes, share, place: (partition, offset) })
-            };
-            all.into_iter().filter_map(describe).collect()
-        });
-        holdings.sort_by_key(|it| Reverse(it.bytes));
-        holdings
-    }
-
-    /// Has the refusal of a full partition say who fills it.
+    /// Adds to a `StreamFull` error the consumers that hold the most bytes of the partition.
     pub(super) fn with_holders(
         &self,
         mut error: BrokerError,
@@ -120,17 +100,44 @@ impl Broker {
         }
         error
     }
+}
 
-    /// The share of `max_bytes` that its fullest partition has.
-    pub fn fullness(&self, stream: &StreamDef) -> f64 {
-        let share = |place| self.0.core.with_partition(place, |it| share_of(it, it.bytes())).ok();
-        stream.partitions().filter_map(share).fold(0.0, f64::max)
+impl Streams<'_> {
+    /// The consumers that hold the stream's records, the one with the most bytes first.
+    pub fn holders(self, stream: &StreamDef) -> Vec<Holding> {
+        let mut all = BTreeMap::<Consumer, (u64, (u64, u32, Offset))>::new();
+        for place in stream.partitions() {
+            for (floor, bytes) in self.broker.held_in(place) {
+                let (sum, most) = all.entry(floor.consumer).or_default();
+                (*sum, *most) =
+                    (*sum + bytes, (*most).max((bytes, place.1.partition, floor.offset)));
+            }
+        }
+        let mut holdings: Vec<_> = self.broker.with_catalog(|catalog| {
+            let describe = |(consumer, (bytes, (most, partition, offset)))| {
+                let share = most as f64 / stream.config.max_bytes as f64;
+                let target = target_of(catalog, stream, consumer)?;
+                Some(Holding { target, bytes, share, place: (partition, offset) })
+            };
+            all.into_iter().filter_map(describe).collect()
+        });
+        holdings.sort_by_key(|it| Reverse(it.bytes));
+        holdings
     }
 
-    pub fn dead_letter_shares(&self, subscription: &Subscription) -> DeadLetterShares {
+    /// The share of `max_bytes` that its fullest partition has.
+    pub fn fullness(self, stream: &StreamDef) -> f64 {
+        let share =
+            |place| self.broker.core().with_partition(place, |it| share_of(it, it.bytes())).ok();
+        stream.partitions().filter_map(share).fold(0.0, f64::max)
+    }
+}
+
+impl Subscriptions<'_> {
+    pub fn dead_letter_shares(self, subscription: &Subscription) -> DeadLetterShares {
         let (mut worst, now) = (DeadLetterShares::default(), clock::now());
         for place in subscription.queues() {
-            let _ = self.0.core.with_queue(place, |queue, state| {
+            let _ = self.broker.core().with_queue(place, |queue, state| {
                 let log = state.partition(place.1.dead_letters()).ok();
                 let Some(log) = log.filter(|it| queue.dead_letter_count(it) > 0) else { return };
                 let age = |oldest: Timestamp| {
@@ -142,22 +149,28 @@ impl Broker {
         }
         worst
     }
+}
 
+impl Monitor<'_> {
     /// What will refuse publishers or drop dead letters, unless someone acts.
-    pub fn warnings(&self) -> Vec<Warning> {
-        // Anyone may ask for health, and this looks at every partition.
-        let mut known = self.0.warnings.lock();
+    pub fn warnings(self) -> Vec<Warning> {
+        // Cached, since health needs no credential and this looks at every partition.
+        let mut known = self.broker.0.warnings.lock();
         known.take_if(|(at, _)| at.elapsed() >= WARNINGS_LAST);
         known.get_or_insert_with(|| (Instant::now(), self.find_warnings())).1.clone()
     }
 
-    fn find_warnings(&self) -> Vec<Warning> {
+    fn find_warnings(self) -> Vec<Warning> {
         let streams: Vec<Arc<StreamDef>> =
-            self.with_catalog(|it| it.all_streams().cloned().collect());
+            self.broker.with_catalog(|it| it.all_streams().cloned().collect());
         let (mut all, percent) = (Vec::new(), |share: f64| (share * 100.0).min(100.0) as u32);
         for stream in &streams {
-            let (fullness, before) = (self.fullness(stream), all.len());
-            let holders = if fullness >= WARNING_SHARE { self.holders(stream) } else { Vec::new() };
+            let (fullness, before) = (self.broker.streams().fullness(stream), all.len());
+            let holders = if fullness >= WARNING_SHARE {
+                self.broker.streams().holders(stream)
+            } else {
+                Vec::new()
+            };
             for Holding { target, share, place: (partition, offset), .. } in holders {
                 all.extend((share >= WARNING_SHARE).then(|| Warning {
                     kind: "records_held",
@@ -180,8 +193,9 @@ impl Broker {
                 );
                 all.push(Warning { kind: "stream_filling", message });
             }
-            for subscription in self.subscriptions(stream, None, usize::MAX) {
-                let DeadLetterShares { size, age } = self.dead_letter_shares(&subscription);
+            for subscription in self.broker.subscriptions().list(stream, None, usize::MAX) {
+                let DeadLetterShares { size, age } =
+                    self.broker.subscriptions().dead_letter_shares(&subscription);
                 let (limit, share) =
                     if size > age { ("max_bytes", size) } else { ("max_age_ms", age) };
                 all.extend((share >= WARNING_SHARE).then(|| Warning {

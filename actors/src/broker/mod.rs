@@ -1,23 +1,27 @@
-//! The handle through which listeners use the broker.
+//! The handle through which the gateway uses the broker.
+//!
+//! [`Broker`] itself starts and stops, looks up streams and subscriptions, and publishes, receives
+//! and settles. Everything else is on the narrow handles that [`handles`] lists.
 
 mod access;
+mod audit;
 mod cluster;
 mod control;
-mod coordination;
 mod dead_letters;
 mod flows;
-mod groups;
+mod handles;
 mod health;
 mod holders;
-mod polls;
 mod publish;
 mod quarantine;
 mod records;
 mod rounds;
 mod rpc;
 mod self_probe;
+mod signals;
 mod storage;
 mod streams;
+mod subscription_admin;
 mod subscriptions;
 
 use std::sync::{Arc, atomic::AtomicU64};
@@ -32,21 +36,26 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::{
-    cluster::sign,
-    coordination::FetchControl,
+    access::Access,
+    audit::Audit,
+    cluster::{ClusterHandle, sign},
+    control::Controls,
     dead_letters::{Clearing, DeadLetterId, Selection},
-    flows::FlowStatus,
-    groups::{CursorInfo, GroupInfo},
-    health::{Health, ShardFigures},
+    flows::{FlowStatus, Flows},
+    health::{Health, Monitor, ShardFigures},
     holders::{DeadLetterShares, Holding, Warning},
-    polls::Polled,
-    quarantine::{Cause, Quarantined},
-    records::{ReadOptions, Start},
-    storage::{ListedSegment, Removal, restore},
-    streams::PartitionInfo,
-    subscriptions::{JournalPage, Unsettled},
+    quarantine::{Cause, Quarantine, Quarantined},
+    records::{ReadOptions, Records, Start},
+    signals::Signals,
+    storage::{ListedSegment, Removal, Storage, restore},
+    streams::{PartitionInfo, Streams},
+    subscription_admin::{JournalPage, Subscriptions, Unsettled},
 };
-pub(crate) use self::{publish::SMALL_STREAM_BYTES, rpc::Rpc};
+pub(crate) use self::{
+    publish::SMALL_STREAM_BYTES,
+    records::is_blank,
+    rpc::{GroupRpc, Rpc},
+};
 use crate::{
     BrokerError,
     audit::AuditActor,
@@ -55,17 +64,14 @@ use crate::{
     core::Core,
     erasure::Eraser,
     flow::FlowActor,
-    group::GroupActor,
+    groups::{CoordinatorActor, GroupActor},
     indexer::Indexer,
     janitor::Janitor,
     ledger::LedgerActor,
-    maintenance::Archiver,
-    maintenance::Compactor,
-    maintenance::ScrubOptions,
-    maintenance::Scrubber,
+    maintenance::{Archiver, Compactor, ScrubOptions, Scrubber},
     partition::PartitionActor,
     replication::Connect,
-    signals::Signals,
+    signals::SignalHub,
     subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
     watchers::Watchers,
@@ -111,16 +117,16 @@ struct Inner {
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
     flows: Registry<FlowId, FlowActor>,
     /// By tenant.
-    coordinators: Registry<Name, crate::coordinator::CoordinatorActor>,
+    coordinators: Registry<Name, CoordinatorActor>,
     speaks_kafka: bool,
     self_test: Mutex<Option<mq_model::TestResult>>,
     warnings: Mutex<Option<(std::time::Instant, Vec<Warning>)>>,
-    signals: Signals,
+    signals: SignalHub,
     access_changes: watch::Sender<()>,
     disk_trend: Mutex<health::DiskTrend>,
-    /// False if it was opened only to be looked at.
+    /// False if the data directory was opened only for inspection.
     is_serving: bool,
-    /// Takes turns over partitions, for records and polls that have no reason to prefer one.
+    /// A round-robin counter, for choosing a partition when any will do.
     turn: AtomicU64,
 }
 
@@ -133,14 +139,17 @@ impl Broker {
         Self::open(options.store.clone(), Some(options), cluster).await
     }
 
-    /// Ends once the broker can serve, which in a cluster takes a majority of the nodes.
+    /// Starts the background work. Returns once the broker can serve, which in a cluster takes a
+    /// majority of the nodes.
     pub async fn begin(&self, options: &BrokerOptions) -> Result<(), OpenError> {
         if let Some(cluster) = &self.0.core.cluster {
             cluster.ready().await;
         }
-        // A new shard gets this command too, by which a shard that was lost can be told from it.
+        // New shards are upgraded too. That leaves a command in each, so an empty shard is known to
+        // have lost its data.
         let upgraded =
-            try_join_all(self.shard_ids().into_iter().map(|it| self.0.core.upgrade(it))).await;
+            try_join_all(self.cluster().shard_ids().into_iter().map(|it| self.0.core.upgrade(it)))
+                .await;
         let adopted = upgraded
             .and(self.set_dedup_limit(options.dedup_entries).await)
             .and(self.set_audit_retention(options.audit_retention).await);
@@ -173,7 +182,7 @@ impl Broker {
         Self::open(options, None, None).await
     }
 
-    /// Without `serving`, it is only to be looked at.
+    /// Without `serving`, the broker is opened only for inspection.
     async fn open(
         options: StoreOptions,
         serving: Option<&BrokerOptions>,
@@ -209,7 +218,7 @@ impl Broker {
         let broker = Self::supervise(Arc::new(core), serving)
             .await
             .map_err(|error| not_opened(&options, error))?;
-        broker.0.core.cluster.iter().for_each(|cluster| broker.attend(cluster));
+        broker.0.core.cluster.iter().for_each(|cluster| broker.serve_peers(cluster));
         Ok(broker)
     }
 
@@ -237,7 +246,7 @@ impl Broker {
             flows: Registry::new(&core, root.branch().await?),
             self_test: Mutex::default(),
             warnings: Mutex::default(),
-            signals: Signals::default(),
+            signals: SignalHub::default(),
             access_changes: watch::Sender::default(),
             disk_trend: Mutex::default(),
             is_serving: serving.is_some(),
@@ -281,6 +290,18 @@ impl Broker {
         &self.0.core
     }
 
+    pub(crate) fn speaks_kafka(&self) -> bool {
+        self.0.speaks_kafka
+    }
+
+    pub(crate) fn group_mailbox(&self, tenant: &Name, group: &Name) -> Arc<Mailbox<GroupActor>> {
+        self.0.groups.get((tenant.clone(), group.clone()), || format!("group:{group}"))
+    }
+
+    pub(crate) fn coordinator_mailbox(&self, tenant: &Name) -> Arc<Mailbox<CoordinatorActor>> {
+        self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"))
+    }
+
     pub(crate) fn is_stopping(&self) -> bool {
         self.0.core.watchers.is_stopping()
     }
@@ -290,7 +311,7 @@ impl Broker {
         self.0.core.watchers.stop();
     }
 
-    /// Ends when [`Self::end_waits`] is called.
+    /// Waits until [`Self::end_waits`] is called.
     pub async fn stopping(&self) {
         self.0.core.watchers.stopping().await;
     }
@@ -299,12 +320,12 @@ impl Broker {
     pub async fn shut_down(&self) -> Result<(), StoreError> {
         self.end_waits();
         match &self.0.core.cluster {
-            None => self.flush_audit(true).await,
-            // The other nodes may be stopping too.
+            None => self.audit().flush(true).await,
+            // The flush has a deadline, since it needs other nodes that may be stopping too.
             Some(cluster) => {
                 let _ = tokio::time::timeout(
                     std::time::Duration::from_millis(500),
-                    self.flush_audit(true),
+                    self.audit().flush(true),
                 )
                 .await;
                 cluster.stop().await;

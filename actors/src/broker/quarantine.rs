@@ -14,7 +14,7 @@ use crate::{Broker, BrokerError, Selected, redelivery};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
     Operator(Hold),
-    /// Its name and its reason, unless the record can't be read.
+    /// The detour's name and its reason, unless the record can't be read.
     Detour(Option<(Name, String)>),
     Damage,
 }
@@ -25,7 +25,7 @@ pub struct Quarantined {
     pub offsets: Range<Offset>,
     pub cause: Cause,
     pub at: Timestamp,
-    /// Of a single record that can be read.
+    /// Set only if the range is one record, and that can be read.
     pub message_id: Option<String>,
 }
 
@@ -70,10 +70,16 @@ impl Quarantined {
     }
 }
 
-impl Broker {
+/// Sets records aside, and releases or discards them.
+#[derive(Clone, Copy)]
+pub struct Quarantine<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Quarantine<'_> {
     /// A page by partition and offset, and where the next starts.
-    pub async fn quarantined(
-        &self,
+    pub async fn list(
+        self,
         stream: &StreamDef,
         from: (u32, Offset),
         count: usize,
@@ -81,11 +87,14 @@ impl Broker {
         let mut found = Vec::<Quarantined>::new();
         for (shard, key) in stream.partitions().skip(from.0 as usize) {
             let start = if key.partition == from.0 { from.1 } else { Offset(0) };
-            for mut entry in
-                self.0.core.with_partition((shard, key), |it| entries_from(it, start, count + 1))?
+            for mut entry in self
+                .broker
+                .core()
+                .with_partition((shard, key), |it| entries_from(it, start, count + 1))?
             {
                 let offset = entry.offsets.start;
-                // Those that start at one offset stay on one page.
+                // Entries that start at the same offset stay on one page, since a page is named by
+                // its offset.
                 if found.len() >= count
                     && found.last().is_some_and(|it| {
                         (it.partition, it.offsets.start) != (key.partition, offset)
@@ -95,8 +104,8 @@ impl Broker {
                 }
                 if entry.cause != Cause::Damage && entry.offsets.end == offset.plus(1) {
                     let read = self
-                        .0
-                        .core
+                        .broker
+                        .core()
                         .on_disk(shard, move |shard| shard.fetch(key, &[offset], u64::MAX))
                         .await;
                     read.iter()
@@ -110,9 +119,9 @@ impl Broker {
         Ok((found, None))
     }
 
-    /// Has consumers skip records. A delivery of one that is under way becomes stale.
+    /// Makes consumers skip a range of records. Deliveries of them that are in flight become stale.
     pub async fn hold(
-        &self,
+        self,
         stream: &StreamDef,
         (partition, start): (u32, Offset),
         hold: Hold,
@@ -123,15 +132,16 @@ impl Broker {
     }
 
     /// Releases or discards what starts at a place, and gives the offset at which consumers get it.
-    pub async fn end_quarantine(
-        &self,
+    pub async fn end(
+        self,
         stream: &StreamDef,
         (partition, start): (u32, Offset),
         (name, by): (Name, Author),
         discards: bool,
     ) -> Result<Offset, BrokerError> {
         let (shard, key) = stream.locate(partition)?;
-        let entries = self.0.core.with_partition((shard, key), |it| entries_from(it, start, 1))?;
+        let entries =
+            self.broker.core().with_partition((shard, key), |it| entries_from(it, start, 1))?;
         let entry = entries
             .into_iter()
             .find(|it| it.offsets.start == start)
@@ -145,13 +155,13 @@ impl Broker {
                         keys: Vec::new(),
                         is_discard: true,
                     });
-                    self.0.core.propose(shard, Command::Storage(key, erase)).await?;
+                    self.broker.core().propose(shard, Command::Storage(key, erase)).await?;
                 }
-                self.0
-                    .core
+                self.broker
+                    .core()
                     .on_disk(shard, move |shard| shard.end_damage(key, entry.offsets, discards))
                     .await?;
-                self.audit(by.event).await?;
+                self.broker.audit().record(by.event).await?;
             }
             _ if !stream.upstream().is_empty() => {
                 return Err(Refusal::Replica(stream.name.name.clone()).into());
@@ -161,7 +171,10 @@ impl Broker {
             }
             _ if discards => {
                 let selected = Selected::Offsets(partition, entry.offsets);
-                self.erase(self.plan_erasure(stream, selected, Vec::new()).await?, by).await?;
+                self.broker
+                    .erasures()
+                    .start(self.broker.erasures().plan(stream, selected, Vec::new()).await?, by)
+                    .await?;
             }
             Cause::Operator(_) => {
                 self.change_marks(
@@ -172,10 +185,14 @@ impl Broker {
                 )
                 .await?;
                 // If this fails, the janitor does it.
-                if let Ok(Some(copies)) =
-                    self.0.core.on_disk(shard, move |shard| redelivery::plan(shard, key)).await
+                if let Ok(Some(copies)) = self
+                    .broker
+                    .core()
+                    .on_disk(shard, move |shard| redelivery::plan(shard, key))
+                    .await
                 {
-                    let _ = self.0.core.propose(shard, Command::Partition(key, copies)).await;
+                    let _ =
+                        self.broker.core().propose(shard, Command::Partition(key, copies)).await;
                 }
             }
             Cause::Detour(_) => {
@@ -186,7 +203,7 @@ impl Broker {
     }
 
     async fn change_marks(
-        &self,
+        self,
         stream: &StreamDef,
         partition: u32,
         command: StorageCommand,
@@ -196,14 +213,14 @@ impl Broker {
             return Err(Refusal::Replica(stream.name.name.clone()).into());
         }
         let (shard, key) = stream.locate(partition)?;
-        self.0.core.propose_audited(shard, Command::Storage(key, command), event).await?;
-        self.0.core.watchers.wake(stream.id);
+        self.broker.core().propose_audited(shard, Command::Storage(key, command), event).await?;
+        self.broker.core().watchers.wake(stream.id);
         Ok(())
     }
 
     /// Adds a copy at the end of the same partition, past all detours, and gives its offset.
     async fn release_as_copy(
-        &self,
+        self,
         stream: &StreamDef,
         (partition, offset): (u32, Offset),
         by: Name,
@@ -231,13 +248,13 @@ impl Broker {
                 .ok_or(StoreError::Refused(Refusal::NotQuarantined))
         };
         let append = Append {
-            body: self.0.core.on_disk(shard, copy).await?,
+            body: self.broker.core().on_disk(shard, copy).await?,
             releases: Some(offset),
             ..Append::default()
         };
-        self.find_room((shard, key), &append).await?;
+        self.broker.find_room((shard, key), &append).await?;
         let command = Command::Partition(key, PartitionCommand::Append(append));
-        match self.0.core.propose_audited(shard, command, event).await? {
+        match self.broker.core().propose_audited(shard, command, event).await? {
             Reply::Appended(appended) => Ok(appended.placement(0).offset),
             _ => Err(BrokerError::unanswered()),
         }

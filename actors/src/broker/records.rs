@@ -31,21 +31,28 @@ pub struct ReadOptions {
     pub wait: Duration,
     pub filter: Option<Arc<Filter>>,
     pub include_hidden: bool,
-    /// A group is owed the held records that a read for it passes.
+    /// Who reads. Quarantined records that a group skips are noted, and delivered to it once they
+    /// are released.
     pub reader: Reader,
-    /// It grows by what is read, and by as much again for the answer that is made of that.
+    /// Grows by twice what is read: once for the records, and once for the answer made from them.
     #[serde(skip)]
     pub memory: Reservation,
 }
 
-impl Broker {
+/// Finds offsets in partitions, and reads their records.
+#[derive(Clone, Copy)]
+pub struct Records<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Records<'_> {
     pub async fn resolve(
-        &self,
+        self,
         stream: &StreamDef,
         partition: u32,
         start: Start,
     ) -> Result<Offset, BrokerError> {
-        let (core, place) = (&self.0.core, stream.locate(partition)?);
+        let (core, place) = (self.broker.core(), stream.locate(partition)?);
         match start {
             Start::First => core.with_partition(place, |partition| partition.first_offset()),
             Start::End => core.with_partition(place, |partition| partition.end_offset()),
@@ -60,17 +67,18 @@ impl Broker {
     }
 
     pub fn with_partition<T>(
-        &self,
+        self,
         stream: &StreamDef,
         partition: u32,
         look: impl FnOnce(&mq_model::Partition) -> T,
     ) -> Result<T, BrokerError> {
-        self.0.core.with_partition(stream.locate(partition)?, look)
+        self.broker.core().with_partition(stream.locate(partition)?, look)
     }
 
-    /// The first record whose time is `time` or later, and its time. That is its producer's, if it gave one.
+    /// Finds the first record whose time is `time` or later, and gives its offset and time. A
+    /// record's time is its producer's if it has one, and otherwise when it was stored.
     pub async fn find_by_record_time(
-        &self,
+        self,
         stream: &StreamDef,
         partition: u32,
         time: Timestamp,
@@ -94,26 +102,16 @@ impl Broker {
                 })?;
                 Ok(found)
             };
-            if let found @ Some(_) = self.0.core.on_disk(shard, search).await? {
+            if let found @ Some(_) = self.broker.core().on_disk(shard, search).await? {
                 return Ok(found);
             }
         }
         Ok(None)
     }
 
-    /// Waits until the stream's throttle has room, or until `deadline`.
-    pub async fn await_throttle(&self, stream: &StreamDef, deadline: Instant) {
-        while !stream.control.is_paused
-            && self.0.core.throttles.room(stream.id.0, stream.control) == 0
-            && Instant::now() < deadline
-        {
-            tokio::time::sleep(crate::throttle::THROTTLE_NAP).await;
-        }
-    }
-
     /// Resolves `start` in one partition, or in all.
-    pub async fn resolve_each(
-        &self,
+    pub(crate) async fn resolve_each(
+        self,
         stream: &StreamDef,
         only: Option<u32>,
         start: Start,
@@ -125,13 +123,13 @@ impl Broker {
         Ok(offsets)
     }
 
-    pub fn watch(&self, stream: &StreamDef) -> Watch {
-        self.0.core.watchers.watch(stream.id)
+    pub fn watch(self, stream: &StreamDef) -> Watch {
+        self.broker.core().watchers.watch(stream.id)
     }
 
     /// Reads a page that holds a record if there is one, waiting for one if asked to.
     pub async fn read(
-        &self,
+        self,
         stream: &StreamDef,
         partition: u32,
         from: Offset,
@@ -149,15 +147,15 @@ impl Broker {
         Ok(page)
     }
 
-    pub(super) async fn read_now(
-        &self,
+    pub(crate) async fn read_now(
+        self,
         stream: &StreamDef,
         partition: u32,
         mut from: Offset,
         options: &ReadOptions,
     ) -> Result<Page, BrokerError> {
         let (shard_id, key) = stream.locate(partition)?;
-        let shard = self.0.core.store.shard(shard_id)?;
+        let shard = self.broker.core().store.shard(shard_id)?;
         let (mut skipped_records, mut damaged, mut held) = (0, Vec::new(), Vec::new());
         let mut was_overtaken = false;
         loop {
@@ -173,7 +171,8 @@ impl Broker {
             };
             let memory = &options.memory;
             let mut page = if shard.is_in_memory(key, from) {
-                // The page shares the bytes of the partition's tail, so it can be sized first.
+                // The page shares the bytes of the in-memory tail, so it can be read before memory
+                // is reserved.
                 let page = shard.read(&request)?;
                 if page.bytes > 0 {
                     memory.grow(2 * page.bytes as usize).await?;
@@ -181,23 +180,25 @@ impl Broker {
                 page
             } else {
                 // Whole batches are read, so a small page may take as much as a large one.
-                let stored = self.0.core.with_partition((shard_id, key), |it| it.bytes())?;
+                let stored = self.broker.core().with_partition((shard_id, key), |it| it.bytes())?;
                 let estimate = stored.min(limits::PAGE_BYTES) as usize;
                 memory.grow(estimate).await?;
-                let page = self.0.core.on_disk(shard_id, move |shard| shard.read(&request)).await;
+                let page =
+                    self.broker.core().on_disk(shard_id, move |shard| shard.read(&request)).await;
                 memory.add(page.as_ref().map_or(0, |it| 2 * it.bytes as usize));
                 memory.subtract(estimate);
                 page?
             };
-            // Before the page goes out, since the records may be released before it is committed.
+            // Skipped records are noted before the page is sent, since they may be released before
+            // the reader commits.
             for offsets in page.held.iter().filter(|_| reader != Reader::Plain).cloned() {
                 if !self
-                    .0
-                    .core
+                    .broker
+                    .core()
                     .with_partition((shard_id, key), |it| it.has_skipped(reader, &offsets))?
                 {
                     let skip = PartitionCommand::Skip { reader, offsets };
-                    self.0.core.propose(shard_id, Command::Partition(key, skip)).await?;
+                    self.broker.core().propose(shard_id, Command::Partition(key, skip)).await?;
                 }
             }
             was_overtaken |= page.was_overtaken;
@@ -212,7 +213,7 @@ impl Broker {
     }
 }
 
-/// Whether a page has nothing to tell: no record, and no gap.
-pub(super) fn is_blank(page: &Page) -> bool {
+/// Whether a page has no records and no gap to report.
+pub(crate) fn is_blank(page: &Page) -> bool {
     page.records.is_empty() && page.skipped_records == 0
 }

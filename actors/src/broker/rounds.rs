@@ -36,7 +36,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         inner.core.throttles.forget_full();
         let _ = inner.janitor.ask(0, Round).await;
         broker.balance().await;
-        broker.flush_audit(false).await;
+        broker.audit().flush(false).await;
         last_time = broker.announce_expired_keys(last_time);
         inner.disk_trend.lock().add(Instant::now(), inner.core.store.disk_usage().free_bytes);
 
@@ -60,7 +60,8 @@ impl Broker {
     pub(super) fn wake_flows(&self) {
         let core = &self.0.core;
         for def in self.with_catalog(|catalog| Vec::from_iter(catalog.flows().cloned())) {
-            // Any other kind may have something running here that it has to stop.
+            // A router or a tap runs only on its leader. Other kinds are woken on every node, since
+            // they may have work here to stop.
             if self.is_clustered()
                 && def.role.only_follows()
                 && core.leader_term(core.home_of(&def)).is_none()
@@ -90,14 +91,15 @@ impl Broker {
         }
     }
 
-    /// Gives the time up to which it has looked.
+    /// Makes open requests check their access again if a key has expired since `since`. Gives the
+    /// time to pass to the next call.
     fn announce_expired_keys(&self, since: Timestamp) -> Timestamp {
         let now = clock::now();
         let has_expired = |key: &KeyDef| key.expires_at.is_some_and(|at| since < at && at <= now);
         if self
             .with_catalog(|catalog| catalog.principals().flat_map(|it| &it.keys).any(has_expired))
         {
-            self.announce_access_change();
+            self.access().announce_change();
         }
         now
     }
@@ -112,7 +114,8 @@ impl Broker {
                 let (key, Ok(source)) = (queue.key(), state.partition(queue.key().source)) else {
                     continue;
                 };
-                // It must pass over what is not for it, or it would hold that.
+                // A queue has to move past filtered and hidden records, or it would keep them from
+                // being removed.
                 let has_hidden = source.segments().back().is_some_and(|it| it.hidden > 0);
                 looked.extend(
                     (!queue.config().filter.matches_all()

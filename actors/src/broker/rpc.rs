@@ -68,7 +68,7 @@ pub(crate) enum GroupRpc {
 }
 
 impl Rpc {
-    /// The wait of one that fetches records.
+    /// How long it may wait for records, or `None` if it fetches none.
     fn wait(&self) -> Option<Duration> {
         match self {
             Self::Receive { options, .. } | Self::Group(_, _, GroupRpc::Poll { options, .. }) => {
@@ -78,7 +78,7 @@ impl Rpc {
         }
     }
 
-    /// Makes it fit to be sent again, for an answer at once.
+    /// Prepares a long poll to be sent again without its wait.
     fn hurry(&mut self) {
         match self {
             Self::Receive { options, .. } => options.wait = Duration::ZERO,
@@ -91,7 +91,8 @@ impl Rpc {
     }
 }
 
-/// How far a node had applied some shards. The other end waits until it has too.
+/// The log index that the sender had applied in each shard. The receiver waits until it has applied
+/// as much.
 type Marks = Vec<(ShardId, LogIndex)>;
 
 #[derive(Serialize, Deserialize)]
@@ -186,7 +187,7 @@ impl Broker {
         self.delegate(stream.home(), &stream.shards, rpc).await
     }
 
-    /// Gives the answers of those other nodes that have one soon.
+    /// Sends an RPC to all other nodes, and gives the answers that arrive in time.
     pub(crate) async fn broadcast<T: DeserializeOwned>(&self, rpc: impl FnOnce() -> Rpc) -> Vec<T> {
         let Some(cluster) = &self.0.core.cluster else { return Vec::new() };
         let Ok(request) = encode(&Envelope { home: None, marks: Vec::new(), rpc: rpc() }) else {
@@ -201,7 +202,7 @@ impl Broker {
             .collect()
     }
 
-    async fn take_errand(self, request: Bytes) -> Result<Bytes, StoreError> {
+    async fn serve_rpc(self, request: Bytes) -> Result<Bytes, StoreError> {
         let (Envelope { home, marks, rpc }, core) = (decode(&request)?, &self.0.core);
         let cluster = core.cluster.as_ref().ok_or(StoreError::Closed)?;
         try_join_all(marks.iter().map(|(shard, index)| cluster.reach(*shard, *index))).await?;
@@ -225,52 +226,62 @@ impl Broker {
         };
         match rpc {
             Rpc::Change(command, by) => answer!(self.change(*command, by).await),
-            Rpc::Compact(shard, key) => answer!(self.compact_partition(shard, key).await),
+            Rpc::Compact(shard, key) => answer!(self.storage().compact_partition(shard, key).await),
             Rpc::MakeRoom(shard, key, bytes) => answer!(self.make_room(shard, key, bytes).await),
-            Rpc::Wipe(shard) => answer!(self.wipe(shard, true).await),
-            Rpc::Hide(key) => answer!(self.hide(key).await),
+            Rpc::Wipe(shard) => answer!(self.erasures().wipe(shard, true).await),
+            Rpc::Hide(key) => answer!(self.erasures().hide(key).await),
             Rpc::Wipes => answer!(Ok(NodeWipes::of(core))),
-            Rpc::Readers(stream, client) => answer!(self.kafka_readers(stream, client).await),
+            Rpc::Readers(stream, client) => {
+                answer!(self.kafka_groups().readers(stream, client).await)
+            }
             Rpc::Group(id, group, rpc) => match rpc {
                 GroupRpc::Poll { consumer, start, options } => {
-                    answer!(self.poll(&*stream(id)?, &group.name, &consumer, start, &options).await)
+                    answer!(
+                        self.groups()
+                            .poll(&*stream(id)?, &group.name, &consumer, start, &options)
+                            .await
+                    )
                 }
                 GroupRpc::Heartbeat(consumer) => {
-                    answer!(self.heartbeat(&stream(id)?, &group, &consumer, None).await)
+                    answer!(self.groups().heartbeat(&stream(id)?, &group, &consumer, None).await)
                 }
                 GroupRpc::Leave(consumer) => {
-                    answer!(self.leave(&stream(id)?, &group, consumer).await)
+                    answer!(self.groups().leave(&stream(id)?, &group, consumer).await)
                 }
                 GroupRpc::Commit(commit) => {
-                    answer!(self.commit(&stream(id)?, &group, commit).await)
+                    answer!(self.groups().commit(&stream(id)?, &group, commit).await)
                 }
                 GroupRpc::Seek(offsets, event) => {
-                    answer!(self.move_cursors(&stream(id)?, &group, offsets, event).await)
+                    answer!(self.groups().move_cursors(&stream(id)?, &group, offsets, event).await)
                 }
-                GroupRpc::Members => answer!(self.members(&stream(id)?, &group).await),
+                GroupRpc::Members => answer!(self.groups().members(&stream(id)?, &group).await),
             },
             Rpc::Receive { ids, consumer, acks, options } => answer!(Ok(self
                 .receive(&core.subscription(ids)?, &consumer, &acks, &options)
                 .await)),
             Rpc::Coordinate(tenant, group, call) => {
-                answer!(self.coordinate(&tenant, &group, call).await)
+                answer!(self.kafka_groups().call(&tenant, &group, call).await)
             }
             Rpc::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
             Rpc::Seek(ids, offsets, event) => {
-                answer!(self.move_queues(&core.subscription(ids)?, offsets, event).await)
+                answer!(
+                    self.subscriptions()
+                        .move_queues(&core.subscription(ids)?, offsets, event)
+                        .await
+                )
             }
             Rpc::Report(def) => {
-                let report = self.own_report(&def).await;
+                let report = self.flows().own_report(&def).await;
                 // This is how the node that runs a router or tap hears of a new definition.
                 if def.role.only_follows() && !self.flow_mailbox(&def).is_resting() {
                     self.wake_flow(&def);
                 }
                 answer!(report)
             }
-            Rpc::PollWorker(def) => answer!(self.poll_worker(&def).await),
-            Rpc::Actors(subject) => answer!(Ok(self.own_actors_of(&subject))),
+            Rpc::PollWorker(def) => answer!(self.flows().poll_worker(&def).await),
+            Rpc::Actors(subject) => answer!(Ok(self.control().own_actors_of(&subject))),
             Rpc::Restart(subject) => {
-                answer!(self.restart_own(Restartable::Defined(subject)).await)
+                answer!(self.control().restart_own(Restartable::Defined(subject)).await)
             }
             Rpc::Signal(tenant, subject, signal) => {
                 answer!(Ok(self.0.signals.send(&tenant, &subject, &signal).await))
@@ -280,7 +291,7 @@ impl Broker {
                 Ok(())
             }),
             Rpc::FlushAudit => answer!({
-                self.flush_audit(true).await;
+                self.audit().flush(true).await;
                 Ok(())
             }),
         }
@@ -294,8 +305,8 @@ impl Host for RpcHandler {
         let Some(inner) = self.0.upgrade() else {
             return std::future::ready(Err(StoreError::Closed)).boxed();
         };
-        // On the actors' threads, so that Raft's stay free.
-        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).take_errand(rpc));
+        // Runs on the actors' runtime, to keep Raft's threads free.
+        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).serve_rpc(rpc));
         let crashed =
             |_| Err(StoreError::OutcomeUnknown("the node that had the request met a bug".into()));
         tokio_util::task::AbortOnDropHandle::new(task)

@@ -13,11 +13,11 @@ use mq_model::{
 use mq_store::clock;
 use serde_json::json;
 
-use super::{Broker, Inner};
+use super::{Broker, Inner, Monitor};
 use crate::{Activity, BrokerError, partition::Publish};
 
 const DEADLINE: Duration = Duration::from_secs(5);
-/// So that a recovery shows soon.
+/// The probe runs at least this often while it fails, so that a recovery shows soon.
 const WHILE_FAILING: Duration = Duration::from_secs(1);
 const TARGET: &str = "probe:mq.self";
 
@@ -55,7 +55,9 @@ pub(super) async fn run(broker: Weak<Inner>, interval: Duration) {
             };
             let _ = tokio::time::timeout(
                 DEADLINE,
-                broker.audit(activity.to_entry(at, &json!({"detail": {"last_step": last_step}}))),
+                broker
+                    .audit()
+                    .record(activity.to_entry(at, &json!({"detail": {"last_step": last_step}}))),
             )
             .await;
         }
@@ -69,12 +71,14 @@ pub(super) async fn run(broker: Weak<Inner>, interval: Duration) {
     }
 }
 
-impl Broker {
+impl Monitor<'_> {
     /// The last result of the built-in probe, unless that is off.
-    pub fn self_test(&self) -> Option<TestResult> {
-        self.0.self_test.lock().clone()
+    pub fn self_test(self) -> Option<TestResult> {
+        self.broker.0.self_test.lock().clone()
     }
+}
 
+impl Broker {
     async fn test_itself(&self, id: &str) -> Result<bool, BrokerError> {
         let (core, key) = (&self.0.core, Internal::SelfProbe.key());
         let offset = self

@@ -27,20 +27,26 @@ pub struct Removal {
     pub first_offset: Offset,
     pub records: u64,
     pub bytes: u64,
-    /// The target of each consumer that has not read them all, and how many it would lose.
+    /// Each consumer that has not read all the removed records, and how many it would lose.
     pub losses: Vec<(String, u64)>,
 }
 
-impl Broker {
-    pub fn has_archive(&self) -> bool {
-        self.0.core.store.has_archive()
+/// Segments, retention, compaction and backups.
+#[derive(Clone, Copy)]
+pub struct Storage<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Storage<'_> {
+    pub fn has_archive(self) -> bool {
+        self.broker.core().store.has_archive()
     }
 
     /// By partition and offset. A segment may be archived once it is `local_age_ms` old.
-    pub fn segments(&self, stream: &StreamDef, local_age_ms: u64) -> Vec<ListedSegment> {
+    pub fn segments(self, stream: &StreamDef, local_age_ms: u64) -> Vec<ListedSegment> {
         let (mut all, now) = (Vec::new(), clock::now());
         for (shard, key) in stream.partitions() {
-            let _ = self.0.core.with_partition((shard, key), |partition| {
+            let _ = self.broker.core().with_partition((shard, key), |partition| {
                 all.extend(partition.segments().iter().map(|segment| {
                     ListedSegment {
                         key,
@@ -57,13 +63,13 @@ impl Broker {
 
     /// Gives the settings after `patch`, and what they would remove now. It changes nothing.
     pub async fn try_retention(
-        &self,
+        self,
         stream: Arc<StreamDef>,
         patch: &StreamPatch,
     ) -> Result<(StreamConfig, Vec<Removal>), BrokerError> {
         let config = stream.config.patched(patch)?;
-        self.0
-            .core
+        self.broker
+            .core()
             .blocking(move |core| {
                 let removals = stream.partitions().map(|(shard, key)| {
                     removal(core, &stream, &config, core.store.shard(shard)?, key)
@@ -74,7 +80,7 @@ impl Broker {
     }
 
     /// Compacts what the stream holds now, without waiting until that is due.
-    pub async fn compact(&self, stream: &StreamDef) -> Result<Compacted, BrokerError> {
+    pub async fn compact(self, stream: &StreamDef) -> Result<Compacted, BrokerError> {
         if stream.config.cleanup != Cleanup::Compact {
             return Err(Refusal::Invalid(format!(
                 "the cleanup of stream '{}' is '{}'; update it (PATCH) to 'compact' first",
@@ -92,26 +98,27 @@ impl Broker {
     }
 
     pub(super) async fn compact_partition(
-        &self,
+        self,
         shard: ShardId,
         key: PartitionKey,
     ) -> Result<Compacted, BrokerError> {
-        match self.delegate(shard, &[shard], || Rpc::Compact(shard, key)).await? {
+        match self.broker.delegate(shard, &[shard], || Rpc::Compact(shard, key)).await? {
             Some(done) => Ok(done),
-            None => self.0.core.on_disk(shard, move |shard| shard.compact(key)).await,
+            None => self.broker.core().on_disk(shard, move |shard| shard.compact(key)).await,
         }
     }
 
     /// Writes a backup of the whole broker, from a thread that may block on `out`.
-    pub async fn write_backup(&self, out: impl Write + Send + 'static) -> Result<(), BrokerError> {
-        self.catch_up(&self.shard_ids()).await?;
-        // Twice, since a trim can void a rewrite.
-        for shard in self.shard_ids().repeat(2) {
+    pub async fn write_backup(self, out: impl Write + Send + 'static) -> Result<(), BrokerError> {
+        self.broker.cluster().catch_up(&self.broker.cluster().shard_ids()).await?;
+        // Removes the bytes of deleted records first. It takes two passes, since a concurrent trim
+        // can cancel a segment's rewrite.
+        for shard in self.broker.cluster().shard_ids().repeat(2) {
             // A backup is worth having even if damage or a full disk keeps some of those bytes.
-            let _ = self.wipe(shard, true).await;
+            let _ = self.broker.erasures().wipe(shard, true).await;
         }
-        self.0
-            .core
+        self.broker
+            .core()
             .blocking(move |core| {
                 core.store
                     .write_backup(|| core.cluster.as_ref().map(|it| it.freeze()).transpose(), out)
@@ -193,7 +200,7 @@ struct Swept {
     bytes: u64,
 }
 
-/// The records behind the first held one that the limits would take too.
+/// The records after the first held one that the limits would also remove.
 fn swept_by(shard: &Shard, key: PartitionKey, retention: &Retention) -> Result<Swept, StoreError> {
     let limit =
         shard.locate(key, Target { offset: retention.floor, ..retention.target })?.first_offset;

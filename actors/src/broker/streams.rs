@@ -11,7 +11,8 @@ use tokio::time::Instant;
 use super::{Broker, rpc::Rpc};
 use crate::{BrokerError, catalog::CatalogMessage};
 
-/// Past this a shard must be in trouble, and the partitions of the others should not suffer for it.
+/// The longest wait for new partitions. A shard that takes longer is failing, and must not block
+/// the partitions of other shards.
 const PARTITIONS_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +33,7 @@ impl Broker {
         self.0.core.with_catalog(|catalog| catalog.stream(name).cloned())
     }
 
-    /// The stream as it is now, unless it has been deleted; one made again under its name is another.
+    /// The stream's current definition. Fails if it was deleted, even if another now has its name.
     pub fn refreshed(&self, stream: &StreamDef) -> Result<Arc<StreamDef>, Refusal> {
         self.0
             .core
@@ -40,12 +41,14 @@ impl Broker {
             .ok_or(Refusal::StreamDeleted)
     }
 
-    /// The catalog names added partitions a moment before their shards have them, and until then they look deleted.
+    /// Waits until the shards have created the stream's newest partitions. The catalog lists them a
+    /// moment earlier, and until then they look deleted.
     pub async fn await_partitions(&self, stream: &StreamDef) {
-        // Partitions go round the shards, and each shard makes its own in order.
+        // Partitions are placed round-robin and each shard creates its own in order, so checking
+        // the last one in each shard is enough.
         let count = stream.config.partitions;
         let newest = count.saturating_sub(self.data_shards()).max(1)..count;
-        let is_there = |partition| self.with_partition(stream, partition, |_| ()).is_ok();
+        let is_there = |partition| self.records().with_partition(stream, partition, |_| ()).is_ok();
         let mut deadline = None;
         while !newest.clone().all(is_there)
             && self.refreshed(stream).is_ok()
@@ -55,9 +58,35 @@ impl Broker {
         }
     }
 
-    pub fn partitions(&self, stream: &StreamDef) -> Vec<PartitionInfo> {
+    pub(crate) async fn change(
+        &self,
+        command: CatalogCommand,
+        by: Author,
+    ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
+        if let Some(changed) = self
+            .delegate(ShardId::CATALOG, &[], || Rpc::Change(Box::new(command.clone()), by.clone()))
+            .await?
+        {
+            return Ok(changed);
+        }
+        self.0.catalog.ask(0, |answer| CatalogMessage::Change(Box::new(command), by, answer)).await
+    }
+
+    pub(crate) fn data_shards(&self) -> u32 {
+        self.0.core.store.data_shards().len() as u32
+    }
+}
+
+/// Creates, changes, measures and deletes streams.
+#[derive(Clone, Copy)]
+pub struct Streams<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Streams<'_> {
+    pub fn partitions(self, stream: &StreamDef) -> Vec<PartitionInfo> {
         let describe = |place| {
-            self.0.core.with_partition(place, |partition| PartitionInfo {
+            self.broker.core().with_partition(place, |partition| PartitionInfo {
                 partition: partition.key().partition,
                 first_offset: partition.first_offset(),
                 end_offset: partition.end_offset(),
@@ -83,14 +112,15 @@ impl Broker {
     }
 
     /// Creates a stream, or confirms that it exists as given. Says whether it was created.
-    pub async fn put_stream(
-        &self,
+    pub async fn put(
+        self,
         name: StreamName,
         patch: StreamPatch,
         by: Author,
     ) -> Result<(bool, Arc<StreamDef>), BrokerError> {
-        let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.data_shards());
+        let (id_seed, data_shards) = (IdSeed(fastrand::u64(..)), self.broker.data_shards());
         let (reply, stream) = self
+            .broker
             .change(
                 CatalogCommand::PutStream { name, patch, id_seed, data_shards, replica: None },
                 by,
@@ -99,18 +129,19 @@ impl Broker {
         Ok((reply == Reply::Created, stream.ok_or(Refusal::StreamDeleted)?))
     }
 
-    pub async fn patch_stream(
-        &self,
+    pub async fn patch(
+        self,
         name: StreamName,
         patch: StreamPatch,
         by: Author,
     ) -> Result<Arc<StreamDef>, BrokerError> {
         let (_, stream) = self
+            .broker
             .change(
                 CatalogCommand::PatchStream {
                     name,
                     patch,
-                    data_shards: self.data_shards(),
+                    data_shards: self.broker.data_shards(),
                     keyed_ends: Vec::new(),
                 },
                 by,
@@ -119,27 +150,19 @@ impl Broker {
         Ok(stream.ok_or(Refusal::StreamDeleted)?)
     }
 
-    pub async fn delete_stream(&self, name: StreamName, by: Author) -> Result<(), BrokerError> {
-        self.change(CatalogCommand::DeleteStream { name }, by).await?;
-        self.balance().await;
+    pub async fn delete(self, name: StreamName, by: Author) -> Result<(), BrokerError> {
+        self.broker.change(CatalogCommand::DeleteStream { name }, by).await?;
+        self.broker.balance().await;
         Ok(())
     }
 
-    pub(crate) async fn change(
-        &self,
-        command: CatalogCommand,
-        by: Author,
-    ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
-        if let Some(changed) = self
-            .delegate(ShardId::CATALOG, &[], || Rpc::Change(Box::new(command.clone()), by.clone()))
-            .await?
+    /// Waits until the stream's throttle has room, or until `deadline`.
+    pub async fn await_throttle(self, stream: &StreamDef, deadline: Instant) {
+        while !stream.control.is_paused
+            && self.broker.core().throttles.room(stream.id.0, stream.control) == 0
+            && Instant::now() < deadline
         {
-            return Ok(changed);
+            tokio::time::sleep(crate::throttle::THROTTLE_NAP).await;
         }
-        self.0.catalog.ask(0, |answer| CatalogMessage::Change(Box::new(command), by, answer)).await
-    }
-
-    pub(crate) fn data_shards(&self) -> u32 {
-        self.0.core.store.data_shards().len() as u32
     }
 }

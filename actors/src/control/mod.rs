@@ -52,9 +52,9 @@ impl Behavior for ControlBus {
                     answer.send(in_force(&broker, (&subject, pauses), outcome.map(drop)).await)
                 });
             }
-            ControlMessage::Restart(broker, target, answer) => {
-                drop(tokio::spawn(async move { answer.send(broker.restart_now(target).await) }))
-            }
+            ControlMessage::Restart(broker, target, answer) => drop(tokio::spawn(async move {
+                answer.send(broker.control().restart_now(target).await)
+            })),
         }
     }
 }
@@ -68,14 +68,14 @@ async fn in_force(
     outcome?;
     match subject {
         Subject::Flow(tenant, kind, name) => {
-            broker.sync_flow(&*broker.flow(tenant, *kind, name)?).await
+            broker.flows().sync(&*broker.flows().get(tenant, *kind, name)?).await
         }
         Subject::Subscription(stream, name) => {
             let subscription = broker.subscription(broker.stream(stream)?, name)?;
             BrokerError::check_in_force(broker.upkeep(&subscription).await)
         }
         Subject::Group(stream, name) if pauses => {
-            broker.rebalance_kafka_members(&*broker.stream(stream)?, name).await
+            broker.kafka_groups().rebalance(&*broker.stream(stream)?, name).await
         }
         Subject::Stream(_) | Subject::Group(..) => Ok(()),
     }

@@ -11,7 +11,7 @@ use mq_model::{
 };
 use mq_store::{Shard, StoreError, clock};
 
-use crate::{Broker, BrokerError, Subscription};
+use crate::{BrokerError, Controls, Flows, Subscription};
 
 /// How long a purge's answer waits for the bound sites.
 const SITES_DEADLINE: Duration = Duration::from_secs(3);
@@ -70,8 +70,8 @@ impl PurgeLimit {
     }
 }
 
-impl Broker {
-    pub async fn plan_purge(&self, purge: Purge, limit: PurgeLimit) -> Result<Purged, BrokerError> {
+impl Controls<'_> {
+    pub async fn plan_purge(self, purge: Purge, limit: PurgeLimit) -> Result<Purged, BrokerError> {
         let (Purge::Stream(stream)
         | Purge::Backlog(Subscription { stream, .. })
         | Purge::DeadLetters(Subscription { stream, .. })) = purge.clone();
@@ -79,7 +79,7 @@ impl Broker {
         if stream.config.protected {
             return Err(Refusal::Protected(stream.name.name.clone()).into());
         }
-        self.catch_up(&stream.shards).await?;
+        self.broker.cluster().catch_up(&stream.shards).await?;
         let plan = move |core: &crate::core::Core| {
             let (mut records, mut bytes, mut trims, mut before) = (0, 0, Vec::new(), Vec::new());
             let mut bounds = PurgeBounds { before: Vec::new(), is_whole: true };
@@ -128,21 +128,23 @@ impl Broker {
             };
             Ok(Purged { records, bytes, subject, steering })
         };
-        self.core().blocking(plan).await
+        self.broker.core().blocking(plan).await
     }
+}
 
-    pub fn bindings_of(&self, stream: &StreamDef) -> Vec<Arc<FlowDef>> {
-        self.with_catalog(|catalog| {
+impl Flows<'_> {
+    pub fn bindings_of(self, stream: &StreamDef) -> Vec<Arc<FlowDef>> {
+        self.broker.with_catalog(|catalog| {
             let bindings = catalog.flows_of(&stream.name.tenant, FlowKind::Replication);
             bindings.filter(|it| it.routes.source == stream.name.name).cloned().collect()
         })
     }
 
     /// Sends a stream's purges to its bound sites now. Gives each binding, and why its site has not purged.
-    pub async fn purge_sites(&self, stream: &StreamDef) -> Vec<(Arc<FlowDef>, Option<String>)> {
+    pub async fn purge_sites(self, stream: &StreamDef) -> Vec<(Arc<FlowDef>, Option<String>)> {
         let purge = async |def: Arc<FlowDef>| {
             let _ = tokio::time::timeout(SITES_DEADLINE, self.poll_worker(&def)).await;
-            let report = self.flow_status(&def).await.report;
+            let report = self.status(&def).await.report;
             let cause = match report.worker.purge {
                 Some((bounds, refusal)) if bounds == stream.purged_before => refusal,
                 _ if def.control.is_paused => {

@@ -29,12 +29,12 @@ impl Behavior for Eraser {
 
     async fn handle(&mut self, broker: Broker, _permit: Permit) {
         for erasure in self.unfinished().iter().filter(|it| !it.progress.is_hidden) {
-            if let Err(error) = broker.hide(erasure.key()).await {
+            if let Err(error) = broker.erasures().hide(erasure.key()).await {
                 tracing::debug!(%error, "the records of an erasure could not all be hidden yet");
             }
         }
         for shard in Vec::from_iter(self.core.led_shards().map(Shard::id)) {
-            if let Err(error) = broker.wipe(shard, false).await {
+            if let Err(error) = broker.erasures().wipe(shard, false).await {
                 tracing::debug!(%error, "erased records could not be removed from a segment yet");
             }
         }
@@ -82,7 +82,7 @@ impl Eraser {
                 (progress.finished_at, by.event) =
                     (Some(now), activity.to_entry(now, &json!({"detail": detail})));
             }
-            broker.note_progress(&erasure, progress, by).await?;
+            broker.erasures().note_progress(&erasure, progress, by).await?;
         }
         Ok(())
     }

@@ -29,10 +29,16 @@ pub enum Selected {
     Offsets(u32, std::ops::Range<Offset>),
 }
 
-impl Broker {
+/// Erases records together with their copies.
+#[derive(Clone, Copy)]
+pub struct Erasures<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Erasures<'_> {
     /// Describes the erasure of what `stream` has now. It may remove copies within `scopes`.
-    pub async fn plan_erasure(
-        &self,
+    pub async fn plan(
+        self,
         stream: &StreamDef,
         selected: Selected,
         scopes: Vec<Scope>,
@@ -50,10 +56,10 @@ impl Broker {
                 text.parse().ok().and_then(|it| stream.id_seed.place_of(it)),
             ),
         };
-        self.catch_up(&stream.shards).await?;
+        self.broker.cluster().catch_up(&stream.shards).await?;
         let (mut at, mut ends) = (stream.created_at, Vec::new());
         for place in stream.partitions() {
-            self.core().with_partition(place, |it| {
+            self.broker.core().with_partition(place, |it| {
                 at = at.max(it.last_time());
                 ends.push(it.end_offset());
             })?;
@@ -69,14 +75,17 @@ impl Broker {
     }
 
     /// What it would remove at this site. It changes nothing.
-    pub async fn try_erasure(&self, mut erasure: Erasure) -> Result<Erasure, BrokerError> {
-        self.catch_up(&self.shard_ids()).await?;
+    pub async fn dry_run(self, mut erasure: Erasure) -> Result<Erasure, BrokerError> {
+        self.broker.cluster().catch_up(&self.broker.cluster().shard_ids()).await?;
         let planned = erasure.clone();
-        let scan =
-            self.core().blocking(move |core| Ok(Scan::run(core, &planned, Depth::Count))).await?;
+        let scan = self
+            .broker
+            .core()
+            .blocking(move |core| Ok(Scan::run(core, &planned, Depth::Count)))
+            .await?;
         scan.failure.map_or(Ok(()), Err)?;
         erasure.progress = scan.progress;
-        erasure.progress.pending = self.with_catalog(|catalog| {
+        erasure.progress.pending = self.broker.with_catalog(|catalog| {
             let reach = catalog.reach_of(&erasure);
             let bindings = catalog.flows_of(&erasure.stream.tenant, FlowKind::Replication);
             let bound = bindings.filter(|it| reach.contains(&it.routes.source));
@@ -88,22 +97,24 @@ impl Broker {
     }
 
     /// Ends once nobody at this site can see the records. If that fails, the eraser goes on trying.
-    pub async fn erase(&self, erasure: Erasure, by: Author) -> Result<(), BrokerError> {
+    pub async fn start(self, erasure: Erasure, by: Author) -> Result<(), BrokerError> {
         let key = erasure.key();
-        self.change(CatalogCommand::StartErasure(Box::new(erasure)), by).await?;
+        self.broker.change(CatalogCommand::StartErasure(Box::new(erasure)), by).await?;
         self.hide(key).await.map_err(BrokerError::not_in_force)
     }
 
-    pub(crate) async fn hide(&self, key: (StreamId, u64)) -> Result<(), BrokerError> {
-        if let Some(()) =
-            self.delegate(ShardId::CATALOG, &self.shard_ids(), || Rpc::Hide(key)).await?
+    pub(crate) async fn hide(self, key: (StreamId, u64)) -> Result<(), BrokerError> {
+        if let Some(()) = self
+            .broker
+            .delegate(ShardId::CATALOG, &self.broker.cluster().shard_ids(), || Rpc::Hide(key))
+            .await?
         {
             return Ok(());
         }
-        let _alone = self.core().hiding.lock().await;
+        let _alone = self.broker.core().hiding.lock().await;
         let mut depth = Depth::Records;
         loop {
-            let erasure = self.with_catalog(|catalog| catalog.erasure(key).cloned())?;
+            let erasure = self.broker.with_catalog(|catalog| catalog.erasure(key).cloned())?;
             if erasure.progress.is_hidden {
                 return Ok(());
             }
@@ -119,16 +130,18 @@ impl Broker {
 
     /// Says whether it found anything.
     async fn hide_once(
-        &self,
+        self,
         erasure: &Arc<Erasure>,
         depth: Depth,
     ) -> (bool, ErasureProgress, Result<(), BrokerError>) {
-        let (core, mut progress, mut has_found) = (self.core(), erasure.progress.clone(), false);
+        let (core, mut progress, mut has_found) =
+            (self.broker.core(), erasure.progress.clone(), false);
         let outcome = async {
             if depth == Depth::Files {
                 self.await_copiers(erasure).await?;
             }
-            let caught_up = self.catch_up(&self.shard_ids()).await;
+            let caught_up =
+                self.broker.cluster().catch_up(&self.broker.cluster().shard_ids()).await;
             let planned = Arc::clone(erasure);
             let scan = core.blocking(move |core| Ok(Scan::run(core, &planned, depth))).await?;
             has_found = !scan.erases.is_empty();
@@ -158,8 +171,8 @@ impl Broker {
     }
 
     /// A flow may have read a record before it was hidden, and be storing its copy.
-    async fn await_copiers(&self, erasure: &Erasure) -> Result<(), BrokerError> {
-        let copiers = self.with_catalog(|catalog| {
+    async fn await_copiers(self, erasure: &Erasure) -> Result<(), BrokerError> {
+        let copiers = self.broker.with_catalog(|catalog| {
             let reach = catalog.reach_of(erasure);
             let flows = catalog.flows().filter(|it| {
                 it.tenant == erasure.stream.tenant
@@ -168,40 +181,41 @@ impl Broker {
             });
             Vec::from_iter(flows.cloned())
         });
-        let reports = join_all(copiers.iter().map(|def| self.report(def))).await;
+        let reports = join_all(copiers.iter().map(|def| self.broker.flows().report(def))).await;
         reports.into_iter().try_for_each(BrokerError::check_in_force)
     }
 
     async fn note_progress(
-        &self,
+        self,
         erasure: &Erasure,
         progress: ErasureProgress,
         by: Author,
     ) -> Result<(), BrokerError> {
         if progress != erasure.progress {
-            self.change(CatalogCommand::NoteErasure(erasure.key(), progress), by).await?;
+            self.broker.change(CatalogCommand::NoteErasure(erasure.key(), progress), by).await?;
         }
         Ok(())
     }
 
     /// Removes the bytes of all that is erased or purged in a shard, as far as nothing stands in the way.
     /// Unless it `is_urgent`, it leaves out what has failed a moment ago.
-    pub(crate) async fn wipe(&self, shard: ShardId, is_urgent: bool) -> Result<(), BrokerError> {
+    pub(crate) async fn wipe(self, shard: ShardId, is_urgent: bool) -> Result<(), BrokerError> {
         let marked = {
-            let state = &self.core().store.shard(shard)?.applied().state;
+            let state = &self.broker.core().store.shard(shard)?.applied().state;
             Vec::from_iter(
                 state.partitions().filter(|it| !it.erased().is_empty()).map(|it| it.key()),
             )
         };
         if marked.is_empty()
-            || self.delegate::<()>(shard, &[shard], || Rpc::Wipe(shard)).await?.is_some()
+            || self.broker.delegate::<()>(shard, &[shard], || Rpc::Wipe(shard)).await?.is_some()
         {
             return Ok(());
         }
         let mut outcome = Ok(());
         for key in marked {
-            outcome = outcome
-                .and(labour(self.core(), shard, move |shard| shard.wipe(key, is_urgent)).await);
+            outcome = outcome.and(
+                labour(self.broker.core(), shard, move |shard| shard.wipe(key, is_urgent)).await,
+            );
         }
         outcome
     }

@@ -56,7 +56,7 @@ pub(super) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub async fn take(broker: &'a Broker, erasures: &[Arc<Erasure>]) -> Result<Self, BrokerError> {
-        broker.catch_up(&broker.shard_ids()).await?;
+        broker.cluster().catch_up(&broker.cluster().shard_ids()).await?;
         let (mut marked, mut has_marked_notes, mut garbage) =
             (BTreeSet::new(), false, BTreeSet::new());
         for shard in broker.core().store.shards() {
@@ -83,7 +83,7 @@ impl<'a> Survey<'a> {
                 catalog.flows().filter(|it| it.binding().is_some() && tenants.contains(&it.tenant));
             (nodes, Vec::from_iter(bindings.cloned()))
         });
-        let statuses = join_all(bindings.iter().map(|def| broker.flow_status(def))).await;
+        let statuses = join_all(bindings.iter().map(|def| broker.flows().status(def))).await;
         let bindings = bindings.into_iter().zip(statuses).collect();
         Ok(Self { broker, marked, has_marked_notes, garbage, nodes, bindings })
     }

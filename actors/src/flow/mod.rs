@@ -226,7 +226,7 @@ impl FlowActor {
                 obstacle = Some(format!("its source, stream '{name}', does not exist"));
                 continue;
             };
-            watches.push(broker.watch(&source));
+            watches.push(broker.records().watch(&source));
             for place in source.partitions() {
                 let copier = Copier {
                     core: &self.core,

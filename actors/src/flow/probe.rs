@@ -76,7 +76,7 @@ impl Broker {
         let expected =
             self.stream(&StreamName { name: test.expect_stream.clone(), ..stream.clone() })?;
         let (stream, ends) =
-            (self.stream(stream)?, self.resolve_each(&expected, None, Start::End).await?);
+            (self.stream(stream)?, self.records().resolve_each(&expected, None, Start::End).await?);
         let ((bytes, kind), mut buffer) = (to_payload(payload), Vec::new());
         let record = Record {
             payload: kind(&bytes),
@@ -112,7 +112,7 @@ impl Broker {
         mut positions: Vec<(u32, Offset)>,
         is_it: impl Fn(&Record<'_>) -> bool + Send + Sync + 'static,
     ) -> Result<(u32, StoredRecord), BrokerError> {
-        let (mut watch, is_it) = (self.watch(stream), Arc::new(is_it));
+        let (mut watch, is_it) = (self.records().watch(stream), Arc::new(is_it));
         while !watch.is_stopping() {
             for (partition, position) in &mut positions {
                 let ((shard, key), from, is_it) =
@@ -143,8 +143,11 @@ impl Broker {
     async fn last_step(&self, stream: &StreamName, message_id: &str) -> String {
         let streams =
             self.with_catalog(|catalog| catalog.streams(&stream.tenant, None).cloned().collect());
-        let history =
-            self.history(&stream.tenant, streams, message_id.to_owned()).await.unwrap_or_default();
+        let history = self
+            .messages()
+            .history(&stream.tenant, streams, message_id.to_owned())
+            .await
+            .unwrap_or_default();
         let reached = history
             .steps
             .last()

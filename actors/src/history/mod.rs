@@ -52,25 +52,32 @@ pub struct History {
     pub groups: Vec<(Name, Location, bool)>,
 }
 
-impl Broker {
+/// Searches for messages, and traces what happened to them.
+#[derive(Clone, Copy)]
+pub struct Messages<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Messages<'_> {
     /// Gives a page of records in the order of their times, and where the next starts.
     pub async fn search(
-        &self,
+        self,
         streams: Vec<Arc<StreamDef>>,
         search: Search,
     ) -> Result<(Vec<Hit>, Option<Position>), BrokerError> {
-        self.core().blocking(move |core| search.run(core, &streams)).await
+        self.broker.core().blocking(move |core| search.run(core, &streams)).await
     }
 
     /// What has happened to a message in `streams`.
     pub async fn history(
-        &self,
+        self,
         tenant: &Name,
         streams: Vec<Arc<StreamDef>>,
         message_id: String,
     ) -> Result<History, BrokerError> {
-        let tenant = self.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id))?;
+        let tenant = self.broker.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id))?;
         let (steps, copies) = self
+            .broker
             .core()
             .blocking(move |core| steps::collect(core, tenant, &streams, &message_id))
             .await?;
@@ -86,13 +93,14 @@ impl Broker {
 
     /// Adds a step of an application's own.
     pub async fn add_step(
-        &self,
+        self,
         tenant: &Name,
         message_id: &str,
         step: &HistoryStep,
     ) -> Result<(), BrokerError> {
-        let tenant =
-            self.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id.to_string()))?;
+        let tenant = self
+            .broker
+            .with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id.to_string()))?;
         let json = serde_json::to_vec(step).unwrap_or_default();
         let note = Record {
             payload: Payload::Json(&json),
@@ -100,6 +108,6 @@ impl Broker {
             message_id: Some(message_id),
             ..Record::default()
         };
-        self.append_internal(Internal::Notes, &note).await.map(drop)
+        self.broker.append_internal(Internal::Notes, &note).await.map(drop)
     }
 }

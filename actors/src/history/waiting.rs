@@ -9,8 +9,8 @@ use mq_model::{
 };
 use mq_store::clock;
 
-use super::{History, Hit, Location, Waiting};
-use crate::{Broker, BrokerError, Subscription};
+use super::{History, Hit, Location, Messages, Waiting};
+use crate::{BrokerError, Subscription};
 
 type Reason = (&'static str, Option<Timestamp>);
 
@@ -56,14 +56,14 @@ fn state_in(queue: &Queue, record: &Record<'_>, schedule: Schedule) -> Option<Op
     }
 }
 
-impl Broker {
+impl Messages<'_> {
     pub(super) async fn add_waiting(
-        &self,
+        self,
         Hit { stream, partition, record: stored }: &Hit,
         history: &mut History,
     ) -> Result<(), BrokerError> {
         let (core, place, record, offset) =
-            (self.core(), stream.locate(*partition)?, stored.content(), stored.offset);
+            (self.broker.core(), stream.locate(*partition)?, stored.content(), stored.offset);
         let location = Location { stream: stream.name.name.clone(), partition: *partition, offset };
         let mut wait = |component, (reason, until): Reason| {
             history.waiting.push(Waiting { component, location: location.clone(), reason, until })
@@ -77,12 +77,13 @@ impl Broker {
             }
             return Ok(());
         }
-        let groups = self.groups(stream, None, if record.hidden { 0 } else { usize::MAX });
-        let subscriptions = self.subscriptions(stream, None, usize::MAX);
+        let groups =
+            self.broker.groups().list(stream, None, if record.hidden { 0 } else { usize::MAX });
+        let subscriptions = self.broker.subscriptions().list(stream, None, usize::MAX);
         let is_reader = |def: &&Arc<FlowDef>| {
             def.tenant == stream.name.tenant && def.reads().any(|name| *name == stream.name.name)
         };
-        let flows: Vec<_> = self.with_catalog(|catalog| {
+        let flows: Vec<_> = self.broker.with_catalog(|catalog| {
             catalog
                 .flows()
                 .filter(is_reader)
@@ -101,7 +102,9 @@ impl Broker {
             history.groups.push((group.name.clone(), location.clone(), has_passed));
             if !has_passed {
                 let has_members = self
-                    .describe_group(stream, group.clone())
+                    .broker
+                    .groups()
+                    .describe(stream, group.clone())
                     .await
                     .is_ok_and(|it| !it.members.is_empty());
                 wait(
@@ -121,7 +124,11 @@ impl Broker {
                 continue;
             };
             let has_consumer = state.is_some()
-                || self.upkeep(subscription).await.is_ok_and(|consumers| !consumers.is_empty());
+                || self
+                    .broker
+                    .upkeep(subscription)
+                    .await
+                    .is_ok_and(|consumers| !consumers.is_empty());
             wait(
                 format!("subscription:{}/{}", stream.name, def.name),
                 state.unwrap_or(held_by(def.control, has_consumer)),
@@ -140,7 +147,7 @@ impl Broker {
                     })
                 })?
             {
-                let is_held = self.flow_status(&def).await.report.obstacle.is_some();
+                let is_held = self.broker.flows().status(&def).await.report.obstacle.is_some();
                 wait(
                     def.target(),
                     if is_held { ("held", None) } else { held_by(def.control, true) },
@@ -148,8 +155,11 @@ impl Broker {
             } else if let Role::Proxy(proxy) = &def.role
                 && def.routes.source == stream.name.name
             {
-                let replies =
-                    self.stream(&def.stream(&proxy.reply_stream)).and_then(|it| it.locate(0)).ok();
+                let replies = self
+                    .broker
+                    .stream(&def.stream(&proxy.reply_stream))
+                    .and_then(|it| it.locate(0))
+                    .ok();
                 let open = replies.and_then(|place| {
                     core.with_partition(place, |it| {
                         it.conversation((def.id, *partition, offset)).map(|it| it.asked_at)

@@ -81,7 +81,7 @@ impl Broker {
             let purge =
                 Steering::PurgeStream(stream.id, trims, PurgeBounds { before, is_whole: false });
             let by = by("control.purge", format!("stream:{}", stream.name));
-            self.steer(Subject::Stream(stream.name.clone()), purge, by).await?;
+            self.control().steer(Subject::Stream(stream.name.clone()), purge, by).await?;
         }
         Ok(None)
     }

@@ -98,14 +98,15 @@ impl Broker {
         by: Authors<'_>,
     ) -> Result<(), BrokerError> {
         for (name, lease_ms) in groups {
-            if !self.group(stream, &name).is_ok_and(|it| it.lease_ms == lease_ms) {
-                self.put_group(
-                    stream,
-                    &name,
-                    Some(lease_ms),
-                    by("group.put", format!("group:{}/{name}", stream.name)),
-                )
-                .await?;
+            if !self.groups().get(stream, &name).is_ok_and(|it| it.lease_ms == lease_ms) {
+                self.groups()
+                    .put(
+                        stream,
+                        &name,
+                        Some(lease_ms),
+                        by("group.put", format!("group:{}/{name}", stream.name)),
+                    )
+                    .await?;
             }
         }
         for (name, patch) in subscriptions {
@@ -118,13 +119,14 @@ impl Broker {
             };
             if Some(QueueConfig::patched(known.as_ref(), patch.clone()).map_err(differs)?) != known
             {
-                self.put_subscription(
-                    stream,
-                    &name,
-                    patch,
-                    by("subscription.put", format!("subscription:{}/{name}", stream.name)),
-                )
-                .await?;
+                self.subscriptions()
+                    .put(
+                        stream,
+                        &name,
+                        patch,
+                        by("subscription.put", format!("subscription:{}/{name}", stream.name)),
+                    )
+                    .await?;
             }
         }
         Ok(())
@@ -186,7 +188,7 @@ impl Broker {
                 // How many nodes and which archive there are is this site's own business.
                 let patch = StreamPatch {
                     replicas: None,
-                    is_tiered: shipment.settings.is_tiered.filter(|_| self.has_archive()),
+                    is_tiered: shipment.settings.is_tiered.filter(|_| self.storage().has_archive()),
                     ..shipment.settings.clone()
                 };
                 let replica = Some(Replica {
@@ -223,12 +225,16 @@ impl Broker {
             )),
             std::cmp::Ordering::Equal => Ok(stream),
             std::cmp::Ordering::Greater => {
-                self.patch_stream(
-                    name,
-                    StreamPatch { partitions: Some(theirs.partitions), ..StreamPatch::default() },
-                    by("stream.update", target),
-                )
-                .await
+                self.streams()
+                    .patch(
+                        name,
+                        StreamPatch {
+                            partitions: Some(theirs.partitions),
+                            ..StreamPatch::default()
+                        },
+                        by("stream.update", target),
+                    )
+                    .await
             }
         }
     }
@@ -240,12 +246,14 @@ impl Broker {
         by: Author,
     ) -> Result<Arc<StreamDef>, BrokerError> {
         if self.stream(name)?.replica.as_ref().is_none_or(|it| it.promoted_at.is_none()) {
-            self.steer(Subject::Stream(name.clone()), Steering::Promote(clock::now()), by).await?;
+            self.control()
+                .steer(Subject::Stream(name.clone()), Steering::Promote(clock::now()), by)
+                .await?;
             // What their actors remember is from before their last move.
-            for subscription in self.subscriptions(&self.stream(name)?, None, usize::MAX) {
+            for subscription in self.subscriptions().list(&self.stream(name)?, None, usize::MAX) {
                 let subject = Subject::Subscription(name.clone(), subscription.def.name.clone());
-                if !self.actors_of(&subject).await.is_empty() {
-                    self.restart_now(Restartable::Defined(subject)).await?;
+                if !self.control().actors_of(&subject).await.is_empty() {
+                    self.control().restart_now(Restartable::Defined(subject)).await?;
                 }
             }
         }

@@ -132,8 +132,9 @@ fn active(broker: &Broker, id: FlowId) -> Option<Arc<FlowDef>> {
 impl Shared {
     async fn schedule(self: Arc<Self>, broker: Broker, id: FlowId) {
         while let Some(def) = active(&broker, id) {
-            let watch =
-                broker.stream(&def.stream(&def.routes.source)).map(|stream| broker.watch(&stream));
+            let watch = broker
+                .stream(&def.stream(&def.routes.source))
+                .map(|stream| broker.records().watch(&stream));
             match (self.run(&broker, &def, false).await, watch) {
                 (None, Ok(mut watch)) => watch.changed(Instant::now() + POSITIONS_EVERY).await,
                 (pause, _) => tokio::time::sleep(pause.unwrap_or(FIRST_BACKOFF)).await,

@@ -84,9 +84,19 @@ macro_rules! path_part {
 path_part!(GroupPath(StreamPath: StreamName, "group": Name = name_in_path));
 path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
 path_part!(MessagePath(Tenant: Name, "message": String = text_in_path));
-path_part!(RecordPath(StreamPath: StreamName, "record": String = text_in_path));
 path_part!(ErasurePath(StreamPath: StreamName, "erasure": String = text_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
+
+/// The `{record}` of a path.
+pub struct RecordPath(pub String);
+
+impl<S: Sync> FromRequestParts<S> for RecordPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        text_in_path(parts, "record").await.map(Self)
+    }
+}
 
 /// The only name in a path.
 macro_rules! path_name {

@@ -1,16 +1,20 @@
 //! What each route needs of its caller. A route that is not listed here is refused to all.
 
 use axum::http::Method;
-use mq_model::Action::{self, Consume, Manage, Observe, Publish, Purge};
+use mq_gateway::{
+    Kind::*,
+    Need::*,
+    Policy,
+    operations::{self, ANY_GRANT as ANY, Operation, VIEW_GRANTS as LOOK},
+};
+use mq_model::Action::{Consume, Manage, Observe, Publish, Purge};
 
-use mq_gateway::{Kind::*, Need::*, Policy};
-
-const ANY: &[Action] = &[Observe, Publish, Consume, Manage, Purge];
-const LOOK: &[Action] = &[Observe, Consume, Manage];
-
+/// A row names one of the gateway's [`operations`], or spells out one that only HTTP has.
 macro_rules! policies {
-    ($($action:literal, $kind:ident, $need:expr => $route:literal;)+) => {
-        pub static POLICIES: &[Policy] = &[$(Policy { action: $action, kind: $kind, need: $need, route: $route }),+];
+    (@row $shared:ident) => { operations::$shared };
+    (@row $action:literal, $kind:ident, $need:expr) => { Operation { action: $action, kind: $kind, need: $need } };
+    ($($first:tt $(, $kind:ident, $need:expr)? => $route:literal;)+) => {
+        pub static POLICIES: &[Policy] = &[$(policies!(@row $first $(, $kind, $need)?).at($route)),+];
     };
 }
 
@@ -23,30 +27,30 @@ policies! {
     "diagnostics", Look, BrokerAdmin => "GET /v1/diagnostics";
 
     "stream.list", Look, Somewhere(ANY) => "GET /v1/streams";
-    "stream.show", Look, OnPath(ANY) => "GET /v1/streams/{stream}";
-    "stream.create", Definition, OnPath(&[Manage]) => "PUT /v1/streams/{stream}";
-    "stream.update", Definition, OnPath(&[Manage]) => "PATCH /v1/streams/{stream}";
-    "stream.delete", Definition, OnPath(&[Purge]) => "DELETE /v1/streams/{stream}";
+    STREAM_SHOW => "GET /v1/streams/{stream}";
+    STREAM_CREATE => "PUT /v1/streams/{stream}";
+    STREAM_UPDATE => "PATCH /v1/streams/{stream}";
+    STREAM_DELETE => "DELETE /v1/streams/{stream}";
     "records.publish", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records";
-    "records.publish_batch", Traffic, OnPath(&[Publish]) => "POST /v1/streams/{stream}/records/batch";
+    PUBLISH_BATCH => "POST /v1/streams/{stream}/records/batch";
     "records.publish_session", Traffic, OnPath(&[Publish]) => "GET /v1/streams/{stream}/publish";
-    "records.read", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/records";
+    READ => "GET /v1/streams/{stream}/records";
     "records.tail", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/tail";
 
     "group.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/groups";
-    "group.show", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/groups/{group}";
+    GROUP_SHOW => "GET /v1/streams/{stream}/groups/{group}";
     "group.put", Definition, OnPath(&[Consume, Manage]) => "PUT /v1/streams/{stream}/groups/{group}";
-    "group.delete", Definition, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/groups/{group}";
+    GROUP_DELETE => "DELETE /v1/streams/{stream}/groups/{group}";
     "group.seek", Operation, OnPath(&[Consume, Manage]) => "POST /v1/streams/{stream}/groups/{group}/seek";
-    "group.poll", Waiting, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/poll";
-    "group.commit", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/commit";
+    GROUP_POLL => "POST /v1/streams/{stream}/groups/{group}/poll";
+    GROUP_COMMIT => "POST /v1/streams/{stream}/groups/{group}/commit";
     "group.heartbeat", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/heartbeat";
     "group.leave", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/groups/{group}/leave";
 
     "subscription.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/subscriptions";
-    "subscription.show", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/subscriptions/{subscription}";
-    "subscription.put", Definition, OnPath(&[Manage]) => "PUT /v1/streams/{stream}/subscriptions/{subscription}";
-    "subscription.delete", Definition, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/subscriptions/{subscription}";
+    SUBSCRIPTION_SHOW => "GET /v1/streams/{stream}/subscriptions/{subscription}";
+    SUBSCRIPTION_PUT => "PUT /v1/streams/{stream}/subscriptions/{subscription}";
+    SUBSCRIPTION_DELETE => "DELETE /v1/streams/{stream}/subscriptions/{subscription}";
     "subscription.seek", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/seek";
     "subscription.journal", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/journal";
     "delivery.list", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/deliveries";

@@ -77,15 +77,11 @@ pub fn versions() -> ApiVersionsResponse {
     build!(ApiVersionsResponse { api_keys: APIS.iter().map(describe).collect() })
 }
 
-/// What a part of a request needs on its stream. The action is that of the route that does the same.
+/// Declares the policy of one of the gateway's operations, under the name of the API that performs it.
 macro_rules! policy {
-    ($name:ident: $action:literal, $kind:ident, $api:literal, [$($need:ident),+]) => {
-        static $name: mq_gateway::Policy = mq_gateway::Policy {
-            action: $action,
-            kind: mq_gateway::Kind::$kind,
-            need: mq_gateway::Need::OnPath(&[$(mq_model::Action::$need),+]),
-            route: concat!("KAFKA ", $api),
-        };
+    ($name:ident: $operation:ident, $api:literal) => {
+        static $name: mq_gateway::Policy =
+            mq_gateway::operations::$operation.at(concat!("KAFKA ", $api));
     };
 }
 pub(crate) use policy;

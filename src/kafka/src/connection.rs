@@ -22,14 +22,14 @@ const UNANSWERED_BYTES: usize = 16 * limits::MIB as usize;
 /// Kafka's own default.
 const IDLE: Duration = Duration::from_secs(600);
 const SIGN_IN: Duration = Duration::from_secs(30);
-/// The most that a stranger may send at once.
+/// The largest request from a client that has not signed in.
 const SMALL_FRAME_BYTES: usize = 16 * limits::KIB as usize;
 
 /// Why a connection ends.
 pub enum End {
     /// The client has gone, so nothing more is answered.
     Gone,
-    /// What was asked before is still answered.
+    /// Earlier requests are still answered.
     Stopping,
     Refused(String),
 }

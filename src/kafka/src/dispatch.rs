@@ -42,7 +42,7 @@ pub struct Conversation {
     pub unstored: Unstored,
 }
 
-/// What an answer has to match.
+/// The parts of a request that are needed to encode its answer.
 struct Envelope {
     session: Session,
     version: i16,
@@ -84,7 +84,7 @@ impl Envelope {
     }
 }
 
-/// Gives the number of its elements.
+/// Checks a frame against its API's shape, and gives the number of list elements in it.
 fn check_shape(frame: &[u8], api: &Api, version: i16) -> Option<usize> {
     let mut walk = Walk { input: Reader(frame), version, is_flexible: false, elements: 0 };
     // The client's id is written the old way even in a flexible header.
@@ -122,7 +122,7 @@ impl Conversation {
             let mut response = apis::versions();
             response.error_code = Code::UnsupportedVersion.code();
             return match api.key {
-                // In the version that all clients can read.
+                // Answered in version 0, which all clients can read.
                 ApiKey::ApiVersions => {
                     Ok(Envelope { session, version: 0, correlation_id, _memory: memory }
                         .now(response))

@@ -1,4 +1,5 @@
-//! Kafka's error codes for the broker's errors. A client retries or stops by the code, so that is what they are chosen for.
+//! Maps the broker's errors to Kafka's codes. Each code is chosen for whether it makes clients
+//! retry or stop.
 
 use kafka_protocol::ResponseError as Code;
 use mq_actors::BrokerError;
@@ -6,7 +7,8 @@ use mq_api::ErrorCode;
 use mq_gateway::{Error, RequestCount, Session};
 use mq_model::Refusal;
 
-/// Every client retries it, knows that nothing was stored, and does not look for another leader.
+/// On this code every client retries, knows that nothing was stored, and does not look for another
+/// leader.
 pub const RETRY_LATER: Code = Code::NotEnoughReplicas;
 
 #[derive(Clone, Debug)]
@@ -31,7 +33,7 @@ pub fn count(session: &Session, api: &'static str, error: Option<i16>) {
 
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        // The API's error cuts a message that quotes too much.
+        // Goes through `Error`, which shortens a long message.
         Self { code, message: Error::invalid(message).0.message }
     }
 
@@ -42,12 +44,13 @@ impl Failure {
         )
     }
 
-    /// Each API has its own word for some things.
+    /// Replaces the code `from` with `to`, since APIs use different codes for the same failure.
     pub fn recode(self, from: Code, to: Code) -> Self {
         Self { code: if self.code == from { to } else { self.code }, ..self }
     }
 
-    /// Whatever may pass becomes `code`, for an API whose clients retry only that.
+    /// Replaces the code of a temporary failure with `code`, for an API whose clients retry only
+    /// that.
     pub fn if_passing(self, code: Code) -> Self {
         let is_passing = matches!(
             self.code,

@@ -1,7 +1,8 @@
 //! Kafka's wire protocol, as a codec over the gateway.
 //!
-//! This is the only crate that names `kafka-protocol`. That allocates by the counts in a frame, so [`shape`]
-//! checks each frame first. It also drops repeated headers, so [`batch`] reads and writes the records.
+//! This is the only crate that names `kafka-protocol`. That library allocates by the counts in a
+//! frame, so [`shape`] checks each frame first. It also drops repeated headers, so [`batch`] reads
+//! and writes the records.
 
 mod apis;
 mod batch;

@@ -26,14 +26,14 @@ use crate::{
     request::{Request, distinct, message, to_topic},
 };
 
-policy!(SHOW: "stream.show", Look, "Metadata", [Observe, Publish, Consume, Manage, Purge]);
-policy!(AUTO_CREATE: "stream.create", Definition, "Metadata", [Manage]);
+policy!(SHOW: STREAM_SHOW, "Metadata");
+policy!(AUTO_CREATE: STREAM_CREATE, "Metadata");
 const NOBODY: BrokerId = BrokerId(-1);
 
 /// The nodes as Kafka's clients see them.
 pub struct Nodes {
     pub own: BrokerId,
-    /// Those that are up.
+    /// The nodes that are up.
     brokers: Vec<MetadataResponseBroker>,
     cluster: Option<ClusterStatus>,
 }
@@ -51,7 +51,7 @@ fn to_broker(node_id: BrokerId, address: &str, rack: Option<String>) -> Metadata
 
 impl Nodes {
     pub fn of(request: &Request) -> Self {
-        let Some(cluster) = request.broker().cluster_status() else {
+        let Some(cluster) = request.broker().cluster().status() else {
             let local = request.session.connection.local_address;
             let address = request
                 .settings
@@ -79,7 +79,8 @@ impl Nodes {
         }
     }
 
-    /// Any node takes any request, so this one stands in for a leader that clients can't reach.
+    /// The shard's leader. If clients can't reach that, this node is named instead, since any node
+    /// serves any request.
     fn leader(&self, shard: ShardId) -> Option<&MetadataResponseBroker> {
         let leader = match &self.cluster {
             Some(cluster) => number(cluster, cluster.shards.get(shard.0 as usize)?.leader?),
@@ -177,17 +178,11 @@ async fn find(
         Err(failure)
             if failure.code == Code::UnknownTopicOrPartition
                 && may_create
-                && request.caller.principal().may(&[Action::Manage], name) =>
+                && request.caller.principal().may(AUTO_CREATE.need.actions(), name) =>
         {
-            let (caller, name) = request.authorize(&AUTO_CREATE, name)?;
-            let created = request
-                .broker()
-                .put_stream(
-                    name,
-                    crate::configs::Settings::default().patch_for_new()?,
-                    caller.author(&()),
-                )
-                .await;
+            let caller = request.authorize(&AUTO_CREATE, name)?;
+            let patch = crate::configs::Settings::default().patch_for_new()?;
+            let created = caller.create_stream(patch, &()).await;
             created.map(|(_, stream)| stream).map_err(|error| {
                 Failure::from(caller.refused(error)).if_passing(Code::LeaderNotAvailable)
             })

@@ -8,10 +8,9 @@ use kafka_protocol::{
         list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse},
     },
 };
-use mq_actors::{Purge, PurgeLimit, Start};
+use mq_actors::Start;
 use mq_api::build;
-use mq_model::{Offset, Partition, Timestamp};
-use serde_json::json;
+use mq_model::{Offset, Timestamp};
 
 use crate::{
     apis::policy,
@@ -19,16 +18,10 @@ use crate::{
     request::{Request, Topic, shards_of},
 };
 
-policy!(SHOW: "stream.show", Look, "ListOffsets", [Observe, Publish, Consume, Manage, Purge]);
-policy!(PURGE: "control.purge", Definition, "DeleteRecords", [Purge]);
+policy!(SHOW: STREAM_SHOW, "ListOffsets");
+policy!(PURGE: PURGE, "DeleteRecords");
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
-
-/// The start and the end as a consumer sees them. One that waited for hidden records would never
-/// reach the end, and one that is just before hidden ones that are gone has missed nothing.
-pub fn bounds(partition: &Partition) -> (Offset, Offset) {
-    (partition.visible_start(), partition.visible_end().max(partition.visible_start()))
-}
 
 /// Gives the offset and its record's time, each -1 if there is none.
 async fn find(
@@ -36,7 +29,7 @@ async fn find(
     (topic, partition): (&Topic, u32),
     time: i64,
 ) -> Outcome<(i64, i64)> {
-    let (first, end) = request.broker().with_partition(&topic.stream, partition, bounds)?;
+    let (first, end) = topic.visible_range(partition)?;
     Ok(match time {
         EARLIEST => (first.0.cast_signed(), -1),
         LATEST => (end.0.cast_signed(), -1),
@@ -46,6 +39,7 @@ async fn find(
         _ => {
             let found = request
                 .broker()
+                .records()
                 .find_by_record_time(&topic.stream, partition, Timestamp(time))
                 .await?;
             found.map_or((-1, -1), |(offset, time)| (offset.0.cast_signed(), time.0))
@@ -83,30 +77,10 @@ pub async fn list(request: &Request, asked: ListOffsetsRequest) -> ListOffsetsRe
 }
 
 /// Gives the first offset that is left.
-async fn purge(
-    request: &Request,
-    (Topic { caller, stream }, partition): (&Topic, u32),
-    before: i64,
-) -> Outcome<Offset> {
-    let broker = request.broker();
-    let purged = async {
-        let start = if before == LATEST {
-            Start::End
-        } else {
-            Start::Offset(Offset(before.cast_unsigned()))
-        };
-        let before = broker.resolve(stream, partition, start).await?;
-        let limit = PurgeLimit {
-            before_offset: Some(before),
-            before_time: None,
-            partition: Some(partition),
-        };
-        let plan = broker.plan_purge(Purge::Stream(stream.clone()), limit).await?;
-        let detail = json!({"records": plan.records, "bytes": plan.bytes, "before_offset": before.0, "partition": partition});
-        broker.steer(plan.subject, plan.steering, caller.author(&detail)).await?;
-        broker.resolve(stream, partition, Start::First).await
-    };
-    Ok(purged.await.map_err(|error| caller.refused(error))?)
+async fn purge((topic, partition): (&Topic, u32), before: i64) -> Outcome<Offset> {
+    let end =
+        if before == LATEST { Start::End } else { Start::Offset(Offset(before.cast_unsigned())) };
+    Ok(topic.purge_before(partition, end).await.map_err(|error| topic.caller.refused(error))?)
 }
 
 pub async fn delete_records(
@@ -120,10 +94,9 @@ pub async fn delete_records(
             .catch_up(topic.as_ref().map(|it| it.stream.shards.clone()).unwrap_or_default())
             .await;
         for part in &it.partitions {
-            let outcome = async {
-                purge(request, fresh.partition(&topic, part.partition_index)?, part.offset).await
-            }
-            .await;
+            let outcome =
+                async { purge(fresh.partition(&topic, part.partition_index)?, part.offset).await }
+                    .await;
             partitions.push(build!(DeleteRecordsPartitionResult {
                 partition_index: part.partition_index,
                 error_code: request.code(&outcome),

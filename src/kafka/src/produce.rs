@@ -27,11 +27,11 @@ use crate::{
     connection::End,
     failure::{Failure, Outcome, RETRY_LATER},
     metadata::Nodes,
-    request::{Request, Topic, message, to_duration, to_ms},
+    request::{Request, Topic, message, partition_of, to_duration, to_ms},
     unstored::Noted,
 };
 
-policy!(PUBLISH: "records.publish_batch", Traffic, "Produce", [Publish]);
+policy!(PUBLISH: PUBLISH_BATCH, "Produce");
 const RATES: [Quota; 2] = [Quota::PublishRecords, Quota::PublishBytes];
 /// A request waits at most this long for a quota or a throttle, which is well within clients' timeouts.
 const LONGEST_HOLD: Duration = Duration::from_secs(4);
@@ -84,7 +84,8 @@ pub async fn start(request: Request, asked: ProduceRequest) -> Produced {
     }
 }
 
-/// Holds a client that has not waited as it was told to. One that takes no answers can only be held.
+/// Delays a client that has ignored its throttle time. With acks=0 it gets no answers, so a delay
+/// is the only way to slow it.
 async fn await_quota(request: &Request, deadline: Instant, may_refuse: bool) -> Outcome<()> {
     while let Some((debt, quota)) =
         request.caller.debt(&RATES).map_err(|it| request.caller.refused(it))?
@@ -109,7 +110,7 @@ fn convert(
     (part, follows_another): (&PartitionProduceData, bool),
     room: &mut usize,
 ) -> Outcome<(Vec<PartitionBatch>, usize)> {
-    let (Topic { caller, stream }, partition) = (topic, Some(topic.partition(part.index)?));
+    let (Topic { caller, stream }, partition) = (topic, Some(partition_of(topic, part.index)?));
     let batch = Batch::parse(part.records.as_deref().unwrap_or_default(), request.version, room)?;
     // The builder expects its bytes to be spread over all partitions. A time takes a few more here.
     let capacity = (batch.bytes() + batch.bytes() / 16) * stream.config.partitions as usize;
@@ -118,7 +119,7 @@ fn convert(
     batch.for_each(|record| {
         caller.check_reply_to(stream, record.reply_to).map_err(|error| caller.refused(error))?;
         bytes += record.content_bytes();
-        // A client splits a batch that is too large and sends it again, which would not end.
+        // Not `MessageTooLarge`: the client would split the batch and resend it forever.
         check_labels(&record).map_err(|it| Failure::new(Code::InvalidRecord, it.to_string()))?;
         let pushed = builder.push(&NewRecord { record, partition, expected_offset: None });
         pushed.map(drop).map_err(|refusal| {
@@ -148,10 +149,10 @@ async fn store(
     deadline: Instant,
 ) -> Outcome<Storing> {
     let (broker, Topic { caller, stream }) = (request.broker().clone(), topic.clone());
-    broker.await_throttle(&stream, deadline).await;
+    broker.streams().await_throttle(&stream, deadline).await;
     let (batches, bytes) =
         convert(request, topic, (part, noted.as_ref().is_some_and(|it| it.follows_another)), room)?;
-    let partition = topic.partition(part.index)?;
+    let partition = partition_of(topic, part.index)?;
     let sizes = (bytes, part.records.as_ref().map_or(0, |it| it.len()));
     let appended = caller.append_encoded(&stream, batches, sizes, &request.memory).await;
     let appended =
@@ -160,7 +161,10 @@ async fn store(
         noted.filter(|_| placement.is_ok()).inspect(Noted::is_stored);
         Ok((
             placement.map_err(unsplit)?.offset,
-            broker.with_partition(&stream, partition, |it| it.first_offset()).unwrap_or_default(),
+            broker
+                .records()
+                .with_partition(&stream, partition, |it| it.first_offset())
+                .unwrap_or_default(),
         ))
     };
     Ok(appended.map(finish).boxed())

@@ -9,8 +9,8 @@ use std::{
 use futures_util::future::join_all;
 use kafka_protocol::{ResponseError as Code, messages::TopicName, protocol::StrBytes};
 use mq_actors::{Broker, memory::Reservation};
-use mq_gateway::{Caller, Policy, Scope, Session};
-use mq_model::{Name, ShardId, StreamDef, StreamName};
+use mq_gateway::{Caller, Error, OpenStream, Policy, Scope, Session};
+use mq_model::{Name, ShardId, StreamDef};
 
 use crate::{
     Settings,
@@ -31,18 +31,19 @@ pub struct Request {
     pub memory: Reservation,
 }
 
-/// A stream on which the caller has what the request needs.
-#[derive(Clone)]
-pub struct Topic {
-    pub caller: Caller,
-    pub stream: Arc<StreamDef>,
-}
+/// Kafka's name for a stream on which the caller has the grant that the request needs.
+pub type Topic = OpenStream;
 
 /// For each shard, whether this node has caught up with it.
 pub struct Freshness(BTreeMap<ShardId, Outcome<()>>);
 
 pub fn to_topic(name: &Name) -> TopicName {
     TopicName(name.to_string().into())
+}
+
+fn to_name(topic: &str) -> Outcome<Name> {
+    Name::new("topic", topic)
+        .map_err(|it| Failure::new(Code::InvalidTopicException, it.to_string()))
 }
 
 pub fn to_duration(ms: i32) -> Duration {
@@ -53,7 +54,7 @@ pub fn to_ms(duration: Duration) -> i32 {
     duration.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX)
 }
 
-/// Without repeats, which would make a small request's answer as large as its sender likes.
+/// Removes repeats, with which a small request could ask for a huge answer.
 pub fn distinct<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = BTreeSet::new();
     items.retain(|item| seen.insert(key(item)));
@@ -74,36 +75,25 @@ impl Request {
         (self.client_id.to_string(), format!("/{}", self.session.connection.address))
     }
 
-    /// The grant is checked first, so that a stranger can't learn what exists.
-    pub fn authorize(&self, policy: &'static Policy, topic: &str) -> Outcome<(Caller, StreamName)> {
-        let name = Name::new("topic", topic)
-            .map_err(|it| Failure::new(Code::InvalidTopicException, it.to_string()))?;
-        let caller = self.session.authorize(policy, Scope::of_stream(&name))?;
-        let tenant = caller.tenant().clone();
-        Ok((caller, StreamName { tenant, name }))
+    /// For a topic that need not exist.
+    pub fn authorize(&self, policy: &'static Policy, topic: &str) -> Outcome<Caller> {
+        Ok(self.session.authorize(policy, Scope::of_stream(&to_name(topic)?))?)
     }
 
     pub fn topic(&self, policy: &'static Policy, topic: &str) -> Outcome<Topic> {
-        let (caller, name) = self.authorize(policy, topic)?;
-        let stream = self.broker().stream(&name).map_err(|refusal| caller.refused(refusal))?;
-        Ok(Topic { caller, stream })
+        Ok(self.session.open_stream(policy, &to_name(topic)?)?)
     }
 
-    /// Those that the caller has `policy` on.
+    /// The streams on which the caller has what `policy` needs.
     pub fn streams(&self, policy: &Policy) -> Vec<Arc<StreamDef>> {
-        let is_covered = |it: &&Arc<StreamDef>| {
-            self.caller.principal().may(policy.need.actions(), it.name.name.as_str())
-        };
-        self.broker().with_catalog(|catalog| {
-            catalog.streams(self.tenant(), None).filter(is_covered).cloned().collect()
-        })
+        self.caller.streams(policy.need.actions(), None, usize::MAX)
     }
 
     pub async fn catch_up(&self, places: Vec<ShardId>) -> Freshness {
         let shards =
             BTreeSet::from_iter(places.into_iter().filter(|_| self.broker().is_clustered()));
         let catch_up = |shard| async move {
-            (shard, self.broker().catch_up(&[shard]).await.map_err(Into::into))
+            (shard, self.broker().cluster().catch_up(&[shard]).await.map_err(Into::into))
         };
         Freshness(join_all(shards.into_iter().map(catch_up)).await.into_iter().collect())
     }
@@ -121,32 +111,38 @@ pub fn message<T>(outcome: &Outcome<T>) -> Option<StrBytes> {
     outcome.as_ref().err().map(|failure| failure.message.clone().into())
 }
 
-impl Topic {
-    pub fn partition(&self, index: i32) -> Outcome<u32> {
-        let found = u32::try_from(index).ok().filter(|it| *it < self.stream.config.partitions);
-        found.ok_or_else(|| {
-            Failure::new(
-                Code::UnknownTopicOrPartition,
-                format!("topic '{}' has no partition {index}", self.stream.name),
-            )
-        })
+/// Records a change that was refused for its settings, like any other failed change.
+pub fn audit_invalid<T>(caller: &Caller, validate_only: bool, checked: Outcome<T>) -> Outcome<T> {
+    if let (Err(failure), false) = (&checked, validate_only) {
+        caller.refused(Error::invalid(&failure.message));
     }
+    checked
+}
 
-    pub fn shard(&self, index: i32) -> Option<ShardId> {
-        self.stream.shards.get(usize::try_from(index).ok()?).copied()
-    }
+pub fn partition_of(topic: &Topic, index: i32) -> Outcome<u32> {
+    let found = u32::try_from(index).ok().filter(|it| *it < topic.stream.config.partitions);
+    found.ok_or_else(|| {
+        Failure::new(
+            Code::UnknownTopicOrPartition,
+            format!("topic '{}' has no partition {index}", topic.stream.name),
+        )
+    })
+}
+
+fn shard_of(topic: &Topic, index: i32) -> Option<ShardId> {
+    topic.stream.shards.get(usize::try_from(index).ok()?).copied()
 }
 
 impl Freshness {
-    /// A partition that exists, and of which this node has all that was acknowledged.
+    /// Checks that the partition exists, and that this node has caught up with its shard.
     pub fn partition<'a>(
         &self,
         topic: &'a Outcome<Topic>,
         index: i32,
     ) -> Outcome<(&'a Topic, u32)> {
         let topic = topic.as_ref().map_err(Failure::clone)?;
-        topic.shard(index).and_then(|shard| self.0.get(&shard).cloned()).unwrap_or(Ok(()))?;
-        Ok((topic, topic.partition(index)?))
+        shard_of(topic, index).and_then(|shard| self.0.get(&shard).cloned()).unwrap_or(Ok(()))?;
+        Ok((topic, partition_of(topic, index)?))
     }
 }
 
@@ -155,5 +151,5 @@ pub fn shards_of<'a>(
     topic: &'a Outcome<Topic>,
     indexes: impl Iterator<Item = i32> + 'a,
 ) -> impl Iterator<Item = ShardId> + 'a {
-    indexes.filter_map(|index| topic.as_ref().ok()?.shard(index))
+    indexes.filter_map(|index| shard_of(topic.as_ref().ok()?, index))
 }

@@ -88,7 +88,8 @@ impl Conversation {
             Err(error) if error.0.code == ErrorCode::Unauthenticated => {
                 return Err(refusal(&error.0.message));
             }
-            // A client gives up for good after a failed sign-in. What may pass ends its next request's connection instead.
+            // Clients never retry a failed sign-in. So a temporary failure is not reported here,
+            // and closes the connection at the next request instead.
             Err(_) if self.session.principal().is_err() => self.stage = Stage::Start,
             _ => self.stage = Stage::SignedIn,
         }

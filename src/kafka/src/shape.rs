@@ -2,7 +2,7 @@
 
 use crate::reader::Reader;
 
-/// The elements of all lists in one request.
+/// The most list elements that one request may have.
 pub const MOST_ELEMENTS: usize = 50_000;
 
 #[derive(Debug)]

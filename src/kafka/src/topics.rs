@@ -16,7 +16,7 @@ use kafka_protocol::{
 };
 use mq_api::build;
 use mq_model::{StreamConfig, StreamPatch, limits};
-use serde_json::json;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::{
@@ -24,12 +24,12 @@ use crate::{
     configs::{self, Settings},
     failure::{Failure, Outcome},
     metadata::topic_id,
-    request::{Request, Topic, distinct, message},
+    request::{Request, Topic, audit_invalid, distinct, message},
 };
 
-policy!(CREATE: "stream.create", Definition, "CreateTopics", [Manage]);
-policy!(GROW: "stream.update", Definition, "CreatePartitions", [Manage]);
-policy!(DELETE: "stream.delete", Definition, "DeleteTopics", [Purge]);
+policy!(CREATE: STREAM_CREATE, "CreateTopics");
+policy!(GROW: STREAM_UPDATE, "CreatePartitions");
+policy!(DELETE: STREAM_DELETE, "DeleteTopics");
 
 /// Each topic once, with a failure if the request names it again.
 fn once_each<T>(items: Vec<T>, name: impl Fn(&T) -> TopicName) -> Vec<(T, Outcome<()>)> {
@@ -64,26 +64,17 @@ fn check_partitions(count: i32, least: u32) -> Outcome<u32> {
     })
 }
 
-async fn create_one(
+/// Gives the patch for a new topic, the settings that it leads to, and the detail for its audit event.
+fn check_new(
     request: &Request,
     asked: &CreatableTopic,
-    validate_only: bool,
-) -> Outcome<(Uuid, StreamConfig)> {
-    let ((caller, name), broker) = (request.authorize(&CREATE, &asked.name)?, request.broker());
-    let exists = || {
-        Failure::new(
-            Code::TopicAlreadyExists,
-            format!("topic '{}' exists already", asked.name.as_str()),
-        )
-    };
-    let nodes = broker
-        .with_catalog(|catalog| catalog.cluster().map_or(1, |it| it.members().count()))
-        as i16;
+) -> Outcome<(StreamPatch, StreamConfig, Value)> {
+    let (nodes, default_replicas) =
+        request.broker().with_catalog(|it| (it.node_count(), it.replicas(None)));
     let replicas = match asked.replication_factor {
-        _ if broker.stream(&name).is_ok() => return Err(exists()),
         _ if !asked.assignments.is_empty() => return Err(by_hand()),
-        -1 => nodes.min(3),
-        given if (1..=nodes).contains(&given) => given,
+        -1 => default_replicas?,
+        given @ 1.. if given as u32 <= nodes => given as u32,
         given => {
             return Err(Failure::new(
                 Code::InvalidReplicationFactor,
@@ -97,18 +88,36 @@ async fn create_one(
     asked.configs.iter().try_for_each(|it| settings.set(&it.name, it.value.as_deref()))?;
     let patch = StreamPatch {
         partitions: Some(partitions),
-        replicas: Some(replicas as u32),
+        replicas: Some(replicas),
         ..settings.patch_for_new()?
     };
     let config = StreamConfig::created(&patch).map_err(configs::invalid)?;
+    let detail =
+        json!({"partitions": partitions, "replicas": replicas, "configs": settings.changed()});
+    Ok((patch, config, detail))
+}
+
+async fn create_one(
+    request: &Request,
+    asked: &CreatableTopic,
+    validate_only: bool,
+) -> Outcome<(Uuid, StreamConfig)> {
+    let caller = request.authorize(&CREATE, &asked.name)?;
+    let exists = || {
+        Failure::new(
+            Code::TopicAlreadyExists,
+            format!("topic '{}' exists already", asked.name.as_str()),
+        )
+    };
+    if caller.open_stream().is_ok() {
+        return Err(exists());
+    }
+    let (patch, config, detail) = audit_invalid(&caller, validate_only, check_new(request, asked))?;
     if validate_only {
         return Ok((Uuid::nil(), config));
     }
-    let by = caller.author(
-        &json!({"partitions": partitions, "replicas": replicas, "configs": settings.changed()}),
-    );
     let (is_new, stream) =
-        broker.put_stream(name, patch, by).await.map_err(|error| caller.refused(error))?;
+        caller.create_stream(patch, &detail).await.map_err(|error| caller.refused(error))?;
     is_new.then(|| (topic_id(&stream), config)).ok_or_else(exists)
 }
 
@@ -148,12 +157,8 @@ pub async fn delete(request: &Request, asked: DeleteTopicsRequest) -> DeleteTopi
     let mut responses = Vec::new();
     for (name, checked) in once_each(asked.topic_names, TopicName::clone) {
         let deleted = async {
-            let (caller, name) = checked.and_then(|()| request.authorize(&DELETE, &name))?;
-            Ok(request
-                .broker()
-                .delete_stream(name, caller.author(&()))
-                .await
-                .map_err(|error| caller.refused(error))?)
+            let caller = checked.and_then(|()| request.authorize(&DELETE, &name))?;
+            Ok(caller.delete_stream().await.map_err(|error| caller.refused(error))?)
         };
         let outcome = deleted.await.map_err(|it: Failure| it.if_passing(Code::NotController));
         responses.push(build!(DeletableTopicResult {
@@ -171,20 +176,17 @@ async fn grow(
     validate_only: bool,
 ) -> Outcome<()> {
     let Topic { caller, stream } = request.topic(&GROW, &asked.name)?;
-    if asked.assignments.as_ref().is_some_and(|it| !it.is_empty()) {
-        return Err(by_hand());
-    }
-    let partitions = Some(check_partitions(asked.count, stream.config.partitions + 1)?);
+    let checked = match asked.assignments.as_ref().is_some_and(|it| !it.is_empty()) {
+        true => Err(by_hand()),
+        false => check_partitions(asked.count, stream.config.partitions + 1),
+    };
+    let partitions = Some(audit_invalid(&caller, validate_only, checked)?);
     if !validate_only {
-        let (patch, by) = (
+        let (patch, detail) = (
             StreamPatch { partitions, ..StreamPatch::default() },
-            caller.author(&json!({"partitions": partitions})),
+            json!({"partitions": partitions}),
         );
-        request
-            .broker()
-            .patch_stream(stream.name.clone(), patch, by)
-            .await
-            .map_err(|error| caller.refused(error))?;
+        caller.update_stream(patch, &detail).await.map_err(|error| caller.refused(error))?;
     }
     Ok(())
 }

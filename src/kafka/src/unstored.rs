@@ -1,7 +1,8 @@
-//! The batch that each idempotent producer on a connection has still to get stored.
+//! Tracks the first batch that each idempotent producer on a connection has not got stored yet.
 //!
-//! A partition lets a producer that it may have forgotten start at any number. It must not let a
-//! batch do so that was sent behind a refused one: clients take its success for that of both.
+//! A partition that may have forgotten a producer accepts any sequence number from it. That must
+//! not apply to a batch sent after a refused one, since clients take the later batch's success to
+//! mean that both were stored.
 
 use std::{collections::HashMap, sync::Arc};
 

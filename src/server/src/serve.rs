@@ -120,7 +120,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     let mut stop = pin!(async {
         tokio::select! {
             () = stop => {}
-            () = broker.removed() => tracing::warn!("this node has been removed from its cluster; empty its data directory to add it again"),
+            () = broker.cluster().removed() => tracing::warn!("this node has been removed from its cluster; empty its data directory to add it again"),
         }
     });
     let begun = tokio::select! {
@@ -157,7 +157,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     tracing::info!("stopping");
     if is_clustered {
         services.http.leave();
-        tokio::join!(broker.hand_over(), tokio::time::sleep(FAREWELL));
+        tokio::join!(broker.cluster().hand_over(), tokio::time::sleep(FAREWELL));
     }
     let drained = futures_util::future::join_all(
         [listener].into_iter().chain(admin_listener).chain(kafka_listener).map(Listener::stop),
@@ -202,7 +202,7 @@ async fn keep_secrets_fresh(gateway: Arc<Gateway>, mut hangup: Signal) {
     loop {
         let _ = tokio::time::timeout(RELOAD_INTERVAL, hangup.recv()).await;
         if tokio::task::block_in_place(|| gateway.secrets.reload()) {
-            gateway.broker.announce_access_change();
+            gateway.broker.access().announce_change();
         }
     }
 }

@@ -77,7 +77,7 @@ impl Claim {
             Need::BrokerAdmin if !principal.is_broker_admin() => Err(forbidden(&principal, need)),
             _ => {
                 let broker = &self.gateway.broker;
-                Ok(broker.payer(
+                Ok(broker.access().payer(
                     broker.with_catalog(|catalog| catalog.tenant(tenant).cloned())?,
                     principal,
                 ))
@@ -212,7 +212,7 @@ impl Caller {
 
     /// Ends when the request would no longer be let in, with the reason.
     pub async fn revoked(&self) -> Error {
-        let mut changes = self.gateway.broker.access_changes();
+        let mut changes = self.gateway.broker.access().changes();
         loop {
             match self
                 .credential
@@ -269,7 +269,7 @@ impl Caller {
     }
 
     /// For a group that is created by its first use.
-    pub fn author_of_group(&self, group: &Name) -> Author {
+    pub(crate) fn author_of_group(&self, group: &Name) -> Author {
         let target = format!("group:{}/{group}", self.on_path).into();
         self.sign(Activity { action: "group.put", target, ..self.own_activity() }, &())
     }
@@ -287,7 +287,7 @@ impl Caller {
     }
 
     pub async fn record_as(&self, author: Author) -> Result<(), Error> {
-        let stored = self.gateway.broker.audit(author.event).await;
+        let stored = self.gateway.broker.audit().record(author.event).await;
         stored.map_err(|error| {
             Error::new(
                 ErrorCode::OutcomeUnknown,

@@ -31,10 +31,13 @@ pub fn of_definitions<'a>(
 
 async fn catch_up_with_definitions(broker: &Broker, policy: &Policy) -> Result<(), Error> {
     if is_for_outages(policy) {
-        let _ =
-            tokio::time::timeout(OPERATORS_PATIENCE, broker.catch_up(&broker.shard_ids())).await;
+        let _ = tokio::time::timeout(
+            OPERATORS_PATIENCE,
+            broker.cluster().catch_up(&broker.cluster().shard_ids()),
+        )
+        .await;
     } else if policy.need != Need::Nothing {
-        broker.catch_up(&[ShardId::CATALOG]).await?;
+        broker.cluster().catch_up(&[ShardId::CATALOG]).await?;
     }
     Ok(())
 }
@@ -62,11 +65,12 @@ pub async fn of_records(caller: &Caller) -> Result<(), Error> {
             .stream(&StreamName { tenant: caller.tenant().clone(), name })
             .map(|it| it.shards.clone())
             .unwrap_or_default(),
-        Err(_) => broker.shard_ids().split_off(1),
+        Err(_) => broker.cluster().shard_ids().split_off(1),
     };
     let is_lenient = matches!(policy.kind, Kind::Look | Kind::Definition)
         && !matches!(policy.action, "message.trace" | "replay.start");
     Ok(broker
+        .cluster()
         .catch_up(&shards)
         .await
         .or_else(|error| if is_lenient { Ok(()) } else { Err(error) })?)

@@ -4,6 +4,7 @@ pub(crate) mod caller;
 pub(crate) mod freshness;
 mod identify;
 mod keys;
+pub mod operations;
 mod policy;
 mod requests;
 mod secrets;

@@ -33,7 +33,7 @@ impl Claim {
 
     fn tally_refusal(&self, activity: Activity) {
         let counts = Counts { requests: 1, ..Counts::default() };
-        self.gateway.broker.tally(AuditLog::Refusals, activity, counts);
+        self.gateway.broker.audit().tally(AuditLog::Refusals, activity, counts);
     }
 }
 

@@ -160,7 +160,7 @@ impl Caller {
     pub fn count_as(&self, action: &'static str, records: u64, bytes: u64) {
         if records > 0 && self.gateway.settings.audit_traffic {
             let activity = Activity { action, address: None, ..self.own_activity() };
-            self.gateway.broker.tally(
+            self.gateway.broker.audit().tally(
                 AuditLog::Traffic,
                 activity,
                 Counts { requests: 1, records, bytes },

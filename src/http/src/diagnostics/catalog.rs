@@ -36,7 +36,7 @@ fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
 }
 
 fn stream(broker: &Broker, catalog: &Catalog, def: &StreamDef, redactor: &mut Redactor) -> Value {
-    let partitions = broker.partitions(def).into_iter().map(|it| {
+    let partitions = broker.streams().partitions(def).into_iter().map(|it| {
         json!({"partition": it.partition, "first_offset": it.first_offset, "end_offset": it.end_offset, "stored_bytes": it.bytes})
     });
     json!({

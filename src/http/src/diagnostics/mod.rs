@@ -71,6 +71,7 @@ pub async fn collect(broker: &Broker, app: Option<&App>, query: &DiagnosticsQuer
     )
     .await;
     let components: Vec<_> = broker
+        .monitor()
         .components()
         .into_iter()
         .filter(|_| app.is_some())
@@ -154,7 +155,8 @@ async fn replication(broker: &Broker, redactor: &mut Redactor) -> Value {
         Vec::new(),
     );
     for def in defs {
-        let it = crate::replication::describe(broker, &def, &broker.flow_status(&def).await).await;
+        let it =
+            crate::replication::describe(broker, &def, &broker.flows().status(&def).await).await;
         // A message may name the target's address.
         let last_error = it.last_error.map(|error| json!({"at": error.at, "code": error.code}));
         workers.push(json!({
@@ -179,7 +181,7 @@ async fn audit_events(broker: &Broker, redactor: &mut Redactor) -> Vec<Value> {
             tenant: None,
             not_before: Timestamp(0),
         };
-        let page = broker.audit_events(query).await.ok();
+        let page = broker.audit().events(query).await.ok();
         if page.as_ref().is_none_or(|page| page.damage.is_some()) {
             problems
                 .push(json!({"log": log.as_str(), "error": "some of its events cannot be read"}));

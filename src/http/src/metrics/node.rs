@@ -11,7 +11,7 @@ use super::page::{Page, number};
 use crate::{app::App, counters::STATUS_CLASSES, policies::POLICIES};
 
 pub fn add_storage(page: &mut Page, broker: &Broker) {
-    let health = broker.health();
+    let health = broker.monitor().health();
     let damaged =
         health.findings.iter().filter(|finding| finding.kind == FindingKind::Damaged).count();
     for (name, help, value) in [
@@ -45,7 +45,7 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
         &[],
         number(health.seconds_until_full.round()),
     );
-    if let Some(result) = broker.self_test() {
+    if let Some(result) = broker.monitor().self_test() {
         page.add(
             "mq_self_probe_ok",
             "1 if the built-in probe last passed.",
@@ -53,7 +53,7 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
             u8::from(result.status == mq_model::TestStatus::Ok),
         );
     }
-    for shard in broker.shard_figures() {
+    for shard in broker.monitor().shard_figures() {
         let labels = [("shard", &*shard.shard.to_string())];
         page.add_histogram(
             "mq_log_sync_seconds",
@@ -196,7 +196,8 @@ pub fn add_process(page: &mut Page, app: &App) {
         let help = "When the first certificate of the served chain expires.";
         page.add("mq_tls_expiry_timestamp_seconds", help, &[], tls.expires_at.0 / 1000);
     }
-    let (components, mut kinds) = (app.broker.components(), BTreeMap::<_, (u64, u64)>::new());
+    let (components, mut kinds) =
+        (app.broker.monitor().components(), BTreeMap::<_, (u64, u64)>::new());
     for component in &components {
         let (count, fullest) =
             kinds.entry(component.target.split(':').next().unwrap_or_default()).or_default();

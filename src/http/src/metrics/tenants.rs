@@ -58,7 +58,8 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
 }
 
 fn add_tenants(page: &mut Page, broker: &Broker, tenants: &[Arc<TenantDef>]) {
-    for (tenant, usage) in tenants.iter().zip(broker.usage(tenants.iter().map(|it| (&**it, None))))
+    for (tenant, usage) in
+        tenants.iter().zip(broker.access().usage(tenants.iter().map(|it| (&**it, None))))
     {
         let label = ("tenant", tenant.name.as_str());
         for (name, help, quota) in [
@@ -85,7 +86,7 @@ fn labels_of(stream: &StreamDef) -> [(&'static str, &str); 2] {
 }
 
 fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
-    let (partitions, labels) = (broker.partitions(stream), labels_of(stream));
+    let (partitions, labels) = (broker.streams().partitions(stream), labels_of(stream));
     let mut add = |name, help, part: fn(&mq_actors::PartitionInfo) -> u64| {
         page.add(name, help, &labels, partitions.iter().map(part).sum::<u64>())
     };
@@ -98,9 +99,9 @@ fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
     });
     if stream.config.when_full == WhenFull::Reject {
         let help = "Its fullest partition's share of max_bytes. At 1, publishers are refused.";
-        page.add("mq_stream_full_ratio", help, &labels, broker.fullness(stream));
+        page.add("mq_stream_full_ratio", help, &labels, broker.streams().fullness(stream));
     }
-    for holder in broker.holders(stream).iter().take(LISTED_HOLDERS) {
+    for holder in broker.streams().holders(stream).iter().take(LISTED_HOLDERS) {
         let labels = [labels[0], labels[1], ("holder", holder.target.as_str())];
         page.add(
             "mq_held_bytes",
@@ -140,7 +141,7 @@ fn add_erasures(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>) {
 
 fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {
     let cursors = (0..stream.config.partitions)
-        .filter_map(|partition| broker.cursor(stream, group, partition).ok());
+        .filter_map(|partition| broker.groups().cursor(stream, group, partition).ok());
     let (lag, lost) = cursors.fold((0, 0), |(lag, lost), it| (lag + it.lag, lost + it.lost));
     let labels = [&labels_of(stream)[..], &[("group", group.name.as_str())]].concat();
     page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, lag);
@@ -153,7 +154,7 @@ fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &Group
 }
 
 async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subscription) {
-    let Ok(census) = broker.census(subscription).await else { return };
+    let Ok(census) = broker.subscriptions().census(subscription).await else { return };
     let labels =
         [&labels_of(&subscription.stream)[..], &[("subscription", subscription.def.name.as_str())]]
             .concat();
@@ -178,7 +179,7 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
     ] {
         page.add(name, help, &labels, value);
     }
-    let shares = broker.dead_letter_shares(subscription);
+    let shares = broker.subscriptions().dead_letter_shares(subscription);
     for (limit, share) in [("max_age_ms", shares.age), ("max_bytes", shares.size)] {
         let (labels, help) = (
             [&labels[..], &[("limit", limit)]].concat(),

@@ -104,7 +104,7 @@ pub async fn describe(broker: &Broker, def: &FlowDef, status: &FlowStatus) -> Bi
     };
     let mut lag = None;
     if let Some(source) = source.filter(|_| state != WorkerState::Connecting || status.lag > 0) {
-        let oldest = broker.oldest_unpassed(def, &source).await.filter(|_| status.lag > 0);
+        let oldest = broker.flows().oldest_unpassed(def, &source).await.filter(|_| status.lag > 0);
         lag = Some((status.lag, oldest.map_or(0.0, |at| clock::now().ms_since(at) as f64 / 1e3)));
     }
     let given = &binding.credentials;
@@ -168,7 +168,8 @@ pub async fn adopt_configured(
         configured.iter().all(|it| (&it.tenant, &it.name) != (&def.tenant, &def.name))
     }) {
         broker
-            .delete_flow(def, by("binding.delete", &def.tenant, &def.name))
+            .flows()
+            .delete(def, by("binding.delete", &def.tenant, &def.name))
             .await
             .map_err(|error| (def.name.clone(), error))?;
     }
@@ -195,7 +196,7 @@ pub async fn adopt_configured(
                 per_second: None,
                 maker: mq_model::PrincipalId::BUILT_IN,
             };
-            broker.put_flow(new, by).await.map_err(|error| (name, error))?;
+            broker.flows().put(new, by).await.map_err(|error| (name, error))?;
         }
     }
     Ok(())

@@ -31,7 +31,7 @@ fn to_query(
         to_log(given)
             .ok_or_else(|| ApiError::invalid("log must be one of changes, refusals, traffic"))
     });
-    // An earlier tenant of the same name was someone else.
+    // A tenant must not see the events of a deleted tenant that had the same name.
     let not_before = match caller.principal().is_broker_admin() {
         true => Timestamp(i64::MIN),
         false => caller
@@ -54,7 +54,8 @@ async fn read(caller: &Caller, query: mq_actors::AuditQuery) -> Answer<mq_actors
     let page = caller
         .gateway
         .broker
-        .audit_events(query)
+        .audit()
+        .events(query)
         .await
         .map_err(|error| failed(format!("the audit log cannot be read: {error}")))?;
     // The events before the damage come first.
@@ -133,7 +134,7 @@ pub async fn audit_export(caller: Caller, Query(query): Query<AuditQuery>) -> An
 struct Export {
     caller: Caller,
     query: mq_actors::AuditQuery,
-    /// One that has been read already.
+    /// A page that has been read but not sent yet.
     page: Option<mq_actors::AuditPage>,
     end_offset: u64,
     wanted: usize,

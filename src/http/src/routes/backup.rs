@@ -14,7 +14,8 @@ use crate::extract::NoQuery;
 
 const PIECE_BYTES: usize = 256 * 1024;
 
-/// It blocks while the reader is behind, and fails once that is gone.
+/// A writer into the response. It blocks while the client is behind, and fails once the client is
+/// gone.
 struct Pipe(mpsc::Sender<Result<Bytes, BrokerError>>);
 
 impl Write for Pipe {
@@ -36,14 +37,17 @@ impl Write for Pipe {
 #[utoipa::path(get, path = "/v1/backup", tag = "storage",
     responses((status = 200, description = "A tar file", body = String, content_type = "application/x-tar")))]
 pub async fn backup(caller: Caller, _: NoQuery) -> Answer {
-    // First, since it gives away every record. On a full disk, a backup matters more than its event.
+    // Audited before it starts, since a backup exposes every record. On a full disk it goes ahead
+    // without the event.
     if let Err(error) = caller.record(&()).await {
         tracing::warn!(cause = error.0.message, "a backup is taken without its audit event");
     }
     let ((sender, mut pieces), broker) = (mpsc::channel(4), caller.gateway.broker.clone());
     tokio::spawn(async move {
-        if let Err(error) =
-            broker.write_backup(BufWriter::with_capacity(PIECE_BYTES, Pipe(sender.clone()))).await
+        if let Err(error) = broker
+            .storage()
+            .write_backup(BufWriter::with_capacity(PIECE_BYTES, Pipe(sender.clone())))
+            .await
         {
             tracing::warn!(%error, "a backup was not finished");
             let _ = sender.send(Err(error)).await;

@@ -71,7 +71,7 @@ fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
 
 /// `None` on one node.
 pub fn describe_cluster(broker: &Broker) -> Option<ClusterStatus> {
-    let status = broker.cluster_status()?;
+    let status = broker.cluster().status()?;
     let nodes: Vec<_> = status.nodes.iter().map(|it| describe_node(it, &status.shards)).collect();
     let shards: Vec<_> = status.shards.iter().map(|it| describe_shard(it, &status.nodes)).collect();
     let partitions =
@@ -131,7 +131,7 @@ pub async fn add_node(
 ) -> Answer<Json<ClusterStatus>> {
     let address =
         parse_peer(&node.address).map_err(|flaw| ApiError::invalid(format!("address: {flaw}")))?;
-    app.broker.add_node(&address, caller.author(&node)).await?;
+    app.broker.cluster().add_node(&address, caller.author(&node)).await?;
     Ok(describe(&app))
 }
 
@@ -140,7 +140,7 @@ async fn change(
     caller: &Caller,
     command: ClusterCommand,
 ) -> Answer<Json<ClusterStatus>> {
-    caller.gateway.broker.change_cluster(command, caller.author(&())).await?;
+    caller.gateway.broker.cluster().change(command, caller.author(&())).await?;
     Ok(describe(app))
 }
 

@@ -63,7 +63,7 @@ fn of_actors(target: String, actors: &[Component], state: &str) -> ComponentInfo
 }
 
 pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInfo> {
-    let (actors, mut own_state) = (broker.actors_of(subject).await, None);
+    let (actors, mut own_state) = (broker.control().actors_of(subject).await, None);
     let (control, depth, consumers) = match subject {
         Subject::Stream(name) => {
             let stream = broker.stream(name)?;
@@ -75,24 +75,28 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
                     + catalog.subscriptions(stream.id).count()
                     + flows.count()
             });
-            (stream.control, broker.partitions(&stream).iter().map(|it| it.records).sum(), readers)
+            (
+                stream.control,
+                broker.streams().partitions(&stream).iter().map(|it| it.records).sum(),
+                readers,
+            )
         }
         Subject::Group(stream, name) => {
             let stream = broker.stream(stream)?;
-            let def = broker.group(&stream, name)?;
+            let def = broker.groups().get(&stream, name)?;
             let lag = (0..stream.config.partitions)
-                .filter_map(|it| broker.cursor(&stream, &def, it).ok())
+                .filter_map(|it| broker.groups().cursor(&stream, &def, it).ok())
                 .map(|it| it.lag)
                 .sum();
             (
                 def.control,
                 lag,
-                broker.describe_group(&stream, def).await.map_or(0, |it| it.members.len()),
+                broker.groups().describe(&stream, def).await.map_or(0, |it| it.members.len()),
             )
         }
         Subject::Subscription(stream, name) => {
             let subscription = broker.subscription(broker.stream(stream)?, name)?;
-            let census = broker.census(&subscription).await?;
+            let census = broker.subscriptions().census(&subscription).await?;
             (
                 subscription.def.control,
                 census.ready + census.delayed + census.in_flight,
@@ -100,8 +104,8 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
             )
         }
         Subject::Flow(tenant, kind, name) => {
-            let def = broker.flow(tenant, *kind, name)?;
-            let status = broker.flow_status(&def).await;
+            let def = broker.flows().get(tenant, *kind, name)?;
+            let status = broker.flows().status(&def).await;
             own_state = match (kind, flows::state_of(&def, &status)) {
                 (FlowKind::Detour, state) => {
                     Some(if state == FlowState::Paused { "disabled" } else { "enabled" })
@@ -121,7 +125,7 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
 pub fn describe_system(broker: &Broker, name: &str) -> ComponentInfo {
     of_actors(
         name.to_owned(),
-        &Vec::from_iter(broker.components().into_iter().filter(|it| *it.target == *name)),
+        &Vec::from_iter(broker.monitor().components().into_iter().filter(|it| *it.target == *name)),
         "running",
     )
 }

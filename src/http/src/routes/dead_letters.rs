@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Clearing, Selection};
+use mq_actors::Selection;
 use mq_api::{
     DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, Filter, RedriveRequest,
     RedriveResponse, build,
 };
-use mq_gateway::{Caller, consume::not_stored};
-use mq_model::{Offset, Refusal, Step};
-use serde_json::json;
+use mq_gateway::Caller;
+use mq_model::{Offset, Step};
 
 use super::{
     Answer, State, json_response, page_start, parse_place, read::read_options, subscriptions::find,
@@ -53,13 +52,8 @@ pub async fn list_dead_letters(
         parse_filter(query.filter.as_deref())?.map(Arc::unwrap_or_clone).unwrap_or_default();
     let (selection, from) =
         (Selection { filter, ..Selection::default() }, (partition, Offset(offset)));
-    room.memory.grow(room.max_bytes as usize).await?;
-    let (letters, next) = app
-        .broker
-        .dead_letters(&subscription, selection, from, (room.max_records, room.max_bytes))
-        .await?;
+    let (letters, next) = caller.dead_letters(&subscription, selection, from, &room).await?;
 
-    caller.has_read(letters.iter().map(|(_, letter)| letter));
     let mut json = JsonWriter::with_capacity(256);
     json.raw("{\"dead_letters\":[");
     for (partition, letter) in &letters {
@@ -90,16 +84,10 @@ pub async fn redrive(
     _: NoQuery,
     JsonBody(request): JsonBody<RedriveRequest>,
 ) -> Answer<Json<RedriveResponse>> {
-    let (subscription, per_second) = (find(&app, &path)?, request.records_per_second);
-    Refusal::check_range("records_per_second", per_second.unwrap_or(1).into(), 1..=u64::MAX)?;
-    let selection = select(request.filter, request.ids, request.message_ids)?;
-    let event = |redriven| caller.author(&json!({"redriven": redriven})).event;
-    let cleared = app
-        .broker
-        .clear_dead_letters(&subscription, selection, Clearing::Redrive { per_second }, event)
-        .await;
+    let (subscription, selection) =
+        (find(&app, &path)?, select(request.filter, request.ids, request.message_ids)?);
     let (redriven, remaining) =
-        cleared.map_err(|error| not_stored(&subscription, "all of the redrive", error))?;
+        caller.redrive(&subscription, selection, request.records_per_second).await?;
     Ok(Json(build!(RedriveResponse { redriven, remaining })))
 }
 
@@ -115,10 +103,6 @@ pub async fn discard(
 ) -> Answer<Json<DiscardResponse>> {
     let (subscription, selection) =
         (find(&app, &path)?, select(request.filter, request.ids, request.message_ids)?);
-    let event = |discarded| caller.author(&json!({"discarded": discarded})).event;
-    let cleared =
-        app.broker.clear_dead_letters(&subscription, selection, Clearing::Discard, event).await;
-    let (discarded, _) =
-        cleared.map_err(|error| not_stored(&subscription, "all of the discarding", error))?;
+    let discarded = caller.discard_dead_letters(&subscription, selection).await?;
     Ok(Json(build!(DiscardResponse { discarded })))
 }

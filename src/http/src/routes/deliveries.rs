@@ -9,7 +9,7 @@ use mq_api::{
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse, build,
 };
 use mq_gateway::{
-    Caller,
+    Caller, check_consumer,
     consume::{IdText, Leased, Settlement},
 };
 use mq_model::{
@@ -18,9 +18,7 @@ use mq_model::{
 };
 
 use super::{
-    Answer, State,
-    groups::check_consumer,
-    json_response, page_size, page_start,
+    Answer, State, json_response, page_size, page_start,
     read::{RECORD_OVERHEAD_BYTES, end_of_page, read_options},
     subscriptions::find,
 };
@@ -237,8 +235,11 @@ pub async fn list_deliveries(
         let is_held_by = |id: &str| matches!(&entry.state, queue::State::Leased { consumer, .. } if **consumer == *id);
         query.state.is_none_or(is_in) && query.consumer_id.as_deref().is_none_or(is_held_by)
     };
-    let mut found =
-        app.broker.unsettled(&subscription, (partition, Slot(slot)), size + 1, is_wanted).await?;
+    let mut found = app
+        .broker
+        .subscriptions()
+        .unsettled(&subscription, (partition, Slot(slot)), size + 1, is_wanted)
+        .await?;
     let next_page = found.get(size).map(|next| format!("{}:{}", next.partition, next.slot.0));
     found.truncate(size);
     Ok(Json(build!(DeliveryList {

@@ -101,7 +101,7 @@ pub async fn put_detour(
         .steps
         .iter()
         .filter_map(|step| step.webhook.as_ref())
-        .try_for_each(|it| caller.gateway.broker.check_webhook(&it.url))?;
+        .try_for_each(|it| caller.gateway.broker.flows().check_webhook(&it.url))?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
     Ok((super::put_status(created), Json(describe(&def, &status))))
 }

@@ -9,8 +9,7 @@ use mq_api::{
     EraseRequest, ErasedIn, ErasureInfo, ErasureList, ErasureState, ErasureTarget, ListQuery, build,
 };
 use mq_gateway::Caller;
-use mq_model::{Action, Erasure, Refusal, Timestamp, limits};
-use serde_json::json;
+use mq_model::{Erasure, Refusal, Timestamp, limits};
 
 use super::{Answer, NOT_A_PAGE, State, page_size, refuse_search};
 use crate::{
@@ -19,9 +18,6 @@ use crate::{
     json::to_time,
     replication::kind_of,
 };
-
-/// A shorter key would be found in ordinary words.
-const LEAST_REDACTED_BYTES: usize = 3;
 
 fn describe(Erasure { request, stream, started_at, progress, .. }: &Erasure) -> ErasureInfo {
     let targets = |all: &BTreeMap<String, String>| {
@@ -81,41 +77,17 @@ fn select(request: &EraseRequest) -> Answer<Selected> {
 #[utoipa::path(post, path = "/v1/streams/{stream}/erasures", tag = "storage", request_body = EraseRequest,
     responses((status = 202, description = "It has begun", body = ErasureInfo), (status = 200, description = "A dry run", body = ErasureInfo)))]
 pub async fn erase(
-    app: State,
     caller: Caller,
-    StreamPath(name): StreamPath,
+
     _: NoQuery,
     JsonBody(request): JsonBody<EraseRequest>,
 ) -> Answer<(StatusCode, Json<ErasureInfo>)> {
-    let (stream, scopes) = (app.broker.stream(&name)?, caller.principal().scopes(Action::Purge));
-    Refusal::check_size(
-        "reason",
-        request.reason.as_ref().map_or(0, String::len),
-        limits::LABEL_BYTES,
-    )?;
-    let erasure = app.broker.plan_erasure(&stream, select(&request)?, scopes).await?;
+    let mut info = describe(&caller.open_stream()?.erase(select(&request)?, &request).await?);
     if request.dry_run == Some(true) {
-        let mut info = describe(&app.broker.try_erasure(erasure).await?);
         (info.id, info.state) = (None, ErasureState::DryRun);
         return Ok((StatusCode::OK, Json(info)));
     }
-    let mut reason = request.reason.or_else(|| caller.reason.clone());
-    if let Some(secret) =
-        request.key.or(request.message_id).filter(|it| it.len() >= LEAST_REDACTED_BYTES)
-    {
-        reason = reason.map(|it| it.replace(&secret, "(redacted)"));
-    }
-    let (key, detail) = (
-        erasure.key(),
-        json!({"id": erasure.request.id, "kind": kind_of(&erasure.request.selector)}),
-    );
-    let by = caller.author_as((caller.policy.action, &caller.target), reason.as_deref(), &detail);
-    let outcome = app.broker.erase(erasure, by).await;
-    // One that has been recorded goes on by itself, and says what holds it up.
-    match app.broker.with_catalog(|catalog| catalog.erasure(key).map(|it| describe(it))) {
-        Ok(info) => Ok((StatusCode::ACCEPTED, Json(info))),
-        Err(missing) => Err(outcome.map_or_else(Into::into, |()| missing.into())),
-    }
+    Ok((StatusCode::ACCEPTED, Json(info)))
 }
 
 /// List a stream's erasures of the last 30 days, the newest first.

@@ -17,7 +17,7 @@ use crate::{error::ApiError, json::JsonWriter};
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub const IDLE: &str = ": idle\n\n";
 
-/// It ends with an error as soon as `caller` would no longer be let in.
+/// A response of server-sent events. It ends with an error as soon as `caller` loses its access.
 pub fn respond(
     caller: Caller,
     chunks: impl Stream<Item = impl Into<Bytes>> + Send + 'static,

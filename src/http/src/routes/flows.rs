@@ -3,18 +3,13 @@
 use std::sync::Arc;
 
 use mq_actors::FlowStatus;
-use mq_api::{ErrorCode, Filter, FlowState, ListQuery};
+use mq_api::{Filter, FlowState, ListQuery};
 use mq_gateway::Caller;
-use mq_model::{
-    FlowDef, FlowKind, Name, NewFlow, Refusal, Role, Routes, Rule, Webhook, grants_for,
-};
+use mq_model::{FlowDef, FlowKind, Name, NewFlow, Refusal, Role, Routes, Rule, Webhook};
 use serde::Serialize;
 
-use super::{Answer, list_page, page_of};
-use crate::{
-    error::ApiError,
-    json::{from_filter, to_filter},
-};
+use super::{Answer, list_page};
+use crate::json::{from_filter, to_filter};
 
 /// The routes that list, describe and delete the flows of a kind. `$describe` makes an `$info`.
 macro_rules! flow_routes {
@@ -29,14 +24,14 @@ macro_rules! flow_routes {
         /// Describe it: its settings, its state and its counts.
         #[utoipa::path(get, path = $one, tag = $tag, responses((status = 200, description = "It", body = $info)))]
         pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Json<$info>> {
-            let def = flows::find(&caller, FlowKind::$kind, &name)?;
-            Ok(Json($describe(&def, &caller.gateway.broker.flow_status(&def).await)))
+            let def = caller.flow(FlowKind::$kind, &name)?;
+            Ok(Json($describe(&def, &caller.gateway.broker.flows().status(&def).await)))
         }
 
         /// Delete it. The records that it stored stay.
         #[utoipa::path(delete, path = $one, tag = $tag, responses((status = 204, description = "Deleted")))]
         pub async fn $delete_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<StatusCode> {
-            caller.gateway.broker.delete_flow(&*flows::find(&caller, FlowKind::$kind, &name)?, caller.author(&())).await?;
+            caller.delete_flow(FlowKind::$kind, &name).await?;
             Ok(StatusCode::NO_CONTENT)
         }
     };
@@ -88,19 +83,6 @@ impl Draft {
         Self { routes, role, starts_at_latest: false, expires_at: None, per_second: None }
     }
 
-    /// Whoever defines a flow could do by hand all that it does.
-    pub fn authorize(&self, caller: &Caller, name: &Name) -> Answer<()> {
-        match caller.gateway.broker.flow(caller.tenant(), self.role.kind(), name) {
-            Ok(existing) if !caller.covers(&existing.routes.source) => {
-                return Err(not_its_own(&existing));
-            }
-            _ => {}
-        }
-        Ok(grants_for(&self.routes, &self.role)
-            .into_iter()
-            .try_for_each(|(action, stream)| caller.require(action, stream))?)
-    }
-
     /// Gives whether it was created, and what it is now.
     pub async fn store(
         self,
@@ -108,12 +90,6 @@ impl Draft {
         name: Name,
         settings: &impl Serialize,
     ) -> Answer<(bool, Arc<FlowDef>, FlowStatus)> {
-        self.authorize(caller, &name)?;
-        let by = caller.author_as(
-            (caller.policy.action, &format!("{}:{name}", self.role.kind().as_str())),
-            None,
-            settings,
-        );
         let Self { routes, role, starts_at_latest, expires_at, per_second } = self;
         let new = NewFlow {
             tenant: caller.tenant().clone(),
@@ -125,8 +101,8 @@ impl Draft {
             per_second,
             maker: caller.principal().id,
         };
-        let (created, def) = caller.gateway.broker.put_flow(new, by).await?;
-        let status = caller.gateway.broker.flow_status(&def).await;
+        let (created, def) = caller.put_flow(new, settings).await?;
+        let status = caller.gateway.broker.flows().status(&def).await;
         Ok((created, def, status))
     }
 }
@@ -142,43 +118,16 @@ pub fn to_webhook(given: &mq_api::Webhook) -> Result<Webhook, Refusal> {
     Ok(Webhook { url: given.url.clone(), timeout_ms })
 }
 
-/// It does not name the stream, which the caller has no grant on.
-fn not_its_own(def: &FlowDef) -> ApiError {
-    ApiError::new(
-        ErrorCode::Forbidden,
-        format!(
-            "{} is on a stream that this principal may not manage; ask an administrator",
-            def.target()
-        ),
-    )
-}
-
-pub fn find(caller: &Caller, kind: FlowKind, name: &Name) -> Answer<Arc<FlowDef>> {
-    let def = caller.gateway.broker.flow(caller.tenant(), kind, name)?;
-    if caller.covers(&def.routes.source) { Ok(def) } else { Err(not_its_own(&def)) }
-}
-
 pub async fn list(
     caller: &Caller,
     kind: FlowKind,
     query: &ListQuery,
 ) -> Answer<(Vec<(Arc<FlowDef>, FlowStatus)>, Option<String>)> {
     let broker = &caller.gateway.broker;
-    let list = |after, count| {
-        broker.with_catalog(|catalog| {
-            page_of(
-                catalog
-                    .flows_of(caller.tenant(), kind)
-                    .filter(|it| caller.covers(&it.routes.source)),
-                |it| &it.name,
-                after,
-                count,
-            )
-        })
-    };
+    let list = |after: Option<Name>, count| caller.flows(kind, after.as_ref(), count);
     let (defs, next_page) = list_page(query, list, |it| &it.name)?;
     let statuses =
-        futures_util::future::join_all(defs.iter().map(|def| broker.flow_status(def))).await;
+        futures_util::future::join_all(defs.iter().map(|def| broker.flows().status(def))).await;
     Ok((defs.into_iter().zip(statuses).collect(), next_page))
 }
 
@@ -192,7 +141,7 @@ pub fn state_of(def: &FlowDef, status: &FlowStatus) -> FlowState {
     }
 }
 
-/// Of a flow with one rule.
+/// The filter of a flow that has one rule.
 pub fn filter_of(def: &FlowDef) -> Filter {
     def.routes.rules.first().map(|rule| from_filter(&rule.filter)).unwrap_or_default()
 }

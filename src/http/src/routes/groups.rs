@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Page, PollStart, Start};
+use mq_actors::{Page, PollStart};
 use mq_api::{
     Assignment, CommitRequest, CursorInfo, GroupInfo, GroupList, GroupSettings, HeartbeatRequest,
     ListQuery, MemberInfo, MemberRequest, PollRequest, PollResponse, Position, SeekRequest, build,
 };
 use mq_gateway::Caller;
-use mq_model::{GroupDef, Offset, Refusal, StreamDef};
+use mq_model::{GroupDef, Offset, StreamDef};
 
 use super::{
     Answer, State, json_response, list_page, put_status,
@@ -17,19 +17,8 @@ use super::{
 };
 use crate::{
     app::App,
-    error::ApiError,
     extract::{GroupPath, JsonBody, NoQuery, Query, StreamPath},
 };
-
-fn find(app: &App, GroupPath(stream, group): &GroupPath) -> Answer<(Arc<StreamDef>, GroupDef)> {
-    let stream = app.broker.stream(stream)?;
-    let group = app.broker.group(&stream, group)?;
-    Ok((stream, group))
-}
-
-pub fn check_consumer(id: &str) -> Result<(), Refusal> {
-    Refusal::check_label("consumer_id", id.as_bytes())
-}
 
 fn to_cursor(it: mq_actors::CursorInfo) -> CursorInfo {
     build!(CursorInfo {
@@ -53,7 +42,7 @@ fn to_positions(assignment: &mq_actors::Assignment, pages: &[(u32, Page)]) -> Ve
 }
 
 async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer<GroupInfo> {
-    let info = app.broker.describe_group(stream, group).await?;
+    let info = app.broker.groups().describe(stream, group).await?;
     let members = info.members.into_iter().map(|it| {
         build!(MemberInfo {
             consumer_id: it.consumer,
@@ -84,7 +73,7 @@ pub async fn list_groups(
     let stream = app.broker.stream(&name)?;
     let (defs, next_page) = list_page(
         &query,
-        |after, count| app.broker.groups(&stream, after.as_ref(), count),
+        |after, count| app.broker.groups().list(&stream, after.as_ref(), count),
         |it| &it.name,
     )?;
     let mut groups = Vec::new();
@@ -97,9 +86,13 @@ pub async fn list_groups(
 /// Describe a group: its members, cursors and lag.
 #[utoipa::path(get, path = "/v1/streams/{stream}/groups/{group}", tag = "groups",
     responses((status = 200, description = "The group", body = GroupInfo)))]
-pub async fn get_group(app: State, path: GroupPath, _: NoQuery) -> Answer<Json<GroupInfo>> {
-    let (stream, group) = find(&app, &path)?;
-    describe(&app, &stream, group).await.map(Json)
+pub async fn get_group(
+    app: State,
+    GroupPath(stream, name): GroupPath,
+    _: NoQuery,
+) -> Answer<Json<GroupInfo>> {
+    let stream = app.broker.stream(&stream)?;
+    describe(&app, &stream, app.broker.groups().get(&stream, &name)?).await.map(Json)
 }
 
 /// Create a group, or change its settings.
@@ -110,26 +103,23 @@ pub async fn get_group(app: State, path: GroupPath, _: NoQuery) -> Answer<Json<G
 pub async fn put_group(
     app: State,
     caller: Caller,
-    GroupPath(stream, name): GroupPath,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<GroupSettings>,
 ) -> Answer<(StatusCode, Json<GroupInfo>)> {
-    let stream = app.broker.stream(&stream)?;
-    let (created, group) =
-        app.broker.put_group(&stream, &name, settings.lease_ms, caller.author(&settings)).await?;
-    Ok((put_status(created), Json(describe(&app, &stream, group).await?)))
+    let open = caller.open_stream()?;
+    let (created, group) = open.put_group(&name, settings.lease_ms, &settings).await?;
+    Ok((put_status(created), Json(describe(&app, &open.stream, group).await?)))
 }
 
 /// Delete a group and its cursors.
 #[utoipa::path(delete, path = "/v1/streams/{stream}/groups/{group}", tag = "groups", responses((status = 204, description = "Deleted")))]
 pub async fn delete_group(
-    app: State,
     caller: Caller,
-    path: GroupPath,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    let (stream, group) = find(&app, &path)?;
-    app.broker.delete_group(&stream, group.name, caller.author(&())).await?;
+    caller.open_stream()?.delete_group(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -140,24 +130,21 @@ pub async fn delete_group(
 #[utoipa::path(post, path = "/v1/streams/{stream}/groups/{group}/poll", tag = "groups", request_body = PollRequest,
     responses((status = 200, description = "Records of the member's partitions", body = PollResponse)))]
 pub async fn poll(
-    app: State,
     caller: Caller,
-    GroupPath(stream, name): GroupPath,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<PollRequest>,
 ) -> Answer {
-    let stream = app.broker.stream(&stream)?;
+    let open = caller.open_stream()?;
     let options =
         read_options(&caller, request.max_records, request.wait_ms, request.include_test)?;
-    check_consumer(&request.consumer_id)?;
-    app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
     let start = match request.from_cursor {
         Some(true) => PollStart::Cursor,
         _ => request.after_poll.map_or(PollStart::Uncommitted, PollStart::After),
     };
-    let polled = app.broker.poll(&stream, &name, &request.consumer_id, start, &options).await?;
+    let polled = open.poll(&name, &request.consumer_id, start, &options).await?;
 
-    let mut json = write_records(&caller, &stream, &polled.pages);
+    let mut json = write_records(&open.stream, &polled.pages);
     json.raw(",\"poll_id\":").number(polled.id);
     json.raw(",\"generation\":")
         .number(polled.assignment.generation)
@@ -165,7 +152,7 @@ pub async fn poll(
         .number(polled.assignment.lease_ms);
     json.raw(",\"partitions\":")
         .value(&to_positions(&polled.assignment, &polled.pages))
-        .raw(end_of_page(app.broker.group(&stream, &name).is_ok_and(|it| it.control.is_paused)));
+        .raw(end_of_page(open.group(&name).is_ok_and(|it| it.control.is_paused)));
     Ok(json_response(StatusCode::OK, options.memory.hold(json.bytes)))
 }
 
@@ -175,15 +162,13 @@ pub async fn poll(
 #[utoipa::path(post, path = "/v1/streams/{stream}/groups/{group}/heartbeat", tag = "groups", request_body = HeartbeatRequest,
     responses((status = 200, description = "What the member has now", body = Assignment)))]
 pub async fn heartbeat(
-    app: State,
-    path: GroupPath,
+    caller: Caller,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<HeartbeatRequest>,
 ) -> Answer<Json<Assignment>> {
-    let (stream, group) = find(&app, &path)?;
-    check_consumer(&request.consumer_id)?;
-    let held =
-        app.broker.heartbeat(&stream, &group, &request.consumer_id, request.lease_ms).await?;
+    let open = caller.open_stream()?;
+    let held = open.heartbeat(&open.group(&name)?, &request.consumer_id, request.lease_ms).await?;
     Ok(Json(build!(Assignment {
         generation: held.generation,
         lease_ms: held.lease_ms,
@@ -196,14 +181,15 @@ pub async fn heartbeat(
     responses((status = 200, description = "The group without it", body = GroupInfo)))]
 pub async fn leave(
     app: State,
-    path: GroupPath,
+    caller: Caller,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<MemberRequest>,
 ) -> Answer<Json<GroupInfo>> {
-    let (stream, group) = find(&app, &path)?;
-    check_consumer(&request.consumer_id)?;
-    app.broker.leave(&stream, &group, request.consumer_id).await?;
-    describe(&app, &stream, group).await.map(Json)
+    let open = caller.open_stream()?;
+    let group = open.group(&name)?;
+    open.leave(&group, request.consumer_id).await?;
+    describe(&app, &open.stream, group).await.map(Json)
 }
 
 /// Move a partition's cursor.
@@ -214,36 +200,20 @@ pub async fn leave(
 pub async fn commit(
     app: State,
     caller: Caller,
-    GroupPath(stream, name): GroupPath,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<CommitRequest>,
 ) -> Answer<Json<CursorInfo>> {
-    let stream = app.broker.stream(&stream)?;
-    let (partition, next_offset) = (request.partition.unwrap_or(0), Offset(request.next_offset));
-    match (&request.consumer_id, request.generation) {
-        (Some(id), _) => check_consumer(id)?,
-        (None, Some(_)) => {
-            return Err(ApiError::invalid(
-                "a commit with a generation needs the consumer_id of its poll",
-            ));
-        }
-        (None, None) => {}
-    }
-    app.broker.resolve(&stream, partition, Start::Offset(next_offset)).await?;
-    let group = match request.generation {
-        Some(_) => app.broker.group(&stream, &name)?,
-        None => app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?,
-    };
+    let (open, partition) = (caller.open_stream()?, request.partition.unwrap_or(0));
     let commit = mq_actors::Commit {
         partition,
-        next_offset,
+        next_offset: Offset(request.next_offset),
         consumer: request.consumer_id,
         generation: request.generation,
         ..Default::default()
     };
-    app.broker.commit(&stream, &group, commit).await?;
-    caller.count(1, 0);
-    Ok(Json(to_cursor(app.broker.cursor(&stream, &group, partition)?)))
+    let group = open.commit(&name, commit).await?;
+    Ok(Json(to_cursor(app.broker.groups().cursor(&open.stream, &group, partition)?)))
 }
 
 /// Move the group to an offset, a time, the start or the end.
@@ -254,21 +224,11 @@ pub async fn commit(
 pub async fn seek(
     app: State,
     caller: Caller,
-    GroupPath(stream, name): GroupPath,
+    GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(request): JsonBody<SeekRequest>,
 ) -> Answer<Json<GroupInfo>> {
-    let stream = app.broker.stream(&stream)?;
-    let to = seek_target(&request)?;
-    let group = app
-        .broker
-        .seek(
-            &stream,
-            &name,
-            request.partition,
-            to,
-            (|| caller.author_of_group(&name), caller.author(&request).event),
-        )
-        .await?;
-    describe(&app, &stream, group).await.map(Json)
+    let open = caller.open_stream()?;
+    let group = open.seek_group(&name, request.partition, seek_target(&request)?, &request).await?;
+    describe(&app, &open.stream, group).await.map(Json)
 }

@@ -21,13 +21,7 @@ use crate::{
 /// The named stream, or all that the caller has the route's grant on.
 fn streams(caller: &Caller, only: Option<&str>) -> Answer<Vec<Arc<StreamDef>>> {
     let Some(name) = only.map(|name| Name::new("stream", name)).transpose()? else {
-        return Ok(caller.gateway.broker.with_catalog(|catalog| {
-            catalog
-                .streams(caller.tenant(), None)
-                .filter(|it| caller.covers(&it.name.name))
-                .cloned()
-                .collect()
-        }));
+        return Ok(caller.streams(caller.policy.need.actions(), None, usize::MAX));
     };
     if !caller.covers(&name) {
         caller
@@ -75,8 +69,10 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
         max_records: room.max_records,
         max_bytes: room.max_bytes,
     };
-    let ((hits, next), mut json) =
-        (caller.gateway.broker.search(streams, search).await?, JsonWriter::with_capacity(256));
+    let ((hits, next), mut json) = (
+        caller.gateway.broker.messages().search(streams, search).await?,
+        JsonWriter::with_capacity(256),
+    );
     caller.has_read(hits.iter().map(|hit| &hit.record));
     json.raw("{\"records\":[");
     for hit in &hits {
@@ -118,6 +114,7 @@ pub async fn history(
     let found = caller
         .gateway
         .broker
+        .messages()
         .history(&tenant, streams(&caller, query.stream.as_deref())?, id.clone())
         .await?;
     let waiting = found.waiting.into_iter().map(|it| {
@@ -168,8 +165,10 @@ pub async fn add_step(
         )));
     }
     let (broker, principal) = (&caller.gateway.broker, caller.principal().name.clone());
-    let mut known =
-        broker.history(&tenant, streams(&caller, new.stream.as_deref())?, id.clone()).await?;
+    let mut known = broker
+        .messages()
+        .history(&tenant, streams(&caller, new.stream.as_deref())?, id.clone())
+        .await?;
     let location = known.steps.pop().ok_or(Refusal::MessageNotFound)?.location;
     let mut admission =
         caller.admit(1, new.step.len() + new.reason.as_ref().map_or(0, String::len), 0)?;
@@ -184,6 +183,10 @@ pub async fn add_step(
         attempt: None,
         reason: new.reason,
     };
-    broker.add_step(&tenant, &id, &step).await.inspect_err(|_| admission.give_back_all())?;
+    broker
+        .messages()
+        .add_step(&tenant, &id, &step)
+        .await
+        .inspect_err(|_| admission.give_back_all())?;
     Ok((StatusCode::CREATED, Json(show_step(step))))
 }

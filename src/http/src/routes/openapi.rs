@@ -91,7 +91,7 @@ fn add_common_parts(path: &str, operation: &mut Operation) {
     };
     let parameters = operation.parameters.get_or_insert_default();
     let in_path = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-    // These are no names, and their routes describe them.
+    // These parameters are not names, and their routes document them.
     let in_path = in_path.filter(|called| !matches!(*called, "subject" | "message" | "record"));
     parameters
         .splice(0..0, in_path.map(|called| parameter(called, ParameterIn::Path, Required::True)));

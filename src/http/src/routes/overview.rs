@@ -86,7 +86,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
     match reader {
         Reader::Group(stream, def) => {
             let cursors = (0..stream.config.partitions)
-                .filter_map(|partition| broker.cursor(&stream, &def, partition).ok());
+                .filter_map(|partition| broker.groups().cursor(&stream, &def, partition).ok());
             let (passed, lag) =
                 cursors.fold((0, 0), |(passed, lag), it| (passed + it.next_offset.0, lag + it.lag));
             (link.target, link.state, link.passed, link.lag) = (
@@ -101,7 +101,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
                 format!("subscription:{}/{}", it.stream.name, it.def.name),
                 state_of(it.def.control).to_owned(),
             );
-            match broker.census(&it).await {
+            match broker.subscriptions().census(&it).await {
                 Ok(census) => {
                     (link.passed, link.lag, link.dead_letters) = (
                         census.totals.acked + census.totals.dead_lettered,
@@ -115,7 +115,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
             }
         }
         Reader::Flow(def) => {
-            let status = broker.flow_status(&def).await;
+            let status = broker.flows().status(&def).await;
             (link.target, link.passed, link.lag, link.obstacle) = (
                 def.target(),
                 status.totals.copied + status.totals.unmatched,
@@ -186,7 +186,8 @@ pub async fn overview(
     let links =
         stream::iter(listed).map(|reader| describe(broker, reader)).buffered(8).collect().await;
 
-    let seconds_until_full = Some(broker.health().seconds_until_full).filter(|it| it.is_finite());
+    let seconds_until_full =
+        Some(broker.monitor().health().seconds_until_full).filter(|it| it.is_finite());
     let mut overview = build!(Overview {
         at: to_time(clock::now()),
         stream_count: streams.len() as u64,
@@ -201,7 +202,7 @@ pub async fn overview(
             paused: stream.control.is_paused,
             replica_of: stream.upstream().last().map(Name::to_string)
         });
-        for partition in broker.partitions(&stream) {
+        for partition in broker.streams().partitions(&stream) {
             (it.published, it.records) =
                 (it.published + partition.end_offset.0, it.records + partition.records);
             overview.stored_bytes += partition.bytes;

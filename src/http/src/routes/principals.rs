@@ -6,16 +6,12 @@ use axum::{
     Json,
     http::{HeaderName, StatusCode, header},
 };
-use mq_actors::clock;
 use mq_api::{
-    self as api, ErrorCode, GrantInfo, Identity, KeyInfo, KeyList, KeyRequest, ListQuery,
-    PrincipalInfo, PrincipalList, PrincipalSettings, build,
+    self as api, GrantInfo, Identity, KeyInfo, KeyList, KeyRequest, ListQuery, PrincipalInfo,
+    PrincipalList, PrincipalSettings, build,
 };
-use mq_gateway::{Caller, format_key_id, new_key, parse_key_id};
-use mq_model::{
-    AccessCommand, Action, Grant, KeyDef, Name, PrincipalDef, PrincipalPatch, Refusal, Scope,
-    Timestamp,
-};
+use mq_gateway::{Caller, format_key_id};
+use mq_model::{Action, Grant, KeyDef, Name, PrincipalDef, PrincipalPatch, Refusal, Scope};
 use serde_json::json;
 
 use super::{
@@ -24,7 +20,6 @@ use super::{
 };
 use crate::{
     app::App,
-    error::ApiError,
     extract::{JsonBody, KeyPath, NoQuery, PrincipalPath, Query},
     json::to_time,
 };
@@ -101,7 +96,8 @@ fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
             .filter_map(|def| Some((catalog.tenant(&def.tenant).ok()?.clone(), &**def)))
             .collect()
     });
-    let usage = app.broker.usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))));
+    let usage =
+        app.broker.access().usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))));
     let describe = |((_, def), usage): (&(_, &PrincipalDef), _)| {
         build!(PrincipalInfo {
             name: def.name.to_string(),
@@ -119,23 +115,6 @@ fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
 fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Json<PrincipalInfo>> {
     let gone = Refusal::PrincipalNotFound(def.name.clone());
     Ok(Json(describe_all(app, &[def]).pop().ok_or(gone)?))
-}
-
-fn is_shown(caller: &Caller, def: &PrincipalDef) -> bool {
-    caller.confined_to().is_none_or(|only| *only == def.tenant)
-}
-
-/// To a tenant's administrator, the principals of others don't exist. One of the broker gets its
-/// own tenant's, or else the only one of that name.
-fn find(caller: &Caller, name: &Name) -> Result<Arc<PrincipalDef>, Refusal> {
-    caller.gateway.broker.with_catalog(|catalog| {
-        let mut shown = catalog.principals_named(name).filter(|def| is_shown(caller, def));
-        match (catalog.principal(caller.tenant(), name), shown.next(), shown.next()) {
-            (Ok(def), ..) | (_, Some(def), None) => Ok(Arc::clone(def)),
-            (_, Some(_), Some(_)) => Err(Refusal::PrincipalAmbiguous(name.clone())),
-            (Err(missing), None, _) => Err(missing),
-        }
-    })
 }
 
 /// Say whom the broker takes the caller for.
@@ -162,7 +141,7 @@ pub async fn list_principals(
     let list = |after, count: usize| {
         app.broker.with_catalog(|catalog| {
             page_of(
-                catalog.principals().filter(|it| is_shown(&caller, it)),
+                catalog.principals().filter(|it| caller.sees_tenant(&it.tenant)),
                 |it| &it.name,
                 after,
                 count.saturating_add(catalog.tenants().count()),
@@ -182,7 +161,7 @@ pub async fn get_principal(
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
 ) -> Answer<Json<PrincipalInfo>> {
-    describe(&app, find(&caller, &name)?)
+    describe(&app, caller.find_principal(&name)?)
 }
 
 /// Create a principal, or change it and keep its keys.
@@ -197,44 +176,21 @@ pub async fn put_principal(
     _: NoQuery,
     JsonBody(settings): JsonBody<PrincipalSettings>,
 ) -> Answer<(StatusCode, Json<PrincipalInfo>)> {
-    let tenant = match &settings.tenant {
-        Some(tenant) => Name::new("tenant", tenant)?,
-        None => match find(&caller, &name) {
-            Err(Refusal::PrincipalNotFound(_)) => caller.tenant().clone(),
-            found => found?.tenant.clone(),
-        },
-    };
-    caller.require_tenant(&tenant)?;
-    let patch = to_patch(&settings)?;
-    let by = caller.author_in(&tenant, &settings);
-    let created = app
-        .broker
-        .change_access(
-            AccessCommand::PutPrincipal { tenant: tenant.clone(), name: name.clone(), patch },
-            by,
-        )
-        .await?;
-    Ok((
-        put_status(created),
-        describe(
-            &app,
-            app.broker.with_catalog(|catalog| catalog.principal(&tenant, &name).cloned())?,
-        )?,
-    ))
+    let tenant = settings.tenant.as_deref().map(|it| Name::new("tenant", it)).transpose()?;
+    let (created, def) =
+        caller.put_principal(tenant, &name, || to_patch(&settings), &settings).await?;
+    Ok((put_status(created), describe(&app, def)?))
 }
 
 /// Delete a principal with its keys.
 #[utoipa::path(delete, path = "/v1/principals/{principal}", tag = "access",
     responses((status = 204, description = "Deleted")))]
 pub async fn delete_principal(
-    app: State,
     caller: Caller,
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    let tenant = find(&caller, &name)?.tenant.clone();
-    let by = caller.author_in(&tenant, &());
-    app.broker.change_access(AccessCommand::DeletePrincipal { tenant, name }, by).await?;
+    caller.delete_principal(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -246,7 +202,9 @@ pub async fn list_keys(
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
 ) -> Answer<Json<KeyList>> {
-    Ok(Json(build!(KeyList { keys: find(&caller, &name)?.keys.iter().map(show_key).collect() })))
+    Ok(Json(build!(KeyList {
+        keys: caller.find_principal(&name)?.keys.iter().map(show_key).collect()
+    })))
 }
 
 type Uncached<T> = (StatusCode, [(HeaderName, &'static str); 1], Json<T>);
@@ -255,32 +213,17 @@ type Uncached<T> = (StatusCode, [(HeaderName, &'static str); 1], Json<T>);
 #[utoipa::path(post, path = "/v1/principals/{principal}/keys", tag = "access", request_body = Option<KeyRequest>,
     responses((status = 201, description = "Created", body = KeyInfo)))]
 pub async fn create_key(
-    app: State,
     caller: Caller,
     PrincipalPath(principal): PrincipalPath,
     _: NoQuery,
     JsonBody(request): JsonBody<KeyRequest>,
 ) -> Answer<Uncached<KeyInfo>> {
-    let (tenant, now) = (find(&caller, &principal)?.tenant.clone(), clock::now());
-    let expires_at = match (request.expires_at, request.expires_in_ms) {
-        (Some(_), Some(_)) => {
-            return Err(ApiError::invalid("give expires_at or expires_in_ms, not both"));
-        }
-        (at, ms) => at.map(|at| Timestamp(at.timestamp_millis())).or(ms.map(|ms| now.plus_ms(ms))),
+    let detail = |key: &KeyDef| {
+        let KeyInfo { key_id, expires_at, .. } = show_key(key);
+        json!({"key_id": key_id, "expires_at": expires_at})
     };
-    if expires_at.is_some_and(|at| at <= now) {
-        return Err(ApiError::invalid(
-            "the key would have expired already; give a time in the future",
-        ));
-    }
-    let (id, hash, secret) = new_key().map_err(|error| {
-        ApiError::new(ErrorCode::Unavailable, format!("the system gave no random bytes: {error}"))
-    })?;
-    let key = KeyDef { id, hash, created_at: now, expires_at };
+    let (key, secret) = caller.create_key(principal, &request, detail).await?;
     let mut info = show_key(&key);
-    let by =
-        caller.author_in(&tenant, &json!({"key_id": info.key_id, "expires_at": info.expires_at}));
-    app.broker.change_access(AccessCommand::AddKey { tenant, principal, key }, by).await?;
     info.key = Some(secret);
     Ok((StatusCode::CREATED, [(header::CACHE_CONTROL, "no-store")], Json(info)))
 }
@@ -289,14 +232,10 @@ pub async fn create_key(
 #[utoipa::path(delete, path = "/v1/principals/{principal}/keys/{key}", tag = "access",
     responses((status = 204, description = "Revoked")))]
 pub async fn revoke_key(
-    app: State,
     caller: Caller,
     KeyPath(principal, id): KeyPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    let (tenant, key) =
-        (find(&caller, &principal)?.tenant.clone(), parse_key_id(&id).ok_or(Refusal::KeyNotFound)?);
-    let by = caller.author_in(&tenant, &());
-    app.broker.change_access(AccessCommand::DeleteKey { tenant, principal, key }, by).await?;
+    caller.revoke_key(principal, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

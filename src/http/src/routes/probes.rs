@@ -100,7 +100,7 @@ pub fn health(broker: &Broker) -> ProbeHealth {
     };
     let (mut failing, own): (Vec<_>, _) = (
         broker.with_catalog(|catalog| catalog.flows().filter_map(|def| of_probe(def)).collect()),
-        broker.self_test(),
+        broker.monitor().self_test(),
     );
     failing.extend(own.as_ref().and_then(|it| failure("mq.self".to_owned(), it)));
     build!(ProbeHealth {
@@ -132,7 +132,10 @@ pub async fn put_probe(
     JsonBody(settings): JsonBody<ProbeSettings>,
 ) -> Answer<(StatusCode, Json<ProbeInfo>)> {
     let draft = to_draft(&settings)?;
-    settings.webhook.iter().try_for_each(|it| caller.gateway.broker.check_webhook(&it.url))?;
+    settings
+        .webhook
+        .iter()
+        .try_for_each(|it| caller.gateway.broker.flows().check_webhook(&it.url))?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
     Ok((super::put_status(created), Json(describe(&def, &status))))
 }
@@ -160,7 +163,7 @@ pub async fn send_test(
     caller.require(Action::Consume, &test.expect_stream)?;
     if let Some(webhook) = &test.webhook {
         caller.require(Action::Manage, &name)?;
-        broker.check_webhook(&webhook.url)?;
+        broker.flows().check_webhook(&webhook.url)?;
     }
     let [stream, expected] = [name, test.expect_stream.clone()]
         .map(|name| StreamName { tenant: caller.tenant().clone(), name });

@@ -73,9 +73,11 @@ fn storage_health(health: &mq_actors::Health, warnings: &[Warning]) -> StorageHe
 
 /// Without `app`, the broker is not serving.
 pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
-    let (found, mut health) =
-        (broker.health(), app.map(|app| starting_health(&app.settings)).unwrap_or_default());
-    health.storage = storage_health(&found, &broker.warnings());
+    let (found, mut health) = (
+        broker.monitor().health(),
+        app.map(|app| starting_health(&app.settings)).unwrap_or_default(),
+    );
+    health.storage = storage_health(&found, &broker.monitor().warnings());
     health.security.reload_failed = app.is_some_and(|app| app.gateway.secrets.has_reload_failed());
     health.probes = super::probes::health(broker);
     health.cluster = super::cluster::health(broker);
@@ -114,7 +116,8 @@ pub async fn health(
         for problem in &mut health.storage.problems {
             (problem.file, problem.message) = (None, DETAILS_HIDDEN.to_owned());
         }
-        // Their number would tell of other tenants' streams.
+        // One problem of each kind is shown, since their number would reveal other tenants'
+        // streams.
         health.storage.problems.sort_by(|first, second| first.kind.cmp(&second.kind));
         health.storage.problems.dedup_by(|first, second| first.kind == second.kind);
         health
@@ -131,7 +134,11 @@ pub async fn health(
 /// It answers 503 while the node recovers, after a shard has stopped, and while it can reach no majority of its cluster.
 #[utoipa::path(get, path = "/ready", tag = "process", responses((status = 200, description = "It can", body = Readiness)))]
 pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
-    match app.broker.health().failures.pop().or(app.broker.outage().map(|error| error.to_string()))
+    match app.broker.monitor().health().failures.pop().or(app
+        .broker
+        .cluster()
+        .outage()
+        .map(|error| error.to_string()))
     {
         Some(cause) => Err(ApiError::new(ErrorCode::Unavailable, cause)),
         None => Ok(Json(build!(Readiness { ready: true }))),

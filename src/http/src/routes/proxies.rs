@@ -44,12 +44,13 @@ async fn prepare_replies(caller: &Caller, name: &Name, draft: &Draft) -> Answer<
     let (Role::Proxy(proxy), broker) = (&draft.role, &caller.gateway.broker) else { return Ok(()) };
     let in_tenant =
         |name: &Name| StreamName { tenant: caller.tenant().clone(), name: name.clone() };
-    draft.authorize(caller, name)?;
+    caller.authorize_flow(name, &draft.routes, &draft.role)?;
     broker.stream(&in_tenant(&draft.routes.source))?;
     let by =
         caller.author_as(("stream.create", &format!("stream:{}", proxy.reply_stream)), None, &());
     broker
-        .put_stream(
+        .streams()
+        .put(
             in_tenant(&proxy.reply_stream),
             StreamPatch { partitions: Some(1), ..StreamPatch::default() },
             by,
@@ -127,7 +128,7 @@ pub async fn request(
     Body(body): Body,
 ) -> Answer {
     let (def, broker, started) = (
-        caller.gateway.broker.flow(caller.tenant(), FlowKind::Proxy, &name)?,
+        caller.gateway.broker.flows().get(caller.tenant(), FlowKind::Proxy, &name)?,
         &caller.gateway.broker,
         Instant::now(),
     );
@@ -145,7 +146,8 @@ pub async fn request(
             "the reply comes as the answer to this request; leave reply_to out",
         ));
     }
-    let (new, end) = (record.decode(&mut scratch)?, broker.resolve(&replies, 0, Start::End).await?);
+    let (new, end) =
+        (record.decode(&mut scratch)?, broker.records().resolve(&replies, 0, Start::End).await?);
     let StoredOne { partition, placement, is_quarantined, .. } =
         store_one(&caller, &requests, &new, record.durability_mode, &body.memory).await?;
     if is_quarantined {
@@ -154,7 +156,7 @@ pub async fn request(
             "a detour has quarantined the request, so no reply will come",
         ));
     }
-    let reply = broker.await_reply(
+    let reply = broker.flows().await_reply(
         &def,
         (partition, placement.offset),
         &replies,

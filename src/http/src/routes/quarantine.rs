@@ -1,13 +1,13 @@
 //! Damaged ranges, and the records that operators and detours have set aside.
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Cause, clock};
+use mq_actors::Cause;
 use mq_api::{
     ListQuery, QuarantineKind, QuarantineList, QuarantineRequest, Quarantined, ReleaseQuery,
     Released, build,
 };
 use mq_gateway::Caller;
-use mq_model::{Hold, Offset, Refusal, StreamName};
+use mq_model::{Offset, Refusal};
 
 use super::{Answer, State, page_size, page_start, parse_place};
 use crate::{
@@ -46,19 +46,10 @@ fn describe(it: mq_actors::Quarantined) -> Quarantined {
     })
 }
 
-async fn end(
-    caller: &Caller,
-    stream: &StreamName,
-    place: Option<(u32, u64)>,
-    discards: bool,
-) -> Answer<Json<Released>> {
-    let (broker, by) = (&caller.gateway.broker, caller.principal().name.clone());
-    let (stream, (partition, offset)) =
-        (broker.stream(stream)?, place.ok_or(Refusal::NotQuarantined)?);
-    let author = caller.author(&build!(Released { partition, offset }));
-    let offset =
-        broker.end_quarantine(&stream, (partition, Offset(offset)), (by, author), discards).await?;
-    Ok(Json(build!(Released { partition, offset: offset.0 })))
+async fn end(caller: &Caller, place: Option<(u32, u64)>, discards: bool) -> Answer<Json<Released>> {
+    let (open, place) = (caller.open_stream()?, place.ok_or(Refusal::NotQuarantined)?);
+    let offset = open.end_quarantine(place, discards).await?;
+    Ok(Json(build!(Released { partition: place.0, offset: offset.0 })))
 }
 
 /// List what is in quarantine, by partition and offset.
@@ -74,7 +65,8 @@ pub async fn list_quarantine(
         (app.broker.stream(&name)?, page_start(query.page.as_deref())?);
     let (found, next) = app
         .broker
-        .quarantined(&stream, (partition, Offset(offset)), page_size(query.max_records)?)
+        .quarantine()
+        .list(&stream, (partition, Offset(offset)), page_size(query.max_records)?)
         .await?;
     let next_page = next.map(|(partition, offset)| format!("{partition}:{offset}"));
     Ok(Json(build!(QuarantineList {
@@ -87,28 +79,12 @@ pub async fn list_quarantine(
 #[utoipa::path(post, path = "/v1/streams/{stream}/quarantine", tag = "storage", request_body = QuarantineRequest,
     responses((status = 201, description = "They are in quarantine", body = Quarantined)))]
 pub async fn add_to_quarantine(
-    app: State,
     caller: Caller,
-    StreamPath(name): StreamPath,
+
     _: NoQuery,
     JsonBody(request): JsonBody<QuarantineRequest>,
 ) -> Answer<(StatusCode, Json<Quarantined>)> {
-    let (stream, partition, start) =
-        (app.broker.stream(&name)?, request.partition.unwrap_or(0), Offset(request.offset));
-    let (end_offset, at) = (request.end_offset.map_or(start.plus(1), Offset), clock::now());
-    let reason = request.reason.clone().or_else(|| caller.reason.clone()).unwrap_or_default();
-    let hold =
-        Hold { end_offset, by: caller.principal().name.clone(), reason, at, is_discarded: false };
-    app.broker
-        .hold(&stream, (partition, start), hold.clone(), caller.author(&request).event)
-        .await?;
-    let held = mq_actors::Quarantined {
-        partition,
-        offsets: start..end_offset,
-        cause: Cause::Operator(hold),
-        at,
-        message_id: None,
-    };
+    let held = caller.open_stream()?.quarantine(&request).await?;
     Ok((StatusCode::CREATED, Json(describe(held))))
 }
 
@@ -117,7 +93,6 @@ pub async fn add_to_quarantine(
     responses((status = 200, description = "Released", body = Released)))]
 pub async fn release_by_query(
     caller: Caller,
-    StreamPath(name): StreamPath,
     Query(query): Query<ReleaseQuery>,
 ) -> Answer<Json<Released>> {
     let place = match (query.id, query.partition, query.offset) {
@@ -129,7 +104,7 @@ pub async fn release_by_query(
             ));
         }
     };
-    end(&caller, &name, place, false).await
+    end(&caller, place, false).await
 }
 
 /// Release something.
@@ -141,10 +116,10 @@ pub async fn release_by_query(
     responses((status = 200, description = "Released", body = Released)))]
 pub async fn release_quarantined(
     caller: Caller,
-    RecordPath(name, id): RecordPath,
+    RecordPath(id): RecordPath,
     _: NoQuery,
 ) -> Answer<Json<Released>> {
-    end(&caller, &name, parse_place(&id), false).await
+    end(&caller, parse_place(&id), false).await
 }
 
 /// End a quarantine by erasing its records and their dead letters.
@@ -153,8 +128,8 @@ pub async fn release_quarantined(
     responses((status = 204, description = "Discarded")))]
 pub async fn discard_quarantined(
     caller: Caller,
-    RecordPath(name, id): RecordPath,
+    RecordPath(id): RecordPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    end(&caller, &name, parse_place(&id), true).await.map(|_| StatusCode::NO_CONTENT)
+    end(&caller, parse_place(&id), true).await.map(|_| StatusCode::NO_CONTENT)
 }

@@ -7,13 +7,13 @@ use mq_actors::{Page, ReadOptions, Start};
 use mq_api::{
     OffsetRange, ReadDiagnostics, ReadQuery, ReadResponse, SeekRequest, SeekTo, Time, build,
 };
-use mq_gateway::Caller;
-use mq_model::{Name, Offset, Refusal, StreamDef, Timestamp, limits};
+use mq_gateway::{Caller, ReadRequest};
+use mq_model::{Offset, Refusal, StreamDef, Timestamp, limits};
 
-use super::{Answer, State, json_response, page_size};
+use super::{Answer, json_response, page_size};
 use crate::{
     error::ApiError,
-    extract::{Query, StreamPath},
+    extract::Query,
     json::{JsonWriter, parse_filter},
 };
 
@@ -60,7 +60,7 @@ pub fn end_of_page(is_paused: bool) -> &'static str {
 }
 
 /// Starts a response with its `records`.
-pub fn write_records(caller: &Caller, stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
+pub fn write_records(stream: &StreamDef, pages: &[(u32, Page)]) -> JsonWriter {
     let records: usize = pages.iter().map(|(_, page)| page.records.len()).sum();
     let bytes: u64 = pages.iter().map(|(_, page)| page.bytes).sum();
     let mut json =
@@ -72,7 +72,6 @@ pub fn write_records(caller: &Caller, stream: &StreamDef, pages: &[(u32, Page)])
         }
     }
     json.raw("]");
-    caller.has_read(pages.iter().flat_map(|(_, page)| &page.records));
     json
 }
 
@@ -81,41 +80,23 @@ pub fn write_records(caller: &Caller, stream: &StreamDef, pages: &[(u32, Page)])
 /// A read below `first_offset` starts there, and counts the gap in `skipped_records`.
 #[utoipa::path(get, path = "/v1/streams/{stream}/records", tag = "records", params(ReadQuery),
     responses((status = 200, description = "One page", body = ReadResponse)))]
-pub async fn read(
-    app: State,
-    caller: Caller,
-    StreamPath(name): StreamPath,
-    Query(query): Query<ReadQuery>,
-) -> Answer {
-    let stream = app.broker.stream(&name)?;
+pub async fn read(caller: Caller, Query(query): Query<ReadQuery>) -> Answer {
+    let open = caller.open_stream()?;
     let filter = parse_filter(query.filter.as_deref())?;
     let options = ReadOptions {
         filter,
         ..read_options(&caller, query.max_records, query.wait_ms, query.include_test)?
     };
     let partition = query.partition.unwrap_or(0);
-    app.broker.catch_up(&[stream.locate(partition)?.0]).await?;
-    let start = requested_start(query.start_offset, query.start_time)?;
-    query.consumer_id.map_or(Ok(()), |id| Refusal::check_label("consumer_id", id.as_bytes()))?;
-    // All that can be refused is, before a group is created.
-    let mut from = app.broker.resolve(&stream, partition, start.unwrap_or(Start::First)).await?;
-    let (page, is_paused) =
-        match query.consumer_group.map(|group| Name::new("group", &group)).transpose()? {
-            Some(name) => {
-                let group =
-                    app.broker.use_group(&stream, &name, || caller.author_of_group(&name)).await?;
-                if start.is_none() {
-                    from = app.broker.cursor(&stream, &group, partition)?.next_offset;
-                }
-                (
-                    app.broker.read_as(&stream, &name, (partition, from), &options).await?,
-                    app.broker.group(&stream, &name)?.control.is_paused,
-                )
-            }
-            None => (app.broker.read(&stream, partition, from, &options).await?, false),
-        };
+    let request = ReadRequest {
+        partition,
+        start: requested_start(query.start_offset, query.start_time)?,
+        group: query.consumer_group.as_deref(),
+        consumer: query.consumer_id.as_deref(),
+    };
+    let (page, is_paused) = open.read(request, &options).await?;
     let pages = [(partition, page)];
-    let (mut json, [(_, page)]) = (write_records(&caller, &stream, &pages), pages);
+    let (mut json, [(_, page)]) = (write_records(&open.stream, &pages), pages);
     let show = |ranges: &[std::ops::Range<Offset>]| {
         ranges
             .iter()

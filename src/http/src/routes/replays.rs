@@ -63,15 +63,15 @@ async fn ranges(
     let (broker, mut ranges) = (&caller.gateway.broker, Vec::new());
     for partition in 0..stream.config.partitions {
         let (first, last) = (
-            broker.resolve(stream, partition, Start::First).await?,
-            broker.resolve(stream, partition, Start::End).await?,
+            broker.records().resolve(stream, partition, Start::First).await?,
+            broker.records().resolve(stream, partition, Start::End).await?,
         );
         let mut range = [first, last];
         for (bound, offset) in [start, end].into_iter().zip(&mut range) {
             *offset = match bound {
                 _ if request.partition.is_some_and(|only| only != partition) => last,
                 Some(Start::Offset(given)) => given.clamp(first, last),
-                Some(time) => broker.resolve(stream, partition, time).await?.min(last),
+                Some(time) => broker.records().resolve(stream, partition, time).await?.min(last),
                 None => *offset,
             };
         }
@@ -110,15 +110,15 @@ pub async fn start_replay(
         request.records_per_second.unwrap_or(1).into(),
         1..=u64::MAX,
     )?;
-    if broker.flow(caller.tenant(), FlowKind::Replay, &name).is_ok() {
-        let def = flows::find(&caller, FlowKind::Replay, &name)?;
+    if broker.flows().get(caller.tenant(), FlowKind::Replay, &name).is_ok() {
+        let def = caller.flow(FlowKind::Replay, &name)?;
         if def.routes.source != source_name.name || flows::destination_of(&def) != request.to_stream
         {
             return Err(ApiError::invalid(format!(
                 "replay '{name}' exists between other streams; choose another id"
             )));
         }
-        return Ok((StatusCode::OK, Json(describe(&def, &broker.flow_status(&def).await))));
+        return Ok((StatusCode::OK, Json(describe(&def, &broker.flows().status(&def).await))));
     }
     let stream = broker.stream(&to_name).and(broker.stream(&source_name))?;
     let replay = Replay {
@@ -144,9 +144,10 @@ pub async fn cancel_replay(
     FlowPath(name): FlowPath,
     _: NoQuery,
 ) -> Answer<Json<ReplayInfo>> {
-    let (broker, find) = (&caller.gateway.broker, || flows::find(&caller, FlowKind::Replay, &name));
-    if broker.flow_status(&*find()?).await.lag > 0 {
+    let (broker, find) = (&caller.gateway.broker, || caller.flow(FlowKind::Replay, &name));
+    if broker.flows().status(&*find()?).await.lag > 0 {
         broker
+            .control()
             .steer(
                 Subject::Flow(caller.tenant().clone(), FlowKind::Replay, name.clone()),
                 Steering::CancelReplay,
@@ -155,5 +156,5 @@ pub async fn cancel_replay(
             .await?;
     }
     let def = find()?;
-    Ok(Json(describe(&def, &broker.flow_status(&def).await)))
+    Ok(Json(describe(&def, &broker.flows().status(&def).await)))
 }

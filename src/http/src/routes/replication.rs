@@ -22,7 +22,7 @@ use crate::{
     replication::{answer_to_wire, describe, from_wire, to_binding},
 };
 
-/// Those of the caller's tenant whose stream it has the route's grant on.
+/// The tenant's bindings whose stream the caller has the route's grant on.
 fn bindings(caller: &Caller) -> Vec<Arc<FlowDef>> {
     caller.gateway.broker.with_catalog(|catalog| {
         catalog
@@ -37,7 +37,7 @@ async fn describe_all(caller: &Caller, defs: &[Arc<FlowDef>]) -> Vec<BindingInfo
     let broker = &caller.gateway.broker;
     join_all(
         defs.iter()
-            .map(|def| async { describe(broker, def, &broker.flow_status(def).await).await }),
+            .map(|def| async { describe(broker, def, &broker.flows().status(def).await).await }),
     )
     .await
 }
@@ -51,6 +51,7 @@ fn describe_replica(caller: &Caller, stream: &StreamDef) -> Option<ReplicaInfo> 
         end_offsets: caller
             .gateway
             .broker
+            .streams()
             .partitions(stream)
             .iter()
             .map(|it| it.end_offset.0)
@@ -81,7 +82,7 @@ pub async fn get_binding(
     _: NoQuery,
 ) -> Answer<Json<BindingInfo>> {
     Ok(Json(
-        describe_all(&caller, &[flows::find(&caller, FlowKind::Replication, &name)?])
+        describe_all(&caller, &[caller.flow(FlowKind::Replication, &name)?])
             .await
             .pop()
             .unwrap_or_default(),
@@ -113,12 +114,7 @@ pub async fn delete_binding(
     FlowPath(name): FlowPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    let def = flows::find(&caller, FlowKind::Replication, &name)?;
-    caller
-        .gateway
-        .broker
-        .delete_flow(&def, caller.author_as((caller.policy.action, &def.target()), None, &()))
-        .await?;
+    caller.delete_flow(FlowKind::Replication, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -135,7 +131,7 @@ pub async fn replication_status(
     for def in &defs {
         let cursors = broker
             .stream(&def.stream(&def.routes.source))
-            .map(|source| broker.flow_cursors(def, &source));
+            .map(|source| broker.flows().cursors(def, &source));
         checkpoints.extend(cursors.into_iter().flatten().map(|(partition, next, end)| {
             build!(ReplicationCheckpoint {
                 binding: def.name.to_string(),
@@ -186,7 +182,7 @@ pub async fn poll_workers(caller: Caller, _: NoQuery) -> Answer<Json<WorkerList>
             "there is no binding; create one with `mq cli replication bind`",
         ));
     }
-    join_all(defs.iter().map(|def| caller.gateway.broker.poll_worker(def)))
+    join_all(defs.iter().map(|def| caller.gateway.broker.flows().poll_worker(def)))
         .await
         .into_iter()
         .collect::<Result<(), _>>()?;
@@ -225,6 +221,7 @@ async fn steer(caller: &Caller, request: &WorkerRequest, pauses: bool) -> Answer
         caller
             .gateway
             .broker
+            .control()
             .steer(
                 Subject::Flow(def.tenant.clone(), def.kind(), def.name.clone()),
                 Steering::Pause(pauses),
@@ -322,7 +319,7 @@ pub async fn apply_at(
     let (records, bytes) = bodies.fold((0, 0), |(records, bytes), it| {
         (records + u64::from(it.records), bytes + it.bytes.len())
     });
-    // Publishers were held to their rates at the source, so only the room counts here.
+    // The source site has applied the publish rates, so only the storage quota applies here.
     let _admission = caller.admit(0, 0, bytes)?;
     let by =
         |action, target: String| caller.author_as((action, &target), Some("site replication"), &());

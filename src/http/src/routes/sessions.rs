@@ -2,9 +2,9 @@
 
 use axum::http::HeaderMap;
 use mq_api::{ApplyResponse, BatchReceipt, ConsumeSessionQuery, PublishSessionQuery, WorkerEvent};
-use mq_gateway::Caller;
+use mq_gateway::{Caller, check_consumer};
 
-use super::{Answer, State, groups::check_consumer, subscriptions::find};
+use super::{Answer, State, subscriptions::find};
 use crate::{
     extract::{NoQuery, Query, StreamPath, SubscriptionPath},
     websocket::{self, Upgrade},

@@ -52,7 +52,8 @@ pub async fn send_signal(
     Body(body): Body,
 ) -> Answer<Json<SignalReceipt>> {
     let subject = to_subject(subject)?;
-    // A signal has some of a record's fields. The first reading refuses the others.
+    // A signal has only some of a record's fields. Parsing it as `NewSignal` first refuses the
+    // others.
     parse_body::<NewSignal>(&body.bytes)?
         .reply_to
         .map(to_subject)
@@ -72,8 +73,11 @@ pub async fn send_signal(
     let _admission = caller.admit(1, content.content_bytes(), 0)?;
     let mut event = JsonWriter::with_capacity(0);
     event.event_data(|json| json.signal(subject.as_str(), clock::now(), &content));
-    let listeners =
-        app.broker.signal(&tenant, subject.as_str(), &event.bytes.into_boxed_slice().into()).await;
+    let listeners = app
+        .broker
+        .signals()
+        .send(&tenant, subject.as_str(), &event.bytes.into_boxed_slice().into())
+        .await;
     app.metrics.signals.fetch_add(1, Relaxed);
     Ok(Json(build!(SignalReceipt { listeners: listeners as u64 })))
 }
@@ -91,8 +95,11 @@ pub async fn listen(
     SubjectPath(tenant, pattern): SubjectPath,
     _: NoQuery,
 ) -> Answer {
-    let listener =
-        app.broker.listen(tenant, to_pattern(pattern)?, caller.connection.reserve(Direction::Out));
+    let listener = app.broker.signals().listen(
+        tenant,
+        to_pattern(pattern)?,
+        caller.connection.reserve(Direction::Out),
+    );
     Ok(events::respond(
         caller.clone(),
         stream::unfold(Some((app.0, caller, listener)), |state| async {

@@ -84,7 +84,7 @@ pub async fn retention_dry_run(
         ..StreamPatch::default()
     };
     let ((config, removals), mut losses) = (
-        app.broker.try_retention(app.broker.stream(&name)?, &patch).await?,
+        app.broker.storage().try_retention(app.broker.stream(&name)?, &patch).await?,
         BTreeMap::<_, u64>::new(),
     );
     removals
@@ -124,11 +124,11 @@ pub async fn tiering_readiness(
 ) -> Answer<Json<TieringReadiness>> {
     let stream = app.broker.stream(&name)?;
     let max_age_ms = query.max_age_ms.unwrap_or(stream.config.local_age_ms);
-    let all = app.broker.segments(&stream, max_age_ms);
+    let all = app.broker.storage().segments(&stream, max_age_ms);
     let (shown, next_page) = page(&all, query.page.as_deref(), query.max_records)?;
     let blockers = [
-        ("archive_not_configured", !app.broker.has_archive()),
-        ("archive_unavailable", app.broker.health().archive_failure.is_some()),
+        ("archive_not_configured", !app.broker.storage().has_archive()),
+        ("archive_unavailable", app.broker.monitor().health().archive_failure.is_some()),
         ("tiering_disabled", !stream.config.is_tiered),
     ];
     let blockers: Vec<_> = blockers
@@ -175,7 +175,7 @@ pub async fn list_segments(
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<SegmentList>> {
     super::refuse_search(&query)?;
-    let all = app.broker.segments(&*app.broker.stream(&name)?, 0);
+    let all = app.broker.storage().segments(&*app.broker.stream(&name)?, 0);
     let (shown, next_page) = page(&all, query.page.as_deref(), query.max_records)?;
     Ok(Json(build!(SegmentList {
         segments: shown.iter().map(|it| describe(&caller, it)).collect(),
@@ -192,7 +192,7 @@ pub async fn compact(
     StreamPath(name): StreamPath,
     _: NoQuery,
 ) -> Answer<Json<CompactionOutcome>> {
-    let done = app.broker.compact(&*app.broker.stream(&name)?).await?;
+    let done = app.broker.storage().compact(&*app.broker.stream(&name)?).await?;
     let outcome = build!(CompactionOutcome {
         removed_records: done.removed_records,
         freed_bytes: done.freed_bytes

@@ -6,7 +6,7 @@ use mq_api::{
     self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
     StreamSettings, build,
 };
-use mq_gateway::Caller;
+use mq_gateway::{Caller, operations::ANY_GRANT};
 use mq_model::{Cleanup, Durability, StreamConfig, StreamDef, StreamPatch, WhenFull};
 
 use super::{Answer, State, list_page, put_status};
@@ -52,7 +52,7 @@ fn show_floor(config: &StreamConfig) -> Option<DurabilityMode> {
     (config.durability_floor != Durability::Unset).then(|| to_mode(config.durability_floor))
 }
 
-/// What another site is told.
+/// A stream's settings as they are sent to a replica site.
 pub fn to_settings(config: &StreamConfig) -> StreamSettings {
     let mut settings = StreamSettings::default()
         .partitions(config.partitions)
@@ -102,7 +102,7 @@ pub fn to_patch(settings: StreamSettings) -> StreamPatch {
 }
 
 fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
-    let (config, partitions) = (&stream.config, broker.partitions(stream));
+    let (config, partitions) = (&stream.config, broker.streams().partitions(stream));
     let offsets = partitions.iter().map(|it| {
         build!(PartitionInfo {
             partition: it.partition,
@@ -112,7 +112,7 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
             stored_bytes: it.bytes
         })
     });
-    let holders = broker.holders(stream).into_iter();
+    let holders = broker.streams().holders(stream).into_iter();
     let holders = holders
         .map(|it| build!(api::Holder { component: it.target, bytes: it.bytes, share: it.share }));
     build!(StreamInfo {
@@ -150,23 +150,10 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
 pub async fn list_streams(
     app: State,
     caller: Caller,
-
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<StreamList>> {
-    let (streams, next_page) = list_page(
-        &query,
-        |after, count| {
-            app.broker.with_catalog(|catalog| {
-                catalog
-                    .streams(caller.tenant(), after)
-                    .filter(|it| caller.covers(&it.name.name))
-                    .take(count)
-                    .cloned()
-                    .collect()
-            })
-        },
-        |it| &it.name.name,
-    )?;
+    let list = |after, count| caller.streams(ANY_GRANT, after, count);
+    let (streams, next_page) = list_page(&query, list, |it| &it.name.name)?;
     Ok(Json(build!(StreamList {
         streams: streams.iter().map(|it| describe(&app.broker, it)).collect(),
         next_page
@@ -192,12 +179,11 @@ pub async fn get_stream(
 pub async fn put_stream(
     app: State,
     caller: Caller,
-    StreamPath(name): StreamPath,
+
     _: NoQuery,
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<(StatusCode, Json<StreamInfo>)> {
-    let by = caller.author(&settings);
-    let (created, stream) = app.broker.put_stream(name, to_patch(settings), by).await?;
+    let (created, stream) = caller.create_stream(to_patch(settings.clone()), &settings).await?;
     Ok((put_status(created), Json(describe(&app.broker, &stream))))
 }
 
@@ -207,23 +193,17 @@ pub async fn put_stream(
 pub async fn patch_stream(
     app: State,
     caller: Caller,
-    StreamPath(name): StreamPath,
+
     _: NoQuery,
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<Json<StreamInfo>> {
-    let by = caller.author(&settings);
-    let stream = app.broker.patch_stream(name, to_patch(settings), by).await?;
+    let stream = caller.update_stream(to_patch(settings.clone()), &settings).await?;
     Ok(Json(describe(&app.broker, &stream)))
 }
 
 /// Delete a stream with its records, groups and subscriptions.
 #[utoipa::path(delete, path = "/v1/streams/{stream}", tag = "streams", responses((status = 204, description = "Deleted")))]
-pub async fn delete_stream(
-    app: State,
-    caller: Caller,
-    StreamPath(name): StreamPath,
-    _: NoQuery,
-) -> Answer<StatusCode> {
-    app.broker.delete_stream(name, caller.author(&())).await?;
+pub async fn delete_stream(caller: Caller, _: NoQuery) -> Answer<StatusCode> {
+    caller.delete_stream().await?;
     Ok(StatusCode::NO_CONTENT)
 }

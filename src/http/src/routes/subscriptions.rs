@@ -6,7 +6,7 @@ use mq_api::{
     ConsumerInfo, JournalEvent, JournalPage, JournalQuery, ListQuery, Retention, RetentionSettings,
     SeekRequest, StartAt, SubscriptionInfo, SubscriptionList, SubscriptionSettings, build,
 };
-use mq_gateway::{Caller, consume::not_stored};
+use mq_gateway::Caller;
 use mq_model::{
     Offset,
     queue::{Keep, QueueConfig, QueuePatch},
@@ -45,7 +45,8 @@ pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
     })
 }
 
-/// What another site is told. Its subscription starts wherever this one is.
+/// A subscription's settings as they are sent to a replica site. `start` is left out, since the
+/// replica follows this subscription's position.
 pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
     let retention = |keep: Keep| {
         RetentionSettings::default().max_age_ms(keep.max_age_ms).max_bytes(keep.max_bytes)
@@ -67,7 +68,8 @@ pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
 }
 
 async fn describe(app: &App, subscription: &Subscription) -> Answer<SubscriptionInfo> {
-    let (census, config) = (app.broker.census(subscription).await?, &subscription.def.config);
+    let (census, config) =
+        (app.broker.subscriptions().census(subscription).await?, &subscription.def.config);
     let consumers = census
         .consumers
         .iter()
@@ -118,7 +120,8 @@ pub async fn list_subscriptions(
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<SubscriptionList>> {
     let stream = app.broker.stream(&name)?;
-    let list = |after: Option<_>, count| app.broker.subscriptions(&stream, after.as_ref(), count);
+    let list =
+        |after: Option<_>, count| app.broker.subscriptions().list(&stream, after.as_ref(), count);
     let ((found, next_page), mut subscriptions) =
         (list_page(&query, list, |it| &it.def.name)?, Vec::new());
     for subscription in found {
@@ -144,14 +147,14 @@ pub async fn get_subscription(
 pub async fn put_subscription(
     app: State,
     caller: Caller,
-    SubscriptionPath(stream, name): SubscriptionPath,
+    SubscriptionPath(_, name): SubscriptionPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<SubscriptionSettings>,
 ) -> Answer<(StatusCode, Json<SubscriptionInfo>)> {
-    let stream = app.broker.stream(&stream)?;
-    let by = caller.author(&settings);
-    let (created, subscription) =
-        app.broker.put_subscription(&stream, &name, to_patch(settings)?, by).await?;
+    let (created, subscription) = caller
+        .open_stream()?
+        .put_subscription(&name, to_patch(settings.clone())?, &settings)
+        .await?;
     Ok((put_status(created), Json(describe(&app, &subscription).await?)))
 }
 
@@ -163,7 +166,7 @@ pub async fn delete_subscription(
     path: SubscriptionPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    app.broker.delete_subscription(&find(&app, &path)?, caller.author(&())).await?;
+    caller.delete_subscription(&find(&app, &path)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -179,18 +182,8 @@ pub async fn seek_subscription(
     _: NoQuery,
     JsonBody(request): JsonBody<SeekRequest>,
 ) -> Answer<Json<SubscriptionInfo>> {
-    let subscription = find(&app, &path)?;
-    let moved = app
-        .broker
-        .seek_subscription(
-            &subscription,
-            request.partition,
-            seek_target(&request)?,
-            caller.author(&request).event,
-        )
-        .await;
-    moved.map_err(|error| not_stored(&subscription, "the seek", error))?;
-
+    let (subscription, to) = (find(&app, &path)?, seek_target(&request)?);
+    caller.seek_subscription(&subscription, request.partition, to, &request).await?;
     describe(&app, &subscription).await.map(Json)
 }
 
@@ -205,6 +198,7 @@ pub async fn journal(
     let (partition, from) = (query.partition.unwrap_or(0), Offset(query.start_offset.unwrap_or(0)));
     let page = app
         .broker
+        .subscriptions()
         .journal(&find(&app, &path)?, partition, from, page_size(query.max_records)?)
         .await?;
     let events = page.events.into_iter().map(|(at, event)| {

@@ -82,10 +82,13 @@ pub async fn tail(
         };
         positions.insert(
             partition,
-            app.broker.resolve(&stream, partition, resumed.as_ref().map_or(start, resume)).await?,
+            app.broker
+                .records()
+                .resolve(&stream, partition, resumed.as_ref().map_or(start, resume))
+                .await?,
         );
     }
-    let watch = app.broker.watch(&stream);
+    let watch = app.broker.records().watch(&stream);
     let tail = Tail {
         caller: caller.clone(),
         stream,
@@ -95,7 +98,7 @@ pub async fn tail(
         watch,
     };
     let position = format_id(&tail.positions);
-    // With no data it is no event, but an EventSource keeps its id for a reconnect.
+    // An id without data fires no event, but an EventSource remembers it for a reconnect.
     let first = stream::iter([format!("id: {position}\n\n").into()]);
     let header = (position.len() <= POSITION_HEADER_BYTES)
         .then(|| (HeaderName::from_static(TAIL_POSITION_HEADER), position));
@@ -118,7 +121,7 @@ fn format_id(positions: &BTreeMap<u32, Offset>) -> String {
         let places = positions.iter().map(|(partition, next)| format!("{partition}:{next}"));
         return Vec::from_iter(places).join(",");
     }
-    // A tail of more than one partition has them all.
+    // Partition numbers are left out, since a tail of more than one partition has them all.
     let mut bytes = Vec::new();
     positions.values().for_each(|next| varint::put(&mut bytes, next.0));
     format!("{PACKED}{}", BASE64_URL_SAFE_NO_PAD.encode(bytes))
@@ -169,8 +172,8 @@ impl Tail {
                 if json.bytes.len() as u64 >= self.options.max_bytes {
                     break;
                 }
-                let broker = &self.caller.gateway.broker;
-                let page = match broker.read(&self.stream, partition, from, &self.options).await {
+                let read = self.caller.read_page(&self.stream, partition, from, &self.options);
+                let page = match read.await {
                     // A tail is slowed rather than ended.
                     Err(BrokerError::NoMemory) => {
                         json.raw(IDLE);
@@ -205,7 +208,6 @@ impl Tail {
             json.raw("\n").event_data(|json| json.record(self.stream.id_seed, partition, record));
         }
         self.positions.insert(partition, page.next_offset);
-        self.caller.has_read(page.records.iter());
     }
 }
 

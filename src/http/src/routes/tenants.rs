@@ -6,7 +6,7 @@ use axum::{Json, http::StatusCode};
 use mq_actors::Usage;
 use mq_api::{ListQuery, TenantInfo, TenantList, TenantSettings, build};
 use mq_gateway::Caller;
-use mq_model::{AccessCommand, Name, Quota, Quotas, TenantDef};
+use mq_model::{Name, Quota, Quotas, TenantDef};
 
 use super::{Answer, State, list_page, page_of, put_status};
 use crate::{
@@ -44,7 +44,10 @@ fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
             usage: show_usage(usage)
         })
     };
-    defs.iter().zip(app.broker.usage(defs.iter().map(|def| (&**def, None)))).map(describe).collect()
+    defs.iter()
+        .zip(app.broker.access().usage(defs.iter().map(|def| (&**def, None))))
+        .map(describe)
+        .collect()
 }
 
 fn describe(app: &App, name: &Name) -> Answer<Json<TenantInfo>> {
@@ -60,8 +63,7 @@ pub async fn list_tenants(
     caller: Caller,
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<TenantList>> {
-    let is_shown =
-        |def: &&Arc<TenantDef>| caller.confined_to().is_none_or(|only| *only == def.name);
+    let is_shown = |def: &&Arc<TenantDef>| caller.sees_tenant(&def.name);
     let list = |after, count| {
         app.broker.with_catalog(|catalog| {
             page_of(catalog.tenants().filter(is_shown), |it| &it.name, after, count)
@@ -94,11 +96,8 @@ pub async fn put_tenant(
     _: NoQuery,
     JsonBody(settings): JsonBody<TenantSettings>,
 ) -> Answer<(StatusCode, Json<TenantInfo>)> {
-    let put = AccessCommand::PutTenant {
-        name: name.clone(),
-        quotas: settings.quotas.as_ref().map(to_quotas),
-    };
-    let created = app.broker.change_access(put, caller.author_in(&name, &settings)).await?;
+    let created =
+        caller.put_tenant(&name, settings.quotas.as_ref().map(to_quotas), &settings).await?;
     Ok((put_status(created), describe(&app, &name)?))
 }
 
@@ -106,12 +105,10 @@ pub async fn put_tenant(
 #[utoipa::path(delete, path = "/v1/tenants/{tenant}", tag = "access",
     responses((status = 204, description = "Deleted")))]
 pub async fn delete_tenant(
-    app: State,
     caller: Caller,
     TenantPath(name): TenantPath,
     _: NoQuery,
 ) -> Answer<StatusCode> {
-    let by = caller.author_in(&name, &());
-    app.broker.change_access(AccessCommand::DeleteTenant { name }, by).await?;
+    caller.delete_tenant(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -34,7 +34,7 @@ fn invalid(message: impl Into<String>) -> Failure {
 }
 
 impl<'a> Batch<'a> {
-    /// What it takes once it is decompressed comes off `room`, also if it is refused for that.
+    /// Its decompressed size is subtracted from `room`, even if it is refused for being too large.
     pub fn parse(bytes: &'a [u8], version: i16, room: &mut usize) -> Outcome<Self> {
         if bytes.get(16).is_some_and(|magic| *magic < MAGIC) {
             return Err(invalid("only format 2 is taken; use a client for Kafka 0.11 or later"));

@@ -21,11 +21,11 @@ pub use self::settings::{Settings, invalid};
 use crate::{
     apis::policy,
     failure::{Failure, Outcome},
-    request::{Request, Topic, distinct, message},
+    request::{Request, Topic, audit_invalid, distinct, message},
 };
 
-policy!(SHOW: "stream.show", Look, "DescribeConfigs", [Observe, Publish, Consume, Manage, Purge]);
-policy!(UPDATE: "stream.update", Definition, "AlterConfigs", [Manage]);
+policy!(SHOW: STREAM_SHOW, "DescribeConfigs");
+policy!(UPDATE: STREAM_UPDATE, "AlterConfigs");
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -102,52 +102,48 @@ pub fn describe(request: &Request, asked: DescribeConfigsRequest) -> DescribeCon
     build!(DescribeConfigsResponse { results: results.collect() })
 }
 
-fn find(request: &Request, kind: i8, name: &str) -> Outcome<Topic> {
-    match kind {
-        TOPIC => request.topic(&UPDATE, name),
-        _ => Err(Failure::new(
-            Code::InvalidRequest,
-            "only a topic's configs can be altered; a broker has the flags of `mq serve`",
-        )),
-    }
-}
-
+/// Gives a topic the settings that `edited` makes from its current ones.
 async fn apply(
     request: &Request,
-    change: Outcome<(Topic, Settings)>,
+    (kind, name): (i8, &str),
     validate_only: bool,
+    edited: impl FnOnce(&StreamConfig) -> Outcome<Settings>,
 ) -> Outcome<()> {
-    let (Topic { caller, stream }, settings) = change?;
-    let patch = settings.patch(&stream.config)?;
-    stream.config.patched(&patch).map_err(invalid)?;
+    if kind != TOPIC {
+        return Err(Failure::new(
+            Code::InvalidRequest,
+            "only a topic's configs can be altered; a broker has the flags of `mq serve`",
+        ));
+    }
+    let Topic { caller, stream } = request.topic(&UPDATE, name)?;
+    let checked = edited(&stream.config).and_then(|settings| {
+        let patch = settings.patch(&stream.config)?;
+        stream.config.patched(&patch).map_err(invalid)?;
+        Ok((patch, json!({"configs": settings.changed()})))
+    });
+    let (patch, detail) = audit_invalid(&caller, validate_only, checked)?;
     if !validate_only {
-        let patched = request
-            .broker()
-            .patch_stream(
-                stream.name.clone(),
-                patch,
-                caller.author(&json!({"configs": settings.changed()})),
-            )
-            .await;
-        patched.map_err(|error| {
+        let updated = caller.update_stream(patch, &detail).await;
+        updated.map_err(|error| {
             Failure::from(caller.refused(error)).if_passing(Code::NotController)
         })?;
     }
     Ok(())
 }
 
-/// What it does not name goes back to its default.
+/// Replaces all of a topic's configs. Those that the request leaves out go back to their defaults.
 pub async fn replace(request: &Request, asked: AlterConfigsRequest) -> AlterConfigsResponse {
     let mut responses = Vec::new();
     for it in asked.resources {
-        let change = find(request, it.resource_type, &it.resource_name).and_then(|topic| {
+        let edited = |_: &StreamConfig| {
             let mut settings = Settings::default();
             it.configs
                 .iter()
                 .try_for_each(|it| settings.set(&it.name, it.value.as_deref()))
-                .map(|()| (topic, settings))
-        });
-        let outcome = apply(request, change, asked.validate_only).await;
+                .map(|()| settings)
+        };
+        let resource = (it.resource_type, it.resource_name.as_str());
+        let outcome = apply(request, resource, asked.validate_only, edited).await;
         responses.push(build!(alter_configs_response::AlterConfigsResourceResponse {
             error_code: request.code(&outcome),
             error_message: message(&outcome),
@@ -174,7 +170,8 @@ fn edit(
             let list =
                 Vec::from_iter(if operation == APPEND { &own | &given } else { &own - &given })
                     .join(",");
-            // A longer one could only be refused later, and would grow with each edit.
+            // A longer list is never valid, and is refused here so that repeated edits can't grow
+            // it.
             if list.len() > "compact,delete".len() {
                 Err(invalid("cleanup.policy must be delete, compact or both"))
             } else {
@@ -195,11 +192,12 @@ pub async fn alter(
 ) -> IncrementalAlterConfigsResponse {
     let mut responses = Vec::new();
     for it in asked.resources {
-        let change = find(request, it.resource_type, &it.resource_name).and_then(|topic| {
-            let mut settings = Settings::of(&topic.stream.config);
-            it.configs.iter().try_for_each(|it| edit(&mut settings, it)).map(|()| (topic, settings))
-        });
-        let outcome = apply(request, change, asked.validate_only).await;
+        let edited = |current: &StreamConfig| {
+            let mut settings = Settings::of(current);
+            it.configs.iter().try_for_each(|it| edit(&mut settings, it)).map(|()| settings)
+        };
+        let resource = (it.resource_type, it.resource_name.as_str());
+        let outcome = apply(request, resource, asked.validate_only, edited).await;
         responses.push(build!(incremental_alter_configs_response::AlterConfigsResourceResponse {
             error_code: request.code(&outcome),
             error_message: message(&outcome),

@@ -10,7 +10,7 @@ use crate::failure::{Failure, Outcome};
 pub const CLEANUP_POLICY: &str = "cleanup.policy";
 /// A pebibyte, for Kafka's "no limit".
 const ENDLESS_BYTES: u64 = 1 << 50;
-/// These tune what mq does in its own way, or always does. They are taken, and change nothing.
+/// Kafka's tuning settings that mean nothing to mq. They are accepted and ignored.
 const HINTS: [&str; 12] = [
     "compression.type",
     "file.delete.delay.ms",
@@ -70,7 +70,7 @@ impl Settings {
         )
     }
 
-    /// Those that are not the default.
+    /// The settings that differ from their defaults.
     pub fn changed(&self) -> BTreeMap<&'static str, String> {
         let defaults = Self::default().0;
         self.0.clone().into_iter().filter(|(name, value)| defaults[name] != *value).collect()
@@ -115,7 +115,8 @@ impl Settings {
         })
     }
 
-    /// What makes `current` have these. What reads the same already is left as it is.
+    /// The patch that gives `current` these settings. One that Kafka already shows with the same
+    /// value is left unchanged.
     pub fn patch(&self, current: &StreamConfig) -> Outcome<StreamPatch> {
         let (old, policies) = (Self::of(current), self.policies());
         let (compacts, deletes) = (policies.contains("compact"), policies.contains("delete"));

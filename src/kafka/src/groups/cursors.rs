@@ -13,23 +13,24 @@ use kafka_protocol::{
 };
 use mq_actors::Commit;
 use mq_api::build;
-use mq_model::{Action, KafkaCommit, Name, Offset, coordination::Call};
+use mq_model::{KafkaCommit, Name, Offset, coordination::Call};
 
 use super::identity;
 use crate::{
     apis::policy,
     failure::{Failure, Outcome},
-    request::{Request, Topic, to_topic},
+    request::{Request, Topic, partition_of, to_topic},
 };
 
-policy!(COMMIT: "group.commit", Traffic, "OffsetCommit", [Consume, Manage]);
-policy!(SHOW: "group.show", Look, "OffsetFetch", [Observe, Consume, Manage]);
-/// Kafka's own default.
+policy!(COMMIT: GROUP_COMMIT_OR_SEEK, "OffsetCommit");
+policy!(SHOW: GROUP_SHOW, "OffsetFetch");
+/// The most metadata that a commit may carry, which is Kafka's default.
 const NOTE_BYTES: usize = 4096;
 /// Commits that are under way together, and so share a sync.
 const COMMITS_AT_ONCE: usize = 1024;
 
-/// A member whose partitions were claimed again while its commit was under way is checked again.
+/// How often a commit is tried. It is retried if its partition was claimed again while it was under
+/// way.
 const TRIES: usize = 5;
 
 /// One partition's commit.
@@ -46,10 +47,11 @@ impl PartitionCommit<'_> {
         let broker = request.broker();
         let epoch = self.topic.as_ref().ok().and_then(|topic| {
             let (id, partition) = (
-                broker.group(&topic.stream, group).ok()?.id,
-                topic.partition(self.asked.partition_index).ok()?,
+                broker.groups().get(&topic.stream, group).ok()?.id,
+                partition_of(topic, self.asked.partition_index).ok()?,
             );
             broker
+                .records()
                 .with_partition(&topic.stream, partition, |it| {
                     it.cursor(id).map(|it| it.kafka.epoch)
                 })
@@ -58,8 +60,8 @@ impl PartitionCommit<'_> {
         self.epoch = epoch.unwrap_or(0);
     }
 
-    async fn commit(&mut self, request: &Request, group: &Name, is_member: bool) {
-        let (broker, asked) = (request.broker(), self.asked);
+    async fn commit(&mut self, group: &Name, is_member: bool) {
+        let asked = self.asked;
         let committed = async {
             let topic = self.topic.as_ref().map_err(Failure::clone)?;
             let note = asked.committed_metadata.as_deref().unwrap_or_default().to_owned();
@@ -70,19 +72,13 @@ impl PartitionCommit<'_> {
                 ));
             }
             let commit = Commit {
-                partition: topic.partition(asked.partition_index)?,
+                partition: partition_of(topic, asked.partition_index)?,
                 next_offset: Offset(asked.committed_offset.cast_unsigned()),
                 note,
                 kafka: Some(KafkaCommit { epoch: self.epoch, is_member }),
                 ..Commit::default()
             };
-            let def = broker
-                .use_group(&topic.stream, group, || topic.caller.author_of_group(group))
-                .await;
-            broker
-                .commit(&topic.stream, &def.map_err(|error| topic.caller.refused(error))?, commit)
-                .await?;
-            topic.caller.count(1, 0);
+            topic.commit(group, commit).await.map_err(|error| topic.caller.refused(error))?;
             Ok(())
         };
         let is_fenced =
@@ -91,7 +87,8 @@ impl PartitionCommit<'_> {
     }
 }
 
-/// The epochs are read before the coordinator is asked. So whoever gets a partition after that fences the commit.
+/// Reads each cursor's epoch before it asks the coordinator, so that a member that gets the
+/// partition afterwards fences the commit.
 async fn commit_all(
     request: &Request,
     asked: &OffsetCommitRequest,
@@ -107,20 +104,20 @@ async fn commit_all(
         }
         open.iter_mut().for_each(|it| it.read_epoch(request, &group));
         request.call(&group, Call::MayCommit(who.clone(), generation)).await?;
-        // A topic's first one makes the group, if that is new.
+        // If the group is new, one commit for each topic goes first and creates it.
         for of_topic in open.chunk_by_mut(|first, second| std::ptr::eq(first.topic, second.topic)) {
             let is_new = of_topic[0]
                 .topic
                 .as_ref()
-                .is_ok_and(|it| request.broker().group(&it.stream, &group).is_err());
+                .is_ok_and(|it| request.broker().groups().get(&it.stream, &group).is_err());
             if is_new {
-                of_topic[0].commit(request, &group, !who.member.is_empty()).await;
+                of_topic[0].commit(&group, !who.member.is_empty()).await;
             }
         }
         open.retain(|it| it.outcome.is_none());
         for chunk in open.chunks_mut(COMMITS_AT_ONCE) {
             let commits = Vec::from_iter(
-                chunk.iter_mut().map(|it| it.commit(request, &group, !who.member.is_empty())),
+                chunk.iter_mut().map(|it| it.commit(&group, !who.member.is_empty())),
             );
             join_all(commits).await;
         }
@@ -170,9 +167,14 @@ fn cursor(
 ) -> OffsetFetchResponsePartition {
     let broker = request.broker();
     let found = topic.as_ref().ok().and_then(|topic| {
-        let (id, partition) =
-            (broker.group(&topic.stream, group).ok()?.id, topic.partition(partition_index).ok()?);
-        broker.with_partition(&topic.stream, partition, |it| it.cursor(id).cloned()).ok()?
+        let (id, partition) = (
+            broker.groups().get(&topic.stream, group).ok()?.id,
+            partition_of(topic, partition_index).ok()?,
+        );
+        broker
+            .records()
+            .with_partition(&topic.stream, partition, |it| it.cursor(id).cloned())
+            .ok()?
     });
     let is_absent = topic.as_ref().is_err_and(|it| it.code == Code::UnknownTopicOrPartition);
     let (offset, note) = found.map(|it| (it.next_offset, it.note)).unwrap_or_default();
@@ -189,10 +191,11 @@ async fn cursors(
     id: &str,
     named: Option<Vec<(TopicName, Vec<i32>)>>,
 ) -> Outcome<Vec<OffsetFetchResponseTopic>> {
-    const LOOK: &[Action] = &[Action::Observe, Action::Consume, Action::Manage];
-    let (group, broker, is_listing) = (request.group(id, LOOK)?, request.broker(), named.is_none());
+    let (group, broker, is_listing) =
+        (request.group(id, SHOW.need.actions())?, request.broker(), named.is_none());
     let named = named.unwrap_or_else(|| {
-        let read = request.streams(&SHOW).into_iter().filter(|it| broker.group(it, &group).is_ok());
+        let read =
+            request.streams(&SHOW).into_iter().filter(|it| broker.groups().get(it, &group).is_ok());
         read.map(|it| (to_topic(&it.name.name), (0..it.config.partitions as i32).collect()))
             .collect()
     });
@@ -205,7 +208,7 @@ async fn cursors(
         .collect::<std::collections::BTreeSet<_>>()
         .into_iter()
         .collect();
-    broker.catch_up(&shards).await.map_err(|it| Failure::from(it).for_group())?;
+    broker.cluster().catch_up(&shards).await.map_err(|it| Failure::from(it).for_group())?;
     let mut seen = std::collections::BTreeSet::new();
     let answers = named.into_iter().zip(&topics).map(|((name, indexes), topic)| {
         let all = indexes
@@ -223,7 +226,7 @@ pub async fn committed(request: &Request, asked: OffsetFetchRequest) -> OffsetFe
         asked.topics.map(|all| all.into_iter().map(|it| (it.name, it.partition_indexes)).collect());
     let outcome = cursors(request, &asked.group_id, named.clone()).await;
     let error_code = request.code(&outcome);
-    // Version 1 has no code for the whole.
+    // Version 1 has no top-level error code, so each partition carries it.
     let refuse = |(name, indexes): (_, Vec<i32>)| {
         let refused = indexes.into_iter().map(|partition_index| {
             build!(OffsetFetchResponsePartition {

@@ -11,7 +11,6 @@ use kafka_protocol::{
         join_group_response::JoinGroupResponseMember, leave_group_response::MemberResponse,
     },
 };
-use mq_actors::{BrokerError, StoreError};
 use mq_api::build;
 use mq_model::{
     Action, GroupDef, Name, StreamName,
@@ -21,7 +20,7 @@ use mq_model::{
 use uuid::Uuid;
 
 use super::{
-    identity,
+    group_failure, identity,
     shares::{list_in, to_share},
 };
 use crate::{
@@ -31,45 +30,27 @@ use crate::{
     request::{Request, Topic},
 };
 
-policy!(TAKE_SHARE: "group.poll", Traffic, "SyncGroup", [Consume]);
+policy!(TAKE_SHARE: GROUP_POLL, "SyncGroup");
 const CONSUME: &[Action] = &[Action::Consume];
 const SESSION_MS: RangeInclusive<i32> = 1000..=30 * 60 * 1000;
 const MOST_PROTOCOLS: usize = 16;
 const CONSUMER: &str = "consumer";
 
-/// Kafka Streams checks an assignment against its own data, so that can't be cut. Its fetches are held instead.
+/// Kafka Streams checks an assignment against its own data, so paused streams can't be removed from
+/// it. Its fetches are blocked instead.
 const STREAMS_PROTOCOL: &str = "stream";
 
-/// The group on a stream, which exists and holds records from now on. `None` if it can't be made,
-/// which its first commit tells.
+/// Admits a member to the group on one stream. `None` if the stream or the group can't be used,
+/// which the member learns when it fetches or commits.
 async fn open(
     request: &Request,
     stream: &Name,
     group: &Name,
 ) -> Outcome<Option<(Topic, GroupDef)>> {
-    let (broker, Ok(topic)) = (request.broker(), request.topic(&TAKE_SHARE, stream.as_str()))
-    else {
-        return Ok(None);
-    };
-    let def = match broker
-        .use_group(&topic.stream, group, || topic.caller.author_of_group(group))
-        .await
-    {
-        Err(BrokerError::Store(StoreError::Refused(_))) => return Ok(None),
-        found => found.map_err(|it| Failure::from(it).for_group())?,
-    };
-    match broker
-        .members(&topic.stream, &def)
-        .await
-        .map_err(|it| Failure::from(it).for_group())?
-        .is_empty()
-    {
-        true => Ok(Some((topic, def))),
-        false => Err(Failure::new(
-            Code::InconsistentGroupProtocol,
-            "the group has members that use HTTP",
-        )),
-    }
+    let Ok(topic) = request.topic(&TAKE_SHARE, stream.as_str()) else { return Ok(None) };
+    let admitted = topic.admit_kafka_member(group).await;
+    let def = admitted.map_err(|error| group_failure(error, Code::InconsistentGroupProtocol))?;
+    Ok(def.map(|def| (topic, def)))
 }
 
 async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<CallResult> {
@@ -161,12 +142,13 @@ async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<CallRep
     let is_paused = |name: &Name| {
         let stream =
             broker.stream(&StreamName { tenant: request.tenant().clone(), name: name.clone() });
-        stream.and_then(|it| broker.group(&it, &group)).is_ok_and(|it| it.control.is_paused)
+        stream.and_then(|it| broker.groups().get(&it, &group)).is_ok_and(|it| it.control.is_paused)
     };
     let mut may_cut = false;
     if !asked.assignments.is_empty() {
         let known = broker
-            .coordinated(request.tenant(), &group)
+            .kafka_groups()
+            .describe(request.tenant(), &group)
             .await
             .map_err(|it| Failure::from(it).for_group())?;
         may_cut = known.protocol_type == CONSUMER && known.protocol != STREAMS_PROTOCOL;
@@ -190,14 +172,15 @@ async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<CallRep
     };
     let call_reply = request.call(&group, call).await?;
     if let CallReply::Dealt { protocol_type, share, .. } = &call_reply {
-        // The member reads its offsets next, so no commit of another may land after this.
+        // Claims the partitions. The member reads its offsets next, so no earlier owner's commit
+        // may land after this.
         for (name, partitions) in share.partitions.iter().filter(|_| protocol_type == CONSUMER) {
             let opened = open(request, name, &group).await;
             let opened = opened.map_err(|it| {
                 it.recode(Code::InconsistentGroupProtocol, Code::RebalanceInProgress)
             })?;
             if let Some((topic, def)) = opened {
-                let claimed = broker.claim_for_kafka(&topic.stream, &def, partitions).await;
+                let claimed = broker.kafka_groups().claim(&topic.stream, &def, partitions).await;
                 claimed.map_err(|it| Failure::new(Code::NotCoordinator, it.to_string()))?;
             }
         }

@@ -6,6 +6,7 @@ mod members;
 mod shares;
 
 use kafka_protocol::{ResponseError as Code, protocol::StrBytes};
+use mq_api::ErrorCode;
 use mq_gateway::Error;
 use mq_model::{
     Action, Name,
@@ -41,42 +42,29 @@ impl From<Fault> for Failure {
     }
 }
 
+/// Kafka's group APIs have their own codes. `conflict` is the one for members that are in the way.
+fn group_failure(error: Error, conflict: Code) -> Failure {
+    match error.0.code {
+        ErrorCode::GroupConflict => Failure::new(conflict, error.0.message),
+        _ => Failure::from(error)
+            .recode(Code::TopicAuthorizationFailed, Code::GroupAuthorizationFailed)
+            .for_group(),
+    }
+}
+
 impl Request {
-    /// A group's name, for a caller who has one of `actions` on some stream.
-    fn group(&self, id: &str, actions: &[Action]) -> Outcome<Name> {
-        self.require(self.caller.principal().may_somewhere(actions))?;
+    /// Parses a group's id, for a caller that has one of `grants` on some stream.
+    fn group(&self, id: &str, grants: &[Action]) -> Outcome<Name> {
+        let denied = |error: Error| Failure::new(Code::GroupAuthorizationFailed, error.0.message);
+        self.caller.require_group_grant(grants).map_err(denied)?;
         Name::new("group", id)
             .map_err(|refusal| Failure::new(Code::InvalidGroupId, refusal.to_string()))
     }
 
-    fn require(&self, is_allowed: bool) -> Outcome<()> {
-        let refusal = || {
-            self.caller.refused(Error::new(
-                mq_api::ErrorCode::Forbidden,
-                "a group needs a grant on each stream that it reads",
-            ))
-        };
-        is_allowed
-            .then_some(())
-            .ok_or_else(|| Failure::new(Code::GroupAuthorizationFailed, refusal().0.message))
-    }
-
-    fn covers(&self, group: &Description, actions: &[Action]) -> bool {
-        group
-            .members
-            .iter()
-            .flat_map(|it| &it.streams)
-            .all(|stream| self.caller.principal().may(actions, stream.as_str()))
-    }
-
-    /// A member can deal the others' partitions, and anyone who sees its id can act as it. So all their streams count.
-    async fn inspect(&self, group: &Name, actions: &[Action]) -> Outcome<Description> {
-        let description = self
-            .broker()
-            .coordinated(self.tenant(), group)
-            .await
-            .map_err(|it| Failure::from(it).for_group())?;
-        self.require(self.covers(&description, actions)).map(|()| description)
+    /// Describes a group, if the caller has one of `grants` on all the streams that it reads.
+    async fn inspect(&self, group: &Name, grants: &[Action]) -> Outcome<Description> {
+        let described = self.caller.describe_group(group, grants).await;
+        described.map_err(|error| group_failure(error, Code::InconsistentGroupProtocol))
     }
 
     async fn try_call(&self, group: &Name, call: Call) -> Outcome<CallResult> {
@@ -84,7 +72,7 @@ impl Request {
             .session
             .connection
             .stopping
-            .run_until_cancelled(self.broker().coordinate(self.tenant(), group, call))
+            .run_until_cancelled(self.broker().kafka_groups().call(self.tenant(), group, call))
             .await;
         call_result
             .ok_or_else(|| Failure::new(Code::NotCoordinator, "this node is stopping"))?

@@ -1,4 +1,4 @@
-//! What consumers' subscriptions and assignments say, and leaving paused streams out of an assignment.
+//! Parses consumers' subscriptions and assignments, and removes paused streams from an assignment.
 
 use bytes::{BufMut, Bytes};
 use mq_model::{Name, coordination::Share};

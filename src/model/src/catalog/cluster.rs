@@ -223,12 +223,12 @@ impl Catalog {
         wanted
     }
 
-    fn node_count(&self) -> u32 {
+    pub fn node_count(&self) -> u32 {
         self.cluster().map_or(1, |it| it.members().count() as u32)
     }
 
     /// Checks the replicas that a stream asks for, or gives the default.
-    pub(super) fn replicas(&self, asked: Option<u32>) -> Result<u32, Refusal> {
+    pub fn replicas(&self, asked: Option<u32>) -> Result<u32, Refusal> {
         match (asked, self.node_count()) {
             (Some(asked), nodes) if asked > nodes => Err(Refusal::Invalid(format!(
                 "replicas is {asked}, but this broker has {nodes} node{}; use at most {nodes}",

@@ -11,125 +11,19 @@ use std::{
 
 use futures_util::future::try_join_all;
 use mq_model::{
-    AuditEntry, Command, Cursor, Fence, GroupDef, GroupId, KafkaCommit, Membership, Offset,
-    PartitionCommand, Refusal, Reply, StreamDef, StreamId,
+    AuditEntry, Command, Cursor, Fence, GroupId, Membership, Offset, PartitionCommand, Refusal,
+    Reply, StreamId,
 };
 use mq_store::StoreError;
-use serde::{Deserialize, Serialize};
 
+use super::message::{
+    Assignment, Commit, GroupMessage, GroupRef, Member, PollId, PollStart, Renewal, Step,
+};
 use crate::{
     BrokerError,
     core::{Answer, Core},
     supervision::{Address, Behavior, Permit},
 };
-
-/// A group on one stream. One actor serves a group's name on all streams of its tenant.
-#[derive(Clone, Debug)]
-pub(crate) struct GroupRef {
-    pub stream: Arc<StreamDef>,
-    pub group: GroupDef,
-}
-
-/// A poll can outlive its caller unnoticed, and must then take no records from the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PollId(pub u64);
-
-impl PollId {
-    /// Small enough for JavaScript to give back unchanged.
-    pub fn random() -> Self {
-        Self(fastrand::u64(1..1 << 53))
-    }
-}
-
-/// Where a poll starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PollStart {
-    Cursor,
-    /// At the cursor, in each partition where the member has not committed all that it was given.
-    Uncommitted,
-    /// After this poll if it was the member's last, or else at the cursors: the caller never saw
-    /// what a later one took.
-    After(u64),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Renewal {
-    /// A poll, which ends the member's earlier ones.
-    Join { poll: PollId, start: PollStart, admits: bool },
-    /// A long poll that is still waiting. It makes no new member.
-    Wait(PollId),
-    /// A heartbeat, which makes none either.
-    Stay,
-}
-
-/// A member's progress in one partition.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Step {
-    pub partition: u32,
-    pub from: Offset,
-    pub to: Offset,
-    /// The offset of the last record that it was given, if any.
-    pub last_record: Option<Offset>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Commit {
-    pub partition: u32,
-    pub next_offset: Offset,
-    pub consumer: Option<String>,
-    /// A member gives that of its poll, and others give none.
-    pub generation: Option<u64>,
-    pub note: String,
-    pub kafka: Option<KafkaCommit>,
-}
-
-pub(crate) enum GroupMessage {
-    /// Answers `None` to a consumer that is not a member and may not become one.
-    Renew {
-        consumer: String,
-        renewal: Renewal,
-        answer: Answer<Option<Assignment>>,
-    },
-    /// Answers with the partitions whose step was taken: those that the member still has at `from`.
-    Advance {
-        consumer: String,
-        poll: PollId,
-        generation: u64,
-        steps: Vec<Step>,
-        answer: Answer<Vec<u32>>,
-    },
-    Leave {
-        consumer: String,
-        answer: Answer<()>,
-    },
-    Commit(Commit, Answer<Reply>),
-    Seek {
-        offsets: Vec<(u32, Offset)>,
-        event: AuditEntry,
-        answer: Answer<()>,
-    },
-    Members {
-        answer: Answer<Vec<Member>>,
-    },
-}
-
-/// What a member reads now.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Assignment {
-    pub generation: u64,
-    pub lease_ms: u64,
-    /// Each of its partitions, and where its next poll starts.
-    pub positions: Vec<(u32, Offset)>,
-    /// When some member's lease ends, so that partitions may move.
-    pub(crate) next_expiry: Duration,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Member {
-    pub consumer: String,
-    pub partitions: Vec<u32>,
-    pub lease_remaining_ms: u64,
-}
 
 /// How far a partition's owner has polled.
 #[derive(Clone, Copy, Debug)]
@@ -144,7 +38,7 @@ struct Readers {
     membership: Membership,
     generation: u64,
     positions: HashMap<u32, Position>,
-    /// Each member's newest.
+    /// Each member's latest poll.
     polls: HashMap<String, PollId>,
 }
 
@@ -162,7 +56,7 @@ impl Behavior for GroupActor {
     }
 
     async fn handle(&mut self, (of, message): Self::Message, permit: Permit) {
-        // A group that was deleted and made again starts afresh, as does one that another node has run.
+        // Members are forgotten if the group was recreated, or if another node has led it since.
         let identity = (of.group.id, self.core.leader_term(of.stream.home()));
         let known = self.streams.remove(&of.stream.id).filter(|(id, _)| *id == identity);
         let now_ms = self.started.elapsed().as_millis() as u64;
@@ -255,7 +149,8 @@ impl<'a> Turn<'a> {
             }
             Renewal::Wait(poll) if is_member && self.readers.polls.get(consumer) == Some(&poll) => {
             }
-            // An error, so that a caller who is still there goes back to its cursor.
+            // A newer poll has replaced this one. The error makes a caller that is still waiting go
+            // back to its cursor.
             Renewal::Wait(_) if is_member => {
                 let cause =
                     "another poll has come with this consumer_id; poll again with from_cursor";
@@ -296,7 +191,8 @@ impl<'a> Turn<'a> {
         }))
     }
 
-    /// The answer that held those records may have been lost.
+    /// Rewinds to the cursor wherever the member has uncommitted records, since the answer that
+    /// carried them may have been lost.
     fn forget_uncommitted(&mut self, consumer: &str) {
         for partition in Vec::from_iter(self.readers.membership.partitions_of(consumer)) {
             let given = self.readers.positions.get(&partition).and_then(|it| it.last_record);
@@ -306,7 +202,8 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// Fences whoever had these partitions before. Only then is the cursor sure to stay put.
+    /// Fences the previous owners of these partitions, so that no late commit moves a cursor after
+    /// the new owner has read it.
     async fn claim(&mut self, consumer: &str, owned: &[u32]) -> Result<(), BrokerError> {
         let is_unclaimed = |partition: &&u32| {
             !self.readers.positions.contains_key(partition)
@@ -362,7 +259,7 @@ impl<'a> Turn<'a> {
         let is_member = consumer.as_ref().is_some_and(|it| self.readers.membership.has_member(it));
         let place = match generation {
             _ if belongs_to_another => Err(Refusal::Fenced { partition }),
-            // Without it, a commit of what was polled before a seek would undo the seek.
+            // Without a generation, a commit of records polled before a seek would undo the seek.
             None if is_member => Err(Refusal::Invalid(
                 "a member's commit needs the generation that its poll gave".into(),
             )),

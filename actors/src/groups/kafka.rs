@@ -8,12 +8,13 @@ use mq_model::{
     coordination::{Call, CallReply, CallResult, Description, MemberView},
 };
 
-use super::{Broker, rpc::Rpc};
-use crate::{BrokerError, Member, coordinator::CoordinatorMessage};
+use super::{Member, coordinator::CoordinatorMessage};
+use crate::{Broker, BrokerError, broker::Rpc};
 
 /// The pauses and throttles that concern one Kafka client's fetches of a stream.
 ///
-/// A fetch names no group. So its client is looked for among the members, by its id and its host.
+/// A fetch names no group, so the client's groups are found by matching its id and host against
+/// their members.
 #[derive(Debug, Default)]
 pub struct FetchControl(Vec<(GroupDef, Vec<u32>)>);
 
@@ -29,11 +30,12 @@ impl FetchControl {
         self.0.iter().any(|(it, _)| it.control.per_second.is_some())
     }
 
-    /// How many records may go out now. Of several groups that it may be for, any pause counts,
-    /// since a paused group soon gives up its partitions, and the loosest throttle does.
+    /// How many records may be sent now. If the client is in several groups, the loosest throttle
+    /// applies, and any pause does. A pause soon stops blocking the others, since a paused group
+    /// gives up its partitions.
     pub fn room(&self, broker: &Broker, partition: u32) -> usize {
         let rooms =
-            self.groups(partition).map(|it| broker.0.core.throttles.room(it.id.0, it.control));
+            self.groups(partition).map(|it| broker.core().throttles.room(it.id.0, it.control));
         match self.groups(partition).any(|it| it.control.is_paused) {
             true => 0,
             false => rooms.max().unwrap_or(usize::MAX),
@@ -42,50 +44,57 @@ impl FetchControl {
 
     pub fn charge(&self, broker: &Broker, partition: u32, records: usize) {
         self.groups(partition)
-            .for_each(|it| broker.0.core.throttles.charge(it.id.0, it.control, records));
+            .for_each(|it| broker.core().throttles.charge(it.id.0, it.control, records));
     }
 }
 
-impl Broker {
+/// The members that groups have through Kafka's protocol.
+#[derive(Clone, Copy)]
+pub struct KafkaGroups<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl KafkaGroups<'_> {
     pub async fn fetch_control(
-        &self,
+        self,
         stream: &StreamDef,
         client: impl FnOnce() -> (String, String),
     ) -> Result<FetchControl, BrokerError> {
-        if self.with_catalog(|catalog| {
+        if self.broker.with_catalog(|catalog| {
             catalog.groups(stream.id).all(|it| it.control == Default::default())
         }) {
             return Ok(FetchControl::default());
         }
-        let readers = self.kafka_readers(stream.name.clone(), client()).await?.into_iter();
-        let known = readers
-            .filter_map(|(name, partitions)| Some((self.group(stream, &name).ok()?, partitions)));
+        let readers = self.readers(stream.name.clone(), client()).await?.into_iter();
+        let known = readers.filter_map(|(name, partitions)| {
+            Some((self.broker.groups().get(stream, &name).ok()?, partitions))
+        });
         Ok(FetchControl(known.collect()))
     }
 
-    pub(super) async fn kafka_readers(
-        &self,
+    pub(crate) async fn readers(
+        self,
         stream: StreamName,
         client: (String, String),
     ) -> Result<Vec<(Name, Vec<u32>)>, BrokerError> {
         let rpc = || Rpc::Readers(stream.clone(), client.clone());
-        if let Some(readers) = self.delegate(ShardId::CATALOG, &[], rpc).await? {
+        if let Some(readers) = self.broker.delegate(ShardId::CATALOG, &[], rpc).await? {
             return Ok(readers);
         }
         let StreamName { tenant, name } = stream;
-        let mailbox = self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"));
+        let mailbox = self.broker.coordinator_mailbox(&tenant);
         mailbox.ask(0, |answer| CoordinatorMessage::Readers(name, client, answer)).await
     }
 
     /// Passes partitions to a Kafka member, which fences the commits that others have under way.
-    pub async fn claim_for_kafka(
-        &self,
+    pub async fn claim(
+        self,
         stream: &StreamDef,
         group: &GroupDef,
         partitions: &[u32],
     ) -> Result<(), BrokerError> {
         let claim = |(shard, key)| {
-            self.0.core.propose(
+            self.broker.core().propose(
                 shard,
                 Command::Partition(key, PartitionCommand::ClaimForKafka { group: group.id }),
             )
@@ -96,12 +105,12 @@ impl Broker {
             .map(drop)
     }
 
-    pub(super) async fn check_has_no_kafka_members(
-        &self,
+    pub(super) async fn check_has_no_members(
+        self,
         stream: &StreamDef,
         group: &Name,
     ) -> Result<(), BrokerError> {
-        match self.kafka_members(stream, group).await?.is_empty() {
+        match self.members(stream, group).await?.is_empty() {
             true => Ok(()),
             false => Err(Refusal::GroupConflict(format!(
                 "group '{group}' has members that use Kafka's protocol, which would get the same \
@@ -111,72 +120,69 @@ impl Broker {
         }
     }
 
-    /// Has the partitions dealt anew, since a paused group gets none of the stream's.
-    pub(crate) async fn rebalance_kafka_members(
-        &self,
+    /// Starts a rebalance after a pause or a resume, since a paused group is assigned none of the
+    /// stream's partitions.
+    pub(crate) async fn rebalance(
+        self,
         stream: &StreamDef,
         group: &Name,
     ) -> Result<(), BrokerError> {
         let rebalanced = async {
-            if !self.kafka_members(stream, group).await?.is_empty() {
-                let _ = self.coordinate(&stream.name.tenant, group, Call::Rebalance).await?;
+            if !self.members(stream, group).await?.is_empty() {
+                let _ = self.call(&stream.name.tenant, group, Call::Rebalance).await?;
             }
             Ok(())
         };
         BrokerError::check_in_force(rebalanced.await)
     }
 
-    /// A join or a sync ends only when the rest of the group has caught up.
-    pub async fn coordinate(
-        &self,
+    /// Sends a call to the group's coordinator. A join or a sync waits for the other members.
+    pub async fn call(
+        self,
         tenant: &Name,
         group: &Name,
         call: Call,
     ) -> Result<CallResult, BrokerError> {
         let rpc = || Rpc::Coordinate(tenant.clone(), group.clone(), call.clone());
-        if let Some(call_result) = self.delegate(ShardId::CATALOG, &[], rpc).await? {
+        if let Some(call_result) = self.broker.delegate(ShardId::CATALOG, &[], rpc).await? {
             return Ok(call_result);
         }
-        let mailbox = self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"));
+        let mailbox = self.broker.coordinator_mailbox(tenant);
         mailbox
             .ask(call.bytes(), |answer| CoordinatorMessage::Call(group.clone(), call, answer))
             .await
     }
 
-    pub async fn coordinated(
-        &self,
-        tenant: &Name,
-        group: &Name,
-    ) -> Result<Description, BrokerError> {
-        match self.coordinate(tenant, group, Call::Describe).await? {
+    pub async fn describe(self, tenant: &Name, group: &Name) -> Result<Description, BrokerError> {
+        match self.call(tenant, group, Call::Describe).await? {
             Ok(CallReply::Described(description)) => Ok(description),
             _ => Err(BrokerError::unanswered()),
         }
     }
 
     /// The groups that have members, or `None` if another node is the coordinator.
-    pub async fn all_coordinated(
-        &self,
+    pub async fn list(
+        self,
         tenant: &Name,
     ) -> Result<Option<BTreeMap<Name, Description>>, BrokerError> {
-        if self.0.core.leader_term(ShardId::CATALOG).is_none() {
+        if self.broker.core().leader_term(ShardId::CATALOG).is_none() {
             return Ok(None);
         }
-        let mailbox = self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"));
+        let mailbox = self.broker.coordinator_mailbox(tenant);
         mailbox.ask(0, CoordinatorMessage::List).await.map(Some)
     }
 
-    /// Those that read `stream`.
-    pub(super) async fn kafka_members(
-        &self,
+    /// The group's members that read `stream`.
+    pub(super) async fn members(
+        self,
         stream: &StreamDef,
         group: &Name,
     ) -> Result<Vec<Member>, BrokerError> {
-        if !self.0.speaks_kafka {
+        if !self.broker.speaks_kafka() {
             return Ok(Vec::new());
         }
         let (name, members) =
-            (&stream.name.name, self.coordinated(&stream.name.tenant, group).await?.members);
+            (&stream.name.name, self.describe(&stream.name.tenant, group).await?.members);
         let describe = |it: MemberView| Member {
             partitions: it
                 .share
@@ -191,14 +197,11 @@ impl Broker {
         Ok(members.into_iter().filter(|it| it.streams.contains(name)).map(describe).collect())
     }
 
-    /// If any member reads `stream`, all have to join again, and can commit nothing that they read before.
-    pub(super) async fn dismiss_kafka_members(
-        &self,
-        stream: &StreamDef,
-        group: &Name,
-    ) -> Result<(), BrokerError> {
-        if !self.kafka_members(stream, group).await?.is_empty() {
-            let _ = self.coordinate(&stream.name.tenant, group, Call::Dismiss).await?;
+    /// If any member reads `stream`, makes all members rejoin, so that none can commit what it read
+    /// before.
+    pub(crate) async fn dismiss(self, stream: &StreamDef, group: &Name) -> Result<(), BrokerError> {
+        if !self.members(stream, group).await?.is_empty() {
+            let _ = self.call(&stream.name.tenant, group, Call::Dismiss).await?;
         }
         Ok(())
     }

@@ -1,4 +1,13 @@
 //! Consumer groups: their definitions, members and cursors.
+//!
+//! A group's members either poll ([`polls`], served by [`actor`]) or use Kafka's protocol
+//! ([`kafka`], served by [`coordinator`]), never both at once. Both kinds share the cursors.
+
+mod actor;
+mod coordinator;
+mod kafka;
+mod message;
+mod polls;
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,15 +15,17 @@ use mq_model::{
     AuditEntry, Author, CatalogCommand, GroupDef, Name, Offset, Refusal, Reply, StreamDef, limits,
 };
 
-use super::{
-    Broker, Start,
-    rpc::{GroupRpc, Rpc},
+use self::message::{GroupMessage, GroupRef, Renewal};
+pub(crate) use self::{actor::GroupActor, coordinator::CoordinatorActor};
+pub use self::{
+    kafka::{FetchControl, KafkaGroups},
+    message::{Assignment, Commit, Member, PollStart},
+    polls::Polled,
 };
 use crate::{
-    Assignment, BrokerError, Member,
+    Broker, BrokerError, Start,
+    broker::{GroupRpc, Rpc},
     core::Answer,
-    group::{GroupActor, GroupMessage, GroupRef, Renewal},
-    supervision::Mailbox,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -33,14 +44,20 @@ pub struct GroupInfo {
     pub cursors: Vec<CursorInfo>,
 }
 
-impl Broker {
-    pub fn group(&self, stream: &StreamDef, name: &Name) -> Result<GroupDef, Refusal> {
-        self.0.core.with_catalog(|catalog| catalog.group(stream.id, name).cloned())
+/// Consumer groups: their definitions and cursors, and the members that poll.
+#[derive(Clone, Copy)]
+pub struct Groups<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Groups<'_> {
+    pub fn get(self, stream: &StreamDef, name: &Name) -> Result<GroupDef, Refusal> {
+        self.broker.core().with_catalog(|catalog| catalog.group(stream.id, name).cloned())
     }
 
     /// Up to `count` of a stream's groups by name, from just after `after`.
-    pub fn groups(&self, stream: &StreamDef, after: Option<&Name>, count: usize) -> Vec<GroupDef> {
-        self.0.core.with_catalog(|catalog| {
+    pub fn list(self, stream: &StreamDef, after: Option<&Name>, count: usize) -> Vec<GroupDef> {
+        self.broker.core().with_catalog(|catalog| {
             catalog
                 .groups(stream.id)
                 .filter(|group| Some(&group.name) > after)
@@ -51,14 +68,15 @@ impl Broker {
     }
 
     /// Creates or updates a group. Says whether it was created.
-    pub async fn put_group(
-        &self,
+    pub async fn put(
+        self,
         stream: &StreamDef,
         name: &Name,
         lease_ms: Option<u64>,
         by: Author,
     ) -> Result<(bool, GroupDef), BrokerError> {
         let (reply, _) = self
+            .broker
             .change(
                 CatalogCommand::PutGroup {
                     stream: stream.name.clone(),
@@ -68,39 +86,40 @@ impl Broker {
                 by,
             )
             .await?;
-        Ok((reply == Reply::Created, self.group(stream, name)?))
+        Ok((reply == Reply::Created, self.get(stream, name)?))
     }
 
     /// The group, which is created if this is its first use.
-    pub async fn use_group(
-        &self,
+    pub async fn get_or_create(
+        self,
         stream: &StreamDef,
         name: &Name,
         by: impl FnOnce() -> Author,
     ) -> Result<GroupDef, BrokerError> {
-        match self.group(stream, name) {
-            Err(Refusal::GroupNotFound(_)) => Ok(self.put_group(stream, name, None, by()).await?.1),
+        match self.get(stream, name) {
+            Err(Refusal::GroupNotFound(_)) => Ok(self.put(stream, name, None, by()).await?.1),
             found => Ok(found?),
         }
     }
 
-    pub async fn delete_group(
-        &self,
+    pub async fn delete(
+        self,
         stream: &StreamDef,
         group: Name,
         by: Author,
     ) -> Result<(), BrokerError> {
-        let was_paused = self.group(stream, &group).is_ok_and(|it| it.control.is_paused);
-        self.change(
-            CatalogCommand::DeleteGroup { stream: stream.name.clone(), group: group.clone() },
-            by,
-        )
-        .await?;
-        if was_paused { self.rebalance_kafka_members(stream, &group).await } else { Ok(()) }
+        let was_paused = self.get(stream, &group).is_ok_and(|it| it.control.is_paused);
+        self.broker
+            .change(
+                CatalogCommand::DeleteGroup { stream: stream.name.clone(), group: group.clone() },
+                by,
+            )
+            .await?;
+        if was_paused { self.broker.kafka_groups().rebalance(stream, &group).await } else { Ok(()) }
     }
 
     pub fn cursor(
-        &self,
+        self,
         stream: &StreamDef,
         group: &GroupDef,
         partition: u32,
@@ -115,51 +134,51 @@ impl Broker {
             )
         };
         let (next_offset, end_offset, lost, released) =
-            self.0.core.with_partition((shard, key), look)?;
+            self.broker.core().with_partition((shard, key), look)?;
         Ok(CursorInfo {
             partition,
             next_offset,
             end_offset,
-            lag: self.0.core.store.shard(shard)?.visible_from(key, next_offset)? + released,
+            lag: self.broker.core().store.shard(shard)?.visible_from(key, next_offset)? + released,
             lost,
         })
     }
 
-    pub async fn describe_group(
-        &self,
+    pub async fn describe(
+        self,
         stream: &Arc<StreamDef>,
         def: GroupDef,
     ) -> Result<GroupInfo, BrokerError> {
         let mut members = self.members(stream, &def).await?;
-        members.extend(self.kafka_members(stream, &def.name).await?);
+        members.extend(self.broker.kafka_groups().members(stream, &def.name).await?);
         let cursors = (0..stream.config.partitions)
             .filter_map(|partition| self.cursor(stream, &def, partition).ok());
         Ok(GroupInfo { members, cursors: cursors.collect(), def })
     }
 
-    /// Those that use HTTP.
+    /// The members that poll. Those that use Kafka's protocol are in [`KafkaGroups`].
     pub async fn members(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
     ) -> Result<Vec<Member>, BrokerError> {
-        match self.delegate_group(stream, group, || GroupRpc::Members).await? {
+        match self.delegate(stream, group, || GroupRpc::Members).await? {
             Some(members) => Ok(members),
-            None => self.ask_group(stream, group, |answer| GroupMessage::Members { answer }).await,
+            None => self.ask(stream, group, |answer| GroupMessage::Members { answer }).await,
         }
     }
 
-    pub(super) async fn delegate_group<T: serde::de::DeserializeOwned>(
-        &self,
+    async fn delegate<T: serde::de::DeserializeOwned>(
+        self,
         stream: &StreamDef,
         group: &GroupDef,
         rpc: impl FnOnce() -> GroupRpc,
     ) -> Result<Option<T>, BrokerError> {
-        self.delegate_for(stream, || Rpc::Group(stream.id, group.clone(), rpc())).await
+        self.broker.delegate_for(stream, || Rpc::Group(stream.id, group.clone(), rpc())).await
     }
 
     pub async fn heartbeat(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         consumer: &str,
@@ -168,10 +187,7 @@ impl Broker {
         let lease_ms = lease_ms.unwrap_or(group.lease_ms);
         Refusal::check_range("lease_ms", lease_ms, limits::MIN_LEASE_MS..=limits::LEASE_MS)?;
         let group = GroupDef { lease_ms, ..group.clone() };
-        match self
-            .delegate_group(stream, &group, || GroupRpc::Heartbeat(consumer.to_owned()))
-            .await?
-        {
+        match self.delegate(stream, &group, || GroupRpc::Heartbeat(consumer.to_owned())).await? {
             Some(assignment) => Ok(assignment),
             None => Ok(self
                 .renew(stream, &group, consumer, Renewal::Stay)
@@ -181,40 +197,39 @@ impl Broker {
     }
 
     pub async fn leave(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         consumer: String,
     ) -> Result<(), BrokerError> {
-        match self.delegate_group(stream, group, || GroupRpc::Leave(consumer.clone())).await? {
+        match self.delegate(stream, group, || GroupRpc::Leave(consumer.clone())).await? {
             Some(()) => Ok(()),
             None => {
-                self.ask_group(stream, group, |answer| GroupMessage::Leave { consumer, answer })
-                    .await
+                self.ask(stream, group, |answer| GroupMessage::Leave { consumer, answer }).await
             }
         }
     }
 
     /// Moves a cursor.
     pub async fn commit(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
-        commit: crate::Commit,
+        commit: Commit,
     ) -> Result<(), BrokerError> {
         if mq_store::faults::strikes("catch-commit") {
             mq_store::faults::hold("stall-caught-commit").await;
         }
         if commit.kafka.is_none() && commit.generation.is_none() {
-            let members = self.kafka_members(stream, &group.name).await?;
+            let members = self.broker.kafka_groups().members(stream, &group.name).await?;
             if members.iter().any(|it| it.partitions.contains(&commit.partition)) {
                 return Err(Refusal::Fenced { partition: commit.partition }.into());
             }
         }
-        match self.delegate_group(stream, group, || GroupRpc::Commit(commit.clone())).await? {
+        match self.delegate(stream, group, || GroupRpc::Commit(commit.clone())).await? {
             Some(()) => Ok(()),
             None => self
-                .ask_group(stream, group, |answer| GroupMessage::Commit(commit, answer))
+                .ask(stream, group, |answer| GroupMessage::Commit(commit, answer))
                 .await
                 .map(drop),
         }
@@ -222,52 +237,49 @@ impl Broker {
 
     /// Moves the cursor of one partition or of all, creating the group if this is its first use.
     pub async fn seek(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         name: &Name,
         only: Option<u32>,
         to: Start,
         (by, event): (impl FnOnce() -> Author, AuditEntry),
     ) -> Result<GroupDef, BrokerError> {
-        let offsets = self.resolve_each(stream, only, to).await?;
-        let group = self.use_group(stream, name, by).await?;
-        // Before, so that no commit undoes the move, and after, for one that was quick to join again.
-        self.dismiss_kafka_members(stream, name).await?;
+        let offsets = self.broker.records().resolve_each(stream, only, to).await?;
+        let group = self.get_or_create(stream, name, by).await?;
+        // Kafka's members are dismissed before the move, so that no commit undoes it, and again
+        // after it, in case one has rejoined in between.
+        self.broker.kafka_groups().dismiss(stream, name).await?;
         self.move_cursors(stream, &group, offsets, event).await?;
-        self.dismiss_kafka_members(stream, name).await.map(|()| group)
+        self.broker.kafka_groups().dismiss(stream, name).await.map(|()| group)
     }
 
-    pub(super) async fn move_cursors(
-        &self,
+    pub(crate) async fn move_cursors(
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         offsets: Vec<(u32, Offset)>,
         event: AuditEntry,
     ) -> Result<(), BrokerError> {
         match self
-            .delegate_group(stream, group, || GroupRpc::Seek(offsets.clone(), event.clone()))
+            .delegate(stream, group, || GroupRpc::Seek(offsets.clone(), event.clone()))
             .await?
         {
             Some(()) => Ok(()),
             None => {
-                self.ask_group(stream, group, |answer| GroupMessage::Seek {
-                    offsets,
-                    event,
-                    answer,
-                })
-                .await
+                self.ask(stream, group, |answer| GroupMessage::Seek { offsets, event, answer })
+                    .await
             }
         }
     }
 
-    pub(super) async fn renew(
-        &self,
+    async fn renew(
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         consumer: &str,
         renewal: Renewal,
     ) -> Result<Option<Assignment>, BrokerError> {
-        self.ask_group(stream, group, |answer| GroupMessage::Renew {
+        self.ask(stream, group, |answer| GroupMessage::Renew {
             consumer: consumer.to_owned(),
             renewal,
             answer,
@@ -275,24 +287,14 @@ impl Broker {
         .await
     }
 
-    pub(super) fn group_mailbox(
-        &self,
-        stream: &StreamDef,
-        group: &GroupDef,
-    ) -> Arc<Mailbox<GroupActor>> {
-        self.0.groups.get((stream.name.tenant.clone(), group.name.clone()), || {
-            format!("group:{}", group.name)
-        })
-    }
-
-    pub(super) async fn ask_group<T>(
-        &self,
+    async fn ask<T>(
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         message: impl FnOnce(Answer<T>) -> GroupMessage,
     ) -> Result<T, BrokerError> {
-        self.await_partitions(stream).await;
-        let mailbox = self.group_mailbox(stream, group);
+        self.broker.await_partitions(stream).await;
+        let mailbox = self.broker.group_mailbox(&stream.name.tenant, &group.name);
         mailbox.keep_for(Duration::from_millis(group.lease_ms));
         let of = GroupRef { stream: Arc::clone(stream), group: group.clone() };
         mailbox.ask(0, |answer| (of, message(answer))).await

@@ -20,7 +20,7 @@ use crate::{
 
 /// How often sessions and deadlines are looked at, while there is a member.
 const TICK: Duration = Duration::from_millis(200);
-/// For what all members have said of themselves and been dealt.
+/// The most memory that all members' metadata and assignments may take.
 const MEMBERS_BYTES: usize = 24 * limits::MIB as usize;
 
 pub(crate) enum CoordinatorMessage {
@@ -37,7 +37,7 @@ pub(crate) struct CoordinatorActor {
     started: Instant,
     leader_term: Option<u64>,
     groups: BTreeMap<Name, Coordinator>,
-    /// Exact after a tick, and too high between two.
+    /// The memory that members take: exact after a tick, and an overestimate between ticks.
     bytes: usize,
     waiting: HashMap<Ticket, Answer<CallResult>>,
     last_ticket: Ticket,
@@ -65,7 +65,7 @@ impl Behavior for CoordinatorActor {
     async fn handle(&mut self, message: CoordinatorMessage, _: Permit) {
         let leader_term = self.core.leader_term(ShardId::CATALOG);
         if std::mem::replace(&mut self.leader_term, leader_term) != leader_term {
-            // Another node may have had the groups meanwhile.
+            // Leadership has changed, so another node may have coordinated these groups since.
             (self.groups, self.waiting) = Default::default();
         }
         let (now_ms, mut out) = (self.started.elapsed().as_millis() as u64, Answers::new());

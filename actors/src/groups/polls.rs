@@ -1,29 +1,34 @@
 //! Reading as a member of a group, or in its name.
 
-use super::{Broker, ReadOptions, records::is_blank, rpc::GroupRpc};
-use crate::{
-    Assignment, BrokerError,
-    group::{GroupMessage, PollId, PollStart, Renewal, Step},
-    throttle::THROTTLE_NAP,
-};
+use std::{sync::Arc, time::Duration};
+
 use mq_model::{GroupDef, Name, Offset, Reader, StreamDef};
 use mq_store::Page;
 use serde::{Deserialize, Serialize};
-use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
+
+use super::{
+    Groups,
+    message::{Assignment, GroupMessage, PollId, PollStart, Renewal, Step},
+};
+use crate::{
+    BrokerError, ReadOptions,
+    broker::{GroupRpc, is_blank},
+    throttle::THROTTLE_NAP,
+};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Polled {
     pub id: u64,
-    /// Its positions are those after the pages.
+    /// Its positions are where the next poll starts, after `pages`.
     pub assignment: Assignment,
     pub pages: Vec<(u32, Page)>,
 }
 
-impl Broker {
+impl Groups<'_> {
     /// Joins the group or stays in it, and reads on from the member's last poll.
     pub async fn poll(
-        &self,
+        self,
         stream: &StreamDef,
         name: &Name,
         consumer: &str,
@@ -32,23 +37,24 @@ impl Broker {
     ) -> Result<Polled, BrokerError> {
         let rpc =
             || GroupRpc::Poll { consumer: consumer.to_owned(), start, options: options.clone() };
-        if self.is_clustered() {
+        if self.broker.is_clustered() {
             options.memory.await_room(options.max_bytes as usize).await?;
         }
-        if let Some(polled) =
-            self.delegate_group::<Polled>(stream, &self.group(stream, name)?, rpc).await?
+        if let Some(polled) = self.delegate::<Polled>(stream, &self.get(stream, name)?, rpc).await?
         {
-            // Another node has read it. What is refused here comes again, as after a lost answer.
+            // The leader has read the records. If there is no memory for them here, the next poll
+            // gets them again, as it would after a lost answer.
             let bytes: u64 = polled.pages.iter().map(|(_, page)| page.bytes).sum();
             return options.memory.grow(2 * bytes as usize).await.map(|()| polled);
         }
-        let (deadline, mut watch) = (Instant::now() + options.wait, self.watch(stream));
+        let (deadline, mut watch) =
+            (Instant::now() + options.wait, self.broker.records().watch(stream));
         let poll = PollId::random();
-        let mut renewal = Renewal::Join { poll, start, admits: !self.0.speaks_kafka };
+        let mut renewal = Renewal::Join { poll, start, admits: !self.broker.speaks_kafka() };
         let mut polled = Polled { id: poll.0, ..Polled::default() };
         loop {
-            let stream = self.refreshed(stream)?;
-            let group = self.group(&stream, name)?;
+            let stream = self.broker.refreshed(stream)?;
+            let group = self.get(&stream, name)?;
             let renewed = match self.renew(&stream, &group, consumer, renewal).await? {
                 None if renewal != Renewal::Wait(poll) => {
                     self.admit(&stream, &group, consumer, (poll, start)).await?
@@ -60,8 +66,12 @@ impl Broker {
                 return Ok(polled);
             };
             renewal = Renewal::Wait(poll);
-            let room =
-                self.0.core.throttles.room(group.id.0, group.control).min(options.max_records);
+            let room = self
+                .broker
+                .core()
+                .throttles
+                .room(group.id.0, group.control)
+                .min(options.max_records);
             polled = match room {
                 0 => Polled { id: poll.0, assignment, pages: Vec::new() },
                 max_records => {
@@ -79,7 +89,7 @@ impl Broker {
                     .await?
                 }
             };
-            self.0.core.throttles.charge(
+            self.broker.core().throttles.charge(
                 group.id.0,
                 group.control,
                 polled.pages.iter().map(|(_, page)| page.records.len()).sum(),
@@ -96,56 +106,63 @@ impl Broker {
         }
     }
 
-    /// Makes a new member, unless Kafka's consumers have the group. Both would get the same records.
+    /// Adds a member, unless the group has Kafka members: both kinds would get the same records.
     async fn admit(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         consumer: &str,
         (poll, start): (PollId, PollStart),
     ) -> Result<Option<Assignment>, BrokerError> {
-        self.check_has_no_kafka_members(stream, &group.name).await?;
+        self.broker.kafka_groups().check_has_no_members(stream, &group.name).await?;
         let assignment = self
             .renew(stream, group, consumer, Renewal::Join { poll, start, admits: true })
             .await?;
-        // One of those may have joined meanwhile. It looks for this member after its own join too.
-        if let Err(error) = self.check_has_no_kafka_members(stream, &group.name).await {
+        // Check again, since a Kafka member may have joined in between.
+        if let Err(error) =
+            self.broker.kafka_groups().check_has_no_members(stream, &group.name).await
+        {
             return self.leave(stream, group, consumer.to_owned()).await.and(Err(error));
         }
         Ok(assignment)
     }
 
-    /// A read that names a group, and so is held by its pause and its throttle.
-    pub async fn read_as(
-        &self,
+    /// Reads in a group's name without joining it. The group's pause and throttle apply.
+    pub async fn read(
+        self,
         stream: &StreamDef,
         name: &Name,
         (partition, mut from): (u32, Offset),
         options: &ReadOptions,
     ) -> Result<Page, BrokerError> {
-        let (deadline, mut watch, throttles) =
-            (Instant::now() + options.wait, self.watch(stream), &self.0.core.throttles);
+        let (deadline, mut watch, throttles) = (
+            Instant::now() + options.wait,
+            self.broker.records().watch(stream),
+            &self.broker.core().throttles,
+        );
         loop {
-            let group = self.group(stream, name)?;
+            let group = self.get(stream, name)?;
             let page = match throttles.room(group.id.0, group.control).min(options.max_records) {
-                0 => self.0.core.with_partition(stream.locate(partition)?, |it| Page {
+                0 => self.broker.core().with_partition(stream.locate(partition)?, |it| Page {
                     next_offset: from,
                     first_offset: it.first_offset(),
                     end_offset: it.end_offset(),
                     ..Page::default()
                 })?,
                 max_records => {
-                    self.read_now(
-                        stream,
-                        partition,
-                        from,
-                        &ReadOptions {
-                            max_records,
-                            reader: Reader::Group(group.id),
-                            ..options.clone()
-                        },
-                    )
-                    .await?
+                    self.broker
+                        .records()
+                        .read_now(
+                            stream,
+                            partition,
+                            from,
+                            &ReadOptions {
+                                max_records,
+                                reader: Reader::Group(group.id),
+                                ..options.clone()
+                            },
+                        )
+                        .await?
                 }
             };
             throttles.charge(group.id.0, group.control, page.records.len());
@@ -165,7 +182,7 @@ impl Broker {
     }
 
     async fn read_assigned(
-        &self,
+        self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,
         (consumer, poll): (&str, PollId),
@@ -174,11 +191,11 @@ impl Broker {
     ) -> Result<Polled, BrokerError> {
         let (mut room, mut pages, mut steps) = (options.clone(), Vec::new(), Vec::new());
         let count = assignment.positions.len();
-        // Starting anywhere keeps one busy partition from starving the others.
+        // Starting at a random partition keeps a busy one from starving the others.
         for &(partition, from) in
             assignment.positions.iter().cycle().skip(fastrand::usize(..=count)).take(count)
         {
-            let page = self.read_now(stream, partition, from, &room).await?;
+            let page = self.broker.records().read_now(stream, partition, from, &room).await?;
             if page.bytes > room.max_bytes && room.max_records < options.max_records {
                 break;
             }
@@ -196,7 +213,7 @@ impl Broker {
         if !steps.is_empty() {
             let (consumer, generation) = (consumer.to_owned(), assignment.generation);
             let taken = self
-                .ask_group(stream, group, |answer| GroupMessage::Advance {
+                .ask(stream, group, |answer| GroupMessage::Advance {
                     consumer,
                     poll,
                     generation,

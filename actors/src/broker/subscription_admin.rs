@@ -1,0 +1,240 @@
+//! Defining, moving and inspecting subscriptions.
+
+use std::{ops::ControlFlow, sync::Arc};
+
+use mq_model::{
+    AuditEntry, Author, CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
+    queue::{Entry, Event, QueuePatch, Slot, State},
+};
+use mq_store::{StoreError, StoredRecord};
+
+use super::{Broker, Start, rpc::Rpc};
+use crate::{
+    BrokerError, Census, Subscription,
+    core::Core,
+    subscription::{SubscriptionMessage, census},
+};
+
+/// A record that a subscription has taken and not settled.
+#[derive(Clone, Debug)]
+pub struct Unsettled {
+    pub partition: u32,
+    pub slot: Slot,
+    pub entry: Entry,
+    /// Its record's message id and key, unless that can't be read.
+    pub labels: Option<(String, Option<String>)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct JournalPage {
+    pub events: Vec<(Timestamp, Event)>,
+    pub next_offset: Offset,
+    pub is_last: bool,
+}
+
+/// Defines, moves and inspects subscriptions, and manages their dead letters.
+#[derive(Clone, Copy)]
+pub struct Subscriptions<'a> {
+    pub(crate) broker: &'a Broker,
+}
+
+impl Subscriptions<'_> {
+    /// Up to `count` of a stream's subscriptions by name, from just after `after`.
+    pub fn list(
+        self,
+        stream: &Arc<StreamDef>,
+        after: Option<&Name>,
+        count: usize,
+    ) -> Vec<Subscription> {
+        self.broker.core().with_catalog(|catalog| {
+            let defs =
+                catalog.subscriptions(stream.id).filter(|def| Some(&def.name) > after).take(count);
+            defs.map(|def| Subscription { stream: Arc::clone(stream), def: Arc::clone(def) })
+                .collect()
+        })
+    }
+
+    /// Creates or updates a subscription. Says whether it was created.
+    pub async fn put(
+        self,
+        stream: &StreamDef,
+        name: &Name,
+        patch: QueuePatch,
+        by: Author,
+    ) -> Result<(bool, Subscription), BrokerError> {
+        let put = CatalogCommand::PutSubscription {
+            stream: stream.name.clone(),
+            name: name.clone(),
+            patch: Box::new(patch),
+        };
+        let (reply, stream) = self.broker.change(put, by).await?;
+        Ok((
+            reply == Reply::Created,
+            self.broker.subscription(stream.ok_or(Refusal::StreamDeleted)?, name)?,
+        ))
+    }
+
+    pub async fn delete(self, subscription: &Subscription, by: Author) -> Result<(), BrokerError> {
+        let (stream, name) = (subscription.stream.name.clone(), subscription.def.name.clone());
+        self.broker.change(CatalogCommand::DeleteSubscription { stream, name }, by).await?;
+        self.broker.balance().await;
+        Ok(())
+    }
+
+    /// Moves one partition or all. Records from there on are delivered afresh, settled or not.
+    pub async fn seek(
+        self,
+        subscription: &Subscription,
+        only: Option<u32>,
+        to: Start,
+        event: AuditEntry,
+    ) -> Result<(), BrokerError> {
+        let stream = &subscription.stream;
+        let offsets = self.broker.records().resolve_each(stream, only, to).await?;
+        for &(partition, offset) in
+            offsets.iter().filter(|_| subscription.def.config.ordered_by_key)
+        {
+            let from =
+                offset.max(self.broker.records().resolve(stream, partition, Start::First).await?);
+            if let Some(end) =
+                stream.moved_keys_end.get(partition as usize).filter(|end| from < **end)
+            {
+                return Err(Refusal::KeyOrder(format!(
+                    "the records of partition {partition} before offset {end} may have their keys in \
+                     another partition now, so they can't be delivered in order; seek to {end} or \
+                     later, or use a subscription that is not ordered"
+                ))
+                .into());
+            }
+        }
+        self.move_queues(subscription, offsets, event).await
+    }
+
+    pub(super) async fn move_queues(
+        self,
+        subscription: &Subscription,
+        offsets: Vec<(u32, Offset)>,
+        event: AuditEntry,
+    ) -> Result<(), BrokerError> {
+        match self
+            .broker
+            .delegate_for(&subscription.stream, || {
+                Rpc::Seek(subscription.ids(), offsets.clone(), event.clone())
+            })
+            .await?
+        {
+            Some(()) => Ok(()),
+            None => {
+                self.broker
+                    .ask_subscription(subscription, |answer| {
+                        SubscriptionMessage::Seek(offsets, event, answer)
+                    })
+                    .await
+            }
+        }
+    }
+
+    pub async fn census(self, subscription: &Subscription) -> Result<Census, BrokerError> {
+        // The counts are worth having even if the actor or the disk is in trouble.
+        let recent = match self.broker.0.is_serving {
+            true => self.broker.upkeep(subscription).await.unwrap_or_default(),
+            false => Vec::new(),
+        };
+        let subscription = subscription.clone();
+        let mut census =
+            self.broker.core().blocking(move |core| census(core, &subscription)).await?;
+        recent.into_iter().for_each(|consumer| _ = census.consumers.entry(consumer).or_default());
+        Ok(census)
+    }
+
+    /// Up to `count` entries that `is_wanted`, by partition and slot from `from`.
+    pub async fn unsettled(
+        self,
+        subscription: &Subscription,
+        from: (u32, Slot),
+        count: usize,
+        is_wanted: impl Fn(&Entry) -> bool,
+    ) -> Result<Vec<Unsettled>, BrokerError> {
+        let _ = self.broker.upkeep(subscription).await;
+        let mut found = Vec::new();
+        for (shard, key) in subscription.queues().skip(from.0 as usize) {
+            let partition = key.source.partition;
+            let _ =
+                self.broker.core().with_queue((shard, key), |queue, _| {
+                    let entries =
+                        queue.entries().from(if partition == from.0 { from.1 } else { Slot(0) });
+                    let entries = entries.filter(|(_, it)| {
+                        !matches!(it.state, State::Dead | State::Settled) && is_wanted(it)
+                    });
+                    found.extend(entries.take(count - found.len()).map(|(slot, entry)| {
+                        Unsettled { partition, slot, entry: entry.into_owned(), labels: None }
+                    }));
+                });
+        }
+        let subscription = subscription.clone();
+        self.broker
+            .core()
+            .blocking(move |core| read_labels(core, &subscription, &mut found).map(|()| found))
+            .await
+    }
+
+    /// Reads the journal from the offset `from`, in whole commands, until their events cover
+    /// `count` records.
+    pub async fn journal(
+        self,
+        subscription: &Subscription,
+        partition: u32,
+        from: Offset,
+        count: usize,
+    ) -> Result<JournalPage, BrokerError> {
+        let (shard, key) = subscription.queue(partition)?;
+        let read = move |shard: &mq_store::Shard| {
+            let (mut page, mut records) =
+                (JournalPage { is_last: true, ..JournalPage::default() }, 0);
+            let visited = shard.visit(key.journal(), from..Offset(u64::MAX), |seen| {
+                if records >= count {
+                    page.is_last = false;
+                    return ControlFlow::Break(());
+                }
+                for event in Event::decode_all(seen.record.payload.as_bytes()) {
+                    records += event.offsets.iter().count();
+                    page.events.push((seen.time, event));
+                }
+                ControlFlow::Continue(())
+            })?;
+            Ok(JournalPage { next_offset: visited.next_offset, ..page })
+        };
+        self.broker.core().on_disk(shard, read).await
+    }
+}
+
+fn read_labels(
+    core: &Core,
+    subscription: &Subscription,
+    all: &mut [Unsettled],
+) -> Result<(), StoreError> {
+    let home = |it: &Unsettled| (it.partition, it.slot.is_redriven());
+    for mut unread in all.chunk_by_mut(|first, second| home(first) == home(second)) {
+        let (shard, key) = subscription.queue(unread[0].partition)?;
+        while let Some(first) = unread.first() {
+            let offsets: Vec<_> = unread.iter().map(|it| it.slot.offset()).collect();
+            let records =
+                core.store.shard(shard)?.fetch(key.home_of(first.slot), &offsets, limits::MIB)?;
+            let read;
+            (read, unread) = unread.split_at_mut(records.len());
+            for (it, stored) in read.iter_mut().zip(records) {
+                let Some(record) = stored.as_ref().map(StoredRecord::content) else { continue };
+                let by_place = || {
+                    subscription
+                        .stream
+                        .id_seed
+                        .message_id(it.partition, it.entry.origin)
+                        .to_string()
+                };
+                let key = record.key.map(|key| String::from_utf8_lossy(key).into_owned());
+                it.labels = Some((record.message_id.map_or_else(by_place, str::to_owned), key));
+            }
+        }
+    }
+    Ok(())
+}
