@@ -13,8 +13,7 @@ use super::{Broker, rpc::Rpc};
 use crate::{
     BrokerError, DetourCounts, Listener, Report, WorkerStatus,
     control::ControlMessage,
-    flow::{FlowActor, FlowMessage, correlation_id},
-    supervision::Mailbox,
+    flow::{BindingMessage, FlowMailbox, correlation_id},
 };
 
 /// A flow that is busy for longer is described without what only its actor knows.
@@ -82,7 +81,7 @@ impl Broker {
     }
 
     pub(super) async fn own_report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
-        self.flow_mailbox(def).ask(0, FlowMessage::Report).await
+        self.flow_mailbox(def).report().await
     }
 
     pub(crate) async fn report(&self, def: &FlowDef) -> Result<Report, BrokerError> {
@@ -151,9 +150,8 @@ impl Broker {
         {
             Some(()) => Ok(()),
             None => {
-                self.flow_mailbox(def)
-                    .ask(0, |answer| FlowMessage::Poll(self.clone(), def.id, answer))
-                    .await
+                let poll = |answer| BindingMessage::Poll(self.clone(), def.id, answer);
+                self.0.flows.binding(def).ask(0, poll).await
             }
         }
     }
@@ -191,11 +189,11 @@ impl Broker {
     }
 
     pub(crate) fn wake_flow(&self, def: &FlowDef) {
-        self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
+        self.flow_mailbox(def).wake(self.clone(), def.id);
     }
 
-    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<Mailbox<FlowActor>> {
-        self.0.flows.get(def.id, || def.target())
+    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<dyn FlowMailbox> {
+        self.0.flows.get(def)
     }
 
     pub fn check_webhook(&self, url: &str) -> Result<(), Refusal> {

@@ -25,7 +25,7 @@ use std::sync::{Arc, atomic::AtomicU64};
 use futures_util::future::try_join_all;
 use mq_cluster::ClusterOptions;
 use mq_model::{
-    AuditLog, Command, FlowId, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
+    AuditLog, Command, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
 };
 use mq_store::{OpenError, Store, StoreError, StoreOptions};
 use parking_lot::Mutex;
@@ -54,7 +54,7 @@ use crate::{
     control::ControlBus,
     core::Core,
     erasure::Eraser,
-    flow::FlowActor,
+    flow::Flows,
     group::GroupActor,
     indexer::Indexer,
     janitor::Janitor,
@@ -109,7 +109,7 @@ struct Inner {
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
-    flows: Registry<FlowId, FlowActor>,
+    flows: Flows,
     /// By tenant.
     coordinators: Registry<Name, crate::coordinator::CoordinatorActor>,
     speaks_kafka: bool,
@@ -234,7 +234,7 @@ impl Broker {
             groups: Registry::new(&core, consumers.clone()),
             coordinators: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
-            flows: Registry::new(&core, root.branch().await?),
+            flows: Flows::new(&core, root.branch().await?),
             self_test: Mutex::default(),
             warnings: Mutex::default(),
             signals: Signals::default(),

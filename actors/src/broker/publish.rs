@@ -11,7 +11,7 @@ use mq_store::StoreError;
 use super::{Broker, rpc::Rpc};
 use crate::{
     Arrival, BrokerError,
-    flow::FlowMessage,
+    flow::DetourMessage,
     memory::Reservation,
     partition::{PartitionActor, Publish},
     supervision::Mailbox,
@@ -51,12 +51,12 @@ impl Broker {
         }
         for def in self.with_catalog(|catalog| catalog.detours_of(&stream.name).to_vec()) {
             let (mailbox, bytes) = (
-                self.flow_mailbox(&def),
+                self.0.flows.detour(&def),
                 batches.iter().map(|it| it.append.body.bytes.len()).sum(),
             );
             let screened = mailbox
                 .ask(bytes, |answer| {
-                    FlowMessage::Screen(def, Arc::clone(stream), batches, arrival, answer)
+                    DetourMessage::Screen(def, Arc::clone(stream), batches, arrival, answer)
                 })
                 .await;
             batches = screened.map_err(|error| nothing_stored(error, "a detour"))?;

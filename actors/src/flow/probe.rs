@@ -1,209 +1,100 @@
-//! Test messages. A marked record takes the real path, and is looked for where it should arrive.
+//! A probe's actor. It sends a test message at each interval, and keeps the latest results.
 
-use std::{ops::ControlFlow, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use mq_model::{
-    Author, CatalogCommand, Durability, FlowDef, NewRecord, Offset, Probe, PublishBuilder,
-    Steering, StreamDef, StreamName, Subject, Test, TestResult, TestStatus,
-    format::{Headers, Record, Sender},
-};
-use mq_store::{StoredRecord, clock};
-use serde_json::{Value, json};
+use mq_model::{FlowId, Role, TestResult};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Arrival, detour::to_payload};
-use crate::{Activity, Broker, BrokerError, Start};
+use super::{
+    FlowMessage, Report,
+    leadership::{Decision, Leadership, has_grants},
+};
+use crate::{
+    Broker,
+    core::Core,
+    supervision::{Address, Alarm, Behavior, Permit},
+};
 
-fn is_same(sent: &[u8], arrived: &[u8]) -> bool {
-    let parse = |bytes| serde_json::from_slice::<Value>(bytes).ok();
-    sent == arrived || parse(sent).is_some_and(|it| Some(it) == parse(arrived))
+const KEPT_RESULTS: usize = 100;
+
+pub(crate) enum ProbeMessage {
+    Flow(FlowMessage),
+    /// From the task that ran a test.
+    Tested(Broker, FlowId, TestResult),
 }
 
-impl Broker {
-    /// One that comes within twice its deadline is late, and after that it is missing.
-    pub async fn run_test(&self, stream: &StreamName, test: &Test, principal: &str) -> TestResult {
-        let (message_id, at, started) =
-            (format!("mq-test-{}", uuid::Uuid::new_v4()), clock::now(), Instant::now());
-        let (deadline, payload) = (
-            Duration::from_millis(test.deadline_ms),
-            test.payload.clone().unwrap_or_else(|| json!({"test": message_id}).to_string()),
-        );
-        let outcome = tokio::time::timeout(
-            2 * deadline,
-            self.send_and_expect(stream, test, (&message_id, &payload), principal),
-        )
-        .await;
-        let latency = started.elapsed();
-        let status = match &outcome {
-            Ok(Ok(arrived)) => {
-                // A service's answer has other content, which only `expect_payload` can check.
-                let (record, own) = (arrived.content(), Some(&payload));
-                let expected = test
-                    .expect_payload
-                    .as_ref()
-                    .or(own.filter(|_| record.message_id == Some(&message_id)));
-                match expected
-                    .is_none_or(|json| is_same(&to_payload(json).0, record.payload.as_bytes()))
-                {
-                    false => TestStatus::Corrupt,
-                    true if latency > deadline => TestStatus::Late,
-                    true => TestStatus::Ok,
+impl From<FlowMessage> for ProbeMessage {
+    fn from(message: FlowMessage) -> Self {
+        Self::Flow(message)
+    }
+}
+
+pub(crate) struct ProbeActor {
+    myself: Address<Self>,
+    leadership: Leadership,
+    alarm: Option<Alarm>,
+    /// A test runs in a task, so that the actor can answer while it waits for the message.
+    test: Option<AbortOnDropHandle<()>>,
+    last_started: Option<Instant>,
+    results: VecDeque<TestResult>,
+}
+
+impl Behavior for ProbeActor {
+    type Message = ProbeMessage;
+
+    fn start(_: Arc<Core>, myself: Address<Self>) -> Self {
+        Self {
+            myself,
+            leadership: Leadership::default(),
+            alarm: None,
+            test: None,
+            last_started: None,
+            results: VecDeque::new(),
+        }
+    }
+
+    async fn handle(&mut self, message: ProbeMessage, _permit: Permit) {
+        match message {
+            ProbeMessage::Flow(FlowMessage::Wake(broker, id)) => self.test_if_due(broker, id).await,
+            ProbeMessage::Flow(FlowMessage::Report(answer)) => {
+                let results = self.results.clone();
+                let _ = answer.send(Ok(Report { results, ..self.leadership.report() }));
+            }
+            ProbeMessage::Tested(broker, id, result) => {
+                if self.results.len() == KEPT_RESULTS {
+                    self.results.pop_front();
                 }
-            }
-            _ => TestStatus::Missing,
-        };
-        let last_step = match outcome {
-            _ if status == TestStatus::Ok => None,
-            Ok(Err(error)) => Some(format!("not published: {error}")),
-            _ => Some(self.last_step(stream, &message_id).await),
-        };
-        TestResult {
-            status,
-            at,
-            message_id,
-            latency_us: (status != TestStatus::Missing).then_some(latency.as_micros() as u64),
-            last_step,
-        }
-    }
-
-    async fn send_and_expect(
-        &self,
-        stream: &StreamName,
-        test: &Test,
-        (id, payload): (&str, &str),
-        principal: &str,
-    ) -> Result<StoredRecord, BrokerError> {
-        let expected =
-            self.stream(&StreamName { name: test.expect_stream.clone(), ..stream.clone() })?;
-        let (stream, ends) =
-            (self.stream(stream)?, self.resolve_each(&expected, None, Start::End).await?);
-        let ((bytes, kind), mut buffer) = (to_payload(payload), Vec::new());
-        let record = Record {
-            payload: kind(&bytes),
-            message_id: Some(id),
-            correlation_id: Some(id),
-            key: test.key.as_deref().map(str::as_bytes),
-            record_type: test.record_type.as_deref(),
-            headers: Headers::encode(
-                test.headers.iter().map(|(name, value)| (name.as_str(), Some(value.as_bytes()))),
-                &mut buffer,
-            ),
-            hidden: true,
-            ..Record::default()
-        };
-        let mut builder = PublishBuilder::new(&stream.config, clock::now(), None, 0, 0)?
-            .sent_by(Sender { principal, received_us: clock::now_us() }, None);
-        builder.push(&NewRecord { record, ..NewRecord::default() })?;
-        for batch in self.screen(&stream, builder.finish(), Arrival::Publish).await? {
-            self.publish(&stream, batch, Durability::Quorum, Default::default()).await?;
-        }
-        let id = id.to_owned();
-        self.await_record(&expected, ends, move |record| {
-            [record.message_id, record.correlation_id].contains(&Some(&id))
-        })
-        .await
-        .map(|(_, record)| record)
-    }
-
-    /// Waits for a record that `is_it`, from the given offsets on. The caller sets a deadline.
-    pub(crate) async fn await_record(
-        &self,
-        stream: &StreamDef,
-        mut positions: Vec<(u32, Offset)>,
-        is_it: impl Fn(&Record<'_>) -> bool + Send + Sync + 'static,
-    ) -> Result<(u32, StoredRecord), BrokerError> {
-        let (mut watch, is_it) = (self.watch(stream), Arc::new(is_it));
-        while !watch.is_stopping() {
-            for (partition, position) in &mut positions {
-                let ((shard, key), from, is_it) =
-                    (stream.locate(*partition)?, *position, Arc::clone(&is_it));
-                let look = move |shard: &mq_store::Shard| {
-                    let mut found = None;
-                    let visited = shard.visit(key, from..Offset(u64::MAX), |seen| {
-                        found = (seen.visibility.is_shown(true) && is_it(&seen.record))
-                            .then(|| seen.keep());
-                        if found.is_some() {
-                            ControlFlow::Break(())
-                        } else {
-                            ControlFlow::Continue(())
-                        }
-                    })?;
-                    Ok((found, visited.next_offset))
-                };
-                match self.core().on_disk(shard, look).await? {
-                    (Some(record), _) => return Ok((*partition, record)),
-                    (None, next) => *position = next,
-                }
-            }
-            watch.changed(Instant::now() + Duration::from_secs(1)).await;
-        }
-        Err(mq_store::StoreError::OutcomeUnknown("the broker is shutting down".into()).into())
-    }
-
-    async fn last_step(&self, stream: &StreamName, message_id: &str) -> String {
-        let streams =
-            self.with_catalog(|catalog| catalog.streams(&stream.tenant, None).cloned().collect());
-        let history =
-            self.history(&stream.tenant, streams, message_id.to_owned()).await.unwrap_or_default();
-        let reached = history
-            .steps
-            .last()
-            .map_or("not published".to_owned(), |it| format!("{} at {}", it.step, it.component));
-        history
-            .waiting
-            .iter()
-            .fold(reached, |text, it| format!("{text}; {} is waiting: {}", it.component, it.reason))
-    }
-
-    /// Tells the test's webhook, if it has one.
-    pub async fn report_test(
-        &self,
-        stream: &StreamName,
-        probe: Option<&FlowDef>,
-        test: &Test,
-        result: &TestResult,
-    ) {
-        let Some(webhook) = &test.webhook else { return };
-        let TestResult { status, message_id, last_step, .. } = result;
-        let report = json!({
-            "tenant": stream.tenant, "probe": probe.map(|it| &it.name), "stream": stream.name, "expect_stream": test.expect_stream,
-            "status": status.as_str(), "message_id": message_id, "last_step": last_step,
-        });
-        let outcome = self.core().webhooks.post(webhook, report.to_string()).await;
-        if let Err(cause) = outcome
-            .and_then(|(status, _)| status.is_success().then_some(()).ok_or(status.to_string()))
-        {
-            tracing::warn!(%stream, cause, "a test's webhook was not told");
-        }
-    }
-
-    /// A change of status is stored with its audit event, so it is reported once, across restarts too.
-    pub(super) async fn run_probe(&self, def: &FlowDef, probe: &Probe) -> TestResult {
-        let stream = def.stream(&def.routes.source);
-        let result = self.run_test(&stream, &probe.test, "mq.probe").await;
-        if result.status != probe.turning_point.as_ref().map_or(TestStatus::Ok, |it| it.status)
-            && !self.is_stopping()
-        {
-            let (action, outcome) = if result.status == TestStatus::Ok {
-                ("probe.recover", "ok")
-            } else {
-                ("probe.fail", "failed")
-            };
-            let activity = Activity {
-                outcome,
-                code: Some(result.status.as_str()),
-                ..Activity::of_broker(action, Some(&def.tenant), def.target())
-            };
-            let event = activity
-                .to_entry(clock::now(), &json!({"detail": {"last_step": result.last_step}}));
-            let turn = CatalogCommand::Steer(
-                Subject::Flow(def.tenant.clone(), def.kind(), def.name.clone()),
-                Steering::TurnProbe(result.clone()),
-            );
-            if self.change(turn, Author { event, ..Author::default() }).await.is_ok() {
-                self.report_test(&stream, Some(def), &probe.test, &result).await;
+                self.results.push_back(result);
+                self.test = None;
+                self.test_if_due(broker, id).await;
             }
         }
-        result
+    }
+}
+
+impl ProbeActor {
+    async fn test_if_due(&mut self, broker: Broker, id: FlowId) {
+        self.alarm = None;
+        let def = match self.leadership.decide(&broker, id).await {
+            Decision::Run(def) if has_grants(&broker, &def) => def,
+            Decision::Run(_) | Decision::Stop => return self.test = None,
+            Decision::Unknown => return,
+        };
+        let Role::Probe(probe) = &def.role else { return };
+        if self.test.as_ref().is_some_and(|task| !task.is_finished()) {
+            return;
+        }
+        let due = self.last_started.map(|at| at + Duration::from_millis(probe.interval_ms));
+        if let Some(due) = due.filter(|due| *due > Instant::now()) {
+            let wake = FlowMessage::Wake(broker, id).into();
+            return self.alarm = Some(self.myself.alarm(Vec::new(), due, wake));
+        }
+        let (myself, probe) = (self.myself.clone(), probe.clone());
+        self.last_started = Some(Instant::now());
+        self.test = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let result = broker.run_probe(&def, &probe).await;
+            myself.tell(ProbeMessage::Tested(broker, id, result));
+        })));
     }
 }
