@@ -24,6 +24,7 @@
 
 mod audit;
 mod broker;
+mod bucket;
 mod catalog;
 mod control;
 mod coordinator;

@@ -8,59 +8,59 @@ use std::{
 use mq_model::Control;
 use parking_lot::Mutex;
 
-/// How long one that is out of credit waits before it looks again.
+use crate::bucket::Bucket;
+
+/// How long a throttled caller waits before it asks for room again.
 pub const THROTTLE_NAP: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub(crate) struct Throttles {
-    /// By the id of what is throttled. Each holds at most a second's credit, and may be overdrawn.
-    buckets: Mutex<HashMap<u64, (f64, Instant, u32)>>,
-    /// What the other nodes have not been told of.
-    untold: Mutex<HashMap<u64, u64>>,
+    /// By the id of the throttled stream, consumer or flow.
+    buckets: Mutex<HashMap<u64, Bucket>>,
+    /// Records charged on this node that have not been reported to the other nodes yet.
+    unreported: Mutex<HashMap<u64, u64>>,
 }
 
 impl Throttles {
-    /// How many records may pass now. None may while it is paused.
+    /// How many records may pass now: none while `control` is paused.
     pub fn room(&self, id: u64, control: Control) -> usize {
         let rate = match control {
             Control { is_paused: true, .. } => return 0,
             Control { per_second: None, .. } => return usize::MAX,
-            Control { per_second: Some(rate), .. } => rate,
+            Control { per_second: Some(rate), .. } => u64::from(rate),
         };
-        let (mut buckets, now) = (self.buckets.lock(), Instant::now());
-        let (credit, at, known_rate) = buckets.entry(id).or_insert((0.0, now, 0));
-        let earned = if *known_rate == rate {
-            *credit + f64::from(rate) * (now - *at).as_secs_f64()
-        } else {
-            f64::MAX
-        };
-        (*credit, *at, *known_rate) = (earned.min(rate.into()), now, rate);
-        *credit as usize
+        let mut buckets = self.buckets.lock();
+        let bucket = buckets.entry(id).or_default();
+        bucket.drain(Some(rate), Instant::now());
+        rate.saturating_sub(bucket.level()) as usize
     }
 
     pub fn charge(&self, id: u64, control: Control, records: usize) {
         if control.per_second.is_some() {
             self.absorb([(id, records as u64)]);
-            *self.untold.lock().entry(id).or_default() += records as u64;
+            *self.unreported.lock().entry(id).or_default() += records as u64;
         }
     }
 
-    pub fn take_untold(&self) -> HashMap<u64, u64> {
-        std::mem::take(&mut self.untold.lock())
+    pub fn take_unreported(&self) -> HashMap<u64, u64> {
+        std::mem::take(&mut self.unreported.lock())
     }
 
+    /// Counts records against their throttles, without reporting them to the other nodes.
     pub fn absorb(&self, spent: impl IntoIterator<Item = (u64, u64)>) {
         let mut buckets = self.buckets.lock();
-        spent.into_iter().for_each(|(id, records)| {
-            _ = buckets.entry(id).and_modify(|(credit, ..)| *credit -= records as f64)
-        });
+        for (id, records) in spent {
+            buckets.entry(id).and_modify(|bucket| bucket.add(records));
+        }
     }
 
-    /// One that has had time to fill up is as good as new.
-    pub fn forget_full(&self) {
-        self.untold.lock().retain(|id, _| self.buckets.lock().contains_key(id));
-        self.buckets.lock().retain(|_, (credit, at, rate)| {
-            *credit + f64::from(*rate) * at.elapsed().as_secs_f64() < (*rate).into()
+    /// Drops the buckets that have drained, since a new one behaves the same.
+    pub fn forget_idle(&self) {
+        self.unreported.lock().retain(|id, _| self.buckets.lock().contains_key(id));
+        let now = Instant::now();
+        self.buckets.lock().retain(|_, bucket| {
+            bucket.drain(bucket.limit(), now);
+            bucket.level() > 0
         });
     }
 }

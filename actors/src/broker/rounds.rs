@@ -33,7 +33,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         inner.eraser.nudge(broker.clone());
         inner.archiver.nudge(());
         inner.scrubber.nudge(scrub);
-        inner.core.throttles.forget_full();
+        inner.core.throttles.forget_idle();
         let _ = inner.janitor.ask(0, Round).await;
         broker.balance().await;
         broker.flush_audit(false).await;

@@ -7,6 +7,8 @@ use std::{
 
 use mq_model::{Excess, Holder, NodeId, Quota, Quotas, Refusal};
 
+use crate::bucket::Bucket;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Figures {
     /// All that has been admitted since the process started.
@@ -16,11 +18,11 @@ pub struct Figures {
     pub used: u64,
 }
 
-/// A rate's level is a bucket that holds one second's worth and drains at the limit.
+/// The use of one quota.
 #[derive(Clone, Copy, Debug, Default)]
 struct Meter {
-    level: f64,
-    limit: Option<u64>,
+    /// Drained only if the quota is a rate.
+    bucket: Bucket,
     figures: Figures,
     sampled_total: u64,
     /// A refund lowers the total, but a counter that has been shown must not fall.
@@ -33,7 +35,6 @@ struct Meter {
 #[derive(Debug)]
 pub(super) struct Account {
     meters: [Meter; Quota::ALL.len()],
-    drained_at: Instant,
     sampled_at: Instant,
     pub rejected_at: Option<Instant>,
     /// Bytes that have been admitted and may not be stored yet.
@@ -50,11 +51,9 @@ const SEATS_LAST: Duration = Duration::from_millis(700);
 
 impl Default for Account {
     fn default() -> Self {
-        let now = Instant::now();
         Self {
             meters: Default::default(),
-            drained_at: now,
-            sampled_at: now,
+            sampled_at: Instant::now(),
             rejected_at: None,
             pending_bytes: 0,
             seats: BTreeMap::new(),
@@ -65,30 +64,27 @@ impl Default for Account {
 impl Account {
     /// Brings the buckets up to `now`. One whose limit has changed starts empty.
     pub fn update(&mut self, quotas: &Quotas, now: Instant) {
-        let seconds = now.saturating_duration_since(self.drained_at).as_secs_f64();
-        self.drained_at = self.drained_at.max(now);
         for (quota, meter) in Quota::ALL.into_iter().zip(&mut self.meters) {
             let limit = quotas.get(&quota).copied();
             if quota.is_rate() {
-                let kept = limit.filter(|_| limit == meter.limit);
-                meter.level =
-                    kept.map_or(0.0, |limit| (meter.level - limit as f64 * seconds).max(0.0));
+                meter.bucket.drain(limit, now);
+            } else {
+                meter.bucket.set_limit(limit);
             }
-            meter.limit = limit;
         }
     }
 
     /// How much more fits, if there is a limit.
     pub fn room(&self, quota: Quota) -> Option<u64> {
-        self.meters[quota as usize].limit.map(|limit| limit.saturating_sub(self.level(quota)))
+        self.meters[quota as usize]
+            .bucket
+            .limit()
+            .map(|limit| limit.saturating_sub(self.level(quota)))
     }
 
     /// How long a rate that has been overdrawn takes to be within its limit again.
     pub fn debt(&self, quota: Quota) -> Duration {
-        let Meter { level, limit, .. } = self.meters[quota as usize];
-        limit
-            .and_then(|limit| Duration::try_from_secs_f64(level / limit as f64 - 1.0).ok())
-            .unwrap_or_default()
+        self.meters[quota as usize].bucket.debt()
     }
 
     fn level(&self, quota: Quota) -> u64 {
@@ -96,13 +92,13 @@ impl Account {
             .seats
             .values()
             .filter(|(_, at)| quota == Quota::Connections && at.elapsed() < SEATS_LAST);
-        self.meters[quota as usize].level.ceil() as u64 + seats.map(|(count, _)| count).sum::<u64>()
+        self.meters[quota as usize].bucket.level() + seats.map(|(count, _)| count).sum::<u64>()
     }
 
     pub fn take_spent(&mut self) -> Spent {
         let spent =
             Quota::ALL.into_iter().zip(&mut self.meters).filter_map(|(quota, meter)| match quota {
-                Quota::Connections => Some((quota, meter.level as u64)),
+                Quota::Connections => Some((quota, meter.bucket.level())),
                 _ if quota.is_rate() => {
                     let untold = meter.figures.total.saturating_sub(meter.told);
                     meter.told += untold;
@@ -121,8 +117,8 @@ impl Account {
             match quota {
                 Quota::Connections => drop(self.seats.insert(from, (amount, Instant::now()))),
                 _ => {
-                    (meter.level, meter.elsewhere) =
-                        (meter.level + amount as f64, meter.elsewhere + amount)
+                    meter.bucket.add(amount);
+                    meter.elsewhere += amount;
                 }
             }
         }
@@ -133,8 +129,8 @@ impl Account {
         (quota, requested): (Quota, u64),
         holder: impl FnOnce() -> Holder,
     ) -> Result<(), Refusal> {
-        match self.meters[quota as usize] {
-            Meter { limit: Some(limit), .. } if self.room(quota) < Some(requested) => {
+        match self.meters[quota as usize].bucket.limit() {
+            Some(limit) if self.room(quota) < Some(requested) => {
                 Excess { quota, holder: holder(), limit, used: self.level(quota), requested }
                     .check()
             }
@@ -144,13 +140,13 @@ impl Account {
 
     pub fn add(&mut self, (quota, amount): (Quota, u64)) {
         let meter = &mut self.meters[quota as usize];
-        meter.level += amount as f64;
+        meter.bucket.add(amount);
         meter.figures.total += amount;
     }
 
     pub fn subtract(&mut self, (quota, amount): (Quota, u64)) {
         let meter = &mut self.meters[quota as usize];
-        meter.level = (meter.level - amount as f64).max(0.0);
+        meter.bucket.refund(amount);
         meter.figures.total = meter.figures.total.saturating_sub(amount);
     }
 
@@ -177,7 +173,7 @@ impl Account {
     /// `settled` is what [`Self::settled_bytes`] gave before `measured` was measured.
     pub fn correct_stored(&mut self, measured: u64, settled: u64) {
         let meter = &mut self.meters[Quota::StoredBytes as usize];
-        meter.level = (measured + meter.figures.total.saturating_sub(settled)) as f64;
+        meter.bucket.set_level(measured + meter.figures.total.saturating_sub(settled));
     }
 
     pub fn sample_rates(&mut self, now: Instant) {

@@ -61,7 +61,7 @@ impl Core {
         let (tenants, principals, throttled) = (
             take_spent(&self.ledger.tenants),
             take_spent(&self.ledger.principals),
-            self.throttles.take_untold(),
+            self.throttles.take_unreported(),
         );
         (tenants.len() + principals.len() + throttled.len() > 0).then_some(Spending {
             from,

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::{
     FutureExt,
     future::{OptionFuture, join, try_join_all},
@@ -30,8 +31,12 @@ pub const HEARTBEAT: Duration = Duration::from_secs(2);
 const POSITIONS_EVERY: Duration = Duration::from_millis(250);
 /// A worker that has caught up lets records gather for this long.
 const LINGER: Duration = Duration::from_millis(10);
-const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+/// Jitter can double a pause, so the first is at most 250 ms and the longest 10 s.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_secs(5))
+    .with_jitter()
+    .without_max_times();
 const NO_ROOM: [&str; 3] = ["stream_full", "quota_exceeded", "write_not_allowed"];
 
 /// For each partition.
@@ -136,7 +141,7 @@ impl Shared {
                 broker.stream(&def.stream(&def.routes.source)).map(|stream| broker.watch(&stream));
             match (self.run(&broker, &def, false).await, watch) {
                 (None, Ok(mut watch)) => watch.changed(Instant::now() + POSITIONS_EVERY).await,
-                (pause, _) => tokio::time::sleep(pause.unwrap_or(FIRST_BACKOFF)).await,
+                (pause, _) => tokio::time::sleep(pause.unwrap_or(POSITIONS_EVERY)).await,
             }
         }
     }
@@ -188,10 +193,10 @@ impl Shared {
                         "replication is held back"
                     );
                 }
-                let backoff = LONGEST_BACKOFF.min(FIRST_BACKOFF * (1 << status.failures.min(8)));
+                let backoff = BACKOFF.build().nth(status.failures.min(8) as usize);
                 (status.failures, status.last_error) =
                     (status.failures.saturating_add(1), Some((clock::now(), error)));
-                Some(backoff.mul_f64(0.5 + fastrand::f64() / 2.0))
+                backoff
             }
         }
     }

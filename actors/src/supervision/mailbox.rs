@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use mq_model::limits::MIB;
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -27,7 +28,9 @@ use crate::{
 const MAILBOX_BYTES: u64 = 40 * MIB;
 /// What a message is taken to weigh apart from its records.
 const MESSAGE_BYTES: usize = 1024;
-const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_times(MAX_CRASHES as usize - 1);
 /// An actor is parked at this many crashes, each within [`STABLE_AFTER`] of the one before.
 const MAX_CRASHES: u32 = 8;
 const RESET_DEADLINE: Duration = Duration::from_secs(5);
@@ -242,8 +245,7 @@ impl<B: Behavior> Child for Mailbox<B> {
         let is_relapse =
             state.last_crash.replace(Instant::now()).is_some_and(|at| at.elapsed() < STABLE_AFTER);
         state.crashes = if is_relapse { state.crashes + 1 } else { 1 };
-        let backoff =
-            (state.crashes < MAX_CRASHES).then(|| FIRST_BACKOFF * (1 << (state.crashes - 1)));
+        let backoff = BACKOFF.build().nth(state.crashes as usize - 1);
         state.restarts += u64::from(backoff.is_some());
         state.status = if backoff.is_some() { Status::Restarting } else { Status::Parked };
         backoff

@@ -2,37 +2,43 @@
 
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::Bytes;
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use mq_api::ErrorBody;
-use reqwest::Response;
+use reqwest::{Response, header::HeaderMap};
 use serde::de::DeserializeOwned;
+use sse_stream::{Sse, SseByteStream};
 
-use crate::{Client, Error, transport::Call};
+use crate::{
+    Client, Error,
+    transport::{Call, Transport},
+};
 
 /// The broker sends something every 15 s, so this much silence means that the connection is dead.
 const SILENCE: Duration = Duration::from_secs(45);
 
-#[derive(Debug)]
 pub(crate) struct Events {
-    client: Client,
-    pub response: Response,
-    unread: BytesMut,
-    /// How much of `unread` is known to hold no end of an event.
-    searched: usize,
+    transport: Transport,
+    pub headers: HeaderMap,
+    events: SseByteStream<BoxStream<'static, Result<Bytes, Error>>>,
 }
 
-/// An event, or with no fields a comment.
-pub(crate) struct Event(String);
+/// Whether it carries a record or a signal. Those events have data and no name.
+pub(crate) fn is_message(event: &Sse) -> bool {
+    event.event.is_none() && event.data.is_some()
+}
 
-impl Event {
-    pub fn field(&self, name: &str) -> Option<&str> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
-    }
-
-    /// Whether it is a record or a signal, which have no name.
-    pub fn is_message(&self) -> bool {
-        self.field("event").is_none() && self.field("data").is_some()
-    }
+/// Ends after [`SILENCE`]. That is timed here because the parser drops keep-alive comments.
+fn chunks(response: Response, transport: Transport) -> BoxStream<'static, Result<Bytes, Error>> {
+    stream::try_unfold((response, transport), |(mut response, transport)| async {
+        let chunk = tokio::time::timeout(SILENCE, response.chunk()).await.unwrap_or(Ok(None));
+        let chunk = chunk.map_err(|error| transport.failed(&error))?;
+        Ok(chunk.map(|chunk| (chunk, (response, transport))))
+    })
+    .boxed()
 }
 
 impl Events {
@@ -43,41 +49,29 @@ impl Events {
     ) -> Result<Self, Error> {
         let response = tokio::time::timeout(SILENCE, call.events_after(last_id).send()).await;
         let response = response.map_err(|_| client.transport.no_answer("timed out"))??;
-        Ok(Self { client: client.clone(), response, unread: BytesMut::new(), searched: 0 })
+        let (transport, headers) = (client.transport.clone(), response.headers().clone());
+        let events = SseByteStream::new(chunks(response, transport.clone()));
+        Ok(Self { transport, headers, events })
     }
 
     /// The event `error` and the end of the response are both errors.
-    pub async fn next(&mut self) -> Result<Event, Error> {
-        loop {
-            match self.take_event() {
-                Some(event) if event.field("event") == Some("error") => {
-                    return Err(self.data::<ErrorBody>(&event)?.error.into());
-                }
-                Some(event) => return Ok(event),
-                None => {}
+    pub async fn next(&mut self) -> Result<Sse, Error> {
+        match self.events.next().await {
+            Some(Ok(event)) if event.event.as_deref() == Some("error") => {
+                Err(self.data::<ErrorBody>(&event)?.error.into())
             }
-            match tokio::time::timeout(SILENCE, self.response.chunk()).await {
-                Ok(Ok(Some(chunk))) => self.unread.extend_from_slice(&chunk),
-                Ok(Err(error)) => return Err(self.client.transport.failed(&error)),
-                Ok(Ok(None)) | Err(_) => {
-                    return Err(self.client.transport.no_answer("the events were cut off"));
-                }
-            }
+            Some(Ok(event)) => Ok(event),
+            Some(Err(sse_stream::Error::Body(cause))) => Err(cause
+                .downcast::<Error>()
+                .map_or_else(|other| self.transport.no_answer(other.to_string()), |own| *own)),
+            Some(Err(malformed)) => Err(self.transport.unexpected(200, malformed)),
+            None => Err(self.transport.no_answer("the events were cut off")),
         }
     }
 
-    pub fn data<T: DeserializeOwned>(&self, event: &Event) -> Result<T, Error> {
-        serde_json::from_str(event.field("data").unwrap_or_default())
-            .map_err(|error| self.client.transport.unexpected(200, error))
-    }
-
-    fn take_event(&mut self) -> Option<Event> {
-        let end = self.unread[self.searched..]
-            .windows(2)
-            .position(|pair| pair == b"\n\n")
-            .map(|at| self.searched + at + 2);
-        self.searched = if end.is_some() { 0 } else { self.unread.len().saturating_sub(1) };
-        Some(Event(String::from_utf8_lossy(&self.unread.split_to(end?)).into_owned()))
+    pub fn data<T: DeserializeOwned>(&self, event: &Sse) -> Result<T, Error> {
+        serde_json::from_str(event.data.as_deref().unwrap_or_default())
+            .map_err(|error| self.transport.unexpected(200, error))
     }
 }
 

@@ -2,24 +2,30 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
 
 use crate::Error;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Jitter can double a pause, so the first is at most 30 ms and the longest 1.5 s.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(15))
+    .with_max_delay(Duration::from_millis(750))
+    .with_jitter()
+    .without_max_times();
 
-/// Doubling pauses with jitter, for a limited time from the first failure.
+/// Allows retries for `patience` after the first failure. backon's own time limit adds up only the
+/// pauses, and not the time that the tries take.
 #[derive(Debug)]
 pub(crate) struct Backoff {
     patience: Duration,
     failing_since: Option<Instant>,
-    pause: Duration,
+    pauses: ExponentialBackoff,
 }
 
 impl Backoff {
     pub fn new(patience: Duration) -> Self {
-        Self { patience, failing_since: None, pause: FIRST_PAUSE }
+        Self { patience, failing_since: None, pauses: PAUSES.build() }
     }
 
     /// Pauses and gives `true` if `error` is worth another try.
@@ -29,8 +35,7 @@ impl Backoff {
         {
             return false;
         }
-        tokio::time::sleep(self.pause.mul_f64(0.5 + fastrand::f64())).await;
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        tokio::time::sleep(self.pauses.next().unwrap_or_default()).await;
         true
     }
 }

@@ -6,7 +6,7 @@ use reqwest::Method;
 
 use crate::{
     Client, Error,
-    events::{Events, event_stream},
+    events::{Events, event_stream, is_message},
 };
 
 event_stream! {
@@ -28,7 +28,7 @@ impl Client {
         let signals = stream::try_unfold(events, |mut events| async {
             loop {
                 let event = events.next().await?;
-                if event.is_message() {
+                if is_message(&event) {
                     return Ok(Some((events.data(&event)?, events)));
                 }
             }

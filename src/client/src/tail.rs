@@ -6,7 +6,7 @@ use reqwest::Method;
 
 use crate::{
     Client, Error,
-    events::{Events, event_stream},
+    events::{Events, event_stream, is_message},
     retry::Backoff,
 };
 
@@ -45,17 +45,15 @@ impl Follower {
     async fn connect(&mut self) -> Result<Events, Error> {
         let call = self.client.on_stream(Method::GET, &self.stream, &["tail"]).query(&self.query);
         let mut events = Events::open(&self.client, call, self.last_id.clone()).await?;
-        let headers = events.response.headers();
-        let header = |name| headers.get(name).and_then(|it| it.to_str().ok());
+        let header = |name| events.headers.get(name).and_then(|it| it.to_str().ok());
         if !header("content-type").is_some_and(|it| it.starts_with("text/event-stream")) {
             return Err(self.client.transport.unexpected(200, "it is not a tail"));
         }
         // A position that is too long for a header comes only as the first id, before any record.
-        let mut position = header(TAIL_POSITION_HEADER).map(str::to_owned);
-        while position.is_none() {
-            position = events.next().await?.field("id").map(str::to_owned);
+        self.last_id = header(TAIL_POSITION_HEADER).map(str::to_owned).or(self.last_id.take());
+        while self.last_id.is_none() {
+            self.last_id = events.next().await?.id;
         }
-        self.last_id = position;
         Ok(events)
     }
 
@@ -64,6 +62,7 @@ impl Follower {
         loop {
             match self.next_event().await {
                 Ok(Some(record)) => return Ok(record),
+                // Every connection starts with an id, so a successful reconnect ends up here.
                 Ok(None) => backoff = Backoff::new(self.client.retry_for),
                 Err(error) if backoff.allows_retry(&error).await => self.events = None,
                 Err(error) => return Err(error),
@@ -77,13 +76,13 @@ impl Follower {
             None => self.connect().await?,
         };
         let events = self.events.insert(events);
-        let event = events.next().await?;
-        if let Some(id) = event.field("id") {
-            self.last_id = Some(id.to_owned());
+        let mut event = events.next().await?;
+        if let Some(id) = event.id.take() {
+            self.last_id = Some(id);
         }
-        match event.field("event") {
+        match event.event.as_deref() {
             Some("gap") => Err(Error::Skipped(events.data(&event)?)),
-            _ => event.is_message().then(|| events.data(&event)).transpose(),
+            _ => is_message(&event).then(|| events.data(&event)).transpose(),
         }
     }
 }

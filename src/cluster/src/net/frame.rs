@@ -7,6 +7,9 @@
 //!
 //! A message is MessagePack, and `crc` covers it and `call`. An answer has its request's `call`.
 //! A frame with no message says that the caller has stopped waiting.
+//!
+//! tokio-util's `LengthDelimitedCodec` is not used, because it allocates the whole announced length
+//! (up to 256 MiB) before the bytes arrive, and keeps that buffer for the life of the connection.
 
 use std::{io, time::Duration};
 
