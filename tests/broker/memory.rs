@@ -226,6 +226,36 @@ fn a_request_that_would_unfold_into_much_memory_is_refused_before_it_does() {
 }
 
 #[test]
+fn a_shipment_or_a_signals_headers_with_too_many_values_are_refused_before_they_are_parsed() {
+    let it = Watched::start(json!({}));
+    let list = |item: &str, count: usize| vec![item; count].join(",");
+    let shipment = |sites| {
+        let names = r#""stream": "r", "source_id": "01", "source_site": "a", "target_site": "b""#;
+        format!(r#"{{{names}, "via": [{}]}}"#, list(r#""""#, sites))
+    };
+    let json = shipment(2_000_000);
+    let refusal = it.broker.post("/v1/replication/target/apply", &json);
+    assert_has(&refusal.fails(413, "payload_too_large"), &["shipment", "2000000 JSON values"]);
+
+    let mut session = it.broker.session("/v1/replication/target/session");
+    let message = [&(json.len() as u32).to_be_bytes(), json.as_bytes()].concat();
+    session.0.send(tungstenite::Message::binary(message)).unwrap();
+    assert_has(session.hear()["error"]["message"].as_str().unwrap(), &["2000000 JSON values"]);
+    drop(session);
+
+    let headers = Vec::from_iter((0..1_000_000).map(|name| format!(r#""{name}":"""#))).join(",");
+    let refusal = it.broker.post("/v1/signals/s", format!(r#"{{"headers": {{{headers}}}}}"#));
+    assert_has(&refusal.fails(413, "payload_too_large"), &["headers", "100000 JSON values"]);
+    it.assert_peak_within(70);
+
+    // A payload's values don't count, and a shipment may have more than other bodies.
+    it.broker.post("/v1/signals/s", format!(r#"{{"payload": [{}]}}"#, list("0", 200_000))).is(200);
+    let refusal = it.broker.post("/v1/replication/target/apply", shipment(200_000));
+    refusal.fails(400, "invalid_request");
+    it.await_all_given_back();
+}
+
+#[test]
 fn uploads_that_stop_a_byte_short_make_way_for_others() {
     let it = Watched::start(json!({}));
     let body = vec![b' '; 26_843_545];

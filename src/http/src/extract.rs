@@ -7,7 +7,7 @@ use axum::{
 
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use mq_actors::memory::SMALL_BYTES;
+use mq_actors::memory::{Reservation, SMALL_BYTES};
 use mq_api::ErrorCode;
 use mq_gateway::{Caller, Received, Upload};
 use mq_model::{Name, Refusal, StreamName, limits};
@@ -15,8 +15,34 @@ use serde::de::DeserializeOwned;
 
 use crate::{app::App, encoding, error::ApiError, json};
 
-/// About what a JSON value takes once it is parsed and checked.
-const VALUE_BYTES: usize = 256;
+/// Bounds the memory that JSON takes once it is parsed, which can be a hundred times its size.
+pub struct ValueLimit {
+    /// What the refusal calls the JSON.
+    pub what: &'static str,
+    pub max_values: usize,
+    /// About what one value takes once it is parsed and checked.
+    pub value_bytes: usize,
+}
+
+impl ValueLimit {
+    pub const BODY: Self =
+        Self { what: "the body", max_values: limits::JSON_VALUES, value_bytes: 256 };
+
+    /// Call this before parsing `json`. It refuses too many values, and reserves memory for the rest.
+    pub async fn reserve(&self, json: &[u8], memory: &Reservation) -> Result<(), ApiError> {
+        let Self { what, max_values, value_bytes } = *self;
+        if json.len() <= SMALL_BYTES {
+            return Ok(());
+        }
+        let values = json::count_values(json, max_values + 1);
+        if values > max_values {
+            let message =
+                format!("{what} has more than {max_values} JSON values; send less at a time");
+            return Err(Refusal::TooLarge(message).into());
+        }
+        Ok(memory.grow(values * value_bytes).await?)
+    }
+}
 
 impl FromRequestParts<App> for Caller {
     type Rejection = ApiError;
@@ -178,20 +204,12 @@ async fn receive(mut body: axum::body::Body, mut upload: Upload) -> Result<Recei
     Ok(upload.finish())
 }
 
-/// Parses a request that becomes a tree of values, which can be a hundred times its size.
+/// Parses a request that becomes a tree of values.
 pub async fn parse_tree<T: DeserializeOwned>(
     Received { bytes, memory }: &Received,
 ) -> Result<T, ApiError> {
     if bytes.len() > SMALL_BYTES {
-        let values = json::count_values(bytes, limits::JSON_VALUES + 1);
-        if values > limits::JSON_VALUES {
-            let message = format!(
-                "the body has more than {} JSON values; send less at a time",
-                limits::JSON_VALUES
-            );
-            return Err(Refusal::TooLarge(message).into());
-        }
-        memory.grow(values * VALUE_BYTES).await?;
+        ValueLimit::BODY.reserve(bytes, memory).await?;
     } else {
         // It was taken without asking, so it must not keep others out while it waits.
         memory.resize(0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use mq_actors::{HEARTBEAT, SHIPMENT_BYTES};
+use mq_actors::{HEARTBEAT, SHIPMENT_BYTES, memory::Reservation};
 use mq_api::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, ErrorCode,
     PromoteRequest, ReplicaInfo, ReplicationCheckpoint, ReplicationControl, ReplicationStatus,
@@ -17,10 +17,15 @@ use super::flows::prelude::*;
 use crate::{
     DEFAULT_SITE,
     error::ApiError,
-    extract::Body,
+    extract::{Body, ValueLimit},
     json::{parse_body, to_time},
     replication::{answer_to_wire, describe, from_wire, to_binding},
 };
+
+/// Higher than for other bodies, since a worker can't send less: each of many small batches takes
+/// seven values, and each consumer some in every partition. Most are numbers, which take little memory.
+const SHIPMENT_VALUES: ValueLimit =
+    ValueLimit { what: "the shipment", max_values: 2_000_000, value_bytes: 64 };
 
 /// Those of the caller's tenant whose stream it has the route's grant on.
 fn bindings(caller: &Caller) -> Vec<Arc<FlowDef>> {
@@ -296,7 +301,7 @@ pub async fn apply(
     _: NoQuery,
     Body(body): Body,
 ) -> Answer<Json<ApplyResponse>> {
-    apply_at(&app.settings.site, &caller, &body.bytes, Bytes::new()).await.map(Json)
+    apply_at(&app.settings.site, &caller, &body.bytes, Bytes::new(), &body.memory).await.map(Json)
 }
 
 /// `bodies` are those that followed the JSON in a session.
@@ -305,7 +310,9 @@ pub async fn apply_at(
     caller: &Caller,
     json: &[u8],
     bodies: Bytes,
+    memory: &Reservation,
 ) -> Answer<ApplyResponse> {
+    SHIPMENT_VALUES.reserve(json, memory).await?;
     let request = parse_body::<ApplyRequest>(json)?;
     let meant = Name::new("target_site", &request.target_site)?;
     let shipment = tokio::task::block_in_place(|| from_wire(request, bodies))?;

@@ -5,10 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::Json;
 use bytes::Bytes;
 use futures_util::stream;
-use mq_actors::{clock, memory::Direction};
+use mq_actors::{
+    clock,
+    memory::{Direction, SMALL_BYTES},
+};
 use mq_api::{ErrorCode, NewSignal, SignalReceipt, build};
-use mq_gateway::Caller;
+use mq_gateway::{Caller, Received};
 use mq_model::{Name, Pattern, Refusal, check_labels, limits};
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::{
     Answer, State,
@@ -16,7 +21,7 @@ use super::{
 };
 use crate::{
     error::ApiError,
-    extract::{Body, NoQuery, SubjectPath},
+    extract::{Body, NoQuery, SubjectPath, ValueLimit},
     json::{JsonWriter, RecordIn, Scratch, parse_body},
 };
 
@@ -40,6 +45,22 @@ fn to_subject(text: String) -> Result<Pattern, Refusal> {
     })
 }
 
+/// Only the headers are parsed into values. The payload is passed on as text, so it may have any number.
+async fn reserve_for_headers(Received { bytes, memory }: &Received) -> Result<(), ApiError> {
+    #[derive(Deserialize)]
+    struct Unparsed<'a> {
+        #[serde(borrow)]
+        headers: Option<&'a RawValue>,
+    }
+    if bytes.len() > SMALL_BYTES
+        && let Some(headers) = parse_body::<Unparsed<'_>>(bytes)?.headers
+    {
+        let limit = ValueLimit { what: "the field headers", ..ValueLimit::BODY };
+        limit.reserve(headers.get().as_bytes(), memory).await?;
+    }
+    Ok(())
+}
+
 /// Send a signal to whoever listens now.
 #[utoipa::path(post, path = "/v1/signals/{subject}", tag = "signals", request_body = Option<NewSignal>,
     params(("subject" = String, Path, description = "Dotted, as in `orders.created`")),
@@ -52,6 +73,7 @@ pub async fn send_signal(
     Body(body): Body,
 ) -> Answer<Json<SignalReceipt>> {
     let subject = to_subject(subject)?;
+    reserve_for_headers(&body).await?;
     // A signal has some of a record's fields. The first reading refuses the others.
     parse_body::<NewSignal>(&body.bytes)?
         .reply_to

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, pin::pin};
 
 use bytes::{Buf, Bytes};
+use mq_actors::memory::Reservation;
 use mq_api::ApplyResponse;
 use mq_gateway::{Caller, Error};
 use tracing::Instrument;
@@ -23,7 +24,7 @@ pub(super) async fn serve(
             incoming = socket.next() => match incoming? {
                 Incoming::Ping(payload) => socket.pong(payload).await?,
                 Incoming::Message(message) => {
-                    let answer = match apply(caller, site, message.bytes).instrument(caller.span()).await {
+                    let answer = match apply(caller, site, message.bytes, &message.memory).instrument(caller.span()).await {
                         Ok(applied) => serde_json::to_vec(&applied).unwrap_or_default(),
                         Err(error) => error_message(Error(error.0)),
                     };
@@ -37,7 +38,12 @@ pub(super) async fn serve(
     }
 }
 
-async fn apply(caller: &Caller, site: &str, mut message: Bytes) -> Result<ApplyResponse, ApiError> {
+async fn apply(
+    caller: &Caller,
+    site: &str,
+    mut message: Bytes,
+    memory: &Reservation,
+) -> Result<ApplyResponse, ApiError> {
     let caller = caller.renewed().await?;
     caller.await_turn().await?;
     caller.catch_up().await?;
@@ -45,7 +51,7 @@ async fn apply(caller: &Caller, site: &str, mut message: Bytes) -> Result<ApplyR
     let length = length.ok_or_else(|| {
         ApiError::invalid("a shipment starts with the length of its JSON, in 4 bytes")
     })?;
-    let outcome = apply_at(site, &caller, &message.split_to(length), message).await;
+    let outcome = apply_at(site, &caller, &message.split_to(length), message, memory).await;
     if let Err(error) = &outcome {
         caller.fail_request(&error.0).await;
     }
