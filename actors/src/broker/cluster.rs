@@ -14,7 +14,7 @@ use super::{
     Broker, Inner,
     rpc::{Rpc, RpcHandler},
 };
-use crate::{Activity, BrokerError};
+use crate::{Activity, BrokerError, memory::Budget};
 
 /// How far the nodes' quota accounts and throttles can be behind each other.
 const SPENDING_EVERY: Duration = Duration::from_millis(200);
@@ -50,8 +50,8 @@ async fn share_spending(broker: Weak<Inner>, cluster: Arc<Cluster>) {
 }
 
 impl Broker {
-    pub(super) fn attend(&self, cluster: &Arc<Cluster>) {
-        cluster.serve(RpcHandler(Arc::downgrade(&self.0)));
+    pub(super) fn attend(&self, cluster: &Arc<Cluster>, memory: &Arc<Budget>) {
+        cluster.serve(RpcHandler(Arc::downgrade(&self.0), memory.share()));
         tokio::spawn(follow_changes(Arc::downgrade(&self.0), Arc::clone(cluster)));
         tokio::spawn(share_spending(Arc::downgrade(&self.0), Arc::clone(cluster)));
     }

@@ -63,6 +63,7 @@ use crate::{
     maintenance::Compactor,
     maintenance::ScrubOptions,
     maintenance::Scrubber,
+    memory::Budget,
     partition::PartitionActor,
     replication::Connect,
     signals::Signals,
@@ -129,8 +130,11 @@ impl Broker {
     pub async fn start(
         options: &BrokerOptions,
         cluster: Option<ClusterOptions>,
+        memory: &Arc<Budget>,
     ) -> Result<Self, OpenError> {
-        Self::open(options.store.clone(), Some(options), cluster).await
+        let broker = Self::open(options.store.clone(), Some(options), cluster).await?;
+        broker.0.core.cluster.iter().for_each(|cluster| broker.attend(cluster, memory));
+        Ok(broker)
     }
 
     /// Ends once the broker can serve, which in a cluster takes a majority of the nodes.
@@ -206,11 +210,7 @@ impl Broker {
             connect: serving.map(|it| it.connect),
             hiding: Default::default(),
         };
-        let broker = Self::supervise(Arc::new(core), serving)
-            .await
-            .map_err(|error| not_opened(&options, error))?;
-        broker.0.core.cluster.iter().for_each(|cluster| broker.attend(cluster));
-        Ok(broker)
+        Self::supervise(Arc::new(core), serving).await.map_err(|error| not_opened(&options, error))
     }
 
     async fn supervise(

@@ -22,7 +22,12 @@ use mq_store::StoreError;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Broker, Inner, ReadOptions};
-use crate::{BrokerError, DeliveryId, Restartable, erasure::NodeWipes, ledger::Spending};
+use crate::{
+    BrokerError, DeliveryId, Restartable,
+    erasure::NodeWipes,
+    ledger::Spending,
+    memory::{Direction, Reservation, Share},
+};
 
 const BROADCAST_DEADLINE: Duration = Duration::from_secs(1);
 /// When a node stops, the answers that are on their way to it get this long to arrive.
@@ -201,7 +206,8 @@ impl Broker {
             .collect()
     }
 
-    async fn take_errand(self, request: Bytes) -> Result<Bytes, StoreError> {
+    /// `memory` counts the records that are read for the answer.
+    async fn take_errand(self, request: Bytes, memory: Reservation) -> Result<Bytes, StoreError> {
         let (Envelope { home, marks, rpc }, core) = (decode(&request)?, &self.0.core);
         let cluster = core.cluster.as_ref().ok_or(StoreError::Closed)?;
         try_join_all(marks.iter().map(|(shard, index)| cluster.reach(*shard, *index))).await?;
@@ -233,6 +239,7 @@ impl Broker {
             Rpc::Readers(stream, client) => answer!(self.kafka_readers(stream, client).await),
             Rpc::Group(id, group, rpc) => match rpc {
                 GroupRpc::Poll { consumer, start, options } => {
+                    let options = ReadOptions { memory, ..options };
                     answer!(self.poll(&*stream(id)?, &group.name, &consumer, start, &options).await)
                 }
                 GroupRpc::Heartbeat(consumer) => {
@@ -250,7 +257,12 @@ impl Broker {
                 GroupRpc::Members => answer!(self.members(&stream(id)?, &group).await),
             },
             Rpc::Receive { ids, consumer, acks, options } => answer!(Ok(self
-                .receive(&core.subscription(ids)?, &consumer, &acks, &options)
+                .receive(
+                    &core.subscription(ids)?,
+                    &consumer,
+                    &acks,
+                    &ReadOptions { memory, ..options }
+                )
                 .await)),
             Rpc::Coordinate(tenant, group, call) => {
                 answer!(self.coordinate(&tenant, &group, call).await)
@@ -287,15 +299,21 @@ impl Broker {
     }
 }
 
-pub(super) struct RpcHandler(pub Weak<Inner>);
+/// All reads for other nodes' clients have one share of the memory budget.
+pub(super) struct RpcHandler(pub Weak<Inner>, pub Arc<Share>);
 
 impl Host for RpcHandler {
     fn rpc(&self, rpc: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>> {
         let Some(inner) = self.0.upgrade() else {
             return std::future::ready(Err(StoreError::Closed)).boxed();
         };
+        let memory = self.1.reserve(Direction::Out);
         // On the actors' threads, so that Raft's stay free.
-        let task = Arc::clone(&inner).runtime.spawn(Broker(inner).take_errand(rpc));
+        let task = Arc::clone(&inner).runtime.spawn(async move {
+            let answer = Broker(inner).take_errand(rpc, memory.clone()).await?;
+            // The records count until the link has taken the answer.
+            Ok(memory.attach(answer))
+        });
         let crashed =
             |_| Err(StoreError::OutcomeUnknown("the node that had the request met a bug".into()));
         tokio_util::task::AbortOnDropHandle::new(task)

@@ -103,7 +103,9 @@ impl Broker {
         let (deadline, memory) = (Instant::now() + options.wait, &options.memory);
         let (settled, mut received) =
             self.receive_once(subscription, consumer, acks, options).await;
+        // It may be the leader that lacks memory, so room on this node is no reason to try for ever.
         while matches!(received, Err(BrokerError::NoMemory))
+            && Instant::now() < deadline + crate::memory::PATIENCE
             && memory.await_room(options.max_bytes as usize).await.is_ok()
         {
             let wait = deadline.saturating_duration_since(Instant::now());

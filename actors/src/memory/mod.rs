@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::reservation::PATIENCE;
 pub use self::reservation::Reservation;
 
 /// Up to this much has higher limits, so that acks and small publishes outlast a flood of large ones.

@@ -19,7 +19,7 @@ use super::{Direction, Limit, SMALL_BYTES, Share};
 use crate::BrokerError;
 
 /// Long enough for connections that have stalled to be found and closed.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 /// Its clones share its bytes, which are given back when the last is dropped. The default one is

@@ -105,7 +105,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     );
     let is_clustered = cluster.is_some();
     let broker = tokio::select! {
-        started = Broker::start(&config.broker, cluster) => started?,
+        started = Broker::start(&config.broker, cluster, &services.memory) => started?,
         () = &mut stop, if is_clustered => return Ok(()),
     };
     let gateway = Arc::new(Gateway {
