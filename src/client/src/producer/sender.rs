@@ -16,7 +16,7 @@ pub(super) type Outcomes = Vec<Result<Stored, Error>>;
 pub(super) struct Sent {
     pub records: Vec<Queued>,
     pub body: Bytes,
-    /// Its earliest try that may have been stored.
+    /// When the earliest try that may have been stored was sent.
     since: Instant,
 }
 
@@ -46,6 +46,11 @@ fn blames_a_record(error: &Error) -> bool {
 /// These come only once the broker has found that no earlier try is stored.
 fn follows_dedup(error: &Error) -> bool {
     matches!(error.code(), Some(ErrorCode::DuplicateConflict | ErrorCode::OffsetConflict))
+}
+
+/// Whether a session skipped the record because a batch before it had failed.
+fn was_skipped(outcome: &Result<Stored, Error>) -> bool {
+    outcome.as_ref().is_err_and(|it| it.code() == Some(ErrorCode::EarlierBatchFailed))
 }
 
 impl Sender {
@@ -81,28 +86,19 @@ impl Sender {
         Sent { records, body, mut since }: Sent,
         mut outcomes: Outcomes,
     ) {
-        let is_behind = |it: &Result<_, Error>| {
-            it.as_ref().is_err_and(|it| it.code() == Some(ErrorCode::EarlierBatchFailed))
-        };
         if self.has_stopped() {
-            outcomes.iter_mut().filter(|it| is_behind(it)).for_each(|it| *it = Err(Error::NotSent));
+            outcomes
+                .iter_mut()
+                .filter(|it| was_skipped(it))
+                .for_each(|it| *it = Err(Error::NotSent));
             return records
                 .into_iter()
                 .zip(outcomes)
                 .for_each(|(record, it)| self.settle(record, it));
         }
-        if outcomes.iter().all(is_behind) {
+        if outcomes.iter().all(was_skipped) {
+            // Nothing of it was stored, so the next try is its first.
             since = Instant::now();
-        }
-        if outcomes.iter().any(is_behind) && since.elapsed() < LONGEST_RETRY {
-            let retried = self.send_once(&body, records.len()).await;
-            // All of the batch was sent again, so any of its failures may have become something else.
-            let may_change =
-                |first: &Result<_, Error>| first.as_ref().is_err_and(|it| !it.is_outcome_unknown());
-            let pairs = outcomes.iter_mut().zip(retried);
-            pairs
-                .filter(|(first, later)| may_change(first) || first.is_err() && later.is_ok())
-                .for_each(|(first, later)| *first = later);
         }
         let outcomes = self.retry_until_settled(&body, since, outcomes).await;
         let halves = self.settle_or_halve(records, outcomes);
@@ -151,30 +147,38 @@ impl Sender {
         let _ = record.outcome.send(outcome);
     }
 
+    /// Sends the batch again while a failure may pass, and the broker would still recognise a repeat.
     async fn retry_until_settled(
         &self,
         body: &Bytes,
         since: Instant,
         mut outcomes: Outcomes,
     ) -> Outcomes {
-        let mut backoff =
-            Backoff::new(self.client.retry_for.min(LONGEST_RETRY.saturating_sub(since.elapsed())));
-        let mut may_be_stored = false;
-        loop {
-            let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-            may_be_stored |= errors().any(Error::is_outcome_unknown);
-            let Some(transient) = errors().find(|error| error.is_transient()) else { break };
-            if !backoff.allows_retry(transient).await {
-                break;
+        let mut backoff = Backoff::new(self.client.retry_for);
+        // A skipped record has not been tried, so it is sent at once, even if retries are turned off.
+        let mut is_untried = outcomes.iter().any(was_skipped);
+        let is_unknown = |it: &Result<_, Error>| it.as_ref().is_err_and(Error::is_outcome_unknown);
+        let mut in_doubt = Vec::from_iter(outcomes.iter().map(is_unknown));
+        while since.elapsed() < LONGEST_RETRY {
+            if !std::mem::take(&mut is_untried) {
+                let mut errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+                let Some(transient) = errors.find(|error| error.is_transient()) else { break };
+                if !backoff.allows_retry(transient).await {
+                    break;
+                }
             }
+            // The whole batch is sent, so every record that has failed gets a new outcome.
             let retried = self.send_once(body, outcomes.len()).await;
-            outcomes = outcomes
-                .into_iter()
-                .zip(retried)
-                .map(|(earlier, later)| earlier.or(later))
-                .collect();
+            for ((outcome, doubt), later) in outcomes.iter_mut().zip(&mut in_doubt).zip(retried) {
+                if outcome.is_err() {
+                    *doubt = later.is_err() && *doubt || is_unknown(&later);
+                    *outcome = later;
+                }
+            }
         }
-        // A refusal of the last try says nothing about an earlier one that got no answer.
+        // A refusal of the last try says nothing about an earlier one that got no answer. One record
+        // in doubt marks all failures, so that none of the batch is sent under a new sequence.
+        let may_be_stored = in_doubt.contains(&true);
         let qualify = |error: Error| match may_be_stored
             && !follows_dedup(&error)
             && !error.is_outcome_unknown()
@@ -229,3 +233,6 @@ impl Sender {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
