@@ -1,7 +1,8 @@
 //! The audit sink.
 //!
-//! A change to the catalog or to a data shard carries its own event. The rest are stored one by
-//! one. Traffic and refusals are only added to a tally, which the actor stores once a second.
+//! A command that changes the catalog or a data shard carries its own event. Other events are
+//! stored one at a time. Traffic and refusals are only counted, and the actor stores the counts
+//! once a second.
 
 mod outbox;
 mod read;
@@ -27,12 +28,13 @@ use crate::{
     supervision::{Address, Behavior, Permit},
 };
 
-/// With this many waiting, new ones lose their target and address, and with twice as many their second.
+/// Bounds the tally. Beyond this many entries, new ones are merged without their target and
+/// address; beyond twice as many, also across seconds.
 const DISTINCT_REFUSALS: usize = 1000;
 const DISTINCT_TRAFFIC: usize = 50_000;
 const EVENTS_PER_COMMAND: usize = 500;
 
-/// Who did what. It has no room for a payload or a secret.
+/// Who did what. It has no field that could hold a payload or a secret.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Activity {
     pub principal: Option<Name>,
@@ -89,7 +91,7 @@ impl Activity {
     }
 }
 
-/// By second and activity: when the first of them happened, and their sum.
+/// For each second and activity: the time of its first occurrence, and the totals.
 type Sums = HashMap<(i64, Activity), (Timestamp, Counts)>;
 
 #[derive(Debug, Default)]
@@ -117,7 +119,7 @@ impl Tally {
 
 pub(crate) enum AuditMessage {
     Record(AuditEntry, Answer<()>),
-    /// Stores the tally of the seconds that are over, or with `all` of this one too.
+    /// Stores the counts of past seconds, and with `all` those of the current second too.
     Flush {
         all: bool,
         answer: Answer<()>,
@@ -126,10 +128,11 @@ pub(crate) enum AuditMessage {
 
 pub(crate) struct AuditActor {
     core: Arc<Core>,
-    /// Its name among those who number their events. The shards have the low ones.
+    /// Identifies this actor's numbered events, so that a resend is stored once. Low ids belong to
+    /// the shards' outboxes.
     writer: u64,
     last_number: u64,
-    /// Counts that may or may not be stored. They are sent again under the same numbers.
+    /// Commands whose outcome is unknown. They are sent again with the same event numbers.
     unconfirmed: VecDeque<Command>,
 }
 
@@ -163,7 +166,7 @@ impl AuditActor {
         for shard in Vec::from_iter(self.core.led_shards().map(mq_store::Shard::id)) {
             self.core.empty_outbox(shard).await?;
         }
-        // The reserve is for acks and deletes. The tally waits, and its size is bounded.
+        // Leave a full disk's reserve to acks and deletes. The tally is bounded, so it can wait.
         if self.core.store.disk_usage().is_full {
             return Ok(());
         }

@@ -18,12 +18,12 @@ impl Core {
         event: AuditEntry,
     ) -> Result<Reply, BrokerError> {
         let reply = self.propose(shard, command.audited(Some(event))).await?;
-        // If this fails, the audit actor does it.
+        // If this fails, the audit actor empties the outbox at its next flush.
         let _ = self.empty_outbox(shard).await;
         Ok(reply)
     }
 
-    /// The first command has the event, so that none of them commits without it.
+    /// The first command carries the event and commits before the rest, so that no change goes unaudited.
     pub async fn propose_all_audited(
         &self,
         commands: Vec<(ShardId, Command)>,

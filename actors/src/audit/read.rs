@@ -5,7 +5,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use mq_model::{AuditLog, Name, Offset, Term, Timestamp, limits};
 use mq_store::{Seen, Shard, StoreError};
 
-/// A page that finds little for its tenant ends after this many events of a log.
+/// A page ends after scanning this many events of a log, even if few were for its tenant.
 const EXAMINED_EVENTS: usize = 200_000;
 
 #[derive(Clone, Debug)]
@@ -103,7 +103,7 @@ fn read_log(
         (0, 0, 0, None, start_offset);
     let visited = shard.visit(chain.log.key(), sequence..end, |seen| {
         let (offset, line) = (offset_of(seen), seen.record.payload.as_bytes());
-        // What is damaged before the very event that was asked for is not part of the page.
+        // Damage just before the requested offset is outside the page, so it is no gap.
         let has_gap = seen.offset > sequence && offset > start_offset;
         if has_gap
             || kept == query.max_records
@@ -132,7 +132,7 @@ fn read_log(
     Ok(())
 }
 
-/// It is given each event's offset, its sequence if it has its own, its line and its time.
+/// Takes an event's offset, its sequence in the tenant's chain if it has one, its line and its time.
 type Visitor<'a> = &'a mut dyn FnMut(u64, Option<Offset>, Vec<u8>, Timestamp) -> ControlFlow<()>;
 
 /// As [`read_log`], by a tenant's own offsets.
@@ -181,7 +181,8 @@ fn read_own(
     })
 }
 
-/// The first sequence from which the next readable event, whose offset `next_from` gives, has at least `offset`.
+/// Finds by binary search the first sequence whose event has at least `offset`. `next_from` gives
+/// the offset of the first readable event from a sequence on.
 fn seek(
     chain: &ChainEnd,
     offset: u64,

@@ -8,13 +8,14 @@ use mq_model::{
 
 use crate::{BrokerError, core::Core};
 
-/// Refuses a change that would lose records or split a key, and fills in what it needs.
+/// Refuses a change that would lose records or spread a key over two partitions, and fills in the
+/// fields of `command` that depend on the partitions.
 pub(super) async fn prepare(
     core: &Core,
     stream: &StreamDef,
     command: &mut CatalogCommand,
 ) -> Result<(), BrokerError> {
-    // A replica has whatever its source has allowed.
+    // A replica skips the checks on keys, since its source has made them.
     let is_own = stream.upstream().is_empty();
     match command {
         CatalogCommand::PatchStream { patch, keyed_ends, .. } => {
@@ -62,7 +63,7 @@ async fn each<T>(
     stream.partitions().map(|place| core.with_partition(place, &look)).collect()
 }
 
-/// From now on the partitions refuse what has been routed by their old number.
+/// Makes the partitions refuse batches that were routed with the old partition count.
 async fn fence(core: &Core, stream: &StreamDef, partitions: u32) -> Result<(), BrokerError> {
     let mut spec = PartitionSpec::from(stream);
     spec.config.partitions = partitions;
@@ -110,7 +111,7 @@ async fn check_growth(
     Ok(())
 }
 
-/// Refuses if a key may be in two partitions, among the records that count.
+/// Refuses if stored records of one key may be in two partitions, unless `only_new_records` matter.
 async fn check_keys_are_together(
     core: &Core,
     stream: &StreamDef,

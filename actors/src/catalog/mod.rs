@@ -28,7 +28,8 @@ pub(crate) struct CatalogActor {
     core: Arc<Core>,
     /// Whether some data shard may not agree with the catalog.
     is_behind: bool,
-    /// In which it last caught up. An earlier leader may have left something half done.
+    /// The term in which it last caught up. In a new term, the previous leader may have left a
+    /// change half done.
     term: Option<u64>,
 }
 
@@ -90,7 +91,7 @@ impl CatalogActor {
         let reply = match committed.await {
             Ok(reply) => reply,
             Err(error) => {
-                // A growth that does not happen must not leave its fence up.
+                // If adding partitions failed, undo the fence that `prepare` put on the existing ones.
                 let fenced = before.iter().flat_map(|def| def.partitions()).filter(|_| grows);
                 self.is_behind |= self.reconcile(fenced.collect()).await.is_err();
                 return Err(error);
@@ -98,7 +99,7 @@ impl CatalogActor {
         };
         faults::crash("after-catalog-commit");
         let after = look(&self.core);
-        // One that has a new id leaves something behind in every partition that it has written to.
+        // A flow that got a new id needs a full reconcile, to remove its old id's state from every partition.
         let flow = look_at_flow(&self.core).filter(|it| old_flow.is_none_or(|old| old.id == it.id));
         let outcome = match (after.as_ref().or(before.as_ref()), flow) {
             (Some(def), _) => {
@@ -196,7 +197,7 @@ impl CatalogActor {
 }
 
 impl Core {
-    /// Has a shard go by the rules of the newest format, unless it does.
+    /// Upgrades a shard to the newest format, if it is on an older one.
     pub async fn upgrade(&self, shard: ShardId) -> Result<(), BrokerError> {
         if self.store.shard(shard)?.applied().state.format() < Format::V2 {
             self.propose(shard, Command::Upgrade).await?;

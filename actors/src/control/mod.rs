@@ -59,7 +59,7 @@ impl Behavior for ControlBus {
     }
 }
 
-/// Waits for whatever the subject's actor began before the change.
+/// Waits until the subject's actor has finished the work that it began before the change.
 async fn in_force(
     broker: &Broker,
     (subject, pauses): (&Subject, bool),

@@ -23,7 +23,8 @@ pub enum Purge {
     DeadLetters(Subscription),
 }
 
-/// With neither, it takes all. An offset is the same in each partition, unless one is named.
+/// Without an offset or a time, everything is purged. The limit applies to each partition, unless
+/// one is named.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PurgeLimit {
     pub before_offset: Option<Offset>,
@@ -34,7 +35,7 @@ pub struct PurgeLimit {
 #[derive(Clone, Debug)]
 pub struct Purged {
     pub records: u64,
-    /// Only a stream's purge frees any.
+    /// Bytes freed. Only the purge of a stream frees any.
     pub bytes: u64,
     pub subject: Subject,
     pub steering: Steering,
@@ -52,7 +53,7 @@ impl PurgeLimit {
         shard.locate(key, target)
     }
 
-    /// What a site that keeps more than this one has to remove. `trim` is what this one does.
+    /// The bound that replicas at other sites purge to. They may have older records than `trim` removes here.
     fn bound(self, partition: &mq_model::Partition, trim: Trim) -> (Offset, Timestamp) {
         match self.before_time {
             _ if self.partition.is_some_and(|only| only != partition.key().partition) => {

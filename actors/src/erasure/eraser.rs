@@ -16,7 +16,8 @@ use crate::{
 
 pub(crate) struct Eraser {
     core: Arc<Core>,
-    /// For each erasure whose segments are rewritten: where each shard was told to wipe its log.
+    /// For each erasure whose segments have been rewritten: the index up to which each shard's log
+    /// must be wiped.
     wiped_at: HashMap<(StreamId, u64), Arc<[LogIndex]>>,
 }
 
@@ -45,7 +46,7 @@ impl Behavior for Eraser {
 }
 
 impl Eraser {
-    /// They are the business of the catalog's leader.
+    /// The unfinished erasures if this node leads the catalog, and otherwise none.
     fn unfinished(&self) -> Vec<Arc<Erasure>> {
         let leads = self.core.leader_term(ShardId::CATALOG).is_some();
         self.core.with_catalog(|it| it.unfinished_erasures().filter(|_| leads).cloned().collect())
@@ -64,7 +65,8 @@ impl Eraser {
         for erasure in hidden {
             if !self.wiped_at.contains_key(&erasure.key()) && survey.unwritten(&erasure).is_empty()
             {
-                // The logs may still hold records that retention had removed, and the old segments go with them.
+                // Always wipe the logs, since they may hold records that retention has removed. The
+                // wipe also deletes the replaced segments.
                 let indexes = match wiped_now.take() {
                     Some(indexes) => indexes,
                     None => self.wipe_logs().await?,

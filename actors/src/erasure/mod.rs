@@ -37,7 +37,7 @@ impl Broker {
         selected: Selected,
         scopes: Vec<Scope>,
     ) -> Result<Erasure, BrokerError> {
-        // Small enough for JavaScript.
+        // Below 2^53, so that JavaScript reads it exactly.
         let id = fastrand::u64(1..1 << 53);
         let selector = match selected {
             Selected::Offsets(partition, offsets) => Selector::Offsets(partition, offsets),
@@ -68,7 +68,7 @@ impl Broker {
         })
     }
 
-    /// What it would remove at this site. It changes nothing.
+    /// A dry run: reports what the erasure would remove at this site.
     pub async fn try_erasure(&self, mut erasure: Erasure) -> Result<Erasure, BrokerError> {
         self.catch_up(&self.shard_ids()).await?;
         let planned = erasure.clone();
@@ -117,7 +117,7 @@ impl Broker {
         }
     }
 
-    /// Says whether it found anything.
+    /// Scans once and hides what it finds. The first value says whether it found any records.
     async fn hide_once(
         &self,
         erasure: &Arc<Erasure>,
@@ -132,12 +132,14 @@ impl Broker {
             let planned = Arc::clone(erasure);
             let scan = core.blocking(move |core| Ok(Scan::run(core, &planned, depth))).await?;
             has_found = !scan.erases.is_empty();
-            // Hidden records are not found again, so their streams are noted first.
+            // Record the affected streams before hiding, since a scan after a crash would not find
+            // hidden records again.
             for name in scan.progress.erased.keys().filter(|it| **it != erasure.stream.name) {
                 progress.erased.entry(name.clone()).or_default();
             }
             self.note_progress(erasure, progress.clone(), Author::default()).await?;
-            // In order, since notes are found by the records that follow them.
+            // Hide the notes before their records. Notes are found through those records, so after
+            // a crash the other order would miss them.
             for erases in scan.erases.chunk_by(|first, second| {
                 (first.0 == ShardId::CATALOG) == (second.0 == ShardId::CATALOG)
             }) {
@@ -157,7 +159,7 @@ impl Broker {
         (has_found, progress, outcome)
     }
 
-    /// A flow may have read a record before it was hidden, and be storing its copy.
+    /// Waits for copies in progress, since a flow may have read a record before it was hidden.
     async fn await_copiers(&self, erasure: &Erasure) -> Result<(), BrokerError> {
         let copiers = self.with_catalog(|catalog| {
             let reach = catalog.reach_of(erasure);
@@ -184,8 +186,8 @@ impl Broker {
         Ok(())
     }
 
-    /// Removes the bytes of all that is erased or purged in a shard, as far as nothing stands in the way.
-    /// Unless it `is_urgent`, it leaves out what has failed a moment ago.
+    /// Rewrites a shard's segments without their erased and purged records, where it can. Unless
+    /// `is_urgent`, it skips what has recently failed.
     pub(crate) async fn wipe(&self, shard: ShardId, is_urgent: bool) -> Result<(), BrokerError> {
         let marked = {
             let state = &self.core().store.shard(shard)?.applied().state;

@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Broker, BrokerError, FlowStatus, broker::Rpc, core::Core};
 
-/// How far one node has got with its own files.
+/// How far one node has got in wiping its own files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct NodeWipes {
     node: Option<NodeId>,
-    /// By shard, with how far it has applied.
+    /// For each shard: its applied index and its wipe status.
     shards: Vec<(LogIndex, WipeStatus)>,
-    /// Why it keeps copies that nothing removes.
+    /// Set if the node has files that are never wiped, with the reason.
     leftovers: Option<String>,
 }
 
@@ -41,15 +41,15 @@ impl NodeWipes {
     }
 }
 
-/// How things stand at one moment, for all erasures.
+/// The state of segments, nodes, archive and bindings, gathered once for all erasures.
 pub(super) struct Survey<'a> {
     broker: &'a Broker,
     /// The streams that have erased records in their segments, or in those of their dead letters.
     marked: BTreeSet<StreamName>,
     has_marked_notes: bool,
-    /// Those of which the archive has objects still to delete.
+    /// The streams that still have objects to delete in the archive.
     garbage: BTreeSet<StreamId>,
-    /// By target. A node that did not answer has none.
+    /// Each node's answer by its target name, or `None` if it did not answer.
     nodes: BTreeMap<String, Option<NodeWipes>>,
     bindings: Vec<(Arc<FlowDef>, FlowStatus)>,
 }
@@ -99,7 +99,8 @@ impl<'a> Survey<'a> {
         streams.map(|name| format!("stream:{name}")).chain(notes).collect()
     }
 
-    /// `wiped_at` is where each shard was told to wipe its log, once its segments were rewritten.
+    /// `wiped_at` says how far each shard's log must be wiped. It is `None` until the erasure's
+    /// segments have been rewritten.
     pub fn progress_of(&self, erasure: &Erasure, wiped_at: Option<&[LogIndex]>) -> ErasureProgress {
         let mut progress = ErasureProgress { pending: BTreeMap::new(), ..erasure.progress.clone() };
         let (reach, is_archived) = self.broker.with_catalog(|catalog| {

@@ -13,33 +13,34 @@ use mq_store::{Seen, Shard, StoreError};
 
 use crate::{HistoryStep, core::Core};
 
-/// One scan gathers about this many, which bounds its memory and its commands. The next goes on.
+/// A scan stops at about this many records, which bounds its memory and its commands. The next scan
+/// finds the rest.
 const RECORDS_AT_ONCE: usize = 100_000;
 const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Depth {
-    /// It gathers nothing.
+    /// Only counts, for a dry run.
     Count,
     Records,
-    /// Also what retention has removed from a segment whose file is still there. No index finds that.
+    /// Also scans records that retention has removed but whose segment file remains. No index covers those.
     Files,
 }
 
 #[derive(Default)]
 pub(super) struct Scan {
-    /// The notes come first.
+    /// The erase commands to propose, those for history notes first.
     pub erases: Vec<(ShardId, PartitionKey, Erase)>,
-    /// The erasure's own, with what has been found.
+    /// The erasure's progress, updated with what this scan found.
     pub progress: ErasureProgress,
     /// Why some partition could not be searched.
     pub failure: Option<StoreError>,
-    /// Of the records in `erases`, with their streams.
+    /// The stream and message id of each record in `erases`.
     message_ids: BTreeSet<(Name, String)>,
     gathered: usize,
 }
 
-/// A partition of a stream, or with `letters` the dead letters that a subscription has of it.
+/// A partition of a stream, or if `letters` is set, a subscription's dead letters for that partition.
 #[derive(Clone, Copy)]
 struct Log<'a> {
     stream: &'a StreamDef,
@@ -64,7 +65,7 @@ impl Scan {
         for (stream, subscriptions) in &streams {
             for (shard, key) in stream.partitions() {
                 let queues = subscriptions.iter().map(|it| Some(it.queue(key)));
-                // Dead letters come first, since a subscription can't make one of a hidden record.
+                // Dead letters come first, since a subscription can't dead-letter a hidden record.
                 for letters in queues.chain([None]) {
                     let key = letters.map_or(key, QueueKey::dead_letters);
                     let log =
@@ -91,7 +92,7 @@ impl Scan {
         }
     }
 
-    /// Damaged bytes can't be searched, yet may still be legible.
+    /// Reports damaged records as unreached: they can't be searched, but may still hold the data.
     fn note_damage(
         &mut self,
         Log { stream, shard, key, letters }: Log<'_>,
@@ -172,7 +173,7 @@ impl Scan {
         }
         if let Some(offsets) = named.clone().filter(|_| letters.is_none()) {
             shard.visit_stored(key, offsets.clone(), |seen| take(seen, &mut ids))?;
-            // An earlier release may have copied them for a group.
+            // An earlier release from quarantine may have appended copies for a group to read.
             for id in ids.clone().iter().filter(|_| is_discard) {
                 let term = Some(Term::message_id(id));
                 shard.find_stored(key, term, offsets.end..end, |seen| take(seen, &mut ids))?;
@@ -192,7 +193,7 @@ impl Scan {
         Ok(())
     }
 
-    /// The steps that applications have added to the histories of those records.
+    /// Finds the notes that applications have added to the histories of the erased records.
     fn search_notes(&mut self, core: &Core, tenant: &Name) -> Result<(), StoreError> {
         let Some((_, first)) = self.message_ids.first() else { return Ok(()) };
         let is_one = self.message_ids.iter().all(|(_, id)| id == first);

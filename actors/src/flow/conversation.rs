@@ -28,7 +28,8 @@ fn request_of(record: &Record<'_>, proxy: &FlowDef) -> Option<RequestKey> {
     Some((proxy.id, partition.parse().ok()?, Offset(offset.parse().ok()?)))
 }
 
-/// A reply that has been returned asks for none, or two proxies could keep each other busy for ever.
+/// A record's `reply_to`. It is ignored on a returned reply, or two proxies could pass it back and
+/// forth for ever.
 fn reply_to<'a>(record: &Record<'a>) -> Option<&'a str> {
     record.reply_to.filter(|_| Hop::all_of(record).iter().all(|hop| hop.step != Step::Returned))
 }
@@ -109,7 +110,8 @@ impl Copier<'_> {
             .filter(|_| !self.closed.contains(&request))
     }
 
-    /// A reply is late by when it was stored, however long the proxy took to get to it.
+    /// Routes a reply to its requester. Lateness is judged by when the reply was stored, not by
+    /// when the proxy reads it.
     pub fn route_reply(
         &self,
         proxy: &Proxy,
@@ -151,7 +153,8 @@ impl Copier<'_> {
         Some((Step::Returned, reply_to, correlation_id))
     }
 
-    /// One requester whose stream is full or paused may hold up the others only for the timeout.
+    /// Whether to drop replies that can't be delivered. A requester whose stream is full or paused
+    /// blocks the others only until the timeout.
     pub fn gives_up_on(&self, part: &PlanPart, replies: &Originals) -> bool {
         let Some(proxy) = self.proxy().filter(|_| self.reads_replies()) else { return false };
         let is_old = |offset| {
@@ -177,7 +180,8 @@ impl Copier<'_> {
         !self.overdue(now, 1).is_empty()
     }
 
-    /// Call it only once every reply that was stored by `now` has been passed. Gives how many it ends.
+    /// Closes the overdue requests and returns their number. Every reply stored by `now` must have
+    /// been routed first.
     pub fn time_out(&mut self, now: Timestamp) -> u64 {
         let overdue = self.overdue(now, limits::BATCH_RECORDS);
         self.closed.extend(&overdue);

@@ -37,7 +37,7 @@ pub(super) fn at_destination(name: &Name) -> impl Fn(BrokerError) -> Obstacle {
 
 pub(super) struct Original {
     pub stored: StoredRecord,
-    /// Who published it here, unless it is a copy.
+    /// Its publisher, or `None` if it is itself a copy.
     pub by: Option<Name>,
 }
 
@@ -45,13 +45,13 @@ pub(super) struct Original {
 pub(super) struct Read {
     pub records: Vec<Original>,
     pub end_offset: Offset,
-    /// Those that an operator holds.
+    /// The offsets that an operator has quarantined.
     pub held: OffsetSet,
     /// How many had been removed, or are damaged.
     pub lost: u64,
 }
 
-/// What deciding on a batch adds up to, besides where its records go.
+/// The side effects of routing a batch: counts to add, and proxy requests to close.
 #[derive(Default)]
 pub(super) struct Decisions {
     pub totals: FlowTotals,
@@ -76,7 +76,8 @@ impl Copier<'_> {
     pub async fn advance(mut self, checks_timeouts: bool) -> Result<bool, Obstacle> {
         let now = clock::now();
         if checks_timeouts && self.has_overdue(now) {
-            // The replies may be stored, and this node behind.
+            // Catch up before timing requests out, since their replies may be committed and not yet
+            // applied here.
             self.core.catch_up(self.place.0).await?;
         }
         let look = self.core.with_partition(self.place, |it| {
@@ -96,7 +97,7 @@ impl Copier<'_> {
         if let Some(plan) = cursor.plan.clone() {
             self.carry_out(&plan, &mut cursor).await?;
         }
-        // What it has skipped comes first, since that is older.
+        // Skipped records that have been released from quarantine come first, since they are older.
         let released = self.core.with_partition(self.place, |it| it.released(&cursor.skipped))?;
         let next =
             released.ranges().chain([cursor.next_offset..end_offset]).find(|it| !it.is_empty());
@@ -154,7 +155,7 @@ impl Copier<'_> {
                     .push(Original { stored: seen.keep(), by: last.or_else(|| seen.publisher()) });
                 ControlFlow::Continue(())
             })?;
-            // One that holds no records can also lose some from behind a held one.
+            // A tap does not hold records, so it can also lose ones that were removed behind a held record.
             let removed = match is_passive {
                 true => {
                     let applied = shard.applied();
@@ -170,7 +171,8 @@ impl Copier<'_> {
         self.core.on_disk(self.place.0, read).await
     }
 
-    /// A detour's webhook may rewrite each record to the largest size, and the batch must still fit a command.
+    /// The most records in one batch for `to`. A detour's webhook may rewrite each to the largest
+    /// size, and the batch must still fit in a command.
     pub fn most_records(&self, to: StreamId) -> usize {
         self.core.with_catalog(|catalog| {
             let rewrites =
@@ -183,7 +185,8 @@ impl Copier<'_> {
         })
     }
 
-    /// The compacted streams that have had a later value of a skipped record's key, which it must not replace.
+    /// The destinations that already got a newer value for a skipped record's key. Under
+    /// compaction, a late copy would replace that value.
     async fn overtaken_in(
         &self,
         original: &Original,
@@ -222,7 +225,7 @@ impl Copier<'_> {
             .map_err(|refusal| at_destination(name)(refusal.into()))
     }
 
-    /// A partition that this node lacks may be in a shard that it is behind in.
+    /// Looks at a partition. If this node does not have it yet, it catches up with the shard first.
     pub async fn look_at<T>(
         &self,
         place: (ShardId, PartitionKey),
@@ -234,7 +237,7 @@ impl Copier<'_> {
         self.core.with_partition(place, look)
     }
 
-    /// Without a key, a record keeps its neighbours and so its order.
+    /// A record without a key goes by its source partition, which keeps its order.
     pub fn partition_in(&self, to: &StreamDef, record: &Record<'_>) -> PartitionKey {
         let partitions = to.config.partitions;
         let partition = record
@@ -243,7 +246,7 @@ impl Copier<'_> {
         PartitionKey { stream: to.id, partition }
     }
 
-    /// Where a record goes by today's definition.
+    /// The partitions that a record goes to under the current definition.
     pub fn route(
         &self,
         original: &Original,
@@ -277,8 +280,8 @@ impl Copier<'_> {
             .inspect(|_| decisions.totals.unmatched += u64::from(is_unmatched))
     }
 
-    /// Plans as far as the first record whose destination is missing, or as its throttle allows.
-    /// `range` starts at the cursor, or is of records that it has skipped.
+    /// Plans the next batch, stopping at a missing destination or at the throttle. `range` starts
+    /// at the cursor, or covers records that were skipped earlier.
     async fn make_plan(
         &mut self,
         cursor: &mut FlowCursor,
@@ -299,7 +302,8 @@ impl Copier<'_> {
         if room == 0 {
             return Ok(());
         }
-        // A batch has to fit a bounded destination, with the steps that each copy carries.
+        // Keep the batch small enough for a destination that rejects when full, allowing for the
+        // hops added to each copy.
         let bounded = self.def.routes.destinations().filter_map(|name| self.destination(name).ok());
         let max_bytes = bounded
             .filter(|to| to.config.when_full == WhenFull::Reject)
@@ -343,7 +347,8 @@ impl Copier<'_> {
         self.core.throttles.charge(id, control, if self.reads_replies() { 0 } else { taken });
         cursor.totals = cursor.totals + FlowTotals { lost, ..decisions.totals };
         if was_skipped {
-            // Those that it plans stay skipped, and so held, until their copies are stored.
+            // Planned records stay in `skipped`, which keeps them from being removed, until their
+            // copies are stored.
             cursor.skipped.remove(range.start..end_offset);
             cursor.skipped.extend(parts.values().flat_map(Runs::iter).map(|it| it..it.plus(1)));
         }

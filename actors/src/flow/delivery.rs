@@ -16,11 +16,12 @@ use super::{
     copier::{Copier, Decisions, Obstacle, Original, Originals, Parts, Read, at_destination},
 };
 
-/// On a tap's copy that has no payload: the size that it had.
+/// The header that gives the original payload's size, on a tap's copy that leaves the payload out.
 const PAYLOAD_BYTES_HEADER: &str = "mq-payload-bytes";
 
 impl Copier<'_> {
-    /// Moves `cursor` past the batch, or gives it another plan if this one has been overtaken.
+    /// Delivers the plan's parts and moves `cursor` past them. If any part is withdrawn, `cursor`
+    /// gets a new plan instead.
     pub async fn carry_out(
         &mut self,
         plan: &Plan,
@@ -85,7 +86,7 @@ impl Copier<'_> {
         Ok(())
     }
 
-    /// Where the `unfinished` records go now, apart from the streams that have them.
+    /// Routes the `unfinished` records by the current rules, leaving out streams that already have them.
     fn route_anew(
         &self,
         records: &Originals,
@@ -107,12 +108,13 @@ impl Copier<'_> {
         Ok(parts)
     }
 
-    /// Whether its destination has been deleted, and not merely is unknown to this node yet.
+    /// Whether the part's destination was deleted, as opposed to not yet known on this node.
     pub fn is_orphan(&self, part: &PlanPart) -> bool {
         self.core.with_catalog(|catalog| catalog.has_deleted(part.to.stream))
     }
 
-    /// A detour may have been enabled since it was planned. Replies can't be put off, and time out instead.
+    /// Whether a detour enabled since planning makes the part too large. A proxy's replies can't be
+    /// postponed, so they time out instead.
     fn is_too_large(&self, part: &PlanPart) -> bool {
         !self.reads_replies()
             && part.offsets.iter().nth(self.most_records(part.to.stream)).is_some()
@@ -123,7 +125,8 @@ impl Copier<'_> {
         found.ok_or(Refusal::StreamDeleted)
     }
 
-    /// Has the destination decide what became of a part that seemed to fail.
+    /// Settles a part whose delivery failed: the destination commits that it has arrived, or that
+    /// it never will.
     async fn withdraw(&self, part: &PlanPart, origin: Origin) -> Result<Fate, Obstacle> {
         if self.is_orphan(part) {
             return Ok(Fate::Withdrawn);
@@ -159,7 +162,7 @@ impl Copier<'_> {
             let record = it.stored.content();
             record.key.is_some() && self.partition_in(&to, &record) != part.to
         };
-        // It is withdrawn rather than changed, since an earlier attempt may still arrive.
+        // Withdraw the part instead of changing it, since an earlier attempt may still arrive.
         if part.offsets.iter().any(|it| held.contains(it))
             || !to.growth.is_empty() && originals().any(is_misplaced)
             || self.is_too_large(part)
@@ -185,7 +188,8 @@ impl Copier<'_> {
             },
             ..Append::default()
         };
-        // Asked first, so that a flow that is held does not log a refused batch at every round.
+        // Check for room first, so that a blocked flow does not write a refused batch to the log at
+        // every round.
         self.broker.find_room(place, &append).await.map_err(&failed)?;
         let tenant = self.core.with_catalog(|catalog| catalog.tenant(&self.def.tenant).cloned())?;
         let bytes = append.body.bytes.len();
@@ -211,7 +215,7 @@ impl Copier<'_> {
         let (record, mut headers) = (stored.content(), Vec::new());
         let address = self.readdress(stored);
         let (step, record) = match (&self.def.role, &address) {
-            // It is empty rather than null, which would delete its key in a compacted stream.
+            // The payload becomes empty and not null, since null would delete the key in a compacted stream.
             (Role::Tap(tap), _) if !tap.include_payload => {
                 let is_tombstone = matches!(record.payload, Payload::Null);
                 let size = record.payload.as_bytes().len().to_string();

@@ -32,7 +32,7 @@ const SCREENED_BYTES: u64 = limits::REQUEST_BYTES + 4 * limits::MIB;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
     Publish,
-    /// There is nobody to refuse it to, so one that fails is quarantined.
+    /// A flow's copy. It has no publisher to reject it to, so a failing record is quarantined.
     Copy,
 }
 
@@ -76,7 +76,7 @@ pub fn compile_schema(schema: &str) -> Result<Validator, Refusal> {
     })
 }
 
-/// The bytes, and the kind to put them in.
+/// A payload's bytes, and the constructor of its [`Payload`] variant.
 type OwnedPayload = (Vec<u8>, fn(&[u8]) -> Payload<'_>);
 
 /// JSON as a payload, in which a string stands for text.
@@ -127,7 +127,7 @@ struct Verdict {
 pub(super) struct Screen {
     pub def: Arc<FlowDef>,
     detour: Detour,
-    /// For each check.
+    /// One for each check: the compiled schema, if the check validates.
     validators: Vec<Option<Result<Validator, Refusal>>>,
     counts: Arc<DetourCounts>,
 }
@@ -259,7 +259,7 @@ impl Screen {
         Some((rewrite, None))
     }
 
-    /// Gives the answer if it rewrites the record.
+    /// Calls the webhook. Returns its answer if that rewrites the record, and an error if it refuses.
     async fn ask(
         &self,
         core: &Core,

@@ -20,7 +20,7 @@ fn is_same(sent: &[u8], arrived: &[u8]) -> bool {
 }
 
 impl Broker {
-    /// One that comes within twice its deadline is late, and after that it is missing.
+    /// Sends a test message and waits for it. It is late after its deadline, and missing after twice that.
     pub async fn run_test(&self, stream: &StreamName, test: &Test, principal: &str) -> TestResult {
         let (message_id, at, started) =
             (format!("mq-test-{}", uuid::Uuid::new_v4()), clock::now(), Instant::now());
@@ -105,7 +105,7 @@ impl Broker {
         .map(|(_, record)| record)
     }
 
-    /// Waits for a record that `is_it`, from the given offsets on. The caller sets a deadline.
+    /// Waits for a record that matches `is_it`, from the given offsets on. The caller must set a timeout.
     pub(crate) async fn await_record(
         &self,
         stream: &StreamDef,

@@ -35,7 +35,7 @@ pub struct HistoryStep {
     pub reason: Option<String>,
 }
 
-/// Someone who has not got a record yet.
+/// A consumer or flow that has not received a record yet.
 #[derive(Clone, Debug)]
 pub struct Waiting {
     pub component: String,
@@ -84,7 +84,7 @@ impl Broker {
         Ok(history)
     }
 
-    /// Adds a step of an application's own.
+    /// Adds an application's own step to a message's history.
     pub async fn add_step(
         &self,
         tenant: &Name,

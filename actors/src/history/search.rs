@@ -31,11 +31,11 @@ pub struct Hit {
     pub record: StoredRecord,
 }
 
-/// Sorts as results do: time, finer time, the stream's index, partition, offset.
+/// The sort key of a result: time, arrival in microseconds, the stream's index, partition, offset.
 pub(super) type Match = (Timestamp, u64, usize, u32, Offset);
 
 impl Search {
-    /// The one that is likely to find the least.
+    /// The index term of the query that is likely to match the fewest records.
     fn term(&self) -> Option<Term> {
         let exact_type = self
             .record_type
@@ -66,7 +66,8 @@ impl Search {
                 .is_none_or(|pattern| record.record_type.is_some_and(|it| pattern.matches(it)))
     }
 
-    /// At least the first `wanted`, sorted. All that share the last one's time are among them.
+    /// Returns at least the first `wanted` matches, sorted, with every match that has the same time
+    /// as the last.
     pub(super) fn find(
         &self,
         core: &Core,
@@ -91,7 +92,8 @@ impl Search {
                         && is_named_by_place
                             == (seen.record.message_id.is_none() && by_place == Some(seen.offset))
                     {
-                        // Within a partition the offsets decide, so the finer time may not go back.
+                        // Results of one partition must stay in offset order, so their arrival time
+                        // is never allowed to fall.
                         last = (
                             seen.time,
                             seen.sender().received_us.max(if seen.time == last.0 {

@@ -20,7 +20,8 @@ const EVERYTHING: std::ops::Range<Offset> = Offset(0)..Offset(u64::MAX);
 struct Collector<'a> {
     core: &'a Core,
     streams: &'a [Arc<StreamDef>],
-    /// Each with how many copies lie behind it, which orders steps within a millisecond.
+    /// Each step with the number of times the message had been copied, which orders steps within a
+    /// millisecond.
     steps: Vec<(usize, HistoryStep)>,
     places: Vec<(usize, Location)>,
 }
@@ -47,7 +48,7 @@ pub(super) fn collect(
             let location = Location { stream: stream.name.name.clone(), partition, offset };
             collector.add_record(seen, Some(location.clone()));
             if let Some(site) = site {
-                // A replica's batch says when it was packed.
+                // In a replica's batch, `received_us` is when the source packed it.
                 let at = seen.time.max(Timestamp((seen.sender().received_us / 1000).cast_signed()));
                 let depth =
                     Hop::all_of(&seen.record).iter().filter(|hop| hop.step.is_copy()).count();
@@ -95,8 +96,8 @@ impl Collector<'_> {
         }
     }
 
-    /// A hop names where a copy came from, so where a step led is what the next hop names.
-    /// A dead letter has no location in a stream.
+    /// Adds the steps in a record's hops. A hop names a copy's source, so its destination is the
+    /// next hop's source, or `location`. That is `None` for a dead letter.
     fn add_record(&mut self, seen: &Seen<'_>, location: Option<Location>) {
         let hops = Hop::all_of(&seen.record);
         let source = |hop: &Hop| {
@@ -151,7 +152,7 @@ impl Collector<'_> {
             .for_each(|(depth, (location, ..))| self.add_place(depth, location));
     }
 
-    /// A record that is gone can still be placed: by its dead letter, by its id, or by the dedup window.
+    /// Finds where a removed record was, from its dead letter, its generated id or the dedup window.
     fn add_removed(&mut self, stream: &StreamDef, id: &str) -> Result<(), StoreError> {
         let subscriptions: Vec<_> =
             self.core.with_catalog(|catalog| catalog.subscriptions(stream.id).cloned().collect());
@@ -260,7 +261,8 @@ impl Collector<'_> {
                     .iter()
                     .find(|(_, known)| known.location == step.location)
                     .map_or(0, |(depth, _)| *depth);
-                // Within a millisecond, it comes before the end of the delivery that it was written in.
+                // Within a millisecond, a note goes before the ack or failure of the delivery
+                // during which it was written.
                 let is_end = |known: &HistoryStep| {
                     known.location == step.location
                         && known.at >= step.at

@@ -27,7 +27,8 @@ struct Meter {
     sampled_total: u64,
     /// A refund lowers the total, but a counter that has been shown must not fall.
     shown_total: u64,
-    /// How much of the total the other nodes know of, and how much they have admitted since the last sample.
+    /// `told` is the part of the total that has been reported to the other nodes. `elsewhere` is
+    /// what they have admitted since the last sample.
     told: u64,
     elsewhere: u64,
 }
@@ -39,14 +40,15 @@ pub(super) struct Account {
     pub rejected_at: Option<Instant>,
     /// Bytes that have been admitted and may not be stored yet.
     pub pending_bytes: u64,
-    /// Each other node's connections, and when it said so.
+    /// Each other node's connection count, and when it reported that.
     seats: BTreeMap<NodeId, (u64, Instant)>,
 }
 
-/// Of each rate, what a node has admitted since it last said. Of connections, how many it has.
+/// A node's report: for each rate, what it has admitted since its last report, and for connections,
+/// its current count.
 pub(crate) type Spent = Vec<(Quota, u64)>;
 
-/// A node that has not named its connections for this long has none.
+/// A node's connection count expires if it is not reported again within this time.
 const SEATS_LAST: Duration = Duration::from_millis(700);
 
 impl Default for Account {
@@ -165,12 +167,13 @@ impl Account {
         }
     }
 
-    /// The stored bytes that are sure to be seen by a measurement that starts now.
+    /// The admitted bytes that are no longer pending, which a measurement that starts now is sure to see.
     pub fn settled_bytes(&self) -> u64 {
         self.meters[Quota::StoredBytes as usize].figures.total.saturating_sub(self.pending_bytes)
     }
 
-    /// `settled` is what [`Self::settled_bytes`] gave before `measured` was measured.
+    /// Sets the stored bytes to `measured`, plus what that may have missed. `settled` is what
+    /// [`Self::settled_bytes`] returned before the measurement.
     pub fn correct_stored(&mut self, measured: u64, settled: u64) {
         let meter = &mut self.meters[Quota::StoredBytes as usize];
         meter.bucket.set_level(measured + meter.figures.total.saturating_sub(settled));

@@ -1,8 +1,8 @@
 //! The quota ledger.
 //!
-//! A request charges its accounts directly, with no round trip. The actor keeps them true: it
-//! measures what is stored, samples the rates, and closes the accounts of those who are gone.
-//! Streams and groups are counted by the catalog itself, in the command that creates one.
+//! A request charges its accounts directly, without a message to the actor. The actor corrects
+//! them: it measures what is stored, samples the rates, and drops the accounts of deleted tenants
+//! and principals. Streams and groups are counted by the catalog, in the command that creates one.
 
 mod account;
 mod payer;
@@ -38,7 +38,7 @@ fn open<K: Eq + Hash>(accounts: &RwLock<HashMap<K, SharedAccount>>, id: K) -> Sh
     known.unwrap_or_else(|| Arc::clone(accounts.write().entry(id).or_default()))
 }
 
-/// What one node tells the others, a few times a second.
+/// The use of quotas and throttles that a node reports to the others, a few times a second.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Spending {
     from: NodeId,
@@ -99,7 +99,8 @@ impl Ledger {
         }
     }
 
-    /// Refuses copies that the tenant has no room to store. The next measurement sees them.
+    /// Charges a flow's copies to the tenant's storage quota, or refuses them. They need no refund,
+    /// since the next measurement corrects the account.
     pub fn check_room(&self, tenant: &TenantDef, bytes: u64) -> Result<(), Refusal> {
         let account = open(&self.tenants, tenant.id);
         let mut account = account.lock();
@@ -126,7 +127,7 @@ impl Stored {
         stored
     }
 
-    /// A principal answers for the streams that it may publish to.
+    /// The bytes of a tenant, or of the streams in it that `principal` may publish to.
     fn of(&self, tenant: &Name, principal: Option<&PrincipalDef>) -> u64 {
         let is_counted =
             |name: &Name| principal.is_none_or(|it| it.may(&[Action::Publish], name.as_str()));

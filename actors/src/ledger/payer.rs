@@ -10,7 +10,7 @@ use parking_lot::MutexGuard;
 
 use super::{SharedAccount, account::Account};
 
-/// A rejection this soon after another is taken for hammering.
+/// A client that is rejected twice within this time is taken to be retrying without a pause.
 const HAMMERING_WITHIN: Duration = Duration::from_secs(1);
 
 pub type Cost = (Quota, u64);
@@ -50,7 +50,7 @@ impl Payer {
         Ok(())
     }
 
-    /// Says that `stored_bytes` of an earlier admission are on their way no more, and gives `unused` back.
+    /// Ends an admission: its `stored_bytes` are no longer pending, and `unused` is refunded.
     pub fn release(&self, stored_bytes: u64, unused: &[Cost]) {
         for account in &mut self.lock() {
             account.pending_bytes = account.pending_bytes.saturating_sub(stored_bytes);
@@ -58,7 +58,7 @@ impl Payer {
         }
     }
 
-    /// For a cost that is known only afterwards: how much there is room for. It refuses if that is nothing.
+    /// How much of `quota` is left, for a cost that is known only afterwards. It refuses if nothing is left.
     pub fn allowance(&self, quota: Quota) -> Result<u64, Refusal> {
         Ok(self
             .checked(&[(quota, 1)])?
@@ -80,7 +80,7 @@ impl Payer {
             .min()
     }
 
-    /// How long until what [`Self::charge`] took beyond a rate has been made up. A rate of 0 is refused.
+    /// How long until an overdraft from [`Self::charge`] has drained. It refuses if the limit is 0.
     pub fn debt(&self, quota: Quota) -> Result<Duration, Refusal> {
         let probe = [(quota, 1)];
         let accounts = self.checked(if self.limit(quota) == Some(0) { &probe } else { &[] })?;

@@ -17,14 +17,14 @@ fn may_purge(scopes: &[Scope], stream: &StreamDef) -> bool {
     scopes.iter().any(|it| it.covers(stream.name.name.as_str()))
 }
 
-/// The erasures that `stream`'s replica has to finish, and those first that it has not heard of.
-/// It also forgets the `answers` that are no longer needed.
+/// The erasures that the replica of `stream` has yet to finish, new ones first. It also drops the
+/// `answers` that are no longer needed.
 pub(super) fn erasures_for(
     catalog: &Catalog,
     stream: &StreamDef,
     answers: &mut BTreeMap<u64, ErasureProgress>,
 ) -> Vec<ErasureRequest> {
-    // Before its records are hidden here, a later shipment could bring them back.
+    // Ship an erasure only once its records are hidden here, or a later shipment could bring them back.
     let concerned = catalog.unfinished_erasures().filter(|it| {
         it.progress.is_hidden
             && it.stream.tenant == stream.name.tenant
@@ -41,7 +41,7 @@ pub(super) fn erasures_for(
 }
 
 impl Broker {
-    /// Removes what the source has purged. Gives the cause if the replica keeps it.
+    /// Removes what the source has purged. Returns the reason if the replica keeps those records.
     pub(super) async fn follow_purges(
         &self,
         stream: &Arc<StreamDef>,
@@ -58,7 +58,8 @@ impl Broker {
                     && (it.first_offset() < *offset || it.first_time() < *time)
             })?;
         }
-        // A site further on may have records that this one no longer has.
+        // Store new bounds even if nothing is removed here, since a replica of this replica may
+        // still have the records.
         let known = |partition| stream.purged_before.get(partition).copied().unwrap_or_default();
         let is_new =
             before.iter().enumerate().any(|(at, it)| it.0 > known(at).0 || it.1 > known(at).1);
@@ -86,7 +87,7 @@ impl Broker {
         Ok(None)
     }
 
-    /// Starts those that are new, and says how far each has got.
+    /// Starts the erasures that are new, and returns the progress of each.
     pub(super) async fn follow_erasures(
         &self,
         stream: &StreamDef,

@@ -26,7 +26,7 @@ pub use self::{
     worker::{HEARTBEAT, SHIPMENT_BYTES, WorkerStatus},
 };
 
-/// It is sent with whole settings, and received with those that it gave.
+/// The source sends full settings. The target parses them as patches, since the wire may leave fields out.
 #[derive(Debug)]
 pub struct Shipment<S = StreamPatch, Q = QueuePatch> {
     pub stream: Name,
@@ -35,7 +35,7 @@ pub struct Shipment<S = StreamPatch, Q = QueuePatch> {
     pub via: Vec<Name>,
     pub settings: S,
     pub parts: Vec<ShippedPart>,
-    /// Each with its lease. These three are only what has changed.
+    /// Each group with its lease. This field and the next two hold only what changed since the last shipment.
     pub groups: Vec<(Name, u64)>,
     pub subscriptions: Vec<(Name, Q)>,
     pub positions: Vec<(u32, Positions)>,
@@ -49,11 +49,11 @@ pub struct Shipment<S = StreamPatch, Q = QueuePatch> {
 /// The target's answer.
 #[derive(Debug, Default)]
 pub struct Applied {
-    /// Of each of the replica's partitions. All before it is synced.
+    /// The end offset of each of the replica's partitions. Everything before it is synced.
     pub ends: Vec<Offset>,
     /// Why the replica keeps records that its source has purged.
     pub purge_refusal: Option<String>,
-    /// For each that was sent, by its id.
+    /// The progress of each erasure in the shipment, by its id.
     pub erasures: BTreeMap<u64, ErasureProgress>,
 }
 
@@ -87,7 +87,7 @@ impl ShipError {
     }
 }
 
-/// The way to a target. The server supplies it, since that knows the wire.
+/// The connection to a target site. The server implements it, since this crate knows no wire format.
 pub trait Uplink: Send + Sync {
     fn ship(&self, shipment: Outgoing) -> BoxFuture<'_, Result<Applied, ShipError>>;
 }

@@ -16,7 +16,7 @@ pub(super) struct Advance {
     pub totals: FlowTotals,
 }
 
-/// Takes from the partitions that are behind, as far as `room` goes, and gives the bytes too.
+/// Packs records from the partitions that the target is behind in, up to `room` in records and bytes.
 pub(super) fn pack(
     core: &Core,
     stream: &StreamDef,

@@ -1,4 +1,4 @@
-//! Where a stream's consumers are, as far as the target has not been told yet.
+//! Tracks what the target has been told about a stream's consumers, so that only changes are shipped.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use mq_model::{Name, Offset, OffsetSet, Positions, StreamDef, queue::QueueConfig
 use super::Outgoing;
 use crate::core::Core;
 
-/// With more records than this set aside by detours, a replica keeps its own list of them. All
-/// backlogs together have about as many entries.
+/// A partition's quarantined offsets are shipped only up to this many; beyond it the replica keeps
+/// its own list. It also bounds the entries of all backlogs together.
 const LISTED_RECORDS: usize = 10_000;
 
 #[derive(Default)]
@@ -20,7 +20,8 @@ pub(super) struct Told {
 }
 
 impl Told {
-    /// Records must not get ahead of a consumer that needs them, or the replica could drop them.
+    /// Whether the target lacks a group or subscription. Those must arrive before their records, or
+    /// the replica could drop records that they need.
     pub fn lacks_consumers(&self, core: &Core, stream: &StreamDef) -> bool {
         core.with_catalog(|catalog| {
             catalog.groups(stream.id).any(|it| !self.groups.contains_key(&it.name))
@@ -74,7 +75,8 @@ impl Told {
                 groups.iter().filter_map(|it| Some((it, partition.cursor(it.id)?)))
             {
                 let Some(next) = cursor.next_offset else { continue };
-                // It is taken to be before what there is no room to list.
+                // If it has skipped more ranges than can be listed, ship a cursor before the first
+                // unlisted one.
                 let next = cursor
                     .skipped
                     .ranges()

@@ -16,14 +16,15 @@ use mq_store::{StoreError, clock};
 use super::{Applied, Shipment, ShippedPart};
 use crate::{Broker, BrokerError, Restartable};
 
-/// Signs a change to the catalog, given its action and its target.
+/// Makes the author and audit event of a catalog change, from its action and its target.
 pub type Authors<'a> = &'a (dyn Fn(&'static str, String) -> Author + Sync);
 
 /// Message ids have room for no higher offset.
 const LAST_OFFSET: Offset = Offset(1 << 61);
 
 impl Broker {
-    /// Repeating it changes nothing. Its purges and erasures remove records only within `scopes`.
+    /// Applies a shipment, and is safe to repeat. Its purges and erasures remove records only
+    /// within `scopes`.
     pub async fn apply_shipment(
         &self,
         tenant: &Name,
@@ -32,7 +33,7 @@ impl Broker {
     ) -> Result<Applied, BrokerError> {
         let (stream, core) = (self.replica_for(tenant, &shipment, by).await?, self.core());
         self.define_consumers(&stream, shipment.groups, shipment.subscriptions, by).await?;
-        // A held record must not be readable between its arrival and that of its hold.
+        // Apply holds before their records, so that a quarantined record is never readable.
         for (partition, positions) in &shipment.positions {
             if !positions.holds.0.is_empty()
                 && shipment.parts.iter().any(|it| it.partition == *partition)
@@ -50,7 +51,7 @@ impl Broker {
                     shard.replicate(key, part.start_offset, part.batches)
                 };
                 let outcome = core.on_disk(shard, replicate).await;
-                // For the source's next try.
+                // Free space now, so that the source's retry can succeed.
                 if let Err(BrokerError::Store(StoreError::Refused(Refusal::StreamFull {
                     ..
                 }))) = outcome
@@ -89,7 +90,7 @@ impl Broker {
         Ok(Applied { ends: ends.collect::<Result<_, _>>()?, purge_refusal, erasures })
     }
 
-    /// They come before the records that they need.
+    /// Creates or updates the consumers. This precedes the records, so that those are held for them.
     async fn define_consumers(
         &self,
         stream: &Arc<StreamDef>,
@@ -183,7 +184,7 @@ impl Broker {
         let stream = match self.stream(&name) {
             Ok(stream) => stream,
             Err(_) => {
-                // How many nodes and which archive there are is this site's own business.
+                // The number of replicas and the archive depend on this site, not on the source.
                 let patch = StreamPatch {
                     replicas: None,
                     is_tiered: shipment.settings.is_tiered.filter(|_| self.has_archive()),
@@ -241,7 +242,8 @@ impl Broker {
     ) -> Result<Arc<StreamDef>, BrokerError> {
         if self.stream(name)?.replica.as_ref().is_none_or(|it| it.promoted_at.is_none()) {
             self.steer(Subject::Stream(name.clone()), Steering::Promote(clock::now()), by).await?;
-            // What their actors remember is from before their last move.
+            // Restart the subscriptions' actors, whose cached state predates the positions that
+            // replication has set.
             for subscription in self.subscriptions(&self.stream(name)?, None, usize::MAX) {
                 let subject = Subject::Subscription(name.clone(), subscription.def.name.clone());
                 if !self.actors_of(&subject).await.is_empty() {

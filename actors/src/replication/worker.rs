@@ -1,4 +1,4 @@
-//! A binding's worker. Its flow's actor owns it, and stays free for commands while it waits on the target.
+//! A binding's worker. It runs in a task, so that the binding's actor can answer while the target is slow.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -45,27 +45,27 @@ type PurgedBefore = Vec<(Offset, Timestamp)>;
 /// Since the broker started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WorkerStatus {
-    /// With the stream that it was for.
+    /// The time of the last success, and the stream that it was for.
     pub last_success: Option<(Timestamp, StreamId)>,
     pub last_error: Option<(Timestamp, ShipError)>,
     /// How many runs in a row have failed.
     pub failures: u32,
     /// The purges that the target last answered, and why it keeps those records, if it does.
     pub(crate) purge: Option<(PurgedBefore, Option<String>)>,
-    /// What it last said of each erasure.
+    /// The target's last answer about each erasure.
     pub(crate) erasures: BTreeMap<u64, ErasureProgress>,
 }
 
 #[derive(Default)]
 pub(crate) struct Worker {
     shared: Arc<Shared>,
-    /// With the revision of the binding that it runs for.
+    /// The running task, and the revision of the binding that it was started for.
     task: Option<(u64, AbortOnDropHandle<()>)>,
 }
 
 #[derive(Default)]
 struct Shared {
-    /// A run takes it, and puts it back only if all went well.
+    /// A run takes the session, and puts it back only on success, so a failure leads to a reconnect.
     session: tokio::sync::Mutex<Option<Session>>,
     status: Mutex<WorkerStatus>,
 }
@@ -102,7 +102,7 @@ impl Worker {
     pub fn keep_running(&mut self, broker: Broker, def: &FlowDef) {
         let ended =
             self.task.take_if(|(revision, task)| *revision != def.revision || task.is_finished());
-        // The supervisor counts it, and backs off.
+        // Pass the task's panic on to the actor, so that the supervisor counts it and backs off.
         if let Some(Err(Ok(panic))) = ended
             .and_then(|(_, task)| task.now_or_never())
             .map(|it| it.map_err(|error| error.try_into_panic()))
@@ -254,7 +254,8 @@ impl Run<'_> {
         let (ends, now) = (self.send(&*uplink, self.empty_shipment()).await?, Instant::now());
         let is_full = |(_, it): &(_, ShipError)| NO_ROOM.contains(&it.code.as_str());
         if self.status.lock().last_error.as_ref().is_some_and(is_full) {
-            // It gets room only by hearing of acks and deletions, so those go without records.
+            // A full replica frees space only when it learns of acks and deletions, so send those
+            // without records.
             let mut news = self.empty_shipment();
             self.add_news(&mut Told::default(), &ends, &mut news);
             self.send(&*uplink, news).await?;
@@ -330,7 +331,7 @@ impl Run<'_> {
             let end = &mut ends[place.1.partition as usize];
             *end = (*end).max(*to);
         }
-        // What was published after a pause had been answered must stay here.
+        // Check again after reading: records published after a pause was acknowledged must not be shipped.
         if active(self.broker, id).is_none() {
             return Ok(None);
         }
@@ -360,7 +361,7 @@ impl Run<'_> {
             session.ahead = next.and_then(Result::ok).filter(|_| session.ends == ends);
             session.shipped_at = Instant::now();
             if session.ends.iter().zip(&ends).any(|(end, expected)| end < expected) {
-                // The replica has been made anew, and knows of no consumer.
+                // The replica has been recreated, so it must be told about all consumers again.
                 session.told = Told::default();
             }
         }
@@ -384,7 +385,7 @@ impl Run<'_> {
         Ok(pause)
     }
 
-    /// With `is_ahead`, the checkpoints have not been moved to `ends` yet.
+    /// Packs the next records. `is_ahead` means that the checkpoints have not been moved to `ends` yet.
     async fn load(
         &self,
         ends: &[Offset],

@@ -34,7 +34,7 @@ impl Demo {
             tempfile::Builder::new().prefix("mq-demo-").tempdir()?,
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?,
         );
-        // A broker outlives SIGHUP, but a demo ends with its terminal.
+        // A broker ignores SIGHUP, but the demo should end when its terminal closes.
         let mut hangup = runtime.block_on(async { signal(SignalKind::hangup()) })?;
         runtime.spawn(async move {
             hangup.recv().await;
@@ -127,7 +127,7 @@ async fn run_shop(url: &str) -> Result<(), Error> {
         }
         Ok::<_, Error>(())
     };
-    // Whatever the visitor breaks stops only its own part.
+    // Errors are ignored, so that a part that the user breaks does not stop the others.
     let _ = tokio::join!(
         pricer.run(price, std::future::pending::<()>()),
         warehouse.run(ship, std::future::pending::<()>()),
@@ -147,7 +147,7 @@ async fn place_orders(shop: &Client) {
                 if fastrand::u8(..3) == 0 { "us" } else { "eu" },
             ),
         };
-        // A refusal is part of the show, as when the visitor pauses a stream.
+        // Refusals are expected, as when the user pauses a stream.
         tokio::spawn(async move {
             let quoted: u64 = shop
                 .request("prices", &NewRecord::text(item).correlation_id(&id))

@@ -44,7 +44,7 @@ pub fn note(message: impl Display) {
 }
 
 fn is_unprintable(character: char) -> bool {
-    // The second kind reverses the text around it.
+    // The two ranges are bidirectional controls, which reorder the text around them.
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -58,7 +58,8 @@ pub fn printable(text: &str) -> String {
     })
 }
 
-/// JSON on one line. What is replaced can only be space between tokens, or be inside a string.
+/// JSON on one line. The characters that it replaces occur only between tokens or inside strings,
+/// so the JSON stays valid.
 pub fn json_line(value: &impl Serialize) -> io::Result<String> {
     let json = serde_json::to_string(value)?;
     Ok(json.chars().fold(String::with_capacity(json.len()), |mut line, character| {

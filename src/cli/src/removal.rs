@@ -78,7 +78,7 @@ async fn over_limits(
     if shorter_age.is_none() && !is_smaller && !starts_dropping {
         return Ok(None);
     }
-    // The dry run takes no cleanup, and a new one brings `reject` with it.
+    // The dry run can't model a new cleanup, and leaving `delete` also sets `when_full` to `reject`.
     let leaves_delete = stream.cleanup == Cleanup::Delete
         && settings.cleanup.is_some_and(|it| it != Cleanup::Delete);
     let query = build!(RetentionQuery {
@@ -87,7 +87,7 @@ async fn over_limits(
         when_full: settings.when_full.or(leaves_delete.then_some(WhenFull::Reject)),
     });
     let changed = client.retention_dry_run(&stream.name, &query).await?;
-    // What the present settings are about to remove is not the change's doing.
+    // Subtract what the current settings would remove anyway.
     let unchanged = client.retention_dry_run(&stream.name, &RetentionQuery::default()).await?;
     let each = changed
         .partitions
@@ -109,7 +109,7 @@ fn with_margin(max_age_ms: u64) -> u64 {
     max_age_ms.saturating_sub(max_age_ms / 100 + MARGIN_MS).max(max_age_ms.min(1))
 }
 
-/// No more can go than the slowest consumer is done with.
+/// The records that the slowest consumer has finished with, which is the most that can be removed.
 async fn consumed(client: &Client, stream: &StreamInfo) -> Result<Option<Removal>> {
     let links = client.overview(&OverviewQuery::default().stream(&stream.name)).await?.links;
     let consumers = links.iter().filter(|it| {

@@ -104,7 +104,7 @@ impl Target {
         })
     }
 
-    /// What says who the caller is, for a request that is not made by [`Self::client`].
+    /// The headers that identify the caller, for a request that is not made through [`Self::client`].
     pub fn headers(&self) -> Result<Vec<(String, String)>> {
         let headers = [
             ("x-api-key", self.key()?),

@@ -68,7 +68,7 @@ impl Client {
         self.transport.call(Method::DELETE, &["v1", "principals", principal]).send().await.map(drop)
     }
 
-    /// This answer is the only one that has the `key`.
+    /// Creates an API key. Only this response contains the `key` itself.
     pub async fn create_key(
         &self,
         principal: &str,

@@ -7,7 +7,7 @@ use crate::{Client, Error};
 
 /// A change is answered once it is recorded. Replicas move after that, until the status is `settled`.
 impl Client {
-    /// It is answered even without a majority.
+    /// The cluster's status. The node answers even when it has no majority.
     pub async fn cluster(&self) -> Result<ClusterStatus, Error> {
         self.transport.call(Method::GET, &["v1", "cluster"]).answer().await
     }

@@ -137,7 +137,7 @@ impl Client {
             .await
     }
 
-    /// A test that fails is no error: see its `status`.
+    /// Sends a test message. A failed test is not an `Err`: check its `status`.
     pub async fn send_test(&self, test: &ProbeSettings) -> Result<TestResult, Error> {
         self.transport
             .call(Method::POST, &["v1", "test-messages"])

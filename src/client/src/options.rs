@@ -10,7 +10,7 @@ use rustls_platform_verifier::BuilderVerifierExt;
 
 use crate::Error;
 
-/// It stays out of `Debug` output.
+/// A secret, which `Debug` does not print.
 #[derive(Clone)]
 pub(crate) struct Secret<T>(pub T);
 
@@ -88,7 +88,7 @@ impl ClientOptions {
         Self { allow_plain_http, ..self }
     }
 
-    /// It has a provider of its own, so that it leaves the program's default alone.
+    /// Uses its own crypto provider, so that the program's default provider is left alone.
     pub(crate) fn tls(&self, is_used: bool) -> Result<ClientConfig, Error> {
         if !is_used && (self.identity.is_some() || self.authorities.is_some()) {
             return Err(Error::InvalidArgument(

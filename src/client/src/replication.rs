@@ -13,7 +13,7 @@ use crate::{
     transport::{Call, to_json},
 };
 
-/// How one site sends another its records as bytes.
+/// A WebSocket session that sends shipments with binary bodies, instead of base64.
 #[derive(Default)]
 pub struct ShipmentSession {
     opener: Opener,
@@ -28,7 +28,8 @@ impl ShipmentSession {
         request: &ApplyRequest,
         bodies: &[bytes::Bytes],
     ) -> Option<Result<ApplyResponse, Error>> {
-        // It is put back only after the answer, so a call that is cancelled leaves none behind.
+        // The socket is put back only after the answer, so a cancelled call can't leave an unread
+        // answer on it.
         let mut socket = match self.socket.take() {
             Some(socket) => socket,
             None => {
@@ -73,7 +74,7 @@ impl Client {
         self.on_replication(Method::GET, &["bindings"]).query(query).answer().await
     }
 
-    /// The replica stays.
+    /// Deletes a binding. The replica at the target is kept.
     pub async fn delete_binding(&self, name: &str) -> Result<(), Error> {
         self.on_replication(Method::DELETE, &["bindings", name]).send().await.map(drop)
     }

@@ -14,17 +14,17 @@ use tungstenite::{
 
 use crate::{Error, transport::Transport};
 
-/// The library clears its whole buffer for each read.
+/// Small, because tungstenite zeroes its whole buffer for each read.
 const READ_BYTES: usize = 16 * 1024;
 /// After a handshake has failed, as it does behind some proxies, plain requests are used for this long.
 const REOPEN_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Socket {
     inner: WebSocketStream<Upgraded>,
-    /// What came while a message was being sent.
+    /// Messages that arrived while one was being sent.
     unread: VecDeque<Message>,
     transport: Transport,
-    /// Its number among the client's nodes.
+    /// The index of its node among the client's addresses.
     node: usize,
 }
 
@@ -57,7 +57,8 @@ impl Socket {
         let (patience, inner, unread) = (self.patience(), &mut self.inner, &mut self.unread);
         let sent = async {
             inner.feed(message).await?;
-            // The broker reads nothing more while its own answers are not being read.
+            // Keep reading while flushing, or both ends could block: the broker stops reading while
+            // its answers go unread.
             poll_fn(|context| {
                 let flushed = inner.poll_flush_unpin(context);
                 while flushed.is_pending()
@@ -93,7 +94,7 @@ impl Socket {
         }
     }
 
-    /// Says goodbye, and waits until the broker has.
+    /// Sends a close frame, and waits for the broker's.
     pub async fn close(mut self) {
         let (patience, frame) =
             (self.patience(), CloseFrame { code: CloseCode::Normal, reason: "".into() });
@@ -113,7 +114,8 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    /// Gives `None` if plain requests are to be used. If something is wrong, those will meet it too.
+    /// Returns `None` if the caller should use plain requests. The handshake's error is dropped,
+    /// since those requests report any real problem.
     pub async fn open(
         &mut self,
         handshake: impl Future<Output = Result<Socket, Error>>,

@@ -62,7 +62,7 @@ impl Transport {
     }
 
     pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
-        // A URL would swallow these, and the call would go to another route.
+        // URL parsing would drop or resolve these, and the call would reach another route.
         let flaw = path
             .iter()
             .find(|part| matches!(**part, "" | "." | "..") || part.contains(['\t', '\n', '\r']));
@@ -112,7 +112,7 @@ impl Transport {
     }
 }
 
-/// Whether the two ends disagree, rather than that the connection broke.
+/// Whether TLS itself failed, as with a bad certificate, and not the connection beneath it.
 fn is_tls_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
     use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
     let inner = error
@@ -171,7 +171,7 @@ impl Call<'_> {
         Self { timeout: self.timeout.map(|timeout| timeout.saturating_add(wait)), ..self }
     }
 
-    /// For a call that takes as long as it takes.
+    /// Removes the timeout.
     pub fn endless(self) -> Self {
         Self { timeout: None, ..self }
     }
@@ -206,8 +206,8 @@ impl Call<'_> {
         }
     }
 
-    /// Sends the request, and gives the response if it is a success. A node that fails is left
-    /// for the next, which gets this request too if that can do no harm.
+    /// Sends the request, and returns the response if it is a success. After a node fails the
+    /// client moves to the next, and repeats the request there if that is safe.
     pub async fn send(self) -> Result<Response, Error> {
         self.flaw.clone().map_or(Ok(()), Err)?;
         let (nodes, mut untried) = (&self.transport.nodes, self.transport.nodes.count());

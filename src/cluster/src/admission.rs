@@ -50,7 +50,7 @@ pub struct ClusterOptions {
     pub sign: fn(&'static str, String) -> Author,
 }
 
-/// Answers on the cluster's port, from before this node is a member.
+/// Handles requests on the cluster's port, both before and after this node becomes a member.
 struct Door {
     introduction: Mutex<Introduction>,
     welcome: SetOnce<Identity>,
@@ -94,7 +94,7 @@ impl Handler for Door {
     }
 }
 
-/// Ends once the node runs as a member, which may be before it can serve.
+/// Returns once the node is a member. It may not be ready to serve yet.
 pub async fn start(
     options: ClusterOptions,
     store: StoreOptions,
@@ -110,7 +110,7 @@ pub async fn start(
         .thread_name("cluster")
         .enable_all()
         .build();
-    // If this future is dropped, waiting for the threads would panic.
+    // Dropping a runtime in async code panics, so it is leaked if this future is cancelled.
     let runtime = std::mem::ManuallyDrop::new(runtime.map_err(|error| failed(&error))?);
     let cluster = runtime
         .spawn(become_member(options, store, on_append))
@@ -179,8 +179,8 @@ fn new_id() -> NodeId {
     NodeId(fastrand::u64(1..))
 }
 
-/// A voter that has lost part of its log or its vote could help to elect a leader that lacks
-/// acknowledged records. So it gives up being that voter.
+/// Opens the store. A node that has lost part of its log or its vote could help to elect a leader
+/// that lacks acknowledged records, so it discards its state and takes a new id.
 fn open(
     home: &Home,
     identity: &mut Identity,
@@ -270,7 +270,8 @@ async fn find_cluster(
                 .min_by_key(|it| (!it.has_data, &it.node.name, it.node.id))
                 .is_some_and(|it| it.node.id == own.node.id) =>
             {
-                // Its data has had one copy so far, so there is no reason to hold it back.
+                // A founder with data serves at once, without waiting for its peers: that data has
+                // had only one copy so far anyway.
                 let awaited = if own.has_data {
                     0
                 } else {

@@ -38,7 +38,7 @@ const FILE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// What the cluster needs of the actors.
 pub trait Host: Send + Sync {
-    /// Carries out what another node has sent with [`Cluster::send`]. It may be dropped half done.
+    /// Runs an RPC that another node sent with [`Cluster::send`]. The future may be dropped at any point.
     fn rpc(&self, rpc: Bytes) -> BoxFuture<'static, Result<Bytes, StoreError>>;
 }
 
@@ -54,7 +54,7 @@ pub struct Cluster {
     pub(crate) rpcs: TaskTracker,
     pub(crate) redefined: Arc<Notify>,
     pub(crate) frozen_until: watch::Sender<Instant>,
-    /// Catching up may copy nothing before this.
+    /// Limits the rate of catch-up copying: the next copy waits until this time.
     pub(crate) paced_until: Mutex<Instant>,
     pub(crate) started: Instant,
     pub(crate) ready: SetOnce<()>,
@@ -63,7 +63,7 @@ pub struct Cluster {
     pub(crate) runtime: Mutex<Option<tokio::runtime::Runtime>>,
 }
 
-/// While this exists, for a few seconds at most, no node proposes anything.
+/// Stops all nodes from proposing until it is dropped, or for a few seconds at most.
 pub struct Frozen(Arc<Cluster>);
 
 impl Drop for Frozen {
@@ -106,7 +106,7 @@ impl Cluster {
         self.removed.cancelled().await;
     }
 
-    /// Ends after the catalog or a shard's leader has changed. It is for one listener.
+    /// Waits for a change to the catalog or to a shard's leader. Only one task may wait on this.
     pub async fn redefined(&self) {
         self.redefined.notified().await;
     }
@@ -119,8 +119,8 @@ impl Cluster {
         (!self.ready.initialized()).then(joining).or_else(|| self.groups[0].outage())
     }
 
-    /// The term, while this node leads `shard` and a majority follows it. It begins only once all
-    /// earlier terms are applied: until then the state is old, and so would any decision be.
+    /// The current term, if this node leads `shard` and a majority follows it. It is `None` until
+    /// an entry of that term is applied, because decisions before then would rest on stale state.
     pub fn leader_term(&self, shard: ShardId) -> Option<u64> {
         let group = self.group(shard).ok()?;
         let applied_term = group.observer.applied_term.load(SeqCst);
@@ -146,8 +146,8 @@ impl Cluster {
         self.group(shard)?.reach(index.0).await
     }
 
-    /// Proposes a command that follows from the catalog at `index`. It is outdated after one that
-    /// follows from a later catalog, so a node that has been deposed can undo nothing.
+    /// Proposes a command that was derived from the catalog at `index`. The shard ignores it if it
+    /// has applied one derived from a later catalog, so a deposed leader can't undo newer changes.
     pub fn propose_as_of(&self, shard: ShardId, index: Option<LogIndex>, proposal: Proposal) {
         let Some((entry, done)) = proposal.within_limit().map(Proposal::into_parts) else { return };
         let checked = self.group(shard).and_then(|group| {
@@ -181,7 +181,7 @@ impl Cluster {
             .or((2 * full >= view.voters.len().max(1)).then_some(StoreError::DiskFull))
     }
 
-    /// Calls `ask` with the leader of `shard`, and again while that gives [`StoreError::Cluster`].
+    /// Calls `ask` with the leader of `shard`, and retries while it fails with [`StoreError::Cluster`].
     pub async fn with_leader<T, F: Future<Output = Result<T, StoreError>>>(
         &self,
         shard: ShardId,
@@ -217,7 +217,8 @@ impl Cluster {
         outcome.await.unwrap_or(Err(StoreError::Closed)).map(drop)
     }
 
-    /// Brings all of this node's shards to one moment, and holds them there. It blocks.
+    /// Stops proposals on all nodes and catches up in every shard, so that the shards show one
+    /// consistent moment. Blocks the thread.
     pub fn freeze(self: &Arc<Self>) -> Result<Frozen, StoreError> {
         let (frozen, cluster) = (Frozen(Arc::clone(self)), Arc::clone(self));
         self.block_on(FREEZE * 2 / 3, async move {
@@ -250,7 +251,7 @@ impl Cluster {
         tokio::task::block_in_place(|| outcome.recv()).unwrap_or(Err(StoreError::Closed))
     }
 
-    /// Has other nodes take over all that this one leads, as far as any can.
+    /// Transfers each shard that this node leads to another node, where one is able to lead.
     pub async fn hand_over(&self) {
         self.is_stopping.store(true, Relaxed);
         self.groups.iter().for_each(|group| group.raft.runtime_config().elect(false));
@@ -261,7 +262,7 @@ impl Cluster {
         .await;
     }
 
-    /// Finishes the RPCs that it has taken, and leaves the groups.
+    /// Finishes the RPCs in progress, and shuts down the Raft groups.
     pub async fn stop(&self) {
         self.rpcs.close();
         let _ = timeout(Duration::from_secs(1), self.rpcs.wait()).await;
@@ -278,7 +279,7 @@ impl Cluster {
     }
 }
 
-/// A shard's way to its group.
+/// Gives a shard of the store access to its Raft group and to the other replicas.
 pub(crate) struct ShardPeers(pub Weak<Cluster>, pub Arc<Group>);
 
 impl ShardPeers {

@@ -25,11 +25,11 @@ use crate::{
     raft::{self, Log, Machine, Network, Observer, Proposed, Raft, Types},
 };
 
-/// A shard whose leader has not been heard for this long has none.
+/// A shard counts as leaderless once its leader has been silent for this long.
 pub const LEADERLESS_AFTER: Duration = Duration::from_millis(1500);
-/// Longer than an election takes. A group that has been silent for this long refuses at once.
+/// After this long without a leader, requests fail at once. It is longer than an election takes.
 const OUTAGE_AFTER: Duration = Duration::from_millis(3500);
-/// For a node that hears its leader, but is far behind.
+/// How long a request waits on a node that has a leader but is far behind it.
 pub const CATCH_UP_DEADLINE: Duration = Duration::from_secs(10);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -38,7 +38,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 pub struct View {
     pub leader: Option<NodeId>,
     pub term: u64,
-    /// Those of a change that is under way, before it and after.
+    /// During a membership change, both the old voters and the new.
     pub voters: BTreeSet<NodeId>,
     /// How many leaders this node has seen take over since it started.
     pub elections: u64,
@@ -58,7 +58,7 @@ pub struct Group {
     pub heard_at: Mutex<Option<Instant>>,
     net: Arc<Net>,
     contact: Mutex<Instant>,
-    /// They share the next question to the leader.
+    /// Callers waiting for a read index. One request to the leader answers them all.
     readers: (Mutex<Vec<Waiter>>, Notify),
 }
 
@@ -174,12 +174,12 @@ impl Group {
             self.metrics(|it| (it.current_leader.map(NodeId), it.last_quorum_acked));
         let heard = *self.heard_at.lock();
         let latest = match leader {
-            // It is its own majority, and gets no acknowledgements.
+            // A sole voter is its own majority, and gets no acknowledgements.
             Some(_) if self.leads_alone() => Some(Instant::now()),
             Some(leader) if leader == self.me() => {
                 acked.and_then(|at| Instant::now().checked_sub(openraft::Instant::elapsed(&*at)))
             }
-            // Hearing the leader is no use to a node that it can't hear.
+            // The leader must also answer our pings, since a one-way link can't carry our requests.
             Some(leader) => heard.min(self.net.presence(leader).pong.map(|(_, at)| at)),
             None => None,
         };
@@ -217,7 +217,7 @@ impl Group {
         }
     }
 
-    /// At the leader: the index that holds all that has been acknowledged.
+    /// On the leader: the log index that covers every acknowledged write.
     pub async fn read_index(&self) -> Result<u64, StoreError> {
         let found = self
             .raft
@@ -282,7 +282,8 @@ impl Group {
         Ok(())
     }
 
-    /// At the leader: adds to the log at once. The future says whether the last was committed.
+    /// On the leader: appends the batch to the log now. The returned future says whether its last
+    /// entry was committed.
     pub async fn append(
         &self,
         mut batch: Vec<Proposed>,

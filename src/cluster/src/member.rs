@@ -65,7 +65,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Adds the node that listens at `address`, or notes what has changed about it. `by` is an operator.
+    /// Adds the node that listens at `address`, or updates its details. `by` is set if an operator
+    /// asked for it.
     pub async fn admit(
         self: &Arc<Self>,
         address: &str,
@@ -103,7 +104,7 @@ impl Cluster {
         Link::call_once(address, hello, tls(), Request::Welcome(identity)).await
     }
 
-    /// Goes on until the catalog has this node as it is now.
+    /// Keeps asking to join until the catalog has this node's current name, addresses and rack.
     pub(crate) async fn announce(self: Arc<Self>) {
         let is_known = || {
             self.map().and_then(|mut map| map.nodes.remove(&self.me.id)).is_some_and(|it| {

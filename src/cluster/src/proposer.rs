@@ -1,4 +1,4 @@
-//! This node's proposals to one shard, until it has applied them.
+//! The proposals that this node has made to one shard and not yet applied.
 //!
 //! They are sent to the leader, and sent again after any doubt. The state machine applies each
 //! once and in order, so a change of leader costs a proposal only time. The reply is the one that
@@ -17,17 +17,18 @@ use tokio::sync::Notify;
 use crate::raft::Proposed;
 
 const MESSAGE_BYTES: u64 = 2 * MIB;
-/// For a group that has a leader and still commits nothing, as when its disks are stuck.
+/// A proposal fails after this long even if there is a leader, as when the disks are stuck.
 const DEADLINE: Duration = Duration::from_secs(20);
 
-/// One can be lost without a word, and then those after it are void.
+/// Everything is sent again after this long without progress. A proposal can be lost silently, and
+/// the state machine then ignores all later ones.
 const STALL: Duration = Duration::from_secs(2);
 
 struct Pending {
     proposed: Proposed,
     done: Completion,
     since: Instant,
-    /// Whether a leader may have it.
+    /// Whether it has been sent, so that it may still be committed.
     has_left: bool,
 }
 
@@ -37,9 +38,9 @@ struct Queue {
     last_sequence: u64,
     pending: VecDeque<Pending>,
     sent_through: u64,
-    /// How often the sending has started again.
+    /// Counts the times that sending has restarted from the first pending proposal.
     round: u64,
-    /// When the sending last started, or one was applied.
+    /// When sending last restarted, or a proposal was last applied.
     moved_at: Option<Instant>,
     is_closed: bool,
 }
@@ -51,7 +52,7 @@ pub struct Proposer {
 }
 
 impl Proposer {
-    /// Each start of a node numbers its proposals above those of all earlier ones.
+    /// `starts` counts the node's starts, so that sequence numbers keep rising across restarts.
     pub fn new(origin: NodeId, starts: u64) -> Self {
         Self {
             queue: Queue { origin, last_sequence: starts << 40, ..Queue::default() }.into(),
@@ -86,7 +87,7 @@ impl Proposer {
         self.queue.lock().pending.is_empty()
     }
 
-    /// The next to send, and the round that they belong to.
+    /// The next batch to send, and the current round.
     pub fn take_unsent(&self) -> Option<(Vec<Proposed>, u64)> {
         let (mut queue, mut batch, mut bytes) = (self.queue.lock(), Vec::new(), 0);
         let start = queue.pending.partition_point(|it| it.proposed.sequence <= queue.sent_through);
@@ -107,7 +108,7 @@ impl Proposer {
         Some((batch, queue.round))
     }
 
-    /// Has all that is pending sent again, unless that has happened since `round`.
+    /// Sends all pending proposals again, unless sending has already restarted since `round`.
     pub fn start_again(&self, round: Option<u64>) {
         let mut queue = self.queue.lock();
         if round.is_none_or(|round| round == queue.round) {
@@ -116,7 +117,8 @@ impl Proposer {
         }
     }
 
-    /// Ends those through `sequence`. Without a `reply`, a snapshot has passed over them.
+    /// Completes the proposals up to `sequence`. `reply` is `None` if they were applied through a
+    /// snapshot, which leaves their outcome unknown.
     pub fn complete(&self, sequence: u64, mut reply: Option<Result<Reply, StoreError>>) {
         self.queue.lock().moved_at = Some(Instant::now());
         for pending in self.take_while(|it| it.proposed.sequence <= sequence) {
@@ -128,7 +130,7 @@ impl Proposer {
         }
     }
 
-    /// Gives up on all if there is an `outage`, and otherwise on those that are overdue.
+    /// Fails every proposal during an `outage`, and otherwise only those past their deadline.
     pub fn expire(&self, outage: Option<StoreError>) {
         if self.queue.lock().moved_at.take_if(|at| at.elapsed() > STALL).is_some() {
             self.start_again(None);

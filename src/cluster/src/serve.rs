@@ -63,7 +63,8 @@ impl Cluster {
             Request::Append(shard, request) => {
                 let group = group(shard)?;
                 answer(async move {
-                    // A follower whose disk is behind takes no more, so that its backlog stays with the leader.
+                    // Wait while this node's disk is behind, so that the backlog stays in the
+                    // leader's log and not in our memory.
                     while !request.entries.is_empty() && cluster.store.shard(shard)?.keep_up() {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
@@ -74,7 +75,7 @@ impl Cluster {
                     Ok(outcome)
                 })
             }
-            // Before it stopped, this node may have promised a leader to elect no other.
+            // A leader's lease from before this node restarted may still run, so it must not vote yet.
             Request::Vote(..) | Request::PreVote(..)
                 if self.started.elapsed() < LEASE && self.identity.lock().starts > 1 =>
             {

@@ -1,4 +1,4 @@
-//! The cluster as this node sees it. It needs no majority, so it can be had during an outage.
+//! The cluster as this node sees it. It needs no majority, so it is available during an outage.
 
 use mq_model::{NodeDef, NodeId, ShardId};
 use mq_store::Share;
@@ -33,7 +33,7 @@ pub struct ShardStatus {
     pub replicas: Vec<ReplicaStatus>,
 }
 
-/// A node that has a vote, or should have.
+/// A node that is a voter of the shard, or that the catalog wants as one.
 #[derive(Clone, Debug)]
 pub struct ReplicaStatus {
     pub node: NodeId,

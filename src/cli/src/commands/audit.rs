@@ -206,7 +206,7 @@ impl Check {
         while let Some(line) = lines.try_next().await? {
             self.add(&line)?;
         }
-        // What retention has removed meanwhile is not missing.
+        // Events that retention removed during the check don't count as missing.
         for AuditChain { log, first_sequence, .. } in
             ends().await?.into_iter().filter(|_| !is_narrowed)
         {

@@ -35,7 +35,7 @@ pub struct Consume {
 
 impl Consume {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        // Unlike the consumer, this does not keep trying a broker that was never there.
+        // Fail at once if the broker is unreachable. The consumer itself would keep retrying.
         client.stream(&self.name.stream).await?;
         let page_records = self.count.unwrap_or(PAGE_RECORDS).clamp(1, PAGE_RECORDS) as u32;
         let mut options =

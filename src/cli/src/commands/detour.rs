@@ -60,7 +60,7 @@ impl DetourCommand {
                 if let Some(path) = schema {
                     let parsed =
                         mq_gateway::text::read_file(&path).map_err(Error::from).and_then(|bytes| {
-                            // It would pass for `{}`, which lets every record through.
+                            // An empty file would parse as `{}`, a schema that accepts every record.
                             ensure!(!bytes.trim_ascii().is_empty(), "it is empty");
                             mq_http::definitions::parse("it", &bytes).map_err(Error::msg)
                         });

@@ -13,7 +13,7 @@ use crate::{
     output::{self, Output},
 };
 
-/// The fewest that can lose a node and go on.
+/// The fewest replicas that survive the loss of a node.
 const SAFE_REPLICAS: u64 = 3;
 
 #[derive(Debug, Args)]

@@ -259,7 +259,7 @@ fn explain_failure(
         1 => "the 1 record before it was".to_owned(),
         _ => format!("the {before} records before it were"),
     };
-    // The broker numbers records within its batch, which would only be confused with the line.
+    // Drop the record's index in its batch from the message, where it could be mistaken for the line number.
     let error = match error.downcast_ref::<mq_client::Error>() {
         Some(refusal) if !refusal.is_transient() => {
             anyhow!("{}", refusal.to_string().trim_start_matches("records[0]: "))

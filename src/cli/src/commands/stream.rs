@@ -158,7 +158,7 @@ impl StreamCommand {
                     ))?;
                 }
                 client.delete_stream(&stream).await?;
-                // Only a hint, for a caller who may see the bindings.
+                // The bindings are only for a hint, so a caller who may not list them gets none.
                 let bindings =
                     client.replication_status().await.map(|it| it.workers).unwrap_or_default();
                 for it in bindings.iter().filter(|it| it.stream == stream) {

@@ -28,7 +28,7 @@ use crate::{
 
 /// How much of the end of a command's standard error goes into the reason for its failure.
 const REASON_BYTES: usize = 800;
-/// Something that a command left running may keep its standard error open.
+/// How long to keep reading standard error after a command exits, since a child of it may hold that open.
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Args)]
@@ -73,7 +73,7 @@ impl Drop for Running {
 impl Work {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
         let subscription = self.name.of(client);
-        // Unlike the worker, this does not keep trying a broker that was never there.
+        // Fail at once if the broker is unreachable. The worker itself would keep retrying.
         subscription.info().await?;
         let mut options = WorkerOptions::default()
             .concurrency(self.concurrency.into())
@@ -126,7 +126,7 @@ impl Work {
         } else {
             record.bytes()
         };
-        // That the program can't be started is no fault of the record's.
+        // A program that can't be started is not the record's fault.
         let running = self.start(&delivery).map_err(|error| {
             let _ = cannot_run.try_send(error);
             Failure::release()
@@ -161,7 +161,7 @@ impl Work {
             ("MQ_TYPE", record.record_type.clone().unwrap_or_default()),
         ];
         let mut command = Command::new(&self.command[0]);
-        // A variable can't hold a NUL.
+        // An environment variable can't hold a NUL.
         command
             .args(&self.command[1..])
             .envs(variables.map(|(name, value)| (name, value.replace('\0', "\u{fffd}"))));

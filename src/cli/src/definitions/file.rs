@@ -107,7 +107,8 @@ impl File {
     pub fn export(live: &Resources, as_json: bool) -> Result<String> {
         let mut document = Document { streams: Some(Vec::new()), ..Document::default() };
         for (id, info) in live {
-            // One replica is what a single node gives by itself, and would be wrong on a cluster.
+            // Leave out `replicas: 1`: it is a single node's default, and would be wrong if applied
+            // to a cluster.
             let is_kept = |field: &&&str| {
                 !(info[**field].is_null()
                     || info[**field] == json!({})
@@ -191,7 +192,7 @@ impl Entry {
     }
 }
 
-/// Spells out what it means to leave out a right, a limit or a condition: that there is none.
+/// Fills in omitted grants, limits and conditions as empty, so that applying the file removes them.
 fn complete(kind: Kind, name: &str, settings: &mut Value) {
     let blanks = match kind {
         Kind::Tenant => json!({"quotas": {}}),
@@ -219,7 +220,7 @@ fn complete(kind: Kind, name: &str, settings: &mut Value) {
     }
 }
 
-/// It also drops what a broker would not describe, because it says nothing.
+/// Fills in missing fields from `blanks`, and drops empty values that a broker would not describe.
 fn fill(object: &mut Value, blanks: &Value) {
     let Some((fields, blanks)) = object.as_object_mut().zip(blanks.as_object()) else { return };
     blanks.iter().for_each(|(name, blank)| _ = fields.entry(name).or_insert(blank.clone()));

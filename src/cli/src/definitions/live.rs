@@ -46,7 +46,7 @@ impl Live {
         let taps =
             all_pages(async |query| client.taps(query).await.map(|it| (it.taps, it.next_page)))
                 .await?;
-        // One that expires is someone's passing look, and no definition.
+        // A tap that expires is temporary, so it is not a definition.
         taps.iter()
             .filter(|it| it.expires_at.is_none())
             .try_for_each(|it| self.add(Kind::Tap, tenant, it))?;
@@ -73,7 +73,7 @@ impl Live {
                 client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
             })
             .await;
-            // A stream that the caller may only publish to is not its own to define.
+            // Skip a stream that the caller may only publish to, since it can't manage that.
             if groups.as_ref().is_err_and(|error| {
                 error.downcast_ref().and_then(mq_client::Error::code)
                     == Some(mq_client::ErrorCode::Forbidden)

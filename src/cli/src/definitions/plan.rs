@@ -94,11 +94,11 @@ impl Plan {
                 Kind::Tenant => is_named || id.name == DEFAULT_TENANT,
                 Kind::Principal => id.name == live.me.principal,
                 Kind::Group if !file.lists_groups => true,
-                // It goes or stays with its stream.
+                // A group or subscription is kept or deleted together with its stream.
                 Kind::Group | Kind::Subscription => {
                     id.source(info).is_some_and(|it| !file.resources.contains_key(&it))
                 }
-                // A proxy creates its own.
+                // A proxy creates its own reply stream, so the file need not list that.
                 Kind::Stream => file
                     .resources
                     .iter()

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::values;
 
-/// The settings that hold others. The rest, such as a payload or a schema, is the user's own data.
+/// The settings that contain other settings. Any other nested value, such as a payload or a schema,
+/// is user data and is left alone.
 const NESTED: [&str; 7] = [
     "dead_letter_retention",
     "journal_retention",

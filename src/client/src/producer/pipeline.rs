@@ -24,10 +24,11 @@ use crate::{
 
 const BATCH_BYTES: usize = 1 << 20;
 const FULL_BATCHES_IN_FLIGHT: usize = 5;
-/// Behind this many, a batch that is not full goes on gathering.
+/// With this many batches in flight, a batch that is not full keeps gathering records.
 const SMALL_BATCHES_IN_FLIGHT: usize = 2;
 const IDLE: Duration = Duration::from_secs(30);
-/// A producer that keeps being refused, as by a quota, does not make a connection for each batch.
+/// After a failure plain requests are used for this long, so that repeated refusals don't open a
+/// connection for each batch.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub(super) struct Pipeline {
@@ -39,7 +40,7 @@ pub(super) struct Pipeline {
     in_flight: VecDeque<Sent>,
     /// When the session was last heard from, or began to be waited for.
     waiting_since: Instant,
-    /// Nothing is gathered behind it.
+    /// A flush that is waiting. No more records are taken from the queue until it is answered.
     flush: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
@@ -164,7 +165,7 @@ impl Pipeline {
                 .zip(outcomes)
                 .for_each(|(record, it)| self.sender.settle(record, it));
         }
-        // The answers to the others say what became of them.
+        // Read the answers to the other batches in flight, to learn which were stored.
         let (mut known, transport) = (vec![outcomes], &self.sender.client.transport);
         while let Some(sent) = self.in_flight.get(known.len())
             && let Ok(Ok(answer)) =
@@ -175,7 +176,8 @@ impl Pipeline {
         self.recover(known, transport.no_answer("the session has ended")).await;
     }
 
-    /// Settles all that is in flight. Those that `known` lacks have had no answer, because of `cause`.
+    /// Settles every batch in flight. `known` has the outcomes of the first ones; the rest got no
+    /// answer, because of `cause`.
     async fn recover(&mut self, known: Vec<Outcomes>, cause: Error) {
         self.socket = None;
         self.opener.pause(PAUSE_AFTER_FAILURE);

@@ -43,7 +43,8 @@ fn blames_a_record(error: &Error) -> bool {
     )
 }
 
-/// These come only once the broker has found that no earlier try is stored.
+/// Whether the broker gives this error only after its dedup check, which proves that no earlier try
+/// was stored.
 fn follows_dedup(error: &Error) -> bool {
     matches!(error.code(), Some(ErrorCode::DuplicateConflict | ErrorCode::OffsetConflict))
 }
@@ -105,7 +106,7 @@ impl Sender {
         self.settle_all(halves).await;
     }
 
-    /// From the last of `batches` to the first.
+    /// Sends and settles `batches`, which is a stack: the last goes first.
     async fn settle_all(&mut self, mut batches: Vec<Vec<Queued>>) {
         while let Some(records) = batches.pop() {
             if records.is_empty() || self.has_stopped() {

@@ -1,4 +1,4 @@
-//! A worker's way to its subscription: a session where one can be had, and plain requests otherwise.
+//! A worker's connection to its subscription: a session if one can be opened, and otherwise plain requests.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -28,14 +28,14 @@ type Answer<T> = oneshot::Sender<Result<T, Error>>;
 enum Call {
     Receive(u32, Answer<ReceiveResponse>),
     Settle(Box<WorkerMessage>, Answer<SettleResponse>),
-    /// Release whatever else is pushed.
+    /// From now on, release any deliveries that the broker pushes.
     StopReceiving,
 }
 
 pub(super) struct Channel<'a> {
     subscription: &'a Subscription,
     consumer_id: String,
-    /// Only a request can say that nothing is ready.
+    /// If set, no session is opened, since only a plain receive reports that nothing is ready.
     stops_at_end: bool,
     opener: Mutex<Opener>,
     lost: Arc<Notify>,
@@ -134,7 +134,8 @@ struct Session {
     /// Deliveries that have come since the last receive was answered.
     pushed: VecDeque<ReceiveResponse>,
     receiver: Option<Answer<ReceiveResponse>>,
-    /// In the order in which they will be answered. Nobody waits for its own.
+    /// Settlements that await their answers, in the order sent. `None` is a release that the
+    /// session made itself.
     settlements: VecDeque<Option<Answer<SettleResponse>>>,
     is_receiving: bool,
     waiting_since: Instant,

@@ -37,7 +37,7 @@ pub(super) struct Shift<'a> {
     extending: Request<'a, SettleResponse>,
     extend_every: Duration,
     last_extended: Instant,
-    /// Whether nothing has been settled since the last receive began, and that found nothing.
+    /// Whether the last receive found nothing, and nothing has been settled since it began.
     is_drained: bool,
     has_settled_since_receive: bool,
     /// Once it is stopping: when the grace time ends.
@@ -92,7 +92,8 @@ impl<'a> Shift<'a> {
                 biased;
                 _ = &mut shutdown, if self.deadline.is_none() => self.stop(),
                 () = sleep_until(extend_at), if is_holding && self.extending.is_none() => self.extend(),
-                // The broker has ended the leases, unless it is itself what stopped.
+                // A lost session usually ends its leases, but not if the broker restarted.
+                // Extending shows which are left.
                 () = self.channel.lost(), if is_holding && self.extending.is_none() => self.extend(),
                 () = sleep_until(cancel_at.unwrap_or(extend_at)), if cancel_at.is_some() => self.cancel(|_| true),
                 Some(ended) = self.handlers.join_next_with_id() => self.collect(ended),
@@ -110,7 +111,7 @@ impl<'a> Shift<'a> {
         Ok(self.report)
     }
 
-    /// Says whether there is anything left to wait for.
+    /// Starts the settle and receive requests that are due. Returns whether anything is left to wait for.
     fn start_requests(&mut self) -> bool {
         let (channel, patience) = (self.channel, self.subscription.client.retry_for);
         if self.settling.is_none() && !self.unsent.is_empty() {
@@ -146,7 +147,7 @@ impl<'a> Shift<'a> {
         if self.held.is_empty() {
             (self.extend_every, self.last_extended) = (extend_every, Instant::now());
         }
-        // Those that it holds may be from before the lease was made longer.
+        // Keep the shorter interval, since held deliveries may have an older, shorter lease.
         self.extend_every = self.extend_every.min(extend_every);
         for delivery in received.deliveries {
             let id = delivery.delivery_id.clone();
@@ -173,7 +174,8 @@ impl<'a> Shift<'a> {
     }
 
     fn extend(&mut self) {
-        // The subscription's own length may have been cut since a receive last gave it.
+        // Give the length explicitly, since the subscription's lease may have been shortened since
+        // the last receive.
         let request = ExtendRequest::new(self.held.values().map(|(id, _)| id))
             .lease_ms(3 * self.extend_every.as_millis() as u64);
         let (channel, message) = (self.channel, WorkerMessage::default().extend(request));
@@ -181,7 +183,8 @@ impl<'a> Shift<'a> {
         self.last_extended = Instant::now();
     }
 
-    /// An extension that fails is left to the next one.
+    /// Cancels the handlers whose leases are lost. A failed extension is ignored, since the next
+    /// one retries it.
     fn drop_lost(&mut self, extended: Result<SettleResponse, Error>) {
         let lost: std::collections::HashSet<_> =
             extended.into_iter().flat_map(|it| it.stale).collect();
@@ -207,14 +210,15 @@ impl<'a> Shift<'a> {
         }
     }
 
-    /// The broker is asked what they are, since a receive that was cut short may have leased some.
+    /// Releases all that this worker still holds. It asks the broker for the list, since a
+    /// cancelled receive may have leased records.
     async fn release_the_rest(&mut self) -> Result<(), Error> {
         let query = DeliveryQuery::default()
             .consumer_id(self.channel.consumer_id())
             .max_records(LARGEST_BATCH as u32);
         let held = self.subscription.deliveries(&query).await?.deliveries;
         let ids = held.into_iter().filter_map(|it| it.delivery_id).collect();
-        // First, or what is released would be pushed again against the session's last credit.
+        // Close the session first, or released records would be pushed to it again on its remaining credit.
         self.channel.close().await;
         let released = settle(
             self.channel,
@@ -222,7 +226,7 @@ impl<'a> Shift<'a> {
             [(Verdict::Release, ids)].into(),
         )
         .await?;
-        // Those that are stale went back with the session.
+        // Stale deliveries count too: closing the session released them.
         self.report.released +=
             released.iter().map(|(_, it)| it.accepted + it.stale.len() as u64).sum::<u64>();
         Ok(())

@@ -32,7 +32,7 @@ pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(2);
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-/// A message with room for its head.
+/// An encoded message, after space for the header that [`Frame::seal`] fills in.
 pub struct Frame(Vec<u8>);
 
 impl Frame {
@@ -59,7 +59,7 @@ impl Frame {
     }
 }
 
-/// Memory is taken as the bytes come, not for the length that is claimed.
+/// Reads one frame. Beyond 4 MiB, memory is allocated as the bytes arrive and not for the announced length.
 pub async fn read(
     from: &mut (impl AsyncRead + Unpin),
     max_bytes: u64,
@@ -83,7 +83,7 @@ pub async fn read(
     }
 }
 
-/// Both ends say which protocol they speak, so that either can name the difference.
+/// Exchanges protocol versions, so that both ends can report a mismatch.
 pub async fn greet(stream: &mut impl Duplex) -> io::Result<()> {
     stream.write_all(&[*MAGIC, PROTOCOL.to_le_bytes()].concat()).await?;
     stream.flush().await?;
@@ -120,7 +120,7 @@ pub async fn write_all(
     Ok(())
 }
 
-/// A test's cut holds bytes back, as a network that drops packets does.
+/// Fault injection: holds bytes back while a test has cut the link, as a network that drops packets would.
 async fn wait_out_cut(peer: &str) {
     while mq_store::faults::lasts(format_args!("cut/{peer}")) {
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -117,7 +117,7 @@ impl Link {
         Ok(link)
     }
 
-    /// For one call to whichever node is at `address`.
+    /// Connects to whichever node is at `address`, makes one call, and closes the connection.
     pub async fn call_once<T: DeserializeOwned>(
         address: &str,
         hello: &Hello,

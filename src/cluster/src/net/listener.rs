@@ -21,7 +21,7 @@ use crate::raft::decode;
 
 const CONNECTIONS: usize = 100;
 
-/// It is dropped if its caller stops waiting.
+/// The future that answers a request. It is cancelled if the caller stops waiting.
 pub struct Answer(BoxFuture<'static, Frame>);
 
 pub fn answer<T: Serialize>(
@@ -31,9 +31,9 @@ pub fn answer<T: Serialize>(
 }
 
 pub trait Handler: Send + Sync + 'static {
-    /// The error is shown to the other node's operator.
+    /// Accepts or refuses a connection. The error is shown to the other node's operator.
     fn welcome(&self, hello: &Hello) -> Result<(), String>;
-    /// A connection's requests are taken in order, and answered in any.
+    /// Starts a request. A connection's requests are started in order, but may be answered in any order.
     fn take(
         self: &Arc<Self>,
         hello: &Hello,

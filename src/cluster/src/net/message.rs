@@ -16,7 +16,8 @@ pub struct Hello {
     pub cluster: u64,
     pub from: NodeId,
     pub address: String,
-    /// `None` for whichever node is there, in whichever cluster. That allows only what admission needs.
+    /// The node that the caller expects. `None` accepts any node of any cluster, but allows only
+    /// the requests for joining.
     pub to: Option<NodeId>,
 }
 
@@ -32,7 +33,7 @@ pub struct Introduction {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Pong {
-    /// The cluster has forgotten whoever asked.
+    /// The node that sent the ping has been removed from the cluster.
     pub is_asker_removed: bool,
     /// It is starting or stopping, and so should not lead.
     pub is_in_transit: bool,
@@ -67,6 +68,6 @@ pub enum Request {
     ReadIndex(ShardId),
     File(ShardId, LogIndex, FileRequest),
     Freeze(bool),
-    /// For the actors.
+    /// An opaque request for the other node's actors.
     Rpc(Bytes),
 }

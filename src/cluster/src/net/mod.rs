@@ -34,7 +34,7 @@ pub struct PeerTls {
 /// Gives the certificates as they are now.
 pub type TlsSource = Arc<dyn Fn() -> Option<PeerTls> + Send + Sync>;
 
-/// Each has a connection of its own, so that no large message holds up a heartbeat.
+/// Each channel has its own connection, so that a large message never delays a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Channel {
     Control,
@@ -69,7 +69,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Ends every call that is waiting for it.
+    /// Closes the connections, which fails every call that waits on them.
     pub async fn hang_up(&self) {
         for link in &self.links {
             link.lock().await.take().inspect(Link::close);
@@ -78,10 +78,10 @@ impl Peer {
 }
 
 pub struct Net {
-    /// What this node says of itself, but for whom it wants.
+    /// This node's hello. Its `to` is filled in for each connection.
     pub hello: Hello,
     pub tls: TlsSource,
-    /// Connections are served by it, whoever makes them.
+    /// The cluster's runtime. Connections run on it, whichever thread opens them.
     pub runtime: tokio::runtime::Handle,
     pub peers: RwLock<BTreeMap<NodeId, Arc<Peer>>>,
 }
@@ -99,7 +99,7 @@ impl Net {
         }
     }
 
-    /// After [`StoreError::Cluster`] or [`StoreError::Closed`], nothing has been done.
+    /// If it fails with [`StoreError::Cluster`] or [`StoreError::Closed`], the request had no effect.
     pub async fn call<T: DeserializeOwned>(
         &self,
         node: NodeId,

@@ -1,4 +1,4 @@
-//! The store's log as openraft's. Raft counts from 0 and the log from 1, so an entry lies one place later.
+//! Adapts the store's log to openraft. Raft's indexes start at 0 and the store's at 1, so they differ by one.
 
 use std::{
     fmt::Debug,
@@ -26,7 +26,7 @@ const MESSAGE_BYTES: u64 = 2 * MIB;
 enum Stored {
     Blank,
     Members(Members),
-    /// Without its body, which lies beside it.
+    /// The body is left out, and stored in the log entry's own field.
     Command(Proposed),
 }
 
@@ -62,7 +62,7 @@ fn from_stored(entry: Entry) -> io::Result<EntryOf<Types>> {
     Ok(openraft::Entry { log_id: log_id((entry.term, entry.index.0 - 1)), payload })
 }
 
-/// Gives a job its way to say that it is done, and waits for that.
+/// Calls `start` with a completion callback, and waits until that is called.
 async fn finished(start: impl FnOnce(Box<dyn FnOnce() + Send>)) -> io::Result<()> {
     let (done, outcome) = oneshot::channel();
     start(Box::new(|| _ = done.send(())));
@@ -72,7 +72,7 @@ async fn finished(start: impl FnOnce(Box<dyn FnOnce() + Send>)) -> io::Result<()
 #[derive(Clone)]
 pub struct Log {
     pub files: Arc<RaftLog>,
-    /// At the start, the last entry of the checkpoint.
+    /// The last purged entry. At startup, it is the last entry that the checkpoint covers.
     pub purged: Option<LogId>,
 }
 

@@ -27,11 +27,12 @@ use tokio::sync::{Notify, watch};
 use super::{LogId, Members, Place, Proposed, Types, decode, encode, log_id, place_of};
 use crate::proposer::Proposer;
 
-/// Readers wait while this much is applied, and a backlog waits for the disk in between.
+/// The most that is applied in one step. Readers are locked out during a step, and between steps a
+/// backlog waits for the disk.
 const STEP_BYTES: u64 = 2 * MIB;
 
-/// The bug by which the fault tests prove that their checker sees one. It spares a batch that may
-/// be refused or sent again, since skipping that might lose nothing.
+/// A deliberate loss of records, by which the fault tests prove that their checker finds one. It
+/// leaves out batches that may be refused or resent, since skipping those might lose nothing.
 fn is_skipped_by_planted_bug(command: &Command) -> bool {
     matches!(command, Command::Partition(key, PartitionCommand::Append(batch))
         if batch.producer.is_none()
@@ -39,12 +40,12 @@ fn is_skipped_by_planted_bug(command: &Command) -> bool {
             && faults::strikes(format_args!("skip-records/{}", key.stream)))
 }
 
-/// What is saved with a shard's state.
+/// The Raft state that is saved in the shard's checkpoint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Consensus {
     last: Option<Place>,
     members: (Option<Place>, Members),
-    /// The last sequence that each node has had applied.
+    /// For each node, the sequence of its last applied proposal.
     sequences: BTreeMap<u64, u64>,
     as_of: u64,
 }
@@ -66,14 +67,14 @@ pub struct Observer {
     pub applied: watch::Sender<u64>,
     /// The term of the last entry that has been applied.
     pub applied_term: AtomicU64,
-    /// After a change to the catalog that others must hear of, a term's first entry, or a snapshot.
+    /// Notified after a catalog change that the actors must act on, a term's first entry, or a snapshot.
     pub redefined: Arc<Notify>,
-    /// After anything that may leave a replica without a file.
+    /// Notified when this replica may lack a segment file, as after a compaction or a snapshot.
     pub files_changed: Notify,
 }
 
 pub enum SnapshotData {
-    /// It is taken only if it is needed, and may then be newer than openraft asked for.
+    /// A shard whose image is made only when it is sent, so it may be newer than openraft asked for.
     Of(Arc<Store>, ShardId),
     Received(Box<Image>),
 }
@@ -98,7 +99,7 @@ pub struct Machine {
 #[derive(Default)]
 struct Step {
     commands: Vec<(Timestamp, Command)>,
-    /// This node's proposals: each sequence, with its place among the commands unless it is outdated.
+    /// This node's proposals: each one's sequence, and its index in `commands` unless it is outdated.
     own: Vec<(u64, Option<usize>)>,
     bytes: u64,
 }
@@ -132,7 +133,7 @@ impl Machine {
         self.consensus = match saved {
             Some(bytes) => decode(&bytes)?,
             None if index == 0 => Consensus::default(),
-            // What the founder did alone counts as a snapshot from before the first term.
+            // State from before the cluster was founded counts as a snapshot of term 0.
             None => {
                 let members =
                     Members { voters: vec![[self.me.0].into()], nodes: [self.me.0].into() };
@@ -174,7 +175,7 @@ impl Machine {
                     "the log has a command that this release does not know; upgrade this node",
                 )
             })?;
-            // The proposer is spared, since `step.own` has promised it this command's reply.
+            // The proposing node never skips a command, since `step.own` expects a reply for it.
             if is_own || !is_skipped_by_planted_bug(&command) {
                 step.commands.push((proposed.time, command));
             }
@@ -193,7 +194,7 @@ impl Machine {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         let redefines = commands.iter().any(|(_, it)| match it {
-            // That concerns nobody but the flow itself, which is told.
+            // A change to a router or tap concerns only its own actor, which is woken directly.
             Command::Catalog(CatalogCommand::PutFlow(new), _) => !new.role.only_follows(),
             other => matches!(other, Command::Catalog(..)),
         });

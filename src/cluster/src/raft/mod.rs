@@ -19,7 +19,7 @@ pub use self::{
     network::Network,
 };
 
-/// A follower helps to elect nobody for this long after it has heard from its leader.
+/// After hearing from its leader, a follower refuses to vote for this long.
 pub const LEASE: Duration = Duration::from_millis(1000);
 
 openraft::declare_raft_types!(pub Types: D = Proposed, R = (), NodeId = u64, Node = EmptyNode, LeaderId = leader_id_std::LeaderId<u64, u64>);
@@ -36,19 +36,19 @@ pub fn config() -> openraft::Config {
         heartbeat_min_interval: Some(100),
         election_timeout_min: lease / 2,
         election_timeout_max: lease,
-        // A leader that is heard but can't hear falls silent, so that another is elected.
+        // A leader that can send but not receive stops its heartbeats, so that another is elected.
         quorum_loss_probe_interval: Some(3 * lease),
         enable_pre_vote: Some(true),
         enable_elect: false,
         enable_leader_restore: Some(false),
 
         broadcast_submitted_on_append: Some(true),
-        // The last second of a log can be lost unnoticed, and that must not stop the leader.
+        // A follower can lose the last second of its log unnoticed, and that must not stop the leader.
         allow_log_reversion: Some(true),
         max_payload_entries: 4096,
         install_snapshot_timeout: 24 * 60 * 60 * 1000,
         backoff: "50ms 100ms ...300ms".into(),
-        // The steward trims the log, as far as a checkpoint holds it.
+        // `tend_log` triggers snapshots and trims the log, up to the last checkpoint.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX / 2,
         ..Default::default()
@@ -59,11 +59,13 @@ pub fn config() -> openraft::Config {
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposed {
     pub origin: u64,
-    /// It is void unless this is higher than any that its origin has had applied,
+    /// Rises with each proposal of `origin`. One that is not above the last applied is ignored as a repeat.
     pub sequence: u64,
-    /// and that has reached this one.
+    /// The sequence of the proposal before this one. Until that is applied this one is ignored,
+    /// which keeps their order.
     pub after: u64,
-    /// For one that follows from the catalog: the catalog's index. It is void after a later one.
+    /// For a command derived from the catalog, the catalog's index. It is ignored once one with a
+    /// higher index has been applied.
     pub as_of: Option<u64>,
     /// The leader sets it.
     pub time: Timestamp,
@@ -78,7 +80,7 @@ impl Proposed {
     }
 }
 
-/// It shows nothing of the command, since openraft logs it.
+/// Leaves out the command, since openraft writes this to the log output.
 impl fmt::Debug for Proposed {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.origin, self.sequence)
@@ -91,7 +93,7 @@ impl fmt::Display for Proposed {
     }
 }
 
-/// A membership as it is stored. No type of openraft's is, so its upgrades can't change the format.
+/// A membership as it is stored. No openraft type is stored, so upgrading openraft can't change the format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Members {
     /// Two sets while the voters are being changed.

@@ -53,7 +53,7 @@ impl Network {
         else {
             return Err(StoreError::Closed);
         };
-        // Asked first, so that no image is made for a node that is away.
+        // Send an empty part first, so that no image is built for a node that is down.
         let part = |bytes| {
             self.net.call::<()>(
                 self.target,
@@ -96,7 +96,8 @@ impl RaftNetworkV2<Types> for Network {
         let request = Request::Append(self.shard, request);
         match self.channel {
             Channel::Control => self.ask(request).await,
-            // It takes as long as the follower's disk does. A link that is dead ends it.
+            // No timeout, since a slow disk at the follower is no failure. If its pings fail, the
+            // link is closed and this call with it.
             channel => self
                 .net
                 .call(self.target, channel, request)

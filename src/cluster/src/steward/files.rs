@@ -1,4 +1,4 @@
-//! A node's own files of one shard: trimming the log, and having the segments that it should.
+//! Looks after one shard's files on this node: trims the log, and fetches or deletes segments.
 
 use std::{
     io,
@@ -11,7 +11,7 @@ use mq_store::{Shard, Share, StoreError};
 
 use crate::{Cluster, group::Group};
 
-/// A leader keeps this much log for a node that is behind, if that was heard from this lately.
+/// A leader keeps up to this much log for a lagging node that has answered within [`KEPT_FOR`].
 const KEPT_BYTES: u64 = 256 * MIB;
 const KEPT_FOR: Duration = Duration::from_secs(10);
 const SURVEY_EVERY: Duration = Duration::from_secs(10);
@@ -87,7 +87,8 @@ impl Cluster {
         }
     }
 
-    /// It deletes files, so it goes only by a state that is up to date.
+    /// Fetches or deletes segments to match the placement. It catches up first, so that stale state
+    /// can't make it delete a file.
     async fn put_files_right(&self, group: &Group) -> Result<(), StoreError> {
         group.catch_up().await?;
         self.groups[0].catch_up().await?;

@@ -43,7 +43,7 @@ fn next_change(group: &Group, map: &ClusterMap) -> Option<Change> {
         .filter(|id| !wanted.contains(id) && *id != group.me().0)
         .collect();
     match &stored.get_joint_config()[..] {
-        // A leader before this one got halfway.
+        // An earlier leader left a change of voters half done, so finish that.
         [_, .., last] => Some(Change::ReplaceAllVoters(last.clone())),
         _ if !wanted.is_subset(&present) => Some(Change::AddNodes(
             wanted.difference(&present).map(|id| (*id, EmptyNode {})).collect(),
@@ -59,7 +59,8 @@ impl Cluster {
         let is_alone = group.raft.voter_ids().eq([self.me.id.0]);
         match is_alone {
             true => drop(group.raft.trigger().elect(false).await),
-            // It may have promised a leader to elect no other, itself included.
+            // A leader's lease from before this node restarted may still run, so it must not stand
+            // for election yet.
             false => tokio::time::sleep(LEASE.saturating_sub(self.started.elapsed())).await,
         }
         group.raft.runtime_config().elect(self.may_lead());
@@ -90,7 +91,7 @@ impl Cluster {
         }
     }
 
-    /// What `node` says now, if it has all the records and nearly all the log.
+    /// Pings `node`, and returns its answer if it has all the segments and nearly all the log.
     async fn if_in_sync(&self, group: &Group, node: NodeId) -> Option<Pong> {
         if node == self.me.id {
             return Some(self.pong(node))
@@ -114,7 +115,8 @@ impl Cluster {
         if let Change::ReplaceAllVoters(voters) = &change {
             let old = numbers(&group.view.borrow().voters);
             let fit = join_all(voters.iter().map(|id| self.if_in_sync(group, NodeId(*id)))).await;
-            // A majority that could not answer would stop the group, and one that lacks records would lose them.
+            // Wait until most of the new set, and every added voter, is in sync. Otherwise the
+            // group could stall, or lose records.
             if 2 * fit.iter().flatten().count() <= voters.len()
                 || voters.iter().zip(&fit).any(|(id, it)| it.is_none() && !old.contains(id))
             {
@@ -164,7 +166,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// The voters that could take over now, the one that should first.
+    /// The voters that could take over as leader now, best first.
     async fn heirs(&self, group: &Group, map: &ClusterMap) -> Vec<NodeId> {
         let (voters, preferred) =
             (group.view.borrow().voters.clone(), map.leaders()[group.id.0 as usize]);
@@ -200,7 +202,7 @@ impl Cluster {
         self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
     }
 
-    /// Ends once another node leads, or none could.
+    /// Transfers the leadership. Returns once another node leads, or when no node could.
     pub(crate) async fn step_down(&self, group: &Group) {
         let mut view = group.view.subscribe();
         while let Some(map) = group.leader_term().and_then(|_| self.map()) {

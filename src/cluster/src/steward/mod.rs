@@ -1,4 +1,4 @@
-//! The loops that bring what is in line with what the catalog says should be.
+//! Background loops that bring the groups' members and files in line with the catalog.
 
 mod files;
 mod members;
@@ -23,7 +23,7 @@ impl Cluster {
         }
     }
 
-    /// Things move faster until the node is ready, since someone is waiting for that.
+    /// The pause between rounds. It is shorter until the node is ready, to speed up the start.
     async fn rest(&self) {
         tokio::time::sleep(if self.ready.initialized() { ROUND } else { ROUND / 8 }).await;
     }

@@ -24,7 +24,8 @@ impl Cluster {
         loop {
             if let Some(map) = self.map() {
                 for node in map.nodes.values() {
-                    // What a node says of itself is newer than a catalog that has not changed since.
+                    // Use the catalog's address only for a new node or when it changes, since the
+                    // address in a node's own hello may be newer.
                     let is_news = match listed.insert(node.id, node.address.clone()) {
                         Some(before) => before != node.address,
                         None => !self.net.peers.read().contains_key(&node.id),
