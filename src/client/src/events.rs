@@ -1,6 +1,6 @@
 //! Reads server-sent events from a response.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{
@@ -21,7 +21,7 @@ use crate::{
 const SILENCE: Duration = Duration::from_secs(45);
 
 pub(crate) struct Events {
-    transport: Transport,
+    transport: Arc<Transport>,
     pub headers: HeaderMap,
     events: SseByteStream<BoxStream<'static, Result<Bytes, Error>>>,
 }
@@ -32,7 +32,10 @@ pub(crate) fn is_message(event: &Sse) -> bool {
 }
 
 /// Ends after [`SILENCE`]. That is timed here because the parser drops keep-alive comments.
-fn chunks(response: Response, transport: Transport) -> BoxStream<'static, Result<Bytes, Error>> {
+fn chunks(
+    response: Response,
+    transport: Arc<Transport>,
+) -> BoxStream<'static, Result<Bytes, Error>> {
     stream::try_unfold((response, transport), |(mut response, transport)| async {
         let chunk = tokio::time::timeout(SILENCE, response.chunk()).await.unwrap_or(Ok(None));
         let chunk = chunk.map_err(|error| transport.failed(&error))?;
