@@ -12,8 +12,7 @@ use super::{Broker, rpc::Rpc};
 use crate::{
     BrokerError, DetourCounts, Report, WorkerStatus,
     control::ControlMessage,
-    flow::{FlowActor, FlowMessage, correlation_id},
-    supervision::Mailbox,
+    flow::{BindingMessage, FlowMailbox, correlation_id},
 };
 
 /// How long a status waits for the flow's actor. After that it leaves out the actor's report.
@@ -81,7 +80,7 @@ impl Flows<'_> {
     }
 
     pub(super) async fn own_report(self, def: &FlowDef) -> Result<Report, BrokerError> {
-        self.broker.flow_mailbox(def).ask(0, FlowMessage::Report).await
+        self.broker.flow_mailbox(def).report().await
     }
 
     pub(crate) async fn report(self, def: &FlowDef) -> Result<Report, BrokerError> {
@@ -152,10 +151,8 @@ impl Flows<'_> {
         {
             Some(()) => Ok(()),
             None => {
-                self.broker
-                    .flow_mailbox(def)
-                    .ask(0, |answer| FlowMessage::Poll(self.broker.clone(), def.id, answer))
-                    .await
+                let poll = |answer| BindingMessage::Poll(self.broker.clone(), def.id, answer);
+                self.broker.0.flows.binding(def).ask(0, poll).await
             }
         }
     }
@@ -221,10 +218,10 @@ impl Flows<'_> {
 
 impl Broker {
     pub(crate) fn wake_flow(&self, def: &FlowDef) {
-        self.flow_mailbox(def).tell(FlowMessage::Work(self.clone(), def.id));
+        self.flow_mailbox(def).wake(self.clone(), def.id);
     }
 
-    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<Mailbox<FlowActor>> {
-        self.0.flows.get(def.id, || def.target())
+    pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<dyn FlowMailbox> {
+        self.0.flows.get(def)
     }
 }

@@ -29,7 +29,7 @@ use std::sync::{Arc, atomic::AtomicU64};
 use futures_util::future::try_join_all;
 use mq_cluster::ClusterOptions;
 use mq_model::{
-    AuditLog, Command, FlowId, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
+    AuditLog, Command, Name, PartitionKey, ShardId, StreamId, SubscriptionId, queue::Keep,
 };
 use mq_store::{OpenError, Store, StoreError, StoreOptions};
 use parking_lot::Mutex;
@@ -63,12 +63,13 @@ use crate::{
     control::ControlBus,
     core::Core,
     erasure::Eraser,
-    flow::FlowActor,
+    flow::FlowActors,
     groups::{CoordinatorActor, GroupActor},
     indexer::Indexer,
     janitor::Janitor,
     ledger::LedgerActor,
     maintenance::{Archiver, Compactor, ScrubOptions, Scrubber},
+    memory::Budget,
     partition::PartitionActor,
     replication::Connect,
     signals::SignalHub,
@@ -115,7 +116,7 @@ struct Inner {
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
-    flows: Registry<FlowId, FlowActor>,
+    flows: FlowActors,
     /// By tenant.
     coordinators: Registry<Name, CoordinatorActor>,
     speaks_kafka: bool,
@@ -135,8 +136,11 @@ impl Broker {
     pub async fn start(
         options: &BrokerOptions,
         cluster: Option<ClusterOptions>,
+        memory: &Arc<Budget>,
     ) -> Result<Self, OpenError> {
-        Self::open(options.store.clone(), Some(options), cluster).await
+        let broker = Self::open(options.store.clone(), Some(options), cluster).await?;
+        broker.0.core.cluster.iter().for_each(|cluster| broker.serve_peers(cluster, memory));
+        Ok(broker)
     }
 
     /// Starts the background work. Returns once the broker can serve, which in a cluster takes a
@@ -215,11 +219,7 @@ impl Broker {
             connect: serving.map(|it| it.connect),
             hiding: Default::default(),
         };
-        let broker = Self::supervise(Arc::new(core), serving)
-            .await
-            .map_err(|error| not_opened(&options, error))?;
-        broker.0.core.cluster.iter().for_each(|cluster| broker.serve_peers(cluster));
-        Ok(broker)
+        Self::supervise(Arc::new(core), serving).await.map_err(|error| not_opened(&options, error))
     }
 
     async fn supervise(
@@ -243,7 +243,7 @@ impl Broker {
             groups: Registry::new(&core, consumers.clone()),
             coordinators: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
-            flows: Registry::new(&core, root.branch().await?),
+            flows: FlowActors::new(&core, root.branch().await?),
             self_test: Mutex::default(),
             warnings: Mutex::default(),
             signals: SignalHub::default(),
