@@ -39,12 +39,6 @@ impl Ahead {
             && takes().flat_map(|take| &take.cursors).all(|(lane, _)| !lane.is_delayed)
     }
 
-    pub fn note(&mut self, findings: &Findings) {
-        for (partition, take) in &findings.takes {
-            self.cursors.extend(take.cursors.iter().map(|(lane, key)| ((*partition, *lane), *key)));
-        }
-    }
-
     pub fn add(&mut self, records: usize, commit: impl Future<Output = bool> + Send + 'static) {
         self.commits.push_back((records, tokio::spawn(commit)));
     }

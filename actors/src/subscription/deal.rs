@@ -1,33 +1,36 @@
 //! The steps of a dispatch: how much each waiter may have, the search, and the leases.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
-    sync::Arc,
+    collections::HashMap,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
 use futures_util::future::{join, join_all};
 use mq_model::{
-    Command, Reply, limits,
-    queue::{QueueCommand, QueueReply, Verdict},
+    Command, Reply, Timestamp, limits,
+    queue::{QueueCommand, QueueReply},
 };
 use mq_store::{Shard, StoreError};
 use tokio::sync::oneshot;
 
 use super::{
-    Delivery, DeliveryId, Request, Subscription, SubscriptionActor,
-    search::{Candidate, Findings, Search},
+    Subscription, SubscriptionActor, Waiter,
+    ahead::Cursors,
+    hands::{Hands, Leases},
+    search::{Findings, Search},
+    standby::Offer,
 };
-use crate::{BrokerError, supervision::Permit};
+use crate::BrokerError;
 
 /// A dispatch serves at most this many, so that its cost does not grow with all who wait.
 const WAITERS_AT_ONCE: usize = 128;
 const QUICK_SEARCH: Duration = Duration::from_millis(1);
 
 impl SubscriptionActor {
-    /// How many records each of the first waiters may have.
-    pub(super) fn wants(&self, subscription: &Subscription) -> Vec<usize> {
-        let (config, ahead) = (&subscription.def.config, self.ahead.records());
+    /// How many records each of the first waiters may have. `leasing` more are being leased on standby.
+    pub(super) fn wants(&self, subscription: &Subscription, leasing: usize) -> Vec<usize> {
+        let (config, ahead) = (&subscription.def.config, self.ahead.records() + leasing);
         let in_flight: u32 =
             self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
         let mut room =
@@ -35,7 +38,7 @@ impl SubscriptionActor {
                 as usize;
         room = room.min(self.core.throttles.room(subscription.def.id.0, subscription.def.control));
         let (mut held, mut places) = (HashMap::new(), WAITERS_AT_ONCE);
-        let want = |(request, _): &(Request, Permit)| {
+        let want = |(request, _): &Waiter| {
             let leased = || {
                 self.queues(subscription, |queue| {
                     queue.entries().leased_to(&request.consumer) as usize
@@ -70,11 +73,12 @@ impl SubscriptionActor {
         has_room
     }
 
-    /// With no `wants`, it only passes what nobody will get.
+    /// With no `wants`, it only passes what nobody will get. It takes the lanes to be at `cursors`.
     pub(super) async fn search(
         &mut self,
         subscription: &Subscription,
         wants: &[usize],
+        cursors: &Cursors,
     ) -> Result<Findings, BrokerError> {
         let max_bytes = self
             .waiting
@@ -100,7 +104,7 @@ impl SubscriptionActor {
             // After a slow one, or if the next might wait for the archive, that is worth it.
             let (started, is_quick) =
                 (Instant::now(), self.last_search < QUICK_SEARCH && !self.core.store.has_archive());
-            let mut run = || search.run(&self.core, &self.ahead.cursors, &mut self.windows);
+            let mut run = || search.run(&self.core, cursors, &mut self.windows);
             let findings = if is_quick { run() } else { tokio::task::block_in_place(run) }?;
             self.last_search = started.elapsed();
             if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
@@ -118,12 +122,13 @@ impl SubscriptionActor {
     pub(super) fn lease_ahead(
         &mut self,
         subscription: &Subscription,
-        wants: &[usize],
+        mut wants: Vec<usize>,
         mut findings: Findings,
     ) {
-        self.ahead.note(&findings);
-        let commit = self.lease(subscription, wants, &mut findings);
-        self.ahead.add(wants.iter().sum(), async {
+        self.ahead.cursors.extend(findings.cursors());
+        let records = findings.candidates.len();
+        let commit = self.lease(subscription, &mut wants, &mut findings);
+        self.ahead.add(records, async {
             let (unserved, failure) = commit.await;
             let is_complete = unserved.is_empty() && failure.is_none();
             for (request, _) in unserved {
@@ -133,50 +138,72 @@ impl SubscriptionActor {
         });
     }
 
-    /// Those who get nothing go on waiting.
+    /// Those who get nothing go on waiting, and are on standby during the commit.
     pub(super) async fn lease_now(
         &mut self,
         subscription: &Subscription,
-        wants: &[usize],
+        mut wants: Vec<usize>,
         findings: &mut Findings,
     ) -> Result<(), BrokerError> {
-        let (unserved, failure) = self.lease(subscription, wants, findings).await;
+        let (cursors, has_deliveries) = (findings.cursors(), !findings.candidates.is_empty());
+        let commit = self.lease(subscription, &mut wants, findings);
+        if !findings.has_more {
+            self.stand_by(subscription, wants, findings.next_due, (cursors, has_deliveries));
+        }
+        let (unserved, failure) = commit.await;
+        self.standby.take_back(&mut self.waiting);
         unserved.into_iter().rev().for_each(|waiter| self.waiting.push_front(waiter));
         failure.map_or(Ok(()), Err)
     }
 
+    /// Puts the first waiters on standby. The last argument describes the actor's own commit, if any.
+    pub(super) fn stand_by(
+        &mut self,
+        subscription: &Subscription,
+        wants: Vec<usize>,
+        next_due: Option<Timestamp>,
+        (cursors, is_behind_others): (Cursors, bool),
+    ) {
+        let Subscription { stream, def } = subscription;
+        // Keys and throttles span the partitions, so only the actor can see to them.
+        let needs_actor = def.config.ordered_by_key || def.control.per_second.is_some();
+        if needs_actor || self.core.cluster.is_some() || wants.iter().all(|it| *it == 0) {
+            return;
+        }
+        for shard in stream.shards.iter().filter_map(|it| self.core.store.shard(*it).ok()) {
+            if self.standby_shards.insert(shard.id()) {
+                let standby: Weak<_> = Arc::downgrade(&self.standby);
+                shard.add_piggyback(stream.id, standby);
+            }
+        }
+        let (subscription, waiting) =
+            (subscription.clone(), self.waiting.drain(..wants.len()).collect());
+        self.standby.offer(Offer {
+            subscription,
+            waiting,
+            wants,
+            cursors,
+            is_behind_others,
+            next_due,
+        });
+    }
+
     /// Deals out the candidates, and proposes that with the acks. The future answers each waiter
-    /// that got any, and gives the others.
+    /// that got any, and gives those whose leases came to nothing. `wants` is left with the others'.
     fn lease(
         &mut self,
         subscription: &Subscription,
-        wants: &[usize],
+        wants: &mut Vec<usize>,
         findings: &mut Findings,
-    ) -> impl Future<Output = (Vec<(Request, Permit)>, Option<BrokerError>)> + use<> {
-        self.core.throttles.charge(
-            subscription.def.id.0,
-            subscription.def.control,
-            findings.candidates.len(),
-        );
-        let mut candidates = std::mem::take(&mut findings.candidates).into_iter();
-        let mut hands: Vec<Vec<Candidate>> = Vec::new();
-        for (want, (request, _)) in wants.iter().zip(&self.waiting) {
-            let hand: Vec<_> = candidates.by_ref().take(*want).collect();
-            let bytes: u64 = hand.iter().map(|it| it.record.stored_bytes()).sum();
-            request.memory.resize(2 * bytes as usize);
-            for run in hand.chunk_by(|first, second| first.partition == second.partition) {
-                let slots = run.iter().map(|candidate| candidate.slot).collect();
-                findings
-                    .takes
-                    .entry(run[0].partition)
-                    .or_default()
-                    .leases
-                    .push((Arc::clone(&request.consumer), slots));
-            }
-            hands.push(hand);
-        }
+    ) -> impl Future<Output = (Vec<Waiter>, Option<BrokerError>)> + use<> {
+        let Subscription { def, .. } = subscription;
+        self.core.throttles.charge(def.id.0, def.control, findings.candidates.len());
+        self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
+        let hands = Hands::deal(&mut self.waiting, wants, findings);
         let (core, mut proposed) = (Arc::clone(&self.core), Vec::new());
-        let together: Vec<_> = core.store.data_shards().iter().map(Shard::gather).collect();
+        let has_commands = !self.acks.is_empty() || !findings.takes.is_empty();
+        let shards = core.store.data_shards().iter().filter(|_| has_commands);
+        let together = Vec::from_iter(shards.map(Shard::gather));
         let acks = self.acknowledge(subscription);
         for (partition, take) in std::mem::take(&mut findings.takes) {
             let Ok((shard, key)) = subscription.queue(partition) else { continue };
@@ -184,15 +211,13 @@ impl SubscriptionActor {
             proposed.push(async move { (partition, reply.await) });
         }
         drop(together);
-        let (subscription, waiters): (_, Vec<_>) =
-            (subscription.clone(), self.waiting.drain(..wants.len()).collect());
+        let subscription = subscription.clone();
         async move {
-            // Each partition's leases come back in the order in which they were dealt.
-            let (mut leased, mut failure) = (BTreeMap::new(), None);
+            let (mut leases, mut failure) = (Leases::new(), None);
             for (partition, reply) in join(join_all(proposed), acks).await.0 {
                 match reply {
                     Ok(Reply::Queue(QueueReply::Leased { token, attempts })) => {
-                        leased.insert(partition, (token, VecDeque::from(attempts)));
+                        leases.insert(partition, (token, attempts.into()));
                     }
                     other => {
                         let void = || {
@@ -203,33 +228,7 @@ impl SubscriptionActor {
                     }
                 }
             }
-            let mut unserved = Vec::new();
-            for (hand, waiter) in hands.into_iter().zip(waiters) {
-                let deliver = |Candidate { partition, slot, record, .. }| {
-                    let (token, attempts) = leased.get_mut(&partition)?;
-                    let (token, (_, attempt)) =
-                        (*token, attempts.pop_front_if(|(leased, _)| *leased == slot)?);
-                    Some(Delivery {
-                        id: DeliveryId {
-                            subscription: subscription.def.number,
-                            partition,
-                            slot,
-                            token,
-                        },
-                        attempt,
-                        record,
-                    })
-                };
-                let deliveries: Vec<_> = hand.into_iter().filter_map(deliver).collect();
-                if deliveries.is_empty() {
-                    unserved.push(waiter);
-                } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
-                    // The worker hung up. If this fails too, the leases run out.
-                    let ids: Vec<_> = unwanted.iter().map(|delivery| delivery.id).collect();
-                    drop(core.settle(&subscription, &Verdict::Release, &ids));
-                }
-            }
-            (unserved, failure)
+            (hands.answer(&core, &subscription, leases), failure)
         }
     }
 }

@@ -2,18 +2,20 @@
 //!
 //! Workers that ask for records wait here. Each *dispatch* serves all of them with one search and
 //! one commit a partition, which the acks that came with the requests share. Other settling needs
-//! no search, so it goes straight to the shard.
+//! no search, so it goes straight to the shard. Those for whom there is nothing go on [`standby`].
 
 mod ahead;
 mod bury;
 mod census;
 mod deal;
 mod delays;
+mod hands;
 mod search;
+mod standby;
 mod view;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -30,7 +32,12 @@ use tokio::{sync::oneshot, time::Instant};
 
 pub use self::census::Census;
 pub(crate) use self::census::census;
-use self::{ahead::Ahead, delays::Windows, search::Findings};
+use self::{
+    ahead::{Ahead, Cursors},
+    delays::Windows,
+    search::Findings,
+    standby::Standby,
+};
 use crate::{
     BrokerError, Watch,
     core::{Answer, Core, Settled},
@@ -107,8 +114,13 @@ pub(crate) struct Request {
     pub answer: Answer<Vec<Delivery>>,
 }
 
+/// A request, with its place in the mailbox.
+type Waiter = (Request, Permit);
+
 pub(crate) enum SubscriptionMessage {
     Receive(Request, Option<Acks>),
+    /// Something may have changed for those who wait.
+    Wake,
     Dispatch,
     /// Lets time take effect, stores dead letters, and passes records that nobody will get.
     /// Answers with the consumers that have asked lately.
@@ -121,7 +133,10 @@ pub(crate) type Addressed = ((StreamId, SubscriptionId), SubscriptionMessage);
 pub(crate) struct SubscriptionActor {
     core: Arc<Core>,
     myself: Address<Self>,
-    waiting: VecDeque<(Request, Permit)>,
+    waiting: VecDeque<Waiter>,
+    standby: Arc<Standby>,
+    /// The shards that know of `standby`.
+    standby_shards: HashSet<ShardId>,
     /// Those that came with requests since the last dispatch.
     acks: Vec<Acks>,
     /// No waiter's deadline is before this. Only then are all of them looked at.
@@ -142,6 +157,8 @@ impl Behavior for SubscriptionActor {
     fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
         let (waiting, windows, ahead, last_seen) = Default::default();
         Self {
+            standby: Standby::new(Arc::clone(&core), myself.clone()),
+            standby_shards: HashSet::new(),
             core,
             myself,
             waiting,
@@ -164,11 +181,9 @@ impl Behavior for SubscriptionActor {
                 self.sweep_at = self.sweep_at.min(request.deadline);
                 self.note_consumer(&request.consumer);
                 self.waiting.push_back((request, permit));
-                // Behind the requests that have come meanwhile, so that they share the commit.
-                if !std::mem::replace(&mut self.is_dispatch_queued, true) {
-                    self.myself.tell((ids, SubscriptionMessage::Dispatch));
-                }
+                self.queue_dispatch(ids);
             }
+            SubscriptionMessage::Wake => self.queue_dispatch(ids),
             SubscriptionMessage::Dispatch => {
                 (self.is_dispatch_queued, self.alarm) = (false, None);
                 if let Err(error) = self.dispatch(ids).await {
@@ -178,8 +193,12 @@ impl Behavior for SubscriptionActor {
                 }
                 self.acks.clear();
             }
-            SubscriptionMessage::Upkeep(answer) => drop(answer.send(self.upkeep(ids).await)),
+            SubscriptionMessage::Upkeep(answer) => {
+                self.end_standby(ids).await;
+                drop(answer.send(self.upkeep(ids).await))
+            }
             SubscriptionMessage::Seek(offsets, event, answer) => {
+                self.end_standby(ids).await;
                 drop(answer.send(self.seek(ids, offsets, event).await))
             }
         }
@@ -187,6 +206,21 @@ impl Behavior for SubscriptionActor {
 }
 
 impl SubscriptionActor {
+    /// Behind the requests that have come meanwhile, so that they share the commit.
+    fn queue_dispatch(&mut self, ids: (StreamId, SubscriptionId)) {
+        if !std::mem::replace(&mut self.is_dispatch_queued, true) {
+            self.myself.tell((ids, SubscriptionMessage::Dispatch));
+        }
+    }
+
+    /// Until the next dispatch, nothing but the actor leases.
+    async fn end_standby(&mut self, ids: (StreamId, SubscriptionId)) {
+        self.standby.finish(&mut self.waiting).await;
+        if !self.waiting.is_empty() {
+            self.queue_dispatch(ids);
+        }
+    }
+
     fn note_consumer(&mut self, consumer: &Arc<str>) {
         if self.last_seen.len() >= limits::GROUP_MEMBERS {
             self.last_seen.clear();
@@ -196,6 +230,7 @@ impl SubscriptionActor {
 
     /// Serves those who wait, and sets an alarm for those who go on waiting.
     async fn dispatch(&mut self, ids: (StreamId, SubscriptionId)) -> Result<(), BrokerError> {
+        self.standby.take_back(&mut self.waiting);
         while self.waiting.pop_front_if(|(request, _)| request.answer.is_closed()).is_some() {}
         if self.waiting.is_empty() {
             return Ok(());
@@ -242,8 +277,13 @@ impl SubscriptionActor {
         self.alarm = Some(self.myself.alarm(
             watches.into(),
             if has_more { now } else { wake_at },
-            (ids, SubscriptionMessage::Dispatch),
+            (ids, SubscriptionMessage::Wake),
         ));
+        if !has_more {
+            let leasing = self.standby.take_back(&mut self.waiting).records;
+            let wants = self.wants(&subscription, leasing);
+            self.stand_by(&subscription, wants, next_due, Default::default());
+        }
         Ok(())
     }
 
@@ -268,13 +308,27 @@ impl SubscriptionActor {
         subscription: &Subscription,
     ) -> Result<Option<Findings>, BrokerError> {
         self.ahead.tidy().await;
-        let (wants, mut found) = (self.wants(subscription), None);
+        let leasing = self.standby.take_back(&mut self.waiting);
+        if leasing.records > 0 {
+            // Under a steady load some always are. Waiting for them would end the standby.
+            let wants = self.wants(subscription, leasing.records);
+            if wants.iter().any(|it| *it > 0) {
+                let mut findings = self.search(subscription, &wants, &leasing.cursors).await?;
+                if findings.is_empty() {
+                    self.lease_now(subscription, wants, &mut findings).await?;
+                    return Ok(Some(findings));
+                }
+            }
+            self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
+            self.standby.finish(&mut self.waiting).await;
+        }
+        let (wants, mut found) = (self.wants(subscription, 0), None);
         let has_room_for_all =
             wants.iter().eq(self.waiting.iter().map(|(request, _)| &request.max_records));
         if has_room_for_all && !subscription.def.config.ordered_by_key {
-            let findings = self.search(subscription, &wants).await?;
+            let findings = self.search(subscription, &wants, &self.ahead.cursors.clone()).await?;
             if Ahead::can_take(&findings, wants.iter().sum()) {
-                self.lease_ahead(subscription, &wants, findings);
+                self.lease_ahead(subscription, wants, findings);
                 return Ok(None);
             }
             found = self.ahead.is_empty().then_some((wants, findings));
@@ -286,12 +340,12 @@ impl SubscriptionActor {
         let (wants, mut findings) = match found {
             Some(found) => found,
             None => {
-                let wants = self.wants(subscription);
-                let findings = self.search(subscription, &wants).await?;
+                let wants = self.wants(subscription, 0);
+                let findings = self.search(subscription, &wants, &Cursors::new()).await?;
                 (wants, findings)
             }
         };
-        self.lease_now(subscription, &wants, &mut findings).await?;
+        self.lease_now(subscription, wants, &mut findings).await?;
         Ok(Some(findings))
     }
 
@@ -347,8 +401,8 @@ impl SubscriptionActor {
         let subscription = self.core.subscription(ids)?;
         self.let_time_pass(&subscription).await?;
         self.ahead.finish().await;
-        let mut findings = self.search(&subscription, &[]).await?;
-        self.lease_now(&subscription, &[], &mut findings).await?;
+        let mut findings = self.search(&subscription, &[], &Cursors::new()).await?;
+        self.lease_now(&subscription, Vec::new(), &mut findings).await?;
         // For the expired records that it has just found.
         self.let_time_pass(&subscription).await?;
         self.last_seen.retain(|_, at| at.elapsed() < CONSUMER_MEMORY);
@@ -374,8 +428,6 @@ impl SubscriptionActor {
             place.map(|(shard, key)| (shard, Command::Queue(key, QueueCommand::Seek { offset })))
         };
         let seeks = offsets.into_iter().map(seek).collect::<Result<_, _>>()?;
-        let outcome = self.core.propose_all_audited(seeks, event).await;
-        self.myself.tell((ids, SubscriptionMessage::Dispatch));
-        outcome
+        self.core.propose_all_audited(seeks, event).await
     }
 }

@@ -48,6 +48,21 @@ pub(super) struct Findings {
     pub behind_the_clock: BTreeSet<u32>,
 }
 
+impl Findings {
+    /// Whether there is nothing to deliver, and nothing to commit.
+    pub fn is_empty(&self) -> bool {
+        self.candidates.is_empty() && self.takes.is_empty() && !self.has_more
+    }
+
+    /// Where the lanes are once the takes are committed.
+    pub fn cursors(&self) -> Cursors {
+        let takes = self.takes.iter();
+        let moved = takes
+            .flat_map(|(at, take)| take.cursors.iter().map(|(lane, key)| ((*at, *lane), *key)));
+        moved.collect()
+    }
+}
+
 /// What all partitions of a search share.
 pub(super) struct Tally {
     pub now: Timestamp,

@@ -11,12 +11,12 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBuilder};
 use mq_model::limits::MIB;
 use parking_lot::Mutex;
-use ractor::{Actor, ActorProcessingErr, ActorRef};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::{
     Address,
+    shell::{Handle, Letter, Queued, Shell},
     supervisor::{Child, Supervisor},
 };
 use crate::{
@@ -43,10 +43,16 @@ pub(crate) type Permit = OwnedSemaphorePermit;
 pub(crate) trait Behavior: Send + Sized + 'static {
     type Message: Send + 'static;
 
+    /// Whether it lets the other tasks run before it takes its messages, so that it gets more at once.
+    const YIELDS: bool = false;
+
     fn start(core: Arc<Core>, myself: Address<Self>) -> Self;
 
     fn handle(&mut self, message: Self::Message, permit: Permit)
     -> impl Future<Output = ()> + Send;
+
+    /// Called after the messages that were taken at once.
+    fn flush(&mut self) {}
 }
 
 /// An actor as operators see it.
@@ -60,23 +66,8 @@ pub struct Component {
     pub mailbox_bytes: u64,
 }
 
-enum Letter<M> {
-    Message(M, Permit, Queued),
-    /// Start afresh, after the messages before this one.
-    Reset(oneshot::Sender<()>),
-}
-
-/// Counts a message for as long as it waits.
-struct Queued(Arc<AtomicU64>);
-
-impl Drop for Queued {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 enum Status<M> {
-    Running(ActorRef<Letter<M>>),
+    Running(Handle<M>),
     Restarting,
     Parked,
 }
@@ -161,7 +152,7 @@ impl<B: Behavior> Mailbox<B> {
             }
         };
         if let Some(actor) = running {
-            let _ = actor.send_message(Letter::Reset(done));
+            actor.send(Letter::Reset(done));
             // If it has crashed meanwhile, its supervisor restarts it.
             if tokio::time::timeout(RESET_DEADLINE, is_reset).await.is_ok() {
                 return;
@@ -207,14 +198,9 @@ impl<B: Behavior> Mailbox<B> {
         state.needed_until = state.needed_until.max(Instant::now());
         match &state.status {
             Status::Running(actor) => {
-                self.queued.fetch_add(1, Relaxed);
-                actor
-                    .send_message(Letter::Message(
-                        message,
-                        permit,
-                        Queued(Arc::clone(&self.queued)),
-                    ))
-                    .map_err(|_| BrokerError::Restarting(target()))
+                let is_sent =
+                    actor.send(Letter::Message(message, permit, Queued::new(&self.queued)));
+                is_sent.then_some(()).ok_or_else(|| BrokerError::Restarting(target()))
             }
             Status::Restarting => Err(BrokerError::Restarting(target())),
             Status::Parked => Err(BrokerError::Parked(target())),
@@ -252,89 +238,17 @@ impl<B: Behavior> Child for Mailbox<B> {
     }
 
     fn restart(self: Arc<Self>) {
-        let shell = Shell::<B> {
-            target: Arc::clone(&self.target),
-            core: Arc::clone(&self.core),
-            mailbox: Arc::downgrade(&self),
-        };
+        let shell = Shell::new(&self.target, &self.core, Arc::downgrade(&self));
         let child: Weak<Self> = Arc::downgrade(&self);
         let mut state = self.state.lock();
-        state.status = self.supervisor.spawn(shell, child).map_or(Status::Parked, Status::Running);
+        state.status = shell.spawn(&self.supervisor, child).map_or(Status::Parked, Status::Running);
     }
 }
 
 impl<B: Behavior> Drop for Mailbox<B> {
     fn drop(&mut self) {
         if let Status::Running(actor) = &self.state.get_mut().status {
-            actor.stop(None);
+            actor.stop();
         }
-    }
-}
-
-/// Runs a [`Behavior`] as a ractor actor.
-struct Shell<B: Behavior> {
-    target: Arc<str>,
-    core: Arc<Core>,
-    mailbox: Weak<Mailbox<B>>,
-}
-
-impl<B: Behavior> Shell<B> {
-    fn behavior(&self) -> B {
-        assert!(
-            !mq_store::faults::lasts(format_args!("panic-at-start/{}", self.target)),
-            "injected fault"
-        );
-        let myself = Address(Weak::clone(&self.mailbox));
-        myself.set_resting(false);
-        B::start(Arc::clone(&self.core), myself)
-    }
-}
-
-impl<B: Behavior> Actor for Shell<B> {
-    type Msg = Letter<B::Message>;
-    type State = Option<B>;
-    type Arguments = ();
-
-    async fn pre_start(
-        &self,
-        _: ActorRef<Self::Msg>,
-        (): (),
-    ) -> Result<Option<B>, ActorProcessingErr> {
-        Ok(None)
-    }
-
-    /// ractor tells the supervisor of a panic here, but not of one in `pre_start`.
-    async fn post_start(
-        &self,
-        _: ActorRef<Self::Msg>,
-        behavior: &mut Option<B>,
-    ) -> Result<(), ActorProcessingErr> {
-        *behavior = Some(self.behavior());
-        Ok(())
-    }
-
-    async fn handle(
-        &self,
-        _: ActorRef<Self::Msg>,
-        letter: Self::Msg,
-        behavior: &mut Option<B>,
-    ) -> Result<(), ActorProcessingErr> {
-        let (message, permit) = match letter {
-            Letter::Message(message, permit, queued) => {
-                drop(queued);
-                (message, permit)
-            }
-            Letter::Reset(done) => {
-                *behavior = Some(self.behavior());
-                let _ = done.send(());
-                return Ok(());
-            }
-        };
-        assert!(
-            !mq_store::faults::strikes(format_args!("panic/{}", self.target)),
-            "injected fault"
-        );
-        behavior.as_mut().ok_or("the actor has not started")?.handle(message, permit).await;
-        Ok(())
     }
 }

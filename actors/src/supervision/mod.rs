@@ -3,6 +3,7 @@
 mod address;
 mod mailbox;
 mod registry;
+mod shell;
 mod supervisor;
 
 pub use self::mailbox::Component;

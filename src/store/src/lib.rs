@@ -31,7 +31,7 @@ pub use latency::Latencies;
 pub use log::{Entry, RaftLog, WipeStatus};
 pub use shard::{
     Applied, Blocker, Compacted, Completion, FileAnswer, FileRequest, Gathering, Image, Packed,
-    Page, Peers, Place, Proposal, ReadRequest, Scrubbed, Seen, Shard, ShardStats, Share, Sorter,
-    StoredRecord, Visited, blocker_of, is_compaction_due,
+    Page, Peers, Piggyback, Place, Proposal, ReadRequest, Scrubbed, Seen, Shard, ShardStats, Share,
+    Sorter, StoredRecord, Upcoming, Visited, blocker_of, is_compaction_due,
 };
 pub use store::{AppendObserver, Store, StoreOptions};

@@ -4,6 +4,7 @@ mod consuming;
 mod publishing;
 mod replication;
 mod sdk;
+mod waiting;
 
 use mq_harness::{Broker, Session, assert_has, column, eventually};
 use serde_json::{Value, json};
@@ -32,7 +33,7 @@ fn a_message_that_is_announced_as_too_large_ends_the_session_before_it_is_sent()
 }
 
 #[test]
-fn bench_publishes_and_drains_in_sessions() {
+fn bench_publishes_drains_replays_and_times_deliveries_in_sessions() {
     let broker = Broker::start();
     let bench = |more: &[&str]| {
         let args = [&["bench", "--target", &broker.url, "--sessions", "--json"], more].concat();
@@ -40,4 +41,6 @@ fn bench_publishes_and_drains_in_sessions() {
     };
     assert!(bench(&["--duration", "100ms"]) >= 400);
     assert_eq!(bench(&["--drain", "2000"]), 2000);
+    assert_eq!(bench(&["--replay", "2000"]), 2000);
+    assert_eq!(bench(&["--rate", "1000", "--duration", "200ms"]), 220);
 }

@@ -48,8 +48,10 @@ impl<'a, R: Records> Publish<'a, R> {
         let is_clustered = caller.gateway.broker.is_clustered();
         let least = if is_clustered { Durability::Quorum } else { stream.config.durability_floor };
         batch.durability = batch.durability.max(least);
-        let blank = Receipt { partition: 0, outcome: Err(Refusal::Repartitioned.into()), bytes: 0 };
-        let (mut router, mut receipts) = (Router { caller, batch }, vec![blank; count]);
+        let blank =
+            |_| Receipt { partition: 0, outcome: Err(Refusal::Repartitioned.into()), bytes: 0 };
+        let (mut router, mut receipts) =
+            (Router { caller, batch }, Vec::from_iter((0..count).map(blank)));
         let routed = router.route(stream, &mut receipts).await?;
         let bytes = receipts.iter().map(|it| it.bytes).sum();
         let admission = caller.admit(count, bytes, stored_bytes(&routed.batches))?;

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use mq_actors::clock;
+use mq_actors::{BrokerError, StoreError, clock};
 use mq_model::{DedupKey, Layout, PartitionBatch, PublishBuilder, Refusal, StreamDef, Window};
 
 use super::{Batch, Receipt, Records};
@@ -27,8 +27,12 @@ pub(super) struct Router<'a, R> {
 
 /// Whether it was refused for no fault of its own, and may be routed again.
 pub(super) fn is_interrupted(receipt: &Receipt) -> bool {
-    let causes = [Refusal::Repartitioned, Refusal::EarlierBatchFailed];
-    receipt.outcome.as_ref().is_err_and(|error| causes.into_iter().any(|it| *error == it.into()))
+    matches!(
+        receipt.outcome,
+        Err(BrokerError::Store(StoreError::Refused(
+            Refusal::Repartitioned | Refusal::EarlierBatchFailed
+        )))
+    )
 }
 
 impl<'a, R: Records> Router<'a, R> {

@@ -1,8 +1,18 @@
 //! A worker that is pushed deliveries against its credit, and whose leases end when it goes.
 
-use std::{collections::VecDeque, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, MaybeDone, maybe_done},
+    stream::FuturesOrdered,
+};
 use mq_actors::{DeliveryId, Subscription, memory::Reservation};
 use mq_api::{ErrorCode, SettleResponse};
 use mq_model::{Refusal, limits, queue::Verdict};
@@ -30,15 +40,22 @@ pub enum Event {
 
 type Leasing = Result<(Leased, Reservation), Error>;
 
+/// How many records were asked for, and what came of that.
+type Reply = (usize, Leasing);
+
 /// A settlement's answer, and what was leased in its commit if that was asked for.
-type Settling = BoxFuture<'static, (Result<SettleResponse, Error>, Option<Leasing>)>;
+type Settling = BoxFuture<'static, (Result<SettleResponse, Error>, Option<Reply>)>;
 
 pub struct ConsumeSession {
     worker: Arc<Worker>,
+    /// What has not been asked for yet.
     credit: u64,
-    /// Whether deliveries have been asked for, in `waiting` or with one of `settling`.
-    is_asking: bool,
-    waiting: Option<BoxFuture<'static, Leasing>>,
+    /// How many requests for deliveries are open, in `waiting` or with one of `settling`.
+    requests: usize,
+    /// Whether the last one got less than it asked for.
+    is_caught_up: bool,
+    /// Oldest first.
+    waiting: Vec<MaybeDone<BoxFuture<'static, Reply>>>,
     settling: FuturesOrdered<Settling>,
     ready: VecDeque<Event>,
     /// All that it holds, and some that it has settled since they were last sifted.
@@ -106,8 +123,9 @@ impl ConsumeSession {
         Self {
             worker: Arc::new(Worker { caller, subscription, consumer }),
             credit: 0,
-            is_asking: false,
-            waiting: None,
+            requests: 0,
+            is_caught_up: false,
+            waiting: Vec::new(),
             settling: FuturesOrdered::new(),
             ready: VecDeque::new(),
             leases: Vec::new(),
@@ -125,16 +143,42 @@ impl ConsumeSession {
     }
 
     /// How many records to ask for now, if any.
+    ///
+    /// A worker that has caught up splits its credit between two requests. While one is answered
+    /// and made anew, the other is there for the next commit to lease to. A cluster does not lease
+    /// that way, and might answer them out of order.
     fn start_asking(&mut self) -> Option<usize> {
-        let records = (self.credit > 0 && !self.is_asking)
-            .then(|| self.credit.min(limits::PAGE_RECORDS.into()));
-        self.is_asking |= records.is_some();
-        records.map(|it| it as usize)
+        let is_split = self.is_caught_up && !self.worker.caller.broker().is_clustered();
+        let records = match (self.requests, is_split) {
+            (0, true) => self.credit.div_ceil(2),
+            (0, false) | (1, true) => self.credit,
+            _ => 0,
+        };
+        let records = Some(records.min(limits::PAGE_RECORDS.into())).filter(|it| *it > 0)?;
+        (self.credit, self.requests) = (self.credit - records, self.requests + 1);
+        Some(records as usize)
+    }
+
+    /// Gives the oldest request that has been answered.
+    fn poll_waiting(
+        waiting: &mut Vec<MaybeDone<BoxFuture<'static, Reply>>>,
+        context: &mut Context<'_>,
+    ) -> Poll<Reply> {
+        // The newest is polled first. If it has its answer, one that was sent before is seen too.
+        for request in waiting.iter_mut().rev() {
+            let _ = tokio::task::unconstrained(request).poll_unpin(context);
+        }
+        let answered = waiting.iter().position(|it| matches!(it, MaybeDone::Done(_)));
+        match answered.map(|index| waiting.remove(index)) {
+            Some(MaybeDone::Done(reply)) => Poll::Ready(reply),
+            _ => Poll::Pending,
+        }
     }
 
     /// Its answer comes from [`Self::next`]. `memory` is what its message has reserved.
     pub fn settle(&mut self, settlement: Settlement, memory: Reservation) {
-        let records = (settlement.verdict == Verdict::Ack).then(|| self.start_asking()).flatten();
+        let has_backlog = settlement.verdict == Verdict::Ack && !self.is_caught_up;
+        let records = has_backlog.then(|| self.start_asking()).flatten();
         let (worker, span) = (Arc::clone(&self.worker), self.worker.caller.span());
         let settled = async move {
             let (answer, leasing) = match worker.settle(settlement, records).await {
@@ -143,7 +187,7 @@ impl ConsumeSession {
             };
             drop(memory);
             let nothing = || Err(Error::new(ErrorCode::Unavailable, "nothing was leased"));
-            (answer, records.map(|_| leasing.unwrap_or_else(nothing)))
+            (answer, records.map(|asked| (asked, leasing.unwrap_or_else(nothing))))
         };
         self.settling.push_back(settled.instrument(span).boxed());
     }
@@ -154,7 +198,7 @@ impl ConsumeSession {
             if let Some(event) = self.ready.pop_front() {
                 return Ok(event);
             }
-            if let Some(records) = self.start_asking() {
+            while let Some(records) = self.start_asking() {
                 let worker = Arc::clone(&self.worker);
                 let waiting = async move {
                     let (started, leasing) =
@@ -162,32 +206,27 @@ impl ConsumeSession {
                     if !leasing.as_ref().is_ok_and(|(it, _)| !it.deliveries.is_empty()) {
                         tokio::time::sleep_until(started + RETRY_PAUSE).await;
                     }
-                    leasing
+                    (records, leasing)
                 };
-                self.waiting = Some(waiting.instrument(self.worker.caller.span()).boxed());
+                let mut waiting = maybe_done(waiting.instrument(self.worker.caller.span()).boxed());
+                // This sends it, so that the requests arrive in their order.
+                let _ = (&mut waiting).now_or_never();
+                self.waiting.push(waiting);
             }
-            let waiting = async {
-                match &mut self.waiting {
-                    Some(waiting) => waiting.await,
-                    None => pending().await,
-                }
-            };
-            let leasing = tokio::select! {
+            let (asked, leasing) = tokio::select! {
                 biased;
-                Some((answer, leasing)) = self.settling.next() => {
+                Some((answer, reply)) = self.settling.next() => {
                     self.ready.push_back(Event::Settled(answer));
-                    let Some(leasing) = leasing else { continue };
-                    leasing
+                    let Some(reply) = reply else { continue };
+                    reply
                 }
-                leasing = waiting => {
-                    self.waiting = None;
-                    leasing
-                }
+                reply = poll_fn(|context| Self::poll_waiting(&mut self.waiting, context)) => reply,
             };
-            self.is_asking = false;
+            let got = leasing.as_ref().map_or(0, |(it, _)| it.deliveries.len());
+            self.credit = self.credit.saturating_add(asked.saturating_sub(got) as u64);
+            (self.requests, self.is_caught_up) = (self.requests - 1, got < asked);
             match leasing {
-                Ok((leased, memory)) if !leased.deliveries.is_empty() => {
-                    self.credit -= leased.deliveries.len() as u64;
+                Ok((leased, memory)) if got > 0 => {
                     self.note_leases(&leased);
                     self.ready.push_back(Event::Deliveries(leased, memory));
                 }
@@ -232,22 +271,24 @@ impl ConsumeSession {
         let (worker, verdict) = (Arc::clone(&self.worker), self.last_verdict.take());
         let (mut leases, mut settling) =
             (std::mem::take(&mut self.leases), std::mem::take(&mut self.settling));
-        let (ready, last) = (
-            std::mem::take(&mut self.ready),
-            self.waiting.take().and_then(FutureExt::now_or_never),
-        );
+        let (ready, mut waiting) =
+            (std::mem::take(&mut self.ready), std::mem::take(&mut self.waiting));
+        let answered =
+            || poll_fn(|context| Self::poll_waiting(&mut waiting, context)).now_or_never();
+        let last = Vec::from_iter(std::iter::from_fn(answered).filter_map(|(_, it)| it.ok()));
+        drop(waiting);
         async move {
             let (mut answers, mut unsent) =
-                (Vec::new(), Vec::from_iter(last.and_then(Result::ok).map(|it| it.0)));
+                (Vec::new(), Vec::from_iter(last.into_iter().map(|it| it.0)));
             for event in ready {
                 match event {
                     Event::Settled(answer) => answers.push(answer),
                     Event::Deliveries(leased, _) => unsent.push(leased),
                 }
             }
-            while let Some((answer, leasing)) = settling.next().await {
+            while let Some((answer, reply)) = settling.next().await {
                 answers.push(answer);
-                unsent.extend(leasing.and_then(Result::ok).map(|it| it.0));
+                unsent.extend(reply.and_then(|(_, it)| it.ok()).map(|it| it.0));
             }
             let unsent =
                 Vec::from_iter(unsent.iter().flat_map(|it| &it.deliveries).map(|it| it.id));

@@ -68,6 +68,10 @@ pub struct Take {
     pub after: Vec<(Lane, LaneKey)>,
     /// Where the queue started. If a seek has moved that back, this does nothing.
     pub start: Offset,
+    /// For records that are stored in the same commit: where the partition ends if each got the
+    /// offset that was expected. If it ends elsewhere, this does nothing.
+    #[serde(default)]
+    pub expected_end: Option<Offset>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use crate::{
     RowKey, SubscriptionId, Timestamp,
     format::{BatchBody, BodyBuilder, Payload, Record},
     partition::Changes,
-    queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply},
+    queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply, Take},
 };
 
 fn queues_of(source: PartitionKey) -> std::ops::RangeInclusive<QueueKey> {
@@ -95,6 +95,8 @@ impl ShardState {
         queue.tick(now, &mut events);
         match command {
             QueueCommand::Tick => source.advance_time(now, &mut self.dirty),
+            QueueCommand::Take(Take { expected_end: Some(end), .. })
+                if end != source.end_offset() => {}
             QueueCommand::Take(mut take) => {
                 queue.leave_out(&mut take, source.holds(), format);
                 reply = queue.take(now, take, source.first_offset(), &mut events);

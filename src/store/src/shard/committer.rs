@@ -107,6 +107,7 @@ impl Committer {
             return;
         }
         let (time, mut index) = (clock::now(), self.log.last_index());
+        proposals.extend(self.shared.piggybacks.behind(&proposals, time, &self.shared.applied));
         let number = |proposal: &mut Proposal| {
             index = index.next();
             Entry { index, time, ..std::mem::take(&mut proposal.entry) }

@@ -8,6 +8,7 @@ mod flusher;
 mod image;
 mod inbox;
 mod peer_reads;
+mod piggyback;
 mod places;
 mod read;
 mod recall;
@@ -29,9 +30,9 @@ mod worker;
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicU64},
     sync::{
-        atomic::{AtomicBool, Ordering::Relaxed},
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc,
     },
     thread::JoinHandle,
@@ -39,7 +40,8 @@ use std::{
 };
 
 use mq_model::{
-    Command, LogIndex, Offset, PartitionKey, Refusal, Reply, Segment, ShardId, ShardState, limits,
+    Command, LogIndex, Offset, PartitionKey, Refusal, Reply, Segment, ShardId, ShardState,
+    StreamId, limits,
 };
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -48,6 +50,7 @@ pub use self::{
     image::Image,
     inbox::Gathering,
     peer_reads::{FileAnswer, FileRequest},
+    piggyback::{Piggyback, Upcoming},
     places::Place,
     read::{Page, ReadRequest, StoredRecord},
     replica::{Peers, Share},
@@ -57,7 +60,7 @@ pub use self::{
     tier::{Blocker, blocker_of},
     visit::{Seen, Visited},
 };
-use self::{inbox::Inbox, tails::Tails};
+use self::{inbox::Inbox, piggyback::Piggybacks, tails::Tails};
 use crate::{
     Latencies, OpenError, StoreError,
     error::AtPath,
@@ -142,6 +145,7 @@ struct Shared {
     context: Arc<Context>,
     applied: RwLock<Applied>,
     inbox: Inbox,
+    piggybacks: Piggybacks,
     spill: Arc<Spill>,
     /// Why tails can't be written to their segments. No publish is taken meanwhile.
     write_failure: Mutex<Option<StoreError>>,
@@ -226,6 +230,12 @@ impl Shard {
         }
     }
 
+    /// Has `piggyback` asked before each commit that adds records to `stream`, for as long as it
+    /// exists. In a cluster it never is, since a node does not know what its leader commits next.
+    pub fn add_piggyback(&self, stream: StreamId, piggyback: Weak<dyn Piggyback>) {
+        self.shared.piggybacks.add(stream, piggyback);
+    }
+
     /// Proposes a command, and blocks until it is synced and applied.
     pub fn commit(&self, command: Command) -> Result<Reply, StoreError> {
         let (done, outcome) = mpsc::channel();
@@ -270,6 +280,7 @@ impl Shard {
     /// Merges the dedup entries on disk, and forgets what concerns deleted partitions.
     pub fn tidy(&self) {
         self.shared.spill.tidy(self.saved_index(), crate::clock::now());
+        self.shared.piggybacks.forget_dropped();
         let applied = self.applied();
         self.rewrites.lock().retain(|key, _| applied.state.partition(*key).is_ok());
     }

@@ -82,6 +82,7 @@ impl Shared {
             }
             .into(),
             inbox: Inbox::default(),
+            piggybacks: Default::default(),
             write_failure: None.into(),
             wants_flush: false.into(),
             synced_index: 0.into(),

@@ -14,6 +14,10 @@ use crate::checkpoint::{Checkpoint, Restored};
 const CHECKPOINT_BYTES: u64 = 64 * MIB;
 const CHECKPOINT_AFTER: Duration = Duration::from_secs(10);
 const CHECKPOINT_WHEN_IDLE_FOR: Duration = Duration::from_secs(1);
+/// A checkpoint frees log files to be written over, which is twice as fast as growing new ones.
+/// So one is taken after this much already, as long as that takes only a small share of the time.
+const EARLY_BYTES: u64 = 16 * MIB;
+const EARLY_TIME_SHARE: u32 = 10;
 /// With this much logged while a checkpoint is being saved, commits slow down to let it finish.
 const BACKLOG_BYTES: u64 = 2 * CHECKPOINT_BYTES;
 
@@ -35,6 +39,9 @@ pub struct Schedule {
     /// `None` makes the next checkpoint write the dedup journal afresh.
     pub saved_dedup_entries: Option<u64>,
     last_commit: Instant,
+    last_start: Instant,
+    /// From when the next checkpoint may be an early one.
+    early_from: Instant,
 }
 
 impl Schedule {
@@ -44,6 +51,8 @@ impl Schedule {
             is_saving: false,
             saved_dedup_entries: restored.saved_dedup_entries,
             last_commit: Instant::now(),
+            last_start: Instant::now(),
+            early_from: Instant::now(),
         };
         if restored.needs_repair {
             schedule.make_due();
@@ -62,11 +71,12 @@ impl Schedule {
 
     pub fn deadline(&self) -> Option<Instant> {
         let unsaved = self.unsaved.filter(|_| !self.is_saving)?;
+        let latest =
+            (self.last_commit + CHECKPOINT_WHEN_IDLE_FOR).min(unsaved.since + CHECKPOINT_AFTER);
         Some(match unsaved.bytes {
             CHECKPOINT_BYTES.. => unsaved.since,
-            _ => {
-                (self.last_commit + CHECKPOINT_WHEN_IDLE_FOR).min(unsaved.since + CHECKPOINT_AFTER)
-            }
+            EARLY_BYTES.. => latest.min(self.early_from),
+            _ => latest,
         })
     }
 
@@ -78,12 +88,13 @@ impl Schedule {
         let mut applied = shared.applied.write();
         let index = applied.index;
         shared.spill.seal(index);
-        (self.unsaved, self.is_saving) = (None, true);
+        (self.unsaved, self.is_saving, self.last_start) = (None, true, Instant::now());
         FlushJob::Checkpoint(Checkpoint::take(&mut applied.state, index, self.saved_dedup_entries))
     }
 
     pub(super) fn finish(&mut self, shared: &Shared, saved: Saved) {
         shared.stats.checkpoints.fetch_add(1, Relaxed);
+        self.early_from = self.last_start + EARLY_TIME_SHARE * self.last_start.elapsed();
         (self.is_saving, self.saved_dedup_entries) = (false, Some(saved.dedup_entries));
     }
 }

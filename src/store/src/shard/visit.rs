@@ -47,7 +47,7 @@ pub(super) fn unless_gone(
 }
 
 impl<'a> Seen<'a> {
-    fn of(
+    pub(super) fn of(
         (batch, generation): (&'a Batch, u32),
         (offset, record, place): (Offset, Record<'a>, Range<usize>),
         visibility: Visibility,

@@ -1,0 +1,90 @@
+//! Dealing the records that were found to those who wait, and answering them after the commit.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use mq_model::queue::{Slot, Verdict};
+
+use super::{
+    Delivery, DeliveryId, Subscription, Waiter,
+    search::{Candidate, Findings},
+};
+use crate::core::Core;
+
+/// By partition: the token of a commit's leases, and each slot with its attempt, in the order dealt.
+pub(super) type Leases = BTreeMap<u32, (u64, VecDeque<(Slot, u32)>)>;
+
+/// Waiters, each with the records that are being leased to it.
+#[derive(Default)]
+pub(super) struct Hands(Vec<(Waiter, Vec<Candidate>)>);
+
+impl Hands {
+    /// Deals out the candidates, and adds the leases to the takes. `wants` are those of the first
+    /// waiters. Whoever gets a record is taken out of both.
+    pub fn deal(
+        waiting: &mut VecDeque<Waiter>,
+        wants: &mut Vec<usize>,
+        findings: &mut Findings,
+    ) -> Self {
+        let mut candidates = std::mem::take(&mut findings.candidates).into_iter().peekable();
+        let (mut hands, mut index) = (Vec::new(), 0);
+        while index < wants.len() && candidates.peek().is_some() {
+            if wants[index] == 0 {
+                index += 1;
+                continue;
+            }
+            let Some(waiter) = waiting.remove(index) else { break };
+            let hand = Vec::from_iter(candidates.by_ref().take(wants.remove(index)));
+            let bytes: u64 = hand.iter().map(|it| it.record.stored_bytes()).sum();
+            waiter.0.memory.resize(2 * bytes as usize);
+            for run in hand.chunk_by(|first, second| first.partition == second.partition) {
+                let slots = run.iter().map(|candidate| candidate.slot).collect();
+                let take = findings.takes.entry(run[0].partition).or_default();
+                take.leases.push((Arc::clone(&waiter.0.consumer), slots));
+            }
+            hands.push((waiter, hand));
+        }
+        Self(hands)
+    }
+
+    pub fn records(&self) -> usize {
+        self.0.iter().map(|(_, hand)| hand.len()).sum()
+    }
+
+    /// Answers each waiter of whose records any was leased, and gives the others.
+    pub fn answer(
+        self,
+        core: &Core,
+        subscription: &Subscription,
+        mut leases: Leases,
+    ) -> Vec<Waiter> {
+        let mut unserved = Vec::new();
+        for (waiter, hand) in self.0 {
+            let mut deliveries = Vec::with_capacity(hand.len());
+            deliveries.extend(hand.into_iter().filter_map(
+                |Candidate { partition, slot, record, .. }| {
+                    let (token, attempts) = leases.get_mut(&partition)?;
+                    let (_, attempt) = attempts.pop_front_if(|(leased, _)| *leased == slot)?;
+                    let id = DeliveryId {
+                        subscription: subscription.def.number,
+                        partition,
+                        slot,
+                        token: *token,
+                    };
+                    Some(Delivery { id, attempt, record })
+                },
+            ));
+            if deliveries.is_empty() {
+                waiter.0.memory.resize(0);
+                unserved.push(waiter);
+            } else if let Err(Ok(unwanted)) = waiter.0.answer.send(Ok(deliveries)) {
+                // The worker hung up. If this fails too, the leases run out.
+                let ids = Vec::from_iter(unwanted.iter().map(|delivery| delivery.id));
+                drop(core.settle(subscription, &Verdict::Release, &ids));
+            }
+        }
+        unserved
+    }
+}
