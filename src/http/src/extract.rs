@@ -1,12 +1,14 @@
 //! Takes a request apart, refusing what is wrong with it in the API's own words.
 
+use std::fmt::Display;
+
 use axum::{
     extract::{FromRequest, FromRequestParts, RawPathParams, Request},
-    http::{Extensions, request::Parts},
+    http::{Extensions, HeaderMap, request::Parts},
 };
-
+use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::Body as _;
+use hyper::body::Body as HttpBody;
 use mq_actors::memory::{Reservation, SMALL_BYTES};
 use mq_api::ErrorCode;
 use mq_gateway::{Caller, Received, Upload};
@@ -190,9 +192,19 @@ impl<S: Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let (is_gzip, caller) =
-            (encoding::is_gzip(request.headers())?, caller_of(request.extensions())?.clone());
-        let sent = receive(request.into_body(), Upload::new(&caller.connection)).await?;
+        let (parts, body) = request.into_parts();
+        Self::read(caller_of(&parts.extensions)?, &parts.headers, body).await
+    }
+}
+
+impl Body {
+    pub async fn read(
+        caller: &Caller,
+        headers: &HeaderMap,
+        body: impl HttpBody<Data = Bytes, Error: Display> + Unpin,
+    ) -> Result<Self, ApiError> {
+        let is_gzip = encoding::is_gzip(headers)?;
+        let sent = receive(body, Upload::new(&caller.connection)).await?;
         if !is_gzip || sent.bytes.is_empty() {
             return Ok(Self(sent));
         }
@@ -200,12 +212,15 @@ impl<S: Sync> FromRequest<S> for Body {
     }
 }
 
-async fn receive(mut body: axum::body::Body, mut upload: Upload) -> Result<Received, ApiError> {
+async fn receive(
+    body: impl HttpBody<Data = Bytes, Error: Display> + Unpin,
+    mut upload: Upload,
+) -> Result<Received, ApiError> {
     upload.announce(body.size_hint().lower() as usize).await?;
+    let cut_short = |error| ApiError::invalid(format!("the body was cut short: {error}"));
+    let mut body = body.map_err(cut_short);
     while let Some(frame) = upload.await_client(body.frame()).await? {
-        let frame =
-            frame.map_err(|error| ApiError::invalid(format!("the body was cut short: {error}")))?;
-        let Ok(bytes) = frame.into_data() else { continue };
+        let Ok(bytes) = frame?.into_data() else { continue };
         if body.is_end_stream() {
             return Ok(upload.finish_with(bytes).await?);
         }

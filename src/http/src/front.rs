@@ -12,20 +12,21 @@ use axum::{
     http::{HeaderMap, Request, header, uri::Authority},
     response::{IntoResponse, Response},
 };
+use futures_util::FutureExt;
 use hyper::body::Incoming;
 use mq_api::ErrorCode;
 use mq_gateway::{AuthMode, Connection, Gateway};
 use tokio::sync::SetOnce;
 use tower_service::Service;
 
-use crate::{Settings, app::App, error::ApiError, routes};
+use crate::{Settings, app::App, error::ApiError, guard::Shortcut, routes};
 
 /// Most starts are over within this, and a short wait serves a caller better than a refusal.
 const START_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Front {
     settings: Arc<Settings>,
-    router: SetOnce<Router>,
+    router: SetOnce<(App, Router)>,
     is_leaving: AtomicBool,
 }
 
@@ -41,7 +42,8 @@ impl Front {
     /// Starts routing, once the data directory has been recovered.
     pub fn open(&self, gateway: &Arc<Gateway>) {
         if !self.router.initialized() {
-            let _ = self.router.set(routes::router(App::new(&self.settings, gateway)));
+            let app = App::new(&self.settings, gateway);
+            let _ = self.router.set((app.clone(), routes::router(app)));
         }
     }
 
@@ -79,6 +81,9 @@ impl Front {
         if let Err(error) = check_origin(request.headers(), self.settings.auth_mode) {
             return error.into_response();
         }
+        if let Some(((app, _), publish)) = self.router.get().zip(Shortcut::find(&request)) {
+            return publish.serve(app, connection, request).boxed().await;
+        }
         request.extensions_mut().insert(Arc::clone(connection));
         if let Some(uri) = routes::versioned(request.uri()) {
             *request.uri_mut() = uri;
@@ -89,7 +94,7 @@ impl Front {
         }
         match self.router.get() {
             Some(_) if path == "/ready" && self.is_leaving.load(Relaxed) => stopping(),
-            Some(router) => router.clone().call(request).await.into_response(),
+            Some((_, router)) => router.clone().call(request).await.into_response(),
             None if path == "/health" => {
                 Json(routes::starting_health(&self.settings)).into_response()
             }

@@ -1,36 +1,40 @@
 //! What stands before every route: it takes the request's head to the gateway, which lets it in or not.
 
-use std::{sync::Arc, time::Instant};
+use std::{pin::pin, sync::Arc, time::Instant};
 
 use axum::{
     extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State},
-    http::{HeaderMap, header, request::Parts},
+    http::{HeaderMap, Method, header, request::Parts},
     middleware::Next,
     response::{IntoResponse, Response},
 };
+use hyper::body::Incoming;
 use mq_api::{ErrorCode, ErrorDetail, REASON_HEADER, TENANT_HEADER};
 use mq_gateway::{
     AuthMode, Caller, Connection, Credential, Kind, Need, Policy, PrincipalName, Scope, Session,
     Settings, parse_key_id, spans,
 };
-use mq_model::{Name, TRACEPARENT, TRACESTATE, limits};
+use mq_model::{Name, StreamName, TRACEPARENT, TRACESTATE, limits};
 use tracing::{Instrument, Span};
 
-use crate::{app::App, error::ApiError, policies};
+use crate::{app::App, error::ApiError, extract::Body, policies, routes::publish};
+
+/// A policy, after its index.
+type Route = (usize, &'static Policy);
 
 /// On a route that needs no credential: whether the caller administers the broker anyway.
 #[derive(Clone, Copy, Debug)]
 pub struct SeesDetails(pub bool);
 
 pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Response {
-    let path = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
-    let (Some((index, policy)), Some(connection)) = (
-        policies::find(request.method(), path),
-        request.extensions().get::<Arc<Connection>>().cloned(),
-    ) else {
+    let (mut parts, body) = request.into_parts();
+    let path = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let (Some(route @ (_, policy)), Some(connection)) =
+        (policies::find(&parts.method, path), parts.extensions.get::<Arc<Connection>>().cloned())
+    else {
         return ApiError::new(ErrorCode::Forbidden, "no grant allows this route").into_response();
     };
-    let gateway = Arc::clone(&app.gateway);
+    let gateway = &app.gateway;
     if gateway.settings.has_admin_port
         && !connection.is_to_admin_port
         && policies::is_administrative(policy)
@@ -41,13 +45,77 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
         )
         .into_response();
     }
-    let (started, (mut parts, body)) = (Instant::now(), request.into_parts());
-    let (scope, credential) =
-        (read_scope(&mut parts).await, read_credential(&parts.headers, &gateway.settings));
-    let span = spans::request(&gateway, policy, &scope);
-    let session = Session { gateway, connection, credential };
-    let passed = pass(&session, policy, scope, Request::from_parts(parts, body), next);
-    let response = passed.instrument(span.clone()).await.into_response();
+    let params = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
+    let scope = read_scope(params.iter().flatten(), &parts.headers);
+    let (session, span) =
+        (read_session(&app, connection, &parts.headers), spans::request(gateway, policy, &scope));
+    let mut request = Request::from_parts(parts, body);
+    let served = pin!(async {
+        if policy.need == Need::Nothing {
+            let sees_details = session.principal().is_ok_and(|it| it.is_broker_admin());
+            request.extensions_mut().insert(SeesDetails(sees_details));
+            return Ok(next.run(request).await);
+        }
+        let_in(&session, policy, scope, |caller| run_route(caller, request, next)).await
+    });
+    measured(&app, route, span, served).await
+}
+
+/// A publish that goes round the router, whose layers would cost about as much as the publish itself.
+pub struct Shortcut {
+    route: Route,
+    stream: Name,
+    is_batch: bool,
+}
+
+impl Shortcut {
+    /// Whatever is unusual is left to the router.
+    pub fn find<B>(request: &Request<B>) -> Option<Self> {
+        let is_plain = request.method() == Method::POST && request.uri().query().is_none();
+        let path = request.uri().path().strip_prefix("/v1/streams/").filter(|_| is_plain)?;
+        let (stream, rest) = path.split_once('/')?;
+        let (route, is_batch) = match rest {
+            "records" => ("/v1/streams/{stream}/records", false),
+            "records/batch" => ("/v1/streams/{stream}/records/batch", true),
+            _ => return None,
+        };
+        let (route, stream) =
+            (policies::find(&Method::POST, route)?, Name::new("stream", stream).ok()?);
+        Some(Self { route, stream, is_batch })
+    }
+
+    pub async fn serve(
+        self,
+        app: &App,
+        connection: &Arc<Connection>,
+        request: Request<Incoming>,
+    ) -> Response {
+        let (Self { route, stream, is_batch }, (Parts { headers, .. }, body)) =
+            (self, request.into_parts());
+        let scope = read_scope([("stream", stream.as_str())], &headers);
+        let session = read_session(app, Arc::clone(connection), &headers);
+        let span = spans::request(&app.gateway, route.1, &scope);
+        let served = pin!(let_in(&session, route.1, scope, |caller| async move {
+            let Body(received) = Body::read(&caller, &headers, body).await?;
+            let name = StreamName { tenant: caller.tenant().clone(), name: stream };
+            match is_batch {
+                true => publish::batch(&caller, &name, received).await,
+                false => publish::one(&caller, &name, received).await,
+            }
+        }));
+        measured(app, route, span, served).await
+    }
+}
+
+/// Gives a request its span, and counts it.
+async fn measured(
+    app: &App,
+    (index, policy): Route,
+    span: Span,
+    served: impl Future<Output = Result<Response, ApiError>>,
+) -> Response {
+    let (started, response) =
+        (Instant::now(), served.instrument(span.clone()).await.into_response());
     let ((method, route), status) =
         (policy.route.split_once(' ').unwrap_or_default(), response.status());
     span.record("http.request.method", method).record("http.route", route);
@@ -59,26 +127,27 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
     response
 }
 
-async fn pass(
+async fn let_in<F: Future<Output = Result<Response, ApiError>>>(
     session: &Session,
     policy: &'static Policy,
     scope: Scope,
-    mut request: Request,
-    next: Next,
+    serve: impl FnOnce(Caller) -> F,
 ) -> Result<Response, ApiError> {
-    if policy.need == Need::Nothing {
-        let sees_details = session.principal().is_ok_and(|it| it.is_broker_admin());
-        request.extensions_mut().insert(SeesDetails(sees_details));
-        return Ok(next.run(request).await);
-    }
     let caller = session.enter(policy, scope).await?;
     caller.catch_up().await?;
-    request.extensions_mut().insert(caller.clone());
-    let response = serve(&caller, request, next).await.into_response();
+    let response = match caller.admit_request() {
+        Ok(()) => serve(caller.clone()).await.into_response(),
+        Err(error) => ApiError::from(error).into_response(),
+    };
     if let Some(error) = response.extensions().get::<ErrorDetail>() {
         caller.fail_request(error).await;
     }
     Ok(response)
+}
+
+fn read_session(app: &App, connection: Arc<Connection>, headers: &HeaderMap) -> Session {
+    let credential = read_credential(headers, &app.gateway.settings);
+    Session { gateway: Arc::clone(&app.gateway), connection, credential }
 }
 
 fn read_credential(headers: &HeaderMap, settings: &Settings) -> Credential {
@@ -98,10 +167,13 @@ fn read_credential(headers: &HeaderMap, settings: &Settings) -> Credential {
     )
 }
 
-async fn read_scope(parts: &mut Parts) -> Scope {
+/// `params` are the parts of the path, each after its name.
+fn read_scope<'a>(
+    params: impl IntoIterator<Item = (&'a str, &'a str)>,
+    headers: &HeaderMap,
+) -> Scope {
     let (mut kind, mut names, mut resource, mut flaw) = ("", String::new(), String::new(), None);
-    let params = RawPathParams::from_request_parts(parts, &()).await.ok();
-    for (part, text) in params.iter().flatten() {
+    for (part, text) in params {
         if matches!(part, "stream" | "subject") {
             text.clone_into(&mut resource);
         }
@@ -122,7 +194,6 @@ async fn read_scope(parts: &mut Parts) -> Scope {
         names.extend([if names.is_empty() { ":" } else { "/" }, shown]);
         kind = part;
     }
-    let headers = &parts.headers;
     let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let tenant = text(TENANT_HEADER).map(|name| Name::new("tenant", &name)).transpose();
     // It may come in several headers.
@@ -142,8 +213,8 @@ async fn read_scope(parts: &mut Parts) -> Scope {
     }
 }
 
-async fn serve(caller: &Caller, request: Request, next: Next) -> Result<Response, ApiError> {
-    caller.admit_request()?;
+async fn run_route(caller: Caller, mut request: Request, next: Next) -> Result<Response, ApiError> {
+    request.extensions_mut().insert(caller.clone());
     match caller.policy.kind {
         Kind::Look | Kind::Traffic => Ok(next.run(request).await),
         Kind::Waiting => tokio::select! {

@@ -194,10 +194,11 @@ impl JsonWriter {
     pub fn event_data(&mut self, write: impl FnOnce(&mut Self) -> &mut Self) {
         let start = self.raw("data: ").bytes.len();
         // A JSON payload may have line breaks between its tokens, and they would end the field.
-        write(self).bytes[start..]
-            .iter_mut()
-            .filter(|byte| matches!(byte, b'\r' | b'\n'))
-            .for_each(|byte| *byte = b' ');
+        let mut rest = &mut write(self).bytes[start..];
+        while let Some(at) = memchr::memchr2(b'\r', b'\n', rest) {
+            rest[at] = b' ';
+            rest = &mut rest[at..];
+        }
         self.raw("\n\n");
     }
 

@@ -6,10 +6,10 @@ use axum::http::StatusCode;
 use mq_actors::memory::Reservation;
 use mq_api::{BatchReceipt, BatchRequest, DurabilityMode, PublishReceipt, PublishRequest};
 use mq_gateway::{Batch, Caller, Error, Receipt, Received, Records, Stored};
-use mq_model::{Durability, NewRecord, Placement, Producer, Refusal, StreamDef};
+use mq_model::{Durability, NewRecord, Placement, Producer, Refusal, StreamDef, StreamName};
 
 use super::{
-    Answer, State, json_response,
+    Answer, json_response,
     streams::{to_durability, to_mode},
 };
 use crate::{
@@ -53,13 +53,20 @@ pub async fn store_one(
 #[utoipa::path(post, path = "/v1/streams/{stream}/records", tag = "records", request_body = PublishRequest,
     responses((status = 201, description = "Stored, now or before", body = PublishReceipt)))]
 pub async fn publish(
-    app: State,
     caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
-    Body(Received { bytes, memory }): Body,
+    Body(received): Body,
 ) -> Answer {
-    let stream = app.broker.stream(&name)?;
+    one(&caller, &name, received).await
+}
+
+pub async fn one(
+    caller: &Caller,
+    name: &StreamName,
+    Received { bytes, memory }: Received,
+) -> Answer {
+    let stream = caller.gateway.broker.stream(name)?;
     let (record, mut scratch) = (parse_body::<RecordIn<'_>>(&bytes)?, Scratch::default());
     let new = record.decode(&mut scratch)?;
     let StoredOne {
@@ -67,7 +74,7 @@ pub async fn publish(
         placement: Placement { offset, duplicate },
         is_quarantined,
         durability,
-    } = store_one(&caller, &stream, &new, record.durability_mode, &memory).await?;
+    } = store_one(caller, &stream, &new, record.durability_mode, &memory).await?;
     let payload_bytes = new.record.payload.as_bytes().len();
     let mut json = start_receipt(&stream, durability, 1);
     json.raw(",\"partition\":").number(partition.into()).raw(",\"offset\":").number(offset.0);
@@ -165,13 +172,16 @@ pub fn write_receipts(
         (status = 207, description = "Only some partitions took their records; the others have `error`", body = BatchReceipt),
     ))]
 pub async fn publish_batch(
-    app: State,
     caller: Caller,
     StreamPath(name): StreamPath,
     _: NoQuery,
     Body(received): Body,
 ) -> Answer {
-    let stream = app.broker.stream(&name)?;
+    batch(&caller, &name, received).await
+}
+
+pub async fn batch(caller: &Caller, name: &StreamName, received: Received) -> Answer {
+    let stream = caller.gateway.broker.stream(name)?;
     let batch: BatchIn<'_> = parse_body(&received.bytes)?;
     let stored = caller.append(&stream, to_batch(&batch, &received)).await?;
     let status = if stored.is_whole() { StatusCode::CREATED } else { StatusCode::MULTI_STATUS };

@@ -12,7 +12,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use futures_util::{StreamExt, stream};
-use mq_actors::{BrokerError, Page, ReadOptions, Start, Watch, memory::Direction};
+use mq_actors::{BrokerError, Page, ReadOptions, Start, StoredRecord, Watch, memory::Direction};
 use mq_api::{Gap, TAIL_POSITION_HEADER, TailQuery, build};
 use mq_gateway::Caller;
 use mq_model::{Offset, StreamDef, format::varint, limits::KIB};
@@ -22,7 +22,7 @@ use super::{
     Answer, State,
     events::{self, IDLE, KEEP_ALIVE},
     parse_place,
-    read::{read_options, requested_start},
+    read::{RECORD_OVERHEAD_BYTES, read_options, requested_start},
 };
 use crate::{
     error::ApiError,
@@ -164,6 +164,9 @@ impl Tail {
                         .map(|new| (new, Offset(0))),
                 );
             }
+            // Each record has an id that grows with the partitions.
+            let added_bytes = RECORD_OVERHEAD_BYTES + 8 * self.positions.len();
+            self.options.max_records = CHUNK_BYTES as usize / added_bytes;
             let mut positions: Vec<_> =
                 self.positions.iter().map(|(partition, from)| (*partition, *from)).collect();
             let first = self.caller.gateway.broker.next_turn() as usize % positions.len();
@@ -199,6 +202,8 @@ impl Tail {
             let gap = build!(Gap { partition, skipped_records: page.skipped_records });
             json.raw("event: gap\ndata: ").value(&gap).raw("\n\n");
         }
+        let size = |it: &StoredRecord| it.stored_bytes() as usize + RECORD_OVERHEAD_BYTES;
+        json.bytes.reserve(page.records.iter().map(size).sum());
         for record in &page.records {
             self.positions.insert(partition, record.offset.plus(1));
             match self.positions.len() {

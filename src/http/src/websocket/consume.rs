@@ -1,6 +1,6 @@
 //! A worker's session: credit and settlements in, deliveries and answers out.
 
-use std::{convert::Infallible, pin::pin};
+use std::convert::Infallible;
 
 use mq_actors::Subscription;
 use mq_api::{ErrorCode, SettleResponse, WorkerEvent, WorkerMessage, build};
@@ -10,7 +10,7 @@ use mq_gateway::{
 };
 use mq_model::{IdSeed, queue::Verdict};
 
-use super::{End, WebSocket, dismissal, frames::Incoming, pings};
+use super::{End, Watchdog, WebSocket, frames::Incoming};
 use crate::{
     error::ApiError,
     extract::parse_tree,
@@ -47,12 +47,12 @@ async fn converse(
     session: &mut ConsumeSession,
     seed: IdSeed,
 ) -> Result<Infallible, End> {
-    let (mut dismissed, mut pings) = (pin!(dismissal(caller)), pings());
+    let mut watchdog = Watchdog::new(caller);
     loop {
         let can_take_more = session.can_take_more();
         tokio::select! {
             biased;
-            end = &mut dismissed => return Err(end),
+            due = watchdog.ping_is_due() => due.map(|()| socket.ping())?.await?,
             event = session.next() => {
                 let message = match event.map_err(End::Failed)? {
                     Event::Settled(answer) => caller.connection.hold(settled_message(answer)),
@@ -74,7 +74,6 @@ async fn converse(
                     take(session, message).await.map_err(|error| End::Failed(Error(error.0)))?
                 }
             },
-            _ = pings.tick() => socket.ping().await?,
         }
     }
 }

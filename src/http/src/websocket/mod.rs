@@ -6,13 +6,11 @@ mod publish;
 mod replicate;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use axum::{
@@ -24,14 +22,10 @@ use mq_api::{ErrorBody, ErrorCode, build};
 use mq_gateway::{Caller, Error, Socket};
 use mq_model::StreamName;
 use parking_lot::Mutex;
-use tokio::time::{Instant, Interval, interval_at};
 use tungstenite::{handshake::derive_accept_key, protocol::frame::coding::CloseCode};
 
-use self::frames::WebSocket;
+use self::{frames::WebSocket, watchdog::Watchdog};
 use crate::error::ApiError;
-
-/// A ping this often keeps proxies from closing the connection, and finds a client that is gone.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// What a connection becomes once its handshake has been answered.
 pub enum Upgrade {
@@ -144,18 +138,4 @@ impl Upgrade {
 
 fn error_message(error: Error) -> Vec<u8> {
     serde_json::to_vec(&build!(ErrorBody { error: error.0 })).unwrap_or_default()
-}
-
-fn pings() -> Interval {
-    let mut pings = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
-    pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    pings
-}
-
-/// Ends when the broker will no longer serve `caller`.
-async fn dismissal(caller: &Caller) -> End {
-    tokio::select! {
-        () = caller.connection.stopping.cancelled() => End::Stopping,
-        error = caller.revoked() => End::Failed(caller.refused(error)),
-    }
 }

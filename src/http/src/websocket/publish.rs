@@ -7,7 +7,7 @@ use mq_gateway::{AppendSession, Caller, Error, Received};
 use mq_model::{StreamName, limits::MIB};
 use tracing::Instrument;
 
-use super::{End, WebSocket, dismissal, error_message, frames::Incoming, pings};
+use super::{End, Watchdog, WebSocket, error_message, frames::Incoming};
 use crate::{
     json::{BatchIn, parse_body},
     routes::publish::{to_batch, write_receipts},
@@ -25,18 +25,16 @@ pub(super) async fn serve(
     stream: StreamName,
     is_strict: bool,
 ) -> Result<Infallible, End> {
-    let (mut dismissed, mut pings) = (pin!(dismissal(&caller)), pings());
-    let link = caller.connection.link();
+    let (mut watchdog, link) = (Watchdog::new(&caller), caller.connection.link());
     let mut session = AppendSession::new(caller.clone(), stream, is_strict);
     loop {
         let mut next = tokio::select! {
             biased;
-            end = &mut dismissed => return Err(end),
-            next = socket.next() => Some(next),
-            _ = pings.tick() => {
-                socket.ping().await?;
+            due = watchdog.ping_is_due() => {
+                due.map(|()| socket.ping())?.await?;
                 continue;
             }
+            next = socket.next() => Some(next),
         };
         // While a group is being synced, the next gathers in the socket.
         let (mut group, mut bytes, mut end) = (Vec::new(), 0, None);
@@ -56,8 +54,10 @@ pub(super) async fn serve(
             }
         }
         if !group.is_empty() {
-            let answers =
-                link.unattended(append(&mut session, &group).instrument(caller.span())).await;
+            let answers = {
+                let appended = pin!(append(&mut session, &group));
+                link.unattended(appended).instrument(caller.span()).await
+            };
             drop(group);
             // As one reservation, since many small ones would never look slow.
             let (lengths, mut all) = (

@@ -1,6 +1,6 @@
 //! Another site's session: each message is a shipment, and is answered before the next is read.
 
-use std::{convert::Infallible, pin::pin};
+use std::convert::Infallible;
 
 use bytes::{Buf, Bytes};
 use mq_actors::memory::Reservation;
@@ -8,7 +8,7 @@ use mq_api::ApplyResponse;
 use mq_gateway::{Caller, Error};
 use tracing::Instrument;
 
-use super::{End, WebSocket, dismissal, error_message, frames::Incoming, pings};
+use super::{End, Watchdog, WebSocket, error_message, frames::Incoming};
 use crate::{error::ApiError, routes::replication::apply_at};
 
 pub(super) async fn serve(
@@ -16,11 +16,11 @@ pub(super) async fn serve(
     caller: &Caller,
     site: &str,
 ) -> Result<Infallible, End> {
-    let (mut dismissed, mut pings) = (pin!(dismissal(caller)), pings());
+    let mut watchdog = Watchdog::new(caller);
     loop {
         tokio::select! {
             biased;
-            end = &mut dismissed => return Err(end),
+            due = watchdog.ping_is_due() => due.map(|()| socket.ping())?.await?,
             incoming = socket.next() => match incoming? {
                 Incoming::Ping(payload) => socket.pong(payload).await?,
                 Incoming::Message(message) => {
@@ -33,7 +33,6 @@ pub(super) async fn serve(
                     socket.flush().await?;
                 }
             },
-            _ = pings.tick() => socket.ping().await?,
         }
     }
 }
