@@ -5,16 +5,20 @@ use std::{
     fs::File,
     os::unix::fs::FileExt,
     path::Path,
+    sync::mpsc,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use hyper::{Response, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use mq_bench::{Load, Publisher, Report, Wire};
 use tokio::net::TcpListener;
 
 const FILE_BYTES: u64 = 64 << 20;
+/// About what one commit holds when four connections each send 100 records of 1 KiB.
+const GROUP_BYTES: u64 = 256 << 10;
+const GROUPS_A_CHECKPOINT: u64 = 64;
 
 /// How many times a second `bytes` can be written over a file's old content and synced, as the command log does.
 pub fn syncs_per_second(work: &Path, bytes: usize) -> Result<f64> {
@@ -29,6 +33,55 @@ pub fn syncs_per_second(work: &Path, bytes: usize) -> Result<f64> {
     }
     let rate = count as f64 / started.elapsed().as_secs_f64();
     Ok(std::fs::remove_file(path).map(|()| rate)?)
+}
+
+/// The median bytes a second of two ways to store large records. mq syncs them in its log, and
+/// writes them to a segment behind that. The other way syncs the segment, and then a short log entry.
+pub fn writing_twice_and_once(work: &Path, runs: u8) -> Result<[f64; 2]> {
+    let mut rates = [Vec::new(), Vec::new()];
+    for _ in 0..runs {
+        rates[0].push(store_groups(work, true)?);
+        rates[1].push(store_groups(work, false)?);
+    }
+    Ok(rates.map(|mut all| {
+        all.sort_by(f64::total_cmp);
+        all[all.len() / 2]
+    }))
+}
+
+fn store_groups(work: &Path, is_twice: bool) -> Result<f64> {
+    let (paths, group) = ([work.join("log"), work.join("segment")], &vec![1; GROUP_BYTES as usize]);
+    let (log, segment) = (File::create(&paths[0])?, &File::create(&paths[1])?);
+    log.write_all_at(&vec![0; FILE_BYTES as usize], 0).and_then(|()| log.sync_all())?;
+    let (started, groups) = (Instant::now(), 8 * FILE_BYTES / GROUP_BYTES);
+    let (logged, to_write) = mpsc::sync_channel::<u64>(GROUPS_A_CHECKPOINT as usize);
+    std::thread::scope(|scope| {
+        let behind = scope.spawn(move || {
+            for number in to_write {
+                segment.write_all_at(group, number * GROUP_BYTES)?;
+                if number.is_multiple_of(GROUPS_A_CHECKPOINT) {
+                    segment.sync_data()?;
+                }
+            }
+            segment.sync_data()
+        });
+        for number in 0..groups {
+            if is_twice {
+                log.write_all_at(group, number * GROUP_BYTES % FILE_BYTES)
+                    .and_then(|()| log.sync_data())?;
+                logged.send(number)?;
+            } else {
+                segment
+                    .write_all_at(group, number * GROUP_BYTES)
+                    .and_then(|()| segment.sync_data())?;
+                log.write_all_at(&group[..4096], number * 4096).and_then(|()| log.sync_data())?;
+            }
+        }
+        drop(logged);
+        anyhow::Ok(behind.join().map_err(|_| anyhow!("the writer panicked"))??)
+    })?;
+    let rate = (groups * GROUP_BYTES) as f64 / started.elapsed().as_secs_f64();
+    Ok(paths.iter().try_for_each(std::fs::remove_file).map(|()| rate)?)
 }
 
 struct Caller(Wire, String);

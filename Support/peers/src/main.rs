@@ -104,7 +104,7 @@ const CONTESTS: &[Contest] = &[
         ],
     ),
     (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::MqHttp, Broker::JetStream, Broker::RabbitMq]),
-    (Job::Replay, (1, 10_000, 100), &[Broker::MqHttp, Broker::JetStream]),
+    (Job::Replay, (1, 10_000, 100), &[Broker::Mq, Broker::MqHttp, Broker::JetStream]),
     (Job::Latency, (4, 1000, 100), &[Broker::Mq, Broker::MqHttp, Broker::RabbitMq]),
 ];
 const OFFERED_PER_SECOND: u32 = 10_000;
@@ -112,7 +112,7 @@ const OFFERED_PER_SECOND: u32 = 10_000;
 impl Broker {
     fn name(self) -> &'static str {
         match self {
-            Self::Mq => "mq, sessions",
+            Self::Mq => "mq, streaming",
             Self::MqHttp => "mq, plain HTTP",
             Self::MqSpread => "mq, HTTP, 1,000 streams",
             Self::MqKafka => "mq, from librdkafka",
@@ -137,9 +137,11 @@ impl Broker {
                 )
                 .await
             }
-            (Self::MqHttp, Job::Replay) => mq.measure_replay(load, 2 * rounds).await,
+            (Self::Mq | Self::MqHttp, Job::Replay) => {
+                mq.measure_replay(load, 2 * rounds, never).await
+            }
             (Self::Mq | Self::MqHttp, Job::Latency) => {
-                mq.measure_latency(load, OFFERED_PER_SECOND).await
+                mq.measure_latency(load, OFFERED_PER_SECOND, never).await
             }
             (Self::MqSpread, Job::Publish) => {
                 MqTarget { streams: 1000, ..mq }.measure(load, never).await
@@ -286,5 +288,9 @@ async fn main() -> Result<()> {
             rate * (kib << 10) as f64 / 1e6
         );
     }
+    let [twice, once] = limits::writing_twice_and_once(&args.work, args.runs)?.map(|it| it / 1e6);
+    println!(
+        "With no broker, it takes {twice:.0} MB/s written twice, and {once:.0} MB/s written once"
+    );
     Ok(args.chart.map_or(Ok(()), |path| std::fs::write(path, chart::draw(&panels)))?)
 }

@@ -39,8 +39,8 @@ impl Endpoint {
         )
     }
 
-    /// Gives the socket after a WebSocket's handshake.
-    pub async fn upgrade(&self, path: &str) -> Result<tokio::net::TcpStream> {
+    /// Gives the connection after a WebSocket's handshake.
+    pub async fn upgrade(&self, path: &str) -> Result<Wire> {
         let key = tungstenite::handshake::client::generate_key();
         let headers = format!(
             "{}Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n",
@@ -50,7 +50,7 @@ impl Endpoint {
         let mut connection = self.connect().await?;
         let (status, body) = connection.attempt(&request).await?;
         ensure!(status == 101, "a session was refused: {}", String::from_utf8_lossy(body));
-        Ok(connection.0.into_inner())
+        Ok(connection.0)
     }
 
     pub async fn connect(&self) -> Result<Connection> {
@@ -70,6 +70,13 @@ impl Connection {
             String::from_utf8_lossy(body)
         );
         Ok(body)
+    }
+
+    /// The next chunk of an answer that has no length.
+    pub async fn chunk(&mut self) -> Result<&[u8]> {
+        let length = usize::from_str_radix(str::from_utf8(self.0.line().await?)?, 16)?;
+        ensure!(length > 0, "the broker ended its answer");
+        Ok(&self.0.take(length + "\r\n".len()).await?[..length])
     }
 
     /// Gives the status and the body of the answer.

@@ -8,13 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
 use tokio::sync::Notify;
 
 use crate::{Load, Report};
 
 const DIGITS: usize = 12;
+const SHORTEST_BEAT: Duration = Duration::from_micros(50);
 
 pub trait Sender: Send + 'static {
     /// Succeeds once all are acknowledged.
@@ -49,7 +50,9 @@ async fn offer(
     (next, beat): (&AtomicU64, &Notify),
     total: u64,
 ) -> Result<()> {
-    let filler = &load.payload()[DIGITS + 1..];
+    let payload = load.payload();
+    let filler =
+        payload.get(DIGITS + 1..).context("a record needs 13 bytes to carry its number")?;
     while next.load(Relaxed) < total {
         beat.notified().await;
         let due = total
@@ -73,9 +76,10 @@ pub async fn latency(
 ) -> Result<Report> {
     let (start, period, next) =
         (Instant::now(), Duration::from_secs(1) / per_second, AtomicU64::new(0));
-    let beat = metronome(start, period);
+    let beat = metronome(start, period.max(SHORTEST_BEAT));
     let [warm_up, total] =
         [load.warm_up, load.warm_up + load.duration].map(|it| it.div_duration_f64(period) as u64);
+    ensure!(u32::try_from(total).is_ok(), "the run has too many records; shorten it");
     let offers = senders
         .into_iter()
         .map(|sender| offer(sender, *load, (start, period), (&next, &beat), total));

@@ -22,11 +22,6 @@ impl Wire {
         Ok(Self { stream, buffer: Vec::new(), taken: 0 })
     }
 
-    /// What has been read and not taken is lost.
-    pub(crate) fn into_inner(self) -> TcpStream {
-        self.stream
-    }
-
     pub async fn send(&mut self, bytes: &[u8]) -> Result<()> {
         Ok(self.stream.write_all(bytes).await?)
     }

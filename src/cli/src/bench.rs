@@ -39,6 +39,12 @@ pub struct Bench {
     /// Also store this many records that are delayed for an hour or two
     #[arg(long, value_name = "RECORDS", requires = "drain", value_parser = value_parser!(u64).range(..=1_000_000_000))]
     delayed: Option<u64>,
+    /// Store this many records, and measure how fast one connection reads them, a batch at a time
+    #[arg(long, value_name = "RECORDS", conflicts_with_all = ["connections", "duration", "streams", "drain", "hammer", "replicate_to"], value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+    replay: Option<u64>,
+    /// Publish this many records a second, and measure how long each takes to reach a waiting worker
+    #[arg(long, value_name = "RECORDS", conflicts_with_all = ["streams", "drain", "replay", "durability", "hammer", "labels", "replicate_to"], value_parser = value_parser!(u32).range(1..=1_000_000))]
+    rate: Option<u32>,
     /// local-append, local-fsync or quorum
     #[arg(long, default_value = "quorum", value_name = "MODE")]
     durability: DurabilityMode,
@@ -83,7 +89,7 @@ impl Bench {
             "--duration must be above 0 and at most 24h"
         );
         let load = Load {
-            connections: self.connections.into(),
+            connections: if self.replay.is_some() { 1 } else { self.connections.into() },
             batch: self.batch.into(),
             record_bytes: self.size as usize,
             warm_up: self.duration / 10,
@@ -99,31 +105,38 @@ impl Bench {
             sessions: self.sessions,
         };
         let interrupt = crate::interruption()?;
-        let report = match (self.drain, &self.replicate_to) {
-            (_, Some(url)) => {
-                target.measure_catch_up(&load, &mq_client::Client::new(url)?, interrupt).await?
-            }
-            (Some(records), _) => {
-                let backlog = Backlog {
-                    rounds: records.div_ceil(self.batch.into()),
-                    delayed: self.delayed.unwrap_or(0),
-                    has_journal: !self.no_journal,
-                    traces: self.trace,
-                };
-                target.measure_drain(&load, backlog, interrupt).await?
-            }
-            (None, None) => tokio::select! {
-                report = target.measure(&load, interrupt) => report?,
+        let rounds = |records: u64| records.div_ceil(self.batch.into());
+        let report = if let Some(url) = &self.replicate_to {
+            target.measure_catch_up(&load, &mq_client::Client::new(url)?, interrupt).await?
+        } else if let Some(records) = self.drain {
+            let backlog = Backlog {
+                rounds: rounds(records),
+                delayed: self.delayed.unwrap_or(0),
+                has_journal: !self.no_journal,
+                traces: self.trace,
+            };
+            target.measure_drain(&load, backlog, interrupt).await?
+        } else if let Some(records) = self.replay {
+            target.measure_replay(&load, rounds(records), interrupt).await?
+        } else {
+            let measured = async {
+                match self.rate {
+                    Some(rate) => target.measure_latency(&load, rate, interrupt).await,
+                    None => target.measure(&load, interrupt).await,
+                }
+            };
+            tokio::select! {
+                report = measured => report?,
                 never = show_progress(load.warm_up + load.duration) => match never {},
-            },
+            }
         };
-        Output { json: self.json }.show(&report, |report| self.describe(report))
+        Output { json: self.json }.show(&report, |report| self.describe(&load, report))
     }
 
-    fn describe(&self, report: &Report) -> String {
+    fn describe(&self, load: &Load, report: &Report) -> String {
         let Report { p50_ms, p90_ms, p99_ms, p999_ms, max_ms, .. } = report;
         let (connections, batch) = (
-            output::count(self.connections.into(), "connection"),
+            output::count(load.connections as u64, "connection"),
             output::count(self.batch.into(), "record"),
         );
         let trace = report.trace.map(|it| {
@@ -145,7 +158,7 @@ impl Bench {
             ("records/s", format!("{:.0}", report.records_per_second)),
             ("payload/s", output::size(report.payload_bytes_per_second as u64)),
             (
-                "request ms",
+                if self.rate.is_some() { "delivery ms" } else { "request ms" },
                 format!(
                     "p50 {p50_ms:.2}  p90 {p90_ms:.2}  p99 {p99_ms:.2}  p99.9 {p999_ms:.2}  max {max_ms:.2}"
                 ),

@@ -12,18 +12,30 @@ use crate::{
 };
 
 impl MqTarget {
-    /// Stores `rounds` pages, and has one connection read them all.
-    pub async fn measure_replay(&self, load: &Load, rounds: u64) -> Result<Report> {
-        self.in_own_streams(load, std::future::pending::<()>(), async |streams| {
+    /// Stores `rounds` pages, and has one connection read them all. With `sessions` it tails the stream.
+    pub async fn measure_replay(
+        &self,
+        load: &Load,
+        rounds: u64,
+        interrupt: impl Future,
+    ) -> Result<Report> {
+        self.in_own_streams(load, interrupt, async |streams| {
             let (endpoint, fill) = (Endpoint::of(self)?, Load { batch: 100, ..*load });
             let backlog = Backlog {
-                rounds: rounds * load.batch as u64 / 100,
+                rounds: (rounds * load.batch as u64).div_ceil(100),
                 delayed: 0,
                 has_journal: true,
                 traces: false,
             };
             self.fill(&endpoint, &fill, backlog, &streams[0]).await?;
             let connection = endpoint.connect().await?;
+            if self.sessions {
+                let request =
+                    endpoint.encode_as("GET", &format!("{}/tail?start_offset=0", streams[0]), "");
+                let tail =
+                    Tail { connection, request: Some(request), batch: load.batch, unused: 0 };
+                return drain(load, rounds, vec![tail]).await;
+            }
             drain(
                 load,
                 rounds,
@@ -41,8 +53,13 @@ impl MqTarget {
     }
 
     /// The consumer is a subscription's worker, so each delivery is synced too.
-    pub async fn measure_latency(&self, load: &Load, per_second: u32) -> Result<Report> {
-        self.in_own_streams(load, std::future::pending::<()>(), async |streams| {
+    pub async fn measure_latency(
+        &self,
+        load: &Load,
+        per_second: u32,
+        interrupt: impl Future,
+    ) -> Result<Report> {
+        self.in_own_streams(load, interrupt, async |streams| {
             let (endpoint, stream, mut senders) = (Endpoint::of(self)?, &streams[0], Vec::new());
             self.client
                 .subscription(stream, SUBSCRIPTION)
@@ -92,6 +109,33 @@ impl Worker for Reader {
         let count = memmem::find_iter(page, br#""payload":"#).count();
         ensure!(count == self.batch, "a reader asked for {} records and got {count}", self.batch);
         self.next += count;
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Tail {
+    connection: Connection,
+    /// It is sent in the first round, so that the time for it is measured.
+    request: Option<String>,
+    batch: usize,
+    /// The records that have come ahead of their round.
+    unused: usize,
+}
+
+impl Worker for Tail {
+    async fn next_round(&mut self) -> Result<()> {
+        if let Some(request) = self.request.take() {
+            self.connection.exchange(&request).await?;
+        }
+        while self.unused < self.batch {
+            self.unused +=
+                memmem::find_iter(self.connection.chunk().await?, br#""payload":"#).count();
+        }
+        self.unused -= self.batch;
         Ok(())
     }
 

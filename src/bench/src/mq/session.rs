@@ -1,82 +1,86 @@
 //! The same loads over streaming sessions.
 
-use anyhow::{Context, Result, bail, ensure};
-use futures_util::{SinkExt, StreamExt};
+use anyhow::{Result, bail, ensure};
 use memchr::memmem;
-use tokio::net::TcpStream;
-use tokio_tungstenite::WebSocketStream;
-use tungstenite::{
-    Message, Utf8Bytes,
-    protocol::{Role, WebSocketConfig},
+use tungstenite::protocol::frame::{
+    Frame,
+    coding::{Data, OpCode},
 };
 
 use super::{SUBSCRIPTION, list_delivery_ids};
-use crate::{Publisher, Receiver, Sender, Worker, http::Endpoint};
+use crate::{Publisher, Receiver, Sender, Wire, Worker, http::Endpoint};
 
-struct Session(WebSocketStream<TcpStream>);
+/// The first bytes of the frames that the broker sends.
+const TEXT: u8 = 0x81;
+const PING: u8 = 0x89;
 
-impl Session {
-    async fn open(endpoint: &Endpoint, path: &str) -> Result<Self> {
-        // The library clears its whole buffer for each read.
-        let config = WebSocketConfig::default().read_buffer_size(16 * 1024);
-        let socket = endpoint.upgrade(path).await?;
-        Ok(Self(WebSocketStream::from_raw_socket(socket, Role::Client, Some(config)).await))
-    }
+/// A message is encoded once and sent many times, as the peers' are.
+fn encode(json: impl Into<String>) -> Result<Vec<u8>> {
+    let (mut frame, mut bytes) =
+        (Frame::message(json.into(), OpCode::Data(Data::Text), true), Vec::new());
+    frame.header_mut().mask = Some(fastrand::u32(..).to_ne_bytes());
+    frame.format(&mut bytes)?;
+    Ok(bytes)
+}
 
-    async fn send(&mut self, json: impl Into<Utf8Bytes>) -> Result<()> {
-        Ok(self.0.send(Message::Text(json.into())).await?)
-    }
-
-    async fn next(&mut self) -> Result<Utf8Bytes> {
-        loop {
-            if let Message::Text(json) =
-                self.0.next().await.context("the broker closed the session")??
-            {
-                return Ok(json);
-            }
+async fn next_message(wire: &mut Wire) -> Result<&[u8]> {
+    loop {
+        let [kind, length] = wire.take(2).await?.try_into()?;
+        let length = match length {
+            126 => u16::from_be_bytes(wire.take(2).await?.try_into()?).into(),
+            127 => u64::from_be_bytes(wire.take(8).await?.try_into()?).try_into()?,
+            short => short.into(),
+        };
+        match kind {
+            TEXT => return wire.take(length).await,
+            PING => _ = wire.take(length).await?,
+            _ => bail!("the broker closed the session"),
         }
     }
 }
 
 pub struct SessionPublisher {
-    session: Session,
-    batch: Utf8Bytes,
+    wire: Wire,
+    frame: Vec<u8>,
 }
 
 impl SessionPublisher {
     pub async fn open(endpoint: &Endpoint, stream: &str, batch: &str) -> Result<Self> {
         Ok(Self {
-            session: Session::open(endpoint, &format!("{stream}/publish")).await?,
-            batch: batch.into(),
+            wire: endpoint.upgrade(&format!("{stream}/publish")).await?,
+            frame: encode(batch)?,
         })
     }
 }
 
 impl Publisher for SessionPublisher {
     async fn publish(&mut self) -> Result<()> {
-        self.session.send(self.batch.clone()).await?;
-        let answer = self.session.next().await?;
-        ensure!(answer.starts_with(r#"{"stream""#), "a publish was refused: {answer}");
+        self.wire.send(&self.frame).await?;
+        let answer = next_message(&mut self.wire).await?;
+        ensure!(
+            answer.starts_with(br#"{"stream""#),
+            "a publish was refused: {}",
+            String::from_utf8_lossy(answer)
+        );
         Ok(())
     }
 }
 
 impl Sender for SessionPublisher {
     async fn send(&mut self, payloads: &[String]) -> Result<()> {
-        self.batch = super::reading::batch_of(payloads).into();
+        self.frame = encode(super::reading::batch_of(payloads))?;
         self.publish().await
     }
 }
 
 pub struct SessionWorker {
-    session: Session,
+    wire: Wire,
     batch: usize,
     /// The delivery ids that it has not acknowledged, as the inside of a JSON array.
     held: String,
     /// What it has taken since it last gave credit.
     used: usize,
     unanswered: usize,
-    last: Utf8Bytes,
 }
 
 impl SessionWorker {
@@ -87,51 +91,43 @@ impl SessionWorker {
         batch: usize,
     ) -> Result<Self> {
         let path = format!("{stream}/subscriptions/{SUBSCRIPTION}/consume?consumer_id={consumer}");
-        let session = Session::open(endpoint, &path).await?;
-        Ok(Self {
-            session,
-            batch,
-            held: String::new(),
-            used: batch,
-            unanswered: 0,
-            last: "".into(),
-        })
+        let wire = endpoint.upgrade(&path).await?;
+        Ok(Self { wire, batch, held: String::new(), used: batch, unanswered: 0 })
     }
 
     async fn acknowledge(&mut self, credit: usize) -> Result<()> {
-        let ids = std::mem::take(&mut self.held);
+        let message = format!(r#"{{"ack":{{"delivery_ids":[{}]}},"credit":{credit}}}"#, self.held);
+        self.held.clear();
         self.unanswered += 1;
-        self.session
-            .send(format!(r#"{{"ack":{{"delivery_ids":[{ids}]}},"credit":{credit}}}"#))
-            .await
+        self.wire.send(&encode(message)?).await
     }
 
-    async fn hear(&mut self) -> Result<()> {
-        self.last = self.session.next().await?;
-        if self.last.starts_with(r#"{"deliveries""#) {
-            self.used += list_delivery_ids(self.last.as_bytes(), &mut self.held)?;
-        } else if memmem::find(self.last.as_bytes(), br#""stale":[]"#).is_some() {
+    /// Acknowledges what it holds, and asks for as many more.
+    async fn renew(&mut self) -> Result<()> {
+        let credit = std::mem::take(&mut self.used);
+        self.acknowledge(credit).await
+    }
+
+    async fn hear(&mut self) -> Result<&[u8]> {
+        let message = next_message(&mut self.wire).await?;
+        if message.starts_with(br#"{"deliveries""#) {
+            self.used += list_delivery_ids(message, &mut self.held)?;
+        } else if memmem::find(message, br#""stale":[]"#).is_some() {
             self.unanswered -= 1;
         } else {
-            bail!("an ack was refused: {}", self.last);
+            bail!("an ack was refused: {}", String::from_utf8_lossy(message));
         }
-        Ok(())
-    }
-
-    /// Acknowledges what it holds, and waits for at least `count` deliveries.
-    async fn take(&mut self, count: usize) -> Result<()> {
-        let credit = std::mem::take(&mut self.used);
-        self.acknowledge(credit).await?;
-        while self.used < count {
-            self.hear().await?;
-        }
-        Ok(())
+        Ok(message)
     }
 }
 
 impl Worker for SessionWorker {
     async fn next_round(&mut self) -> Result<()> {
-        self.take(self.batch).await
+        self.renew().await?;
+        while self.used < self.batch {
+            self.hear().await?;
+        }
+        Ok(())
     }
 
     async fn finish(&mut self) -> Result<()> {
@@ -143,9 +139,12 @@ impl Worker for SessionWorker {
     }
 }
 
+/// It acknowledges a tenth of its credit at a time, as the client for RabbitMQ does.
 impl Receiver for SessionWorker {
     async fn receive(&mut self) -> Result<&[u8]> {
-        self.take(1).await?;
-        Ok(self.last.as_bytes())
+        if self.used >= self.batch.div_ceil(10) {
+            self.renew().await?;
+        }
+        self.hear().await
     }
 }
