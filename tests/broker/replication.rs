@@ -302,6 +302,26 @@ fn after_a_promotion_consumers_go_on_where_they_were_and_the_old_source_is_refus
 }
 
 #[test]
+fn positions_that_need_several_shipments_all_arrive() {
+    let (source, target) = sites();
+    source.create("s", json!({"partitions": 256}));
+    source.publish_all("s", [0, 0, 255, 255].map(|it| json!({"partition": it, "payload": it})));
+    for number in 0..50 {
+        source.subscribe("s", &format!("q{number}"), json!({}));
+    }
+    for partition in [0, 255] {
+        let commit = json!({"partition": partition, "next_offset": 1});
+        source.post("s/groups/g/commit", commit).is(200);
+    }
+    source.post("s/quarantine", json!({"partition": 255, "offset": 1})).is(201);
+    bind(&source, &target, "s");
+    catch_up(&source);
+    let group = target.get("s/groups/g").is(200);
+    assert_eq!([0, 255].map(|it| &group["partitions"][it]["next_offset"]), [1, 1]);
+    assert_eq!(payloads_of(&target.read_all("s", 255).0), json!([255]));
+}
+
+#[test]
 fn a_binding_of_the_config_file_uses_tls_and_a_key_that_is_never_shown() {
     let (authority, mut target, mut source) =
         (Authority::new("site-b"), Broker::guarded("api-key", &[]), Broker::stopped(&[]));

@@ -201,6 +201,25 @@ fn a_tail_goes_on_across_a_restart_without_a_gap_or_a_repeat() {
     }
 }
 
+#[tokio::test]
+async fn a_tail_whose_connections_all_end_at_once_gives_up() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            let _ = socket.read(&mut [0; 4096]).await;
+            let head = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close";
+            let _ =
+                socket.write_all(format!("{head}\r\n\r\nid: 0:0\n\nid: 0:0\n\n").as_bytes()).await;
+        }
+    });
+    let options = ClientOptions::default().retry_for(Duration::from_millis(200));
+    let client = Client::with_options(&url, options).unwrap();
+    let mut tail = client.tail("s", TailQuery::default()).await.unwrap();
+    let outcome = tokio::time::timeout(Duration::from_secs(30), tail.try_next()).await;
+    assert!(outcome.unwrap().unwrap_err().is_transient());
+}
+
 #[test]
 fn errors_are_typed_and_payloads_keep_their_kind() {
     let broker = Broker::with_stream(json!({}));

@@ -10,6 +10,9 @@ use crate::core::Core;
 /// A partition's quarantined offsets are shipped only up to this many; beyond it the replica keeps
 /// its own list. It also bounds the entries of all backlogs together.
 const LISTED_RECORDS: usize = 10_000;
+/// A shipment takes partitions until their positions have this many entries, which keeps it well
+/// within the target's limit on JSON values.
+const SHIPPED_ENTRIES: usize = 20_000;
 
 #[derive(Default)]
 pub(super) struct Told {
@@ -118,6 +121,34 @@ impl Told {
     }
 }
 
+/// Divides positions among as many shipments as they need.
+pub(super) fn split(all: Vec<(u32, Positions)>) -> Vec<Vec<(u32, Positions)>> {
+    let (mut pieces, mut piece, mut taken) = (Vec::new(), Vec::new(), 0);
+    for (partition, positions) in all {
+        if taken >= SHIPPED_ENTRIES {
+            pieces.push(std::mem::take(&mut piece));
+            taken = 0;
+        }
+        taken += entries(&positions);
+        piece.push((partition, positions));
+    }
+    pieces.push(piece);
+    pieces
+}
+
+fn entries(of: &Positions) -> usize {
+    let backlogs = of
+        .backlogs
+        .iter()
+        .map(|(_, it)| 1 + it.cursors.len() + it.taken.ranges().count() + it.blocked.len());
+    let skipped = of.skipped.iter().map(|(_, it)| 1 + it.ranges().count());
+    of.groups.len()
+        + of.subscriptions.len()
+        + of.holds.0.len()
+        + of.quarantined.as_ref().map_or(0, Vec::len)
+        + backlogs.chain(skipped).sum::<usize>()
+}
+
 fn changed<K: Ord + Clone, V: PartialEq + Clone>(
     new: &BTreeMap<K, V>,
     old: &BTreeMap<K, V>,
@@ -126,4 +157,25 @@ fn changed<K: Ord + Clone, V: PartialEq + Clone>(
         .filter(|(key, value)| old.get(key) != Some(value))
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_positions_of_the_widest_stream_are_split_and_none_is_left_out() {
+        let groups = vec![(Name::new("group", "g").unwrap(), Offset(1)); 700];
+        let positions = Positions { groups, ..empty() };
+        let all = Vec::from_iter((0..1024).map(|partition| (partition, positions.clone())));
+        let pieces = split(all.clone());
+        assert!(pieces.iter().all(|it| it.len() * 700 < 2 * SHIPPED_ENTRIES));
+        assert!(pieces.concat() == all);
+    }
+
+    fn empty() -> Positions {
+        let (groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped) =
+            Default::default();
+        Positions { groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped }
+    }
 }

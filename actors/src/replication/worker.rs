@@ -21,7 +21,7 @@ use super::{
     Outgoing, ShipError, Uplink,
     deletions::erasures_for,
     pack::{Advance, Load, pack},
-    positions::Told,
+    positions::{Told, split},
 };
 use crate::{Broker, BrokerError};
 
@@ -236,6 +236,28 @@ impl Run<'_> {
 
     /// Gives the replica's ends.
     async fn send(
+        &self,
+        uplink: &dyn Uplink,
+        mut shipment: Outgoing,
+    ) -> Result<Vec<Offset>, ShipError> {
+        let mut pieces = split(std::mem::take(&mut shipment.positions));
+        if let [positions] = &mut pieces[..] {
+            shipment.positions = std::mem::take(positions);
+            return self.send_one(uplink, shipment).await;
+        }
+        let alone = |positions| Outgoing { positions, ..self.empty_shipment() };
+        // Holds go before the records, so that a quarantined one is never readable.
+        for piece in pieces.iter().filter(|it| it.iter().any(|(_, it)| !it.holds.0.is_empty())) {
+            self.send_one(uplink, alone(piece.clone())).await?;
+        }
+        let mut ends = self.send_one(uplink, shipment).await?;
+        for piece in pieces {
+            ends = self.send_one(uplink, alone(piece)).await?;
+        }
+        Ok(ends)
+    }
+
+    async fn send_one(
         &self,
         uplink: &dyn Uplink,
         shipment: Outgoing,

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use mq_model::queue::{Slot, Verdict};
@@ -12,6 +15,8 @@ use super::{
     search::{Candidate, Findings},
 };
 use crate::core::Core;
+
+static ANSWERS: AtomicU64 = AtomicU64::new(0);
 
 /// By partition: the token of a commit's leases, and each slot with its attempt, in the order dealt.
 pub(super) type Leases = BTreeMap<u32, (u64, VecDeque<(Slot, u32)>)>;
@@ -63,6 +68,7 @@ impl Hands {
         let mut unserved = Vec::new();
         for (waiter, hand) in self.0 {
             let mut deliveries = Vec::with_capacity(hand.len());
+            let sequence = ANSWERS.fetch_add(1, Relaxed);
             deliveries.extend(hand.into_iter().filter_map(
                 |Candidate { partition, slot, record, .. }| {
                     let (token, attempts) = leases.get_mut(&partition)?;
@@ -73,7 +79,7 @@ impl Hands {
                         slot,
                         token: *token,
                     };
-                    Some(Delivery { id, attempt, record })
+                    Some(Delivery { id, attempt, record, sequence })
                 },
             ));
             if deliveries.is_empty() {

@@ -97,6 +97,9 @@ pub struct Delivery {
     pub attempt: u32,
     /// If the slot is redriven, this is the dead letter.
     pub record: StoredRecord,
+    /// Rises with each answer that this node gives, for a worker that has two requests open.
+    #[serde(skip)]
+    pub sequence: u64,
 }
 
 /// Deliveries to acknowledge. If `outcome` is dropped, whoever asked has to see to that.

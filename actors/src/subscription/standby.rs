@@ -137,8 +137,15 @@ impl Piggyback for Standby {
             *want = if request.answer.is_closed() { 0 } else { *want };
         }
         let key = subscription.def.queue(upcoming.key);
-        let mut findings = find(offer, key, upcoming)?;
+        // What is left here may outrank later records of other partitions, so it ends the offer.
+        let Some(mut findings) = find(offer, key, upcoming) else {
+            offer.wants.clear();
+            return None;
+        };
         let hands = Hands::deal(&mut offer.waiting, &mut offer.wants, &mut findings);
+        if findings.has_more {
+            offer.wants.clear();
+        }
         let take = findings.takes.remove(&partition).unwrap_or_default();
         let cursors = take.cursors.iter().map(|(lane, key)| ((partition, *lane), *key));
         state.leasing.insert(partition, (hands.records(), cursors.collect()));
@@ -206,6 +213,7 @@ fn find(offer: &Offer, key: QueueKey, upcoming: &Upcoming<'_>) -> Option<Finding
     if count == 0 || !is_plain || !has_memory {
         return None;
     }
+    let has_more = count < records.len();
     for (left, _) in records.drain(count..).rev() {
         cursors.insert(left.lane, LaneKey::plain(left.key.offset));
     }
@@ -230,6 +238,7 @@ fn find(offer: &Offer, key: QueueKey, upcoming: &Upcoming<'_>) -> Option<Finding
     Some(Findings {
         candidates: candidates.collect(),
         takes: [(partition, take)].into(),
+        has_more,
         ..Findings::default()
     })
 }

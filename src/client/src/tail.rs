@@ -1,5 +1,7 @@
 //! Follows a stream live, and resumes where it was after a lost connection.
 
+use std::time::{Duration, Instant};
+
 use futures_util::{StreamExt, stream};
 use mq_api::{Record, TAIL_POSITION_HEADER, TailQuery};
 use reqwest::Method;
@@ -9,6 +11,9 @@ use crate::{
     events::{Events, event_stream, is_message},
     retry::Backoff,
 };
+
+/// A connection that fails sooner than this counts as a failed try, though it was made.
+const SOUND_CONNECTION: Duration = Duration::from_secs(1);
 
 event_stream! {
     /// A stream's records as they arrive. It ends after any error but [`Error::Skipped`].
@@ -60,10 +65,14 @@ impl Follower {
     async fn next_record(&mut self) -> Result<Record, Error> {
         let mut backoff = Backoff::new(self.client.retry_for);
         loop {
-            match self.next_event().await {
+            let (was_connected, started) = (self.events.is_some(), Instant::now());
+            let event = self.next_event().await;
+            if was_connected && started.elapsed() >= SOUND_CONNECTION {
+                backoff = Backoff::new(self.client.retry_for);
+            }
+            match event {
                 Ok(Some(record)) => return Ok(record),
-                // Every connection starts with an id, so a successful reconnect ends up here.
-                Ok(None) => backoff = Backoff::new(self.client.retry_for),
+                Ok(None) => {}
                 Err(error) if backoff.allows_retry(&error).await => self.events = None,
                 Err(error) => return Err(error),
             }

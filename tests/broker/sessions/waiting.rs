@@ -72,6 +72,26 @@ fn a_record_that_is_not_stored_is_not_delivered() {
 }
 
 #[test]
+fn a_commit_does_not_wait_while_a_large_record_is_dealt_to_each_of_many_subscriptions() {
+    let broker = Broker::with_stream(json!({}));
+    let mut workers = [0, 1, 2].map(|number| {
+        broker.subscribe("s", &format!("q{number}"), json!({}));
+        let mut worker =
+            broker.session(&format!("s/subscriptions/q{number}/consume?consumer_id=c"));
+        worker.send(json!({"credit": 1000}));
+        worker
+    });
+    let mut syncs_for = |payload: String| {
+        let before = broker.metric("mq_log_syncs_total");
+        broker.publish("s", json!({"payload": payload})).is(201);
+        workers.iter_mut().for_each(|it| assert_eq!(hear_payloads(it, 1), json!([payload])));
+        broker.metric("mq_log_syncs_total") - before
+    };
+    eventually("a small record takes one sync", || syncs_for("small".into()) == 1);
+    assert!(syncs_for("x".repeat(900_000)) > 1);
+}
+
+#[test]
 fn a_pause_holds_from_its_answer() {
     let (broker, queue, mut worker) = waiting_worker(json!({}), json!({}), 10);
     broker.steer("pause", "subscription:s/q");

@@ -1,5 +1,7 @@
 //! The same loads over streaming sessions.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail, ensure};
 use memchr::memmem;
 use tungstenite::protocol::frame::{
@@ -81,6 +83,7 @@ pub struct SessionWorker {
     /// What it has taken since it last gave credit.
     used: usize,
     unanswered: usize,
+    renewed_at: Instant,
 }
 
 impl SessionWorker {
@@ -92,7 +95,8 @@ impl SessionWorker {
     ) -> Result<Self> {
         let path = format!("{stream}/subscriptions/{SUBSCRIPTION}/consume?consumer_id={consumer}");
         let wire = endpoint.upgrade(&path).await?;
-        Ok(Self { wire, batch, held: String::new(), used: batch, unanswered: 0 })
+        let renewed_at = Instant::now();
+        Ok(Self { wire, batch, held: String::new(), used: batch, unanswered: 0, renewed_at })
     }
 
     async fn acknowledge(&mut self, credit: usize) -> Result<()> {
@@ -105,6 +109,7 @@ impl SessionWorker {
     /// Acknowledges what it holds, and asks for as many more.
     async fn renew(&mut self) -> Result<()> {
         let credit = std::mem::take(&mut self.used);
+        self.renewed_at = Instant::now();
         self.acknowledge(credit).await
     }
 
@@ -139,10 +144,12 @@ impl Worker for SessionWorker {
     }
 }
 
-/// It acknowledges a tenth of its credit at a time, as the client for RabbitMQ does.
+/// It acknowledges a tenth of its credit at a time, as the client for RabbitMQ does, or sooner
+/// if the rate is so low that its leases would run out.
 impl Receiver for SessionWorker {
     async fn receive(&mut self) -> Result<&[u8]> {
-        if self.used >= self.batch.div_ceil(10) {
+        let is_due = self.used > 0 && self.renewed_at.elapsed() > Duration::from_secs(1);
+        if is_due || self.used >= self.batch.div_ceil(10) {
             self.renew().await?;
         }
         self.hear().await

@@ -1,5 +1,6 @@
 //! Leasing a subscription's records to a worker, and settling them.
 
+mod in_order;
 mod session;
 
 use std::{fmt, sync::Arc};

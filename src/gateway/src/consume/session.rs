@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::{
     FutureExt, StreamExt,
-    future::{BoxFuture, MaybeDone, maybe_done},
+    future::{BoxFuture, maybe_done},
     stream::FuturesOrdered,
 };
 use mq_actors::{DeliveryId, Subscription, memory::Reservation};
@@ -19,7 +19,10 @@ use mq_model::{Refusal, limits, queue::Verdict};
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::{Leased, Settlement};
+use super::{
+    Leased, Settlement,
+    in_order::{Open, poll_in_order},
+};
 use crate::{Caller, Error};
 
 /// The subscription is asked again this often, with the worker's credit and quotas as they are then.
@@ -54,8 +57,7 @@ pub struct ConsumeSession {
     requests: usize,
     /// Whether the last one got less than it asked for.
     is_caught_up: bool,
-    /// Oldest first.
-    waiting: Vec<MaybeDone<BoxFuture<'static, Reply>>>,
+    waiting: Vec<Open<Reply>>,
     settling: FuturesOrdered<Settling>,
     ready: VecDeque<Event>,
     /// All that it holds, and some that it has settled since they were last sifted.
@@ -159,20 +161,11 @@ impl ConsumeSession {
         Some(records as usize)
     }
 
-    /// Gives the oldest request that has been answered.
-    fn poll_waiting(
-        waiting: &mut Vec<MaybeDone<BoxFuture<'static, Reply>>>,
-        context: &mut Context<'_>,
-    ) -> Poll<Reply> {
-        // The newest is polled first. If it has its answer, one that was sent before is seen too.
-        for request in waiting.iter_mut().rev() {
-            let _ = tokio::task::unconstrained(request).poll_unpin(context);
-        }
-        let answered = waiting.iter().position(|it| matches!(it, MaybeDone::Done(_)));
-        match answered.map(|index| waiting.remove(index)) {
-            Some(MaybeDone::Done(reply)) => Poll::Ready(reply),
-            _ => Poll::Pending,
-        }
+    /// Gives the answer that was sent first.
+    fn poll_waiting(waiting: &mut Vec<Open<Reply>>, context: &mut Context<'_>) -> Poll<Reply> {
+        poll_in_order(waiting, context, |(_, leasing)| {
+            Some(leasing.as_ref().ok()?.0.deliveries.first()?.sequence)
+        })
     }
 
     /// Its answer comes from [`Self::next`]. `memory` is what its message has reserved.
@@ -208,10 +201,8 @@ impl ConsumeSession {
                     }
                     (records, leasing)
                 };
-                let mut waiting = maybe_done(waiting.instrument(self.worker.caller.span()).boxed());
-                // This sends it, so that the requests arrive in their order.
-                let _ = (&mut waiting).now_or_never();
-                self.waiting.push(waiting);
+                self.waiting
+                    .push(maybe_done(waiting.instrument(self.worker.caller.span()).boxed()));
             }
             let (asked, leasing) = tokio::select! {
                 biased;

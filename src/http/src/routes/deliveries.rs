@@ -55,7 +55,7 @@ pub fn write_deliveries(seed: IdSeed, Leased { deliveries, lease_ms, .. }: &Leas
     };
     let mut json = JsonWriter::with_capacity(64 + deliveries.iter().map(size).sum::<usize>());
     json.raw("{\"deliveries\":[");
-    for Delivery { id, attempt, record } in deliveries {
+    for Delivery { id, attempt, record, .. } in deliveries {
         let _ = write!(json.separate().bytes, "{{\"delivery_id\":\"{}", IdText(*id));
         json.raw("\",\"attempt\":").number((*attempt).into()).raw(",\"record\":");
         match id.slot.is_redriven() {

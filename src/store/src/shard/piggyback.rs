@@ -5,6 +5,7 @@
 //! ends when it is applied.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap},
     sync::{Arc, Weak},
 };
@@ -20,7 +21,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use super::{Applied, Proposal, Seen, read::records_of};
 use crate::segment::Batch;
 
-/// The commit waits while records are looked at, so more than this are not shown.
+/// A commit waits while its records are looked at, so it shows no more than this to all together.
 const SHOWN_BYTES: u64 = MIB;
 
 pub trait Piggyback: Send + Sync {
@@ -34,7 +35,10 @@ pub struct Upcoming<'a> {
     pub key: PartitionKey,
     /// The time of the commit.
     pub time: Timestamp,
-    bodies: Vec<&'a BatchBody>,
+    /// `None` if the commit has commands that give out offsets by rules of their own.
+    bodies: Option<Vec<&'a BatchBody>>,
+    /// What is left of [`SHOWN_BYTES`].
+    room_bytes: &'a Cell<u64>,
     applied: &'a RwLock<Applied>,
 }
 
@@ -55,11 +59,14 @@ impl Upcoming<'_> {
         let (partition, tail) =
             (applied.state.partition(self.key).ok()?, applied.tails.of(self.key));
         let stored = &tail[tail.partition_point(|it| it.header.end_offset() <= from)..];
-        let upcoming = self.batches(partition);
+        let bodies = self.bodies.as_deref()?;
+        let bytes = stored.iter().map(|it| it.header.batch_bytes()).sum::<u64>()
+            + bodies.iter().map(|it| it.stored_bytes()).sum::<u64>();
+        self.room_bytes.set(self.room_bytes.get().checked_sub(bytes)?);
+        let upcoming = self.batches(partition, bodies);
         let batches = || stored.iter().chain(&upcoming);
-        let bytes: u64 = batches().map(|it| it.header.batch_bytes()).sum();
         let is_all_here = batches().next()?.header.base_offset <= from;
-        if !is_all_here || bytes > SHOWN_BYTES || !stored.iter().all(Batch::is_intact) {
+        if !is_all_here || !stored.iter().all(Batch::is_intact) {
             return None;
         }
         for batch in batches() {
@@ -74,7 +81,7 @@ impl Upcoming<'_> {
     }
 
     /// They have their offsets and their time, but no place in a file yet.
-    fn batches(&self, partition: &Partition) -> Vec<Batch> {
+    fn batches(&self, partition: &Partition, bodies: &[&BatchBody]) -> Vec<Batch> {
         let (mut end, time) = (partition.end_offset(), self.time.max(partition.last_time()));
         let place = |body: &&BatchBody| {
             let placed =
@@ -83,7 +90,7 @@ impl Upcoming<'_> {
             end = placed.end_offset();
             Batch { segment: placed.base_offset, position: 0, header, body: placed.body.bytes }
         };
-        self.bodies.iter().map(place).collect()
+        bodies.iter().map(place).collect()
     }
 }
 
@@ -123,15 +130,13 @@ impl Piggybacks {
                 (Command::Partition(_, PartitionCommand::Append(append)), Some(bodies)) => {
                     bodies.push(&append.body)
                 }
-                // Other commands give out offsets by rules of their own.
                 _ => *bodies = None,
             }
         }
         drop(by_stream);
-        let mut added = Vec::new();
+        let (mut added, room_bytes) = (Vec::new(), &Cell::new(SHOWN_BYTES));
         for (key, (all, bodies)) in concerned {
-            let Some(bodies) = bodies else { continue };
-            let upcoming = Upcoming { key, time, bodies, applied };
+            let upcoming = Upcoming { key, time, bodies, room_bytes, applied };
             let proposed = all.iter().filter_map(|it| it.upgrade()?.propose(&upcoming));
             added.extend(proposed.filter_map(Proposal::within_limit));
         }
