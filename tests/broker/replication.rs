@@ -318,7 +318,7 @@ fn positions_that_need_several_shipments_all_arrive() {
     catch_up(&source);
     let group = target.get("s/groups/g").is(200);
     assert_eq!([0, 255].map(|it| &group["partitions"][it]["next_offset"]), [1, 1]);
-    assert_eq!(payloads_of(&target.read_all("s", 255).0), json!([255]));
+    assert_eq!(column(&target.read_all("s", 255).0, "payload"), json!([255]));
 }
 
 #[test]
