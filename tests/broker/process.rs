@@ -130,30 +130,6 @@ fn sigterm_finishes_accepted_writes_ends_waits_and_exits_0() {
 }
 
 #[test]
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-fn the_allocator_has_one_arena_a_core_unless_the_operator_says_otherwise() {
-    // Each arena but the first is a writable mapping that starts at a multiple of 64 MiB.
-    let further_arenas = |setting: Option<usize>| {
-        let mut broker = Broker::stopped(&[]);
-        let mut command = broker.command();
-        command.env_remove("MALLOC_ARENA_MAX").env_remove("GLIBC_TUNABLES");
-        command.envs(setting.map(|it| ("MALLOC_ARENA_MAX", it.to_string())));
-        broker.launch_as(command);
-        broker.create("s", json!({}));
-        let maps = fs::read_to_string(format!("/proc/{}/maps", broker.pid())).unwrap();
-        let is_arena = |line: &&str| {
-            let start = u64::from_str_radix(line.split_once('-').unwrap().0, 16).unwrap();
-            start.is_multiple_of(64 << 20) && line.contains("rw-p")
-        };
-        maps.lines().filter(is_arena).count()
-    };
-    let cores = std::thread::available_parallelism().unwrap().get();
-    // One more passes, since another mapping may start there by chance.
-    assert!(further_arenas(None) <= cores);
-    assert!(further_arenas(Some(cores + 8)) > cores);
-}
-
-#[test]
 fn the_local_cluster_script_runs_until_sigterm() {
     let mut cluster = LocalCluster::start(&["--with-site-b"]);
     let (health, metrics) = (cluster.at(0).health(), cluster.at(0).get("/metrics"));

@@ -185,10 +185,10 @@ fn zipped(body: &[u8]) -> bytes::Bytes {
 fn no_frame_crashes_the_broker_or_takes_more_than_its_memory_cap() {
     let mut broker = Broker::stopped(&["--kafka-auto-create=false"]);
     let mut command = broker.command();
-    // Each arena of the allocator would count with all that it has reserved.
+    // The allocator would reserve a GiB ahead, and the cap would not see that being used.
     command
         .args(["--kafka-listen", &broker.kafka_address().to_string()])
-        .env("MALLOC_ARENA_MAX", "2")
+        .env("MIMALLOC_ARENA_RESERVE", "32MiB")
         .env("TOKIO_WORKER_THREADS", "2");
     broker.launch_as(command);
     broker.create("s", json!({}));
