@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "A shard has stopped after a disk error. Check the disk, then restart the broker."
           runbook_url: "docs/runbooks.md#start-up-and-health"
+      - alert: MqNeedsAttention
+        expr: mq_concern{severity="critical"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Records are being lost or don't get through at {{ $labels.target }}: {{ $labels.kind }}."
+          runbook_url: "docs/monitoring.md#what-needs-attention"
       - alert: MqDiskFull
         expr: mq_disk_full == 1
         labels: {severity: critical}

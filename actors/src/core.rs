@@ -36,6 +36,7 @@ pub(crate) struct Core {
     pub ledger: Ledger,
     pub tally: Tally,
     pub throttles: Throttles,
+    pub refusals: crate::attention::Refusals,
     pub webhooks: Webhooks,
     pub connect: Option<Connect>,
     /// Held while the records of an erasure are being hidden.

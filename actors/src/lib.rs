@@ -22,6 +22,7 @@
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
 //! through an actor.
 
+mod attention;
 mod audit;
 mod broker;
 mod bucket;
@@ -48,7 +49,8 @@ mod throttle;
 mod watchers;
 mod webhook;
 
-pub use audit::{Activity, AuditPage, AuditQuery, ChainEnd, Counts};
+pub use attention::Concern;
+pub use audit::{Activity, AuditFilter, AuditPage, AuditQuery, ChainEnd, Counts};
 pub use broker::{
     Access, Audit, Broker, BrokerOptions, Cause, Clearing, ClusterHandle, Controls, DeadLetterId,
     DeadLetterShares, FlowStatus, Flows, Health, Holding, JournalPage, ListedSegment, Monitor,
@@ -64,7 +66,7 @@ pub use groups::{
     Assignment, Commit, CursorInfo, FetchControl, GroupInfo, Groups, KafkaGroups, Member,
     PollStart, Polled,
 };
-pub use history::{History, HistoryStep, Hit, Location, Messages, Position, Search, Waiting};
+pub use history::{Fate, History, HistoryStep, Hit, Location, Messages, Outcome, Position, Search};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use maintenance::ScrubOptions;
 pub use mq_cluster::{

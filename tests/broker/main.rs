@@ -4,7 +4,9 @@
 
 mod access;
 mod archive;
+mod attention;
 mod audit;
+mod audit_newest;
 mod auth_modes;
 mod cli;
 mod cli_changes;
@@ -25,6 +27,7 @@ mod detours;
 mod diagnostics;
 mod erasure;
 mod everything;
+mod fates;
 mod fixtures;
 mod groups;
 mod history;
@@ -36,6 +39,7 @@ mod key_order;
 mod memory;
 mod metrics;
 mod overload;
+mod preconditions;
 mod probes;
 mod process;
 mod protocols;

@@ -4,6 +4,7 @@
 //! stored one at a time. Traffic and refusals are only counted, and the actor stores the counts
 //! once a second.
 
+mod newest;
 mod outbox;
 mod read;
 
@@ -21,7 +22,10 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) use self::read::read;
-pub use self::read::{AuditPage, AuditQuery, ChainEnd};
+pub use self::{
+    newest::AuditFilter,
+    read::{AuditPage, AuditQuery, ChainEnd},
+};
 use crate::{
     BrokerError,
     core::{Answer, Core},

@@ -6,12 +6,15 @@ use mq_model::{AuditLog, Name, Offset, Term, Timestamp, limits};
 use mq_store::{Seen, Shard, StoreError};
 
 /// A page ends after scanning this many events of a log, even if few were for its tenant.
-const EXAMINED_EVENTS: usize = 200_000;
+pub(super) const EXAMINED_EVENTS: usize = 200_000;
 
 #[derive(Clone, Debug)]
 pub struct AuditQuery {
-    /// Without it, each log is read from `max_records` before its end.
+    /// Without it, each log is read from `max_records` before its end. With `is_newest_first`, the
+    /// page has events before it.
     pub start_offset: Option<u64>,
+    pub is_newest_first: bool,
+    pub filter: super::AuditFilter,
     pub max_records: usize,
     pub log: Option<AuditLog>,
     pub tenant: Option<Name>,
@@ -39,12 +42,12 @@ pub struct AuditPage {
 }
 
 impl AuditQuery {
-    fn viewer(&self) -> Option<&Name> {
+    pub(super) fn viewer(&self) -> Option<&Name> {
         self.tenant.as_ref().filter(|_| self.is_own_view)
     }
 }
 
-fn offset_of(seen: &Seen<'_>) -> u64 {
+pub(super) fn offset_of(seen: &Seen<'_>) -> u64 {
     AuditLog::offset_of(seen.record.payload.as_bytes()).unwrap_or_default()
 }
 
@@ -65,6 +68,9 @@ pub(crate) fn read(shard: &Shard, query: &AuditQuery) -> Result<AuditPage, Store
             query.viewer().map_or(head.next_offset, |it| head.chains_of(it).next_offset);
         AuditPage { next_offset: end_offset, end_offset, chains, ..AuditPage::default() }
     };
+    if query.is_newest_first {
+        return super::newest::read(shard, query, page);
+    }
     for chain in page.chains.clone().iter().filter(|chain| !chain.sequences.is_empty()) {
         match query.viewer() {
             Some(tenant) => read_own(shard, (chain, tenant), query, &mut page)?,
@@ -116,7 +122,7 @@ fn read_log(
         (sequence, examined, passed) = (seen.offset.plus(1), examined + 1, offset + 1);
         let is_tenants =
             query.tenant.as_ref().is_none_or(|it| seen.record.key == Some(it.as_str().as_bytes()));
-        if is_tenants && seen.time >= query.not_before {
+        if is_tenants && seen.time >= query.not_before && query.filter.matches(line) {
             page.events.push((offset, line.to_vec()));
             (kept, bytes) = (kept + 1, bytes + line.len() as u64);
         }
@@ -173,7 +179,7 @@ fn read_own(
             return Break(());
         }
         last = sequence.map(|it| (it, offset));
-        if time >= query.not_before {
+        if time >= query.not_before && query.filter.matches(&line) {
             (kept, bytes) = (kept + 1, bytes + line.len() as u64);
             page.events.push((offset, line));
         }
@@ -183,7 +189,7 @@ fn read_own(
 
 /// Finds by binary search the first sequence whose event has at least `offset`. `next_from` gives
 /// the offset of the first readable event from a sequence on.
-fn seek(
+pub(super) fn seek(
     chain: &ChainEnd,
     offset: u64,
     next_from: impl Fn(Offset) -> Result<Option<u64>, StoreError>,

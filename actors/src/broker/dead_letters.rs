@@ -20,6 +20,8 @@ pub struct Selection {
     pub filter: Filter,
     pub ids: Option<BTreeSet<DeadLetterId>>,
     pub message_ids: Option<BTreeSet<String>>,
+    /// Only those before these offsets, in each partition.
+    pub end_offsets: Option<Vec<Offset>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +45,9 @@ impl Selection {
                     .message_ids
                     .as_ref()
                     .is_none_or(|ids| seen.record.message_id.is_some_and(|id| ids.contains(id)))
+                && self.end_offsets.as_ref().is_none_or(|ends| {
+                    ends.get(key.source.partition as usize).is_some_and(|end| seen.offset < *end)
+                })
                 && self.filter.matches(&seen.record)
                 && is_shown(&shard.applied().state, key, seen)
         };
@@ -78,6 +83,19 @@ impl Subscriptions<'_> {
                 .ok()
         });
         range.ok().flatten().unwrap_or_default()
+    }
+
+    /// How many dead letters there are, and the offset that each partition's next will get.
+    pub fn count_dead_letters(self, subscription: &Subscription) -> (u64, Vec<Offset>) {
+        let count = |place: (ShardId, QueueKey)| {
+            let counted = self.broker.core().with_queue(place, |queue, state| {
+                let log = state.partition(place.1.dead_letters()).ok()?;
+                Some((queue.dead_letter_count(log), log.end_offset()))
+            });
+            counted.ok().flatten().unwrap_or_default()
+        };
+        let (counts, ends): (Vec<u64>, _) = subscription.queues().map(count).unzip();
+        (counts.into_iter().sum(), ends)
     }
 
     /// A page of dead letters from `from` on, and where the next page starts.

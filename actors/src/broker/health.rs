@@ -12,6 +12,8 @@ use mq_store::{DiskUsage, Finding, Latencies, Shard};
 use super::Broker;
 use crate::Component;
 
+/// A write to a log that takes this long is stuck.
+const LONGEST_WRITE: Duration = Duration::from_secs(3);
 const TREND_STEP: Duration = Duration::from_secs(2);
 const TREND_SPAN: Duration = Duration::from_secs(10 * 60);
 
@@ -51,6 +53,8 @@ pub struct Health {
     pub archive_failure: Option<String>,
     /// Why each shard that has stopped did so.
     pub failures: Vec<String>,
+    /// For how long a write to some shard's log has been stuck.
+    pub stuck_for: Option<Duration>,
     /// The actors that kept crashing.
     pub parked: Vec<String>,
     pub restarts: u64,
@@ -85,6 +89,12 @@ impl<'a> Monitor<'a> {
 
             archive_failure: store.archive_failure(),
             failures: store.shards().iter().filter_map(Shard::failure).collect(),
+            stuck_for: store
+                .shards()
+                .iter()
+                .filter_map(|it| it.stats().writing_since.lock().map(|since| since.elapsed()))
+                .max()
+                .filter(|it| *it >= LONGEST_WRITE),
             parked: self.broker.0.root.parked(),
             restarts: self.broker.0.root.restarts(),
         }

@@ -48,6 +48,7 @@ pub struct DeadLetterShares {
 #[derive(Clone, Debug)]
 pub struct Warning {
     pub kind: &'static str,
+    pub target: String,
     pub message: String,
 }
 
@@ -163,17 +164,20 @@ impl Monitor<'_> {
     fn find_warnings(self) -> Vec<Warning> {
         let streams: Vec<Arc<StreamDef>> =
             self.broker.with_catalog(|it| it.all_streams().cloned().collect());
+        streams.iter().flat_map(|stream| self.warnings_of(stream)).collect()
+    }
+
+    pub(crate) fn warnings_of(self, stream: &Arc<StreamDef>) -> Vec<Warning> {
         let (mut all, percent) = (Vec::new(), |share: f64| (share * 100.0).min(100.0) as u32);
-        for stream in &streams {
-            let (fullness, before) = (self.broker.streams().fullness(stream), all.len());
-            let holders = if fullness >= WARNING_SHARE {
-                self.broker.streams().holders(stream)
-            } else {
-                Vec::new()
-            };
-            for Holding { target, share, place: (partition, offset), .. } in holders {
-                all.extend((share >= WARNING_SHARE).then(|| Warning {
-                    kind: "records_held",
+        let fullness = self.broker.streams().fullness(stream);
+        let holders = if fullness >= WARNING_SHARE {
+            self.broker.streams().holders(stream)
+        } else {
+            Vec::new()
+        };
+        for Holding { target, share, place: (partition, offset), .. } in holders {
+            all.extend((share >= WARNING_SHARE).then(|| Warning {
+                    kind: "records_held", target: target.clone(),
                     message: format!(
                         "{target} holds {}% of the retention.max_bytes of {}, from offset {offset} of partition {partition}, \
                          and at 100% publishers are refused; have it catch up, or raise the limit",
@@ -181,25 +185,28 @@ impl Monitor<'_> {
                         in_tenant(&stream.name)
                     ),
                 }));
-            }
-            if all.len() == before
-                && stream.config.when_full == WhenFull::Reject
-                && fullness >= FILLING_SHARE
-            {
-                let message = format!(
-                    "{} has {}% of its retention.max_bytes, and at 100% publishers are refused; raise the limit, or shorten its age",
-                    in_tenant(&stream.name),
-                    percent(fullness)
-                );
-                all.push(Warning { kind: "stream_filling", message });
-            }
-            for subscription in self.broker.subscriptions().list(stream, None, usize::MAX) {
-                let DeadLetterShares { size, age } =
-                    self.broker.subscriptions().dead_letter_shares(&subscription);
-                let (limit, share) =
-                    if size > age { ("max_bytes", size) } else { ("max_age_ms", age) };
-                all.extend((share >= WARNING_SHARE).then(|| Warning {
-                    kind: "dead_letters_near_limit",
+        }
+        if all.is_empty()
+            && stream.config.when_full == WhenFull::Reject
+            && fullness >= FILLING_SHARE
+        {
+            let message = format!(
+                "{} has {}% of its retention.max_bytes, and at 100% publishers are refused; raise the limit, or shorten its age",
+                in_tenant(&stream.name),
+                percent(fullness)
+            );
+            all.push(Warning {
+                kind: "stream_filling",
+                target: format!("stream:{}", stream.name),
+                message,
+            });
+        }
+        for subscription in self.broker.subscriptions().list(stream, None, usize::MAX) {
+            let DeadLetterShares { size, age } =
+                self.broker.subscriptions().dead_letter_shares(&subscription);
+            let (limit, share) = if size > age { ("max_bytes", size) } else { ("max_age_ms", age) };
+            all.extend((share >= WARNING_SHARE).then(|| Warning {
+                    kind: "dead_letters_near_limit", target: format!("subscription:{}/{}", stream.name, subscription.def.name),
                     message: format!(
                         "the dead letters of subscription '{}' of {} are at {}% of dead_letter_retention.{limit}; \
                          redrive or discard them, or raise that",
@@ -208,7 +215,6 @@ impl Monitor<'_> {
                         percent(share)
                     ),
                 }));
-            }
         }
         all
     }

@@ -218,6 +218,7 @@ impl Broker {
             webhooks: serving.map(|it| Webhooks::new(it.webhook_hosts.clone())).unwrap_or_default(),
             connect: serving.map(|it| it.connect),
             hiding: Default::default(),
+            refusals: Default::default(),
         };
         Self::supervise(Arc::new(core), serving).await.map_err(|error| not_opened(&options, error))
     }

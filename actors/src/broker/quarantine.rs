@@ -151,6 +151,7 @@ impl Quarantine<'_> {
                 if discards {
                     let offsets = vec![entry.offsets.clone()].into();
                     let erase = StorageCommand::Erase(mq_model::Erase {
+                        hashed_stubs: Vec::new(),
                         offsets,
                         keys: Vec::new(),
                         is_discard: true,

@@ -34,6 +34,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         inner.archiver.nudge(());
         inner.scrubber.nudge(scrub);
         inner.core.throttles.forget_idle();
+        inner.core.refusals.recent();
         let _ = inner.janitor.ask(0, Round).await;
         broker.balance().await;
         broker.audit().flush(false).await;

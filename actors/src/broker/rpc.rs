@@ -60,6 +60,7 @@ pub(crate) enum Rpc {
     Signal(Name, String, Bytes),
     Spent(Spending),
     FlushAudit,
+    Refusals,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -237,6 +238,7 @@ impl Broker {
             Rpc::Wipe(shard) => answer!(self.erasures().wipe(shard, true).await),
             Rpc::Hide(key) => answer!(self.erasures().hide(key).await),
             Rpc::Wipes => answer!(Ok(NodeWipes::of(core))),
+            Rpc::Refusals => answer!(Ok(core.refusals.recent())),
             Rpc::Readers(stream, client) => {
                 answer!(self.kafka_groups().readers(stream, client).await)
             }

@@ -83,6 +83,8 @@ impl CatalogActor {
         let grows = matches!(&command, CatalogCommand::PatchStream { patch, .. } if patch.partitions.is_some());
         self.core.upgrade(ShardId::CATALOG).await?;
         let committed = async {
+            // Applying checks this again. Here it comes before any other refusal.
+            self.core.with_catalog(|it| it.check_preconditions(&command, &by.preconditions))?;
             if let Some(stream) = &before {
                 checks::prepare(&self.core, stream, &mut command).await?;
             }

@@ -44,7 +44,7 @@ impl Behavior for ControlBus {
                 drop(answer.send(broker.change(*command, by).await.map(|(reply, _)| reply)))
             }
             ControlMessage::Steer(broker, subject, steering, by, answer) => {
-                let pauses = matches!(steering, Steering::Pause(_));
+                let pauses = matches!(steering, Steering::Pause(_) | Steering::PauseFor(_));
                 let outcome =
                     broker.change(CatalogCommand::Steer(subject.clone(), steering), by).await;
                 // The bus does not wait for one busy actor, so that it stays prompt for the rest.

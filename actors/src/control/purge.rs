@@ -25,8 +25,10 @@ pub enum Purge {
 
 /// Without an offset or a time, everything is purged. The limit applies to each partition, unless
 /// one is named.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PurgeLimit {
+    /// Nothing from these on is purged, in each partition. One that is not listed is left alone.
+    pub end_offsets: Option<Vec<Offset>>,
     pub before_offset: Option<Offset>,
     pub before_time: Option<Timestamp>,
     pub partition: Option<u32>,
@@ -37,12 +39,14 @@ pub struct Purged {
     pub records: u64,
     /// Bytes freed. Only the purge of a stream frees any.
     pub bytes: u64,
+    /// Where it ends in each partition.
+    pub end_offsets: Vec<Offset>,
     pub subject: Subject,
     pub steering: Steering,
 }
 
 impl PurgeLimit {
-    fn locate(self, shard: &Shard, key: PartitionKey) -> Result<Trim, StoreError> {
+    fn locate(&self, shard: &Shard, key: PartitionKey) -> Result<Trim, StoreError> {
         let target = match (self.before_offset, self.before_time) {
             _ if self.partition.is_some_and(|only| only != key.partition) => {
                 Target::offset(Offset(0))
@@ -50,11 +54,16 @@ impl PurgeLimit {
             (_, Some(time)) => Target::time(time),
             (offset, None) => Target::offset(offset.unwrap_or(Offset(u64::MAX))),
         };
-        shard.locate(key, target)
+        let trim = shard.locate(key, target)?;
+        let end = |all: &Vec<Offset>| all.get(key.partition as usize).copied().unwrap_or_default();
+        match self.end_offsets.as_ref().map(end).filter(|end| *end < trim.first_offset) {
+            Some(end) => shard.locate(key, Target::offset(end)),
+            None => Ok(trim),
+        }
     }
 
     /// The bound that replicas at other sites purge to. They may have older records than `trim` removes here.
-    fn bound(self, partition: &mq_model::Partition, trim: Trim) -> (Offset, Timestamp) {
+    fn bound(&self, partition: &mq_model::Partition, trim: Trim) -> (Offset, Timestamp) {
         match self.before_time {
             _ if self.partition.is_some_and(|only| only != partition.key().partition) => {
                 Default::default()
@@ -117,6 +126,8 @@ impl Controls<'_> {
                     }
                 }
             }
+            let ends = before.iter().map(|(backlog, letters)| *backlog.max(letters));
+            let end_offsets = trims.iter().map(|it| it.first_offset).chain(ends).collect();
             let (subject, steering) = match purge {
                 Purge::Stream(_) => (
                     Subject::Stream(stream.name.clone()),
@@ -127,7 +138,7 @@ impl Controls<'_> {
                     Steering::PurgeQueue(stream.id, before),
                 ),
             };
-            Ok(Purged { records, bytes, subject, steering })
+            Ok(Purged { records, bytes, end_offsets, subject, steering })
         };
         self.broker.core().blocking(plan).await
     }

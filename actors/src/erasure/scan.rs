@@ -7,7 +7,7 @@ use std::{
 
 use mq_model::{
     Erase, Erasure, ErasureProgress, Internal, Name, Offset, PartitionKey, Refusal, ShardId,
-    StreamDef, Term, Visibility, queue::QueueKey,
+    StreamDef, Term, Visibility, history::Stub, queue::QueueKey,
 };
 use mq_store::{Seen, Shard, StoreError};
 
@@ -76,6 +76,16 @@ impl Scan {
                             erasure.request.term().is_some() && reach.contains(&stream.name.name);
                         if is_meant { scan.note_damage(log) } else { Ok(()) }
                     });
+                    scan.note(outcome);
+                }
+                if depth != Depth::Count {
+                    let log = core.store.shard(shard).map(|shard| Log {
+                        stream,
+                        shard,
+                        key,
+                        letters: None,
+                    });
+                    let outcome = log.and_then(|log| scan.search_stubs(erasure, log));
                     scan.note(outcome);
                 }
             }
@@ -190,6 +200,36 @@ impl Scan {
         }
         self.message_ids.extend(ids.into_iter().map(|id| (name.clone(), id)));
         self.erases.extend((!erase.offsets.is_empty()).then(|| (shard.id(), key, erase)));
+        Ok(())
+    }
+
+    /// Finds the ids that a partition's history has kept. A hash of each message id stays, so that a
+    /// trace can say that it was erased.
+    fn search_stubs(&mut self, erasure: &Erasure, log: Log<'_>) -> Result<(), StoreError> {
+        let (Log { stream, shard, key, .. }, mut erase) = (log, Erase::default());
+        let (name, term) = (&stream.name.name, erasure.request.stub_term());
+        if term.is_none() || !erasure.may_erase_in(name) || stream.config.protected {
+            return Ok(());
+        }
+        shard.find(key.history(), term, EVERYTHING, |seen| {
+            let is_meant = |stub: &Stub| {
+                !stub.is_erased
+                    && erasure.selects_stub(name, (key.partition, stub.offset), &seen.record)
+            };
+            if self.gathered >= RECORDS_AT_ONCE {
+                return ControlFlow::Break(());
+            }
+            if let Some((stub, id)) =
+                Stub::of(&seen.record).filter(is_meant).zip(seen.record.message_id)
+            {
+                erase.offsets.add(seen.offset);
+                erase.hashed_stubs.push((Stub::hashed(id), Stub { is_erased: true, ..stub }));
+                self.message_ids.insert((name.clone(), id.to_owned()));
+                self.gathered += 1;
+            }
+            ControlFlow::Continue(())
+        })?;
+        self.erases.extend((!erase.offsets.is_empty()).then(|| (shard.id(), key.history(), erase)));
         Ok(())
     }
 

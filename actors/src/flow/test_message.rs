@@ -152,10 +152,11 @@ impl Broker {
             .steps
             .last()
             .map_or("not published".to_owned(), |it| format!("{} at {}", it.step, it.component));
-        history
-            .waiting
-            .iter()
-            .fold(reached, |text, it| format!("{text}; {} is waiting: {}", it.component, it.reason))
+        let waiting =
+            history.fates.iter().filter_map(|it| Some((&it.component, it.outcome.waiting_for?)));
+        waiting.fold(reached, |text, (component, cause)| {
+            format!("{text}; {component} is waiting: {cause}")
+        })
     }
 
     /// Tells the test's webhook, if it has one.

@@ -35,6 +35,8 @@ pub struct CursorInfo {
     pub end_offset: Offset,
     pub lag: u64,
     pub lost: u64,
+    /// The records that its commits have passed.
+    pub consumed: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -131,9 +133,10 @@ impl Groups<'_> {
                 it.end_offset(),
                 it.lost(group.id),
                 it.redeliveries_for(group.id),
+                it.cursor(group.id).map_or(0, |it| it.consumed),
             )
         };
-        let (next_offset, end_offset, lost, released) =
+        let (next_offset, end_offset, lost, released, consumed) =
             self.broker.core().with_partition((shard, key), look)?;
         Ok(CursorInfo {
             partition,
@@ -141,6 +144,7 @@ impl Groups<'_> {
             end_offset,
             lag: self.broker.core().store.shard(shard)?.visible_from(key, next_offset)? + released,
             lost,
+            consumed,
         })
     }
 

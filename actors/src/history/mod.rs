@@ -1,8 +1,11 @@
-//! The message store's search, and a message's history. Both only read what is stored anyway.
+//! The message store's search, and a message's history.
 
+mod conversation;
+mod copy;
+mod fate;
+mod fate_in_queue;
 mod search;
 mod steps;
-mod waiting;
 
 use std::sync::Arc;
 
@@ -12,7 +15,10 @@ use mq_model::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::search::{Hit, Position, Search};
+pub use self::{
+    fate::{Fate, Outcome},
+    search::{Hit, Position, Search},
+};
 use crate::{Broker, BrokerError};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,21 +41,13 @@ pub struct HistoryStep {
     pub reason: Option<String>,
 }
 
-/// A consumer or flow that has not received a record yet.
-#[derive(Clone, Debug)]
-pub struct Waiting {
-    pub component: String,
-    pub location: Location,
-    pub reason: &'static str,
-    pub until: Option<Timestamp>,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub steps: Vec<HistoryStep>,
-    pub waiting: Vec<Waiting>,
-    /// Each group, and whether its cursor has passed the record.
-    pub groups: Vec<(Name, Location, bool)>,
+    /// What has become of the record, and of each copy, in its stream.
+    pub records: Vec<Fate>,
+    /// One for each group and subscription of those streams, and for each flow that has not passed it.
+    pub fates: Vec<Fate>,
 }
 
 /// Searches for messages, and traces what happened to them.
@@ -81,14 +79,26 @@ impl Messages<'_> {
             .core()
             .blocking(move |core| steps::collect(core, tenant, &streams, &message_id))
             .await?;
-        if steps.is_empty() {
+        if steps.is_empty() && copies.is_empty() {
             return Err(Refusal::MessageNotFound.into());
         }
         let mut history = History { steps, ..History::default() };
         for copy in &copies {
-            self.add_waiting(copy, &mut history).await?;
+            history.records.push(copy.fate_in_stream());
+            history.fates.extend(self.fates_of(copy).await?);
         }
         Ok(history)
+    }
+
+    /// The ids of the first `count` messages that have a correlation id, oldest first.
+    pub async fn conversation(
+        self,
+        streams: Vec<Arc<StreamDef>>,
+        correlation_id: String,
+        count: usize,
+    ) -> Result<Vec<String>, BrokerError> {
+        let find = move |core: &_| conversation::find(core, &streams, &correlation_id, count);
+        self.broker.core().blocking(find).await
     }
 
     /// Adds an application's own step to a message's history.

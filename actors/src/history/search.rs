@@ -2,7 +2,9 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
-use mq_model::{Offset, Pattern, Refusal, StreamDef, Target, Term, Timestamp, Visibility};
+use mq_model::{
+    Offset, PartitionKey, Pattern, Refusal, ShardId, StreamDef, Target, Term, Timestamp, Visibility,
+};
 use mq_store::{Seen, StoreError, StoredRecord};
 
 use crate::core::Core;
@@ -16,9 +18,15 @@ pub struct Search {
     pub correlation_id: Option<String>,
     pub key: Option<String>,
     pub record_type: Option<Pattern>,
-    pub from: Option<Position>,
+    pub partition: Option<u32>,
+    /// The first offset that is left out.
+    pub before_offset: Option<Offset>,
+    pub from: Option<Timestamp>,
     /// The first time that is left out.
     pub to: Option<Timestamp>,
+    pub is_newest_first: bool,
+    /// How many of the first results to leave out.
+    pub skipped: usize,
     pub include_test: bool,
     pub max_records: usize,
     pub max_bytes: u64,
@@ -29,12 +37,31 @@ pub struct Hit {
     pub stream: Arc<StreamDef>,
     pub partition: u32,
     pub record: StoredRecord,
+    /// An operator has it in quarantine.
+    pub is_held: bool,
 }
 
 /// The sort key of a result: time, arrival in microseconds, the stream's index, partition, offset.
 pub(super) type Match = (Timestamp, u64, usize, u32, Offset);
 
 impl Search {
+    /// Goes on from where a page ended.
+    pub fn resume(&mut self, (time, skipped): Position) {
+        self.skipped = skipped;
+        match self.is_newest_first {
+            true => self.to = Some(time.plus_ms(1)),
+            false => self.from = Some(time),
+        }
+    }
+
+    fn partitions(&self, stream: &StreamDef) -> impl Iterator<Item = (ShardId, PartitionKey)> {
+        stream.partitions().filter(|(_, key)| self.partition.is_none_or(|it| it == key.partition))
+    }
+
+    fn end_offset(&self) -> Offset {
+        self.before_offset.unwrap_or(Offset(u64::MAX))
+    }
+
     /// The index term of the query that is likely to match the fewest records.
     fn term(&self) -> Option<Term> {
         let exact_type = self
@@ -78,7 +105,7 @@ impl Search {
         let as_uuid = self.message_id.as_deref().and_then(|id| id.parse().ok());
         for (index, stream) in streams.iter().enumerate() {
             let place = as_uuid.and_then(|id| stream.id_seed.place_of(id));
-            for (shard, key) in stream.partitions() {
+            for (shard, key) in self.partitions(stream) {
                 let (shard, mut count, mut last) =
                     (core.store.shard(shard)?, 0, (Timestamp(i64::MIN), 0));
                 let by_place = place
@@ -108,13 +135,14 @@ impl Search {
                     ControlFlow::Continue(())
                 };
                 let mut look = || {
-                    let start = self.from.map_or(Ok(Offset(0)), |(time, _)| {
+                    let start = self.from.map_or(Ok(Offset(0)), |time| {
                         shard.locate(key, Target::time(time)).map(|it| it.first_offset)
                     })?;
-                    if let Some(offset) = by_place.filter(|offset| *offset >= start) {
+                    let range = start..self.end_offset();
+                    if let Some(offset) = by_place.filter(|offset| range.contains(offset)) {
                         shard.visit(key, offset..offset.plus(1), |seen| visit(seen, true))?;
                     }
-                    shard.find(key, self.term(), start..Offset(u64::MAX), |seen| visit(seen, false))
+                    shard.find(key, self.term(), range, |seen| visit(seen, false))
                 };
                 match look() {
                     Ok(()) | Err(StoreError::Refused(Refusal::StreamDeleted)) => {}
@@ -131,13 +159,52 @@ impl Search {
         Ok(found)
     }
 
+    /// The last `wanted` matches, newest first.
+    fn find_newest(
+        &self,
+        core: &Core,
+        streams: &[Arc<StreamDef>],
+        wanted: usize,
+    ) -> Result<Vec<Match>, StoreError> {
+        if self.message_id.is_some() {
+            return Ok(self.find(core, streams, usize::MAX)?.into_iter().rev().collect());
+        }
+        let (mut found, mut from) = (Vec::new(), self.from);
+        for (index, stream) in streams.iter().enumerate() {
+            for (shard, key) in self.partitions(stream) {
+                let shard = core.store.shard(shard)?;
+                let locate = |time| shard.locate(key, Target::time(time)).map(|it| it.first_offset);
+                let look = || {
+                    let start = from.map_or(Ok(Offset(0)), locate)?;
+                    let end = self.to.map_or(Ok(Offset(u64::MAX)), locate)?.min(self.end_offset());
+                    shard.find_last((key, self.term()), start..end, (wanted, usize::MAX), |seen| {
+                        let place = (seen.time, 0, index, key.partition, seen.offset);
+                        self.matches(seen, false).then_some(place)
+                    })
+                };
+                match look() {
+                    Ok((last, _)) => found.extend(last),
+                    Err(StoreError::Refused(Refusal::StreamDeleted)) => {}
+                    Err(error) => return Err(error),
+                }
+                found.sort_by(|first: &Match, second| second.cmp(first));
+                found.truncate(wanted);
+                from = from.max(found.get(wanted - 1).map(|it| it.0));
+            }
+        }
+        Ok(found)
+    }
+
     pub(super) fn run(
         &self,
         core: &Core,
         streams: &[Arc<StreamDef>],
     ) -> Result<(Vec<Hit>, Option<Position>), StoreError> {
-        let skipped = self.from.map_or(0, |(_, skipped)| skipped);
-        let found = self.find(core, streams, skipped.saturating_add(self.max_records + 1))?;
+        let (skipped, wanted) = (self.skipped, self.skipped.saturating_add(self.max_records + 1));
+        let found = match self.is_newest_first {
+            true => self.find_newest(core, streams, wanted)?,
+            false => self.find(core, streams, wanted)?,
+        };
         let (mut hits, mut bytes, mut next) = (Vec::new(), 0, skipped.min(found.len()));
         let last = found.len().min(next + self.max_records);
         while next < last && bytes < self.max_bytes {
@@ -145,19 +212,20 @@ impl Search {
             let run = found[next..last].iter().take_while(|it| (it.2, it.3) == (index, partition));
             let (offsets, (shard, key)): (Vec<_>, _) =
                 (run.map(|it| it.4).collect(), streams[index].locate(partition)?);
-            for record in core.store.shard(shard)?.fetch(key, &offsets, self.max_bytes - bytes)? {
+            let shard = core.store.shard(shard)?;
+            let holds = shard.applied().state.partition(key).map(|it| it.holds().clone())?;
+            for record in shard.fetch(key, &offsets, self.max_bytes - bytes)? {
                 next += 1;
                 bytes += record.as_ref().map_or(0, StoredRecord::stored_bytes);
                 hits.extend(record.map(|record| Hit {
                     stream: Arc::clone(&streams[index]),
                     partition,
+                    is_held: holds.has(record.offset),
                     record,
                 }));
             }
         }
-        let position = found
-            .get(next)
-            .map(|(time, ..)| (*time, next - found.partition_point(|it| it.0 < *time)));
-        Ok((hits, position))
+        let alike = |time| found[..next].iter().rev().take_while(|it| it.0 == time).count();
+        Ok((hits, found.get(next).map(|(time, ..)| (*time, alike(*time)))))
     }
 }

@@ -119,7 +119,9 @@ impl Stored {
     pub fn measure(core: &Core) -> Self {
         let mut stored = Self::default();
         for shard in core.store.data_shards() {
-            for partition in shard.applied().state.partitions().filter(|it| it.bytes() > 0) {
+            // A tenant can't shorten a history, so that must not use up its quota.
+            let is_counted = |it: &&mq_model::Partition| it.bytes() > 0 && !it.key().is_history();
+            for partition in shard.applied().state.partitions().filter(is_counted) {
                 let StreamName { tenant, name } = partition.spec().stream.clone();
                 *stored.0.entry(tenant).or_default().entry(name).or_default() += partition.bytes();
             }

@@ -117,6 +117,9 @@ impl Grant {
 responses! {
     pub struct TenantInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         /// The limits that are set, by name.
         pub quotas: BTreeMap<String, u64>,
         /// What is in use of each quota. For a rate, that is in the last second or so.
@@ -138,6 +141,9 @@ responses! {
 
     pub struct PrincipalInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub tenant: String,
         pub operator: bool,
         pub grants: Vec<GrantInfo>,

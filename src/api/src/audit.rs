@@ -18,8 +18,15 @@ words! {
 
 queries! {
     pub struct AuditQuery {
-        /// Default: the oldest event that is kept.
+        /// Default: the oldest event that is kept. With `newest_first`, the page has the events before it.
         pub start_offset: Option<u64>,
+        /// Not for an export.
+        pub newest_first: Option<bool>,
+        /// This and the next three keep the events that have the text in that field, in any letter case.
+        pub principal: Option<String>,
+        pub action: Option<String>,
+        pub target: Option<String>,
+        pub outcome: Option<String>,
         /// For a page, default 100 and at most 10,000. An export has all events by default.
         pub max_records: Option<u32>,
         /// Only this tenant's events. A tenant's administrator sees no others.
@@ -35,7 +42,7 @@ queries! {
     }
 }
 
-setters!(AuditQuery { start_offset: u64, max_records: u32, log: AuditLog; tenant: String });
+setters!(AuditQuery { start_offset: u64, max_records: u32, log: AuditLog, newest_first: bool; tenant: String, principal: String, action: String, target: String, outcome: String });
 setters!(DiagnosticsQuery { anonymize: bool; bundle_id: String });
 
 responses! {
@@ -83,6 +90,7 @@ responses! {
 
     pub struct AuditPage {
         pub events: Vec<AuditEvent>,
+        /// The next page's `start_offset`. With a filter, a page may be short or empty and not be the last.
         pub next_offset: u64,
         /// The offset that the next event will get.
         pub end_offset: u64,

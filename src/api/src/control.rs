@@ -39,10 +39,16 @@ requests! {
         pub before_time: Option<DateTime<Utc>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub partition: Option<u32>,
+        /// For `purge`: the `end_offsets` of its dry run, so that what has come since stays.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub end_offsets: Option<Vec<u64>>,
+        /// For `purge`: it is refused with 412 if it would remove more.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_records: Option<u64>,
     }
 }
 
-setters!(ControlCommand { records_per_second: u32, dry_run: bool, before_offset: u64, before_time: DateTime<Utc>, partition: u32; reason: String, confirm: String });
+setters!(ControlCommand { records_per_second: u32, dry_run: bool, before_offset: u64, before_time: DateTime<Utc>, partition: u32, end_offsets: Vec<u64>, max_records: u64; reason: String, confirm: String });
 
 impl ControlCommand {
     pub fn new(command: ControlVerb, target: impl Into<String>) -> Self {
@@ -56,13 +62,16 @@ responses! {
         pub target: String,
         /// As the list of components has it now.
         pub state: String,
-        /// These three are a purge's.
+        /// These four are a purge's.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub dry_run: Option<bool>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub records: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub bytes: Option<u64>,
+        /// Where it ends in each partition.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub end_offsets: Option<Vec<u64>>,
         /// For a stream's purge: each site that it is replicated to.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub sites: Vec<SitePurge>,

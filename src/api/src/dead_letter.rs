@@ -27,6 +27,9 @@ requests! {
         pub ids: Option<Vec<String>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub message_ids: Option<Vec<String>>,
+        /// Those of a list of dead letters, so that what has come since stays.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub end_offsets: Option<Vec<u64>>,
         /// How fast they become due. Default: all at once.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub records_per_second: Option<u32>,
@@ -41,15 +44,24 @@ requests! {
         pub ids: Option<Vec<String>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub message_ids: Option<Vec<String>>,
+        /// Those of a list of dead letters, so that what has come since stays.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub end_offsets: Option<Vec<u64>>,
     }
 }
 
-setters!(RedriveRequest { filter: Filter, ids: Vec<String>, message_ids: Vec<String>, records_per_second: u32 });
-setters!(DiscardRequest { filter: Filter, ids: Vec<String>, message_ids: Vec<String> });
+setters!(RedriveRequest { filter: Filter, ids: Vec<String>, message_ids: Vec<String>, end_offsets: Vec<u64>, records_per_second: u32 });
+setters!(DiscardRequest { filter: Filter, ids: Vec<String>, message_ids: Vec<String>, end_offsets: Vec<u64> });
 
 responses! {
     pub struct DeadLetterList {
         pub dead_letters: Vec<DeadLetter>,
+        /// Whatever the filter, and with those that are hidden while their record is in quarantine.
+        #[serde(default)]
+        pub total: u64,
+        /// Where the dead letters of each partition end now.
+        #[serde(default)]
+        pub end_offsets: Vec<u64>,
         /// `null` on the last page.
         pub next_page: Option<String>,
     }

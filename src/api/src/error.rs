@@ -64,6 +64,8 @@ codes! {
     Fenced = "fenced" 409,
     /// A session stores nothing behind a batch that has failed.
     EarlierBatchFailed = "earlier_batch_failed" 409,
+    /// `If-Match` or `If-None-Match` does not hold, or more would be removed than was allowed.
+    PreconditionFailed = "precondition_failed" 412,
     PayloadTooLarge = "payload_too_large" 413,
     UnsupportedEncoding = "unsupported_encoding" 415,
     /// The route needs a WebSocket handshake, which a proxy may have dropped.

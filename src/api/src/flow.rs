@@ -170,6 +170,9 @@ impl Webhook {
 responses! {
     pub struct TapInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub stream: String,
         pub to_stream: String,
         #[serde(default, deserialize_with = "Filter::from_newer")]
@@ -191,6 +194,9 @@ responses! {
     /// Its counts are since the broker started.
     pub struct DetourInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub stream: String,
         #[serde(default, deserialize_with = "Filter::from_newer")]
         pub filter: Filter,
@@ -209,6 +215,9 @@ responses! {
 
     pub struct ProxyInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub request_stream: String,
         pub service_stream: String,
         pub reply_stream: String,

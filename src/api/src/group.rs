@@ -118,6 +118,12 @@ impl CommitRequest {
 responses! {
     pub struct GroupInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
+        /// `running`, `paused`, `throttled`, or `stalled`.
+        #[serde(default)]
+        pub state: String,
         pub paused: bool,
         pub stream: String,
         pub lease_ms: u64,

@@ -40,7 +40,7 @@ responses! {
     }
 
     pub struct StorageProblem {
-        /// `disk_full`, `shard_stopped`, `archive_unavailable`, `damaged`, `repaired`, `unknown_file`,
+        /// `disk_full`, `disk_stuck`, `shard_stopped`, `archive_unavailable`, `damaged`, `repaired`, `unknown_file`,
         /// `records_held`, `stream_filling` or `dead_letters_near_limit`.
         pub kind: String,
         /// Relative to the data directory.

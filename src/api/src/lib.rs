@@ -9,6 +9,7 @@ mod macros;
 mod payload;
 
 mod access;
+mod attention;
 mod audit;
 mod cluster;
 mod control;
@@ -39,6 +40,7 @@ pub use access::{
     PrincipalInfo, PrincipalList, PrincipalSettings, Quotas, REASON_HEADER, TENANT_HEADER,
     TenantInfo, TenantList, TenantSettings,
 };
+pub use attention::{Attention, AttentionQuery, Concern, Severity};
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
 pub use cluster::{
     ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, ReplicaState, STOPPING_HEADER,
@@ -73,7 +75,8 @@ pub use health::{
     StorageHealth, StorageProblem,
 };
 pub use message::{
-    GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep, Waiting,
+    Fate, GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
+    Trace, TraceQuery, Waiting,
 };
 pub use overview::{Link, Overview, OverviewQuery, StreamFigures};
 pub use probe::{ProbeInfo, ProbeList, ProbeSettings, TestResult, TestStatus};
@@ -104,7 +107,7 @@ pub use storage::{
 };
 pub use stream::{
     Cleanup, DurabilityMode, Holder, ListQuery, PartitionInfo, Retention, RetentionSettings,
-    StreamInfo, StreamList, StreamSettings, Tiering, TieringSettings, WhenFull,
+    StreamInfo, StreamList, StreamSettings, StreamUpdateQuery, Tiering, TieringSettings, WhenFull,
 };
 pub use subscription::{
     ConsumerInfo, JournalEvent, JournalPage, JournalQuery, StartAt, SubscriptionInfo,

@@ -15,6 +15,10 @@ queries! {
         pub key: Option<String>,
         /// Default: every stream that the caller may read.
         pub stream: Option<String>,
+        pub partition: Option<u32>,
+        /// The first offset that is left out.
+        pub before_offset: Option<u64>,
+        pub newest_first: Option<bool>,
         pub from: Option<DateTime<Utc>>,
         /// The first time that is left out.
         pub to: Option<DateTime<Utc>>,
@@ -26,13 +30,31 @@ queries! {
         pub max_records: Option<u32>,
     }
 
+    pub struct TraceQuery {
+        /// A message id or a correlation id.
+        pub id: String,
+        /// Only what happened in this stream.
+        pub stream: Option<String>,
+        /// The `next_page` of the page before.
+        pub page: Option<String>,
+        /// The messages on a page: default 20, at most 100.
+        pub max_records: Option<u32>,
+    }
+
     pub struct HistoryQuery {
         /// Only what happened in this stream.
         pub stream: Option<String>,
     }
 }
 
-setters!(MessageQuery { from: DateTime<Utc>, to: DateTime<Utc>, include_test: bool, max_records: u32; message_id: String, correlation_id: String, record_type: String, key: String, stream: String, page: String });
+impl TraceQuery {
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..Self::default() }
+    }
+}
+
+setters!(TraceQuery { max_records: u32; stream: String, page: String });
+setters!(MessageQuery { partition: u32, before_offset: u64, newest_first: bool, from: DateTime<Utc>, to: DateTime<Utc>, include_test: bool, max_records: u32; message_id: String, correlation_id: String, record_type: String, key: String, stream: String, page: String });
 setters!(HistoryQuery { ; stream: String });
 
 requests! {
@@ -59,15 +81,53 @@ impl NewStep {
 
 responses! {
     pub struct MessageList {
-        /// In the order in which they were stored, each with its `stream`.
+        /// In the order in which they were stored, or the reverse, each with its `stream`.
         pub records: Vec<Record>,
         /// `null` on the last page.
         pub next_page: Option<String>,
     }
 
+    pub struct Trace {
+        /// The message with the id, and then those with it as their correlation id, oldest first.
+        pub messages: Vec<History>,
+        /// On all pages together. No more than 10,000 are counted or shown.
+        pub total: u64,
+        /// `null` on the last page.
+        pub next_page: Option<String>,
+    }
+
+    /// What has become of one record for one component.
+    pub struct Fate {
+        pub component: String,
+        pub stream: String,
+        pub partition: u32,
+        pub offset: u64,
+        /// For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`,
+        /// `expired`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the
+        /// history has ended, `settled` or `removed`.
+        pub fate: String,
+        /// When that happened, or since when it has been so. `null` if that is not stored any more.
+        pub at: Option<DateTime<Utc>>,
+        /// A sentence for people.
+        pub reason: String,
+        /// While it is not finished: as `reason` in `Waiting`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub waiting_for: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub until: Option<DateTime<Utc>>,
+    }
+
     pub struct History {
         pub message_id: String,
         pub steps: Vec<HistoryStep>,
+        /// The record and each copy in its stream: `stored`, `released`, or how it was removed.
+        #[serde(default)]
+        pub records: Vec<Fate>,
+        /// For each of those, exactly one for each group and subscription, and one for each flow that
+        /// has not passed it on.
+        #[serde(default)]
+        pub fates: Vec<Fate>,
+        /// Those of `fates` that are not finished.
         pub waiting: Vec<Waiting>,
         pub groups: Vec<GroupProgress>,
     }
@@ -110,7 +170,7 @@ responses! {
         pub stream: String,
         pub partition: u32,
         pub offset: u64,
-        /// Whether the group's cursor is past the record.
+        /// Whether the group has committed past the record while that was there.
         pub passed: bool,
     }
 }

@@ -6,10 +6,13 @@ queries! {
     pub struct OverviewQuery {
         /// List only what is connected to this stream, however indirectly.
         pub stream: Option<String>,
+        /// The same for the stream of this name, or else for every stream, consumer and flow that has
+        /// this in its name.
+        pub search: Option<String>,
     }
 }
 
-setters!(OverviewQuery { ; stream: String });
+setters!(OverviewQuery { ; stream: String, search: String });
 
 responses! {
     /// It has what the caller may see. Two of them give rates.
@@ -24,7 +27,10 @@ responses! {
         pub seconds_until_full: Option<f64>,
         /// Those that `links` name, those that are paused, and a few of the largest others.
         pub streams: Vec<StreamFigures>,
-        /// At most 1,000.
+        /// The first 20 of `/v1/attention`, over all consumers and flows, listed or not.
+        #[serde(default)]
+        pub attention: crate::Attention,
+        /// At most 1,000, those that need attention first.
         pub links: Vec<Link>,
         pub unlisted_links: u64,
     }
@@ -46,8 +52,9 @@ responses! {
         pub stream: String,
         /// Where it leads, as in `stream:orders.eu` or `site:site-b`.
         pub to: Vec<String>,
+        /// As the control bus has it, or `failing` or `stalled`.
         pub state: String,
-        /// It rises with each record that it is done with.
+        /// It rises with each record that it is done with. A seek adds nothing.
         pub passed: u64,
         /// The records that are due and that it is not done with. `null` if that is not known.
         pub lag: Option<u64>,

@@ -76,6 +76,9 @@ responses! {
 
     pub struct ProbeInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub stream: String,
         pub expect_stream: String,
         pub deadline_ms: u64,

@@ -80,7 +80,7 @@ responses! {
         /// It is a test message.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub test: bool,
-        /// A detour set it aside. Only a search and the quarantine show such a record.
+        /// It is in quarantine. Only a search and the quarantine show such a record.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub quarantined: bool,
         pub partition: u32,

@@ -225,6 +225,9 @@ responses! {
     /// A binding and its worker. It shows nothing of the credentials but their kinds.
     pub struct BindingInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub stream: String,
         pub source_site: String,
         pub target_site: String,

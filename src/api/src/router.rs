@@ -61,6 +61,9 @@ words! {
 responses! {
     pub struct RouterInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub source: String,
         pub rules: Vec<RuleInfo>,
         pub unmatched: Option<String>,

@@ -129,6 +129,9 @@ setters!(ListQuery { max_records: u32; page: String, search: String });
 responses! {
     pub struct StreamInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
         pub paused: bool,
         /// Never reused: a stream that is deleted and made again has another.
         pub id: u64,
@@ -194,3 +197,12 @@ responses! {
         pub next_page: Option<String>,
     }
 }
+
+queries! {
+    pub struct StreamUpdateQuery {
+        /// The change is refused with 412 if its limits would remove more records at once.
+        pub max_removed_records: Option<u64>,
+    }
+}
+
+setters!(StreamUpdateQuery { max_removed_records: u64 });

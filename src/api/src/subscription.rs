@@ -84,6 +84,15 @@ setters!(JournalQuery { partition: u32, start_offset: u64, max_records: u32 });
 responses! {
     pub struct SubscriptionInfo {
         pub name: String,
+        /// For `If-Match`. It changes whenever this is defined anew.
+        #[serde(default)]
+        pub etag: String,
+        /// `running`, `paused`, `throttled`, `failing` or `stalled`.
+        #[serde(default)]
+        pub state: String,
+        /// Where the dead letters of each partition end, for a redrive or a discard of no later ones.
+        #[serde(default)]
+        pub dead_letter_end_offsets: Vec<u64>,
         pub paused: bool,
         pub stream: String,
         /// Due, and waiting for a worker. It includes `blocked`.

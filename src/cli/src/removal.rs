@@ -37,6 +37,15 @@ pub fn join(removals: &[Removal]) -> String {
     Vec::from_iter(removals.iter().map(Removal::to_string)).join(", and ")
 }
 
+/// The most that agreeing to `removals` allows: a tenth more, since a stream goes on filling and
+/// ageing while its user reads, and what its present limits are about to remove anyway.
+pub async fn most(client: &Client, stream: &str, removals: &[Removal]) -> Result<u64> {
+    let agreed: u64 = removals.iter().map(|it| it.records).sum();
+    let anyway =
+        client.retention_dry_run(stream, &RetentionQuery::default()).await?.removed_records;
+    Ok(agreed + agreed / 10 + anyway)
+}
+
 pub async fn by_update(
     client: &Client,
     stream: &str,

@@ -17,10 +17,12 @@ pub fn milliseconds(text: &str) -> Result<u64, String> {
     duration(text)?.as_millis().try_into().map_err(|_| "that is too long".to_owned())
 }
 
-/// An RFC 3339 time, or a date in UTC.
+/// An RFC 3339 time, or in UTC a date, perhaps with a time as the console shows it.
 fn absolute_time(text: &str) -> Option<Time> {
+    let text = text.trim();
     let date = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc());
-    text.parse().ok().or_else(date)
+    let in_utc = || format!("{text}Z").parse().ok();
+    text.parse().ok().or_else(date).or_else(in_utc)
 }
 
 fn time_delta(text: &str) -> Option<TimeDelta> {

@@ -44,6 +44,17 @@ impl Client {
         self.with_header(REASON_HEADER, &reason.replace(char::is_control, " "))
     }
 
+    /// A client that changes or deletes a definition only while that has `etag`, and otherwise fails
+    /// with `precondition_failed`.
+    pub fn if_match(&self, etag: &str) -> Result<Self, Error> {
+        self.with_header("if-match", etag)
+    }
+
+    /// A client that creates definitions, and fails with `precondition_failed` where one exists.
+    pub fn if_absent(&self) -> Result<Self, Error> {
+        self.with_header("if-none-match", "*")
+    }
+
     /// A client whose requests, and the records that they publish, belong to this W3C trace context.
     pub fn with_traceparent(&self, traceparent: &str) -> Result<Self, Error> {
         self.with_header("traceparent", traceparent)
@@ -103,6 +114,18 @@ impl Client {
         changes: &StreamSettings,
     ) -> Result<StreamInfo, Error> {
         self.on_stream(Method::PATCH, stream, &[]).json(changes).answer().await
+    }
+
+    /// As [`Self::update_stream`], but it fails with `precondition_failed` if the new limits would
+    /// remove more than `max_removed_records` at once.
+    pub async fn update_stream_within(
+        &self,
+        stream: &str,
+        changes: &StreamSettings,
+        max_removed_records: u64,
+    ) -> Result<StreamInfo, Error> {
+        let query = mq_api::StreamUpdateQuery::default().max_removed_records(max_removed_records);
+        self.on_stream(Method::PATCH, stream, &[]).query(&query).json(changes).answer().await
     }
 
     pub async fn stream(&self, stream: &str) -> Result<StreamInfo, Error> {

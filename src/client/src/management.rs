@@ -1,11 +1,11 @@
 //! One call for each route that watches or steers the flow of messages.
 
 use mq_api::{
-    ComponentList, ControlCommand, ControlOutcome, DetourInfo, DetourList, DetourSettings, History,
-    HistoryQuery, HistoryStep, ListQuery, MessageList, MessageQuery, NewRecord, NewStep, Overview,
-    OverviewQuery, ProbeInfo, ProbeList, ProbeSettings, ProxyInfo, ProxyList, ProxyReply,
-    ProxySettings, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList, TapSettings,
-    TestResult,
+    Attention, AttentionQuery, ComponentList, ControlCommand, ControlOutcome, DetourInfo,
+    DetourList, DetourSettings, History, HistoryQuery, HistoryStep, ListQuery, MessageList,
+    MessageQuery, NewRecord, NewStep, Overview, OverviewQuery, ProbeInfo, ProbeList, ProbeSettings,
+    ProxyInfo, ProxyList, ProxyReply, ProxySettings, ReplayInfo, ReplayList, ReplayRequest,
+    TapInfo, TapList, TapSettings, TestResult, Trace, TraceQuery,
 };
 use reqwest::Method;
 
@@ -25,6 +25,11 @@ impl Client {
 
     pub async fn overview(&self, query: &OverviewQuery) -> Result<Overview, Error> {
         self.transport.call(Method::GET, &["v1", "overview"]).query(query).answer().await
+    }
+
+    /// What needs attention, the gravest first.
+    pub async fn attention(&self, query: &AttentionQuery) -> Result<Attention, Error> {
+        self.transport.call(Method::GET, &["v1", "attention"]).query(query).answer().await
     }
 
     pub async fn components(&self, query: &ListQuery) -> Result<ComponentList, Error> {
@@ -157,6 +162,11 @@ impl Client {
 
     pub async fn search(&self, query: &MessageQuery) -> Result<MessageList, Error> {
         self.transport.call(Method::GET, &["v1", "messages"]).query(query).answer().await
+    }
+
+    /// The histories of a message and of its whole conversation.
+    pub async fn trace(&self, query: &TraceQuery) -> Result<Trace, Error> {
+        self.transport.call(Method::GET, &["v1", "trace"]).query(query).answer().await
     }
 
     pub async fn history(&self, message_id: &str, query: &HistoryQuery) -> Result<History, Error> {

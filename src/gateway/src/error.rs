@@ -40,6 +40,7 @@ impl From<Refusal> for Error {
             Refusal::PrincipalAmbiguous(_) => ErrorCode::PrincipalConflict,
             Refusal::Repartitioned | Refusal::DedupMoved => ErrorCode::Unavailable,
             Refusal::EarlierBatchFailed => ErrorCode::EarlierBatchFailed,
+            Refusal::PreconditionFailed(_) => ErrorCode::PreconditionFailed,
             Refusal::KeyOrder(_) => ErrorCode::KeyOrderConflict,
             Refusal::GroupConflict(_) => ErrorCode::GroupConflict,
             Refusal::ErasureNotFound => ErrorCode::ErasureNotFound,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mq_actors::Broker;
 use mq_api::ErrorCode;
-use mq_model::{Name, PrincipalDef, Refusal};
+use mq_model::{Name, Precondition, PrincipalDef, Refusal};
 
 use crate::{
     Caller, Connection, Credential, Error, Gateway, Policy,
@@ -29,6 +29,8 @@ pub struct Scope {
     /// Its name in audit events, as in `group:orders/billing`. None is the broker as a whole.
     pub target: Option<Arc<str>>,
     pub reason: Option<String>,
+    /// For the definition that it changes.
+    pub preconditions: Vec<Precondition>,
     pub traceparent: Option<String>,
     pub tracestate: Option<String>,
     /// What is wrong with these. A stranger is told only that it is one.
@@ -70,6 +72,7 @@ impl Session {
             on_path: scope.resource,
             target: scope.target.unwrap_or_else(|| "broker".into()),
             reason: scope.reason,
+            preconditions: scope.preconditions,
             traceparent: scope.traceparent,
             tracestate: scope.tracestate,
         };

@@ -46,7 +46,10 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
         .into_response();
     }
     let params = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
-    let scope = read_scope(params.iter().flatten(), &parts.headers);
+    let scope = Scope {
+        preconditions: crate::etag::preconditions(&parts.method, &parts.headers),
+        ..read_scope(params.iter().flatten(), &parts.headers)
+    };
     let (session, span) =
         (read_session(&app, connection, &parts.headers), spans::request(gateway, policy, &scope));
     let mut request = Request::from_parts(parts, body);
@@ -209,6 +212,7 @@ fn read_scope<'a>(
             .map(|it| it[..it.floor_char_boundary(limits::LABEL_BYTES as usize)].to_owned()),
         traceparent: headers.get(TRACEPARENT).and_then(|it| spans::parse_parent(it.as_bytes())),
         tracestate: tracestate.first().and_then(|_| spans::parse_state(&tracestate.join(&b','))),
+        preconditions: Vec::new(),
         flaw,
     }
 }

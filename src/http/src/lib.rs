@@ -6,6 +6,7 @@ mod counters;
 mod diagnostics;
 mod encoding;
 mod error;
+mod etag;
 mod extract;
 mod front;
 mod guard;

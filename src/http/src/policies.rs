@@ -96,10 +96,12 @@ policies! {
     "proxy.request", Waiting, Somewhere(&[Publish]) => "POST /v1/proxies/{proxy}/request";
     "test.send", Operation, Somewhere(&[Publish]) => "POST /v1/test-messages";
     "overview", Look, Somewhere(LOOK) => "GET /v1/overview";
+    "attention", Look, Somewhere(LOOK) => "GET /v1/attention";
     "control.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/control/components";
     "control.command", Definition, Somewhere(&[Manage, Purge]) => "POST /v1/control/commands";
     "message.search", Traffic, Somewhere(&[Consume]) => "GET /v1/messages";
     "message.trace", Look, Somewhere(&[Consume, Observe]) => "GET /v1/messages/{message}/history";
+    "message.find", Look, Somewhere(&[Consume, Observe]) => "GET /v1/trace";
     "message.add_step", Traffic, Somewhere(&[Publish, Consume]) => "POST /v1/messages/{message}/history";
     "storage.dry_run", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/retention/dry-run";
     "storage.readiness", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/tiering/readiness";

@@ -103,6 +103,8 @@ pub struct AuditEntry {
 pub struct Author {
     pub principal: PrincipalId,
     pub event: AuditEntry,
+    #[serde(default)]
+    pub preconditions: Vec<crate::Precondition>,
 }
 
 /// An event's place in a chain.

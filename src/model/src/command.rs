@@ -146,6 +146,9 @@ pub enum StorageCommand {
         new: Box<Replacement>,
         cause: RewriteCause,
         erased: OffsetSet,
+        /// For the history: the records that compaction or retention has left out are among these.
+        #[serde(default)]
+        removed: OffsetSet,
     },
     Erase(Erase),
     Compacted(Compaction),

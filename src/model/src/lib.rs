@@ -12,6 +12,7 @@ mod dedup;
 mod filter;
 pub mod format;
 mod grant;
+pub mod history;
 mod hop;
 mod ids;
 mod internal;
@@ -37,10 +38,10 @@ pub use audit::{AuditEntry, AuditHead, AuditLog, Author, Chains};
 pub use catalog::{
     AccessCommand, Binding, Catalog, CatalogCommand, Check, ClusterCommand, ClusterMap, Control,
     Credentials, Detour, ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint,
-    FlowDef, FlowKind, GroupDef, KeyDef, KeyPlacement, Layout, NewFlow, NodeDef, OnFailure,
-    PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds, QueuePurge, Replay, Replica, Role,
-    Routes, Rule, Selector, Standing, Steering, StreamDef, Subject, SubscriptionDef, Tap,
-    TenantDef, Test, TestResult, TestStatus, Webhook, grants_for,
+    FlowDef, FlowKind, GroupDef, KeyDef, KeyPlacement, Layout, NewFlow, NodeDef, OnFailure, Pause,
+    Precondition, PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds, QueuePurge, Replay,
+    Replica, Role, Routes, Rule, Selector, Standing, Steering, StreamDef, Subject, SubscriptionDef,
+    Tap, TenantDef, Test, TestResult, TestStatus, Webhook, grants_for,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply, StorageCommand};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};

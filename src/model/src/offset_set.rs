@@ -25,6 +25,11 @@ impl OffsetSet {
         self.0.first().map(|range| range.start)
     }
 
+    /// The shortest range that has them all.
+    pub fn bounds(&self) -> Option<Range<Offset>> {
+        Some(self.first()?..self.0.last()?.end)
+    }
+
     pub fn insert(&mut self, range: Range<Offset>) {
         if !range.is_empty() {
             self.0.insert(range);

@@ -49,7 +49,9 @@ pub enum Refusal {
     Gap { start: Offset, end: Offset },
     #[error("{0}")]
     Diverged(String),
-    #[error("no record has that message id; check it, or retention may have removed it")]
+    #[error(
+        "no message in the streams that you may see has that id; check it, or its history may have ended"
+    )]
     MessageNotFound,
     #[error("tenant '{0}' does not exist; check the name, or create it first")]
     TenantNotFound(Name),
@@ -131,6 +133,9 @@ pub enum Refusal {
     OutOfSequence { expected: u32, given: u32 },
     #[error("the producer has since written with a later epoch")]
     StaleEpoch,
+    /// Things are not as the caller saw them.
+    #[error("{0}")]
+    PreconditionFailed(String),
 }
 
 impl Refusal {
@@ -138,6 +143,16 @@ impl Refusal {
         Self::StreamMismatch(format!(
             "stream '{stream}' has been promoted at the target, and no longer takes its old source's records; delete the binding, and publish to the target"
         ))
+    }
+
+    /// Refuses to remove more records than someone has agreed to.
+    pub fn check_removal(records: u64, most: Option<u64>) -> Result<(), Self> {
+        match most.filter(|most| records > *most) {
+            None => Ok(()),
+            Some(most) => Err(Self::PreconditionFailed(format!(
+                "this would now remove {records} records, and at most {most} were agreed to; nothing was changed, so look again"
+            ))),
+        }
     }
 
     /// Refuses a value outside `range`, naming the field.

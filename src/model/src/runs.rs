@@ -21,6 +21,10 @@ impl Runs {
         self.0.iter().any(|(first, count)| (*first..first.plus((*count).into())).contains(&offset))
     }
 
+    pub fn ranges(&self) -> impl Iterator<Item = std::ops::Range<Offset>> {
+        self.0.iter().map(|(first, count)| *first..first.plus((*count).into()))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Offset> {
         self.0.iter().flat_map(|(first, count)| (0..*count).map(|step| first.plus(step.into())))
     }

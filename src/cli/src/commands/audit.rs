@@ -20,7 +20,13 @@ use crate::output::{self, Output};
 pub enum AuditCommand {
     /// Print events, oldest first; --tenant narrows them
     #[command(visible_aliases = ["list", "ls"])]
-    Events(Range),
+    Events {
+        #[command(flatten)]
+        range: Range,
+        /// Print the newest first: those before --offset, and 100 unless --count says otherwise
+        #[arg(long)]
+        newest_first: bool,
+    },
     /// Print events as JSON Lines, exactly as they are hashed
     Export(Range),
     /// Check that no event has been changed, removed or put in; fails otherwise
@@ -48,16 +54,57 @@ pub struct Range {
     /// Stop after this many events
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u32>,
+    /// Only events with this in the principal's name
+    #[arg(long, value_name = "TEXT")]
+    principal: Option<String>,
+    /// Only events with this in their action
+    #[arg(long, value_name = "TEXT")]
+    action: Option<String>,
+    /// Only events with this in their target
+    #[arg(long, value_name = "TEXT")]
+    about: Option<String>,
+    /// Only ok, denied, quota_exceeded or failed
+    #[arg(long)]
+    outcome: Option<String>,
 }
 
 impl Range {
+    fn into_query(self) -> AuditQuery {
+        let Self { log, offset, count, principal, action, about, outcome } = self;
+        build!(AuditQuery {
+            log,
+            start_offset: offset,
+            max_records: count,
+            principal,
+            action,
+            target: about,
+            outcome
+        })
+    }
+
+    async fn print_newest(
+        self,
+        client: &Client,
+        show: impl Fn(&AuditEvent) -> Result<String>,
+    ) -> Result<()> {
+        let (mut left, mut query) =
+            (self.count.unwrap_or(100), self.into_query().newest_first(true));
+        while left > 0 {
+            let page = client
+                .audit_events(&query.clone().max_records(left.min(super::LARGEST_PAGE)))
+                .await?;
+            for event in &page.events {
+                let shown = show(event)?;
+                output::to_stdout(|out| writeln!(out, "{shown}"))?;
+            }
+            left = if page.end_of_log { 0 } else { left - page.events.len() as u32 };
+            query.start_offset = Some(page.next_offset);
+        }
+        Ok(())
+    }
+
     async fn print(self, client: &Client, show: impl Fn(String) -> Result<String>) -> Result<()> {
-        let query = build!(AuditQuery {
-            log: self.log,
-            start_offset: self.offset,
-            max_records: self.count
-        });
-        let mut lines = client.export_audit(&query).await?;
+        let mut lines = client.export_audit(&self.into_query()).await?;
         while let Some(line) = lines.try_next().await? {
             let shown = show(line)?;
             output::to_stdout(|out| writeln!(out, "{shown}"))?;
@@ -70,16 +117,18 @@ impl AuditCommand {
     pub async fn run(self, client: &Client, output: Output, is_narrowed: bool) -> Result<()> {
         let (file, partial, expected) = match self {
             Self::Export(range) => return range.print(client, Ok).await,
-            Self::Events(range) => {
-                let show = |line: String| {
-                    let event = serde_json::from_str(&line)?;
+            Self::Events { range, newest_first } => {
+                let show = |event: &AuditEvent| {
                     Ok(if output.json {
-                        output::json_line(&event)?
+                        output::json_line(event)?
                     } else {
-                        output::printable(&describe(&event))
+                        output::printable(&describe(event))
                     })
                 };
-                return range.print(client, show).await;
+                return match newest_first {
+                    true => range.print_newest(client, show).await,
+                    false => range.print(client, |line| show(&serde_json::from_str(&line)?)).await,
+                };
             }
             Self::Verify { file, partial, expected } => (file, partial, expected),
         };

@@ -99,8 +99,9 @@ impl Control {
                     partition
                 });
                 if !dry_run && command.confirm.is_none() {
-                    let records =
-                        client.control(&command.clone().dry_run(true)).await?.records.unwrap_or(0);
+                    let plan = client.control(&command.clone().dry_run(true)).await?;
+                    let records = plan.records.unwrap_or(0);
+                    (command.end_offsets, command.max_records) = (plan.end_offsets, plan.records);
                     let question = format!(
                         "Purge {} from {}?",
                         output::count(records, "record"),

@@ -82,14 +82,15 @@ impl DeadLetterCommand {
                 }
             }
             Self::Discard { choice: Choice { name, ids, message_ids, filter }, yes } => {
-                let request =
+                let mut request =
                     build!(DiscardRequest { filter: filter.into_filter(), ids, message_ids });
                 if !yes {
                     let is_all = request.filter.is_none()
                         && request.ids.is_none()
                         && request.message_ids.is_none();
-                    let letters =
-                        output::count(name.of(client).info().await?.dead_letters, "dead letter");
+                    let info = name.of(client).info().await?;
+                    let letters = output::count(info.dead_letters, "dead letter");
+                    request.end_offsets = Some(info.dead_letter_end_offsets);
                     confirm(&format!(
                         "Discard {} of the {letters}?",
                         if is_all { "all" } else { "those chosen" }

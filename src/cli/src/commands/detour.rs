@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Debug, Subcommand)]
 pub enum DetourCommand {
-    /// Create a detour, or replace its settings; switch it on with `mq cli control enable detour:NAME`
+    /// Create a detour; switch it on with `mq cli control enable detour:NAME`
     Create(Definition),
     /// Replace the settings of a detour that exists
     Update(Definition),
@@ -49,9 +49,7 @@ pub struct Definition {
 
 impl DetourCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.detour(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(it) | Self::Update(it) => {
                 let Definition { name, stream, log, schema, webhook, timeout, on_failure, filter } =
@@ -73,20 +71,19 @@ impl DetourCommand {
                         DetourStep::webhook(build!(Webhook { url, timeout_ms: timeout }))
                     }),
                 );
-                output.show(
-                    &client
-                        .put_detour(
-                            &name,
-                            &build!(DetourSettings {
-                                stream,
-                                steps,
-                                on_failure,
-                                filter: filter.into_filter()
-                            }),
-                        )
-                        .await?,
-                    describe,
-                )
+                let settings = build!(DetourSettings {
+                    stream,
+                    steps,
+                    on_failure,
+                    filter: filter.into_filter()
+                });
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.detour(&name).await,
+                    async |client| client.put_detour(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::Usual(usual) => {
                 usual

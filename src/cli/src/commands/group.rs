@@ -49,7 +49,7 @@ pub enum GroupCommand {
     /// Show a group's members, cursors and lag
     #[command(visible_alias = "get")]
     Show(GroupName),
-    /// Create a group, or change its settings
+    /// Create a group
     Create(Definition),
     /// Change the settings of a group that exists
     Update(Definition),
@@ -124,9 +124,7 @@ pub struct Definition {
 
 impl GroupCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            it.name.of(client).info().await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Consume(consume) => consume.run(client, output).await,
             Self::List { stream } => {
@@ -140,10 +138,14 @@ impl GroupCommand {
             }
             Self::Show(name) => output.show(&name.of(client).info().await?, describe),
             Self::Create(Definition { name, lease }) | Self::Update(Definition { name, lease }) => {
-                output.show(
-                    &name.of(client).put(&build!(GroupSettings { lease_ms: lease })).await?,
-                    describe,
-                )
+                let settings = build!(GroupSettings { lease_ms: lease });
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| name.of(client).info().await,
+                    async |client| name.of(client).put(&settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::Delete { name, yes } => delete(client, &name, yes, output).await,
             Self::Seek { name, to } => {

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
-    Client, History, HistoryQuery, HistoryStep, MessageQuery, NewStep, Time, Waiting, build,
+    Client, Fate, History, HistoryStep, MessageQuery, NewStep, Time, TraceQuery, build,
 };
 
 use super::LARGEST_PAGE;
@@ -16,7 +16,7 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub struct Trace {
-    /// The message's id
+    /// The message's id; for a trace, also a correlation id
     message_id: String,
     /// Only what happened in this stream
     #[arg(long)]
@@ -133,12 +133,26 @@ impl Search {
 
 impl Trace {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        output.show(
-            &client
-                .history(&self.message_id, &build!(HistoryQuery { stream: self.stream }))
-                .await?,
-            describe,
-        )
+        let mut query = build!(TraceQuery { id: self.message_id, stream: self.stream });
+        loop {
+            let page = client.trace(&query).await?;
+            if page.total == 0 {
+                // The broker's own error has the words and the code for this.
+                let only = build!(mq_client::HistoryQuery { stream: query.stream });
+                return output.show(&client.history(&query.id, &only).await?, describe);
+            }
+            for history in &page.messages {
+                let title = || format!("Message {}\n\n", output::printable(&history.message_id));
+                let is_alone = page.total == 1 && history.message_id == query.id;
+                output.show(history, |it| {
+                    if is_alone { describe(it) } else { title() + &describe(it) + "\n" }
+                })?;
+            }
+            query.page = page.next_page;
+            if query.page.is_none() {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -158,26 +172,31 @@ fn describe(history: &History) -> String {
             details.join(", "),
         ]
     };
-    let wait = |it: &Waiting| {
+    let fate = |it: &Fate| {
+        let until = it.until.map(|at| format!(" Until {}.", output::time(at))).unwrap_or_default();
+        let cause = it.waiting_for.as_ref().filter(|cause| **cause != it.fate);
         [
             it.component.clone(),
-            it.reason.replace('_', " ")
-                + &it.until.map(|at| format!(" until {}", output::time(at))).unwrap_or_default(),
+            format!("{}:{}", it.partition, it.offset),
+            [Some(&it.fate), cause]
+                .into_iter()
+                .flatten()
+                .cloned()
+                .collect::<Vec<_>>()
+                .join(": ")
+                .replace('_', " "),
+            output::or_dash(it.at.map(output::time)),
+            it.reason.clone() + &until,
         ]
     };
-    let passed = history
-        .groups
-        .iter()
-        .filter(|it| it.passed)
-        .map(|it| [format!("group:{}/{}", it.stream, it.group), "has passed it".to_owned()]);
-    let now: Vec<_> = history.waiting.iter().map(wait).chain(passed).collect();
-    let steps = output::table(
-        ["AT", "STEP", "COMPONENT", "RECORD", "DETAIL"],
-        history.steps.iter().map(step),
-    );
-    if now.is_empty() {
-        format!("{steps}\n\nNobody is waiting for it.")
-    } else {
-        format!("{steps}\n\n{}", output::table(["WHO", "NOW"], now))
+    let fates = history.records.iter().chain(&history.fates).map(fate);
+    let fates = output::table(["WHO", "RECORD", "FATE", "AT", "WHY"], fates);
+    let steps = history.steps.iter().map(step);
+    match history.steps.is_empty() {
+        true => fates,
+        false => format!(
+            "{}\n\n{fates}",
+            output::table(["AT", "STEP", "COMPONENT", "RECORD", "DETAIL"], steps)
+        ),
     }
 }

@@ -18,6 +18,7 @@ mod storage;
 mod tap;
 
 mod dead_letter;
+mod define;
 mod definitions;
 mod delivery;
 mod diagnostics;
@@ -40,6 +41,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand};
 use mq_client::ListQuery;
 
+use self::define::define;
 use crate::{
     output::{self, Output},
     target::Target,
@@ -87,7 +89,7 @@ enum Command {
     /// Send and listen for live messages that are not stored
     #[command(subcommand, visible_alias = "signals")]
     Signal(signal::SignalCommand),
-    /// Show a message's journey, who has not got it yet, and why
+    /// Show the journey of a message or a conversation, and its fate with each consumer
     Trace(message::Trace),
     /// Search for records across streams, and add steps to their histories
     #[command(subcommand, visible_alias = "messages")]
@@ -152,7 +154,12 @@ enum Command {
     /// Collect a bundle for whoever helps with the broker
     #[command(subcommand)]
     Diagnostics(diagnostics::DiagnosticsCommand),
-    /// Show what is connected to what, with states and lags
+    /// List all that needs attention, the gravest first
+    Attention {
+        /// Only where the target has this in it
+        search: Option<String>,
+    },
+    /// Show what needs attention, and what is connected to what, with states and lags
     Overview {
         /// Only what is connected to this stream
         stream: Option<String>,
@@ -208,6 +215,7 @@ impl Cli {
             Command::Doctor(doctor) => doctor.run(&client, output).await,
             Command::Diagnostics(command) => command.run(&client, output).await,
             Command::Overview { stream } => status::overview(&client, output, stream).await,
+            Command::Attention { search } => status::attention(&client, output, search).await,
             Command::Health => status::health(&client, output).await,
             Command::Ready => output.show(&client.ready().await?, |_| "ready".to_owned()),
             Command::Metrics => print(client.metrics().await?),

@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(Debug, Subcommand)]
 pub enum PrincipalCommand {
-    /// Create a principal in --tenant, or change it
+    /// Create a principal in --tenant
     Create(Definition),
     /// Change a principal that exists
     Update(Definition),
@@ -106,9 +106,7 @@ fn grants(text: &str) -> Result<Grants, String> {
 
 impl PrincipalCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.principal(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(Definition { name, grants, no_grants, operator, quotas })
             | Self::Update(Definition { name, grants, no_grants, operator, quotas }) => {
@@ -117,15 +115,14 @@ impl PrincipalCommand {
                     .await?;
                 let grants = (no_grants || !grants.is_empty())
                     .then(|| grants.into_iter().flat_map(|it| it.0).collect());
-                output.show(
-                    &client
-                        .put_principal(
-                            &name,
-                            &build!(PrincipalSettings { grants, operator, quotas }),
-                        )
-                        .await?,
-                    describe,
-                )
+                let settings = build!(PrincipalSettings { grants, operator, quotas });
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.principal(&name).await,
+                    async |client| client.put_principal(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::List => {
                 let principals = all_pages(async |query| {

@@ -90,15 +90,19 @@ impl Test {
 
 impl ProbeCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.probe(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(Definition { name, stream, interval, test })
-            | Self::Update(Definition { name, stream, interval, test }) => output.show(
-                &client.put_probe(&name, &test.into_settings(stream, interval)).await?,
-                describe,
-            ),
+            | Self::Update(Definition { name, stream, interval, test }) => {
+                let settings = test.into_settings(stream, interval);
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.probe(&name).await,
+                    async |client| client.put_probe(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
+            }
             Self::Once { stream, test } => {
                 let result = client.send_test(&test.into_settings(stream, None)).await?;
                 output.show(&result, describe)?;

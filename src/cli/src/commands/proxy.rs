@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Debug, Subcommand)]
 pub enum ProxyCommand {
-    /// Create a proxy, or replace its settings
+    /// Create a proxy
     Create(Definition),
     /// Replace the settings of a proxy that exists
     Update(Definition),
@@ -47,9 +47,7 @@ pub struct Definition {
 
 impl ProxyCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.proxy(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(Definition {
                 name,
@@ -71,7 +69,13 @@ impl ProxyCommand {
                     reply_stream,
                     timeout_ms: timeout
                 });
-                output.show(&client.put_proxy(&name, &settings).await?, describe)
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.proxy(&name).await,
+                    async |client| client.put_proxy(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::Request { name, payload } => {
                 let json = payload

@@ -17,7 +17,7 @@ use crate::{
 pub enum ReplicationCommand {
     /// Show each worker's state and lag, and the replicas that are here
     Status,
-    /// Replicate a stream to another site, or replace a binding's settings
+    /// Replicate a stream to another site
     #[command(visible_alias = "create")]
     Bind(Box<Bind>),
     /// Replace the settings of a binding that exists
@@ -96,9 +96,7 @@ impl From<Which> for WorkerRequest {
 
 impl ReplicationCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.binding(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         let show = |list: WorkerList| output.show(&list, |it| describe_workers(&it.workers));
         match self {
             Self::Status => output.show(&client.replication_status().await?, describe_status),
@@ -127,7 +125,13 @@ impl ReplicationCommand {
                     allow_plain_http: Some(it.target_plain_http),
                     max_bytes_per_second: it.bandwidth,
                 });
-                output.show(&client.put_binding(&it.name, &settings).await?, describe)
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.binding(&it.name).await,
+                    async |client| client.put_binding(&it.name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::Usual(usual) => {
                 usual

@@ -12,7 +12,7 @@ const RULE_FORM: &str =
 
 #[derive(Debug, Subcommand)]
 pub enum RouterCommand {
-    /// Create a router, or replace all its rules
+    /// Create a router
     Create(Definition),
     /// Replace all the rules of a router that exists
     Update(Definition),
@@ -80,15 +80,19 @@ fn rule(text: &str) -> Result<Rule, String> {
 
 impl RouterCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.router(&it.router).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(Definition { router, source, rules, unmatched, start })
             | Self::Update(Definition { router, source, rules, unmatched, start }) => {
                 let settings =
                     build!(RouterSettings { source, rules: Some(rules), unmatched, start });
-                output.show(&client.put_router(&router, &settings).await?, describe)
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.router(&router).await,
+                    async |client| client.put_router(&router, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::List => {
                 let routers = all_pages(async |query| {

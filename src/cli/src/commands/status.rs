@@ -1,7 +1,9 @@
-//! `mq cli health` and `mq cli overview`.
+//! `mq cli health`, `attention` and `overview`.
 
 use anyhow::{Result, ensure};
-use mq_client::{Client, Health, HealthStatus, Link, OverviewQuery, build};
+use mq_client::{
+    Attention, AttentionQuery, Client, Concern, Health, HealthStatus, Link, OverviewQuery, build,
+};
 
 use crate::output::{self, Output};
 
@@ -65,6 +67,31 @@ fn describe(health: &Health) -> String {
     }
 }
 
+pub async fn attention(client: &Client, output: Output, search: Option<String>) -> Result<()> {
+    let concerns = super::all_pages(async |page| {
+        let query = build!(AttentionQuery {
+            search: search.clone(),
+            page: page.page.clone(),
+            max_records: page.max_records
+        });
+        client.attention(&query).await.map(|it| (it.concerns, it.next_page))
+    });
+    let concerns = concerns.await?;
+    output.show(&build!(Attention { total: concerns.len() as u64, concerns }), describe_attention)
+}
+
+fn describe_attention(it: &Attention) -> String {
+    let row = |it: &Concern| {
+        [it.severity.to_string(), it.kind.clone(), it.target.clone(), it.message.clone()]
+    };
+    let table = output::table(["SEVERITY", "WHAT", "WHERE", "DETAIL"], it.concerns.iter().map(row));
+    match it.total - it.concerns.len() as u64 {
+        _ if it.total == 0 => "Nothing needs attention.".to_owned(),
+        0 => table,
+        more => format!("{table}\nAnd {more} more; see `mq cli attention`."),
+    }
+}
+
 pub async fn overview(client: &Client, output: Output, stream: Option<String>) -> Result<()> {
     output.show(&client.overview(&build!(OverviewQuery { stream })).await?, |it| {
         let row = |link: &Link| {
@@ -81,8 +108,13 @@ pub async fn overview(client: &Client, output: Output, stream: Option<String>) -
             output::count(it.stream_count, "stream"),
             output::size(it.stored_bytes)
         );
+        let unlisted = match it.unlisted_links {
+            0 => String::new(),
+            more => format!("\nAnd {more} more; name a stream to see its own."),
+        };
         format!(
-            "{totals}\n\n{}",
+            "{totals}\n\n{}\n\n{}{unlisted}",
+            describe_attention(&it.attention),
             output::table(["STREAM", "READ BY", "TO", "STATE", "LAG"], it.links.iter().map(row))
         )
     })

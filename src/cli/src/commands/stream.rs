@@ -134,8 +134,11 @@ impl StreamCommand {
                 if !yes {
                     let removals = removal::by_update(client, &stream, &settings).await?;
                     if !removals.is_empty() {
+                        let most = removal::most(client, &stream, &removals).await?;
                         let removals = removal::join(&removals);
                         confirm(&format!("Change stream {stream}, and remove {removals}?"))?;
+                        let updated = client.update_stream_within(&stream, &settings, most).await?;
+                        return output.show(&updated, describe);
                     }
                 }
                 output.show(&client.update_stream(&stream, &settings).await?, describe)

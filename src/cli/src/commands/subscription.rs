@@ -3,8 +3,8 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
-    Client, ErrorCode, Filter, Retention, RetentionSettings, StartAt, Subscription,
-    SubscriptionInfo, SubscriptionList, SubscriptionSettings, build,
+    Client, Filter, Retention, RetentionSettings, StartAt, Subscription, SubscriptionInfo,
+    SubscriptionList, SubscriptionSettings, build,
 };
 
 use super::{all_pages, confirm, delivery::DeliveryCommand};
@@ -30,7 +30,7 @@ impl SubscriptionName {
 
 #[derive(Debug, Subcommand)]
 pub enum SubscriptionCommand {
-    /// Create a subscription, or change the given settings
+    /// Create a subscription
     Create(Definition),
     /// Change the given settings of a subscription that exists
     Update(Definition),
@@ -158,22 +158,23 @@ impl SubscriptionCommand {
         let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(it) | Self::Update(it) => {
-                let (subscription, settings) = (it.name.of(client), (*it.settings).into());
-                let old = match subscription.info().await {
-                    Ok(old) => Some(old),
-                    Err(error)
-                        if !is_update && error.code() == Some(ErrorCode::SubscriptionNotFound) =>
-                    {
-                        None
+                let (name, settings) = (it.name, (*it.settings).into());
+                if is_update && !it.yes {
+                    let old = name.of(client).info().await?;
+                    if let Some(removal) = removal::by_subscription_update(&old, &settings) {
+                        confirm(&format!(
+                            "Change subscription {}, and remove {removal}?",
+                            old.name
+                        ))?;
                     }
-                    Err(error) => return Err(error.into()),
-                };
-                if let Some(old) = old.filter(|_| !it.yes)
-                    && let Some(removal) = removal::by_subscription_update(&old, &settings)
-                {
-                    confirm(&format!("Change subscription {}, and remove {removal}?", old.name))?;
                 }
-                output.show(&subscription.put(&settings).await?, describe)
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| name.of(client).info().await,
+                    async |client| name.of(client).put(&settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::List { stream } => {
                 let list = async |query: &_| {

@@ -83,9 +83,7 @@ struct Definition {
 
 impl Tap {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Some(TapCommand::Update(it)) = &self.command {
-            client.tap(&it.name).await?;
-        }
+        let is_update = matches!(self.command, Some(TapCommand::Update(_)));
         match self.command {
             Some(TapCommand::Create(it) | TapCommand::Update(it)) => {
                 let Definition { name, stream, to_stream, start, expires_in, choice } = it;
@@ -99,7 +97,13 @@ impl Tap {
                     include_payload: Some(!no_payload),
                     expires_in_ms: expires_in
                 });
-                output.show(&client.put_tap(&name, &settings).await?, describe)
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.tap(&name).await,
+                    async |client| client.put_tap(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Some(TapCommand::Usual(usual)) => {
                 usual

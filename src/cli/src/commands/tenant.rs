@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(Debug, Subcommand)]
 pub enum TenantCommand {
-    /// Create a tenant, or change the given quotas
+    /// Create a tenant
     Create(Definition),
     /// Change the given quotas of a tenant that exists
     Update(Definition),
@@ -95,18 +95,20 @@ impl QuotaArgs {
 
 impl TenantCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        if let Self::Update(it) = &self {
-            client.tenant(&it.name).await?;
-        }
+        let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(Definition { name, quotas })
             | Self::Update(Definition { name, quotas }) => {
                 let quotas =
                     quotas.over(async { client.tenant(&name).await.map(|it| it.quotas) }).await?;
-                output.show(
-                    &client.put_tenant(&name, &build!(TenantSettings { quotas })).await?,
-                    describe,
-                )
+                let settings = build!(TenantSettings { quotas });
+                let defined = super::define(
+                    (client, is_update),
+                    &settings,
+                    async |client| client.tenant(&name).await,
+                    async |client| client.put_tenant(&name, &settings).await,
+                );
+                output.show(&defined.await?, describe)
             }
             Self::List => {
                 let tenants = all_pages(async |query| {

@@ -47,6 +47,9 @@ pub struct Change {
     removes: Vec<Removal>,
     #[serde(skip)]
     settings: Value,
+    /// Of the definition that an update was planned from.
+    #[serde(skip)]
+    etag: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -74,6 +77,11 @@ impl Plan {
                     fields,
                     removes: Vec::new(),
                     settings: settings.clone(),
+                    etag: live
+                        .resources
+                        .get(id)
+                        .and_then(|it| it["etag"].as_str())
+                        .map(str::to_owned),
                 });
             }
         }
@@ -117,6 +125,7 @@ impl Plan {
                         fields: BTreeMap::new(),
                         removes: Vec::new(),
                         settings: Value::Null,
+                        etag: None,
                     });
                 }
                 true => self.kept.push(id.clone()),
@@ -152,10 +161,14 @@ impl Plan {
     }
 
     pub async fn apply(&self, client: &Client) -> Result<()> {
-        for (done, Change { action, id, settings, .. }) in self.changes.iter().enumerate() {
+        for (done, Change { action, id, settings, etag, .. }) in self.changes.iter().enumerate() {
             let outcome = match action {
                 Verb::Delete => live::delete(client, id).await,
-                _ => live::put(client, id, settings, *action == Verb::Update).await,
+                Verb::Create => live::put(&client.if_absent()?, id, settings, false).await,
+                Verb::Update => {
+                    live::put(&client.if_match(etag.as_deref().unwrap_or("*"))?, id, settings, true)
+                        .await
+                }
             };
             outcome.with_context(|| {
                 format!(

@@ -44,6 +44,7 @@ pub struct Claim {
     pub(crate) on_path: String,
     pub target: Arc<str>,
     pub reason: Option<String>,
+    pub(crate) preconditions: Vec<mq_model::Precondition>,
     pub traceparent: Option<String>,
     pub tracestate: Option<String>,
 }
@@ -256,6 +257,7 @@ impl Caller {
         Author {
             principal: self.principal().id,
             event: event(&activity, reason.or(self.reason.as_deref()), detail),
+            preconditions: self.preconditions.clone(),
         }
     }
 
@@ -278,6 +280,7 @@ impl Caller {
         Author {
             principal: self.principal().id,
             event: event(&activity, self.reason.as_deref(), detail),
+            preconditions: self.preconditions.clone(),
         }
     }
 

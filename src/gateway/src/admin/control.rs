@@ -1,8 +1,10 @@
 //! Operators' commands: which fields go with which, what grant each needs, and its audit event.
 
-use mq_actors::{Broker, Purge, Restartable};
+use mq_actors::{Broker, Purge, Restartable, clock};
 use mq_api::{ControlCommand, ControlOutcome, ControlVerb, ErrorCode, SitePurge, build};
-use mq_model::{Action, Author, FlowKind, Name, Refusal, Steering, StreamName, Subject, limits};
+use mq_model::{
+    Action, Author, FlowKind, Name, Pause, Refusal, Steering, StreamName, Subject, limits,
+};
 use serde_json::{Value, json};
 
 use crate::{Caller, Error, PurgeRequest};
@@ -37,13 +39,15 @@ fn check_fields(it: &ControlCommand) -> Result<(), Error> {
         || it.dry_run == Some(true)
         || it.before_offset.is_some()
         || it.before_time.is_some()
-        || it.partition.is_some();
+        || it.partition.is_some()
+        || it.end_offsets.is_some()
+        || it.max_records.is_some();
     let flaw = match it.command {
         ControlVerb::Purge if it.before_offset.is_some() && it.before_time.is_some() => {
             "give before_offset or before_time, not both"
         }
         verb if verb != ControlVerb::Purge && is_for_purge => {
-            "confirm, dry_run, before_offset, before_time and partition are only for purge"
+            "confirm, dry_run, before_offset, before_time, partition, end_offsets and max_records are only for purge"
         }
         verb if verb != ControlVerb::Throttle && it.records_per_second.is_some() => {
             "records_per_second is only for throttle"
@@ -142,7 +146,13 @@ impl Caller {
                 ));
             }
             (ControlVerb::Throttle, _) => steer(Steering::Throttle(per_second)).await?,
-            _ => steer(Steering::Pause(verb == ControlVerb::Pause)).await?,
+            (ControlVerb::Pause, _) => {
+                let reason = command.reason.clone().or(self.reason.clone());
+                let (by, reason) =
+                    (self.principal().name.clone(), reason.filter(|it| !it.trim().is_empty()));
+                steer(Steering::PauseFor(Pause { at: clock::now(), by, reason })).await?
+            }
+            _ => steer(Steering::Pause(false)).await?,
         }
         Ok((outcome, Restartable::Defined(subject)))
     }
@@ -183,11 +193,22 @@ async fn purge(
             ));
         }
     };
-    let ControlCommand { before_offset, before_time, partition, .. } = *command;
+    let ControlCommand { before_offset, before_time, partition, max_records, .. } = *command;
     let (target, reason) = (Some(command.target.as_str()), command.reason.as_deref());
-    let request = PurgeRequest { before_offset, before_time, partition, dry_run, target, reason };
-    let (records, bytes) = caller.purge(purge, request).await?;
+    let end_offsets = command.end_offsets.as_deref();
+    let request = PurgeRequest {
+        before_offset,
+        before_time,
+        partition,
+        end_offsets,
+        max_records,
+        dry_run,
+        target,
+        reason,
+    };
+    let (records, bytes, ends) = caller.purge(purge, request).await?;
     (outcome.dry_run, outcome.records, outcome.bytes) = (Some(dry_run), Some(records), Some(bytes));
+    outcome.end_offsets = Some(ends.into_iter().map(|it| it.0).collect());
     if let Subject::Stream(name) = subject {
         let stream = broker.stream(name)?;
         let sites = match dry_run {

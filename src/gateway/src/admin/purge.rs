@@ -2,7 +2,7 @@
 
 use mq_actors::{Purge, PurgeLimit, Start};
 use mq_api::Time;
-use mq_model::{Offset, Timestamp};
+use mq_model::{Offset, Refusal, Timestamp};
 use serde_json::json;
 
 use crate::{Caller, Error, OpenStream, operations::PURGE};
@@ -13,6 +13,10 @@ pub struct PurgeRequest<'a> {
     pub before_offset: Option<u64>,
     pub before_time: Option<Time>,
     pub partition: Option<u32>,
+    /// Where a dry run ended in each partition.
+    pub end_offsets: Option<&'a [u64]>,
+    /// It is refused if it would remove more.
+    pub max_records: Option<u64>,
     /// Only counts what would be removed.
     pub dry_run: bool,
     /// For the audit event, in place of the caller's own target.
@@ -21,16 +25,23 @@ pub struct PurgeRequest<'a> {
 }
 
 impl Caller {
-    /// Gives the records removed and the bytes freed. The caller must have `purge` on the stream.
-    pub async fn purge(&self, what: Purge, request: PurgeRequest<'_>) -> Result<(u64, u64), Error> {
-        let PurgeRequest { before_offset, before_time, partition, dry_run, target, reason } =
+    /// Gives the records removed, the bytes freed, and where it ends in each partition. The caller
+    /// must have `purge` on the stream.
+    pub async fn purge(
+        &self,
+        what: Purge,
+        request: PurgeRequest<'_>,
+    ) -> Result<(u64, u64, Vec<Offset>), Error> {
+        let PurgeRequest { before_offset, before_time, partition, dry_run, target, reason, .. } =
             request;
         let limit = PurgeLimit {
+            end_offsets: request.end_offsets.map(|all| all.iter().copied().map(Offset).collect()),
             before_offset: before_offset.map(Offset),
             before_time: before_time.map(|it| Timestamp(it.timestamp_millis())),
             partition,
         };
         let plan = self.broker().control().plan_purge(what, limit).await?;
+        Refusal::check_removal(plan.records, request.max_records)?;
         if !dry_run {
             let detail = json!({
                 "records": plan.records,
@@ -43,7 +54,7 @@ impl Caller {
                 self.author_as((PURGE.action, target.unwrap_or(&self.target)), reason, &detail);
             self.broker().control().steer(plan.subject, plan.steering, by).await?;
         }
-        Ok((plan.records, plan.bytes))
+        Ok((plan.records, plan.bytes, plan.end_offsets))
     }
 }
 

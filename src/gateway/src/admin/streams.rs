@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mq_model::{StreamDef, StreamPatch};
+use mq_model::{Refusal, StreamDef, StreamPatch};
 use serde::Serialize;
 
 use crate::{
@@ -19,6 +19,13 @@ impl Caller {
     ) -> Result<(bool, Arc<StreamDef>), Error> {
         debug_assert_eq!(self.policy.need, STREAM_CREATE.need);
         Ok(self.broker().streams().put(self.stream_name()?, patch, self.author(detail)).await?)
+    }
+
+    /// Refuses new limits that would remove more than `most` records at once.
+    pub async fn check_retention(&self, patch: &StreamPatch, most: u64) -> Result<(), Error> {
+        let stream = self.broker().stream(&self.stream_name()?)?;
+        let (_, removals) = self.broker().storage().try_retention(stream, patch).await?;
+        Ok(Refusal::check_removal(removals.iter().map(|it| it.records).sum(), Some(most))?)
     }
 
     /// Changes the given settings, the number of partitions among them.

@@ -20,8 +20,11 @@ impl Caller {
         memory: &Reservation,
     ) -> Result<impl Future<Output = Result<Placement, BrokerError>> + use<>, BrokerError> {
         let records = batches.iter().map(|it| it.append.body.records as usize).sum();
-        let (bytes, note) =
-            (stored_bytes(&batches), |error: &BrokerError| drop(self.refused(error.clone())));
+        let bytes = stored_bytes(&batches);
+        let note = |error: &BrokerError| {
+            self.note_refused(stream, error);
+            self.refused(error.clone());
+        };
         // A compressed batch is far larger than what was reserved for it.
         memory.grow(bytes.saturating_sub(sent_bytes)).await?;
         let admitted = self.admit_on_credit(records, content_bytes, bytes);
@@ -34,8 +37,11 @@ impl Caller {
             .ok_or_else(|| Refusal::Invalid("the batch is empty".into()))?;
         let appended =
             self.gateway.broker.publish(stream, batch, Durability::Quorum, memory.clone());
+        let (broker, id) = (self.broker().clone(), stream.id);
         Ok(async move {
-            let placement = appended.await.map(|it| it.placement(0));
+            let appended =
+                appended.await.inspect_err(|it| broker.monitor().note_refused_publish(id, it));
+            let placement = appended.map(|it| it.placement(0));
             if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
                 admission.give_back_all();
             }

@@ -131,6 +131,10 @@ impl Caller {
             .sent_by(self.as_sender(), self.traceparent.as_deref()))
     }
 
+    fn note_refused(&self, stream: &StreamDef, error: &BrokerError) {
+        self.broker().monitor().note_refused_publish(stream.id, error);
+    }
+
     /// Takes batches past the stream's pause, throttle and detours, and charges what those add.
     async fn screen(
         &self,

@@ -54,7 +54,9 @@ impl<'a, R: Records> Publish<'a, R> {
             (Router { caller, batch }, Vec::from_iter((0..count).map(blank)));
         let routed = router.route(stream, &mut receipts).await?;
         let bytes = receipts.iter().map(|it| it.bytes).sum();
-        let admission = caller.admit(count, bytes, stored_bytes(&routed.batches))?;
+        let admission = caller
+            .admit(count, bytes, stored_bytes(&routed.batches))
+            .inspect_err(|refusal| caller.note_refused(stream, &refusal.clone().into()))?;
         let mut publish = Self { router, admission, receipts, ready: Routed::default() };
         publish.screen(stream, routed).await;
         Ok(publish)
@@ -115,6 +117,9 @@ impl<'a, R: Records> Publish<'a, R> {
     pub async fn finish(mut self, stream: &Arc<StreamDef>, is_next: bool) -> Stored {
         if is_next && self.receipts.iter().any(is_interrupted) {
             Box::pin(self.retry(stream)).await;
+        }
+        if let Some(error) = self.receipts.iter().find_map(|it| it.outcome.as_ref().err()) {
+            self.router.caller.note_refused(stream, error);
         }
         let is_new = |it: &Receipt| it.outcome.as_ref().is_ok_and(|(it, _)| !it.duplicate);
         self.receipts

@@ -1,6 +1,7 @@
 // Calls to the public API, under the viewer's own credential.
 
 import { useEffect, useState } from "preact/hooks";
+import { parseAnswer } from "./json";
 import { address, type Query, route } from "./route";
 import { Store } from "./store";
 import type { Identity } from "./types";
@@ -11,8 +12,12 @@ const TIMEOUT_MS = 30_000;
 export const isOffline = new Store(false);
 /** `null` once the broker has asked for a credential. */
 export const identity = new Store<Identity | null | undefined>(undefined);
+/** Why the broker stopped taking the viewer's credential. */
+export const sessionEnd = new Store("");
 /** It rises with each change, so that every view loads again. */
 const changes = new Store(0);
+
+export const reload = (): void => changes.set(changes.value + 1);
 
 export class ApiError extends Error {
   constructor(
@@ -40,10 +45,14 @@ export interface Options {
   body?: string;
   reason?: string;
   signal?: AbortSignal;
-  headers?: Record<string, string>;
+  headers?: Record<string, string | undefined>;
+  timeoutMs?: number;
 }
 
-export async function send(path: string, { reason, ...options }: Options = {}): Promise<Response> {
+export async function send(
+  path: string,
+  { reason, timeoutMs = TIMEOUT_MS, ...options }: Options = {},
+): Promise<Response> {
   const [key, tenant] = [sessionStorage.getItem(KEY), path === v1(["whoami"]) ? undefined : route.value.query.tenant];
   const given = Object.entries({
     authorization: key && `Bearer ${key}`,
@@ -53,45 +62,62 @@ export async function send(path: string, { reason, ...options }: Options = {}): 
   });
   const headers = given.flatMap(([name, value]): [string, string][] => (value ? [[name, asHeader(value)]] : []));
   const response = await fetch(path, {
-    signal: AbortSignal.timeout(TIMEOUT_MS),
+    signal: AbortSignal.timeout(timeoutMs),
     ...options,
     headers,
     cache: "no-store",
   }).catch(() => {
     if (!options.signal?.aborted) isOffline.set(true);
-    throw new ApiError("unreachable", "The broker does not answer.");
+    const doubt = options.method ? " The change may or may not have been made." : "";
+    throw new ApiError("unreachable", `The broker does not answer.${doubt}`);
   });
   isOffline.set(false);
   if (response.ok) return response;
-  if (response.status === 401) identity.set(null);
   const { error } = await response.json().catch(() => ({}));
+  if (response.status === 401) {
+    if (identity.value !== null && (key || identity.value)) sessionEnd.set(error?.message ?? "it is not accepted");
+    sessionStorage.removeItem(KEY);
+    identity.set(null);
+  }
   throw new ApiError(error?.code ?? "unknown", error?.message ?? `The answer had status ${response.status}.`);
 }
 
-/** A payload's numbers keep their digits, where the browser can do that. */
-export function parse<T>(text: string): T {
-  const raw = (JSON as { rawJSON?: (source: string) => unknown }).rawJSON;
-  if (!raw || !text.includes('"payload":')) return JSON.parse(text);
-  return JSON.parse(text, (_name: string, value: unknown, context?: { source?: string }) =>
-    typeof value === "number" && context?.source && context.source !== String(value) ? raw(context.source) : value,
-  );
+export async function get<T>(path: string, options?: Options): Promise<T> {
+  return parseAnswer<T>(await (await send(path, options)).text());
 }
 
-export async function get<T>(path: string): Promise<T> {
-  return parse<T>(await (await send(path)).text());
+export interface Conditions {
+  reason?: string;
+  /** The definition must still be as it was shown. */
+  etag?: string;
+  /** The definition must not exist. */
+  isNew?: boolean;
+  tenant?: string;
 }
 
 /** A string is sent as it is. */
-export async function change<T>(method: string, path: string, body?: unknown, reason?: string): Promise<T> {
-  const response = await send(path, { method, reason, body: typeof body === "string" ? body : JSON.stringify(body) });
-  changes.set(changes.value + 1);
-  return parse<T>((await response.text()) || "{}");
+export async function change<T>(method: string, path: string, body?: unknown, given: Conditions = {}): Promise<T> {
+  const { reason, etag, isNew, tenant } = given;
+  const headers = { "if-match": etag, "if-none-match": isNew ? "*" : undefined, ...(tenant && { "x-tenant": tenant }) };
+  try {
+    const response = await send(path, {
+      method,
+      reason,
+      headers,
+      body: typeof body === "string" ? body : JSON.stringify(body),
+    });
+    return JSON.parse((await response.text()) || "{}");
+  } finally {
+    // A refusal often means that the page is out of date.
+    reload();
+  }
 }
 
 export async function signIn(key?: string): Promise<void> {
   if (key !== undefined) sessionStorage.setItem(KEY, key.trim());
   try {
     identity.set(await get<Identity>(v1(["whoami"])));
+    sessionEnd.set("");
   } catch (error) {
     if (key !== undefined) sessionStorage.removeItem(KEY);
     throw error;
@@ -113,7 +139,7 @@ export function useLoad<T>(
   name: string,
   everyMs = 2000,
   load: (name: string) => Promise<T> = get,
-  cue?: unknown,
+  cue?: string | number,
 ): Loaded<T> {
   const [subject, version] = [`${route.use().query.tenant} ${name}`, changes.use()];
   const [state, setState] = useState<Loaded<T> & { subject?: string }>({});

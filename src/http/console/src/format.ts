@@ -40,19 +40,19 @@ export function exactly(value: number, kind: keyof typeof UNITS): string {
   return `${value / length} ${unit}`;
 }
 
-export function parseAmount(text: string, kind: keyof typeof UNITS): number {
-  const [, number, unit = ""] = text.trim().match(/^([\d.]+)\s*([a-z]+)$/i) ?? [];
-  const value = Math.round(
-    Number(number) * (UNITS[kind].find(([name]) => name.toLowerCase() === unit.toLowerCase())?.[1] ?? Number.NaN),
+/** Cuts each name to `length` characters, and keeps the part where it differs from the most similar. */
+export function shorten(names: string[], length: number): Map<string, string> {
+  const sorted = [...new Set(names)].sort();
+  const shared = (name: string, other = ""): number => [...name, ""].findIndex((it, index) => it !== other[index]);
+  return new Map(
+    sorted.map((name, index) => {
+      const differs = Math.max(shared(name, sorted[index - 1]), shared(name, sorted[index + 1]));
+      const [head, room] = [Math.floor(length / 3), length - Math.floor(length / 3) - 1];
+      if (name.length <= length) return [name, name];
+      if (differs < length - 3) return [name, `${name.slice(0, length - 1)}…`];
+      const start = Math.min(differs - 3, name.length - room);
+      const rest = name.length - start > room ? `${name.slice(start, start + room - 1)}…` : name.slice(start);
+      return [name, `${name.slice(0, head)}…${rest}`];
+    }),
   );
-  if (!Number.isFinite(value))
-    throw new Error(
-      `“${text}” is not a ${kind}; give one such as ${kind === "size" ? "64 KiB or 10 GiB" : "30 s or 7 d"}`,
-    );
-  return value;
-}
-
-export function parseWhole(text: string, what: string): number {
-  if (!/^\d+$/.test(text.trim())) throw new Error(`${what} must be a whole number`);
-  return Number(text);
 }

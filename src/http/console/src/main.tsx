@@ -1,6 +1,6 @@
 import { type JSX, render } from "preact";
 import { useErrorBoundary } from "preact/hooks";
-import { hasKey, identity, isOffline, signIn, signOut, useLoad } from "./api";
+import { get, hasKey, identity, isOffline, signIn, signOut, useLoad } from "./api";
 import { ClusterPage } from "./pages/cluster";
 import { ConsumersPage, GroupPage } from "./pages/consumers";
 import { ControlPage } from "./pages/control";
@@ -52,8 +52,11 @@ function View({ parts: [section, first, second, third] }: { parts: string[] }): 
   );
 }
 
+/** Health never waits for the disk, so a broker that is this slow has hung. */
+const ping = (path: string): Promise<Health> => get(path, { timeoutMs: 3000 });
+
 function Shell({ viewer }: { viewer: Identity }): JSX.Element {
-  const [{ parts, query }, { data: health }] = [route.use(), useLoad<Health>("/health")];
+  const [{ parts, query }, { data: health }] = [route.use(), useLoad("/health", 1000, ping)];
   return (
     <div class="shell">
       <aside>
@@ -72,7 +75,11 @@ function Shell({ viewer }: { viewer: Identity }): JSX.Element {
           ))}
         </nav>
         <footer>
-          {health && <Badge state={isOffline.value ? "down" : health.status} />}
+          {health && (
+            <span class="note">
+              Node <Badge state={isOffline.value ? "down" : health.status} />
+            </span>
+          )}
           <strong>{viewer.principal}</strong>
           <span class="note">
             in {query.tenant ?? viewer.tenant} {query.tenant && <a href={href([], { tenant: null })}>(leave)</a>}
@@ -102,7 +109,7 @@ function App(): JSX.Element {
     <>
       {isAway && (
         <p class="banner" role="alert">
-          The connection to the broker is lost. What you see is out of date; trying again.
+          The broker does not answer. What you see is out of date; trying again.
         </p>
       )}
       {viewer ? <Shell viewer={viewer} /> : viewer === null ? <SignInPage /> : <Starting />}

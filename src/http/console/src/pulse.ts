@@ -5,7 +5,6 @@ import { route } from "./route";
 import type { Link, Overview } from "./types";
 
 const KEPT_SAMPLES = 150;
-const STALLED_AFTER_MS = 10_000;
 
 export interface Sample {
   at: number;
@@ -17,8 +16,6 @@ export interface Sample {
 export interface Pulse extends Overview {
   /** Records a second, by target. */
   rates: Map<string, number>;
-  /** Since when each target has had records waiting, and passed none. */
-  stuckSince: Map<string, number>;
   samples: Sample[];
 }
 
@@ -35,7 +32,7 @@ const counters = (it: Overview): Map<string, number> =>
 function advance(before: Pulse | undefined, now: Overview): Pulse {
   const at = Date.parse(now.at);
   const seconds = before ? (at - Date.parse(before.at)) / 1000 : 0;
-  if (!before) return { ...now, rates: new Map(), stuckSince: new Map(), samples: [] };
+  if (!before) return { ...now, rates: new Map(), samples: [] };
   // Too short a time gives a rate that is mostly noise.
   if (seconds < 0.5) return { ...before, ...now };
   const earlier = counters(before);
@@ -45,7 +42,6 @@ function advance(before: Pulse | undefined, now: Overview): Pulse {
       Math.max(0, value - (earlier.get(target) ?? value)) / seconds,
     ]),
   );
-  const stuck = now.links.filter((link) => link.lag && !rates.get(link.target));
   const sample = {
     at: at / 1000,
     published: Math.max(0, now.published - before.published) / seconds,
@@ -53,22 +49,14 @@ function advance(before: Pulse | undefined, now: Overview): Pulse {
     lag: now.links.reduce((sum, link) => sum + (link.lag ?? 0), 0),
     hoursLeft: now.seconds_until_full === null ? null : now.seconds_until_full / 3600,
   };
-  const stuckSince = new Map(stuck.map((link) => [link.target, before.stuckSince.get(link.target) ?? at]));
-  return { ...now, rates, stuckSince, samples: [...before.samples.slice(1 - KEPT_SAMPLES), sample] };
+  return { ...now, rates, samples: [...before.samples.slice(1 - KEPT_SAMPLES), sample] };
 }
 
-/** With `stream`, only what is connected to that. */
-export function usePulse(stream?: string): Loaded<Pulse> {
-  return useLoad(v1(["overview"], { stream }), 2000, async (path) => {
+/** With `search`, only what is connected to a stream, consumer or flow that has it in its name. */
+export function usePulse(search?: string): Loaded<Pulse> {
+  return useLoad(v1(["overview"], { search }), 2000, async (path) => {
     const [subject, overview] = [`${route.value.query.tenant} ${path}`, await get<Overview>(path)];
     last = { subject, pulse: advance(last?.subject === subject ? last.pulse : undefined, overview) };
     return last.pulse;
   });
-}
-
-/** The broker's word for it, or `stalled`. */
-export function stateOf(link: Link, pulse: Pulse): string {
-  const isStalled =
-    Date.parse(pulse.at) - (pulse.stuckSince.get(link.target) ?? Number.POSITIVE_INFINITY) >= STALLED_AFTER_MS;
-  return isStalled && link.state === "running" ? "stalled" : link.state;
 }

@@ -60,7 +60,9 @@ export function hrefOf(target: string): string {
   if (kind === "stream") return href(["streams", name]);
   if (kind === "quarantine") return href(["streams", name, "quarantine"]);
   if (kind === "group" || kind === "subscription") return href(["consumers", stream, kind, name]);
-  if (kind === "probe") return href(["control", "probes"]);
+  if (kind === "probe" || kind === "probes") return href(["control", "probes"]);
+  if (kind === "cluster") return href(["cluster"]);
+  if (kind === "node") return href(["control", "supervision"]);
   if (kind === "replication" || kind === "site") return href(["control", "replication"]);
   return kind === "principal" ? href(["control", "principals"]) : href(["map"], { select: target });
 }

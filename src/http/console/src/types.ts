@@ -9,7 +9,16 @@ export interface Identity {
 export interface Grant {
   action: string;
   streams: string;
+  all_tenants?: boolean;
 }
+export interface Concern {
+  severity: string;
+  kind: string;
+  target: string;
+  message: string;
+  since?: string;
+}
+export type Attention = Page<"concerns", Concern> & { total: number };
 export interface Health {
   status: string;
   node_id: string;
@@ -77,6 +86,7 @@ export interface Overview {
   unlisted_links: number;
 }
 export interface Stream {
+  etag: string;
   name: string;
   paused: boolean;
   partitions: number;
@@ -116,7 +126,10 @@ export interface Message {
   correlation_id?: string;
   reply_to?: string;
   headers?: Record<string, string>;
-  payload?: unknown;
+  quarantined?: boolean;
+  /** Text, or `null` for a tombstone and beside `payload_json`. */
+  payload?: string | null;
+  payload_json?: string;
   payload_base64?: string;
 }
 export interface Place {
@@ -133,10 +146,25 @@ export interface Step extends Place {
   attempt?: number;
   reason?: string;
 }
+export interface Fate extends Place {
+  fate: string;
+  at: string | null;
+  reason: string;
+  waiting_for?: string;
+  until?: string;
+}
 export interface History {
   message_id: string;
   steps: Step[];
-  waiting: (Place & { reason: string; until?: string })[];
+  records: Fate[];
+  fates: Fate[];
+}
+export interface Tap {
+  to_stream: string;
+  filter: object;
+  sample: number;
+  include_payload: boolean;
+  expires_at?: string | null;
 }
 export interface RetentionPlan {
   removed_records: number;
@@ -164,6 +192,7 @@ export interface Quarantined {
   message_id?: string;
 }
 export interface Group {
+  state: string;
   paused: boolean;
   lag: number;
   lost: number;
@@ -171,6 +200,10 @@ export interface Group {
   partitions: { partition: number; next_offset: number; end_offset: number; lag: number }[];
 }
 export interface Subscription {
+  state: string;
+  dead_lettered: number;
+  dead_letter_end_offsets: number[];
+  retrying: number;
   paused: boolean;
   ready: number;
   in_flight: number;
@@ -229,6 +262,7 @@ export interface Replication {
   targets: { stream: string; source_site: string; promoted_at: string | null }[];
 }
 export interface Tenant {
+  etag: string;
   name: string;
   quotas: Record<string, number>;
   usage: Record<string, number>;
@@ -240,6 +274,7 @@ export interface Key {
   expires_at: string | null;
 }
 export interface Principal {
+  etag: string;
   name: string;
   tenant: string;
   grants: Grant[];
@@ -255,7 +290,12 @@ export interface AuditEvent {
   outcome: string;
   code?: string;
   reason?: string;
+  log: string;
+  route: string;
+  address?: string;
+  detail?: object;
   requests?: number;
+  records?: number;
 }
 export interface AuditPage {
   events: AuditEvent[];

@@ -174,6 +174,8 @@ async fn audit_events(broker: &Broker, redactor: &mut Redactor) -> Vec<Value> {
     let (mut events, mut problems) = (Vec::<AuditEvent>::new(), Vec::new());
     for log in AuditLog::ALL {
         let query = AuditQuery {
+            is_newest_first: false,
+            filter: Default::default(),
             is_own_view: false,
             start_offset: None,
             max_records: RECENT_EVENTS,

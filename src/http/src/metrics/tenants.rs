@@ -49,11 +49,44 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
     streams.iter().take(limit).for_each(|stream| add_stream(page, broker, stream));
     groups.iter().take(limit).for_each(|(stream, group)| add_group(page, broker, stream, group));
     add_erasures(page, broker, viewer);
+    let concerns =
+        broker.monitor().concerns(streams.clone(), flows.clone()).await.unwrap_or_default();
+    add_concerns(page, &concerns, limit);
     for subscription in subscriptions.iter().take(limit) {
         add_subscription(page, broker, subscription).await;
     }
     for flow in flows.iter().take(limit) {
         super::flows::add(page, broker, flow).await;
+    }
+}
+
+/// Only the gravest get series of their own, but all are counted.
+fn add_concerns(
+    page: &mut Page,
+    concerns: &[(mq_model::StreamName, mq_actors::Concern)],
+    limit: usize,
+) {
+    let severity = |is_critical| if is_critical { "critical" } else { "warning" };
+    for is_critical in [true, false] {
+        let count = concerns.iter().filter(|(_, it)| it.is_critical == is_critical).count();
+        page.add(
+            "mq_concerns",
+            "What needs attention in streams, consumers and flows.",
+            &[("severity", severity(is_critical))],
+            count,
+        );
+    }
+    let mut listed = std::collections::HashSet::new();
+    for (stream, it) in concerns.iter().take(limit) {
+        let labels = [
+            ("tenant", stream.tenant.as_str()),
+            ("target", &it.target),
+            ("kind", it.kind),
+            ("severity", severity(it.is_critical)),
+        ];
+        if listed.insert(labels) {
+            page.add("mq_concern", "1 for each of those.", &labels, 1);
+        }
     }
 }
 

@@ -116,6 +116,7 @@ pub async fn describe(broker: &Broker, def: &FlowDef, status: &FlowStatus) -> Bi
         build!(WorkerError { at: to_time(at), code: it.code, message: it.message })
     });
     build!(BindingInfo {
+        etag: crate::etag::of(def.version),
         name: def.name.to_string(),
         stream: def.routes.source.to_string(),
         source_site: binding.source_site.to_string(),

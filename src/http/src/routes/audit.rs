@@ -39,8 +39,15 @@ fn to_query(
             .broker
             .with_catalog(|catalog| catalog.tenant(caller.tenant()).map(|it| it.created_at))?,
     };
+    let [principal, action, target, outcome] =
+        [&query.principal, &query.action, &query.target, &query.outcome].map(|part| {
+            part.as_deref().map(|it| it.trim().to_lowercase()).filter(|it| !it.is_empty())
+        });
+    let is_newest_first = query.newest_first.unwrap_or(false);
     Ok(mq_actors::AuditQuery {
-        start_offset: Some(query.start_offset.unwrap_or(0)),
+        start_offset: query.start_offset.or((!is_newest_first).then_some(0)),
+        is_newest_first,
+        filter: mq_actors::AuditFilter { principal, action, target, outcome },
         tenant: named.or_else(|| caller.confined_to().cloned()),
         log: log.transpose()?,
         max_records,
@@ -68,11 +75,15 @@ async fn read(caller: &Caller, query: mq_actors::AuditQuery) -> Answer<mq_actors
     }
 }
 
-/// Read audit events, oldest first.
+/// Read audit events, oldest or newest first.
 #[utoipa::path(get, path = "/v1/audit/events", tag = "audit", params(AuditQuery),
     responses((status = 200, description = "One page", body = AuditPage)))]
 pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> Answer {
     let page = read(&caller, to_query(&caller, &query, page_size(query.max_records)?)?).await?;
+    let is_last = match query.newest_first {
+        Some(true) => page.next_offset == 0,
+        _ => page.next_offset >= page.end_offset,
+    };
     let mut json = JsonWriter::with_capacity(0);
     json.raw("{\"events\":[");
     page.events.iter().for_each(|(_, line)| json.separate().bytes.extend_from_slice(line));
@@ -91,7 +102,7 @@ pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> An
         .raw(",\"end_offset\":")
         .number(page.end_offset)
         .raw(",\"end_of_log\":")
-        .value(&(page.next_offset >= page.end_offset));
+        .value(&is_last);
     json.raw(",\"chains\":").value(&chains.collect::<Vec<_>>()).raw("}");
     Ok(json_response(StatusCode::OK, caller.connection.hold(json.bytes)))
 }
@@ -102,6 +113,11 @@ pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> An
 #[utoipa::path(get, path = "/v1/audit/export", tag = "audit", params(AuditQuery),
     responses((status = 200, description = "`AuditEvent`s", body = String, content_type = "application/x-ndjson")))]
 pub async fn audit_export(caller: Caller, Query(query): Query<AuditQuery>) -> Answer {
+    if query.newest_first == Some(true) {
+        return Err(ApiError::invalid(
+            "an export is oldest first, as its hashes are; leave newest_first out",
+        ));
+    }
     let wanted = query.max_records.map_or(usize::MAX, |count| count as usize);
     let query = to_query(
         &caller,

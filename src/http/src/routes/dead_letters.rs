@@ -24,6 +24,7 @@ fn select(
     filter: Option<Filter>,
     ids: Option<Vec<String>>,
     message_ids: Option<Vec<String>>,
+    end_offsets: Option<Vec<u64>>,
 ) -> Answer<Selection> {
     let parse = |id: String| {
         let place = parse_place(&id).map(|(partition, offset)| (partition, Offset(offset)));
@@ -33,6 +34,7 @@ fn select(
         filter: to_filter(filter.unwrap_or_default())?,
         ids: ids.map(|ids| ids.into_iter().map(parse).collect()).transpose()?,
         message_ids: message_ids.map(|ids| ids.into_iter().collect()),
+        end_offsets: end_offsets.map(|ends| ends.into_iter().map(Offset).collect()),
     })
 }
 
@@ -54,8 +56,13 @@ pub async fn list_dead_letters(
         (Selection { filter, ..Selection::default() }, (partition, Offset(offset)));
     let (letters, next) = caller.dead_letters(&subscription, selection, from, &room).await?;
 
+    let (total, ends) = app.broker.subscriptions().count_dead_letters(&subscription);
     let mut json = JsonWriter::with_capacity(256);
-    json.raw("{\"dead_letters\":[");
+    json.raw("{\"total\":")
+        .number(total)
+        .raw(",\"end_offsets\":")
+        .value(&ends)
+        .raw(",\"dead_letters\":[");
     for (partition, letter) in &letters {
         json.separate().raw("{\"id\":").value(&format!("{partition}:{}", letter.offset));
         json.raw(",\"dead_lettered_at\":").time(letter.time).raw(",\"record\":");
@@ -84,8 +91,10 @@ pub async fn redrive(
     _: NoQuery,
     JsonBody(request): JsonBody<RedriveRequest>,
 ) -> Answer<Json<RedriveResponse>> {
-    let (subscription, selection) =
-        (find(&app, &path)?, select(request.filter, request.ids, request.message_ids)?);
+    let (subscription, selection) = (
+        find(&app, &path)?,
+        select(request.filter, request.ids, request.message_ids, request.end_offsets)?,
+    );
     let (redriven, remaining) =
         caller.redrive(&subscription, selection, request.records_per_second).await?;
     Ok(Json(build!(RedriveResponse { redriven, remaining })))
@@ -101,8 +110,10 @@ pub async fn discard(
     _: NoQuery,
     JsonBody(request): JsonBody<DiscardRequest>,
 ) -> Answer<Json<DiscardResponse>> {
-    let (subscription, selection) =
-        (find(&app, &path)?, select(request.filter, request.ids, request.message_ids)?);
+    let (subscription, selection) = (
+        find(&app, &path)?,
+        select(request.filter, request.ids, request.message_ids, request.end_offsets)?,
+    );
     let discarded = caller.discard_dead_letters(&subscription, selection).await?;
     Ok(Json(build!(DiscardResponse { discarded })))
 }

@@ -60,6 +60,7 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> DetourInfo {
         return DetourInfo::default();
     };
     build!(DetourInfo {
+        etag: etag::of(def.version),
         name: def.name.to_string(),
         stream: def.routes.source.to_string(),
         filter: flows::filter_of(def),
@@ -95,7 +96,7 @@ pub async fn put_detour(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<DetourSettings>,
-) -> Answer<(StatusCode, Json<DetourInfo>)> {
+) -> Answer<(StatusCode, Tagged<DetourInfo>)> {
     let draft = to_draft(&settings)?;
     settings
         .steps
@@ -103,5 +104,5 @@ pub async fn put_detour(
         .filter_map(|step| step.webhook.as_ref())
         .try_for_each(|it| caller.gateway.broker.flows().check_webhook(&it.url))?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&def, &status))))
+    Ok((super::put_status(created), tagged(def.version, describe(&def, &status))))
 }

@@ -23,9 +23,9 @@ macro_rules! flow_routes {
 
         /// Describe it: its settings, its state and its counts.
         #[utoipa::path(get, path = $one, tag = $tag, responses((status = 200, description = "It", body = $info)))]
-        pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Json<$info>> {
+        pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Tagged<$info>> {
             let def = caller.flow(FlowKind::$kind, &name)?;
-            Ok(Json($describe(&def, &caller.gateway.broker.flows().status(&def).await)))
+            Ok(tagged(def.version, $describe(&def, &caller.gateway.broker.flows().status(&def).await)))
         }
 
         /// Delete it. The records that it stored stay.
@@ -48,6 +48,7 @@ pub mod prelude {
 
     pub use super::Draft;
     pub(in crate::routes) use super::flow_routes;
+    pub(crate) use crate::etag::{self, Tagged, tagged};
     pub use crate::extract::{FlowPath, JsonBody, NoQuery, Query};
     pub(in crate::routes) use crate::routes::{Answer, flows};
 }

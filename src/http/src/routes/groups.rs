@@ -15,6 +15,7 @@ use super::{
     Answer, State, json_response, list_page, put_status,
     read::{end_of_page, read_options, seek_target, write_records},
 };
+use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
     extract::{GroupPath, JsonBody, NoQuery, Query, StreamPath},
@@ -42,6 +43,7 @@ fn to_positions(assignment: &mq_actors::Assignment, pages: &[(u32, Page)]) -> Ve
 }
 
 async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer<GroupInfo> {
+    let concerns = app.broker.monitor().group_concerns(stream, &group).await;
     let info = app.broker.groups().describe(stream, group).await?;
     let members = info.members.into_iter().map(|it| {
         build!(MemberInfo {
@@ -51,6 +53,8 @@ async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer
         })
     });
     Ok(build!(GroupInfo {
+        etag: etag::of(info.def.version),
+        state: super::attention::state_of(info.def.control, &concerns),
         name: info.def.name.to_string(),
         stream: stream.name.to_string(),
         lease_ms: info.def.lease_ms,
@@ -90,9 +94,10 @@ pub async fn get_group(
     app: State,
     GroupPath(stream, name): GroupPath,
     _: NoQuery,
-) -> Answer<Json<GroupInfo>> {
+) -> Answer<Tagged<GroupInfo>> {
     let stream = app.broker.stream(&stream)?;
-    describe(&app, &stream, app.broker.groups().get(&stream, &name)?).await.map(Json)
+    let group = app.broker.groups().get(&stream, &name)?;
+    Ok(tagged(group.version, describe(&app, &stream, group).await?))
 }
 
 /// Create a group, or change its settings.
@@ -106,10 +111,10 @@ pub async fn put_group(
     GroupPath(_, name): GroupPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<GroupSettings>,
-) -> Answer<(StatusCode, Json<GroupInfo>)> {
+) -> Answer<(StatusCode, Tagged<GroupInfo>)> {
     let open = caller.open_stream()?;
     let (created, group) = open.put_group(&name, settings.lease_ms, &settings).await?;
-    Ok((put_status(created), Json(describe(&app, &open.stream, group).await?)))
+    Ok((put_status(created), tagged(group.version, describe(&app, &open.stream, group).await?)))
 }
 
 /// Delete a group and its cursors.

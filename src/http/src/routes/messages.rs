@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Location, Search, clock};
+use mq_actors::{Location, Outcome, Search, clock};
 use mq_api::{
-    GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep, Step,
-    Waiting, build,
+    Fate, GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
+    Step, Trace, TraceQuery, Waiting, build,
 };
 use mq_gateway::Caller;
-use mq_model::{Name, Pattern, Refusal, StreamDef, StreamName, Timestamp, limits};
+use mq_model::{Name, Offset, Pattern, Refusal, StreamDef, StreamName, Timestamp, limits};
 
 use super::{Answer, NOT_A_PAGE, json_response, read::read_options};
 use crate::{
@@ -17,6 +17,9 @@ use crate::{
     extract::{JsonBody, MessagePath, NoQuery, Query},
     json::{JsonWriter, to_time},
 };
+
+/// The most messages of one conversation that a trace counts and shows.
+const TRACED_MESSAGES: usize = 10_000;
 
 /// The named stream, or all that the caller has the route's grant on.
 fn streams(caller: &Caller, only: Option<&str>) -> Answer<Vec<Arc<StreamDef>>> {
@@ -34,7 +37,7 @@ fn streams(caller: &Caller, only: Option<&str>) -> Answer<Vec<Arc<StreamDef>>> {
     Ok(vec![caller.gateway.broker.stream(&StreamName { tenant: caller.tenant().clone(), name })?])
 }
 
-/// Find records across streams, in the order in which they were stored.
+/// Find records across streams, in the order in which they were stored or newest first.
 #[utoipa::path(get, path = "/v1/messages", tag = "messages", params(MessageQuery),
     responses((status = 200, description = "One page", body = MessageList)))]
 pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer {
@@ -55,12 +58,13 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
     room.memory.grow(room.max_bytes as usize).await?;
     let [from, to] =
         [query.from, query.to].map(|time| time.map(|it| Timestamp(it.timestamp_millis())));
-    let search = Search {
+    let mut search = Search {
         record_type: query.record_type.map(|text| Pattern::new("type", text)).transpose()?,
-        from: page
-            .transpose()?
-            .map(|(time, skipped)| (time, skipped as usize))
-            .or(from.map(|time| (time, 0))),
+        partition: query.partition,
+        before_offset: query.before_offset.map(Offset),
+        from,
+        is_newest_first: query.newest_first.unwrap_or(false),
+        skipped: 0,
         message_id: query.message_id,
         correlation_id: query.correlation_id,
         key: query.key,
@@ -69,6 +73,9 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
         max_records: room.max_records,
         max_bytes: room.max_bytes,
     };
+    page.transpose()?
+        .into_iter()
+        .for_each(|(time, skipped)| search.resume((time, skipped as usize)));
     let ((hits, next), mut json) = (
         caller.gateway.broker.messages().search(streams, search).await?,
         JsonWriter::with_capacity(256),
@@ -79,6 +86,9 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
         json.separate()
             .record(hit.stream.id_seed, hit.partition, &hit.record)
             .also("stream", &hit.stream.name.name);
+        if hit.is_held && hit.record.content().is_visible(false) {
+            json.also("quarantined", &true);
+        }
     }
     json.raw("],\"next_page\":")
         .value(&next.map(|(time, skipped)| format!("{time}:{skipped}")))
@@ -102,7 +112,89 @@ fn show_step(it: mq_actors::HistoryStep) -> HistoryStep {
     })
 }
 
-/// Tell what has happened to a message and its copies, and who has not got it yet.
+fn show_fate(mq_actors::Fate { component, location, outcome }: mq_actors::Fate) -> Fate {
+    let Outcome { fate, at, reason, waiting_for, until } = outcome;
+    build!(Fate {
+        component,
+        stream: location.stream.to_string(),
+        partition: location.partition,
+        offset: location.offset.0,
+        fate: fate.to_owned(),
+        at: at.map(to_time),
+        reason,
+        waiting_for: waiting_for.map(str::to_owned),
+        until: until.map(to_time),
+    })
+}
+
+fn show_history(message_id: String, found: mq_actors::History) -> History {
+    let fates = Vec::from_iter(found.fates.into_iter().map(show_fate));
+    let waiting = fates.iter().cloned().filter_map(|it| {
+        let Fate { component, stream, partition, offset, until, .. } = it;
+        Some(build!(Waiting {
+            component,
+            stream,
+            partition,
+            offset,
+            reason: it.waiting_for?,
+            until
+        }))
+    });
+    let groups = fates.iter().filter_map(|it| {
+        let (stream, group) = it.component.strip_prefix("group:")?.split_once('/')?;
+        Some(build!(GroupProgress {
+            group: group.to_owned(),
+            stream: stream.to_owned(),
+            partition: it.partition,
+            offset: it.offset,
+            passed: it.fate == "passed",
+        }))
+    });
+    let (waiting, groups) = (waiting.collect(), groups.collect());
+    build!(History {
+        message_id,
+        steps: found.steps.into_iter().map(show_step).collect(),
+        records: found.records.into_iter().map(show_fate).collect(),
+        fates,
+        waiting,
+        groups,
+    })
+}
+
+/// Trace the message that has an id, and all that have it as their correlation id.
+///
+/// It shows no payload, so `observe` is enough.
+#[utoipa::path(get, path = "/v1/trace", tag = "messages", params(TraceQuery),
+    responses((status = 200, description = "One page, which is empty if nothing has the id", body = Trace)))]
+pub async fn trace(caller: Caller, Query(query): Query<TraceQuery>) -> Answer<Json<Trace>> {
+    Refusal::check_label("id", query.id.as_bytes())?;
+    let size = query.max_records.unwrap_or(20);
+    Refusal::check_range("max_records", size.into(), 1..=100)?;
+    let start =
+        query.page.as_deref().filter(|it| !it.is_empty()).map_or(Ok(0), str::parse::<usize>);
+    let start = start.map_err(|_| ApiError::invalid(NOT_A_PAGE))?;
+    let (streams, messages) =
+        (streams(&caller, query.stream.as_deref())?, caller.gateway.broker.messages());
+    let history = async |id: &String| match messages
+        .history(caller.tenant(), streams.clone(), id.clone())
+        .await
+    {
+        Err(error) if error == Refusal::MessageNotFound.into() => Ok(None),
+        found => found.map(|it| Some(show_history(id.clone(), it))),
+    };
+    let mut ids = messages.conversation(streams.clone(), query.id.clone(), TRACED_MESSAGES).await?;
+    ids.retain(|it| *it != query.id);
+    let mut own = history(&query.id).await?;
+    ids.splice(..0, own.is_some().then(|| query.id.clone()));
+    let (mut shown, end) = (Vec::new(), start.saturating_add(size as usize));
+    for id in ids.iter().take(end).skip(start) {
+        shown.extend(if *id == query.id { own.take() } else { history(id).await? });
+    }
+    let next_page = (end < ids.len()).then(|| end.to_string());
+    Ok(Json(build!(Trace { messages: shown, total: ids.len() as u64, next_page })))
+}
+
+/// Tell what has happened to a message and its copies, and its fate with each consumer.
 #[utoipa::path(get, path = "/v1/messages/{message}/history", tag = "messages",
     params(("message" = String, Path, description = "A message id"), HistoryQuery),
     responses((status = 200, description = "Its history, as far as retention has kept it", body = History)))]
@@ -117,33 +209,7 @@ pub async fn history(
         .messages()
         .history(&tenant, streams(&caller, query.stream.as_deref())?, id.clone())
         .await?;
-    let waiting = found.waiting.into_iter().map(|it| {
-        let Location { stream, partition, offset } = it.location;
-        build!(Waiting {
-            component: it.component,
-            stream: stream.to_string(),
-            partition,
-            offset: offset.0,
-            reason: it.reason.to_owned(),
-            until: it.until.map(to_time)
-        })
-    });
-    let groups =
-        found.groups.into_iter().map(|(group, Location { stream, partition, offset }, passed)| {
-            build!(GroupProgress {
-                group: group.to_string(),
-                stream: stream.to_string(),
-                partition,
-                offset: offset.0,
-                passed
-            })
-        });
-    Ok(Json(build!(History {
-        message_id: id,
-        steps: found.steps.into_iter().map(show_step).collect(),
-        waiting: waiting.collect(),
-        groups: groups.collect()
-    })))
+    Ok(Json(show_history(id, found)))
 }
 
 /// Add a step of the application's own to a message's history.
@@ -169,7 +235,9 @@ pub async fn add_step(
         .messages()
         .history(&tenant, streams(&caller, new.stream.as_deref())?, id.clone())
         .await?;
-    let location = known.steps.pop().ok_or(Refusal::MessageNotFound)?.location;
+    let location =
+        known.steps.pop().map(|it| it.location).or(known.records.pop().map(|it| it.location));
+    let location = location.ok_or(Refusal::MessageNotFound)?;
     let mut admission =
         caller.admit(1, new.step.len() + new.reason.as_ref().map_or(0, String::len), 0)?;
     let component = format!("principal:{principal}");

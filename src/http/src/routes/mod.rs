@@ -1,5 +1,6 @@
 //! The routes, and the OpenAPI document that is generated from them.
 
+mod attention;
 mod audit;
 mod backup;
 mod cluster;
@@ -119,6 +120,8 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(replays::cancel_replay))
         .routes(routes!(components::list_components))
         .routes(routes!(overview::overview))
+        .routes(routes!(attention::attention))
+        .routes(routes!(messages::trace))
         .routes(routes!(control::send_command))
         .routes(routes!(messages::search))
         .routes(routes!(messages::history, messages::add_step))
@@ -235,10 +238,11 @@ fn list_page<T>(
 }
 
 fn is_sought(query: &ListQuery, name: &str) -> bool {
-    query
-        .search
-        .as_ref()
-        .is_none_or(|part| name.to_ascii_lowercase().contains(&part.trim().to_ascii_lowercase()))
+    query.search.as_ref().is_none_or(|part| has_part(name, part))
+}
+
+fn has_part(name: &str, part: &str) -> bool {
+    name.to_ascii_lowercase().contains(&part.trim().to_ascii_lowercase())
 }
 
 fn refuse_search(query: &ListQuery) -> Answer<()> {

@@ -12,10 +12,11 @@ use mq_api::{Link, Overview, OverviewQuery, StreamFigures, build};
 use mq_gateway::Caller;
 use mq_model::{Action, Catalog, FlowDef, FlowKind, GroupDef, Name, Role, StreamDef, StreamName};
 
-use super::{Answer, components::state_of, flows};
+use super::{Answer, State, attention, components::state_of, flows, has_part};
 use crate::{extract::Query, json::to_time};
 
 const LISTED_LINKS: usize = 1000;
+const LISTED_CONCERNS: usize = 20;
 const OTHER_STREAMS: usize = 8;
 const PAUSED_STREAMS: usize = 100;
 
@@ -26,6 +27,22 @@ enum Reader {
 }
 
 impl Reader {
+    fn target(&self) -> String {
+        match self {
+            Self::Flow(def) => def.target(),
+            Self::Group(stream, def) => format!("group:{}/{}", stream.name, def.name),
+            Self::Subscription(it) => format!("subscription:{}/{}", it.stream.name, it.def.name),
+        }
+    }
+
+    fn name(&self) -> &Name {
+        match self {
+            Self::Flow(def) => &def.name,
+            Self::Group(_, def) => &def.name,
+            Self::Subscription(it) => &it.def.name,
+        }
+    }
+
     /// Its own stream, and then those that it writes to.
     fn streams(&self) -> Vec<&Name> {
         match self {
@@ -62,13 +79,25 @@ fn readers(catalog: &Catalog, caller: &Caller, streams: &[Arc<StreamDef>]) -> Ve
     all
 }
 
+/// The stream named `part`, or else those that have it in their name or in that of a reader.
+fn sought(part: &str, streams: &[Arc<StreamDef>], readers: &[Reader]) -> BTreeSet<Name> {
+    let names = || streams.iter().map(|it| &it.name.name);
+    if let Some(name) = names().find(|it| it.as_str() == part) {
+        return [name.clone()].into();
+    }
+    let read =
+        readers.iter().filter(|it| has_part(it.name().as_str(), part)).map(|it| it.streams()[0]);
+    names().filter(|it| has_part(it.as_str(), part)).chain(read).cloned().collect()
+}
+
 /// The nearest first.
-fn around(centre: &Name, readers: Vec<Reader>) -> Vec<Reader> {
+fn around(centres: &BTreeSet<Name>, readers: Vec<Reader>) -> Vec<Reader> {
     let mut touching = HashMap::<_, Vec<_>>::new();
     (0..).zip(&readers).for_each(|(index, it)| {
         it.streams().into_iter().for_each(|name| touching.entry(name).or_default().push(index))
     });
-    let (mut order, mut next): (Vec<usize>, _) = (touching.remove(centre).unwrap_or_default(), 0);
+    let nearest = centres.iter().filter_map(|name| touching.remove(name)).flatten();
+    let (mut order, mut next): (Vec<usize>, _) = (nearest.collect(), 0);
     while let Some(&index) = order.get(next) {
         order.extend(
             readers[index].streams().into_iter().filter_map(|name| touching.remove(name)).flatten(),
@@ -82,25 +111,22 @@ fn around(centre: &Name, readers: Vec<Reader>) -> Vec<Reader> {
 async fn describe(broker: &Broker, reader: Reader) -> Link {
     let streams = reader.streams();
     let to: BTreeSet<_> = streams[1..].iter().map(|name| format!("stream:{name}")).collect();
-    let mut link = build!(Link { stream: streams[0].to_string(), to: to.into_iter().collect() });
+    let mut link = build!(Link {
+        target: reader.target(),
+        stream: streams[0].to_string(),
+        to: to.into_iter().collect()
+    });
     match reader {
         Reader::Group(stream, def) => {
             let cursors = (0..stream.config.partitions)
                 .filter_map(|partition| broker.groups().cursor(&stream, &def, partition).ok());
             let (passed, lag) =
-                cursors.fold((0, 0), |(passed, lag), it| (passed + it.next_offset.0, lag + it.lag));
-            (link.target, link.state, link.passed, link.lag) = (
-                format!("group:{}/{}", stream.name, def.name),
-                state_of(def.control).to_owned(),
-                passed,
-                Some(lag),
-            );
+                cursors.fold((0, 0), |(passed, lag), it| (passed + it.consumed, lag + it.lag));
+            (link.state, link.passed, link.lag) =
+                (state_of(def.control).to_owned(), passed, Some(lag));
         }
         Reader::Subscription(it) => {
-            (link.target, link.state) = (
-                format!("subscription:{}/{}", it.stream.name, it.def.name),
-                state_of(it.def.control).to_owned(),
-            );
+            link.state = state_of(it.def.control).to_owned();
             match broker.subscriptions().census(&it).await {
                 Ok(census) => {
                     (link.passed, link.lag, link.dead_letters) = (
@@ -116,8 +142,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
         }
         Reader::Flow(def) => {
             let status = broker.flows().status(&def).await;
-            (link.target, link.passed, link.lag, link.obstacle) = (
-                def.target(),
+            (link.passed, link.lag, link.obstacle) = (
                 status.totals.copied + status.totals.unmatched,
                 Some(status.lag),
                 status.report.obstacle.clone(),
@@ -154,6 +179,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
 #[utoipa::path(get, path = "/v1/overview", tag = "control", params(OverviewQuery),
     responses((status = 200, description = "The figures as of `at`", body = Overview)))]
 pub async fn overview(
+    app: State,
     caller: Caller,
     Query(query): Query<OverviewQuery>,
 ) -> Answer<Json<Overview>> {
@@ -176,15 +202,34 @@ pub async fn overview(
         let all = readers(catalog, &caller, &streams);
         (streams, all)
     });
-    let mut listed = match &centre {
-        Some(name) => around(name, all),
+    let part =
+        query.search.as_deref().map(str::trim).filter(|it| centre.is_none() && !it.is_empty());
+    let centres =
+        centre.map(|name| BTreeSet::from([name])).or(part.map(|it| sought(it, &streams, &all)));
+    let mut listed = match &centres {
+        Some(names) => around(names, all),
         None => all,
     };
+    let concerns = attention::find(&app, &caller).await?;
+    // Of a target's concerns, the gravest comes last here, and so stays.
+    let ranks = HashMap::<_, _>::from_iter(
+        concerns.iter().enumerate().rev().map(|(rank, it)| (&*it.target, rank)),
+    );
+    listed.sort_by_cached_key(|it| {
+        let is_sought = part.is_some_and(|part| has_part(it.name().as_str(), part));
+        (!is_sought, ranks.get(&*it.target()).copied().unwrap_or(usize::MAX))
+    });
     let unlisted_links = listed.drain(LISTED_LINKS.min(listed.len())..).count() as u64;
+    let focus = centres.iter().flatten().take(PAUSED_STREAMS);
     let named: BTreeSet<_> =
-        listed.iter().flat_map(Reader::streams).chain(&centre).cloned().collect();
-    let links =
+        listed.iter().flat_map(Reader::streams).chain(focus).cloned().collect();
+    let mut links: Vec<Link> =
         stream::iter(listed).map(|reader| describe(broker, reader)).buffered(8).collect().await;
+    let states = concerns.iter().filter(|it| attention::is_state(&it.kind));
+    let states = HashMap::<_, _>::from_iter(states.map(|it| (&it.target, &it.kind)));
+    for link in &mut links {
+        states.get(&link.target).into_iter().for_each(|state| link.state.clone_from(state));
+    }
 
     let seconds_until_full =
         Some(broker.monitor().health().seconds_until_full).filter(|it| it.is_finite());
@@ -192,6 +237,7 @@ pub async fn overview(
         at: to_time(clock::now()),
         stream_count: streams.len() as u64,
         seconds_until_full,
+        attention: attention::page(&concerns, 0, LISTED_CONCERNS),
         links,
         unlisted_links
     });
@@ -210,7 +256,7 @@ pub async fn overview(
         overview.published += it.published;
         if named.contains(&stream.name.name) {
             overview.streams.push(it)
-        } else if centre.is_none() {
+        } else if centres.is_none() {
             others.push(it)
         }
     }

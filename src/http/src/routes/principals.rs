@@ -18,6 +18,7 @@ use super::{
     Answer, State, list_page, page_of, put_status,
     tenants::{show_quotas, show_usage, to_quotas},
 };
+use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
     extract::{JsonBody, KeyPath, NoQuery, PrincipalPath, Query},
@@ -100,6 +101,7 @@ fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
         app.broker.access().usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))));
     let describe = |((_, def), usage): (&(_, &PrincipalDef), _)| {
         build!(PrincipalInfo {
+            etag: etag::of(def.version),
             name: def.name.to_string(),
             tenant: def.tenant.to_string(),
             operator: def.is_operator,
@@ -112,9 +114,9 @@ fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
     found.iter().zip(usage).map(describe).collect()
 }
 
-fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Json<PrincipalInfo>> {
+fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Tagged<PrincipalInfo>> {
     let gone = Refusal::PrincipalNotFound(def.name.clone());
-    Ok(Json(describe_all(app, &[def]).pop().ok_or(gone)?))
+    Ok(tagged(def.version, describe_all(app, &[def]).pop().ok_or(gone)?))
 }
 
 /// Say whom the broker takes the caller for.
@@ -160,7 +162,7 @@ pub async fn get_principal(
     caller: Caller,
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
-) -> Answer<Json<PrincipalInfo>> {
+) -> Answer<Tagged<PrincipalInfo>> {
     describe(&app, caller.find_principal(&name)?)
 }
 
@@ -175,7 +177,7 @@ pub async fn put_principal(
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<PrincipalSettings>,
-) -> Answer<(StatusCode, Json<PrincipalInfo>)> {
+) -> Answer<(StatusCode, Tagged<PrincipalInfo>)> {
     let tenant = settings.tenant.as_deref().map(|it| Name::new("tenant", it)).transpose()?;
     let (created, def) =
         caller.put_principal(tenant, &name, || to_patch(&settings), &settings).await?;

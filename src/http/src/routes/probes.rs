@@ -65,6 +65,7 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> ProbeInfo {
         .collect();
     let parse = |json: &Option<String>| serde_json::from_str(json.as_ref()?).ok();
     build!(ProbeInfo {
+        etag: etag::of(def.version),
         name: def.name.to_string(),
         stream: def.routes.source.to_string(),
         expect_stream: test.expect_stream.to_string(),
@@ -130,14 +131,14 @@ pub async fn put_probe(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<ProbeSettings>,
-) -> Answer<(StatusCode, Json<ProbeInfo>)> {
+) -> Answer<(StatusCode, Tagged<ProbeInfo>)> {
     let draft = to_draft(&settings)?;
     settings
         .webhook
         .iter()
         .try_for_each(|it| caller.gateway.broker.flows().check_webhook(&it.url))?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&def, &status))))
+    Ok((super::put_status(created), tagged(def.version, describe(&def, &status))))
 }
 
 /// Send one test message, and wait for it where it should arrive.

@@ -50,10 +50,15 @@ fn storage_health(health: &mq_actors::Health, warnings: &[Warning]) -> StorageHe
     problems.extend(health.findings.iter().map(|it| {
         problem(it.kind.as_str(), Some(it.file.display().to_string()), it.detail.clone())
     }));
+    problems.extend(health.stuck_for.map(|time| {
+        let message = format!("a write has waited {} s for the disk, and all that need its shard wait too; check the disk", time.as_secs());
+        problem("disk_stuck", None, message)
+    }));
     problems.extend(warnings.iter().map(|it| problem(it.kind, None, it.message.clone())));
     let status = if !health.failures.is_empty() {
         HealthStatus::Failed
     } else if health.disk.is_full
+        || health.stuck_for.is_some()
         || health.archive_failure.is_some()
         || !warnings.is_empty()
         || health.findings.iter().any(|finding| finding.kind == FindingKind::Damaged)
@@ -110,23 +115,25 @@ pub async fn health(
 ) -> Json<Health> {
     let mut health = describe_health(&app.broker, Some(&app));
     if !sees_details {
-        for text in &mut health.probes.failing {
-            *text = text.split([':', ',']).nth(1).unwrap_or_default().trim().to_owned();
-        }
-        for problem in &mut health.storage.problems {
-            (problem.file, problem.message) = (None, DETAILS_HIDDEN.to_owned());
-        }
-        // One problem of each kind is shown, since their number would reveal other tenants'
-        // streams.
-        health.storage.problems.sort_by(|first, second| first.kind.cmp(&second.kind));
-        health.storage.problems.dedup_by(|first, second| first.kind == second.kind);
-        health
-            .actors
-            .parked
-            .iter_mut()
-            .for_each(|target| target.truncate(target.find(':').unwrap_or(target.len())));
+        hide_details(&mut health);
     }
     Json(health)
+}
+
+/// For whoever does not administer the broker.
+pub fn hide_details(health: &mut Health) {
+    for text in &mut health.probes.failing {
+        *text = text.split([':', ',']).nth(1).unwrap_or_default().trim().to_owned();
+    }
+    for problem in &mut health.storage.problems {
+        (problem.file, problem.message) = (None, DETAILS_HIDDEN.to_owned());
+    }
+    // One problem of each kind is shown, since their number would reveal other tenants' streams.
+    health.storage.problems.sort_by(|first, second| first.kind.cmp(&second.kind));
+    health.storage.problems.dedup_by(|first, second| first.kind == second.kind);
+    for target in &mut health.actors.parked {
+        target.truncate(target.find(':').unwrap_or(target.len()));
+    }
 }
 
 /// Say whether the node can serve.

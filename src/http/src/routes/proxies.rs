@@ -64,6 +64,7 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> ProxyInfo {
         return ProxyInfo::default();
     };
     build!(ProxyInfo {
+        etag: etag::of(def.version),
         name: def.name.to_string(),
         request_stream: def.routes.source.to_string(),
         service_stream: flows::destination_of(def),
@@ -108,11 +109,11 @@ pub async fn put_proxy(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<ProxySettings>,
-) -> Answer<(StatusCode, Json<ProxyInfo>)> {
+) -> Answer<(StatusCode, Tagged<ProxyInfo>)> {
     let draft = to_draft(name.as_str(), &settings)?;
     prepare_replies(&caller, &name, &draft).await?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&def, &status))))
+    Ok((super::put_status(created), tagged(def.version, describe(&def, &status))))
 }
 
 /// Publish a request, and wait for its reply.

@@ -14,6 +14,7 @@ use mq_gateway::Caller;
 use mq_model::{Action, Steering, StreamDef, StreamName, Subject, limits};
 
 use super::flows::prelude::*;
+use crate::etag::{Tagged, tagged};
 use crate::{
     DEFAULT_SITE,
     error::ApiError,
@@ -85,13 +86,9 @@ pub async fn get_binding(
     caller: Caller,
     FlowPath(name): FlowPath,
     _: NoQuery,
-) -> Answer<Json<BindingInfo>> {
-    Ok(Json(
-        describe_all(&caller, &[caller.flow(FlowKind::Replication, &name)?])
-            .await
-            .pop()
-            .unwrap_or_default(),
-    ))
+) -> Answer<Tagged<BindingInfo>> {
+    let (broker, def) = (&caller.gateway.broker, caller.flow(FlowKind::Replication, &name)?);
+    Ok(tagged(def.version, describe(broker, &def, &broker.flows().status(&def).await).await))
 }
 
 /// Replicate a stream to another site, or replace a binding's settings and keep its checkpoints.
@@ -103,12 +100,15 @@ pub async fn put_binding(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<BindingSettings>,
-) -> Answer<(StatusCode, Json<BindingInfo>)> {
+) -> Answer<(StatusCode, Tagged<BindingInfo>)> {
     let (stream, binding) = to_binding(&settings, &app.settings.site)?;
     let draft =
         Draft::new(("stream", stream.as_str()), None, None, Role::Replication(Box::new(binding)))?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&caller.gateway.broker, &def, &status).await)))
+    Ok((
+        super::put_status(created),
+        tagged(def.version, describe(&caller.gateway.broker, &def, &status).await),
+    ))
 }
 
 /// Delete a binding. Its replica stays.

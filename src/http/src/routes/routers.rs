@@ -53,6 +53,7 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> RouterInfo {
         })
     };
     build!(RouterInfo {
+        etag: etag::of(def.version),
         name: def.name.to_string(),
         source: def.routes.source.to_string(),
         rules: def.routes.rules.iter().map(rule).collect(),
@@ -88,8 +89,8 @@ pub async fn put_router(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<RouterSettings>,
-) -> Answer<(StatusCode, Json<RouterInfo>)> {
+) -> Answer<(StatusCode, Tagged<RouterInfo>)> {
     let draft = to_draft(&settings)?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&def, &status))))
+    Ok((super::put_status(created), tagged(def.version, describe(&def, &status))))
 }

@@ -4,12 +4,13 @@ use axum::{Json, http::StatusCode};
 use mq_actors::Broker;
 use mq_api::{
     self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
-    StreamSettings, build,
+    StreamSettings, StreamUpdateQuery, build,
 };
 use mq_gateway::{Caller, operations::ANY_GRANT};
 use mq_model::{Cleanup, Durability, StreamConfig, StreamDef, StreamPatch, WhenFull};
 
 use super::{Answer, State, list_page, put_status};
+use crate::etag::{self, Tagged, tagged};
 use crate::{
     extract::{JsonBody, NoQuery, Query, StreamPath},
     json::to_time,
@@ -116,6 +117,7 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
     let holders = holders
         .map(|it| build!(api::Holder { component: it.target, bytes: it.bytes, share: it.share }));
     build!(StreamInfo {
+        etag: etag::of(stream.version),
         name: stream.name.to_string(),
         id: stream.number,
         paused: stream.control.is_paused,
@@ -167,8 +169,9 @@ pub async fn get_stream(
     app: State,
     StreamPath(name): StreamPath,
     _: NoQuery,
-) -> Answer<Json<StreamInfo>> {
-    Ok(Json(describe(&app.broker, &*app.broker.stream(&name)?)))
+) -> Answer<Tagged<StreamInfo>> {
+    let stream = app.broker.stream(&name)?;
+    Ok(tagged(stream.version, describe(&app.broker, &stream)))
 }
 
 /// Create a stream, or confirm that it exists.
@@ -182,23 +185,25 @@ pub async fn put_stream(
 
     _: NoQuery,
     JsonBody(settings): JsonBody<StreamSettings>,
-) -> Answer<(StatusCode, Json<StreamInfo>)> {
+) -> Answer<(StatusCode, Tagged<StreamInfo>)> {
     let (created, stream) = caller.create_stream(to_patch(settings.clone()), &settings).await?;
-    Ok((put_status(created), Json(describe(&app.broker, &stream))))
+    Ok((put_status(created), tagged(stream.version, describe(&app.broker, &stream))))
 }
 
 /// Change the given settings of a stream.
-#[utoipa::path(patch, path = "/v1/streams/{stream}", tag = "streams", request_body = StreamSettings,
+#[utoipa::path(patch, path = "/v1/streams/{stream}", tag = "streams", request_body = StreamSettings, params(StreamUpdateQuery),
     responses((status = 200, description = "The stream as it now is", body = StreamInfo)))]
 pub async fn patch_stream(
     app: State,
     caller: Caller,
-
-    _: NoQuery,
+    Query(query): Query<StreamUpdateQuery>,
     JsonBody(settings): JsonBody<StreamSettings>,
-) -> Answer<Json<StreamInfo>> {
+) -> Answer<Tagged<StreamInfo>> {
+    if let Some(most) = query.max_removed_records {
+        caller.check_retention(&to_patch(settings.clone()), most).await?;
+    }
     let stream = caller.update_stream(to_patch(settings.clone()), &settings).await?;
-    Ok(Json(describe(&app.broker, &stream)))
+    Ok(tagged(stream.version, describe(&app.broker, &stream)))
 }
 
 /// Delete a stream with its records, groups and subscriptions.

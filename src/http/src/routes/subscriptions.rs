@@ -13,6 +13,7 @@ use mq_model::{
 };
 
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
+use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
     extract::{JsonBody, NoQuery, Query, StreamPath, SubscriptionPath},
@@ -70,12 +71,17 @@ pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
 async fn describe(app: &App, subscription: &Subscription) -> Answer<SubscriptionInfo> {
     let (census, config) =
         (app.broker.subscriptions().census(subscription).await?, &subscription.def.config);
+    let concerns = app.broker.monitor().subscription_concerns(subscription).await;
+    let (dead_letters, ends) = app.broker.subscriptions().count_dead_letters(subscription);
     let consumers = census
         .consumers
         .iter()
         .map(|(id, held)| build!(ConsumerInfo { consumer_id: id.to_string(), in_flight: *held }));
     let retention = |Keep { max_age_ms, max_bytes }| build!(Retention { max_age_ms, max_bytes });
     Ok(build!(SubscriptionInfo {
+        etag: etag::of(subscription.def.version),
+        state: super::attention::state_of(subscription.def.control, &concerns),
+        dead_letter_end_offsets: ends.into_iter().map(|it| it.0).collect(),
         name: subscription.def.name.to_string(),
         stream: subscription.stream.name.to_string(),
         ready: census.ready,
@@ -83,7 +89,7 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
         in_flight: census.in_flight,
         delayed: census.delayed,
         retrying: census.retrying,
-        dead_letters: census.dead_letters,
+        dead_letters,
         quarantined: census.quarantined,
         oldest_age_ms: census.oldest.map(|stored_at| clock::now().ms_since(stored_at)),
         consumers: consumers.collect(),
@@ -137,8 +143,9 @@ pub async fn get_subscription(
     app: State,
     path: SubscriptionPath,
     _: NoQuery,
-) -> Answer<Json<SubscriptionInfo>> {
-    describe(&app, &find(&app, &path)?).await.map(Json)
+) -> Answer<Tagged<SubscriptionInfo>> {
+    let subscription = find(&app, &path)?;
+    Ok(tagged(subscription.def.version, describe(&app, &subscription).await?))
 }
 
 /// Create a subscription, or change the given settings and keep its progress.
@@ -150,12 +157,15 @@ pub async fn put_subscription(
     SubscriptionPath(_, name): SubscriptionPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<SubscriptionSettings>,
-) -> Answer<(StatusCode, Json<SubscriptionInfo>)> {
+) -> Answer<(StatusCode, Tagged<SubscriptionInfo>)> {
     let (created, subscription) = caller
         .open_stream()?
         .put_subscription(&name, to_patch(settings.clone())?, &settings)
         .await?;
-    Ok((put_status(created), Json(describe(&app, &subscription).await?)))
+    Ok((
+        put_status(created),
+        tagged(subscription.def.version, describe(&app, &subscription).await?),
+    ))
 }
 
 /// Delete a subscription with its dead letters and its journal.

@@ -42,6 +42,7 @@ pub fn to_draft(settings: &TapSettings) -> Result<Draft, Refusal> {
 fn describe(def: &FlowDef, status: &FlowStatus) -> TapInfo {
     let Role::Tap(tap) = def.role else { return TapInfo::default() };
     build!(TapInfo {
+        etag: etag::of(def.version),
         name: def.name.to_string(),
         stream: def.routes.source.to_string(),
         to_stream: flows::destination_of(def),
@@ -79,8 +80,8 @@ pub async fn put_tap(
     FlowPath(name): FlowPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<TapSettings>,
-) -> Answer<(StatusCode, Json<TapInfo>)> {
+) -> Answer<(StatusCode, Tagged<TapInfo>)> {
     let draft = to_draft(&settings)?;
     let (created, def, status) = draft.store(&caller, name, &settings).await?;
-    Ok((super::put_status(created), Json(describe(&def, &status))))
+    Ok((super::put_status(created), tagged(def.version, describe(&def, &status))))
 }

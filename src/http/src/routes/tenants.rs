@@ -9,6 +9,7 @@ use mq_gateway::Caller;
 use mq_model::{Name, Quota, Quotas, TenantDef};
 
 use super::{Answer, State, list_page, page_of, put_status};
+use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
     extract::{JsonBody, NoQuery, Query, TenantPath},
@@ -39,6 +40,7 @@ pub fn show_usage(usage: Usage) -> BTreeMap<String, u64> {
 fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
     let describe = |(def, usage): (&Arc<TenantDef>, _)| {
         build!(TenantInfo {
+            etag: etag::of(def.version),
             name: def.name.to_string(),
             quotas: show_quotas(&def.quotas),
             usage: show_usage(usage)
@@ -50,9 +52,9 @@ fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
         .collect()
 }
 
-fn describe(app: &App, name: &Name) -> Answer<Json<TenantInfo>> {
+fn describe(app: &App, name: &Name) -> Answer<Tagged<TenantInfo>> {
     let def = app.broker.with_catalog(|catalog| catalog.tenant(name).cloned())?;
-    Ok(Json(describe_all(app, &[def]).remove(0)))
+    Ok(tagged(def.version, describe_all(app, &[def]).remove(0)))
 }
 
 /// List the tenants by name. A tenant's administrator sees only that one.
@@ -81,7 +83,7 @@ pub async fn get_tenant(
     caller: Caller,
     TenantPath(name): TenantPath,
     _: NoQuery,
-) -> Answer<Json<TenantInfo>> {
+) -> Answer<Tagged<TenantInfo>> {
     caller.require_tenant(&name)?;
     describe(&app, &name)
 }
@@ -95,7 +97,7 @@ pub async fn put_tenant(
     TenantPath(name): TenantPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<TenantSettings>,
-) -> Answer<(StatusCode, Json<TenantInfo>)> {
+) -> Answer<(StatusCode, Tagged<TenantInfo>)> {
     let created =
         caller.put_tenant(&name, settings.quotas.as_ref().map(to_quotas), &settings).await?;
     Ok((put_status(created), describe(&app, &name)?))

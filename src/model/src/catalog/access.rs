@@ -22,6 +22,9 @@ pub struct TenantDef {
     /// See [`Catalog::draw_in`].
     #[serde(default)]
     pub last_number: u64,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +49,9 @@ pub struct PrincipalDef {
     /// An administrator of its tenant has made it, and not one of the broker.
     #[serde(default)]
     pub is_tenant_made: bool,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
 }
 
 impl PrincipalDef {
@@ -63,6 +69,7 @@ impl PrincipalDef {
             quotas: Quotas::new(),
             keys: Vec::new(),
             is_tenant_made: false,
+            version: 0,
         }
     }
 
@@ -127,6 +134,7 @@ impl Default for Access {
             name: name.clone(),
             created_at: Timestamp(0),
             last_number: 0,
+            version: 0,
             quotas: Quotas::new(),
         };
         Self {
@@ -306,6 +314,7 @@ impl Catalog {
                     name,
                     created_at: now,
                     last_number: 0,
+                    version: 0,
                     quotas: Quotas::new(),
                 },
                 Reply::Created,
@@ -380,6 +389,7 @@ impl Catalog {
                         quotas,
                         keys,
                         is_tenant_made,
+                        version: 0,
                     },
                     Reply::Created,
                 )

@@ -17,6 +17,14 @@ pub struct Control {
     pub per_second: Option<u32>,
 }
 
+/// Who paused something, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub at: Timestamp,
+    pub by: Name,
+    pub reason: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Subject {
     Stream(StreamName),
@@ -69,12 +77,15 @@ pub enum Steering {
     ResetKeys(Vec<Offset>),
     /// The groups and subscriptions that a replica's source has. Those that it has deleted go here too.
     Mirror(Vec<Name>, Vec<Name>),
+    /// As `Pause(true)`, with a note.
+    PauseFor(Pause),
 }
 
 impl Control {
-    fn steer(&mut self, steering: Steering) -> Result<(), Refusal> {
+    fn steer(&mut self, steering: Steering, note: &mut Option<Pause>) -> Result<(), Refusal> {
         match steering {
-            Steering::Pause(is_paused) => self.is_paused = is_paused,
+            Steering::Pause(is_paused) => (self.is_paused, *note) = (is_paused, None),
+            Steering::PauseFor(pause) => (self.is_paused, *note) = (true, Some(pause)),
             Steering::Throttle(per_second) => self.per_second = per_second,
             _ => {
                 return Err(Refusal::Invalid(
@@ -121,14 +132,14 @@ impl Catalog {
                     (Role::Probe(probe), Steering::TurnProbe(result)) => {
                         probe.turning_point = Some(result)
                     }
-                    (_, steering) => def.control.steer(steering)?,
+                    (_, steering) => def.control.steer(steering, &mut def.pause)?,
                 }
                 dirty.insert(RowKey::FlowDef(def.id));
                 self.set_flow(def);
             }
             (Subject::Group(_, name), Some(stream)) => {
                 let mut def = self.group(stream.id, name)?.clone();
-                def.control.steer(steering)?;
+                def.control.steer(steering, &mut def.pause)?;
                 dirty.insert(RowKey::Group(stream.id, def.id));
                 self.set_group(stream.id, def);
             }
@@ -138,7 +149,7 @@ impl Catalog {
                     Steering::PurgeQueue(id, before) if id == stream.id => {
                         def.purge = QueuePurge { number: def.purge.number + 1, before }
                     }
-                    steering => def.control.steer(steering)?,
+                    steering => def.control.steer(steering, &mut def.pause)?,
                 }
                 dirty.insert(RowKey::Subscription(stream.id, def.id));
                 self.set_subscription(stream.id, def);
@@ -186,7 +197,7 @@ impl Catalog {
                             .promoted_at
                             .get_or_insert(at);
                     }
-                    steering => def.control.steer(steering)?,
+                    steering => def.control.steer(steering, &mut def.pause)?,
                 }
                 dirty.insert(RowKey::Stream(def.id));
                 self.set_stream(def);

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::Catalog;
 use crate::{
     Hop, Name, Offset, Refusal, Reply, RowKey, Scope, Step, StreamId, StreamName, Term, Timestamp,
-    format::Record, limits,
+    format::Record, history::Stub, limits,
 };
 
 const REMEMBERED_MS: u64 = 30 * limits::DAY_MS;
@@ -98,6 +98,14 @@ impl ErasureRequest {
         }
     }
 
+    /// What the index of a history knows their stubs by.
+    pub fn stub_term(&self) -> Option<Term> {
+        match self.selector {
+            Selector::Key(it) => Some(Term::key(&Stub::key_of(it.term))),
+            _ => self.term(),
+        }
+    }
+
     /// Offsets of the origin that no index finds.
     pub fn offsets_in(&self, partition: u32) -> Option<Range<Offset>> {
         match &self.selector {
@@ -138,11 +146,30 @@ impl Erasure {
         place: Option<(u32, Offset)>,
         record: &Record<'_>,
     ) -> bool {
+        self.selects_if(self.request.has_label_of(record), stream, place, record)
+    }
+
+    /// The same for a record's stub, which has only the term of its key.
+    pub fn selects_stub(&self, stream: &Name, place: (u32, Offset), stub: &Record<'_>) -> bool {
+        let has_label = match self.request.selector {
+            Selector::Key(it) => stub.key == Some(&Stub::key_of(it.term)),
+            _ => self.request.has_label_of(stub),
+        };
+        self.selects_if(has_label, stream, Some(place), stub)
+    }
+
+    fn selects_if(
+        &self,
+        has_label: bool,
+        stream: &Name,
+        place: Option<(u32, Offset)>,
+        record: &Record<'_>,
+    ) -> bool {
         let request = &self.request;
         let is_at = |partition, offset| {
             request.offsets_in(partition).is_some_and(|it| it.contains(&offset))
         };
-        let (has_label, is_discard) = (request.has_label_of(record), request.term().is_none());
+        let is_discard = request.term().is_none();
         if let Some((partition, offset)) =
             place.filter(|_| *stream == request.origin && *stream == self.stream.name)
             && (has_label && request.was_there(partition, offset)

@@ -62,6 +62,11 @@ pub struct FlowDef {
     /// Who defined it last. It runs only while that principal could define it again.
     #[serde(default)]
     pub maker: PrincipalId,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
+    #[serde(default)]
+    pub pause: Option<super::Pause>,
 }
 
 /// A flow as it is defined.
@@ -287,6 +292,8 @@ impl Catalog {
                     expires_at,
                     number,
                     maker,
+                    version: 0,
+                    pause: existing.as_ref().and_then(|old| old.pause.clone()),
                 }
             }
         };

@@ -16,6 +16,11 @@ pub struct GroupDef {
     pub lease_ms: u64,
     pub creator: PrincipalId,
     pub control: Control,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
+    #[serde(default)]
+    pub pause: Option<super::Pause>,
 }
 
 impl Catalog {
@@ -70,6 +75,8 @@ impl Catalog {
                         lease_ms: limits::DEFAULT_LEASE_MS,
                         creator: by,
                         control: Control::default(),
+                        version: 0,
+                        pause: None,
                     },
                     Reply::Created,
                 )

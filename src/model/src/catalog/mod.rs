@@ -12,6 +12,7 @@ mod replication;
 mod roles;
 mod streams;
 mod subscriptions;
+mod versions;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,7 +25,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
     cluster::{ClusterCommand, ClusterMap, NodeDef, Standing},
-    control::{Control, PurgeBounds, QueuePurge, Steering, Subject},
+    control::{Control, Pause, PurgeBounds, QueuePurge, Steering, Subject},
     erasures::{ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint, Selector},
     flows::{FlowDef, NewFlow, Routes, Rule, grants_for},
     groups::GroupDef,
@@ -36,10 +37,11 @@ pub use self::{
     },
     streams::StreamDef,
     subscriptions::SubscriptionDef,
+    versions::Precondition,
 };
 use crate::{
-    Format, IdSeed, Name, Offset, PrincipalId, Refusal, Reply, Row, RowKey, StreamId, StreamName,
-    StreamPatch, Timestamp, queue::QueuePatch,
+    Author, Format, IdSeed, Name, Offset, PrincipalId, Refusal, Reply, Row, RowKey, StreamId,
+    StreamName, StreamPatch, Timestamp, queue::QueuePatch,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -186,7 +188,26 @@ impl Catalog {
         stream.0 <= self.last_id && !self.entries.contains_key(&stream)
     }
 
+    /// `dirty` must be empty, and stays so if nothing changes.
     pub(crate) fn apply(
+        &mut self,
+        now: Timestamp,
+        command: CatalogCommand,
+        by: &Author,
+        dirty: &mut BTreeSet<RowKey>,
+    ) -> Result<Reply, Refusal> {
+        self.check_preconditions(&command, &by.preconditions)?;
+        let definition = command.definition().filter(|_| self.format >= Format::V2);
+        let before = definition.as_ref().and_then(|it| self.version_of(it));
+        let reply = self.dispatch(now, command, by.principal, dirty)?;
+        if let Some(definition) = definition.filter(|_| !dirty.is_empty()) {
+            // It fails for one that has just been deleted.
+            let _ = self.raise_version(&definition, before, now);
+        }
+        Ok(reply)
+    }
+
+    fn dispatch(
         &mut self,
         now: Timestamp,
         command: CatalogCommand,

@@ -38,6 +38,11 @@ pub struct StreamDef {
     /// In each partition, the records before this may have their key in another one now.
     #[serde(default)]
     pub moved_keys_end: Vec<Offset>,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
+    #[serde(default)]
+    pub pause: Option<super::Pause>,
 }
 
 impl StreamDef {
@@ -105,6 +110,8 @@ impl Catalog {
             growth: Vec::new(),
             keys: KeyPlacement::default(),
             moved_keys_end: Vec::new(),
+            version: 0,
+            pause: None,
         };
         def.place_partitions(data_shards);
         self.set_stream(def);

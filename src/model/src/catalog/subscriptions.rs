@@ -24,6 +24,11 @@ pub struct SubscriptionDef {
     /// What its tenant knows it by.
     #[serde(default)]
     pub number: u64,
+    /// It rises whenever it is defined anew.
+    #[serde(default)]
+    pub version: u64,
+    #[serde(default)]
+    pub pause: Option<super::Pause>,
 }
 
 impl SubscriptionDef {
@@ -91,6 +96,8 @@ impl Catalog {
                         creator: by,
                         control: Control::default(),
                         purge: QueuePurge::default(),
+                        version: 0,
+                        pause: None,
                     },
                     Reply::Created,
                 )

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, Reader};
-use crate::{Cleanup, Consumer, Format, GroupId, Offset, OffsetSet, Refusal, RowKey};
+use crate::{Cleanup, Consumer, Format, GroupId, Offset, OffsetSet, Refusal, RowKey, Timestamp};
 
 /// A member of a group, at one generation of the group's assignment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +34,15 @@ pub struct Cursor {
     pub skipped: OffsetSet,
     #[serde(default)]
     pub kafka: KafkaFence,
+    /// The records that commits have passed. A seek adds none.
+    #[serde(default)]
+    pub consumed: u64,
+    /// When it was created, or last moved.
+    #[serde(default)]
+    pub moved_at: Timestamp,
+    /// When retention last took a record that it had not committed, or 0.
+    #[serde(default)]
+    pub lost_at: Timestamp,
 }
 
 /// Kafka's members are not stored. So a commit notes the epoch, then has its member checked by the
@@ -55,6 +64,11 @@ pub struct KafkaCommit {
 }
 
 impl Cursor {
+    /// Where it began.
+    pub fn start(&self) -> Offset {
+        self.start.unwrap_or_default().0
+    }
+
     pub(super) fn is_read_by(&self, group: GroupId, reader: Reader) -> bool {
         reader == Reader::Group(group) || reader == Reader::Kafka && self.kafka.is_in_use
     }
@@ -129,6 +143,38 @@ impl Partition {
         (cursor.next_offset, cursor.lost) = (Some(to), cursor.lost + lost);
         cursor.note.clear();
         cursor
+    }
+
+    /// Without `committed`, the cursor was opened or moved by a seek.
+    pub(crate) fn note_move(
+        &mut self,
+        now: Timestamp,
+        group: GroupId,
+        committed: Option<Range<Offset>>,
+    ) {
+        if committed.as_ref().is_some_and(Range::is_empty) {
+            return;
+        }
+        let first = self.head.first_offset;
+        let records = committed.map_or(0, |it| self.count_records(it.start.max(first)..it.end));
+        if let Some(cursor) = self.cursors.get_mut(&group) {
+            (cursor.consumed, cursor.moved_at) = (cursor.consumed + records, now);
+        }
+    }
+
+    /// Retention has removed records before `end`. Gives the groups that had not committed them.
+    pub(crate) fn note_losses(&mut self, now: Timestamp, end: Offset) -> Vec<GroupId> {
+        let is_overtaken = |group: &GroupId| {
+            let next = self.resume_offset(*group);
+            self.head.spec.config.cleanup != Cleanup::Acked
+                && next < end
+                && self.removed_from(next) > 0
+        };
+        let groups = Vec::from_iter(self.cursor_groups().filter(is_overtaken));
+        for group in &groups {
+            self.cursors.entry(*group).and_modify(|it| it.lost_at = now);
+        }
+        groups
     }
 
     pub(crate) fn set_cursor(&mut self, group: GroupId, cursor: Cursor) {

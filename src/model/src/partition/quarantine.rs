@@ -47,6 +47,15 @@ impl Partition {
             .filter(move |offset| *offset >= from)
     }
 
+    /// How many records from `from` on a detour has set aside.
+    pub fn count_set_aside(&self, from: Offset) -> u64 {
+        let from = from.max(self.head.first_offset).0;
+        let count = |(word, bits): (&u64, &u64)| {
+            u64::from((bits >> from.saturating_sub(word * WORD_BITS)).count_ones())
+        };
+        self.marks.set_aside.range(from / WORD_BITS..).map(count).sum()
+    }
+
     pub fn is_quarantined(&self, offset: Offset) -> bool {
         self.quarantined_from(offset).next() == Some(offset)
     }

@@ -52,6 +52,9 @@ pub struct Erase {
     pub keys: Vec<(Offset, u64)>,
     /// Whether they are discarded from quarantine.
     pub is_discard: bool,
+    /// For a history: what takes the place of its erased stubs.
+    #[serde(default)]
+    pub hashed_stubs: Vec<(String, crate::history::Stub)>,
 }
 
 impl Erase {

@@ -19,6 +19,10 @@ impl Queue {
         self.head.set_aside.len() as u64
     }
 
+    pub fn has_set_aside(&self, offset: Offset) -> bool {
+        self.head.set_aside.contains_key(&offset)
+    }
+
     /// Sets aside what is held, which makes its lease stale and frees its key, and takes back what is not.
     pub(crate) fn follow_holds(&mut self, now: Timestamp, holds: &Holds, events: &mut Events) {
         for (start, hold) in holds.0.iter() {

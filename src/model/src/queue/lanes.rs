@@ -126,8 +126,11 @@ impl Queue {
         unsettled.chain(self.head.set_aside.range(range).map(|(offset, _)| *offset))
     }
 
-    pub(crate) fn count_lost(&mut self, records: u64) {
+    pub(crate) fn count_lost(&mut self, now: Timestamp, records: u64) {
         self.head.totals.lost += records;
+        if records > 0 {
+            self.head.activity.lost_at = now;
+        }
     }
 
     /// `first_offset` is the source's: the actor may have read records that have been removed since.

@@ -3,6 +3,7 @@
 //! It is a cursor for each lane, and an entry for each record that has been taken and not settled.
 //! A record that still waits costs nothing.
 
+mod activity;
 mod backlog;
 mod command;
 mod config;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::journal::Events;
 pub use self::{
+    activity::Activity,
     backlog::{Backlog, Blocked},
     command::{Found, Letter, QueueCommand, QueueReply, Take, Verdict},
     config::{Keep, QueueConfig, QueuePatch},
@@ -98,6 +100,8 @@ pub struct QueueHead {
     /// At a replica, the source's.
     #[serde(default)]
     followed: Option<Box<Backlog>>,
+    #[serde(default)]
+    activity: Activity,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +129,7 @@ impl Queue {
                 last_time,
                 totals,
                 followed: None,
+                activity: Activity::default(),
             },
         )
     }

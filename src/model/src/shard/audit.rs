@@ -23,7 +23,7 @@ impl ShardState {
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
         let (mut changed, is_audited) = (BTreeSet::new(), command.is_audited());
-        let reply = self.catalog.apply(now, command, by.principal, &mut changed);
+        let reply = self.catalog.apply(now, command, &by, &mut changed);
         if reply.is_ok() && !changed.is_empty() && is_audited {
             self.audit(now, AuditLog::Changes, &[by.event], effects);
         }

@@ -1,6 +1,7 @@
 //! A shard's state machine: the one place where durable state changes.
 
 mod audit;
+mod history;
 mod holders;
 mod queues;
 mod retention;
@@ -23,7 +24,9 @@ pub use self::{
 };
 use crate::{
     AuditEntry, AuditHead, Catalog, Command, Effect, ObjectId, Partition, PartitionCommand,
-    PartitionKey, PartitionSpec, Refusal, Reply, RowKey, Timestamp, Window, limits,
+    PartitionKey, PartitionSpec, Refusal, Reply, RowKey, Timestamp, Window,
+    history::Cause,
+    limits,
     partition::Changes,
     queue::{Queue, QueueKey},
 };
@@ -134,10 +137,22 @@ impl ShardState {
             }
             Command::Queue(key, command) => return self.apply_to_queue(now, key, command, effects),
             Command::PutQueue { key, config, from_end } => {
-                return self.put_queue(key, *config, from_end);
+                let is_new = self.queue(key).is_err() && self.format() >= Format::V2;
+                self.put_queue(key, *config, from_end)?;
+                if let Some(queue) = self.queues.get_mut(&key).filter(|_| is_new) {
+                    let (start, activity) = (queue.progress().start(), queue.activity_mut());
+                    (activity.origin, activity.active_at) = (Some((start, now)), now);
+                }
+                self.update_history(key.source);
             }
-            Command::DropQueue(key) => self.drop_queue(key, effects),
-            Command::PutPartition(key, spec) => self.put_partition(key, *spec),
+            Command::DropQueue(key) => {
+                self.drop_queue(key, effects);
+                self.update_history(key.source);
+            }
+            Command::PutPartition(key, spec) => {
+                self.put_partition(key, *spec);
+                self.update_history(key);
+            }
             Command::DropPartition(key) => self.drop_partition(key, effects),
             Command::Ping => {}
             Command::Upgrade => self.upgrade(),
@@ -172,7 +187,8 @@ impl ShardState {
         for queue in self.queues_of(key).map(Queue::key).collect::<Vec<_>>() {
             self.drop_queue(queue, effects);
         }
-        if let Some(partition) = self.partitions.remove(&key) {
+        for partition in [key, key.history()].map(|it| self.partitions.remove(&it)) {
+            let Some(partition) = partition else { continue };
             self.dedup_entries -= partition.dedup_entries();
             partition.remove(&mut Changes::new(effects, &mut self.dirty, self.settings.format));
         }
@@ -185,19 +201,34 @@ impl ShardState {
         command: PartitionCommand,
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
+        let moved = self.before_move(key, &command);
         let held_bytes = match command.body() {
             Some(body) => self.undroppable_bytes(self.partition(key)?, body),
             None => 0,
         };
         let partition = self.partitions.get_mut(&key).ok_or(Refusal::StreamDeleted)?;
         let mut changes = Changes::new(effects, &mut self.dirty, self.settings.format);
-        let end = partition.end_offset();
+        let (end, first_effect) = (partition.end_offset(), changes.effects.len());
+        let may_have_ids = match &command {
+            PartitionCommand::Append(append) => append.body.has_terms,
+            other => matches!(other, PartitionCommand::Replicate(_)),
+        };
+        let cause = match command {
+            PartitionCommand::Trim(_) => Cause::Purge,
+            _ => Cause::Retention,
+        };
         self.dedup_entries -= partition.dedup_entries();
         let reply = partition.apply(now, command, held_bytes, &mut changes);
         self.dedup_entries += partition.dedup_entries();
         let (removed, is_over) =
             (changes.removed, partition.end_offset() > end && partition.has_excess_segment());
-        self.after_removal(now, key, removed, effects);
+        if let Some(moved) = moved.filter(|_| reply.is_ok()) {
+            self.note_move(now, key, moved, effects);
+        }
+        if may_have_ids && self.format() >= Format::V2 {
+            self.add_stubs(now, key, first_effect, effects);
+        }
+        self.after_removal(now, key, removed, cause, effects);
         if is_over {
             self.remove_excess(now, key, effects);
         }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use super::ShardState;
+use super::{ShardState, history::outcomes};
 use crate::{
     Effect, Format, LaneSpan, Offset, OffsetSet, PartitionKey, PartitionSpec, Refusal, Reply,
     RowKey, SubscriptionId, Timestamp,
     format::{BatchBody, BodyBuilder, Payload, Record},
+    history::Cause,
     partition::Changes,
     queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply, Take},
 };
@@ -81,6 +82,15 @@ impl ShardState {
         let letters =
             self.partition(key.dead_letters()).map_err(|_| Refusal::SubscriptionDeleted)?;
         let (letters, format) = (letters.first_offset()..letters.end_offset(), self.format());
+        let passed = |end, cause| self.given_up(key, (&vec![Offset(0)..end].into(), &[]), cause);
+        let mut history = match command {
+            QueueCommand::Seek { offset } => passed(offset, Cause::Seek),
+            QueueCommand::Purge { number, backlog, .. } if number > self.queue(key)?.purges() => {
+                passed(backlog, Cause::Purge)
+            }
+            _ => Vec::new(),
+        };
+        let is_purge = matches!(command, QueueCommand::Purge { .. });
         let (Some(queue), Some(source)) =
             (self.queues.get_mut(&key), self.partitions.get_mut(&key.source))
         else {
@@ -120,6 +130,9 @@ impl ShardState {
             }
             QueueCommand::Seek { offset } => {
                 queue.seek(offset);
+                if format >= Format::V2 {
+                    queue.activity_mut().active_at = now;
+                }
                 needs_more = Some(key.source);
             }
             QueueCommand::Purge { number, backlog, dead_letters } => {
@@ -135,6 +148,11 @@ impl ShardState {
         {
             log.erase(&discarded, &mut Changes::new(effects, &mut self.dirty, format));
         }
+        if is_purge {
+            history
+                .extend(self.removal_events(key.dead_letters(), (&discarded, &[]), Cause::Purge).1);
+        }
+        self.add_to_history(now, key.source, &history, effects);
         self.record(now, key, events, effects);
         if let Some(copies) = buried {
             self.append_to_log(now, key.dead_letters(), copies, effects);
@@ -148,10 +166,19 @@ impl ShardState {
         now: Timestamp,
         partition: PartitionKey,
         removed: Vec<(Range<Offset>, Vec<LaneSpan>)>,
+        cause: Cause,
         effects: &mut Vec<Effect>,
     ) {
         if removed.is_empty() {
             return;
+        }
+        let offsets = OffsetSet::from_iter(removed.iter().map(|(offsets, _)| offsets.clone()));
+        let spans = Vec::from_iter(removed.iter().flat_map(|(_, spans)| spans).copied());
+        let (source, history) = self.removal_events(partition, (&offsets, &spans), cause);
+        self.add_to_history(now, source, &history, effects);
+        let is_loss = cause == Cause::Retention && self.format() >= Format::V2;
+        if let Some(bounds) = offsets.bounds().filter(|_| is_loss) {
+            self.note_group_losses(now, partition, bounds.end);
         }
         let owner = self
             .partition(partition)
@@ -162,17 +189,25 @@ impl ShardState {
             let (Some(queue), mut events) = (self.queues.get_mut(&key), Events::default()) else {
                 continue;
             };
+            let before = queue.totals();
             for (offsets, spans) in &removed {
                 match owner {
                     Some(_) => queue.dead_letters_removed(offsets.clone(), &mut events),
                     None => queue.source_removed(offsets.clone(), spans, &mut events),
                 }
             }
+            let (after, activity) = (queue.totals(), queue.activity_mut());
+            if is_loss && after.lost > before.lost {
+                activity.lost_at = now;
+            }
+            if is_loss && after.dead_letters_dropped > before.dead_letters_dropped {
+                activity.dead_letter_lost_at = now;
+            }
             self.record(now, key, events, effects);
         }
     }
 
-    /// Notes a queue's changes for the checkpoint, and its events in its journal.
+    /// Notes a queue's changes for the checkpoint, and its events in its journal and in the history.
     pub(super) fn record(
         &mut self,
         now: Timestamp,
@@ -180,7 +215,13 @@ impl ShardState {
         events: Events,
         effects: &mut Vec<Effect>,
     ) {
+        let next_letter = self.partition(key.dead_letters()).map(|it| it.end_offset());
+        let outcomes = outcomes(key, &events.0, next_letter.unwrap_or_default());
+        self.add_to_history(now, key.source, &outcomes, effects);
         let Some(queue) = self.queues.get_mut(&key) else { return };
+        if self.settings.format >= Format::V2 {
+            queue.note_activity(now, &events);
+        }
         queue.mark_changes(&mut self.dirty);
         if !events.0.is_empty() && queue.config().journal.max_bytes > 0 {
             let (mut payload, mut body) = (Vec::new(), BodyBuilder::new(None, 0));

@@ -3,7 +3,7 @@
 use super::ShardState;
 use crate::{
     Cleanup, Consumer, Effect, Floor, Format, Offset, Partition, PartitionKey, Refusal,
-    StreamConfig, Target, Timestamp, format::BatchBody, partition::Changes,
+    StreamConfig, Target, Timestamp, format::BatchBody, history::Cause, partition::Changes,
 };
 
 /// What retention may do to a partition now.
@@ -105,7 +105,7 @@ impl ShardState {
         let mut changes = Changes::new(effects, &mut self.dirty, format);
         self.partitions.entry(key).and_modify(|it| it.remove_excess_segments(floor, &mut changes));
         let removed = changes.removed;
-        self.after_removal(now, key, removed, effects);
+        self.after_removal(now, key, removed, Cause::Retention, effects);
     }
 
     /// Voids the removals that are being planned, since more records may be needed now.

@@ -64,6 +64,7 @@ impl ShardState {
             shards
                 .iter()
                 .flat_map(|(id, state)| state.partitions().map(move |it| (*id, *state, it)))
+                .filter(|(.., it)| !it.key().is_history())
         };
         let source_of =
             |it: &Partition| it.spec().owner.map_or(it.key(), |QueueKey { source, .. }| source);
@@ -104,6 +105,8 @@ impl ShardState {
                         growth: Vec::new(),
                         keys: Default::default(),
                         moved_keys_end: Vec::new(),
+                        version: 0,
+                        pause: None,
                     }
                 }
             };
@@ -118,6 +121,7 @@ impl ShardState {
                     created_at: now,
                     quotas: Default::default(),
                     last_number: 0,
+                    version: 0,
                 });
             }
             let stream = def.name.clone();
@@ -133,6 +137,8 @@ impl ShardState {
                         lease_ms: limits::DEFAULT_LEASE_MS,
                         creator: PrincipalId::BUILT_IN,
                         control: Control::default(),
+                        version: 0,
+                        pause: None,
                     },
                 );
             }
@@ -153,6 +159,8 @@ impl ShardState {
                         control: Control::default(),
                         purge,
                         number: id.0,
+                        version: 0,
+                        pause: None,
                     },
                 );
             }

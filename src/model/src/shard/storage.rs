@@ -4,6 +4,7 @@ use super::ShardState;
 use crate::{
     Cleanup, Effect, Erase, ObjectId, Offset, OffsetSet, Partition, PartitionKey, Refusal,
     Replacement, Reply, RewriteCause, RowKey, StorageCommand, Timestamp,
+    history::Cause,
     partition::Changes,
     queue::{Events, Queue, QueueKey, Slot},
 };
@@ -42,8 +43,10 @@ impl ShardState {
 
     fn rewrite(
         &mut self,
+        now: Timestamp,
         key: PartitionKey,
         (new, cause, erased): (Replacement, RewriteCause, OffsetSet),
+        removed: &OffsetSet,
         effects: &mut Vec<Effect>,
     ) -> Result<bool, Refusal> {
         let (partition, format) = (self.partition(key)?, self.format());
@@ -56,6 +59,8 @@ impl ShardState {
             return Ok(false);
         }
         let range = new.first_offset..new.segment.end_offset;
+        let reason = if expires { Cause::Retention } else { Cause::Compaction };
+        let (source, history) = self.removal_events(key, (removed, &[]), reason);
         let losing = self.queues_of(key).filter(|it| expires && !it.config().holds_records);
         let losses = Vec::from_iter(losing.map(|queue| {
             let before: u64 =
@@ -68,8 +73,14 @@ impl ShardState {
             .get_mut(&key)
             .is_some_and(|it| it.rewrite((new, cause, erased), changes));
         for (queue, lost) in losses.into_iter().filter(|_| is_done) {
-            self.queues.entry(queue).and_modify(|it| it.count_lost(lost));
+            self.queues.entry(queue).and_modify(|it| it.count_lost(now, lost));
             self.dirty.insert(RowKey::Queue(queue));
+        }
+        if is_done {
+            self.add_to_history(now, source, &history, effects);
+        }
+        if let Some(bounds) = removed.bounds().filter(|_| is_done && expires) {
+            self.note_group_losses(now, key, bounds.end);
         }
         Ok(is_done)
     }
@@ -90,6 +101,10 @@ impl ShardState {
         erase.offsets =
             erase.offsets.within(partition.first_offset()..partition.end_offset()).collect();
         let owner = partition.spec().owner.filter(|it| it.dead_letters() == key);
+        let cause = if erase.is_discard { Cause::Discard } else { Cause::Erasure };
+        let (source, history) = self.removal_events(key, (&erase.offsets, &[]), cause);
+        self.add_to_history(now, source, &history, effects);
+        self.add_hashed_stubs(now, key, &erase.hashed_stubs, effects);
         for queue in Vec::from_iter(self.queues_of(key).map(Queue::key).chain(owner)) {
             let mut events = Events::default();
             self.queues.entry(queue).and_modify(|it| match owner {
@@ -118,8 +133,14 @@ impl ShardState {
         let outcome = |is_current| Ok(if is_current { Reply::Done } else { Reply::Outdated });
         let (mut seeks, mut backlogs) = (Vec::new(), std::collections::BTreeMap::new());
         match command {
-            StorageCommand::Rewrite { new, cause, erased } => {
-                return outcome(self.rewrite(key, (*new, cause, erased), effects)?);
+            StorageCommand::Rewrite { new, cause, erased, removed } => {
+                return outcome(self.rewrite(
+                    now,
+                    key,
+                    (*new, cause, erased),
+                    &removed,
+                    effects,
+                )?);
             }
             StorageCommand::Erase(erase) => {
                 return self.erase(now, key, erase, effects).map(|()| Reply::Done);

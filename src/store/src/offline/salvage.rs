@@ -112,7 +112,10 @@ impl ShardSurvey {
         let since =
             if is_blank { String::new() } else { format!(" since command {}", self.applied) };
         lost.push(format!("shard {}: cursors, acks, attempts, holds and dedup{since}; consumers and flows get those records again, and some that were purged may be back", self.id));
-        for (key, Remains { spec, mut files, commands }) in self.find_remains(catalog)? {
+        let mut remains = Vec::from_iter(self.find_remains(catalog)?);
+        // Histories come first, since what is taken from the log is added to them.
+        remains.sort_by_key(|(key, _)| !key.is_history());
+        for (key, Remains { spec, mut files, commands }) in remains {
             let Some(spec) =
                 spec.filter(|it| it.owner.is_some() || !catalog.has_deleted(key.stream))
             else {

@@ -116,7 +116,10 @@ impl Committer {
         let bytes = entries.iter().map(Entry::stored_bytes).sum();
         let sync = proposals.iter().any(|proposal| proposal.needs_sync);
         let started = Instant::now();
-        if let Err(error) = self.log.append(entries, sync) {
+        *self.shared.stats.writing_since.lock() = Some(started);
+        let appended = self.log.append(entries, sync);
+        *self.shared.stats.writing_since.lock() = None;
+        if let Err(error) = appended {
             return proposals.into_iter().for_each(|proposal| (proposal.done)(Err(error.clone())));
         }
 

@@ -1,7 +1,7 @@
 //! Finding records by a term, and building the indexes for that. Both are off the commit path.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     fs::{self, File},
     io::{self, Write},
     ops::{ControlFlow, Range},
@@ -43,6 +43,37 @@ impl Shard {
         visit: impl FnMut(&Seen<'_>) -> ControlFlow<()>,
     ) -> Result<(), StoreError> {
         self.find_stored(key, term, range, unless_gone(visit))
+    }
+
+    /// The last `count` records of `range` that `pick` takes, newest first. It gives up after about
+    /// `budget` records, and then also gives the offset before which it has not looked.
+    pub fn find_last<T>(
+        &self,
+        (key, term): (PartitionKey, Option<Term>),
+        mut range: Range<Offset>,
+        (count, mut budget): (usize, usize),
+        mut pick: impl FnMut(&Seen<'_>) -> Option<T>,
+    ) -> Result<(Vec<T>, Option<Offset>), StoreError> {
+        let (first, end) = self.look(key, |_, it| (it.first_offset(), it.end_offset()))?;
+        range = range.start.max(first)..range.end.min(end);
+        // A log is read only forwards. The windows double, so that long gaps take few of them.
+        let (mut found, mut width) = (Vec::new(), count.max(1) as u64);
+        while !range.is_empty() && found.len() < count {
+            if budget == 0 {
+                return Ok((found, Some(range.end)));
+            }
+            let (start, mut window) =
+                (range.start.max(Offset(range.end.0.saturating_sub(width))), VecDeque::new());
+            self.find(key, term, start..range.end, |seen| {
+                budget = budget.saturating_sub(1);
+                window.extend(pick(seen));
+                window.drain(..window.len().saturating_sub(count - found.len()));
+                ControlFlow::Continue(())
+            })?;
+            found.extend(window.into_iter().rev());
+            (range.end, width) = (start, width.saturating_mul(2));
+        }
+        Ok((found, None))
     }
 
     /// Visits the records in `range` that consumers get and that have `key`.

@@ -136,6 +136,8 @@ pub struct ShardStats {
     pub compacted_records: AtomicU64,
     pub scrubbed_bytes: AtomicU64,
     pub wipes: Wipes,
+    /// When the write to the log that is under way began.
+    pub writing_since: parking_lot::Mutex<Option<std::time::Instant>>,
 }
 
 /// What a shard's handle shares with its threads.

@@ -3,7 +3,13 @@
 //! The new file is synced first, and one command puts it in place of the old ones. Every record
 //! keeps its offset.
 
-use std::{fs, ops::ControlFlow, path::Path, sync::Arc, time::Instant};
+use std::{
+    fs,
+    ops::{ControlFlow, Range},
+    path::Path,
+    sync::Arc,
+    time::Instant,
+};
 
 use mq_model::{
     Command, Offset, OffsetSet, Partition, PartitionKey, Replacement, Reply, RewriteCause, Segment,
@@ -23,6 +29,9 @@ use crate::{
 pub(super) const DRAFTS: &str = "drafts";
 /// Rewriting this little is always worth it.
 pub(super) const SMALL_BYTES: u64 = 64 * KIB;
+
+/// A rewrite tells the history of this many gaps. Any more count as one.
+const LISTED_GAPS: usize = 4096;
 
 /// Consecutive segments that become one.
 pub(super) struct Rewrite<'a> {
@@ -134,10 +143,14 @@ impl Shard {
             Ok(files::sync(directory).map(|()| new)?)
         });
         fs::remove_dir_all(&drafts)?;
-        let Some((new, erased)) = written? else { return Ok(None) };
+        let Some((new, erased, mut removed)) = written? else { return Ok(None) };
+        if cause == RewriteCause::Erasure {
+            // The history has had those since they were hidden.
+            removed = OffsetSet::default();
+        }
         faults::crash("compaction-placed");
         let (kept, command) =
-            (new.segment, StorageCommand::Rewrite { new: Box::new(new), cause, erased });
+            (new.segment, StorageCommand::Rewrite { new: Box::new(new), cause, erased, removed });
         let spread = self.peers().map_or(Ok(()), |peers| self.spread(peers, id, kept));
         match spread.and_then(|()| self.commit(Command::Storage(key, command))) {
             Ok(Reply::Done) => faults::crash("compaction-committed"),
@@ -171,6 +184,7 @@ impl Shard {
         Ok(*last)
     }
 
+    /// Gives the new segment, the erased records that it lacks, and all that it lacks.
     /// Gives `None` if it meets damage that no operator has seen, which must not turn into a silent gap.
     fn write_anew(
         &self,
@@ -178,7 +192,7 @@ impl Shard {
         id: SegmentId,
         drafts: &Path,
         mut keeps: impl FnMut(&Seen<'_>) -> bool,
-    ) -> Result<Option<(Replacement, OffsetSet)>, StoreError> {
+    ) -> Result<Option<(Replacement, OffsetSet, OffsetSet)>, StoreError> {
         let last = run[run.len() - 1];
         let (spec, first_offset, erased) = self.look(key, |_, it| {
             let erased = it.erased().within(id.base_offset..last.end_offset).collect();
@@ -198,8 +212,19 @@ impl Shard {
             if batches.is_empty() { Ok(()) } else { writer.write_segment(id, &spec, &batches) }
         };
         let (mut packer, mut unwritten, mut outcome) = (Packer::default(), 0, Ok(()));
+        let (mut gaps, mut next) = (Vec::<Range<Offset>>::new(), first_offset);
+        let mut note_gap = |kept: Offset| {
+            let gap = std::mem::replace(&mut next, kept.plus(1))..kept;
+            let is_full = gaps.len() == LISTED_GAPS;
+            match gaps.last_mut() {
+                _ if gap.is_empty() => {}
+                Some(last) if is_full => last.end = gap.end,
+                _ => gaps.push(gap),
+            }
+        };
         let visited = self.visit(key, first_offset..read_end, |seen| {
             if keeps(seen) {
+                note_gap(seen.offset);
                 let start =
                     || BodyBuilder::like(seen.body).unwrap_or_else(|_| BodyBuilder::new(None, 0));
                 packer.push(seen.batch, (seen.offset, seen.time), &seen.record, start);
@@ -212,15 +237,12 @@ impl Shard {
         })?;
         outcome.and_then(|()| store(packer.finish(last.end_offset, last.last_time)))?;
         let accepted = self.accepted_damage(key, first_offset..read_end)?;
-        Ok((visited.damaged <= accepted).then_some((new, erased)))
+        note_gap(last.end_offset);
+        Ok((visited.damaged <= accepted).then_some((new, erased, gaps.into())))
     }
 
     /// A mark outlasts the rewrite that turns its damage into a gap, so each is read again.
-    fn accepted_damage(
-        &self,
-        key: PartitionKey,
-        within: std::ops::Range<Offset>,
-    ) -> Result<u64, StoreError> {
+    fn accepted_damage(&self, key: PartitionKey, within: Range<Offset>) -> Result<u64, StoreError> {
         let discarded: OffsetSet = self.look(key, |_, it| {
             let marks = it.damage().iter().filter(|(_, it)| it.is_discarded);
             marks.map(|(start, it)| *start..it.end_offset).collect()

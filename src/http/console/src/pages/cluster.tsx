@@ -5,7 +5,16 @@ import type { Cluster, ClusterNode, Shard } from "../types";
 import { Action, ask, askTwice, type Field, REASON, type Values } from "../ui/dialog";
 import { Badge, Card, type Column, Empty, Header, Load, Stats, Table } from "../ui/parts";
 
-const MOVING = "It is recorded. Replicas and leaders are moving.";
+const recorded = ({ settled }: Cluster): string =>
+  `It is recorded. ${settled ? "No replica has to move." : "The cluster has not settled yet."}`;
+
+const isDrained = (it: ClusterNode): boolean => it.state === "draining" && !it.leads && !it.replicas;
+
+function noteOn(node: ClusterNode, { settled }: Cluster): string {
+  if (isDrained(node) && settled) return "It holds nothing, and is safe to remove.";
+  if (node.state !== "draining" || node.leads || !settled) return node.problem ?? "";
+  return "It leads nothing, but no other node can take its replicas. Add one before you remove it.";
+}
 
 function post(
   title: string,
@@ -19,7 +28,8 @@ function post(
     text,
     verb: title.split(" ")[0],
     fields: [...fields, REASON],
-    run: (values) => change("POST", v1(["cluster", ...path]), body?.(values), values.reason).then(() => MOVING),
+    run: (values) =>
+      change<Cluster>("POST", v1(["cluster", ...path]), body?.(values), { reason: values.reason }).then(recorded),
   });
 }
 
@@ -48,9 +58,9 @@ function NodeActions({ node: { node_id, state, address } }: { node: ClusterNode 
   const remove = (): void =>
     askTwice(
       `Remove ${node_id}`,
-      "Its replicas move to the other nodes. Then it stops, and can only come back empty.",
+      "Its replicas move to those other nodes that can take them. Then it stops, and can only come back empty.",
       node_id,
-      (reason) => change("DELETE", v1(["cluster", "nodes", node_id]), undefined, reason).then(() => MOVING),
+      (reason) => change<Cluster>("DELETE", v1(["cluster", "nodes", node_id]), undefined, { reason }).then(recorded),
     );
   return state === "leaving" ? null : (
     <>
@@ -101,10 +111,10 @@ function Details({ cluster }: { cluster: Cluster }): JSX.Element {
           empty={<Empty>This node is still joining.</Empty>}
           columns={[
             ["Node", (it) => it.node_id],
-            ["State", (it) => <Badge state={it.state} />],
+            ["State", (it) => <Badge state={isDrained(it) && cluster.settled ? "drained" : it.state} />],
             ["Address", (it) => it.url],
             ["Rack", (it) => it.rack ?? "–"],
-            ["Problem", (it) => it.problem ?? "", "fill"],
+            ["Note", (it) => noteOn(it, cluster), "fill wrap"],
             ["Replicas", (it) => count(it.replicas), "number"],
             ["Leads", (it) => count(it.leads), "number"],
             ["Actions", (it) => <NodeActions node={it} />, "buttons"],

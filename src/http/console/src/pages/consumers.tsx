@@ -2,34 +2,54 @@ import type { JSX } from "preact";
 import { useLoad, v1 } from "../api";
 import { remove, Switch, seek } from "../commands";
 import { count, duration, rate } from "../format";
-import { isConsumer, stateOf, usePulse } from "../pulse";
+import { isConsumer, usePulse } from "../pulse";
 import { go, hrefOf, parseTarget, route } from "../route";
-import type { Group } from "../types";
+import type { Group, Link } from "../types";
+import { OwnConcerns } from "../ui/attention";
 import { Action } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Header, Load, Stats, Table, Target } from "../ui/parts";
+import {
+  Badge,
+  Card,
+  Empty,
+  Filters,
+  Header,
+  Load,
+  Name,
+  Stats,
+  StreamFilter,
+  Table,
+  Target,
+  toneOf,
+} from "../ui/parts";
 
 const SHOWN_CONSUMERS = 200;
 
 export function ConsumersPage(): JSX.Element {
   const { stream } = route.use().query;
   const empty = (
-    <Empty command={`mq cli subscription create ${stream ?? "STREAM"} NAME`}>
-      There is no group or subscription that you may see.
+    <Empty command="mq cli subscription create STREAM NAME">
+      There is no group or subscription that you may see{stream && " with that in its name or its stream's"}.
     </Empty>
   );
   return (
     <>
-      <Header title="Consumers" note="The furthest behind come first.">
+      <Header title="Consumers" note="Those in trouble come first, and then the furthest behind.">
         <Filters submit="Filter">
-          <Filter name="stream" label="Of one stream" />
+          <StreamFilter name="stream" label="Part of a name" />
         </Filters>
       </Header>
       <Card>
         <Load from={usePulse(stream)}>
           {(pulse) => {
+            const isExact = pulse.streams.some((it) => it.name === stream);
+            const isSought = (it: Link): boolean =>
+              isExact
+                ? it.stream === stream
+                : `${it.stream} ${parseTarget(it.target).name}`.toLowerCase().includes(stream?.toLowerCase() ?? "");
+            const trouble = (it: Link): number => Number(toneOf(it.state) === "bad");
             const all = pulse.links
-              .filter((it) => isConsumer(it) && (!stream || it.stream === stream))
-              .sort((first, second) => (second.lag ?? 0) - (first.lag ?? 0));
+              .filter((it) => isConsumer(it) && isSought(it))
+              .sort((first, second) => trouble(second) - trouble(first) || (second.lag ?? 0) - (first.lag ?? 0));
             return (
               <>
                 <Table
@@ -37,17 +57,32 @@ export function ConsumersPage(): JSX.Element {
                   id={(it) => it.target}
                   empty={empty}
                   columns={[
-                    ["Consumer", (it) => <a href={hrefOf(it.target)}>{parseTarget(it.target).name}</a>],
+                    [
+                      "Consumer",
+                      (it) => (
+                        <a href={hrefOf(it.target)}>
+                          <Name of={parseTarget(it.target).name} />
+                        </a>
+                      ),
+                    ],
                     ["Kind", (it) => parseTarget(it.target).kind],
-                    ["Stream", (it) => <a href={hrefOf(`stream:${it.stream}`)}>{it.stream}</a>, "fill"],
+                    [
+                      "Stream",
+                      (it) => (
+                        <a href={hrefOf(`stream:${it.stream}`)}>
+                          <Name of={it.stream} />
+                        </a>
+                      ),
+                      "fill",
+                    ],
                     ["Rate", (it) => rate(pulse.rates.get(it.target)), "number"],
                     ["Lag", (it) => count(it.lag), "number"],
                     ["Dead letters", (it) => count(it.dead_letters), "number"],
-                    ["State", (it) => <Badge state={stateOf(it, pulse)} />],
+                    ["State", (it) => <Badge state={it.state} />],
                   ]}
                 />
                 {(all.length > SHOWN_CONSUMERS || pulse.unlisted_links > 0) && (
-                  <p class="line note">There are more. Name a stream to see its own.</p>
+                  <p class="line note">There are more. Give part of a name to see others.</p>
                 )}
               </>
             );
@@ -68,35 +103,37 @@ export const pathOf = ({ stream, kind, name }: ConsumerName): string[] => ["stre
 
 export function ConsumerHeader({
   of,
-  isPaused,
+  state,
   children,
 }: {
   of: ConsumerName;
-  isPaused: boolean;
+  state: string;
   children?: JSX.Element;
 }): JSX.Element {
   const target = `${of.kind}:${of.stream}/${of.name}`;
+  const loss = `Its progress${of.kind === "group" ? " goes" : ", dead letters and journal go"} with it. Records that only it has kept from being removed may then go too.`;
   return (
-    <Header
-      title={of.name}
-      note={
-        <>
-          <Badge state={isPaused ? "paused" : "running"} /> A {of.kind} of <Target of={`stream:${of.stream}`} />
-        </>
-      }
-    >
-      <Switch target={target} isOff={isPaused} />
-      <Action onClick={() => seek(target, pathOf(of))}>Seek</Action>
-      {children}
-      <Action
-        kind="quiet-danger"
-        onClick={() =>
-          remove(target, "Its progress goes with it. The stream's records stay.", pathOf(of), () => go(["consumers"]))
+    <>
+      <Header
+        title={of.name}
+        note={
+          <>
+            <Badge state={state} /> A {of.kind} of <Target of={`stream:${of.stream}`} />
+          </>
         }
       >
-        Delete
-      </Action>
-    </Header>
+        <Switch target={target} isOff={state === "paused"} />
+        <Action onClick={() => seek(target, pathOf(of))}>Seek</Action>
+        {children}
+        <Action
+          kind="quiet-danger"
+          onClick={() => remove(target, loss, pathOf(of), { after: () => go(["consumers"]) })}
+        >
+          Delete
+        </Action>
+      </Header>
+      <OwnConcerns target={target} />
+    </>
   );
 }
 
@@ -105,12 +142,12 @@ export function GroupPage(of: ConsumerName): JSX.Element {
     <Load from={useLoad<Group>(v1(pathOf(of)))}>
       {(group) => (
         <>
-          <ConsumerHeader of={of} isPaused={group.paused} />
+          <ConsumerHeader of={of} state={group.state} />
           <Stats
             of={[
               ["Lag", count(group.lag)],
               ["Members", count(group.members.length)],
-              ["Lost to retention", count(group.lost)],
+              ["Removed before it committed them", count(group.lost)],
             ]}
           />
           <Card title="Members">

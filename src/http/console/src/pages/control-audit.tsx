@@ -1,31 +1,21 @@
 import type { JSX } from "preact";
 import { get, send, useLoad, v1 } from "../api";
 import { attempt } from "../commands";
-import { time } from "../format";
-import { route } from "../route";
+import { count, time } from "../format";
+import { type Query, route } from "../route";
 import type { AuditEvent, AuditPage } from "../types";
-import { Action } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Load, Pager, Table } from "../ui/parts";
+import { Action, ask } from "../ui/dialog";
+import { Badge, Card, Empty, Filter, Filters, Load, Name, Pager, Table } from "../ui/parts";
 
-const PAGE_EVENTS = 100;
-const WINDOW = 2000;
-const WINDOWS_A_PAGE = 25;
+/** The broker looks at a bounded number of events for each page, so a rare match may take several. */
+const EMPTY_PAGES = 10;
 
-/** The API reads forwards, so this goes back a window at a time until a page is full. */
-async function newestFirst(
-  log: string | undefined,
-  before: number | undefined,
-  matches: (event: AuditEvent) => boolean,
-): Promise<{ events: AuditEvent[]; next: number }> {
-  const read = (start_offset: number, max_records: number): Promise<AuditPage> =>
-    get(v1(["audit", "events"], { log, start_offset, max_records }));
-  let [end, events]: [number, AuditEvent[]] = [before ?? (await read(0, 1)).end_offset, []];
-  for (let turn = 0; turn < WINDOWS_A_PAGE && end > 0 && events.length <= PAGE_EVENTS; turn++) {
-    const start = Math.max(0, end - WINDOW);
-    const found = (await read(start, end - start)).events.filter((it) => it.offset < end && matches(it));
-    [end, events] = [start, [...events, ...found.reverse()]];
+async function newest(query: Query): Promise<AuditPage> {
+  for (let [tries, start_offset] = [1, query.start_offset]; ; tries++) {
+    const page = await get<AuditPage>(v1(["audit", "events"], { ...query, start_offset, newest_first: "true" }));
+    if (page.events.length || page.end_of_log || tries === EMPTY_PAGES) return page;
+    start_offset = page.next_offset;
   }
-  return { events: events.slice(0, PAGE_EVENTS), next: (events[PAGE_EVENTS]?.offset ?? end - 1) + 1 };
 }
 
 async function download(log: string | undefined): Promise<string> {
@@ -36,37 +26,76 @@ async function download(log: string | undefined): Promise<string> {
   });
   link.click();
   URL.revokeObjectURL(link.href);
-  return "Exported the whole log. Check it with: mq cli audit verify";
+  return `Exported ${log ? `the log of ${log}` : "all logs"}, unfiltered. Check it with: mq cli audit verify`;
+}
+
+function open(it: AuditEvent): void {
+  const facts = {
+    "Time (UTC)": time(it.at),
+    Principal: it.principal,
+    Tenant: it.tenant,
+    From: it.address,
+    Route: it.route,
+    Target: it.target,
+    Outcome: [it.outcome, it.code].filter(Boolean).join(": "),
+    Reason: it.reason,
+    Requests: it.requests && count(it.requests),
+    Records: it.records && count(it.records),
+  };
+  const text = (
+    <>
+      <dl class="facts">
+        {Object.entries(facts)
+          .filter(([, value]) => value)
+          .map(([name, value]) => (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{value}</dd>
+            </div>
+          ))}
+      </dl>
+      {it.detail && <pre>{JSON.stringify(it.detail, null, 2)}</pre>}
+    </>
+  );
+  ask({ title: `Event ${it.offset}: ${it.action}`, text });
 }
 
 export function Audit(): JSX.Element {
-  const { log = "changes", principal, action, target, outcome, page } = route.use().query;
-  const has = (text: string | null, part?: string): boolean => !part || (text ?? "").includes(part);
-  const matches = (it: AuditEvent): boolean =>
-    has(it.principal, principal) && has(it.action, action) && has(it.target, target) && has(it.outcome, outcome);
-  const loaded = useLoad(location.hash, 0, () => newestFirst(log, page ? Number(page) : undefined, matches));
+  const { log, principal, action, target, outcome, page } = route.use().query;
+  const loaded = useLoad(location.hash, 4000, () =>
+    newest({ log, principal, action, target, outcome, start_offset: page }),
+  );
   return (
     <Card title="Audit log" actions={<Action onClick={() => attempt(download(log))}>Export</Action>}>
       <Filters submit="Filter">
-        <Filter name="log" label="Log" options={["changes", "refusals", "traffic"]} />
+        <Filter name="log" label="Log" options={["", "changes", "refusals", "traffic"]} />
         <Filter name="principal" label="Principal" />
         <Filter name="action" label="Action" />
         <Filter name="target" label="Target" />
         <Filter name="outcome" label="Outcome" options={["", "ok", "denied", "quota_exceeded", "failed"]} />
       </Filters>
       <Load from={loaded}>
-        {({ events, next }) => (
+        {({ events, next_offset, end_of_log }) => (
           <>
             <Table
               rows={events}
               id={(it) => it.offset}
-              empty={<Empty>No event matches{next > 0 && " among these; older ones are on the next page"}.</Empty>}
+              empty={
+                <Empty>No event matches{!end_of_log && " among the newest; the next page looks further back"}.</Empty>
+              }
               columns={[
                 ["Time (UTC)", (it) => time(it.at), "mono"],
-                ["Principal", (it) => it.principal ?? "–", "clip"],
+                ["Principal", (it) => <Name of={it.principal ?? "–"} />, "clip"],
                 ["Tenant", (it) => it.tenant ?? "–", "clip"],
-                ["Action", (it) => it.action],
-                ["Target", (it) => it.target, "clip"],
+                [
+                  "Action",
+                  (it) => (
+                    <Action kind="payload" onClick={() => open(it)}>
+                      {it.action}
+                    </Action>
+                  ),
+                ],
+                ["Target", (it) => <Name of={it.target} />, "clip"],
                 ["Outcome", (it) => <Badge state={it.outcome} />],
                 [
                   "Note",
@@ -75,7 +104,7 @@ export function Audit(): JSX.Element {
                 ],
               ]}
             />
-            <Pager next={next > 0 ? String(next) : null} />
+            <Pager next={end_of_log ? null : String(next_offset)} />
           </>
         )}
       </Load>

@@ -1,12 +1,26 @@
 import type { JSX } from "preact";
 import { change, useLoad, v1 } from "../api";
 import { attempt, control, Switch, steer } from "../commands";
-import { count, duration, parseWhole, time } from "../format";
+import { count, duration, time } from "../format";
+import { parseWhole } from "../input";
 import { route } from "../route";
 import type { Component, Page, Probe, Replication } from "../types";
 import { Chart } from "../ui/chart";
 import { Action, ask, askTwice, REASON } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Load, MessageLink, Pager, Problem, Table, Target } from "../ui/parts";
+import {
+  Badge,
+  Card,
+  Empty,
+  Filter,
+  Filters,
+  Load,
+  MessageLink,
+  Name,
+  Pager,
+  Problem,
+  Table,
+  Target,
+} from "../ui/parts";
 
 const BRANCHES: [string, RegExp][] = [
   ["root", /^[^:]*$/],
@@ -153,7 +167,13 @@ function promote(stream: string): void {
 
 export function ReplicationStatus(): JSX.Element {
   const poll = (): void =>
-    attempt(change("POST", v1(["replication", "workers", "poll"])).then(() => "Each worker has run once."));
+    attempt(
+      change<Pick<Replication, "workers">>("POST", v1(["replication", "workers", "poll"])).then(({ workers }) => {
+        const ran = workers.filter((it) => it.state !== "paused");
+        const failed = ran.filter((it) => it.last_error && it.last_error.at > (it.last_success_at ?? ""));
+        return `Workers that ran: ${ran.length}. Failed: ${failed.length}. Paused: ${workers.length - ran.length}.`;
+      }),
+    );
   const none = (
     <Empty command="mq cli replication bind NAME --stream STREAM --target-site SITE --target-url URL">
       Nothing is replicated from here.
@@ -169,8 +189,8 @@ export function ReplicationStatus(): JSX.Element {
               id={(it) => it.name}
               empty={none}
               columns={[
-                ["Binding", (it) => it.name],
-                ["Route", (it) => `${it.stream} → ${it.target_site}`],
+                ["Binding", (it) => <Name of={it.name} />],
+                ["Route", (it) => <Name of={`${it.stream} → ${it.target_site}`} />],
                 ["State", (it) => <Badge state={it.state} />],
                 [
                   "Lag",

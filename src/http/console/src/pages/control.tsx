@@ -1,8 +1,9 @@
 import type { JSX } from "preact";
 import { Header, Tabs } from "../ui/parts";
-import { Principals, Tenants } from "./control-access";
 import { Audit } from "./control-audit";
 import { Probes, ReplicationStatus, Supervision } from "./control-health";
+import { Principals } from "./control-principals";
+import { Tenants } from "./control-tenants";
 
 const TABS: Record<string, () => JSX.Element> = {
   supervision: Supervision,

@@ -1,12 +1,13 @@
 import type { JSX } from "preact";
 import { useMemo } from "preact/hooks";
+import { useLoad, v1 } from "../api";
 import { addDetour, addTap, remove, Switch } from "../commands";
-import { compact, count, rate } from "../format";
-import { type Pulse, stateOf, usePulse } from "../pulse";
+import { compact, count, rate, shorten, time } from "../format";
+import { type Pulse, usePulse } from "../pulse";
 import { href, hrefOf, parseTarget, route } from "../route";
-import type { Link } from "../types";
+import type { Link, Tap } from "../types";
 import { Action } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Header, Load, Problem, toneOf } from "../ui/parts";
+import { Badge, Card, Empty, Filters, Header, Load, Problem, StreamFilter, toneOf } from "../ui/parts";
 import { arrange, BOX } from "./map-layout";
 
 const DRAWN_LINKS = 120;
@@ -25,15 +26,27 @@ interface Node {
 
 function describe(target: string, pulse: Pulse): Node {
   const [{ kind, name }, link] = [parseTarget(target), pulse.links.find((it) => it.target === target)];
-  if (link) return { target, kind, name, stream: link.stream, state: stateOf(link, pulse), lag: link.lag, link };
+  if (link) return { target, kind, name, stream: link.stream, state: link.state, lag: link.lag, link };
   const stream = kind === "stream" ? pulse.streams.find((it) => it.name === name) : undefined;
   return { target, kind, name, stream: name, state: stream ? (stream.paused ? "paused" : "running") : "" };
 }
 
 const select = (target: string): string => href(["map"], { ...route.value.query, select: target });
 
-function Box({ node, x, y, perSecond }: { node: Node; x: number; y: number; perSecond?: number }): JSX.Element {
-  const { target, kind, name, state, lag, link } = node;
+function Box({
+  node,
+  name,
+  x,
+  y,
+  perSecond,
+}: {
+  node: Node;
+  name?: string;
+  x: number;
+  y: number;
+  perSecond?: number;
+}): JSX.Element {
+  const { target, kind, state, lag, link } = node;
   const notes = [
     perSecond !== undefined && rate(perSecond),
     lag && `lag ${compact(lag)}`,
@@ -56,7 +69,7 @@ function Box({ node, x, y, perSecond }: { node: Node; x: number; y: number; perS
           {/running|enabled/.test(state) ? "" : state}
         </text>
         <text x="11" y="31" class="name">
-          {name.length > NAME_CHARS ? `${name.slice(0, NAME_CHARS - 1)}…` : name}
+          {name}
         </text>
         <text x="11" y="45" class="figures">
           {notes.filter(Boolean).join(" · ")}
@@ -72,6 +85,10 @@ function Graph({ pulse, links }: { pulse: Pulse; links: Link[] }): JSX.Element {
   const { width, height, boxes, edges } = useMemo(
     () => arrange(alone, links),
     [JSON.stringify([alone, links.map((it) => [it.target, it.stream, it.to])])],
+  );
+  const names = shorten(
+    [...boxes.keys()].map((it) => parseTarget(it).name),
+    NAME_CHARS,
   );
   return (
     <div class="map">
@@ -90,21 +107,43 @@ function Graph({ pulse, links }: { pulse: Pulse; links: Link[] }): JSX.Element {
           </a>
         ))}
         {[...boxes].map(([target, at]) => (
-          <Box key={target} node={describe(target, pulse)} {...at} perSecond={pulse.rates.get(target)} />
+          <Box
+            key={target}
+            node={describe(target, pulse)}
+            name={names.get(parseTarget(target).name)}
+            {...at}
+            perSecond={pulse.rates.get(target)}
+          />
         ))}
       </svg>
     </div>
   );
 }
 
-function Selection({ node, perSecond }: { node: Node; perSecond?: number }): JSX.Element {
+/** What a tap copies, or which records a detour checks. */
+function Settings({ path }: { path: string[] }): JSX.Element | null {
+  const it = useLoad<Partial<Tap>>(v1(path), 5000).data;
+  if (!it) return null;
+  const parts = [
+    Object.keys(it.filter ?? {}).length ? `Only records that match ${JSON.stringify(it.filter)}` : "All records",
+    it.to_stream && `are copied to ${it.to_stream}`,
+    (it.sample ?? 1) < 1 && `with a chance of ${it.sample}`,
+    it.include_payload === false && "without their payloads",
+    it.expires_at && `until ${time(it.expires_at)} UTC`,
+    !it.to_stream && "are checked while it is enabled",
+  ];
+  return <p class="line">{parts.filter(Boolean).join(" ")}.</p>;
+}
+
+function Selection({ node, pulse }: { node: Node; pulse: Pulse }): JSX.Element {
+  const [perSecond, targets] = [pulse.rates.get(node.target), pulse.links.map((it) => it.target)];
   const { target, kind, name, stream, state, lag, link } = node;
   const plural = PLURALS[kind];
   const actions = state && (
     <>
       <Switch target={target} isOff={/paused|disabled/.test(state)} />
-      <Action onClick={() => addTap(stream)}>Tap {stream}</Action>
-      <Action onClick={() => addDetour(stream)}>Detour {stream}</Action>
+      <Action onClick={() => addTap(stream, targets)}>Tap {stream}</Action>
+      <Action onClick={() => addDetour(stream, targets)}>Detour {stream}</Action>
       <a class="button" href={hrefOf(/group|subscription|replication/.test(kind) ? target : `stream:${stream}`)}>
         Open
       </a>
@@ -116,19 +155,22 @@ function Selection({ node, perSecond }: { node: Node; perSecond?: number }): JSX
     </>
   );
   return (
-    <Card title={target} actions={actions}>
-      <p class="line">
-        {state ? (
-          <>
-            <Badge state={state} /> {rate(perSecond)}
-            {link && `, with ${count(lag)} waiting`}
-          </>
-        ) : (
-          "It is elsewhere, does not exist, or is not yours to see."
-        )}
-      </p>
-      {link?.obstacle && <Problem>{link.obstacle}</Problem>}
-    </Card>
+    <div class="pinned">
+      <Card title={target} actions={actions}>
+        <p class="line">
+          {state ? (
+            <>
+              <Badge state={state} /> {rate(perSecond)}
+              {link && `, with ${count(lag)} waiting`}
+            </>
+          ) : (
+            "It is not in this part of the map, does not exist, or is not yours to see."
+          )}
+        </p>
+        {link && plural && <Settings path={[plural, name]} />}
+        {link?.obstacle && <Problem>{link.obstacle}</Problem>}
+      </Card>
+    </div>
   );
 }
 
@@ -138,7 +180,7 @@ export function MapPage(): JSX.Element {
     <>
       <Header title="Flow map" note="Choose a box or an edge to pause, resume, tap or detour it.">
         <Filters submit="Focus">
-          <Filter name="stream" label="Around one stream" />
+          <StreamFilter name="stream" label="Part of a name" />
         </Filters>
       </Header>
       <Load from={usePulse(stream)}>
@@ -147,16 +189,19 @@ export function MapPage(): JSX.Element {
           const hidden = Math.max(0, links.length - DRAWN_LINKS) + pulse.unlisted_links;
           return (
             <>
-              {selected && <Selection node={describe(selected, pulse)} perSecond={pulse.rates.get(selected)} />}
+              {selected && <Selection node={describe(selected, pulse)} pulse={pulse} />}
               <Card>
                 {pulse.streams.length || links.length ? (
                   <Graph pulse={pulse} links={links.slice(0, DRAWN_LINKS)} />
+                ) : stream ? (
+                  <Empty>Nothing has that in its name.</Empty>
                 ) : (
                   <Empty command="mq demo">There is nothing to draw yet. For an example, run:</Empty>
                 )}
                 {(hidden > 0 || (!stream && pulse.stream_count > pulse.streams.length)) && (
                   <p class="line note">
-                    This is a part of {count(pulse.stream_count)} streams. Focus on one to see what it is connected to.
+                    This is a part of {count(pulse.stream_count)} streams, with what needs attention first. Focus on a
+                    name to see what it is connected to.
                   </p>
                 )}
               </Card>

@@ -1,59 +1,42 @@
 import type { JSX } from "preact";
 import { useLoad, v1 } from "../api";
-import { compact, count, duration, plural, rate, size, words } from "../format";
-import { type Pulse, type Sample, stateOf, usePulse } from "../pulse";
-import { href, hrefOf } from "../route";
-import type { Health, Page, Probe } from "../types";
+import { compact, count, duration, rate, size } from "../format";
+import { type Sample, usePulse } from "../pulse";
+import { href, route } from "../route";
+import type { Attention, Health, Page, Probe } from "../types";
+import { Concerns } from "../ui/attention";
 import { Chart } from "../ui/chart";
-import { Badge, Card, Empty, Header, Load, Stats, Table, Target, toneOf } from "../ui/parts";
+import { Badge, Card, Empty, Filter, Filters, Header, Load, Pager, Stats, Table, Target } from "../ui/parts";
 
-const SHOWN_CONCERNS = 12;
-const WARNINGS = /records_held|stream_filling|dead_letters_near_limit/;
+const PAGE_CONCERNS = 12;
 
-interface Concern {
-  state: string;
-  subject: string;
-  text: string;
-  link?: string;
-}
-
-/** The gravest first. */
-function concerns(health: Health | undefined, pulse: Pulse): Concern[] {
-  const all: Concern[] = [];
-  const add = (state: string, subject: string, text: string, link?: string): number =>
-    all.push({ state, subject, text, link });
-  for (const it of health?.storage.problems ?? [])
-    if (!/repaired|unknown_file/.test(it.kind))
-      add(WARNINGS.test(it.kind) ? "degraded" : "failed", words(it.kind), it.message);
-  const { nodes = 0, nodes_up = 0, leaderless_shards, under_replicated_shards } = health?.cluster ?? {};
-  if (nodes_up < nodes)
-    add("down", "cluster", `${nodes - nodes_up} of ${nodes} nodes can't be reached.`, href(["cluster"]));
-  if (leaderless_shards)
-    add("leaderless", "cluster", `${plural(leaderless_shards, "shard")} without a leader.`, href(["cluster"]));
-  if (under_replicated_shards)
-    add(
-      "under_replicated",
-      "cluster",
-      `${plural(under_replicated_shards, "shard")} short of a replica.`,
-      href(["cluster"]),
-    );
-  for (const it of health?.actors.parked ?? [])
-    add("parked", it, "It kept crashing, and has been stopped.", href(["control", "supervision"]));
-  for (const it of health?.probes.failing ?? []) add("failed", "probe", it, href(["control", "probes"]));
-  if (health?.security.reload_failed)
-    add("degraded", "security", "A changed certificate, trust or key file can't be used.");
-  if ((pulse.seconds_until_full || Number.POSITIVE_INFINITY) < 4 * 3600)
-    add("degraded", "disk", `At this pace it is full in ${duration(1000 * (pulse.seconds_until_full ?? 0))}.`);
-  for (const { name } of pulse.streams.filter((it) => it.paused))
-    add("paused", `stream:${name}`, "Publishes are refused.", hrefOf(`stream:${name}`));
-  for (const link of pulse.links) {
-    const state = stateOf(link, pulse);
-    if (/bad|warn/.test(toneOf(state)))
-      add(state, link.target, link.obstacle ?? `${plural(link.lag ?? 0, "record")} waiting.`, hrefOf(link.target));
-    if (link.dead_letters)
-      add("dead_lettered", link.target, `${plural(link.dead_letters, "dead letter")} to look at.`, hrefOf(link.target));
-  }
-  return all.sort((first, second) => toneOf(first.state).localeCompare(toneOf(second.state)));
+/** It has a request of its own, which does not wait for the consumers' counts. */
+function NeedsAttention({ hasStreams }: { hasStreams: boolean }): JSX.Element {
+  const { page, search } = route.use().query;
+  const loaded = useLoad<Attention>(v1(["attention"], { page, search, max_records: PAGE_CONCERNS }));
+  const calm = (total: number): JSX.Element => {
+    if (total) return <Empty>The list has become shorter. Go to its first page.</Empty>;
+    if (search) return <Empty>Nothing with that in its name needs attention.</Empty>;
+    if (hasStreams) return <Empty>Nothing needs attention.</Empty>;
+    return <Empty command="mq cli stream create orders">There are no streams yet.</Empty>;
+  };
+  const filter = (search || (loaded.data?.total ?? 0) > PAGE_CONCERNS) && (
+    <Filters submit="Filter">
+      <Filter name="search" label="Part of a name" />
+    </Filters>
+  );
+  return (
+    <Card title="Needs attention" actions={filter}>
+      <Load from={loaded}>
+        {({ concerns, total, next_page }) => (
+          <>
+            <Concerns of={concerns} empty={calm(total)} />
+            <Pager next={next_page}>{`${count(concerns.length)} of ${count(total)}, the gravest first`}</Pager>
+          </>
+        )}
+      </Load>
+    </Card>
+  );
 }
 
 function Trend({
@@ -79,10 +62,11 @@ function Trend({
 }
 
 function Probes(): JSX.Element {
+  const loaded = useLoad<Page<"probes", Probe>>(v1(["probes"]), 5000);
   const empty = <Empty command="mq cli probe create NAME --stream STREAM">No probe sends test messages yet.</Empty>;
   return (
-    <Card title="Probes">
-      <Load from={useLoad<Page<"probes", Probe>>(v1(["probes"]), 5000)}>
+    <Card title="Probes" actions={loaded.data?.next_page && <a href={href(["control", "probes"])}>There are more</a>}>
+      <Load from={loaded}>
         {({ probes }) => (
           <Table
             rows={probes}
@@ -114,45 +98,14 @@ export function OverviewPage(): JSX.Element {
     <>
       <Header
         title="Overview"
-        note={
-          health && (
-            <>
-              <Badge state={health.status} /> {health.node_id} in site {health.site}, version {health.release.version}
-            </>
-          )
-        }
+        note={health && `${health.node_id} in site ${health.site}, version ${health.release.version}`}
       />
+      <NeedsAttention hasStreams={loaded.data?.stream_count !== 0} />
       <Load from={loaded}>
         {(pulse) => {
-          const all = concerns(health, pulse);
-          const calm = pulse.stream_count ? (
-            <Empty>Nothing needs attention.</Empty>
-          ) : (
-            <Empty command="mq cli stream create orders">There are no streams yet.</Empty>
-          );
+          const some = pulse.unlisted_links ? ` (of ${count(pulse.links.length)} consumers and flows)` : "";
           return (
             <>
-              <Card
-                title="Needs attention"
-                actions={
-                  all.length > SHOWN_CONCERNS && (
-                    <span class="note">
-                      The first {SHOWN_CONCERNS} of {count(all.length)}
-                    </span>
-                  )
-                }
-              >
-                <Table
-                  rows={all.slice(0, SHOWN_CONCERNS)}
-                  id={(it) => it.state + it.subject + it.link}
-                  empty={calm}
-                  columns={[
-                    ["State", (it) => <Badge state={it.state} />],
-                    ["What", (it) => (it.link ? <a href={it.link}>{it.subject}</a> : it.subject)],
-                    ["Why", (it) => it.text, "fill wrap"],
-                  ]}
-                />
-              </Card>
               <Stats
                 of={[
                   ["Streams", count(pulse.stream_count)],
@@ -165,8 +118,8 @@ export function OverviewPage(): JSX.Element {
               />
               <div class="grid">
                 <Trend title="Published" samples={pulse.samples} field="published" show={rate} />
-                <Trend title="Consumed" samples={pulse.samples} field="consumed" show={rate} />
-                <Trend title="Lag" samples={pulse.samples} field="lag" show={compact} />
+                <Trend title={`Consumed${some}`} samples={pulse.samples} field="consumed" show={rate} />
+                <Trend title={`Lag${some}`} samples={pulse.samples} field="lag" show={compact} />
                 <Trend
                   title="Until the disk is full"
                   samples={pulse.samples}

@@ -1,10 +1,10 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import { signIn, toApiError } from "../api";
+import { sessionEnd, signIn, toApiError } from "../api";
 import { Problem, valuesOf } from "../ui/parts";
 
 export function SignInPage(): JSX.Element {
-  const [problem, setProblem] = useState("");
+  const [[problem, setProblem], ended] = [useState(""), sessionEnd.use()];
   const onSubmit = (event: SubmitEvent): void => {
     event.preventDefault();
     signIn(valuesOf(event.currentTarget as HTMLFormElement).key).catch((error) =>
@@ -25,7 +25,7 @@ export function SignInPage(): JSX.Element {
             It stays in this tab. An administrator makes one with <code>mq cli key create PRINCIPAL</code>
           </small>
         </div>
-        {problem && <Problem>{problem}</Problem>}
+        {(problem || ended) && <Problem>{problem || `Your session has ended: ${ended}`}</Problem>}
         <button type="submit" class="primary">
           Sign in
         </button>

@@ -17,7 +17,7 @@ function erase(stream: string): void {
     text: "The records go for good, with their copies and dead letters.",
     fields: [
       { name: "by", label: "Find them by", options: ["Key", "Message id"] },
-      { name: "value", label: "Key or message id" },
+      { name: "value", label: "Key or message id", isExact: true },
     ],
     run: async ({ by, value }) => {
       const request = by === "Key" ? { key: value } : { message_id: value };
@@ -25,7 +25,7 @@ function erase(stream: string): void {
       const places = plan.streams.map((it) => it.stream).join(", ") || stream;
       const text = (
         <>
-          <p>{`This removes ${amount(plan)} from ${places}.`}</p>
+          <p>{`This removes ${amount(plan)} from ${places}, and any more of “${value}” that arrive before you confirm.`}</p>
           {plan.unreached.length > 0 && <Problem>Out of reach is {explain(plan.unreached)}</Problem>}
         </>
       );

@@ -1,6 +1,7 @@
 import type { JSX } from "preact";
 import { change, useLoad, v1 } from "../api";
-import { count, parseWhole, size, time } from "../format";
+import { count, size, time } from "../format";
+import { parsePlace } from "../input";
 import { route } from "../route";
 import type { Page, Quarantined, Segment, Stream } from "../types";
 import { Action, ask, askTwice, REASON } from "../ui/dialog";
@@ -63,24 +64,22 @@ export function Quarantine({ stream: { name } }: { stream: Stream }): JSX.Elemen
       title: "Quarantine a record",
       verb: "Quarantine",
       text: "Consumers skip it until it is released.",
-      fields: [{ name: "partition", label: "Partition", value: "0" }, { name: "offset", label: "Offset" }, REASON],
-      run: ({ partition = "", offset = "", reason }) =>
-        change("POST", v1(path), {
-          partition: parseWhole(partition, "Partition"),
-          offset: parseWhole(offset, "Offset"),
-          reason,
-        }).then(() => "It is in quarantine."),
+      fields: [{ name: "offset", label: "Offset", hint: "As in 0:17, or 17 for partition 0" }, REASON],
+      run: async ({ offset = "", reason }) => {
+        await change("POST", v1(path), { ...parsePlace(offset, "0"), reason: reason || undefined });
+        return "It is in quarantine.";
+      },
     });
   const release = (id: string): void =>
     ask({
       title: `Release ${id}`,
       verb: "Release",
       fields: [REASON],
-      run: ({ reason }) => change("DELETE", v1([...path, id]), undefined, reason).then(() => `Released ${id}.`),
+      run: ({ reason }) => change("DELETE", v1([...path, id]), undefined, { reason }).then(() => `Released ${id}.`),
     });
   const discard = (id: string): void =>
     askTwice(`Discard ${id}`, "It is removed for good, with its dead letters.", id, (reason) =>
-      change("POST", v1([...path, id, "discard"]), undefined, reason).then(() => `Discarded ${id}.`),
+      change("POST", v1([...path, id, "discard"]), undefined, { reason }).then(() => `Discarded ${id}.`),
     );
   return (
     <Card title="Damaged or set aside" actions={<Action onClick={add}>Quarantine a record</Action>}>
@@ -95,7 +94,7 @@ export function Quarantine({ stream: { name } }: { stream: Stream }): JSX.Elemen
                 ["Offset", (it) => it.id, "mono"],
                 ["Records", (it) => count(it.end_offset - it.offset), "number"],
                 ["Message id", (it) => <MessageLink id={it.message_id} />, "clip"],
-                ["By", (it) => it.component],
+                ["By", (it) => it.component, "clip"],
                 ["Reason", (it) => it.reason, "fill wrap"],
                 [
                   "Actions",

@@ -10,48 +10,42 @@ import { Card, Empty, Load } from "../ui/parts";
 import { Records } from "../ui/records";
 
 const KEPT_RECORDS = 100;
-const PARTITIONS_A_TURN = 8;
 
 interface Seen {
-  ends: number[];
+  /** Where each partition ended when the tail was opened. */
+  starts: number[];
   records: Message[];
   arrived: number;
 }
 
 async function follow(name: string, seen: Seen): Promise<Seen> {
   const { offsets } = await get<Stream>(v1(["streams", name]));
-  const grown = offsets
-    .map((it) => ({ ...it, fresh: it.end_offset - (seen.ends[it.partition] ?? it.end_offset) }))
-    .filter((it) => it.fresh > 0);
-  const chosen = [...grown].sort(() => Math.random() - 0.5).slice(0, PARTITIONS_A_TURN);
-  const pages = await Promise.all(
-    chosen.map(async ({ partition, end_offset, fresh }) => {
-      const max_records = Math.min(fresh, Math.ceil(KEPT_RECORDS / 2 / chosen.length));
-      const page = await get<{ records: Message[] }>(
-        v1(["streams", name, "records"], { partition, start_offset: end_offset - max_records, max_records }),
-      );
-      return page.records.filter((it) => it.offset < end_offset);
-    }),
+  const ends = offsets.map((it) => it.end_offset);
+  const arrived = ends.reduce((sum, end, partition) => sum + end - (seen.starts[partition] ?? 0), 0);
+  if (arrived === seen.arrived) return seen;
+  const query = { stream: name, newest_first: "true", max_records: Math.min(Math.max(arrived, 1), KEPT_RECORDS) };
+  const { records } = await get<{ records: Message[] }>(v1(["messages"], query));
+  const isNew = (it: Message): boolean =>
+    it.offset >= (seen.starts[it.partition] ?? 0) && it.offset < (ends[it.partition] ?? 0);
+  // A stream that empties as it is acked no longer has what was shown a moment ago.
+  const all = new Map([...seen.records, ...records.filter(isNew)].map((it) => [`${it.partition}:${it.offset}`, it]));
+  const newest = [...all.values()].sort(
+    (first, second) => second.timestamp.localeCompare(first.timestamp) || second.offset - first.offset,
   );
-  const newest = pages
-    .flat()
-    .sort((first, second) => second.timestamp.localeCompare(first.timestamp) || second.offset - first.offset);
-  return {
-    ends: offsets.map((it) => it.end_offset),
-    records: [...newest, ...seen.records].slice(0, KEPT_RECORDS),
-    arrived: grown.reduce((sum, it) => sum + it.fresh, seen.arrived),
-  };
+  return { ...seen, arrived, records: newest.slice(0, KEPT_RECORDS) };
 }
 
 export function Tail({ stream }: { stream: Stream }): JSX.Element {
   const [isFrozen, setFrozen] = useState(false);
-  const seen = useRef<Seen>({ ends: stream.offsets.map((it) => it.end_offset), records: [], arrived: 0 });
+  const seen = useRef<Seen>({ starts: stream.offsets.map((it) => it.end_offset), records: [], arrived: 0 });
   const loaded = useLoad(stream.name, isFrozen ? 0 : 500, async (name) => {
     if (!isFrozen) seen.current = await follow(name, seen.current);
     return seen.current;
   });
   const note = (
-    <span class="note">{count(loaded.data?.arrived)} arrived. The newest are shown; a fast stream is sampled.</span>
+    <span class="note">
+      {count(loaded.data?.arrived)} arrived. {count(loaded.data?.records.length)} of the newest are shown.
+    </span>
   );
   return (
     <Card
@@ -67,7 +61,11 @@ export function Tail({ stream }: { stream: Stream }): JSX.Element {
         {({ records }) => (
           <Records
             records={records}
-            empty={<Empty command={`mq cli publish ${stream.name} hello`}>Waiting for records.</Empty>}
+            empty={
+              <Empty command={`mq cli publish ${stream.name} hello`}>
+                {loaded.data?.arrived ? "They were test messages, or are gone already." : "Waiting for records."}
+              </Empty>
+            }
           />
         )}
       </Load>

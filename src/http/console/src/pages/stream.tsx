@@ -4,14 +4,15 @@ import { purge, remove, Switch } from "../commands";
 import { count, duration, size } from "../format";
 import { go, href } from "../route";
 import type { Stream } from "../types";
+import { OwnConcerns } from "../ui/attention";
 import { Action } from "../ui/dialog";
-import { Badge, Header, Load, Stats, Tabs } from "../ui/parts";
+import { Header, Load, Stats, Tabs } from "../ui/parts";
 import { Erasures } from "./stream-erasures";
 import { editSettings, publish } from "./stream-forms";
 import { Browse, Search } from "./stream-records";
 import { Holders, Quarantine, Segments } from "./stream-storage";
 import { Tail } from "./stream-tail";
-import { stateOfStream } from "./streams";
+import { StreamState } from "./streams";
 
 const TABS: Record<string, (props: { stream: Stream }) => JSX.Element> = {
   records: Browse,
@@ -39,7 +40,7 @@ export function StreamPage({ name, tab = "records" }: { name: string; tab?: stri
             title={name}
             note={
               <>
-                <Badge state={stateOfStream(stream)} /> {links}
+                <StreamState of={stream} /> {links}
               </>
             }
           >
@@ -54,14 +55,16 @@ export function StreamPage({ name, tab = "records" }: { name: string; tab?: stri
             <Action
               kind="quiet-danger"
               onClick={() =>
-                remove(target, "Its records, groups and subscriptions go with it.", ["streams", name], () =>
-                  go(["streams"]),
-                )
+                remove(target, "Its records, groups and subscriptions go with it.", ["streams", name], {
+                  etag: stream.etag,
+                  after: () => go(["streams"]),
+                })
               }
             >
               Delete
             </Action>
           </Header>
+          <OwnConcerns target={target} />
           <Stats
             of={[
               ["Records", count(stream.records)],

@@ -1,10 +1,11 @@
 import type { JSX } from "preact";
 import { change, useLoad, v1 } from "../api";
-import { count, duration, parseWhole, size } from "../format";
+import { count, duration, size } from "../format";
+import { parseWhole } from "../input";
 import { go, href, route } from "../route";
 import type { Page, Stream } from "../types";
 import { Action, ask } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Header, Load, Pager, Table } from "../ui/parts";
+import { Badge, Card, Empty, Filter, Filters, Header, Load, Name, Pager, Table } from "../ui/parts";
 
 function create(): void {
   ask({
@@ -16,14 +17,26 @@ function create(): void {
       { name: "cleanup", label: "Cleanup", options: ["delete", "acked", "compact"] },
     ],
     run: async ({ name = "", partitions = "", cleanup }) => {
-      await change("PUT", v1(["streams", name]), { partitions: parseWhole(partitions, "Partitions"), cleanup });
+      await change(
+        "PUT",
+        v1(["streams", name]),
+        { partitions: parseWhole(partitions, "Partitions"), cleanup },
+        { isNew: true },
+      );
       go(["streams", name]);
       return `Created ${name}.`;
     },
   });
 }
 
-export const stateOfStream = (it: Stream): string => (it.paused ? "paused" : it.replica_of ? "replica" : "running");
+export function StreamState({ of }: { of: Stream }): JSX.Element {
+  return (
+    <>
+      <Badge state={of.paused ? "paused" : of.replica_of ? "replica" : "running"} />{" "}
+      {of.protected && <Badge state="protected" />}
+    </>
+  );
+}
 
 export function StreamsPage(): JSX.Element {
   const { search, page } = route.use().query;
@@ -51,13 +64,21 @@ export function StreamsPage(): JSX.Element {
                 id={(it) => it.name}
                 empty={empty}
                 columns={[
-                  ["Stream", (it) => <a href={href(["streams", it.name])}>{it.name}</a>, "fill"],
+                  [
+                    "Stream",
+                    (it) => (
+                      <a href={href(["streams", it.name])} aria-label={it.name}>
+                        <Name of={it.name} />
+                      </a>
+                    ),
+                    "fill",
+                  ],
                   ["Partitions", (it) => it.partitions, "number"],
                   ["Records", (it) => count(it.records), "number"],
                   ["Size", (it) => size(it.stored_bytes), "number"],
                   ["Retention", (it) => `${duration(it.retention.max_age_ms)} or ${size(it.retention.max_bytes)}`],
                   ["Cleanup", (it) => it.cleanup],
-                  ["State", (it) => <Badge state={stateOfStream(it)} />],
+                  ["State", (it) => <StreamState of={it} />],
                 ]}
               />
               <Pager next={next_page} />

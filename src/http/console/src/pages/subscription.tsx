@@ -1,29 +1,56 @@
 import type { JSX } from "preact";
 import { change, useLoad, v1 } from "../api";
 import { attempt, purge } from "../commands";
-import { count, duration, parseWhole, plural, time } from "../format";
+import { count, duration, plural, time } from "../format";
+import { parseWhole } from "../input";
 import { route } from "../route";
 import type { DeadLetter, Delivery, Page, Subscription } from "../types";
-import { Action, ask, REASON } from "../ui/dialog";
+import { Action, ask, askTwice, REASON } from "../ui/dialog";
 import { Badge, Card, Empty, Load, MessageLink, Pager, Stats, Table } from "../ui/parts";
 import { Payload } from "../ui/records";
 import { ConsumerHeader, type ConsumerName, pathOf } from "./consumers";
 
-function DeadLetters({ of, total }: { of: ConsumerName; total: number }): JSX.Element {
-  const path = [...pathOf(of), "dead-letters"];
-  const redrive = async (request: object, reason?: string): Promise<string> =>
-    `Redrove ${plural((await change<{ redriven: number }>("POST", v1([...path, "redrive"]), request, reason)).redriven, "dead letter")}.`;
+const GONE = "Nothing was done: that is no dead letter any more.";
+
+function DeadLetters({ of, info }: { of: ConsumerName; info: Subscription }): JSX.Element {
+  const [path, page] = [[...pathOf(of), "dead-letters"], route.use().query.page];
+  const { dead_letters: total, dead_letter_end_offsets: end_offsets } = info;
+  const redrive = async (request: object, reason?: string): Promise<string> => {
+    const { redriven, remaining } = await change<{ redriven: number; remaining: number }>(
+      "POST",
+      v1([...path, "redrive"]),
+      request,
+      { reason },
+    );
+    const left = remaining ? ` The queue has no room for ${count(remaining)} more; redrive them later.` : "";
+    return redriven || remaining ? `Redrove ${plural(redriven, "dead letter")}.${left}` : GONE;
+  };
+  const discard = ({ id, record }: DeadLetter): void =>
+    askTwice(
+      `Discard dead letter ${id}`,
+      `Message ${record.message_id} is never delivered to this subscription again.`,
+      id,
+      async (reason) => {
+        const { discarded } = await change<{ discarded: number }>(
+          "POST",
+          v1([...path, "discard"]),
+          { ids: [id] },
+          { reason },
+        );
+        return discarded ? `Discarded dead letter ${id}.` : GONE;
+      },
+    );
   const redriveAll = (): void =>
     ask({
       title: `Redrive ${plural(total, "dead letter")}`,
       verb: "Redrive",
-      text: "They are delivered again, to this subscription only.",
+      text: "They are delivered again, to this subscription only. Those that arrive from now on stay.",
       fields: [
         { name: "rate", label: "Records a second", hint: "All at once, if left empty", isOptional: true },
         REASON,
       ],
       run: ({ rate, reason }) =>
-        redrive({ records_per_second: rate ? parseWhole(rate, "The rate") : undefined }, reason),
+        redrive({ end_offsets, records_per_second: rate ? parseWhole(rate, "The rate") : undefined }, reason),
     });
   const actions = total > 0 && (
     <>
@@ -35,22 +62,26 @@ function DeadLetters({ of, total }: { of: ConsumerName; total: number }): JSX.El
       </Action>
     </>
   );
-  // It holds payloads, so it is read again only when the count has changed.
-  const loaded = useLoad<Page<"dead_letters", DeadLetter>>(
-    v1(path, { page: route.use().query.page, max_records: 25 }),
-    0,
+  // It holds payloads, so it is read again at once only when some have come or gone.
+  const loaded = useLoad<Page<"dead_letters", DeadLetter> & { total: number }>(
+    v1(path, { page, max_records: 25 }),
+    15_000,
     undefined,
-    total,
+    `${total} ${end_offsets}`,
   );
+  const none = (all: number): string => {
+    if (!all) return "There are no dead letters.";
+    return page ? "None are left on this page." : `${plural(all, "dead letter")} hidden while in quarantine.`;
+  };
   return (
     <Card title="Dead letters" actions={actions}>
       <Load from={loaded}>
-        {({ dead_letters, next_page }) => (
+        {({ dead_letters, next_page, total }) => (
           <>
             <Table
               rows={dead_letters}
               id={(it) => it.id}
-              empty={<Empty>No record has been given up on.</Empty>}
+              empty={<Empty>{none(total)}</Empty>}
               columns={[
                 ["Given up (UTC)", (it) => time(it.dead_lettered_at), "mono"],
                 ["Message id", (it) => <MessageLink id={it.record.message_id} />, "clip"],
@@ -59,12 +90,19 @@ function DeadLetters({ of, total }: { of: ConsumerName; total: number }): JSX.El
                 ["Payload", (it) => <Payload record={it.record} />, "fill"],
                 [
                   "Actions",
-                  (it) => <Action onClick={() => attempt(redrive({ ids: [it.id] }))}>Redrive</Action>,
+                  (it) => (
+                    <>
+                      <Action onClick={() => attempt(redrive({ ids: [it.id] }))}>Redrive</Action>
+                      <Action kind="quiet-danger" onClick={() => discard(it)}>
+                        Discard
+                      </Action>
+                    </>
+                  ),
                   "buttons",
                 ],
               ]}
             />
-            <Pager next={next_page} />
+            <Pager next={next_page}>{`${count(dead_letters.length)} of ${count(total)}`}</Pager>
           </>
         )}
       </Load>
@@ -73,23 +111,30 @@ function DeadLetters({ of, total }: { of: ConsumerName; total: number }): JSX.El
 }
 
 function Deliveries({ of }: { of: ConsumerName }): JSX.Element {
+  const path = v1([...pathOf(of), "deliveries"], { page: route.use().query.deliveries, max_records: 50 });
   return (
     <Card title="In flight or waiting to retry">
-      <Load from={useLoad<Page<"deliveries", Delivery>>(v1([...pathOf(of), "deliveries"], { max_records: 50 }))}>
-        {({ deliveries }) => (
-          <Table
-            rows={deliveries}
-            id={(it) => `${it.partition}:${it.offset}`}
-            empty={<Empty>No delivery is open.</Empty>}
-            columns={[
-              ["State", (it) => <Badge state={it.state} />],
-              ["Message id", (it) => <MessageLink id={it.message_id} />, "clip"],
-              ["Consumer", (it) => it.consumer_id ?? "–", "clip"],
-              ["Attempt", (it) => it.attempt, "number"],
-              ["Age", (it) => duration(it.age_ms), "number"],
-              ["Last failure", (it) => it.reason ?? "–", "fill wrap"],
-            ]}
-          />
+      <Load from={useLoad<Page<"deliveries", Delivery>>(path)}>
+        {({ deliveries, next_page }) => (
+          <>
+            <Table
+              rows={deliveries}
+              id={(it) => `${it.partition}:${it.offset}`}
+              empty={<Empty>No delivery is open{route.value.query.deliveries && " on this page"}.</Empty>}
+              columns={[
+                ["State", (it) => <Badge state={it.state} />],
+                ["Message id", (it) => <MessageLink id={it.message_id} />, "clip"],
+                ["Consumer", (it) => it.consumer_id ?? "–", "clip"],
+                ["Attempt", (it) => it.attempt, "number"],
+                ["Age", (it) => duration(it.age_ms), "number"],
+                ["Last failure", (it) => it.reason ?? "–", "fill wrap"],
+              ]}
+            />
+            <Pager
+              next={next_page}
+              name="deliveries"
+            >{`${count(deliveries.length)} on this page${next_page ? ", and there are more" : ""}`}</Pager>
+          </>
         )}
       </Load>
     </Card>
@@ -101,7 +146,7 @@ export function SubscriptionPage(of: ConsumerName): JSX.Element {
     <Load from={useLoad<Subscription>(v1(pathOf(of)))}>
       {(it) => (
         <>
-          <ConsumerHeader of={of} isPaused={it.paused}>
+          <ConsumerHeader of={of} state={it.state}>
             <Action kind="quiet-danger" onClick={() => purge(`subscription:${of.stream}/${of.name}`)}>
               Purge backlog
             </Action>
@@ -118,7 +163,7 @@ export function SubscriptionPage(of: ConsumerName): JSX.Element {
               ["Holds records", it.holds_records ? "yes" : "no"],
             ]}
           />
-          <DeadLetters of={of} total={it.dead_letters} />
+          <DeadLetters of={of} info={it} />
           <Deliveries of={of} />
           <Card title="Workers">
             <Table

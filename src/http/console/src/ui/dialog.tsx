@@ -2,7 +2,7 @@
 
 import type { ComponentChildren, JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
-import { toApiError } from "../api";
+import { identity, toApiError } from "../api";
 import { Store } from "../store";
 import { Problem, valuesOf } from "./parts";
 
@@ -14,6 +14,8 @@ export interface Field {
   options?: string[];
   isLong?: boolean;
   isOptional?: boolean;
+  /** Spaces around it are part of it. */
+  isExact?: boolean;
 }
 export type Values = Record<string, string | undefined>;
 export interface Question {
@@ -27,10 +29,14 @@ export interface Question {
   run?: (values: Values) => Promise<string | Question>;
 }
 
-const question = new Store<Question | undefined>(undefined);
+/** Each has a number, so that it never shares a dialog with the one before. */
+const question = new Store<(Question & { number: number }) | undefined>(undefined);
+let asked = 0;
 const notice = new Store("");
 
-export const ask = (next: Question): void => question.set(next);
+export const ask = (next: Question): void => question.set({ ...next, number: ++asked });
+/** What the first click opens or moves would get the second. */
+const isSecondClick = (event: MouseEvent): boolean => event.detail > 1;
 export const REASON: Field = { name: "reason", label: "Reason", hint: "For the audit log", isOptional: true };
 
 export function tell(text: string): void {
@@ -94,28 +100,40 @@ function Dialog({ title, text, fields = [], verb, isDangerous, run }: Question):
     useState(""),
     useState(false),
   ];
-  useEffect(() => element.current?.showModal(), []);
+  // The state above is a frame late, which is time enough for a second Enter.
+  const status = useRef<"open" | "busy" | "gone">("open");
+  useEffect(() => {
+    element.current?.showModal();
+    return () => {
+      status.current = "gone";
+    };
+  }, []);
+  const isGone = (): boolean => status.current === "gone";
   const onSubmit = async (event: SubmitEvent): Promise<void> => {
     event.preventDefault();
+    if (!run || status.current !== "open") return;
+    const [typed, viewer] = [Object.entries(valuesOf(event.currentTarget as HTMLFormElement)), identity.value];
+    const isExact = (name: string): boolean => fields.some((it) => it.name === name && it.isExact);
+    status.current = "busy";
     setBusy(true);
     try {
-      const outcome = await run?.(valuesOf(event.currentTarget as HTMLFormElement));
+      const outcome = await run(Object.fromEntries(typed.map(([name, it]) => [name, isExact(name) ? it : it.trim()])));
+      if (identity.value !== viewer) return;
       if (typeof outcome === "object") return ask(outcome);
-      element.current?.close();
-      tell(outcome ?? "");
+      if (!isGone()) question.set(undefined);
+      tell(outcome);
     } catch (error) {
-      setProblem(toApiError(error).message);
+      if (!isGone()) setProblem(toApiError(error).message);
+      else if (identity.value === viewer) ask({ title: `${title} did not work`, text: toApiError(error).message });
     } finally {
+      if (!isGone()) status.current = "open";
       setBusy(false);
     }
   };
+  // What has been sent can't be called back, so the dialog stays until there is an answer.
+  const onClose = (): void => (status.current === "busy" ? element.current?.showModal() : question.set(undefined));
   return (
-    <dialog
-      ref={element}
-      onClose={() => question.set(undefined)}
-      aria-labelledby="dialog-title"
-      class={verb ? "" : "wide"}
-    >
+    <dialog ref={element} onClose={onClose} aria-labelledby="dialog-title" class={verb ? "" : "wide"}>
       <form onSubmit={onSubmit}>
         <h2 id="dialog-title">{title}</h2>
         {text && <div class="text">{text}</div>}
@@ -124,11 +142,17 @@ function Dialog({ title, text, fields = [], verb, isDangerous, run }: Question):
         ))}
         {problem && <Problem>{problem}</Problem>}
         <footer class="actions">
-          <button type="button" onClick={() => element.current?.close()}>
+          {isBusy && <span class="note">Waiting for the broker…</span>}
+          <button type="button" disabled={isBusy} onClick={(event) => isSecondClick(event) || element.current?.close()}>
             {verb ? "Cancel" : "Close"}
           </button>
           {verb && (
-            <button type="submit" class={isDangerous ? "danger" : "primary"} disabled={isBusy}>
+            <button
+              type="submit"
+              class={isDangerous ? "danger" : "primary"}
+              disabled={isBusy}
+              onClick={(event) => isSecondClick(event) && event.preventDefault()}
+            >
               {verb}
             </button>
           )}
@@ -140,10 +164,19 @@ function Dialog({ title, text, fields = [], verb, isDangerous, run }: Question):
 
 export function Dialogs(): JSX.Element {
   const [open, text] = [question.use(), notice.use()];
-  useEffect(() => addEventListener("hashchange", () => question.set(undefined)), []);
+  useEffect(() => {
+    const close = (): void => question.set(undefined);
+    addEventListener("hashchange", close);
+    // The next person to sign in must not find this one's dialog.
+    return () => {
+      removeEventListener("hashchange", close);
+      close();
+      notice.set("");
+    };
+  }, []);
   return (
     <>
-      {open && <Dialog key={open.title} {...open} />}
+      {open && <Dialog key={open.number} {...open} />}
       <output class={text ? "notice" : ""}>{text}</output>
     </>
   );
@@ -152,14 +185,16 @@ export function Dialogs(): JSX.Element {
 export function Action({
   onClick,
   kind,
+  label,
   children,
 }: {
   onClick: () => void;
   kind?: string;
+  label?: string;
   children: ComponentChildren;
 }): JSX.Element {
   return (
-    <button type="button" class={kind} onClick={onClick}>
+    <button type="button" class={kind} aria-label={label} onClick={(event) => isSecondClick(event) || onClick()}>
       {children}
     </button>
   );

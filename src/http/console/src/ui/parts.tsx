@@ -1,21 +1,23 @@
 // What all pages are made of. Users' text only ever reaches the page as text nodes.
 
 import type { ComponentChildren, JSX } from "preact";
-import type { Loaded } from "../api";
+import { useState } from "preact/hooks";
+import { get, type Loaded, reload, v1 } from "../api";
 import { words } from "../format";
 import { href, hrefOf, refine, route } from "../route";
+import type { Page } from "../types";
 
 type Children = { children?: ComponentChildren };
 
 const TONES: [string, RegExp][] = [
-  ["good", /^(ok|running|enabled|acked|done|finished|leader|up)$/],
+  ["good", /^(ok|running|enabled|acked|passed|drained|done|finished|leader|up)$/],
   [
     "bad",
-    /^(failed|held|stalled|conflict|parked|missing|corrupt|damaged|denied|dead_lettered|rejected|lost|down|leaderless)$/,
+    /^(critical|failing|dead|failed|held|stalled|conflict|parked|missing|corrupt|damaged|denied|dead_lettered|rejected|lost|down|leaderless)$/,
   ],
   [
     "warn",
-    /^(degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up)$/,
+    /^(warning|purged|discarded|erased|degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up)$/,
   ],
 ];
 
@@ -24,11 +26,31 @@ export const toneOf = (state: string): string => TONES.find(([, pattern]) => pat
 export const Badge = ({ state }: { state: string }): JSX.Element => (
   <span class={`badge ${toneOf(state)}`}>{words(state)}</span>
 );
-export const Target = ({ of }: { of: string }): JSX.Element => <a href={hrefOf(of)}>{of}</a>;
+
+const END_CHARS = 12;
+
+/** Where there is no room, it is cut in the middle, since long names and ids mostly differ at their end. */
+export function Name({ of }: { of: string }): JSX.Element {
+  const letters = [...of];
+  return letters.length <= 2 * END_CHARS ? (
+    <span>{of}</span>
+  ) : (
+    <span class="cut" title={of}>
+      <span>{letters.slice(0, -END_CHARS).join("")}</span>
+      {letters.slice(-END_CHARS).join("")}
+    </span>
+  );
+}
+
+export const Target = ({ of }: { of: string }): JSX.Element => (
+  <a href={hrefOf(of)} aria-label={of}>
+    <Name of={of} />
+  </a>
+);
 export const MessageLink = ({ id }: { id?: string }): JSX.Element =>
   id ? (
-    <a class="mono" href={href(["trace"], { id })}>
-      {id}
+    <a class="mono" href={href(["trace"], { id })} aria-label={id}>
+      <Name of={id} />
     </a>
   ) : (
     <span>–</span>
@@ -170,14 +192,20 @@ export function Tabs({ base, tabs, current }: { base: string[]; tabs: string[]; 
   );
 }
 
-export function Pager({ next }: { next: string | null }): JSX.Element | null {
-  const isFirst = !route.use().query.page;
+/** `name` is the parameter that holds the page. */
+export function Pager({
+  next,
+  name = "page",
+  children,
+}: Children & { next: string | null; name?: string }): JSX.Element | null {
+  const isFirst = !route.use().query[name];
   return isFirst && !next ? null : (
     <footer class="actions">
-      <button type="button" disabled={isFirst} onClick={() => refine({ page: null })}>
+      {children && <span class="note">{children}</span>}
+      <button type="button" disabled={isFirst} onClick={() => refine({ [name]: null })}>
         First page
       </button>
-      <button type="button" disabled={!next} onClick={() => refine({ page: next })}>
+      <button type="button" disabled={!next} onClick={() => refine({ [name]: next })}>
         Next page
       </button>
     </footer>
@@ -191,13 +219,50 @@ export const valuesOf = (form: HTMLFormElement): Record<string, string> =>
 export function Filters({ children, submit = "Search" }: Children & { submit?: string }): JSX.Element {
   const onSubmit = (event: SubmitEvent): void => {
     event.preventDefault();
-    refine({ page: null, ...valuesOf(event.currentTarget as HTMLFormElement) });
+    const typed = Object.entries(valuesOf(event.currentTarget as HTMLFormElement));
+    const before = location.hash;
+    refine({ page: null, before: null, ...Object.fromEntries(typed.map(([name, it]) => [name, it.trim()])) });
+    if (location.hash === before) reload();
   };
   return (
     <form class="filters" key={location.hash} onSubmit={onSubmit}>
       {children}
       <button type="submit">{submit}</button>
     </form>
+  );
+}
+
+/** A filter that suggests the streams that have the typed text in their names. */
+export function StreamFilter({ name, label }: { name: string; label: string }): JSX.Element {
+  const [names, setNames] = useState<string[]>([]);
+  const suggest = (event: Event): void => {
+    const input = event.currentTarget as HTMLInputElement;
+    const search = input.value;
+    get<Page<"streams", { name: string }>>(v1(["streams"], { search, max_records: 20 })).then(
+      ({ streams }) => input.value === search && setNames(streams.map((it) => it.name)),
+      () => setNames([]),
+    );
+  };
+  return (
+    <>
+      <input
+        type="search"
+        name={name}
+        list="suggestions"
+        autocomplete="off"
+        aria-label={label}
+        placeholder={label}
+        defaultValue={route.value.query[name]}
+        spellcheck={false}
+        onFocus={suggest}
+        onInput={suggest}
+      />
+      <datalist id="suggestions">
+        {names.map((it) => (
+          <option key={it} value={it} />
+        ))}
+      </datalist>
+    </>
   );
 }
 

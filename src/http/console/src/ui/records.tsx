@@ -2,22 +2,23 @@
 
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import { size, time } from "../format";
+import { plural, size, time } from "../format";
+import { indent } from "../json";
 import type { Message } from "../types";
 import { ask } from "./dialog";
-import { MessageLink, Table } from "./parts";
+import { Badge, MessageLink, Name, Table } from "./parts";
 
 const SHOWN_BYTES = 64 * 1024;
 
-function textOf({ payload, payload_base64 }: Message): string {
-  if (payload_base64 !== undefined) return `base64 ${payload_base64}`;
-  return typeof payload === "string" ? payload : payload === null ? "(tombstone)" : JSON.stringify(payload);
+const LISTED_CHARS = 200;
+
+function textOf({ payload, payload_json, payload_base64 }: Message): string {
+  return payload_base64 !== undefined ? `base64 ${payload_base64}` : (payload_json ?? payload ?? "(tombstone)");
 }
 
-function bytesOf(record: Message): Uint8Array {
-  if (record.payload_base64 !== undefined)
-    return Uint8Array.from(atob(record.payload_base64), (it) => it.charCodeAt(0));
-  return new TextEncoder().encode(record.payload === null ? "" : textOf(record));
+function bytesOf({ payload, payload_json, payload_base64 }: Message): Uint8Array {
+  if (payload_base64 !== undefined) return Uint8Array.from(atob(payload_base64), (it) => it.charCodeAt(0));
+  return new TextEncoder().encode(payload_json ?? payload ?? "");
 }
 
 function hex(bytes: Uint8Array): string {
@@ -33,14 +34,15 @@ function hex(bytes: Uint8Array): string {
 
 function Detail({ record }: { record: Message }): JSX.Element {
   const bytes = bytesOf(record);
-  const [view, setView] = useState(
-    record.payload_base64 !== undefined ? "Hex" : typeof record.payload === "string" ? "Text" : "JSON",
-  );
-  const views: Record<string, () => string> = {
-    JSON: () => JSON.stringify(record.payload_base64 ?? record.payload, null, 2).slice(0, SHOWN_BYTES),
-    Text: () => new TextDecoder().decode(bytes.subarray(0, SHOWN_BYTES)),
-    Hex: () => hex(bytes.subarray(0, SHOWN_BYTES)),
+  const json = record.payload_json;
+  const [view, setView] = useState(record.payload_base64 !== undefined ? "Hex" : json === undefined ? "Text" : "JSON");
+  const [start, isCut] = [bytes.subarray(0, SHOWN_BYTES), bytes.length > SHOWN_BYTES];
+  const views: Record<string, () => { text: string; isCut: boolean }> = {
+    ...(json !== undefined && { JSON: () => indent(json, SHOWN_BYTES) }),
+    Text: () => ({ text: new TextDecoder("utf-8", { ignoreBOM: true }).decode(start), isCut }),
+    Hex: () => ({ text: hex(start), isCut }),
   };
+  const shown = views[view]?.();
   const labels = {
     "Stored (UTC)": time(record.timestamp),
     Key: record.key,
@@ -75,10 +77,11 @@ function Detail({ record }: { record: Message }): JSX.Element {
         ))}
         <span class="note">
           {size(bytes.length)}
-          {bytes.length > SHOWN_BYTES && `, of which the first ${size(SHOWN_BYTES)} are shown`}
+          {bytes.length >= 1024 && ` (${plural(bytes.length, "byte")})`}
+          {shown?.isCut && ", of which only the start is shown"}
         </span>
       </div>
-      <pre>{views[view]?.()}</pre>
+      <pre>{shown?.text}</pre>
     </>
   );
 }
@@ -88,7 +91,8 @@ export function Payload({ record }: { record: Message }): JSX.Element {
     ask({ title: `Record ${record.partition}:${record.offset}`, text: <Detail record={record} /> });
   return (
     <button type="button" class="payload" onClick={open}>
-      {textOf(record).slice(0, 200) || "(empty)"}
+      {textOf(record).slice(0, LISTED_CHARS) || "(empty)"}
+      {textOf(record).length > LISTED_CHARS && "…"}
     </button>
   );
 }
@@ -100,11 +104,19 @@ export function Records({ records, empty }: { records: Message[]; empty: JSX.Ele
       id={(it) => `${it.partition}:${it.offset}`}
       empty={empty}
       columns={[
-        ["Offset", (it) => `${it.partition}:${it.offset}`, "mono"],
+        [
+          "Offset",
+          (it) => (
+            <>
+              {`${it.partition}:${it.offset}`} {it.quarantined && <Badge state="quarantined" />}
+            </>
+          ),
+          "mono",
+        ],
         ["Stored (UTC)", (it) => time(it.timestamp), "mono"],
         ["Message id", (it) => <MessageLink id={it.message_id} />, "clip"],
         ["Type", (it) => it.type ?? "–", "clip"],
-        ["Key", (it) => it.key ?? "–", "clip"],
+        ["Key", (it) => <Name of={it.key ?? "–"} />, "clip"],
         ["Payload", (it) => <Payload record={it} />, "fill"],
       ]}
     />

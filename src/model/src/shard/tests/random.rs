@@ -27,6 +27,10 @@ pub(in crate::shard) fn random_command(
             }
         }
         60.. => random_storage_command(rng, state, key(stream), offset),
+        59 if rng.bool() => {
+            let pause = crate::Pause { at: crate::Timestamp(1), by: group_name, reason: None };
+            on_catalog(CatalogCommand::Steer(Subject::Stream(name), Steering::PauseFor(pause)))
+        }
         59 => on_catalog(CatalogCommand::Steer(Subject::Stream(name), Steering::Pause(rng.bool()))),
         58 => on_partition(if rng.bool() {
             PartitionCommand::Discard(offset)
@@ -174,6 +178,7 @@ fn random_storage_command(
             offsets: vec![offsets].into(),
             keys: vec![(offset, rng.u64(..3))],
             is_discard: rng.bool(),
+            hashed_stubs: Vec::new(),
         })),
         9 => {
             Command::ForgetEvents { through: state.outbox().next().map_or(0, |(number, _)| number) }

@@ -1,0 +1,306 @@
+//! What has become of a record: in its stream, and for each group and flow.
+
+use std::sync::Arc;
+
+use mq_model::{
+    Cleanup, Control, FlowDef, GroupDef, Pause, Role, Timestamp,
+    format::Record,
+    history::{Cause, Change, Scope},
+};
+
+use super::{Location, Messages, copy::Copy};
+use crate::BrokerError;
+
+#[derive(Clone, Debug)]
+pub struct Fate {
+    /// A target, such as `group:orders/billing`.
+    pub component: String,
+    pub location: Location,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// As the API spells it.
+    pub fate: &'static str,
+    /// `None` if nothing that is stored says when.
+    pub at: Option<Timestamp>,
+    pub reason: String,
+    /// Why the consumer is not done with it, as the API spells that.
+    pub waiting_for: Option<&'static str>,
+    pub until: Option<Timestamp>,
+}
+
+impl Outcome {
+    pub(super) fn new(
+        fate: &'static str,
+        at: impl Into<Option<Timestamp>>,
+        reason: impl Into<String>,
+    ) -> Self {
+        Self { fate, at: at.into(), reason: reason.into(), waiting_for: None, until: None }
+    }
+
+    pub(super) fn waiting(
+        cause: &'static str,
+        since: impl Into<Option<Timestamp>>,
+        reason: impl Into<String>,
+    ) -> Self {
+        Self { waiting_for: Some(cause), ..Self::new("waiting", since, reason) }
+    }
+
+    pub(super) fn until(self, until: Timestamp) -> Self {
+        Self { until: Some(until), ..self }
+    }
+
+    pub(super) fn filtered_out(at: Option<Timestamp>) -> Self {
+        let reason = "Its filter does not match, so it does not get it.";
+        Self { fate: "filtered_out", ..Self::waiting("filtered_out", at, reason) }
+    }
+
+    /// `what` was removed, and `when` ends the sentence.
+    pub(super) fn removed(cause: Cause, at: Timestamp, what: &str, when: &str) -> Self {
+        let (fate, verb) = match cause {
+            Cause::Retention => ("expired", "Retention removed"),
+            Cause::Purge => ("purged", "A purge removed"),
+            Cause::Compaction => ("compacted", "Compaction removed"),
+            Cause::Erasure => ("erased", "An erasure removed"),
+            Cause::Discard => ("discarded", "An operator discarded"),
+            Cause::Seek => ("before_start", "A seek moved past"),
+        };
+        Self::new(fate, at, format!("{verb} {what}{when}."))
+    }
+
+    /// Why a record that is ready has not been taken.
+    pub(super) fn ready(
+        (control, pause): (Control, Option<&Pause>),
+        has_consumer: bool,
+        since: Option<Timestamp>,
+    ) -> Self {
+        match (control, pause) {
+            (Control { is_paused: true, .. }, Some(Pause { at, by, reason })) => {
+                let reason =
+                    reason.as_ref().map_or(", with no reason.".into(), |it| format!(": {it}"));
+                Self::waiting("paused", since.max(Some(*at)), format!("Paused by {by}{reason}"))
+            }
+            (Control { is_paused: true, .. }, None) => {
+                Self::waiting("paused", since, "It is paused.")
+            }
+            _ if !has_consumer => {
+                Self::waiting("no_consumer", since, "Nobody is asking for records here.")
+            }
+            (Control { per_second: Some(rate), .. }, _) => {
+                Self::waiting("throttled", since, format!("It is throttled to {rate} a second."))
+            }
+            _ => Self::waiting("backlog", since, "Its consumers have not finished with it yet."),
+        }
+    }
+}
+
+impl Copy {
+    fn fate(&self, component: String, outcome: Outcome) -> Fate {
+        Fate { component, location: self.location.clone(), outcome }
+    }
+
+    pub(super) fn fate_in_stream(&self) -> Fate {
+        let outcome = match (&self.record, self.removal()) {
+            _ if self.is_released => {
+                Outcome::new("released", None, "It was released from quarantine as a copy.")
+            }
+            (Some(record), _) => Outcome::new("stored", record.time, "The stream has it."),
+            (None, Some((_, at, Cause::Retention)))
+                if self.stream.config.cleanup == Cleanup::Acked =>
+            {
+                Outcome::new("removed", at, "The stream let it go, since nobody held it any more.")
+            }
+            (None, _) => self.gone(""),
+        };
+        self.fate(format!("stream:{}", self.stream.name), outcome)
+    }
+
+    pub(super) fn gone(&self, when: &str) -> Outcome {
+        match self.removal() {
+            Some((_, at, cause)) => Outcome::removed(cause, at, "it", when),
+            None => Outcome::new(
+                "removed",
+                None,
+                "It is gone or damaged, and the history does not say since when.",
+            ),
+        }
+    }
+
+    /// For a record that came from another site, and that a consumer had finished with there.
+    pub(super) fn passed_at_source(&self) -> Outcome {
+        Outcome::new("passed", None, "It was done with it at the source site; trace it there.")
+    }
+}
+
+impl Messages<'_> {
+    pub(super) async fn fates_of(self, copy: &Copy) -> Result<Vec<Fate>, BrokerError> {
+        let (Copy { stream, location, .. }, mut fates) = (copy, Vec::new());
+        if copy.is_released {
+            return Ok(fates);
+        }
+        let mut add = |component, outcome| fates.push(copy.fate(component, outcome));
+        let quarantined = self.broker.core().with_partition(copy.place, |it| {
+            match it.holds().covering(location.offset).filter(|it| !it.is_discarded) {
+                Some(hold) => Some((
+                    Some(hold.at),
+                    format!("{} put it in quarantine: {}", hold.by, hold.reason),
+                )),
+                None => it.is_quarantined(location.offset).then(|| {
+                    (
+                        copy.stored_at,
+                        "A detour put it in quarantine, until someone releases it.".into(),
+                    )
+                }),
+            }
+        })?;
+        let quarantined = quarantined.filter(|_| copy.record.is_some());
+        let quarantined =
+            quarantined.map(|(at, reason)| Outcome::waiting("quarantined", at, reason));
+        let for_all = copy
+            .is_set_aside
+            .then(|| quarantined.clone().unwrap_or_else(|| copy.gone(" from quarantine")));
+        let groups =
+            self.broker.groups().list(stream, None, if copy.is_test { 0 } else { usize::MAX });
+        let subscriptions = self.broker.subscriptions().list(stream, None, usize::MAX);
+        let flows: Vec<_> = self.broker.with_catalog(|catalog| {
+            let all = catalog.readers_of(&stream.name);
+            all.filter(|it| !matches!(it.role, Role::Replay(_))).cloned().collect()
+        });
+        let is_unread = groups.is_empty() && subscriptions.is_empty() && flows.is_empty();
+        let unread = || {
+            Outcome::waiting(
+                "no_consumer",
+                copy.stored_at,
+                "The stream has no group, subscription or flow.",
+            )
+        };
+        let unread = (is_unread && !copy.is_test && copy.record.is_some()).then(unread);
+        if let Some(outcome) = quarantined.clone().or(unread) {
+            add(format!("stream:{}", stream.name), outcome);
+        }
+        for group in groups {
+            let outcome = match &for_all {
+                Some(outcome) => outcome.clone(),
+                None => self.fate_in_group(copy, &group, quarantined.as_ref()).await?,
+            };
+            add(format!("group:{}/{}", stream.name, group.name), outcome);
+        }
+        for it in subscriptions.iter().filter(|it| !copy.is_test || it.def.config.include_test) {
+            let outcome = match &for_all {
+                Some(outcome) => Some(outcome.clone()),
+                None => self.fate_in_queue(copy, it, quarantined.as_ref()).await,
+            };
+            outcome.into_iter().for_each(|outcome| {
+                add(format!("subscription:{}/{}", stream.name, it.def.name), outcome)
+            });
+        }
+        if let Some(stored) = copy.record.as_ref().filter(|_| quarantined.is_none()) {
+            for def in flows {
+                let outcome = self.fate_in_flow(copy, &stored.content(), &def).await?;
+                outcome.into_iter().for_each(|outcome| add(def.target(), outcome));
+            }
+        }
+        Ok(fates)
+    }
+
+    async fn fate_in_group(
+        self,
+        copy: &Copy,
+        group: &GroupDef,
+        quarantined: Option<&Outcome>,
+    ) -> Result<Outcome, BrokerError> {
+        const UNREAD: &str = " before the group had committed it";
+        let offset = copy.location.offset;
+        let (start, is_owed, is_replicated) =
+            self.broker.core().with_partition(copy.place, |it| {
+                let (start, is_skipped) = it
+                    .cursor(group.id)
+                    .map(|it| (it.start(), it.skipped.contains(offset)))
+                    .unwrap_or_default();
+                (
+                    start,
+                    is_skipped || it.resume_offset(group.id) <= offset,
+                    offset < it.replicated_end(),
+                )
+            })?;
+        let removal = copy.removal();
+        let is_in_time = |index: usize| removal.is_none_or(|(removed, ..)| index < removed);
+        let changes = Vec::from_iter(copy.changes(Scope::Group(group.id)));
+        let last = changes.iter().rev().find(|(index, ..)| is_in_time(*index));
+        // A commit that was made in time counts, even if a later seek has gone back over the gap.
+        let is_late = last.is_none() && !changes.is_empty() || is_owed;
+        Ok(match last {
+            _ if is_owed && copy.record.is_some() => match quarantined {
+                Some(outcome) => outcome.clone(),
+                None => {
+                    let info = self.broker.groups().describe(&copy.stream, group.clone()).await;
+                    let has_members = info.is_ok_and(|it| !it.members.is_empty());
+                    Outcome::ready(
+                        (group.control, group.pause.as_ref()),
+                        has_members,
+                        copy.stored_at,
+                    )
+                }
+            },
+            Some((_, at, Change::Committed)) => {
+                Outcome::new("passed", *at, "The group has committed past it.")
+            }
+            Some((_, at, Change::Removed(cause))) => Outcome::removed(*cause, *at, "it", UNREAD),
+            // The group went past it while it was held.
+            Some(_) if removal.is_some() => copy.gone(UNREAD),
+            _ if offset < start => Outcome::new(
+                "before_start",
+                removal.map(|it| it.1),
+                "It was gone before the group was created.",
+            ),
+            _ if is_late => copy.gone(UNREAD),
+            _ if is_replicated => copy.passed_at_source(),
+            _ => Outcome::new(
+                "passed",
+                None,
+                "The group is past it. The history no longer says since when.",
+            ),
+        })
+    }
+
+    /// `None` if it has passed the record on, which the steps show.
+    async fn fate_in_flow(
+        self,
+        copy: &Copy,
+        record: &Record<'_>,
+        def: &Arc<FlowDef>,
+    ) -> Result<Option<Outcome>, BrokerError> {
+        let (core, Location { stream, partition, offset }) = (self.broker.core(), &copy.location);
+        let is_source = def.routes.source == *stream;
+        if is_source && def.routes.matches(record).is_none() && def.routes.unmatched.is_none() {
+            return Ok((def.role == Role::Router).then(|| Outcome::filtered_out(copy.stored_at)));
+        }
+        let is_owed = core.with_partition(copy.place, |it| {
+            it.flow(def.id)
+                .is_some_and(|it| it.next_offset <= *offset || it.skipped.contains(*offset))
+        })?;
+        if is_owed {
+            return Ok(Some(match self.broker.flows().status(def).await.report.obstacle {
+                Some(obstacle) => {
+                    Outcome::waiting("held", copy.stored_at, format!("It can't go on: {obstacle}"))
+                }
+                None => Outcome::ready((def.control, def.pause.as_ref()), true, copy.stored_at),
+            }));
+        }
+        let Role::Proxy(proxy) = &def.role else { return Ok(None) };
+        let replies =
+            self.broker.stream(&def.stream(&proxy.reply_stream)).and_then(|it| it.locate(0));
+        let asked_at = replies.ok().filter(|_| is_source).and_then(|place| {
+            core.with_partition(place, |it| {
+                it.conversation((def.id, *partition, *offset)).map(|it| it.asked_at)
+            })
+            .ok()?
+        });
+        Ok(asked_at.map(|at| {
+            Outcome::waiting("awaiting_reply", at, "The service has not replied.")
+                .until(at.plus_ms(proxy.timeout_ms))
+        }))
+    }
+}

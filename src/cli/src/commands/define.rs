@@ -1,0 +1,47 @@
+//! `create` and `update`, neither of which overwrites what its user has not seen.
+
+use anyhow::Result;
+use mq_client::{Client, Error, ErrorCode};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::output;
+
+/// Whether a description has all that `settings` gives. `start` matters only at creation.
+fn agrees(settings: &Value, description: &Value) -> bool {
+    match (settings, description) {
+        (Value::Null, _) => true,
+        (Value::Object(given), _) => {
+            given.iter().all(|(name, it)| name == "start" || agrees(it, &description[name]))
+        }
+        (Value::Array(given), Value::Array(has)) => {
+            given.len() == has.len() && given.iter().zip(has).all(|(it, has)| agrees(it, has))
+        }
+        _ => settings == description,
+    }
+}
+
+/// A `create` of what exists changes nothing, and succeeds only if that agrees with `settings`, so
+/// a script can be run again.
+pub async fn define<T: Serialize>(
+    (client, is_update): (&Client, bool),
+    settings: &impl Serialize,
+    get: impl AsyncFn(&Client) -> Result<T, Error>,
+    put: impl AsyncFn(&Client) -> Result<T, Error>,
+) -> Result<T> {
+    if is_update {
+        let old = serde_json::to_value(get(client).await?)?;
+        return Ok(put(&client.if_match(old["etag"].as_str().unwrap_or("*"))?).await?);
+    }
+    match put(&client.if_absent()?).await {
+        Err(error) if error.code() == Some(ErrorCode::PreconditionFailed) => {
+            let Ok(old) = get(client).await else { return Err(error.into()) };
+            if !agrees(&serde_json::to_value(settings)?, &serde_json::to_value(&old)?) {
+                return Err(error.into());
+            }
+            output::note("It exists already, and nothing was changed.");
+            Ok(old)
+        }
+        outcome => Ok(outcome?),
+    }
+}
