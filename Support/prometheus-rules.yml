@@ -22,7 +22,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Records are being lost or don't get through at {{ $labels.target }}: {{ $labels.kind }}."
-          runbook_url: "docs/monitoring.md#what-needs-attention"
+          runbook_url: "docs/runbooks.md#records-do-not-get-through"
       - alert: MqDiskFull
         expr: mq_disk_full == 1
         labels: {severity: critical}

@@ -45,8 +45,8 @@ fn five_nodes_each_hold_a_part_in_different_racks_and_each_serves_all() {
         assert_eq!(Value::from_iter(racks), json!(["a", "b", "c"]));
     }
     let stored = |node: &Broker| node.stream_files(".seg").len();
-    eventually("each has its part", || {
-        Vec::from_iter(cluster.iter().map(stored)) == [6, 6, 6, 6, 12]
+    eventually("each has its partitions, and their histories", || {
+        Vec::from_iter(cluster.iter().map(stored)) == [12, 12, 12, 12, 24]
     });
     cluster.iter().for_each(|node| assert_whole(node, &payloads));
     (0..12).for_each(|partition| {
@@ -62,7 +62,7 @@ fn five_nodes_each_hold_a_part_in_different_racks_and_each_serves_all() {
     assert_whole(&restored[0], &payloads);
 
     cluster[1].call("PATCH", "s", json!({"replicas": 5})).is(200);
-    eventually("each has all", || cluster.iter().all(|node| stored(node) == 12));
+    eventually("each has all", || cluster.iter().all(|node| stored(node) == 24));
     cluster.settle();
     cluster[..2].iter_mut().for_each(Broker::kill);
     eventually("the other three serve", || {

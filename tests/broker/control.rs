@@ -221,10 +221,10 @@ fn the_overview_gives_totals_and_what_is_connected_to_a_stream() {
 
     let around = broker.show("overview?stream=in");
     assert_eq!([&around["stream_count"], &around["published"]], [3, 6]);
-    assert_eq!(around["links"][0]["to"], json!(["stream:out"]));
+    assert_eq!(around["links"][1]["to"], json!(["stream:out"]));
     assert_eq!(
         ["target", "state", "lag"].map(|field| column(&around["links"], field)),
-        [json!(["router:r", "subscription:out/q"]), json!(["running", "paused"]), json!([0, 3])]
+        [json!(["subscription:out/q", "router:r"]), json!(["paused", "running"]), json!([3, 0])]
     );
     assert_has(&broker.cli(&["overview"]).text(), &["3 streams", "subscription:apart/q"]);
     assert_eq!(column(&broker.show("streams?search=PAR")["streams"], "name"), json!(["apart"]));

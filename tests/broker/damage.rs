@@ -155,10 +155,11 @@ fn sled_and_its_mirror_each_restore_the_other() {
         );
         broker.stop();
     }
+    let segments = broker.stream_files(".seg");
     fs::remove_dir_all(broker.data_dir.join("shards/1/sled")).unwrap();
     fs::remove_file(broker.data_dir.join("shards/1/mirror")).unwrap();
     assert_has(&run(&mut broker.command(), b"").failure(1), &["shards/1", "backup"]);
-    assert_eq!(broker.stream_files(".seg").len(), 2);
+    assert_eq!(broker.stream_files(".seg"), segments);
 }
 
 #[test]

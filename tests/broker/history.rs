@@ -123,5 +123,7 @@ fn a_record_that_was_consumed_and_removed_still_has_its_deliveries() {
         .map(|it| broker.publish("s", it).is(201)["message_id"].take());
     queue.settle("ack", &queue.receive(2));
     eventually("they are gone", || broker.show("streams/s")["records"] == 0);
-    ids.iter().for_each(|id| assert_eq!(broker.steps(id.as_str().unwrap()), "delivered acked"));
+    let steps = ids.map(|id| broker.steps(id.as_str().unwrap()));
+    // Of a record without any id, the history has no time of publishing.
+    assert_eq!(steps, ["delivered acked", "published delivered acked"]);
 }

@@ -284,9 +284,9 @@ fn health_warns_of_dead_letters_before_their_age_drops_them() {
     eventually("health warns", || broker.problems().contains("dead_letters_near_limit"));
     assert_has(&broker.problems(), &["'q'", "57% of dead_letter_retention.max_age_ms"]);
     assert_has(&broker.get("/metrics").text, &["limit=\"max_age_ms\"} 0.57"]);
-    for verb in ["update", "create"] {
+    for (verb, cause) in [("update", "1 dead letter"), ("create", "exists already")] {
         let shorter = ["sub", verb, "s", "q", "--dead-letter-max-age", "1s"];
-        assert_has(&broker.cli(&shorter).failure(1), &["1 dead letter", "--yes"]);
+        assert_has(&broker.cli(&shorter).failure(1), &[cause]);
     }
     assert_eq!(payloads_of(&queue.dead_letters()), json!(["bad"]));
 }

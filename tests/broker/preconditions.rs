@@ -1,6 +1,6 @@
 //! No write overwrites what its author has not seen, and none removes more than was previewed.
 
-use mq_harness::{Api, Broker, Cluster, assert_has, eventually};
+use mq_harness::{Api, Broker, Cluster, assert_has, column, eventually};
 use serde_json::{Value, json};
 
 const FAILED: &str = "precondition_failed";
@@ -38,7 +38,10 @@ fn every_definition_honours_both_headers_across_a_crash() {
         let call = |api: &Api, method, name, value: &str| {
             api.with_header(name, value).call(method, &path, &settings)
         };
+        let names = |api: &Api| column(&api.show("streams")["streams"], "name");
+        let streams = names(&broker);
         assert_has(&call(&broker, "PUT", "if-match", "*").fails(412, FAILED), &["does not exist"]);
+        assert_eq!(names(&broker), streams, "a refusal leaves no stream behind");
         call(&broker, "PUT", "if-none-match", "*").is(201);
         let first = etag(&broker, &path);
         assert_has(
@@ -132,7 +135,7 @@ fn a_redrive_and_a_smaller_limit_are_bounded_by_their_previews() {
         fill(&broker, 2);
         queue.settle("reject", &queue.receive(2));
         eventually("they are dead letters", || queue.counts(["dead_letters"]) == [total]);
-        lists.push(queue.get("/dead-letters"));
+        lists.push(queue.get("dead-letters"));
     }
     let request = json!({"end_offsets": lists[0]["end_offsets"]});
     assert_eq!(queue.post("dead-letters/redrive", request).is(200)["redriven"], 2);

@@ -104,11 +104,12 @@ fn a_node_that_joins_late_knows_the_ids_on_the_others_disks() {
     for start in (100..20_000).step_by(2000) {
         cluster[0].publish_all("s", with_ids(start..start + 2000));
     }
+    cluster[0].fill("s", 0, ["the last payload"]);
     // A purge has the logs given up, so the new node gets a snapshot.
     cluster[0]
         .command_with("purge", "stream:s", json!({"confirm": "stream:s", "reason": "r"}))
         .is(200);
-    cluster.iter().for_each(|node| node.await_wiped("m12345"));
+    cluster.iter().for_each(|node| node.await_wiped("the last payload"));
     let peer = cluster[0].cluster_address();
     let late = cluster.add_stopped();
     late.join(&[peer]);

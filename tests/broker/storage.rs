@@ -28,7 +28,7 @@ fn with_archive(archive: &Path) -> Broker {
 
 fn await_archived(broker: &Broker) {
     eventually("all is archived", || {
-        broker.stream_files(".seg").is_empty()
+        !broker.has_local_records()
             && broker.get("s/tiering/readiness").is(200)["segments"] == json!([])
     });
 }

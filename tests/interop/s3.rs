@@ -116,7 +116,7 @@ fn segments_go_to_s3_and_come_back_through_an_outage_and_are_deleted_there() {
     let await_archived = |broker: &Broker| {
         eventually("all is archived", || {
             let info = broker.get("s").is(200);
-            info["archived_bytes"] == info["stored_bytes"] && broker.stream_files(".seg").is_empty()
+            info["archived_bytes"] == info["stored_bytes"] && !broker.has_local_records()
         })
     };
     (0..12).for_each(|batch| broker.fill("s", 0, (10 * batch..10 * batch + 10).map(payload)));

@@ -90,7 +90,7 @@ impl Redactor {
             let label = pair[0].trim_end_matches('=').rsplit(['{', ',']).next().unwrap_or_default();
             if NAMING_LABELS.contains(&label) {
                 pair[1] = self.name(&pair[1]);
-            } else if label == "holder" {
+            } else if ["holder", "target"].contains(&label) {
                 pair[1] = self.target(&pair[1]);
             }
         }

@@ -28,6 +28,11 @@ impl PartitionKey {
         Self { stream: StreamId(self.stream.0 | ID_BIT), ..self }
     }
 
+    /// The stream of a partition, or of the partition whose history this is.
+    pub fn own_stream(self) -> StreamId {
+        StreamId(self.stream.0 & !ID_BIT)
+    }
+
     pub fn is_history(self) -> bool {
         self.stream.0 & ID_BIT != 0
     }

@@ -214,6 +214,12 @@ impl Broker {
         files
     }
 
+    /// Whether a stream's records are on the local disk. Histories, whose ids have 19 digits, always are.
+    pub fn has_local_records(&self) -> bool {
+        let id_digits = |path: &PathBuf| path.file_name()?.to_str()?.find('-');
+        self.stream_files(".seg").iter().any(|it| id_digits(it) < Some(19))
+    }
+
     /// Whether any file of this node or of its company has `text`.
     pub fn stores(&self, text: &str) -> bool {
         self.company

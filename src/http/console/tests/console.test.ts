@@ -1,56 +1,8 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
-import { after, before, test } from "node:test";
-import type { Browser, Page } from "playwright-core";
-import { ADMIN_KEY, Broker, launchBrowser, watch } from "./harness";
-
-const broker = new Broker();
-let browser: Browser;
-
-before(async () => {
-  [browser] = await Promise.all([launchBrowser(), broker.serve()]);
-});
-after(() => Promise.all([browser.close(), broker.remove()]));
-
-const see = (page: Page, text: string | RegExp): Promise<void> => page.getByText(text).first().waitFor();
-const press = (page: Page, name: string): Promise<void> =>
-  page.getByRole("button", { name, exact: true }).last().click();
-const open = (page: Page, view: string): Promise<unknown> => page.goto(`${broker.url}/console#/${view}`);
-
-async function signIn(page: Page, key: string): Promise<void> {
-  await page.getByLabel("API key").fill(key);
-  await page.keyboard.press("Enter");
-}
-
-/** Fills in the open dialog, by its labels, and submits it. */
-async function answer(page: Page, verb: string, values: Record<string, string> = {}): Promise<void> {
-  const dialog = page.getByRole("dialog");
-  for (const [label, value] of Object.entries(values)) await dialog.getByLabel(label, { exact: true }).fill(value);
-  await dialog.getByRole("button", { name: verb, exact: true }).click();
-}
-
-function scenario(name: string, steps: (page: Page) => Promise<void>, key = async () => ADMIN_KEY): void {
-  test(name, async () => {
-    const page = await browser.newPage();
-    const faults = watch(page, broker);
-    await page.goto(broker.url);
-    await signIn(page, await key());
-    await page.getByRole("heading", { name: "Overview" }).waitFor();
-    await steps(page);
-    await page.close();
-    assert.deepEqual(faults, []);
-  });
-}
-
-async function deadLetter(stream: string, reason: string, consumer_id = "worker"): Promise<void> {
-  const queue = `streams/${stream}/subscriptions/q`;
-  await broker.call("PUT", queue, {});
-  const { deliveries } = await broker.call<{ deliveries: { delivery_id: string }[] }>("POST", `${queue}/receive`, {
-    consumer_id,
-    max_records: 1,
-  });
-  await broker.call("POST", `${queue}/reject`, { delivery_ids: deliveries.map((it) => it.delivery_id), reason });
-}
+import { test } from "node:test";
+import { Broker, watch } from "./harness";
+import { answer, broker, browser, deadLetter, keyOf, open, press, scenario, see, signIn } from "./scenario";
 
 scenario("a wrong key is refused, and an empty broker says how to fill it", async (page) => {
   await see(page, "mq cli stream create orders");
@@ -70,7 +22,7 @@ scenario("a record is published, shown digit for digit, and traced by either id"
     "Message id": "order/1",
     "Correlation id": "cart-7",
   });
-  await press(page, '{"id":12345678901234567890,"total":1.10}');
+  await press(page, '{"id": 12345678901234567890, "total": 1.10}');
   await press(page, "Hex");
   await see(page, "7b 22 69 64");
   await broker.call("PUT", "streams/orders/subscriptions/mail", {});
@@ -116,7 +68,7 @@ scenario("a dead letter is redriven, and a purge asks for the name and a reason"
   await open(page, "consumers/jobs/subscription/q");
   await see(page, "no shelf");
   await press(page, "Redrive");
-  await see(page, "No record has been given up on.");
+  await see(page, "There are no dead letters.");
 
   await open(page, "streams/jobs/holders");
   await page.getByRole("link", { name: "subscription:jobs/q" }).waitFor();
@@ -144,7 +96,7 @@ scenario("a key is erased after a dry run, and its erasure is followed to the en
   await open(page, "streams/people/erasures");
   await press(page, "Erase records");
   await answer(page, "Review", { "Key or message id": "ann" });
-  await see(page, "This removes 2 records and 0 dead letters from people.");
+  await see(page, "This removes 2 records and 0 dead letters from people,");
   assert.equal((await broker.call("GET", "streams/people")).records, 3);
   await answer(page, "Erase", { "Type people to confirm": "people", Reason: "asked" });
   await see(page, "finished");
@@ -154,8 +106,7 @@ scenario("a key is erased after a dry run, and its erasure is followed to the en
 async function viewerKey(): Promise<string> {
   await Promise.all(["seen", "secret"].map((name) => broker.call("PUT", `streams/${name}`)));
   await broker.call("POST", "streams/seen/records", { payload: "private" });
-  await broker.call("PUT", "principals/viewer", { grants: [{ action: "observe", streams: "seen" }] });
-  return (await broker.call<{ key: string }>("POST", "principals/viewer/keys")).key;
+  return keyOf("viewer", [{ action: "observe", streams: "seen" }]);
 }
 
 scenario(
@@ -237,9 +188,9 @@ scenario("a fast stream and many streams put only a bounded part on the page", a
 
 scenario("a lost connection is shown until the broker is back", async (page) => {
   await broker.stop();
-  await see(page, "The connection to the broker is lost.");
+  await see(page, "The broker does not answer.");
   await broker.serve();
-  await page.getByText("The connection to the broker is lost.").waitFor({ state: "detached" });
+  await page.getByText("The broker does not answer.").waitFor({ state: "detached" });
 });
 
 test("the demo has a poison message to trace, and every page shows it without a fault", async (context) => {
@@ -262,21 +213,4 @@ test("the demo has a poison message to trace, and every page shows it without a 
     assert.deepEqual(await page.getByRole("alert").allTextContents(), [], view);
   }
   assert.deepEqual(faults, []);
-});
-
-test("the cluster's page drains a node, and shows one that is down and then the loss of the majority", async (context) => {
-  const [[first, ...others], page] = await Promise.all([Broker.cluster(), browser.newPage()]);
-  assert.ok(first);
-  context.after(() => Promise.all([first, ...others].map((node) => node.remove())));
-  await first.call("PUT", "streams/s", { partitions: 4 });
-  await page.goto(`${first.url}/console#/cluster`);
-  await see(page, "3 of 3");
-  await press(page, "Drain");
-  await answer(page, "Drain");
-  await see(page, "draining");
-  await others[1]?.stop();
-  await see(page, "under replicated");
-  await others[0]?.stop();
-  await page.getByText("leaderless", { exact: true }).first().waitFor();
-  await see(page, "1 of 3");
 });

@@ -26,18 +26,18 @@ export class Broker {
 
   /** Waits until it prints the console's link. */
   async run(args: string[]): Promise<this> {
-    const child = spawn(MQ, [...args, "--listen", this.url.slice("http://".length) || "127.0.0.1:0"], {
+    const child = spawn(MQ, [...args, "--listen", this.url.split("//")[1] ?? "127.0.0.1:0"], {
       stdio: ["ignore", "pipe", "ignore"],
     });
     this.process = child;
     for await (const line of createInterface(child.stdout)) {
-      const url = line.match(/(http:\S+)\/console/)?.[1];
+      const url = line.match(/(https?:\S+)\/console/)?.[1];
       if (url) return Object.assign(this, { url });
     }
     throw new Error("the broker did not start");
   }
 
-  serve(): Promise<this> {
+  serve(more: string[] = []): Promise<this> {
     writeFileSync(join(this.home, "key"), ADMIN_KEY);
     return this.run([
       "serve",
@@ -47,7 +47,20 @@ export class Broker {
       "api-key",
       "--admin-key-file",
       join(this.home, "key"),
+      ...more,
     ]);
+  }
+
+  /** With a certificate that signs itself. */
+  serveTls(): Promise<this> {
+    const [cert, key] = [join(this.home, "cert.pem"), join(this.home, "key.pem")];
+    const request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost".split(" ");
+    execFileSync("openssl", [...request, "-out", cert, "-keyout", key], { stdio: "ignore" });
+    return this.serve(["--tls-cert", cert, "--tls-key", key]);
+  }
+
+  signal(name: "SIGSTOP" | "SIGCONT"): void {
+    this.process?.kill(name);
   }
 
   /** Three nodes, on a loopback address that nothing else uses. */
@@ -82,10 +95,10 @@ export class Broker {
   }
 
   /** `path` is beneath `/v1/`. */
-  async call<T = Record<string, unknown>>(method: string, path: string, body?: object): Promise<T> {
+  async call<T = Record<string, unknown>>(method: string, path: string, body?: object, headers = {}): Promise<T> {
     const response = await fetch(`${this.url}/v1/${path}`, {
       method,
-      headers: { "x-api-key": ADMIN_KEY },
+      headers: { "x-api-key": ADMIN_KEY, ...headers },
       body: body && JSON.stringify(body),
     });
     const text = await response.text();

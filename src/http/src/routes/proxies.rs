@@ -46,8 +46,15 @@ async fn prepare_replies(caller: &Caller, name: &Name, draft: &Draft) -> Answer<
         |name: &Name| StreamName { tenant: caller.tenant().clone(), name: name.clone() };
     caller.authorize_flow(name, &draft.routes, &draft.role)?;
     broker.stream(&in_tenant(&draft.routes.source))?;
-    let by =
+    let mut by =
         caller.author_as(("stream.create", &format!("stream:{}", proxy.reply_stream)), None, &());
+    // They are about the proxy, and one that is refused must leave no stream behind.
+    let preconditions = std::mem::take(&mut by.preconditions);
+    if broker.stream(&in_tenant(&proxy.reply_stream)).is_err() {
+        let subject =
+            mq_model::Subject::Flow(caller.tenant().clone(), FlowKind::Proxy, name.clone());
+        broker.with_catalog(|it| it.check_preconditions_of(subject, &preconditions))?;
+    }
     broker
         .streams()
         .put(

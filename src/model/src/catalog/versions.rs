@@ -97,10 +97,25 @@ impl Catalog {
         command: &CatalogCommand,
         preconditions: &[Precondition],
     ) -> Result<(), Refusal> {
-        let Some(definition) = preconditions.first().and_then(|_| command.definition()) else {
-            return Ok(());
-        };
-        let version = self.version_of(&definition);
+        let definition = preconditions.first().and_then(|_| command.definition());
+        definition.map_or(Ok(()), |it| self.check_version(&it, preconditions))
+    }
+
+    /// For a request that has more to do before the command that they are about.
+    pub fn check_preconditions_of(
+        &self,
+        subject: Subject,
+        preconditions: &[Precondition],
+    ) -> Result<(), Refusal> {
+        self.check_version(&Definition::Other(subject), preconditions)
+    }
+
+    fn check_version(
+        &self,
+        definition: &Definition,
+        preconditions: &[Precondition],
+    ) -> Result<(), Refusal> {
+        let version = self.version_of(definition);
         let is_among = |versions: &Option<Vec<u64>>| {
             version.is_some_and(|own| versions.as_ref().is_none_or(|it| it.contains(&own)))
         };

@@ -201,7 +201,7 @@ impl Shard {
                 });
                 keeps && id.generation > 0 && is_newer.unwrap_or(false) && is_young()
             };
-            match id.filter(|id| id.key.stream <= last_stream) {
+            match id.filter(|id| id.key.own_stream() <= last_stream) {
                 Some(id) if known.contains(&id) || may_be_committed(id) => {}
                 Some(_) => drop(files::if_present(fs::remove_file(path))?),
                 None => self.shared.context.findings.report(

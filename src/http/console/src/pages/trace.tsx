@@ -82,9 +82,7 @@ function Journeys({ id }: { id: string }): JSX.Element {
       {({ messages, total, next_page }) =>
         total ? (
           <>
-            {total > 1 && (
-              <p class="note">{`Showing ${count(messages.length)} of ${count(total)} messages, oldest first.`}</p>
-            )}
+            {total > 1 && <p class="note">{`Showing ${count(messages.length)} of ${count(total)} messages.`}</p>}
             {messages.map((it) => (
               <Journey key={it.message_id} history={it} />
             ))}
