@@ -48,7 +48,7 @@ fn a_long_job_has_not_stalled_but_an_idle_consumer_has_and_a_seek_consumes_nothi
     let broker = Broker::with_stream(json!({}));
     broker.publish_all("s", records(5));
     broker.subscribe("s", "busy", json!({"lease_ms": 3_600_000})).receive(1);
-    broker.subscribe("s", "idle", json!({}));
+    let idle = broker.subscribe("s", "idle", json!({}));
     broker.subscribe("s", "picky", json!({"filter": {"key": "none"}}));
     broker.call("PUT", "s/groups/working", json!({"lease_ms": 3_600_000})).is(201);
     broker.post("s/groups/working/poll", json!({"consumer_id": "c"})).is(200);
@@ -59,6 +59,11 @@ fn a_long_job_has_not_stalled_but_an_idle_consumer_has_and_a_seek_consumes_nothi
     eventually("the idle ones have stalled", || concerns(&broker) == stalled);
     assert_eq!(broker.show("streams/s/groups/gone")["state"], "stalled");
     assert_eq!(broker.show("overview")["links"][1]["passed"], 1);
+
+    broker.post("s/groups/gone/seek", json!({"offset": 3})).is(200);
+    idle.post("seek", json!({"to": "start"})).is(200);
+    idle.settle("release", &idle.receive(1));
+    assert_eq!(concerns(&broker), stalled, "neither a seek nor a release is work");
 }
 
 #[test]

@@ -234,3 +234,46 @@ fn a_search_goes_backwards_over_all_partitions_and_marks_what_is_in_quarantine()
     let older = broker.show("messages?newest_first=true&partition=1&before_offset=2");
     assert_eq!(column(&older["records"], "payload"), json!([4, 1]));
 }
+
+#[test]
+fn a_new_filter_or_a_seek_does_not_rewrite_what_happened() {
+    let broker = Broker::with_stream(json!({}));
+    let settings = |kind| json!({"filter": {"type": kind}, "journal_retention": {"max_bytes": 0}});
+    let queue = broker.subscribe("s", "q", settings("a"));
+    broker
+        .publish_all("s", ["b", "a"].map(|id| json!({"payload": 1, "message_id": id, "type": id})));
+    queue.settle("ack", &queue.receive(1));
+    assert_fates(&broker, "q", &[("a", "acked"), ("b", "filtered_out")]);
+    broker.call("PUT", "s/subscriptions/q", settings("b")).is(200);
+    assert_fates(&broker, "q", &[("a", "settled"), ("b", "settled")]);
+
+    broker.post("s/groups/g/commit", json!({"next_offset": 2})).is(200);
+    for to in ["start", "end"] {
+        broker.post("s/groups/g/seek", json!({"to": to})).is(200);
+    }
+    assert_fates(&broker, "g", &[("a", "passed")]);
+}
+
+#[test]
+fn a_router_is_not_judged_by_later_rules_and_tells_of_what_it_never_got() {
+    let broker = Broker::with_streams(&["s", "t"]);
+    let rules = |kind| json!({"source": "s", "rules": [{"filter": {"type": kind}, "to": ["t"]}]});
+    let send =
+        |id| broker.publish("s", json!({"payload": 1, "message_id": id, "type": id})).is(201);
+    let fate = |id| {
+        let all = history(&broker, id)["fates"].take();
+        let own = all.as_array().unwrap().iter().find(|it| it["component"] == "router:r");
+        own.map_or(Value::Null, |it| it["fate"].clone())
+    };
+    broker.define("routers/r", rules("copied"));
+    send("copied");
+    broker.until("routers/r", "lag", 0);
+    broker.call("PUT", "/v1/routers/r", rules("missed")).is(200);
+    assert_eq!(fate("copied"), "passed");
+
+    broker.steer("pause", "router:r");
+    send("missed");
+    purge(&broker, "stream:s", json!({}));
+    broker.steer("resume", "router:r");
+    assert_eq!([fate("copied"), fate("missed")], [Value::Null, json!("purged")]);
+}

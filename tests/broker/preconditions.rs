@@ -154,3 +154,38 @@ fn a_redrive_and_a_smaller_limit_are_bounded_by_their_previews() {
     assert_eq!(broker.show("streams/s")["records"], 4);
     shorten(4).is(200);
 }
+
+#[test]
+fn create_does_not_take_another_step_rule_or_grant_for_the_one_that_exists() {
+    let broker = Broker::with_streams(&["s", "t"]);
+    let steps = json!([{"validate": {"schema": {}}}]);
+    broker.define("detours/d", json!({"stream": "s", "steps": steps}));
+    let run = |line: &str| broker.cli(&Vec::from_iter(line.split(' ')));
+    for line in [
+        "router create r --source s --rule type=a:t",
+        "router create all --source s --rule all:t",
+        "sub create s q --type a --key k",
+        "principal create p --grant observe:*/*",
+    ] {
+        (0..2).for_each(|_| drop(run(line).text()));
+    }
+    for line in [
+        "detour create d --stream s --log",
+        "router create r --source s --rule all:t",
+        "sub create s q --type a",
+        "principal create p --grant observe:*",
+    ] {
+        assert_has(&run(line).failure(1), &["exists already"]);
+    }
+}
+
+#[test]
+fn the_purge_of_a_backlog_counts_what_waits_in_quarantine() {
+    let broker = Broker::with_stream(json!({}));
+    let queue = broker.subscribe("s", "q", json!({}));
+    fill(&broker, 2);
+    broker.post("s/quarantine", json!({"offset": 0, "reason": "odd"}));
+    queue.receive(1);
+    let request = json!({"confirm": "subscription:s/q", "reason": "r"});
+    assert_eq!(broker.command_with("purge", "subscription:s/q", request).is(200)["records"], 2);
+}

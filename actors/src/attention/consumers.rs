@@ -129,7 +129,7 @@ impl Monitor<'_> {
             found
                 .push(Concern::warning("failing", &target, records, message).critical(true, since));
         } else if is_idle && census.ready > census.blocked && !is_recent(since, STALL_MS) {
-            found.push(stalled(&target, census.ready, since, "No worker has taken one"));
+            found.push(stalled(&target, census.ready, since, "No worker has finished one"));
         }
         if it.dead_letters > 0 {
             let message = format!("{} to look at.", count(it.dead_letters, "dead letter"));

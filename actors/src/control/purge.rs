@@ -184,7 +184,8 @@ pub(crate) fn count_backlog(shard: &Shard, key: QueueKey, end: Offset) -> Result
             u64::from(!matches!(it.state, State::Dead | State::Settled))
                 + it.behind.filter(|it| it.last < end).map_or(0, |it| it.records)
         });
-        (queue.config().clone(), queue.progress(), queue.floor(source), count.sum::<u64>())
+        let count = count.sum::<u64>() + queue.count_set_aside_before(end);
+        (queue.config().clone(), queue.progress(), queue.floor(source), count)
     };
     shard.visit(key.source, floor..end, |seen| {
         count += u64::from(

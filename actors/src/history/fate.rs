@@ -196,11 +196,16 @@ impl Messages<'_> {
                 add(format!("subscription:{}/{}", stream.name, it.def.name), outcome)
             });
         }
-        if let Some(stored) = copy.record.as_ref().filter(|_| quarantined.is_none()) {
-            for def in flows {
-                let outcome = self.fate_in_flow(copy, &stored.content(), &def).await?;
-                outcome.into_iter().for_each(|outcome| add(def.target(), outcome));
-            }
+        for def in flows.iter().filter(|_| quarantined.is_none()) {
+            let outcome = match &copy.record {
+                Some(stored) => self.fate_in_flow(copy, &stored.content(), def).await?,
+                // A later removal passes over the gap, and a flow that is newer never had it.
+                None => copy
+                    .first_removal(Scope::Flow(def.id))
+                    .filter(|it| copy.removal().is_some_and(|own| it.0 < own.0))
+                    .map(|_| copy.gone(" before the flow had finished with it")),
+            };
+            outcome.into_iter().for_each(|outcome| add(def.target(), outcome));
         }
         Ok(fates)
     }
@@ -228,8 +233,9 @@ impl Messages<'_> {
         let removal = copy.removal();
         let is_in_time = |index: usize| removal.is_none_or(|(removed, ..)| index < removed);
         let changes = Vec::from_iter(copy.changes(Scope::Group(group.id)));
-        let last = changes.iter().rev().find(|(index, ..)| is_in_time(*index));
-        // A commit that was made in time counts, even if a later seek has gone back over the gap.
+        let in_time = || changes.iter().rev().filter(|(index, ..)| is_in_time(*index));
+        let last = in_time().find(|it| it.2 == Change::Committed).or(in_time().next());
+        // A commit that was made in time counts, even if a later seek has gone back over it.
         let is_late = last.is_none() && !changes.is_empty() || is_owed;
         Ok(match last {
             _ if is_owed && copy.record.is_some() => match quarantined {
@@ -274,13 +280,24 @@ impl Messages<'_> {
     ) -> Result<Option<Outcome>, BrokerError> {
         let (core, Location { stream, partition, offset }) = (self.broker.core(), &copy.location);
         let is_source = def.routes.source == *stream;
-        if is_source && def.routes.matches(record).is_none() && def.routes.unmatched.is_none() {
-            return Ok((def.role == Role::Router).then(|| Outcome::filtered_out(copy.stored_at)));
-        }
         let is_owed = core.with_partition(copy.place, |it| {
             it.flow(def.id)
                 .is_some_and(|it| it.next_offset <= *offset || it.skipped.contains(*offset))
         })?;
+        // A version is no earlier than the time of its change.
+        let is_older = |at: Timestamp| at.0 <= def.version.cast_signed();
+        if def.role == Role::Router
+            && !is_owed
+            && def.revision > 0
+            && copy.stored_at.is_some_and(is_older)
+        {
+            let reason =
+                "It is past it, perhaps by earlier rules. The steps show any copy that it made.";
+            return Ok(Some(Outcome::new("passed", None, reason)));
+        }
+        if is_source && def.routes.matches(record).is_none() && def.routes.unmatched.is_none() {
+            return Ok((def.role == Role::Router).then(|| Outcome::filtered_out(copy.stored_at)));
+        }
         if is_owed {
             return Ok(Some(match self.broker.flows().status(def).await.report.obstacle {
                 Some(obstacle) => {

@@ -8,7 +8,7 @@ use mq_model::{
     history::{Cause, Change, Scope},
     queue::{Entry, EventKind, Queue, Slot, State},
 };
-use mq_store::clock;
+use mq_store::{StoredRecord, clock};
 
 use super::{Messages, Outcome, copy::Copy};
 use crate::Subscription;
@@ -213,7 +213,17 @@ fn finished(
     }
     let (origin, was_redriven) =
         (queue.activity().origin, last.is_some_and(|it| it.1 == EventKind::Redriven));
-    let selects = copy.record.as_ref().map(|it| queue.config().selects(&it.content()));
+    // What it passed before its filter was changed, it judged by another.
+    let is_untaken = |it: &StoredRecord| {
+        queue.progress().is_untaken(&Schedule::of(&it.content(), offset, it.time))
+    };
+    let has_this_filter =
+        offset >= queue.activity().old_filter_end || copy.record.as_ref().is_some_and(is_untaken);
+    let selects = match &copy.record {
+        _ if !has_this_filter => None,
+        Some(it) => Some(queue.config().selects(&it.content())),
+        None => queue.config().filter.matches_all().then_some(true),
+    };
     let has_journal =
         queue.config().journal.max_bytes > 0 && reaches_back(state, key.journal(), copy.stored_at);
     let is_replicated = state.partition(key.source).is_ok_and(|it| offset < it.replicated_end());
@@ -232,15 +242,11 @@ fn finished(
         _ if last.is_none() && has_journal && has_history => {
             Outcome { waiting_for: None, ..Outcome::filtered_out(copy.stored_at) }
         }
-        _ if has_history
-            && (last.is_some() || selects == Some(true) || queue.config().filter.matches_all()) =>
-        {
-            Outcome::new(
-                "acked",
-                None,
-                "A worker acked it. The journal does not say which, or when.",
-            )
-        }
+        _ if has_history && (last.is_some() || selects == Some(true)) => Outcome::new(
+            "acked",
+            None,
+            "A worker acked it. The journal does not say which, or when.",
+        ),
         _ => Outcome::new(
             "settled",
             None,

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
-    GroupId, Hop, IdSeed, Offset, PartitionKey, Step, StreamId, SubscriptionId, Term, Timestamp,
+    FlowId, GroupId, Hop, IdSeed, Offset, PartitionKey, Step, StreamId, SubscriptionId, Term,
+    Timestamp,
     format::{BatchBody, BatchHeader, BodyBuilder, Payload, Record, Records, varint},
     limits::{DAY_MS, MIB},
     queue::{EventKind, Keep, QueueKey},
@@ -51,6 +52,7 @@ pub enum Scope {
     Subscription(SubscriptionId),
     /// The offsets are those of its dead letters.
     DeadLetters(SubscriptionId),
+    Flow(FlowId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,14 +11,28 @@ use crate::output;
 fn agrees(settings: &Value, description: &Value) -> bool {
     match (settings, description) {
         (Value::Null, _) => true,
-        (Value::Object(given), _) => {
-            given.iter().all(|(name, it)| name == "start" || agrees(it, &description[name]))
-        }
+        (Value::Object(given), _) => given.iter().all(|(name, it)| match &**name {
+            "start" => true,
+            "filter" if !it.is_null() => is_same_filter(it, &description[name]),
+            _ => agrees(it, &description[name]),
+        }),
         (Value::Array(given), Value::Array(has)) => {
-            given.len() == has.len() && given.iter().zip(has).all(|(it, has)| agrees(it, has))
+            given.len() == has.len() && given.iter().zip(has).all(|(it, has)| is_same_item(it, has))
         }
         _ => settings == description,
     }
+}
+
+fn is_same_filter(first: &Value, second: &Value) -> bool {
+    agrees(first, second) && agrees(second, first)
+}
+
+/// In a rule, a step or a grant, leaving these out means something too.
+fn is_same_item(given: &Value, has: &Value) -> bool {
+    let is_set = |it: &Value| !it.is_null() && *it != false;
+    agrees(given, has)
+        && is_same_filter(&given["filter"], &has["filter"])
+        && ["log", "all_tenants"].iter().all(|it| is_set(&given[it]) == is_set(&has[it]))
 }
 
 /// A `create` of what exists changes nothing, and succeeds only if that agrees with `settings`, so

@@ -123,7 +123,7 @@ scenario(
     await answer(page, "Pause");
     await page.getByRole("dialog").getByText("needs the grant manage").waitFor();
     await broker.call("DELETE", "principals/viewer");
-    await page.getByLabel("API key").waitFor();
+    await see(page, "Your session has ended");
   },
   viewerKey,
 );

@@ -37,7 +37,7 @@ pub struct Cursor {
     /// The records that commits have passed. A seek adds none.
     #[serde(default)]
     pub consumed: u64,
-    /// When it was created, or last moved.
+    /// When it was created, was given work by a seek, or last committed.
     #[serde(default)]
     pub moved_at: Timestamp,
     /// When retention last took a record that it had not committed, or 0.
@@ -145,18 +145,22 @@ impl Partition {
         cursor
     }
 
-    /// Without `committed`, the cursor was opened or moved by a seek.
+    /// Unless `is_commit`, the cursor was opened or moved by a seek.
     pub(crate) fn note_move(
         &mut self,
         now: Timestamp,
         group: GroupId,
-        committed: Option<Range<Offset>>,
+        moved: Range<Offset>,
+        is_commit: bool,
     ) {
-        if committed.as_ref().is_some_and(Range::is_empty) {
+        let from = moved.start.max(self.head.first_offset);
+        // What it had to read before a seek has been waiting all along.
+        let had_work =
+            from < self.visible_end() && self.cursor(group).is_some_and(|it| it.moved_at.0 > 0);
+        if is_commit && moved.is_empty() || !is_commit && had_work {
             return;
         }
-        let first = self.head.first_offset;
-        let records = committed.map_or(0, |it| self.count_records(it.start.max(first)..it.end));
+        let records = if is_commit { self.count_records(from..moved.end) } else { 0 };
         if let Some(cursor) = self.cursors.get_mut(&group) {
             (cursor.consumed, cursor.moved_at) = (cursor.consumed + records, now);
         }

@@ -115,6 +115,11 @@ impl Partition {
         self.flows.get(&flow)
     }
 
+    /// Each flow, and the next offset that it reads.
+    pub(crate) fn flow_positions(&self) -> impl Iterator<Item = (FlowId, Offset)> {
+        self.flows.iter().map(|(id, it)| (*id, it.next_offset))
+    }
+
     pub fn flows(&self) -> impl Iterator<Item = &FlowCursor> {
         self.flows.values()
     }

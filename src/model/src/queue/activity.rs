@@ -10,7 +10,7 @@ use crate::{Offset, Timestamp};
 pub struct Activity {
     /// The lowest start that it has had, and when it was created. Format 1 did not note that.
     pub origin: Option<(Offset, Timestamp)>,
-    /// When it was created, was moved, or last had a delivery begin or end.
+    /// When it was created, was given work by a seek, or last had an attempt succeed or fail.
     pub active_at: Timestamp,
     pub acked_at: Timestamp,
     pub failed_at: Timestamp,
@@ -20,6 +20,8 @@ pub struct Activity {
     pub lost_at: Timestamp,
     /// When retention last took one of its dead letters.
     pub dead_letter_lost_at: Timestamp,
+    /// Where the stream ended when the filter was last changed.
+    pub old_filter_end: Offset,
 }
 
 impl Queue {
@@ -37,7 +39,6 @@ impl Queue {
         for event in &events.0 {
             let count = || event.offsets.iter().take(32).count() as u32;
             match event.kind {
-                EventKind::Delivered => {}
                 EventKind::Acked => {
                     (it.failures, it.acked_at) = (it.failures.unbounded_shl(count()), now)
                 }

@@ -10,6 +10,11 @@ impl Queue {
         self.head.purges
     }
 
+    /// The records before `end` that it is owed once they are released from quarantine.
+    pub fn count_set_aside_before(&self, end: Offset) -> u64 {
+        self.head.set_aside.range(..end).count() as u64
+    }
+
     /// Leases on those records become stale. Gives the dead letters that it removed.
     pub(crate) fn purge(
         &mut self,

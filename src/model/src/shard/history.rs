@@ -155,8 +155,14 @@ impl ShardState {
             Some(_) => return (key, Vec::new()),
         };
         let queues = self.queues_of(key).flat_map(|it| self.given_up(it.key(), removed, cause));
-        let own = |offsets| Event { scope, change: Change::Removed(cause), offsets };
-        (source, queues.chain(removed.0.ranges().map(own)).collect())
+        let event = |scope, offsets| Event { scope, change: Change::Removed(cause), offsets };
+        let cursors = self.partition(key).into_iter().flat_map(|it| it.flow_positions());
+        let flows = cursors.flat_map(|(id, next)| {
+            let unread = removed.0.within(next..Offset(u64::MAX));
+            unread.map(move |offsets| event(Scope::Flow(id), offsets))
+        });
+        let own = removed.0.ranges().map(|offsets| event(scope, offsets));
+        (source, queues.chain(flows).chain(own).collect())
     }
 
     /// Where a group stands, if `command` is to move it.
@@ -186,7 +192,7 @@ impl ShardState {
     ) {
         let Some(partition) = self.partitions.get_mut(&key) else { return };
         let (range, scope) = (from..partition.resume_offset(group), Scope::Group(group));
-        partition.note_move(now, group, is_commit.then(|| range.clone()));
+        partition.note_move(now, group, range.clone(), is_commit);
         let held = partition.cursor(group).map(|it| it.skipped.clone()).unwrap_or_default();
         if !is_commit {
             passed = OffsetSet::default();

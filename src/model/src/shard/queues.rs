@@ -129,8 +129,11 @@ impl ShardState {
                 reply = count(&discarded);
             }
             QueueCommand::Seek { offset } => {
+                // If it had work already, that has been waiting all along.
+                let had_work =
+                    queue.floor(source) < source.end_offset() || !queue.entries().is_empty();
                 queue.seek(offset);
-                if format >= Format::V2 {
+                if format >= Format::V2 && !had_work {
                     queue.activity_mut().active_at = now;
                 }
                 needs_more = Some(key.source);
