@@ -190,7 +190,7 @@ scenario("a lost connection is shown until the broker is back", async (page) => 
   await broker.stop();
   await see(page, "The broker does not answer.");
   await broker.serve();
-  await page.getByText("The broker does not answer.").waitFor({ state: "detached" });
+  await page.locator(".banner").waitFor({ state: "detached" });
 });
 
 test("the demo has a poison message to trace, and every page shows it without a fault", async (context) => {

@@ -52,7 +52,7 @@ scenario("the overview puts a failing worker first, and leads on to all the rest
 scenario("a broker that hangs is not shown as healthy", async (page) => {
   broker.signal("SIGSTOP");
   await see(page, "The broker does not answer.").finally(() => broker.signal("SIGCONT"));
-  await page.getByText("The broker does not answer.").waitFor({ state: "detached" });
+  await page.locator(".banner").waitFor({ state: "detached" });
 });
 
 scenario("JSON keeps its order and its repeated keys, and a cut is noted", async (page) => {
