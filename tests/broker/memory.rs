@@ -289,3 +289,29 @@ fn a_kafka_frame_that_is_only_announced_takes_nothing() {
     it.await_all_given_back();
     it.assert_peak_within(50);
 }
+
+#[test]
+fn a_broker_that_has_just_started_keeps_nothing_of_opening_its_store() {
+    let mut broker = Broker::with_streams(&["s"]);
+    broker.stop();
+    broker.launch();
+    let mib = broker.memory_bytes("RssAnon") / MIB as u64;
+    assert!(mib < 38, "{mib} MiB");
+}
+
+#[test]
+fn an_idle_broker_gives_back_what_a_burst_took() {
+    let broker = Broker::with_streams(&["s"]);
+    let idle = broker.memory_bytes("RssAnon");
+    let batch = json!({"records": vec![json!({"payload": "x".repeat(8000)}); 1000]}).to_string();
+    std::thread::scope(|scope| {
+        for api in [(); 6].map(|()| broker.afresh()) {
+            let batch = &batch;
+            // The budget may turn one away at first.
+            scope.spawn(move || {
+                eventually("it is stored", || api.post("s/records/batch", batch).status == 201)
+            });
+        }
+    });
+    eventually("it is given back", || broker.memory_bytes("RssAnon") < idle + 40 * MIB as u64);
+}

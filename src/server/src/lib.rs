@@ -1,5 +1,6 @@
 //! The broker's process: its settings, its telemetry and its listeners.
 
+mod allocator;
 mod config;
 mod listener;
 mod serve;

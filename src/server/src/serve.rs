@@ -15,7 +15,7 @@ use mq_http::{Front, replication};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
-    ServeArgs,
+    ServeArgs, allocator,
     config::Config,
     listener::{Listener, Port, Services},
     telemetry,
@@ -105,7 +105,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     );
     let is_clustered = cluster.is_some();
     let broker = tokio::select! {
-        started = Broker::start(&config.broker, cluster, &services.memory) => started?,
+        started = allocator::while_opening(Broker::start(&config.broker, cluster, &services.memory)) => started?,
         () = &mut stop, if is_clustered => return Ok(()),
     };
     let gateway = Arc::new(Gateway {
@@ -130,6 +130,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
     if !matches!(begun, Ok(true)) {
         return broker.shut_down().await.map_err(Into::into).and(begun.map(drop));
     }
+    tokio::spawn(allocator::return_freed_memory());
     let _ = services.gateway.set(Arc::clone(&gateway));
     if config.has_tls() || config.files.cluster_cert.is_some() || config.files.admin_key.is_some() {
         tokio::spawn(keep_secrets_fresh(Arc::clone(&gateway), hangup));
