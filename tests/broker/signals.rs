@@ -14,23 +14,27 @@ fn send(broker: &Broker, subject: &str, signal: &Value) -> Value {
 #[test]
 fn a_signal_reaches_those_who_listen_now_and_is_not_stored() {
     let broker = Broker::start();
-    let commands = broker.metric("mq_commands_total");
-    assert_eq!(send(&broker, "a.b.c", &json!({"payload": "unheard"})), 0);
-    let mut listeners = ["a.b.c", "a.*.c", "a.%3E", "a.*"].map(|pattern| listen(&broker, pattern));
-    assert_eq!(send(&broker, "a.b.c", &json!({"payload": {"n": 1}, "reply_to": "inbox.1"})), 3);
-    assert_eq!(send(&broker, "a.b", &json!({})), 2);
-    let heard = listeners.each_mut().map(|it| it.next().unwrap()["data"].take());
-    assert_eq!(
-        heard.each_ref().map(|it| it["subject"].as_str().unwrap()),
-        ["a.b.c", "a.b.c", "a.b.c", "a.b"]
-    );
-    assert_eq!(
-        [&heard[1]["payload"], &heard[1]["reply_to"]],
-        [&json!({"n": 1}), &json!("inbox.1")]
-    );
-    drop(listeners);
-    eventually("they are known to be gone", || send(&broker, "a.b.c", &json!({})) == 0);
-    assert_eq!(broker.metric("mq_commands_total"), commands);
+    // The audit's counts and a new cluster's own commands may fall into a round, but not into all.
+    eventually("a round of signals commits nothing", || {
+        let commands = broker.metric("mq_commands_total");
+        assert_eq!(send(&broker, "a.b.c", &json!({"payload": "unheard"})), 0);
+        let mut listeners =
+            ["a.b.c", "a.*.c", "a.%3E", "a.*"].map(|pattern| listen(&broker, pattern));
+        assert_eq!(send(&broker, "a.b.c", &json!({"payload": {"n": 1}, "reply_to": "inbox.1"})), 3);
+        assert_eq!(send(&broker, "a.b", &json!({})), 2);
+        let heard = listeners.each_mut().map(|it| it.next().unwrap()["data"].take());
+        assert_eq!(
+            heard.each_ref().map(|it| it["subject"].as_str().unwrap()),
+            ["a.b.c", "a.b.c", "a.b.c", "a.b"]
+        );
+        assert_eq!(
+            [&heard[1]["payload"], &heard[1]["reply_to"]],
+            [&json!({"n": 1}), &json!("inbox.1")]
+        );
+        drop(listeners);
+        eventually("they are known to be gone", || send(&broker, "a.b.c", &json!({})) == 0);
+        broker.metric("mq_commands_total") == commands
+    });
     for (subject, body, part) in [
         ("a.*", "{}", "for listening"),
         ("a..b", "{}", "not a subject"),
