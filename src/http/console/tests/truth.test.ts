@@ -132,3 +132,25 @@ scenario("the map finds a part of a name, and draws a troubled consumer among ma
   await answer(page, "Resume");
   await see(page, "worker-99 is running.");
 });
+
+scenario("an expired key, a grant on all tenants and a tap's filter are shown", async (page) => {
+  await broker.call("PUT", "principals/auditor", { grants: [{ action: "observe", streams: "*", all_tenants: true }] });
+  await broker.call("POST", "principals/auditor/keys", { expires_in_ms: 1000 });
+  await open(page, "control/principals?search=auditor");
+  await see(page, "observe:*/*");
+  await page.locator(".keys .badge", { hasText: "expired" }).waitFor();
+  await broker.call("PUT", "streams/sieved");
+  await broker.call("PUT", "taps/sieve", { stream: "sieved", to_stream: "grains", filter: { type: "order.*" } });
+  await open(page, "map?stream=sieved&select=tap:sieve");
+  await see(page, /Only records that match .*order\.\*.* are copied to grains/);
+});
+
+scenario(
+  "a viewer whose key stops working is told why",
+  async (page) => {
+    await page.getByRole("button", { name: "Sign out" }).waitFor();
+    await broker.call("DELETE", "principals/leaver");
+    await see(page, /Your session has ended: \w/);
+  },
+  () => keyOf("leaver", [{ action: "observe", streams: "*" }]),
+);
