@@ -95,6 +95,11 @@ fn losses_refusals_and_a_detour_that_lets_nothing_through_are_critical() {
         "critical publishes_refused stream:full",
     ];
     eventually("retention has acted", || concerns(&broker) == expected);
+    for line in expected {
+        let [_, kind, target] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let own = broker.show(&format!("attention?target={target}"));
+        assert_eq!(column(&own["concerns"], "kind"), json!([kind]), "{target}");
+    }
     broker.publish("checked", json!({"payload": "fine"})).is(201);
     assert_eq!(concerns(&broker)[3], "warning quarantined quarantine:checked");
 }

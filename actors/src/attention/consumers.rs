@@ -188,7 +188,8 @@ impl Monitor<'_> {
             (0..stream.config.partitions).filter_map(cursor).map(|it| it.lag).sum()
         };
         if group.control.is_paused {
-            found.push(Concern::paused(&target, group.pause.as_ref(), lag(), &waiting(lag())));
+            let lag = lag();
+            found.push(Concern::paused(&target, group.pause.as_ref(), lag, &waiting(lag)));
             return (found, None);
         }
         let since = idle

@@ -176,15 +176,15 @@ impl Monitor<'_> {
             Vec::new()
         };
         for Holding { target, share, place: (partition, offset), .. } in holders {
-            all.extend((share >= WARNING_SHARE).then(|| Warning {
-                    kind: "records_held", target: target.clone(),
-                    message: format!(
-                        "{target} holds {}% of the retention.max_bytes of {}, from offset {offset} of partition {partition}, \
-                         and at 100% publishers are refused; have it catch up, or raise the limit",
-                        percent(share),
-                        in_tenant(&stream.name)
-                    ),
-                }));
+            if share >= WARNING_SHARE {
+                let message = format!(
+                    "{target} holds {}% of the retention.max_bytes of {}, from offset {offset} of partition {partition}, \
+                     and at 100% publishers are refused; have it catch up, or raise the limit",
+                    percent(share),
+                    in_tenant(&stream.name)
+                );
+                all.push(Warning { kind: "records_held", target, message });
+            }
         }
         if all.is_empty()
             && stream.config.when_full == WhenFull::Reject
@@ -205,16 +205,17 @@ impl Monitor<'_> {
             let DeadLetterShares { size, age } =
                 self.broker.subscriptions().dead_letter_shares(&subscription);
             let (limit, share) = if size > age { ("max_bytes", size) } else { ("max_age_ms", age) };
-            all.extend((share >= WARNING_SHARE).then(|| Warning {
-                    kind: "dead_letters_near_limit", target: format!("subscription:{}/{}", stream.name, subscription.def.name),
-                    message: format!(
-                        "the dead letters of subscription '{}' of {} are at {}% of dead_letter_retention.{limit}; \
-                         redrive or discard them, or raise that",
-                        subscription.def.name,
-                        in_tenant(&stream.name),
-                        percent(share)
-                    ),
-                }));
+            if share >= WARNING_SHARE {
+                let message = format!(
+                    "the dead letters of subscription '{}' of {} are at {}% of dead_letter_retention.{limit}; \
+                     redrive or discard them, or raise that",
+                    subscription.def.name,
+                    in_tenant(&stream.name),
+                    percent(share)
+                );
+                let target = format!("subscription:{}/{}", stream.name, subscription.def.name);
+                all.push(Warning { kind: "dead_letters_near_limit", target, message });
+            }
         }
         all
     }

@@ -1,22 +1,18 @@
 //! Finding the records of an erasure, and their copies, in all streams of its tenant.
 
-use std::{
-    collections::BTreeSet,
-    ops::{ControlFlow, Range},
-};
+use std::{collections::BTreeSet, ops::ControlFlow};
 
 use mq_model::{
-    Erase, Erasure, ErasureProgress, Internal, Name, Offset, PartitionKey, Refusal, ShardId,
-    StreamDef, Term, Visibility, history::Stub, queue::QueueKey,
+    Erase, Erasure, ErasureProgress, Internal, Name, PartitionKey, Refusal, ShardId, StreamDef,
+    Term, Visibility, history::Stub, queue::QueueKey,
 };
 use mq_store::{Seen, Shard, StoreError};
 
-use crate::{HistoryStep, core::Core};
+use crate::{HistoryStep, core::Core, history::EVERYTHING};
 
 /// A scan stops at about this many records, which bounds its memory and its commands. The next scan
 /// finds the rest.
 const RECORDS_AT_ONCE: usize = 100_000;
-const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Depth {

@@ -14,7 +14,7 @@ use mq_store::{Shard, StoreError, StoredRecord};
 
 use super::Location;
 
-pub(super) const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
+pub(crate) const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
 /// A history is made when it is first needed, and any log may be deleted during a trace.
 pub(super) fn unless_deleted(outcome: Result<(), StoreError>) -> Result<(), StoreError> {

@@ -15,6 +15,7 @@ use mq_model::{
 };
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::copy::EVERYTHING;
 pub use self::{
     fate::{Fate, Outcome},
     search::{Hit, Position, Search},

@@ -3,10 +3,11 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use mq_model::{
-    Offset, PartitionKey, Pattern, Refusal, ShardId, StreamDef, Target, Term, Timestamp, Visibility,
+    Offset, PartitionKey, Pattern, ShardId, StreamDef, Target, Term, Timestamp, Visibility,
 };
 use mq_store::{Seen, StoreError, StoredRecord};
 
+use super::copy::unless_deleted;
 use crate::core::Core;
 
 /// A place in the results: a time, and how many results of that time come before.
@@ -144,10 +145,7 @@ impl Search {
                     }
                     shard.find(key, self.term(), range, |seen| visit(seen, false))
                 };
-                match look() {
-                    Ok(()) | Err(StoreError::Refused(Refusal::StreamDeleted)) => {}
-                    Err(error) => return Err(error),
-                }
+                unless_deleted(look())?;
                 if count > 0 && found.len() >= wanted {
                     found.sort_unstable();
                     end = found[wanted - 1].0.plus_ms(1);
@@ -174,19 +172,22 @@ impl Search {
             for (shard, key) in self.partitions(stream) {
                 let shard = core.store.shard(shard)?;
                 let locate = |time| shard.locate(key, Target::time(time)).map(|it| it.first_offset);
-                let look = || {
+                let mut look = || {
                     let start = from.map_or(Ok(Offset(0)), locate)?;
                     let end = self.to.map_or(Ok(Offset(u64::MAX)), locate)?.min(self.end_offset());
-                    shard.find_last((key, self.term()), start..end, (wanted, usize::MAX), |seen| {
-                        let place = (seen.time, 0, index, key.partition, seen.offset);
-                        self.matches(seen, false).then_some(place)
-                    })
+                    let (last, _) = shard.find_last(
+                        (key, self.term()),
+                        start..end,
+                        (wanted, usize::MAX),
+                        |seen| {
+                            let place = (seen.time, 0, index, key.partition, seen.offset);
+                            self.matches(seen, false).then_some(place)
+                        },
+                    )?;
+                    found.extend(last);
+                    Ok(())
                 };
-                match look() {
-                    Ok((last, _)) => found.extend(last),
-                    Err(StoreError::Refused(Refusal::StreamDeleted)) => {}
-                    Err(error) => return Err(error),
-                }
+                unless_deleted(look())?;
                 found.sort_by(|first: &Match, second| second.cmp(first));
                 found.truncate(wanted);
                 from = from.max(found.get(wanted - 1).map(|it| it.0));

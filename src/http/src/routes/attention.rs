@@ -6,8 +6,8 @@ use mq_api::{Attention, AttentionQuery, Concern, Health, Severity, build};
 use mq_gateway::Caller;
 use mq_model::{Action, Control};
 
-use super::{Answer, NOT_A_PAGE, State, components, page_size, process};
-use crate::{app::App, error::ApiError, extract::Query, json::to_time};
+use super::{Answer, State, components, page_index, page_size, process};
+use crate::{app::App, extract::Query, json::to_time};
 
 /// A disk that will be full within this time needs attention.
 const FILLING_SECONDS: f64 = 4.0 * 3600.0;
@@ -81,18 +81,28 @@ fn of_node(health: Health, seconds_until_full: f64) -> Vec<Concern> {
     all
 }
 
-/// All that the caller may see, the gravest first.
-pub async fn find(app: &App, caller: &Caller) -> Answer<Vec<Concern>> {
+/// The stream whose concerns have all those of `target` among them, if there is one.
+fn stream_of(target: &str) -> Option<&str> {
+    match target.split_once(':')? {
+        ("stream" | "group" | "subscription", name) => name.split('/').next(),
+        _ => None,
+    }
+}
+
+/// All that the caller may see, the gravest first. With `only`, other streams and flows are left out.
+pub async fn find(app: &App, caller: &Caller, only: Option<&str>) -> Answer<Vec<Concern>> {
     let mut health = process::describe_health(&app.broker, Some(app));
     if !caller.principal().is_broker_admin() {
         process::hide_details(&mut health);
     }
     let mut all = of_node(health, app.broker.monitor().health().seconds_until_full);
     let (streams, flows) = app.broker.with_catalog(|catalog| {
-        let streams =
-            catalog.streams(caller.tenant(), None).filter(|it| caller.covers(&it.name.name));
+        let streams = catalog.streams(caller.tenant(), None).filter(|it| {
+            caller.covers(&it.name.name) && only.is_none_or(|name| it.name.name.as_str() == name)
+        });
         let flows = catalog.flows().filter(|it| {
-            it.tenant == *caller.tenant()
+            only.is_none()
+                && it.tenant == *caller.tenant()
                 && caller
                     .principal()
                     .may(&[Action::Observe, Action::Manage], it.routes.source.as_str())
@@ -135,10 +145,9 @@ pub async fn attention(
     caller: Caller,
     Query(query): Query<AttentionQuery>,
 ) -> Answer<Json<Attention>> {
-    let start = query.page.as_deref().filter(|it| !it.is_empty()).map_or(Ok(0), str::parse);
-    let (start, size) =
-        (start.map_err(|_| ApiError::invalid(NOT_A_PAGE))?, page_size(query.max_records)?);
-    let (mut all, part) = (find(&app, &caller).await?, query.search.unwrap_or_default());
+    let (start, size) = (page_index(query.page.as_deref())?, page_size(query.max_records)?);
+    let mut all = find(&app, &caller, query.target.as_deref().and_then(stream_of)).await?;
+    let part = query.search.unwrap_or_default();
     all.retain(|it| {
         super::has_part(&it.target, &part)
             && query.target.as_ref().is_none_or(|only| *only == it.target)

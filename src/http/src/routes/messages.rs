@@ -170,9 +170,7 @@ pub async fn trace(caller: Caller, Query(query): Query<TraceQuery>) -> Answer<Js
     Refusal::check_label("id", query.id.as_bytes())?;
     let size = query.max_records.unwrap_or(20);
     Refusal::check_range("max_records", size.into(), 1..=100)?;
-    let start =
-        query.page.as_deref().filter(|it| !it.is_empty()).map_or(Ok(0), str::parse::<usize>);
-    let start = start.map_err(|_| ApiError::invalid(NOT_A_PAGE))?;
+    let start = super::page_index(query.page.as_deref())?;
     let (streams, messages) =
         (streams(&caller, query.stream.as_deref())?, caller.gateway.broker.messages());
     let history = async |id: &String| match messages

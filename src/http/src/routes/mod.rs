@@ -237,6 +237,12 @@ fn list_page<T>(
     Ok((items, next_page))
 }
 
+/// Where a page starts, in a list that is paged by position.
+fn page_index(page: Option<&str>) -> Answer<usize> {
+    let start = page.filter(|it| !it.is_empty()).map_or(Ok(0), str::parse);
+    start.map_err(|_| ApiError::invalid(NOT_A_PAGE))
+}
+
 fn is_sought(query: &ListQuery, name: &str) -> bool {
     query.search.as_ref().is_none_or(|part| has_part(name, part))
 }

@@ -210,7 +210,7 @@ pub async fn overview(
         Some(names) => around(names, all),
         None => all,
     };
-    let concerns = attention::find(&app, &caller).await?;
+    let concerns = attention::find(&app, &caller, None).await?;
     // Of a target's concerns, the gravest comes last here, and so stays.
     let ranks = HashMap::<_, _>::from_iter(
         concerns.iter().enumerate().rev().map(|(rank, it)| (&*it.target, rank)),

@@ -14,7 +14,6 @@ use mq_gateway::Caller;
 use mq_model::{Action, Steering, StreamDef, StreamName, Subject, limits};
 
 use super::flows::prelude::*;
-use crate::etag::{Tagged, tagged};
 use crate::{
     DEFAULT_SITE,
     error::ApiError,

@@ -137,21 +137,7 @@ impl ShardState {
             }
             Command::Queue(key, command) => return self.apply_to_queue(now, key, command, effects),
             Command::PutQueue { key, config, from_end } => {
-                let is_new = self.queue(key).is_err() && self.format() >= Format::V2;
-                let old_filter_end = self
-                    .queue(key)
-                    .is_ok_and(|it| {
-                        it.config().filter != config.filter && self.format() >= Format::V2
-                    })
-                    .then(|| self.partition(key.source).map(|it| it.end_offset()));
-                self.put_queue(key, *config, from_end)?;
-                if let (Some(queue), Some(Ok(end))) = (self.queues.get_mut(&key), old_filter_end) {
-                    queue.activity_mut().old_filter_end = end;
-                }
-                if let Some(queue) = self.queues.get_mut(&key).filter(|_| is_new) {
-                    let (start, activity) = (queue.progress().start(), queue.activity_mut());
-                    (activity.origin, activity.active_at) = (Some((start, now)), now);
-                }
+                self.define_queue(now, key, *config, from_end)?;
                 self.update_history(key.source);
             }
             Command::DropQueue(key) => {

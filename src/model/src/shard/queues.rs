@@ -62,6 +62,29 @@ impl ShardState {
         Ok(Reply::Done)
     }
 
+    /// Puts a queue, and notes where it began or where its filter changed.
+    pub(super) fn define_queue(
+        &mut self,
+        now: Timestamp,
+        key: QueueKey,
+        config: QueueConfig,
+        from_end: bool,
+    ) -> Result<(), Refusal> {
+        let (end, is_current) =
+            (self.partition(key.source)?.end_offset(), self.format() >= Format::V2);
+        let has_new_filter = self.queue(key).ok().map(|old| old.config().filter != config.filter);
+        self.put_queue(key, config, from_end)?;
+        if let Some(queue) = self.queues.get_mut(&key).filter(|_| is_current) {
+            let (start, activity) = (queue.progress().start(), queue.activity_mut());
+            match has_new_filter {
+                None => (activity.origin, activity.active_at) = (Some((start, now)), now),
+                Some(true) => activity.old_filter_end = end,
+                Some(false) => {}
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn drop_queue(&mut self, key: QueueKey, effects: &mut Vec<Effect>) {
         if let Some(queue) = self.queues.remove(&key) {
             self.dirty.extend(queue.row_keys());

@@ -5,7 +5,7 @@ import { count, time } from "../format";
 import { type Query, route } from "../route";
 import type { AuditEvent, AuditPage } from "../types";
 import { Action, ask } from "../ui/dialog";
-import { Badge, Card, Empty, Filter, Filters, Load, Name, Pager, Table } from "../ui/parts";
+import { Badge, Card, Empty, Facts, Filter, Filters, Load, Name, Pager, Table } from "../ui/parts";
 
 /** The broker looks at a bounded number of events for each page, so a rare match may take several. */
 const EMPTY_PAGES = 10;
@@ -44,16 +44,7 @@ function open(it: AuditEvent): void {
   };
   const text = (
     <>
-      <dl class="facts">
-        {Object.entries(facts)
-          .filter(([, value]) => value)
-          .map(([name, value]) => (
-            <div key={name}>
-              <dt>{name}</dt>
-              <dd>{value}</dd>
-            </div>
-          ))}
-      </dl>
+      <Facts of={Object.entries(facts).filter(([, value]) => value)} />
       {it.detail && <pre>{JSON.stringify(it.detail, null, 2)}</pre>}
     </>
   );

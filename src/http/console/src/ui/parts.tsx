@@ -27,6 +27,20 @@ export const Badge = ({ state }: { state: string }): JSX.Element => (
   <span class={`badge ${toneOf(state)}`}>{words(state)}</span>
 );
 
+/** Those without a value are left out. */
+export const Facts = ({ of }: { of: [name: string, value: ComponentChildren][] }): JSX.Element => (
+  <dl class="facts">
+    {of
+      .filter(([, value]) => value !== undefined)
+      .map(([name, value]) => (
+        <div key={name}>
+          <dt>{name}</dt>
+          <dd>{value}</dd>
+        </div>
+      ))}
+  </dl>
+);
+
 const END_CHARS = 12;
 
 /** Where there is no room, it is cut in the middle, since long names and ids mostly differ at their end. */

@@ -6,7 +6,7 @@ import { plural, size, time } from "../format";
 import { indent } from "../json";
 import type { Message } from "../types";
 import { ask } from "./dialog";
-import { Badge, MessageLink, Name, Table } from "./parts";
+import { Badge, Facts, MessageLink, Name, Table } from "./parts";
 
 const SHOWN_BYTES = 64 * 1024;
 
@@ -44,31 +44,20 @@ function Detail({ record }: { record: Message }): JSX.Element {
   };
   const shown = views[view]?.();
   const labels = {
+    "Message id": <MessageLink id={record.message_id} />,
     "Stored (UTC)": time(record.timestamp),
     Key: record.key,
     Type: record.type,
     "Correlation id": record.correlation_id,
     "Reply to": record.reply_to,
   };
-  const headers = Object.entries(record.headers ?? {}).map(([name, value]) => [`Header ${name}`, value]);
+  const headers = Object.entries(record.headers ?? {}).map(([name, value]): [string, string] => [
+    `Header ${name}`,
+    value,
+  ]);
   return (
     <>
-      <dl class="facts">
-        <div>
-          <dt>Message id</dt>
-          <dd>
-            <MessageLink id={record.message_id} />
-          </dd>
-        </div>
-        {[...Object.entries(labels), ...headers]
-          .filter(([, value]) => value !== undefined)
-          .map(([name, value]) => (
-            <div key={name}>
-              <dt>{name}</dt>
-              <dd>{value}</dd>
-            </div>
-          ))}
-      </dl>
+      <Facts of={[...Object.entries(labels), ...headers]} />
       <div class="actions start">
         {Object.keys(views).map((name) => (
           <button key={name} type="button" aria-pressed={name === view} onClick={() => setView(name)}>
