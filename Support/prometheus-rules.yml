@@ -243,6 +243,13 @@ groups:
         annotations:
           summary: "This node finds no leader for some shards, and refuses what needs them."
           runbook_url: "docs/runbooks.md#a-node-is-down"
+      - alert: MqShardStalled
+        expr: mq_cluster_stalled_shards > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Some shards have work and commit nothing, and no other node can take them over."
+          runbook_url: "docs/runbooks.md#a-node-is-down"
       - alert: MqUnderReplicated
         expr: mq_cluster_under_replicated_shards > 0 or mq_cluster_node_up == 0
         for: 10m

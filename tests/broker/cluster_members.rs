@@ -11,19 +11,19 @@ use mq_harness::{
 };
 use serde_json::{Value, json};
 
-fn node_of<'a>(status: &'a Value, name: &str) -> &'a Value {
+pub fn node_of<'a>(status: &'a Value, name: &str) -> &'a Value {
     status["nodes"].as_array().unwrap().iter().find(|it| it["node_id"] == name).unwrap()
 }
 
 /// Twelve partitions, each with 100 records of 1 kB.
-fn fill(node: &Broker) -> Vec<String> {
+pub fn fill(node: &Broker) -> Vec<String> {
     let payloads: Vec<_> = (0..100).map(|it| format!("{it:01000}")).collect();
     node.create("s", json!({"partitions": 12}));
     (0..12).for_each(|partition| node.publish_all("s", payloads.iter().map(|it| json!({"payload": it, "partition": partition, "message_id": format!("{partition}-{}", &it[997..])}))));
     payloads
 }
 
-fn assert_whole(node: &Broker, payloads: &[String]) {
+pub fn assert_whole(node: &Broker, payloads: &[String]) {
     (0..12).for_each(|partition| {
         assert_eq!(column(&node.read_all("s", partition).0, "payload"), json!(payloads))
     });
@@ -83,9 +83,8 @@ fn a_node_is_added_filled_drained_and_removed_with_the_cli() {
     let change = |args: &[&str]| {
         cluster[0].cli(&[&["--json", "cluster"], args, &["--wait"]].concat()).json()
     };
-    assert_eq!(node_of(&change(&["add", &address]), "n3")["replicas"], 0);
+    assert_eq!(node_of(&change(&["add", &address]), "n3")["replicas"], 4);
     assert_whole(&cluster[3], &payloads);
-    assert_eq!(tree_bytes(&cluster[3].data_dir, ".seg"), 0);
     assert_eq!(node_of(&change(&["rebalance"]), "n3")["replicas"], 4);
 
     let drained = change(&["drain", "n1"]);
@@ -94,6 +93,7 @@ fn a_node_is_added_filled_drained_and_removed_with_the_cli() {
         [&json!("draining"), &json!(0), &json!(0)]
     );
     eventually("its files are gone", || tree_bytes(&cluster[1].data_dir, ".seg") == 0);
+    assert_whole(&cluster[1], &payloads);
     assert_eq!(
         column(&change(&["remove", "n1", "--yes"])["nodes"], "node_id"),
         json!(["n0", "n2", "n3"])
@@ -143,7 +143,7 @@ fn a_cluster_of_one_serves_before_it_has_company_and_after() {
     second.join(&[peer]);
     second.launch();
     assert_eq!(node_of(&cluster.settle(), "n1")["replicas"], 2);
-    cluster[0].cli(&["cluster", "remove", "n1", "--yes", "--wait"]).text();
+    cluster[0].cli(&["cluster", "remove", "n1", "--yes", "--force", "--wait"]).text();
     assert!(cluster[1].wait().success());
     keeps_serving(&cluster[0]);
 }
@@ -203,13 +203,13 @@ fn a_node_of_another_cluster_or_protocol_or_with_data_or_a_taken_name_is_refused
     for greeting in [
         &b"MQn1\x01\0\0\0"[..],
         b"GET / HTTP/1.1\r\n\r\n",
-        b"MQn1\x02\0\0\0\xff\xff\xff\xff\0\0\0\0\0\0\0\0\0\0\0\0",
+        b"MQn1\x03\0\0\0\xff\xff\xff\xff\0\0\0\0\0\0\0\0\0\0\0\0",
     ] {
         let (mut socket, mut answer) =
             (TcpStream::connect(ours[0].cluster_address()).unwrap(), Vec::new());
         socket.write_all(greeting).unwrap();
         let _ = socket.read_to_end(&mut answer);
-        assert_eq!(answer, b"MQn1\x02\0\0\0");
+        assert_eq!(answer, b"MQn1\x03\0\0\0");
     }
     ours.settle();
 }

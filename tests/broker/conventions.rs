@@ -321,6 +321,8 @@ fn every_documented_route_answers_as_the_document_says() {
                 names.iter().fold(path.clone(), |path, (part, name)| path.replace(part, name));
             let path = if method == "delete" && path.ends_with("quarantine") {
                 path + "?id=0:3"
+            } else if path == "/v1/cluster/nodes/n2" {
+                path + "?force=true"
             } else if path == "/v1/trace" {
                 path + "?id=m"
             } else {

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::join_all;
 use mq_cluster::{Cluster, Status};
-use mq_model::{Author, ClusterCommand, Refusal, ShardId};
+use mq_model::{Author, ClusterCommand, Name, Refusal, ShardId};
 use mq_store::{Shard, clock};
 
 use super::{
@@ -76,9 +76,9 @@ impl<'a> ClusterHandle<'a> {
         self.joined().ok().map(|it| it.status())
     }
 
-    /// Why this node can't serve requests now, or `None` if it can.
-    pub fn outage(self) -> Option<BrokerError> {
-        self.joined().ok()?.outage().map(Into::into)
+    /// Why clients should go to another node, or `None` if this one can serve them.
+    pub fn unreadiness(self) -> Option<BrokerError> {
+        self.joined().ok()?.unreadiness().map(Into::into)
     }
 
     pub fn shard_ids(self) -> Vec<ShardId> {
@@ -100,6 +100,15 @@ impl<'a> ClusterHandle<'a> {
 
     pub async fn add_node(self, address: &str, by: Author) -> Result<(), BrokerError> {
         Ok(self.joined()?.admit(address, Some(by)).await?)
+    }
+
+    pub async fn remove_node(
+        self,
+        name: Name,
+        is_forced: bool,
+        by: Author,
+    ) -> Result<(), BrokerError> {
+        Ok(self.joined()?.remove(name, is_forced, by).await?)
     }
 
     /// Returns once the change is recorded. Replicas and leaders move afterwards.

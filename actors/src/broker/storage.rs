@@ -3,6 +3,7 @@
 use std::{io::Write, ops::ControlFlow, path::Path, sync::Arc};
 
 use super::rpc::Rpc;
+use futures_util::future::OptionFuture;
 use mq_model::{
     Author, Cleanup, Offset, OffsetSet, PartitionKey, Refusal, Retention, Segment, ShardId,
     StreamConfig, StreamDef, StreamPatch, Target,
@@ -117,6 +118,9 @@ impl Storage<'_> {
             // A backup is worth having even if damage or a full disk keeps some of those bytes.
             let _ = self.broker.erasures().wipe(shard, true).await;
         }
+        let _held =
+            OptionFuture::from(self.broker.core().cluster.as_ref().map(|it| it.hold_removals()))
+                .await;
         self.broker
             .core()
             .blocking(move |core| {

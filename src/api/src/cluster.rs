@@ -21,6 +21,8 @@ words! {
         UnderReplicated = "under_replicated",
         /// It takes no writes and gives no reads.
         Leaderless = "leaderless",
+        /// It has a leader and work, but commits nothing.
+        Stalled = "stalled",
     } else UnderReplicated
 }
 
@@ -40,6 +42,13 @@ requests! {
     pub struct NewNode {
         /// Its `--cluster-listen` address, as the other nodes reach it.
         pub address: String,
+    }
+}
+
+queries! {
+    pub struct RemoveNodeQuery {
+        /// Remove it even if fewer nodes are then up than the records need replicas.
+        pub force: Option<bool>,
     }
 }
 
@@ -70,7 +79,7 @@ responses! {
         /// How many shards it keeps, and how many it leads.
         pub replicas: u32,
         pub leads: u32,
-        /// Why it is down, or that its disk is full.
+        /// Why it is down, that its disk is full, or that it is reached only through another node.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub problem: Option<String>,
     }
@@ -101,6 +110,16 @@ responses! {
         pub nodes_up: u32,
         pub under_replicated_shards: u32,
         pub leaderless_shards: u32,
+        #[serde(default)]
+        pub stalled_shards: u32,
+    }
+}
+
+impl ClusterHealth {
+    /// Whether a node is down, or a shard is not as it should be.
+    pub fn is_degraded(&self) -> bool {
+        self.nodes_up < self.nodes
+            || self.leaderless_shards + self.under_replicated_shards + self.stalled_shards > 0
     }
 }
 

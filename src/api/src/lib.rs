@@ -43,8 +43,8 @@ pub use access::{
 pub use attention::{Attention, AttentionQuery, Concern, Severity};
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
 pub use cluster::{
-    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, ReplicaState, STOPPING_HEADER,
-    ShardInfo, ShardReplica, ShardState,
+    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, RemoveNodeQuery, ReplicaState,
+    STOPPING_HEADER, ShardInfo, ShardReplica, ShardState,
 };
 pub use control::{
     ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, SitePurge,

@@ -1,6 +1,6 @@
 //! One call for each route about the cluster.
 
-use mq_api::{ClusterStatus, NewNode, build};
+use mq_api::{ClusterStatus, NewNode, RemoveNodeQuery, build};
 use reqwest::Method;
 
 use crate::{Client, Error};
@@ -21,8 +21,21 @@ impl Client {
             .await
     }
 
+    /// It is refused if fewer nodes would then be up than the records need replicas.
     pub async fn remove_node(&self, node_id: &str) -> Result<ClusterStatus, Error> {
         self.transport.call(Method::DELETE, &["v1", "cluster", "nodes", node_id]).answer().await
+    }
+
+    /// Removes a node, however few that leaves.
+    pub async fn force_remove_node(&self, node_id: &str) -> Result<ClusterStatus, Error> {
+        let call = self.transport.call(Method::DELETE, &["v1", "cluster", "nodes", node_id]);
+        call.query(&build!(RemoveNodeQuery { force: Some(true) })).answer().await
+    }
+
+    /// Keeps a node that is still leaving.
+    pub async fn cancel_node_removal(&self, node_id: &str) -> Result<ClusterStatus, Error> {
+        let path = ["v1", "cluster", "nodes", node_id, "cancel-removal"];
+        self.transport.call(Method::POST, &path).answer().await
     }
 
     /// Moves a node's leaders away, and those of its replicas that another node can take.

@@ -28,7 +28,7 @@ use tokio::{net::TcpSocket, sync::SetOnce, task::block_in_place};
 
 use crate::{
     Cluster, TlsSource,
-    net::{Answer, Handler, Hello, Introduction, Link, Request, answer, listen},
+    net::{Answer, Handler, Hello, Introduction, Link, Presence, Request, Welcome, answer, listen},
 };
 
 pub(crate) const LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -45,6 +45,8 @@ pub struct ClusterOptions {
     pub peers: Vec<String>,
     /// Bytes a second.
     pub catch_up_rate: u64,
+    /// A node that is down for this long has its replicas rebuilt on the others. Zero means never.
+    pub heal_after: Duration,
     pub tls: TlsSource,
     /// Makes the audit event of a change that no operator asked for, from its action and its target.
     pub sign: fn(&'static str, String) -> Author,
@@ -58,8 +60,8 @@ struct Door {
 }
 
 impl Handler for Door {
-    fn welcome(&self, hello: &Hello) -> Result<(), String> {
-        let Some(wanted) = hello.to else { return Ok(()) };
+    fn welcome(&self, hello: &Hello) -> Result<Welcome, String> {
+        let Some(wanted) = hello.to else { return Ok(Welcome::Serve) };
         let cluster = self.cluster.get().ok_or("it is not running as a member yet")?;
         if hello.cluster != cluster.net.hello.cluster {
             return Err(format!(
@@ -68,8 +70,14 @@ impl Handler for Door {
             ));
         }
         cluster.net.locate(hello.from, &hello.address);
+        if hello.relay.as_ref().is_some_and(|(relay, _)| *relay == cluster.node()) {
+            let presence = Some(cluster.net.presence(wanted)).filter(Presence::is_in_direct_reach);
+            return presence
+                .map(|it| Welcome::Relay(it.address))
+                .ok_or_else(|| "it can't reach that node either".into());
+        }
         (wanted == cluster.node())
-            .then_some(())
+            .then_some(Welcome::Serve)
             .ok_or_else(|| "it has lost its data, and is another node now".into())
     }
 
@@ -123,6 +131,8 @@ pub async fn start(
 fn bind(address: SocketAddr) -> io::Result<tokio::net::TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
+    // Otherwise the connections of a node that has lost its power would stay open for good.
+    socket.set_keepalive(true)?;
     socket.bind(address)?;
     socket.listen(128)
 }
@@ -218,7 +228,13 @@ async fn find_cluster(
         |text: &str| Err(OpenError::Refused(text.to_owned())),
         String::new(),
     );
-    let hello = Hello { cluster: 0, from: own.node.id, address: options.address.clone(), to: None };
+    let hello = Hello {
+        cluster: 0,
+        from: own.node.id,
+        address: options.address.clone(),
+        to: None,
+        relay: None,
+    };
     if own.has_data && options.peers.is_empty() {
         return refused(
             "the data directory has run as one node, so it can only found a cluster; give --peers, with this node's own address among them",

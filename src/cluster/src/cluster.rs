@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, join_all, try_join_all};
+use futures_util::future::{BoxFuture, join_all};
 use mq_model::{
     Author, CatalogCommand, ClusterCommand, ClusterMap, Command, LogIndex, NodeDef, NodeId, ShardId,
 };
@@ -33,7 +33,6 @@ use crate::{
     net::{Channel, Net, Request},
 };
 
-pub(crate) const FREEZE: Duration = Duration::from_secs(3);
 const FILE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// What the cluster needs of the actors.
@@ -61,16 +60,6 @@ pub struct Cluster {
     pub(crate) removed: CancellationToken,
     pub(crate) is_stopping: AtomicBool,
     pub(crate) runtime: Mutex<Option<tokio::runtime::Runtime>>,
-}
-
-/// Stops all nodes from proposing until it is dropped, or for a few seconds at most.
-pub struct Frozen(Arc<Cluster>);
-
-impl Drop for Frozen {
-    fn drop(&mut self) {
-        let cluster = Arc::clone(&self.0);
-        self.0.net.runtime.spawn(async move { cluster.set_frozen(false).await });
-    }
 }
 
 impl Cluster {
@@ -112,11 +101,33 @@ impl Cluster {
     }
 
     /// Why this node can serve nothing now, if so.
-    pub fn outage(&self) -> Option<StoreError> {
+    fn outage(&self) -> Option<StoreError> {
         let joining = || {
             StoreError::Cluster("this node is still joining its cluster; retry shortly, and check that the other nodes are running".into())
         };
         (!self.ready.initialized()).then(joining).or_else(|| self.groups[0].outage())
+    }
+
+    /// Why clients should go to another node, if so. A shard that no node can serve is no reason,
+    /// since the other shards would then be out of their reach too.
+    pub fn unreadiness(&self) -> Option<StoreError> {
+        let pongs =
+            Vec::from_iter(self.others().into_iter().filter_map(|id| self.net.presence(id).pong));
+        let is_served_elsewhere = |group: &&Arc<Group>| {
+            let mut reports =
+                pongs.iter().filter_map(|(pong, _)| pong.shards.get(group.id.0 as usize));
+            reports.any(|it| it.is_led && !it.is_stuck)
+        };
+        let trouble = |group: &Arc<Group>| {
+            let stuck = || {
+                StoreError::Cluster(format!(
+                    "this node is stuck on shard {}; check its disk",
+                    group.id
+                ))
+            };
+            group.outage().or_else(|| self.is_stuck(group).then(stuck))
+        };
+        self.outage().or_else(|| self.groups.iter().filter(is_served_elsewhere).find_map(trouble))
     }
 
     /// The current term, if this node leads `shard` and a majority follows it. It is `None` until
@@ -217,28 +228,7 @@ impl Cluster {
         outcome.await.unwrap_or(Err(StoreError::Closed)).map(drop)
     }
 
-    /// Stops proposals on all nodes and catches up in every shard, so that the shards show one
-    /// consistent moment. Blocks the thread.
-    pub fn freeze(self: &Arc<Self>) -> Result<Frozen, StoreError> {
-        let (frozen, cluster) = (Frozen(Arc::clone(self)), Arc::clone(self));
-        self.block_on(FREEZE * 2 / 3, async move {
-            cluster.set_frozen(true).await;
-            try_join_all(cluster.groups.iter().map(|group| group.catch_up())).await.map(|_| frozen)
-        })
-    }
-
-    async fn set_frozen(&self, is_frozen: bool) {
-        self.frozen_until
-            .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
-        join_all(
-            self.others().into_iter().map(|node| {
-                self.net.call::<()>(node, Channel::Control, Request::Freeze(is_frozen))
-            }),
-        )
-        .await;
-    }
-
-    fn block_on<T: Send + 'static>(
+    pub(crate) fn block_on<T: Send + 'static>(
         &self,
         deadline: Duration,
         work: impl Future<Output = Result<T, StoreError>> + Send + 'static,

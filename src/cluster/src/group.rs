@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     io,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
@@ -56,6 +56,8 @@ pub struct Group {
     pub incoming: Arc<tokio::sync::Mutex<(u64, Vec<u8>)>>,
     /// When a leader last sent this node anything.
     pub heard_at: Mutex<Option<Instant>>,
+    /// This node leads it, and has committed nothing for a while although it has work.
+    pub is_stalled: AtomicBool,
     net: Arc<Net>,
     contact: Mutex<Instant>,
     /// Callers waiting for a read index. One request to the leader answers them all.
@@ -90,7 +92,7 @@ impl Group {
         )
         .await
         .map_err(io::Error::other)?;
-        let (view, incoming, readers, heard_at) = Default::default();
+        let (view, incoming, readers, heard_at, is_stalled) = Default::default();
         let group = Arc::new(Self {
             id,
             raft,
@@ -99,6 +101,7 @@ impl Group {
             view,
             incoming,
             heard_at,
+            is_stalled,
             net: Arc::clone(net),
             contact: Instant::now().into(),
             readers,
@@ -180,7 +183,7 @@ impl Group {
                 acked.and_then(|at| Instant::now().checked_sub(openraft::Instant::elapsed(&*at)))
             }
             // The leader must also answer our pings, since a one-way link can't carry our requests.
-            Some(leader) => heard.min(self.net.presence(leader).pong.map(|(_, at)| at)),
+            Some(leader) => heard.min(self.net.answered_at(leader)),
             None => None,
         };
         let mut contact = self.contact.lock();

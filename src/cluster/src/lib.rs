@@ -5,6 +5,7 @@
 //! busy broker can't make a leader miss its heartbeats.
 
 mod admission;
+mod backup;
 mod cluster;
 mod group;
 mod member;
@@ -16,6 +17,7 @@ mod status;
 mod steward;
 
 pub use admission::{ClusterOptions, start};
-pub use cluster::{Cluster, Frozen, Host};
+pub use backup::Frozen;
+pub use cluster::{Cluster, Host};
 pub use net::{PeerTls, TlsSource};
 pub use status::{NodeStatus, ReplicaStatus, ShardStatus, Status};

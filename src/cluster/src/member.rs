@@ -7,7 +7,7 @@ use crate::{
     group::Group,
     net::{Hello, Introduction, Link, Net, Request},
 };
-use mq_model::{Author, ClusterCommand, NodeDef, Refusal, ShardId};
+use mq_model::{Author, ClusterCommand, Name, NodeDef, Refusal, ShardId};
 use mq_store::{Home, Identity, RaftLog, Store, StoreError};
 use std::{io, sync::Arc, time::Instant};
 use tokio::{
@@ -22,8 +22,13 @@ impl Cluster {
         (home, identity): (Home, Identity),
         (store, logs): (Store, Vec<RaftLog>),
     ) -> io::Result<Arc<Self>> {
-        let hello =
-            Hello { cluster: identity.cluster, from: me.id, address: me.address.clone(), to: None };
+        let hello = Hello {
+            cluster: identity.cluster,
+            from: me.id,
+            address: me.address.clone(),
+            to: None,
+            relay: None,
+        };
         let net = Arc::new(Net {
             hello,
             tls: Arc::clone(&options.tls),
@@ -92,7 +97,7 @@ impl Cluster {
             by.is_some(),
             by.unwrap_or_else(|| (self.options.sign)("cluster.add", format!("node:{}", node.name))),
         );
-        self.change(ClusterCommand::Admit { node, by_operator }, by).await?;
+        self.change(ClusterCommand::Admit { node, by_operator, takes_share: true }, by).await?;
         let others =
             self.map().into_iter().flat_map(|map| map.nodes.into_values()).filter(|it| it.id != id);
         let identity = Identity {
@@ -102,6 +107,18 @@ impl Cluster {
             ..self.identity.lock().clone()
         };
         Link::call_once(address, hello, tls(), Request::Welcome(identity)).await
+    }
+
+    /// Unless it is forced, this is refused if too few nodes would be up afterwards.
+    pub async fn remove(&self, name: Name, is_forced: bool, by: Author) -> Result<(), StoreError> {
+        let (up, nodes) =
+            (self.others(), self.map().into_iter().flat_map(|it| it.nodes.into_keys()));
+        let down = nodes.filter(|id| *id != self.me.id && !up.contains(id)).collect();
+        let command = match is_forced {
+            true => ClusterCommand::Remove(name),
+            false => ClusterCommand::RemoveIfSpare { name, down },
+        };
+        self.change(command, by).await
     }
 
     /// Keeps asking to join until the catalog has this node's current name, addresses and rack.

@@ -8,14 +8,14 @@ use std::{
 };
 
 use mq_model::{NodeId, ShardId};
-use mq_store::{Image, StoreError};
-use openraft::raft::{AppendEntriesResponse, SnapshotResponse};
+use mq_store::{Image, Shard, StoreError};
+use openraft::raft::{SnapshotResponse, StreamAppendError};
 
 use crate::{
     Cluster,
-    cluster::FREEZE,
-    group::Group,
-    net::{Answer, Pong, Request, answer},
+    backup::{FREEZE, HOLD},
+    group::{Group, LEADERLESS_AFTER},
+    net::{Answer, Pong, Request, ShardReport, answer},
     raft::{LEASE, SnapshotData, Types, Vote},
 };
 
@@ -38,17 +38,19 @@ impl Cluster {
             .catalog()
             .cluster()
             .is_some_and(|map| map.removed.contains(&asker));
+        let report = |(shard, group): (&Shard, &Arc<Group>)| ShardReport {
+            share: shard.share(),
+            applied: group.applied(),
+            is_led: group.silence() < LEADERLESS_AFTER,
+            is_stuck: self.is_stuck(group),
+            is_stalled: group.is_stalled.load(Relaxed),
+        };
         Pong {
             is_asker_removed,
             is_in_transit: !self.ready.initialized() || !self.may_lead(),
             is_full: self.store.disk_usage().is_full,
-            shards: self
-                .store
-                .shards()
-                .iter()
-                .zip(&self.groups)
-                .map(|(shard, group)| (shard.share(), group.applied()))
-                .collect(),
+            shards: self.store.shards().iter().zip(&self.groups).map(report).collect(),
+            out_of_reach: self.net.out_of_reach(),
         }
     }
 
@@ -69,7 +71,8 @@ impl Cluster {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
                     let outcome = group.raft.append_entries(request).await.map_err(stopped)?;
-                    if !matches!(outcome, AppendEntriesResponse::HigherVote(_)) {
+                    let outcome = outcome.map_err(StreamAppendError::from);
+                    if !matches!(outcome, Err(StreamAppendError::HigherVote(_))) {
                         *group.heard_at.lock() = Some(Instant::now());
                     }
                     Ok(outcome)
@@ -121,6 +124,10 @@ impl Cluster {
             Request::Freeze(is_frozen) => {
                 self.frozen_until
                     .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
+                answer(ready(Ok(())))
+            }
+            Request::HoldRemovals => {
+                self.store.hold().extend(Instant::now() + HOLD);
                 answer(ready(Ok(())))
             }
             Request::Rpc(rpc) => {

@@ -1,9 +1,11 @@
 //! The cluster as this node sees it. It needs no majority, so it is available during an outage.
 
+use std::sync::Arc;
+
 use mq_model::{NodeDef, NodeId, ShardId};
 use mq_store::Share;
 
-use crate::{Cluster, group::LEADERLESS_AFTER, net::Pong};
+use crate::{Cluster, group::LEADERLESS_AFTER, net::Presence};
 
 #[derive(Clone, Debug)]
 pub struct Status {
@@ -20,6 +22,10 @@ pub struct NodeStatus {
     pub is_full: bool,
     /// Why it can't be reached.
     pub failure: Option<String>,
+    /// The node through which it is reached.
+    pub relay: Option<NodeId>,
+    /// Its replicas go to the others, since it has been down for long.
+    pub is_lost: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +36,9 @@ pub struct ShardStatus {
     pub term: u64,
     pub elections: u64,
     pub partitions: u64,
+    /// The most replicas that any of its streams asks for.
+    pub asked_replicas: u32,
+    pub is_stalled: bool,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -47,25 +56,32 @@ impl ShardStatus {
     pub fn is_under_replicated(&self) -> bool {
         let sound =
             self.replicas.iter().filter(|it| it.is_voter && matches!(it.progress, Some((true, _))));
-        sound.count() < self.replicas.iter().filter(|it| it.is_wanted).count()
+        let placed = self.replicas.iter().filter(|it| it.is_wanted).count();
+        sound.count() < placed.max(self.asked_replicas as usize)
     }
 }
 
 impl Cluster {
     pub fn status(&self) -> Status {
-        let mut partitions = vec![0; self.groups.len()];
-        for shard in
-            self.store.catalog().applied().state.catalog().all_streams().flat_map(|def| &def.shards)
-        {
-            partitions.get_mut(shard.0 as usize).into_iter().for_each(|count| *count += 1);
+        // For each shard, its partitions and the replicas that they ask for.
+        let mut loads = vec![(0, 0); self.groups.len()];
+        for def in self.store.catalog().applied().state.catalog().all_streams() {
+            for shard in &def.shards {
+                if let Some((partitions, replicas)) = loads.get_mut(shard.0 as usize) {
+                    (*partitions, *replicas) =
+                        (*partitions + 1, def.config.replicas.max(*replicas));
+                }
+            }
         }
-        let (map, own) = (self.map(), self.pong(self.me.id));
+        let (map, own) = (self.map(), Arc::new(self.pong(self.me.id)));
         let pong = |id| {
             if id == self.me.id {
-                Some(own.clone())
-            } else {
-                self.net.presence(id).if_up().cloned()
+                return Some(Arc::clone(&own));
             }
+            Some(self.net.presence(id))
+                .filter(|it| it.if_up().is_some())?
+                .pong
+                .map(|(pong, _)| pong)
         };
         let mut nodes: Vec<_> =
             map.as_ref().map_or(vec![self.me.clone()], |map| map.nodes.values().cloned().collect());
@@ -75,13 +91,12 @@ impl Cluster {
         let leaders = map.as_ref().map(|it| it.leaders()).unwrap_or_default();
         let shards = self.groups.iter().enumerate().map(|(index, group)| {
             let view = group.view.borrow().clone();
+            let report = |node| pong(node)?.shards.get(index).copied();
             let replicas = nodes.iter().map(|node| ReplicaStatus {
                 node: node.id,
                 is_voter: view.voters.contains(&node.id),
                 is_wanted: map.as_ref().is_some_and(|it| it.keepers[index].contains(&node.id)),
-                progress: pong(node.id)
-                    .and_then(|it| it.shards.get(index).copied())
-                    .map(|(share, applied)| (share == Share::Whole, applied)),
+                progress: report(node.id).map(|it| (it.share == Share::Whole, it.applied)),
             });
             ShardStatus {
                 id: group.id,
@@ -89,16 +104,19 @@ impl Cluster {
                 preferred_leader: leaders.get(index).copied().flatten(),
                 term: view.term,
                 elections: view.elections,
-                partitions: partitions[index],
+                partitions: loads[index].0,
+                asked_replicas: loads[index].1,
+                is_stalled: view.leader.and_then(report).is_some_and(|it| it.is_stalled),
                 replicas: replicas.filter(|it| it.is_voter || it.is_wanted).collect(),
             }
         });
         let describe = |def: &NodeDef| {
-            let (pong, failure): (Option<Pong>, _) =
-                (pong(def.id), self.net.presence(def.id).failure);
+            let (pong, Presence { failure, relay, .. }) = (pong(def.id), self.net.presence(def.id));
             NodeStatus {
                 def: def.clone(),
                 is_up: pong.is_some(),
+                relay: relay.filter(|_| pong.is_some()),
+                is_lost: map.as_ref().is_some_and(|it| it.lost.contains(&def.id)),
                 is_full: pong.is_some_and(|it| it.is_full),
                 failure,
             }

@@ -131,6 +131,7 @@ policies! {
     "cluster.status", Look, BrokerAdmin => "GET /v1/cluster";
     "cluster.add", Definition, BrokerAdmin => "POST /v1/cluster/nodes";
     "cluster.remove", Definition, BrokerAdmin => "DELETE /v1/cluster/nodes/{node}";
+    "cluster.cancel_removal", Definition, BrokerAdmin => "POST /v1/cluster/nodes/{node}/cancel-removal";
     "cluster.drain", Definition, BrokerAdmin => "POST /v1/cluster/nodes/{node}/drain";
     "cluster.rebalance", Definition, BrokerAdmin => "POST /v1/cluster/rebalance";
 

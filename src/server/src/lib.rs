@@ -9,4 +9,4 @@ mod telemetry;
 
 pub use config::{ServeArgs, parse_address, parse_size};
 pub use mq_actors::{offline, restore};
-pub use serve::{ServeError, serve};
+pub use serve::{ServeError, serve, serve_until};

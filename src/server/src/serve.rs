@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use mq_actors::{Broker, OpenError, StoreError};
 use mq_gateway::{AuthMode, FileError, Gateway, Secrets, tls};
 use mq_http::{Front, replication};
@@ -63,18 +64,39 @@ pub fn serve(args: ServeArgs, on_ready: impl FnOnce(String)) -> Result<(), Serve
     // For the client that exports traces. It fails only if there is one already.
     let _ = tls::provider().install_default();
     let _telemetry = telemetry::start(&config)?;
+    let stop_signals = || {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        io::Result::Ok(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        })
+    };
+    block_on(async { run(Arc::new(config), stop_signals()?, on_ready).await })
+}
+
+/// Runs the broker until `stop` ends, for a process that has its own logging.
+pub fn serve_until(args: ServeArgs, stop: BoxFuture<'_, ()>) -> Result<(), ServeError> {
+    block_on(run(Arc::new(args.resolve()?), stop, drop))
+}
+
+fn block_on(work: impl Future<Output = Result<(), ServeError>>) -> Result<(), ServeError> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .max_blocking_threads(DISK_THREADS)
         .build()?;
-    let outcome = runtime.block_on(run(Arc::new(config), on_ready));
+    let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), ServeError> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+async fn run(
+    config: Arc<Config>,
+    stop: impl Future<Output = ()>,
+    on_ready: impl FnOnce(String),
+) -> Result<(), ServeError> {
     // Taken even with nothing to reload, since it would otherwise end the process.
     let hangup = signal(SignalKind::hangup())?;
     let (http, secrets) = (Front::new(config.for_http()), Secrets::load(&config.files)?);
@@ -92,12 +114,7 @@ async fn run(config: Arc<Config>, on_ready: impl FnOnce(String)) -> Result<(), S
         config.admin_listen.map(|it| listen("--admin-listen", it, Port::Admin)).transpose()?;
     let kafka_listener =
         config.kafka_listen.map(|it| listen("--kafka-listen", it, Port::Kafka)).transpose()?;
-    let mut stop = pin!(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    });
+    let mut stop = pin!(stop);
     let cluster = config.cluster_options(
         listener.address(),
         kafka_listener.as_ref().map(Listener::address),

@@ -225,9 +225,11 @@ impl Store {
                     ..segment
                 });
                 if !segment.is_archived()
-                    && self.shards()[number]
-                        .repair_in(links, (id, &in_file, &spec), applied)?
-                        .is_none()
+                    && !self.shards()[number].repair_for_backup(
+                        links,
+                        (id, &in_file, &spec),
+                        applied,
+                    )?
                 {
                     return Err(StoreError::Cluster(
                         "another node removed a segment before it was in the backup; retry".into(),

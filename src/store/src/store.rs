@@ -6,7 +6,7 @@ use mq_model::{ShardId, StreamId};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
-    DiskUsage, Finding, OpenError, RaftLog, Shard, StoreError,
+    DiskUsage, Finding, Hold, OpenError, RaftLog, Shard, StoreError,
     archive::{Archive, ArchiveOptions},
     directory::{self, DirectoryLock},
     disk::Disk,
@@ -58,6 +58,7 @@ pub(crate) struct Context {
     pub removals: RwLock<()>,
     /// Held while a backup is written. No object is deleted meanwhile.
     pub backup: Mutex<()>,
+    pub hold: Hold,
 }
 
 impl Context {
@@ -80,6 +81,7 @@ impl Context {
                 .map_err(OpenError::Archive)?,
             removals: RwLock::default(),
             backup: Mutex::default(),
+            hold: Hold::new(&options.directory),
         }))
     }
 
@@ -153,6 +155,7 @@ impl Store {
         let root = &options.directory;
         directory::raise_format(root)?;
         files::if_present(std::fs::remove_dir_all(root.join(crate::backup::LINKS))).at(root)?;
+        Hold::new(root).release().at(root)?;
         Context::new(options, Disk::open(root, options.min_free_bytes).at(root)?, on_append)
     }
 
@@ -213,6 +216,10 @@ impl Store {
             true => Some("it runs with --keep-command-log, so its logs keep every record"),
             false => has_leftovers.then_some("a repair has left files in lost+found; delete them"),
         }
+    }
+
+    pub fn hold(&self) -> &Hold {
+        &self.context.hold
     }
 
     pub fn has_archive(&self) -> bool {

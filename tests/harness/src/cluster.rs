@@ -8,7 +8,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Authority, Broker, eventually};
+use crate::{
+    Api, Authority, Broker, eventually,
+    faults::{Node, status_if_settled},
+};
 
 impl Broker {
     /// Beside its API, on an address that is its own.
@@ -141,17 +144,21 @@ impl Cluster {
     /// Waits until every node sees all up, and every replica whole and in its place. Gives the status.
     #[track_caller]
     pub fn settle(&self) -> Value {
-        let status = |node: &Broker| node.get("/v1/cluster").is(200);
-        let is_settled = |it: Value| {
-            it["settled"] == true
-                && it["nodes"].as_array().is_some_and(|all| {
-                    all.len() == self.len() && all.iter().all(|it| it["state"] != "down")
-                })
-        };
+        let (nodes, mut status) = (self.nodes(), None);
         eventually("the cluster has settled", || {
-            self.iter().all(|node| is_settled(status(node)) && node.get("/ready").status == 200)
+            status = status_if_settled(&nodes);
+            status.is_some()
         });
-        status(&self[0])
+        status.unwrap()
+    }
+
+    pub fn nodes(&self) -> Vec<Node> {
+        let node = |it: &Broker| Node {
+            name: it.name().to_owned(),
+            api: Api::clone(it),
+            data_dir: it.data_dir.clone(),
+        };
+        self.iter().map(node).collect()
     }
 
     /// Waits until each shard has the leader that it will keep.

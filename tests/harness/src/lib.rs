@@ -20,6 +20,8 @@ mod workload;
 
 use std::time::{Duration, Instant};
 
+pub use reqwest::blocking::RequestBuilder;
+
 pub use self::{
     access::{ADMIN_KEY, Authority, Issued},
     api::{Answer, Api, Events, pipeline},

@@ -31,6 +31,16 @@ pub enum ClusterCommand {
         /// Don't ask first
         #[arg(long, short)]
         yes: bool,
+        /// Even if fewer nodes are then up than the records need replicas
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Keep a node that is still being removed
+    CancelRemoval {
+        /// Its --node-id
+        node: String,
         #[command(flatten)]
         wait: Wait,
     },
@@ -59,11 +69,15 @@ impl ClusterCommand {
             Self::Add { address, wait } => (client.add_node(&address).await?, wait),
             Self::Drain { node, wait } => (client.drain_node(&node).await?, wait),
             Self::Rebalance(wait) => (client.rebalance().await?, wait),
-            Self::Remove { node, yes, wait } => {
+            Self::CancelRemoval { node, wait } => (client.cancel_node_removal(&node).await?, wait),
+            Self::Remove { node, yes, force, wait } => {
                 if !yes {
                     confirm(&format!("Remove node {} for good?", output::printable(&node)))?;
                 }
-                (client.remove_node(&node).await?, wait)
+                match force {
+                    true => (client.force_remove_node(&node).await?, wait),
+                    false => (client.remove_node(&node).await?, wait),
+                }
             }
         };
         let started = Instant::now();
@@ -115,7 +129,9 @@ fn describe(status: &ClusterStatus) -> String {
         ]
     };
     let count = |state| status.shards.iter().filter(|it| it.state == state).count() as u64;
+    let stalled = count(ShardState::Stalled);
     let summary = match (count(ShardState::Leaderless), count(ShardState::UnderReplicated)) {
+        (0, _) if stalled > 0 => format!("{} stalled", output::count(stalled, "shard")),
         (0, 0) if status.settled => "settled".to_owned(),
         (0, 0) => "moving replicas".to_owned(),
         (0, short) => format!("{} under-replicated", output::count(short, "shard")),

@@ -47,8 +47,8 @@ fn describe(health: &Health) -> String {
         ["reload_failed", "", "a certificate, trust or key file is unusable; see the log"]
             .map(str::to_owned)
     });
-    let cluster = health.cluster.iter().filter(|it| it.nodes_up < it.nodes || it.leaderless_shards + it.under_replicated_shards > 0).map(|it| {
-        let detail = format!("{} of {} nodes are up, with {} shards leaderless and {} under-replicated; see `mq cli cluster status`", it.nodes_up, it.nodes, it.leaderless_shards, it.under_replicated_shards);
+    let cluster = health.cluster.iter().filter(|it| it.is_degraded()).map(|it| {
+        let detail = format!("{} of {} nodes are up, with {} shards leaderless, {} stalled and {} under-replicated; see `mq cli cluster status`", it.nodes_up, it.nodes, it.leaderless_shards, it.stalled_shards, it.under_replicated_shards);
         ["cluster".to_owned(), String::new(), detail]
     });
     let problems: Vec<_> = storage

@@ -50,7 +50,7 @@ impl Drop for Call {
     }
 }
 
-async fn handshake(
+pub(super) async fn handshake(
     address: &str,
     hello: &Hello,
     tls: Option<PeerTls>,

@@ -16,10 +16,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Hello, Request, TlsSource,
     frame::{self, Duplex, Frame},
+    link,
 };
 use crate::raft::decode;
 
-const CONNECTIONS: usize = 100;
+/// Each other node has four, and as many for each node that it reaches through this one.
+const CONNECTIONS: usize = 2000;
 
 /// The future that answers a request. It is cancelled if the caller stops waiting.
 pub struct Answer(BoxFuture<'static, Frame>);
@@ -30,9 +32,15 @@ pub fn answer<T: Serialize>(
     Answer(outcome.map(|outcome| Frame::of(&outcome)).boxed())
 }
 
+pub enum Welcome {
+    Serve,
+    /// Pass the connection on to the node at this address.
+    Relay(String),
+}
+
 pub trait Handler: Send + Sync + 'static {
     /// Accepts or refuses a connection. The error is shown to the other node's operator.
-    fn welcome(&self, hello: &Hello) -> Result<(), String>;
+    fn welcome(&self, hello: &Hello) -> Result<Welcome, String>;
     /// Starts a request. A connection's requests are started in order, but may be answered in any order.
     fn take(
         self: &Arc<Self>,
@@ -60,11 +68,14 @@ pub async fn listen(socket: TcpListener, tls: TlsSource, handler: Arc<impl Handl
     }
 }
 
+/// The last is the connection to pass this one on to, if any.
+type Opened = (Box<dyn Duplex>, Hello, Option<Box<dyn Duplex>>);
+
 async fn handshake(
     socket: TcpStream,
     tls: TlsSource,
     handler: &impl Handler,
-) -> io::Result<(Box<dyn Duplex>, Hello)> {
+) -> io::Result<Opened> {
     socket.set_nodelay(true)?;
     let mut stream: Box<dyn Duplex> = match tls() {
         None => Box::new(socket),
@@ -72,15 +83,28 @@ async fn handshake(
     };
     frame::greet(&mut stream).await?;
     let hello: Hello = decode(&frame::read(&mut stream, frame::HELLO_BYTES).await?.1)?;
-    let verdict = handler.welcome(&hello);
-    frame::write(&mut stream, Frame::of(&verdict), &hello.address).await?;
-    verdict.map(|()| (stream, hello)).map_err(io::Error::other)
+    let onward = match handler.welcome(&hello) {
+        Ok(Welcome::Relay(address)) => {
+            link::handshake(&address, &hello, tls()).await.map(Some).map_err(|it| it.to_string())
+        }
+        other => other.map(|_| None),
+    };
+    frame::write(&mut stream, Frame::of(&onward.as_ref().map(drop)), sender_of(&hello)).await?;
+    onward.map(|onward| (stream, hello, onward)).map_err(io::Error::other)
+}
+
+/// The address of the node at the other end of the socket.
+fn sender_of(hello: &Hello) -> &str {
+    hello.relay.as_ref().map_or(&hello.address, |(_, address)| address)
 }
 
 async fn serve(socket: TcpStream, tls: TlsSource, handler: Arc<impl Handler>) -> io::Result<()> {
-    let (stream, hello) =
+    let (mut stream, hello, onward) =
         tokio::time::timeout(frame::HANDSHAKE_DEADLINE, handshake(socket, tls, &*handler))
             .await??;
+    if let Some(mut onward) = onward {
+        return tokio::io::copy_bidirectional(&mut stream, &mut onward).await.map(drop);
+    }
     let ((from, to), (frames, queue)) = (tokio::io::split(stream), mpsc::unbounded_channel());
     let reading = async {
         let (mut from, mut running, mut tidy_at) =
@@ -107,6 +131,6 @@ async fn serve(socket: TcpStream, tls: TlsSource, handler: Arc<impl Handler>) ->
     };
     tokio::select! {
         outcome = reading => outcome,
-        outcome = frame::write_all(to, queue, hello.address.clone()) => outcome,
+        outcome = frame::write_all(to, queue, sender_of(&hello).to_owned()) => outcome,
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::raft::{Proposed, Types, Vote};
 
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// The first message on a connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub struct Hello {
     /// The node that the caller expects. `None` accepts any node of any cluster, but allows only
     /// the requests for joining.
     pub to: Option<NodeId>,
+    /// The node that passes this connection on, and its address.
+    pub relay: Option<(NodeId, String)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,8 +40,22 @@ pub struct Pong {
     /// It is starting or stopping, and so should not lead.
     pub is_in_transit: bool,
     pub is_full: bool,
-    /// For each shard: how much of it the node keeps, and how far it has applied.
-    pub shards: Vec<(Share, u64)>,
+    pub shards: Vec<ShardReport>,
+    /// The nodes that it has no direct link to.
+    pub out_of_reach: Vec<NodeId>,
+}
+
+/// How a shard is doing on one node.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ShardReport {
+    pub share: Share,
+    pub applied: u64,
+    /// The node hears from a leader.
+    pub is_led: bool,
+    /// The node can't write its log, or apply it.
+    pub is_stuck: bool,
+    /// The node leads it, and commits nothing although it has work.
+    pub is_stalled: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +84,8 @@ pub enum Request {
     ReadIndex(ShardId),
     File(ShardId, LogIndex, FileRequest),
     Freeze(bool),
+    /// Keep what is removed from now on, for a backup.
+    HoldRemovals,
     /// An opaque request for the other node's actors.
     Rpc(Bytes),
 }

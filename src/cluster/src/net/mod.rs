@@ -18,12 +18,15 @@ use serde::de::DeserializeOwned;
 
 pub use self::{
     link::Link,
-    listener::{Answer, Handler, answer, listen},
-    message::{Hello, Introduction, Pong, Request},
+    listener::{Answer, Handler, Welcome, answer, listen},
+    message::{Hello, Introduction, Pong, Request, ShardReport},
 };
 
 /// A node that has not answered a ping for this long is down.
 const SILENCE: Duration = Duration::from_millis(1500);
+
+/// A long poll ends within this.
+const LONGEST_RPC: Duration = Duration::from_secs(65);
 
 #[derive(Clone)]
 pub struct PeerTls {
@@ -47,8 +50,12 @@ pub enum Channel {
 pub struct Presence {
     pub address: String,
     /// Its last answer to a ping, and when that came.
-    pub pong: Option<(Pong, Instant)>,
+    pub pong: Option<(Arc<Pong>, Instant)>,
     pub up_since: Option<Instant>,
+    /// When a ping last failed.
+    pub lost_at: Option<Instant>,
+    /// The node through which it is reached, while the direct link fails.
+    pub relay: Option<NodeId>,
     /// Why the last ping failed. Until one succeeds, nothing else is sent.
     pub failure: Option<String>,
 }
@@ -58,7 +65,11 @@ impl Presence {
         self.pong
             .as_ref()
             .filter(|(_, at)| self.failure.is_none() && at.elapsed() < SILENCE)
-            .map(|(pong, _)| pong)
+            .map(|(pong, _)| &**pong)
+    }
+
+    pub fn is_in_direct_reach(&self) -> bool {
+        self.relay.is_none() && self.if_up().is_some()
     }
 }
 
@@ -75,6 +86,16 @@ impl Peer {
             link.lock().await.take().inspect(Link::close);
         }
     }
+
+    /// Has new connections made. RPCs get time to end, since their outcome would be unknown.
+    pub async fn reconnect(&self) {
+        let old = self.links[Channel::Rpcs as usize].lock().await.take();
+        tokio::spawn(async move {
+            tokio::time::sleep(LONGEST_RPC).await;
+            old.inspect(Link::close);
+        });
+        self.hang_up().await;
+    }
 }
 
 pub struct Net {
@@ -89,6 +110,20 @@ pub struct Net {
 impl Net {
     pub fn presence(&self, node: NodeId) -> Presence {
         self.peers.read().get(&node).map(|peer| peer.presence.lock().clone()).unwrap_or_default()
+    }
+
+    /// When `node` last answered a ping.
+    pub fn answered_at(&self, node: NodeId) -> Option<Instant> {
+        self.peers.read().get(&node)?.presence.lock().pong.as_ref().map(|(_, at)| *at)
+    }
+
+    pub fn out_of_reach(&self) -> Vec<NodeId> {
+        let peers = self.peers.read();
+        peers
+            .iter()
+            .filter(|(_, it)| !it.presence.lock().is_in_direct_reach())
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     pub fn locate(&self, node: NodeId, address: &str) {
@@ -109,6 +144,16 @@ impl Net {
         self.link(node, channel, matches!(request, Request::Ping)).await?.call(&request).await
     }
 
+    pub fn connect(
+        &self,
+        node: NodeId,
+        relay: Option<NodeId>,
+    ) -> impl Future<Output = Result<Link, StoreError>> + use<> {
+        let address = self.presence(relay.unwrap_or(node)).address;
+        let relay = relay.map(|id| (id, address.clone()));
+        Link::connect(address, Hello { to: Some(node), relay, ..self.hello.clone() }, (self.tls)())
+    }
+
     pub async fn link(
         &self,
         node: NodeId,
@@ -125,10 +170,9 @@ impl Net {
         if let Some(link) = slot.as_ref().filter(|link| link.is_open()) {
             return Ok(link.clone());
         }
-        let Presence { address, failure, .. } = peer.presence.lock().clone();
+        let Presence { failure, relay, .. } = peer.presence.lock().clone();
         failure.filter(|_| !insists).map_or(Ok(()), |cause| Err(StoreError::Cluster(cause)))?;
-        let connecting =
-            Link::connect(address, Hello { to: Some(node), ..self.hello.clone() }, (self.tls)());
+        let connecting = self.connect(node, relay);
         Ok(slot
             .insert(self.runtime.spawn(connecting).await.map_err(|_| StoreError::Closed)??)
             .clone())

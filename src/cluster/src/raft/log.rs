@@ -141,6 +141,12 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        debug_assert!(
+            self.read_vote().await?.is_none_or(|old| old.leader_id.term < vote.leader_id.term
+                || old.leader_id == vote.leader_id
+                || vote.committed),
+            "a node votes once in a term"
+        );
         let bytes = encode(&(vote.leader_id.term, vote.leader_id.voted_for, vote.committed))?;
         finished(|done| self.files.save_vote(bytes, done)).await
     }

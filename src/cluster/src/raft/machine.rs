@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{Stream, StreamExt};
@@ -21,6 +21,7 @@ use openraft::{
     storage::{EntryResponder, RaftStateMachine},
     type_config::alias::{SnapshotMetaOf, SnapshotOf, StoredMembershipOf},
 };
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
@@ -71,6 +72,8 @@ pub struct Observer {
     pub redefined: Arc<Notify>,
     /// Notified when this replica may lack a segment file, as after a compaction or a snapshot.
     pub files_changed: Notify,
+    /// When it began to apply the entries that it is at now.
+    pub applying_since: Mutex<Option<Instant>>,
 }
 
 pub enum SnapshotData {
@@ -189,6 +192,7 @@ impl Machine {
         else {
             return Ok(());
         };
+        *observer.applying_since.lock() = Some(Instant::now());
         faults::hold(fmt::from_fn(|to| write!(to, "stall-apply/{}", self.id))).await;
         while shard.keep_up() {
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -204,6 +208,7 @@ impl Machine {
         let mut replies = shard
             .apply_committed(commands, bytes, (LogIndex(index), encode(&self.consensus)?))
             .map_err(io::Error::other)?;
+        *observer.applying_since.lock() = None;
         let begins_term = observer.applied_term.swap(term, SeqCst) != term;
         observer.applied.send_replace(index);
         for (sequence, place) in own {
@@ -252,13 +257,29 @@ impl RaftStateMachine<Types> for Machine {
                 self.finish(std::mem::take(&mut step)).await?;
                 tokio::task::yield_now().await;
             }
-            self.consensus.last = Some(place_of(&entry.log_id));
+            let place = place_of(&entry.log_id);
+            debug_assert!(
+                self.consensus
+                    .last
+                    .is_none_or(|(term, index)| term <= place.0 && index + 1 == place.1),
+                "every entry is applied, in order"
+            );
+            self.consensus.last = Some(place);
             responders.extend(responder);
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Normal(proposed) => self.add(&mut step, proposed)?,
                 EntryPayload::Membership(membership) => {
                     let members = Members::of(&membership);
+                    debug_assert!(
+                        self.consensus
+                            .members
+                            .1
+                            .voters
+                            .iter()
+                            .any(|it| members.voters.contains(it)),
+                        "the voters change only by way of both sets together"
+                    );
                     self.consensus.sequences.retain(|node, _| members.nodes.contains(node));
                     self.consensus.members = (self.consensus.last, members);
                 }

@@ -20,7 +20,10 @@ pub use self::{
 };
 
 /// After hearing from its leader, a follower refuses to vote for this long.
-pub const LEASE: Duration = Duration::from_millis(1000);
+pub const LEASE: Duration = Duration::from_millis(700);
+/// The pace of heartbeats, pings and all other recurring work. It all starts at the same moments,
+/// since waking up is most of what an idle node does.
+pub const TICK: Duration = Duration::from_millis(250);
 
 openraft::declare_raft_types!(pub Types: D = Proposed, R = (), NodeId = u64, Node = EmptyNode, LeaderId = leader_id_std::LeaderId<u64, u64>);
 
@@ -32,9 +35,11 @@ type Membership = openraft::Membership<u64, EmptyNode>;
 pub fn config() -> openraft::Config {
     let lease = LEASE.as_millis() as u64;
     openraft::Config {
-        heartbeat_interval: 150,
+        // `keep_time` sends the heartbeats.
+        enable_tick: false,
+        heartbeat_interval: TICK.as_millis() as u64,
         heartbeat_min_interval: Some(100),
-        election_timeout_min: lease / 2,
+        election_timeout_min: lease * 2 / 3,
         election_timeout_max: lease,
         // A leader that can send but not receive stops its heartbeats, so that another is elected.
         quorum_loss_probe_interval: Some(3 * lease),
@@ -47,7 +52,7 @@ pub fn config() -> openraft::Config {
         allow_log_reversion: Some(true),
         max_payload_entries: 4096,
         install_snapshot_timeout: 24 * 60 * 60 * 1000,
-        backoff: "50ms 100ms ...300ms".into(),
+        backoff: Some("50ms 100ms ...300ms".into()),
         // `tend_log` triggers snapshots and trims the log, up to the last checkpoint.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX / 2,

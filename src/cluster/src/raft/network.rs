@@ -9,8 +9,8 @@ use openraft::{
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::RPCOption,
     raft::{
-        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
-        TransferLeaderResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendResult,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
     type_config::alias::SnapshotOf,
 };
@@ -92,9 +92,9 @@ impl RaftNetworkV2<Types> for Network {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let request = Request::Append(self.shard, request);
-        match self.channel {
+        let outcome: Result<StreamAppendResult<Types>, _> = match self.channel {
             Channel::Control => self.ask(request).await,
             // No timeout, since a slow disk at the follower is no failure. If its pings fail, the
             // link is closed and this call with it.
@@ -103,7 +103,8 @@ impl RaftNetworkV2<Types> for Network {
                 .call(self.target, channel, request)
                 .await
                 .map_err(|error| Unreachable::new(&error).into()),
-        }
+        };
+        outcome.map(|it| it.map_err(Into::into))
     }
 
     async fn vote(

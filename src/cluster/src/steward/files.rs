@@ -34,9 +34,8 @@ impl Cluster {
                 shard.fail(cause);
                 return drop(group.raft.shutdown().await);
             }
-            let is_awaited = |node| {
-                self.net.presence(NodeId(node)).pong.is_some_and(|(_, at)| at.elapsed() < KEPT_FOR)
-            };
+            let is_awaited =
+                |node| self.net.answered_at(NodeId(node)).is_some_and(|at| at.elapsed() < KEPT_FOR);
             let needed = followers
                 .into_iter()
                 .flatten()
@@ -52,6 +51,18 @@ impl Cluster {
                 let _ = group.raft.trigger().purge_log(end).await;
             }
             self.rest().await;
+        }
+    }
+
+    /// Deletes what was held for another node's backup, once that has ended.
+    pub(super) async fn release_held_files(self: Arc<Self>) {
+        loop {
+            self.rest().await;
+            if self.store.hold().has_run_out()
+                && let Err(error) = tokio::task::block_in_place(|| self.store.hold().release())
+            {
+                tracing::error!(%error, "the segments that were held for a backup could not be deleted");
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a leader does about its group's members: adding learners, changing voters, and handing over.
+//! What a leader does about its group's members: adding learners, and changing voters.
 
 use std::{
     collections::BTreeSet,
@@ -12,16 +12,10 @@ use mq_store::{Share, StoreError};
 use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::timeout;
 
-use crate::{
-    Cluster,
-    group::{Group, RETRY_PAUSE},
-    net::Pong,
-    raft::LEASE,
-};
+use super::presence::STEADY_AFTER;
+use crate::{Cluster, group::Group, net::Pong};
 
 const CHANGE_DEADLINE: Duration = Duration::from_secs(10);
-/// A node has to be up for this long before it is given back the shards that it should lead.
-const STEADY_AFTER: Duration = Duration::from_secs(3);
 
 type Change = ChangeMembers<u64, EmptyNode>;
 
@@ -39,7 +33,7 @@ fn next_change(group: &Group, map: &ClusterMap) -> Option<Change> {
     let keepers = numbers(&map.keepers[group.id.0 as usize]);
     let gone: BTreeSet<_> = stored
         .membership()
-        .learner_ids()
+        .non_write_voter_ids()
         .filter(|id| !wanted.contains(id) && *id != group.me().0)
         .collect();
     match &stored.get_joint_config()[..] {
@@ -56,14 +50,6 @@ fn next_change(group: &Group, map: &ClusterMap) -> Option<Change> {
 
 impl Cluster {
     pub(super) async fn tend_members(self: Arc<Self>, group: Arc<Group>) {
-        let is_alone = group.raft.voter_ids().eq([self.me.id.0]);
-        match is_alone {
-            true => drop(group.raft.trigger().elect(false).await),
-            // A leader's lease from before this node restarted may still run, so it must not stand
-            // for election yet.
-            false => tokio::time::sleep(LEASE.saturating_sub(self.started.elapsed())).await,
-        }
-        group.raft.runtime_config().elect(self.may_lead());
         let mut handed_over = None::<Instant>;
         loop {
             self.rest().await;
@@ -92,10 +78,10 @@ impl Cluster {
     }
 
     /// Pings `node`, and returns its answer if it has all the segments and nearly all the log.
-    async fn if_in_sync(&self, group: &Group, node: NodeId) -> Option<Pong> {
+    pub(super) async fn if_in_sync(&self, group: &Group, node: NodeId) -> Option<Pong> {
         if node == self.me.id {
             return Some(self.pong(node))
-                .filter(|it| it.shards[group.id.0 as usize].0 == Share::Whole);
+                .filter(|it| it.shards[group.id.0 as usize].share == Share::Whole);
         }
         self.net.presence(node).if_up()?;
         let matched = group.metrics(|it| *it.replication.as_ref()?.get(&node.0)?)?.index;
@@ -104,7 +90,7 @@ impl Cluster {
             group.log.held().start <= matched + 2
                 && group.log.bytes_after(LogIndex(matched)) <= 8 << 20,
         );
-        (is_near && pong.shards.get(group.id.0 as usize)?.0 == Share::Whole).then_some(pong)
+        (is_near && pong.shards.get(group.id.0 as usize)?.share == Share::Whole).then_some(pong)
     }
 
     async fn change_members(&self, group: &Group) -> Result<(), StoreError> {
@@ -164,64 +150,5 @@ impl Cluster {
             }
         }
         Ok(())
-    }
-
-    /// The voters that could take over as leader now, best first.
-    async fn heirs(&self, group: &Group, map: &ClusterMap) -> Vec<NodeId> {
-        let (voters, preferred) =
-            (group.view.borrow().voters.clone(), map.leaders()[group.id.0 as usize]);
-        let mut nodes = Vec::from_iter(
-            map.members().filter(|it| voters.contains(&it.id) && it.id != self.me.id),
-        );
-        fastrand::shuffle(&mut nodes);
-        nodes.sort_by_key(|it| (it.standing, Some(it.id) != preferred));
-        let pongs = join_all(nodes.iter().map(|it| self.if_in_sync(group, it.id))).await;
-        nodes
-            .iter()
-            .zip(pongs)
-            .filter(|(_, pong)| pong.as_ref().is_some_and(|it| !it.is_in_transit && !it.is_full))
-            .map(|(it, _)| it.id)
-            .collect()
-    }
-
-    async fn better_leader(&self, group: &Group, map: &ClusterMap) -> Option<NodeId> {
-        let standing = |id| map.nodes.get(&id).map_or(Standing::Leaving, |it| it.standing);
-        let is_unfit =
-            self.store.disk_usage().is_full || !group.view.borrow().voters.contains(&self.me.id);
-        if is_unfit || standing(self.me.id) != Standing::Active {
-            return self
-                .heirs(group, map)
-                .await
-                .into_iter()
-                .find(|id| is_unfit || standing(*id) < standing(self.me.id));
-        }
-        let is_steady = |id: &NodeId| {
-            self.net.presence(*id).up_since.is_some_and(|at| at.elapsed() >= STEADY_AFTER)
-        };
-        let preferred = map.leaders()[group.id.0 as usize].filter(is_steady)?;
-        self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
-    }
-
-    /// Transfers the leadership. Returns once another node leads, or when no node could.
-    pub(crate) async fn step_down(&self, group: &Group) {
-        let mut view = group.view.subscribe();
-        while let Some(map) = group.leader_term().and_then(|_| self.map()) {
-            let has_company =
-                |id: &NodeId| self.net.presence(*id).if_up().is_some_and(|it| !it.is_in_transit);
-            match self.heirs(group, &map).await.first() {
-                Some(heir) => {
-                    let _ = group.raft.trigger().transfer_leader(heir.0).await;
-                    let _ = timeout(
-                        LEASE,
-                        view.wait_for(|it| it.leader.is_some_and(|id| id != self.me.id)),
-                    )
-                    .await;
-                }
-                None if group.view.borrow().voters.iter().any(has_company) => {
-                    tokio::time::sleep(RETRY_PAUSE).await
-                }
-                None => return,
-            }
-        }
     }
 }

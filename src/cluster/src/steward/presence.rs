@@ -1,4 +1,4 @@
-//! Knowing where the other nodes are, and whether they are up.
+//! Knowing where the other nodes are, whether they are up, and how to reach them.
 
 use std::{
     collections::BTreeMap,
@@ -12,11 +12,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Cluster,
-    net::{Channel, Peer, Pong, Request},
+    net::{Channel, Link, Peer, Pong, Request},
 };
 
 /// After this, the connections to a node are closed, and all that waits on them fails.
-const PING_DEADLINE: Duration = Duration::from_secs(3);
+const PING_DEADLINE: Duration = Duration::from_secs(2);
+/// A node has to be up for this long before it is given back shards.
+pub(super) const STEADY_AFTER: Duration = Duration::from_secs(3);
+/// How often a direct link is tried while a third node relays.
+const RETRY_DIRECT: Duration = Duration::from_secs(2);
 
 impl Cluster {
     pub(super) async fn watch_peers(self: Arc<Self>) {
@@ -39,9 +43,13 @@ impl Cluster {
             pingers.retain(|id, _| peers.contains_key(id));
             for (id, peer) in &peers {
                 pingers.entry(*id).or_insert_with(|| {
-                    AbortOnDropHandle::new(tokio::spawn(
-                        Arc::clone(&self).keep_pinging(*id, Arc::clone(peer)),
-                    ))
+                    let (cluster, id, peer) = (Arc::clone(&self), *id, Arc::clone(peer));
+                    AbortOnDropHandle::new(tokio::spawn(async move {
+                        tokio::join!(
+                            cluster.keep_pinging(id, &peer),
+                            cluster.keep_trying_direct(id, &peer)
+                        )
+                    }))
                 });
             }
             self.remember(
@@ -78,7 +86,37 @@ impl Cluster {
         })
     }
 
-    async fn keep_pinging(self: Arc<Self>, node: NodeId, peer: Arc<Peer>) {
+    pub(super) fn is_steady(&self, node: NodeId) -> bool {
+        self.net.presence(node).up_since.is_some_and(|at| at.elapsed() >= STEADY_AFTER)
+    }
+
+    /// Any node that has a direct link both to this one and to `node`.
+    fn find_relay(&self, node: NodeId) -> Option<NodeId> {
+        let can_relay = |id: &NodeId| {
+            let presence = self.net.presence(*id);
+            presence.relay.is_none()
+                && presence.if_up().is_some_and(|it| !it.out_of_reach.contains(&node))
+        };
+        fastrand::choice(Vec::from_iter(
+            self.others().into_iter().filter(|id| *id != node).filter(can_relay),
+        ))
+    }
+
+    async fn keep_trying_direct(&self, node: NodeId, peer: &Peer) {
+        loop {
+            self.rest().await;
+            if peer.presence.lock().relay.is_none() {
+                continue;
+            }
+            tokio::time::sleep(RETRY_DIRECT).await;
+            if self.net.connect(node, None).await.inspect(Link::close).is_ok() {
+                peer.presence.lock().relay = None;
+                peer.reconnect().await;
+            }
+        }
+    }
+
+    async fn keep_pinging(&self, node: NodeId, peer: &Peer) {
         loop {
             match self.ping(node).await {
                 Ok(pong) => {
@@ -86,17 +124,26 @@ impl Cluster {
                     let (mut presence, now) = (peer.presence.lock(), Instant::now());
                     let up_since = presence.up_since.filter(|_| !pong.is_in_transit).unwrap_or(now);
                     (presence.pong, presence.up_since, presence.failure) =
-                        (Some((pong, now)), Some(up_since), None);
+                        (Some((pong.into(), now)), Some(up_since), None);
                 }
                 Err(error) => {
                     let cause = match error {
                         StoreError::OutcomeUnknown(cause) => cause,
                         other => other.to_string(),
                     };
-                    if peer.presence.lock().up_since.take().is_some() {
-                        tracing::warn!("a node is down: {cause}");
+                    let was_direct = peer.presence.lock().relay.is_none();
+                    let relay = self.find_relay(node).filter(|_| was_direct);
+                    {
+                        let mut presence = peer.presence.lock();
+                        if presence.up_since.take().is_some() {
+                            tracing::warn!("a node is down: {cause}");
+                        }
+                        // The direct link's failure says more.
+                        let cause =
+                            presence.failure.take().filter(|_| !was_direct).unwrap_or(cause);
+                        (presence.failure, presence.lost_at, presence.relay) =
+                            (Some(cause), Some(Instant::now()), relay);
                     }
-                    peer.presence.lock().failure = Some(cause);
                     peer.hang_up().await;
                 }
             }

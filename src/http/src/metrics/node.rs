@@ -108,6 +108,11 @@ pub fn add_cluster(page: &mut Page, broker: &Broker) {
             "Shards that have no leader.",
             count(ShardState::Leaderless),
         ),
+        (
+            "mq_cluster_stalled_shards",
+            "Shards that have work and commit nothing.",
+            count(ShardState::Stalled),
+        ),
     ] {
         page.add(name, help, &[], value);
     }

@@ -39,6 +39,11 @@ fn of_node(health: Health, seconds_until_full: f64) -> Vec<Concern> {
                 format!("Shards without a leader: {}.", it.leaderless_shards),
             );
         }
+        if it.stalled_shards > 0 {
+            let message =
+                format!("Shards that have work and commit nothing: {}.", it.stalled_shards);
+            add(true, "shard_stalled", "cluster", message);
+        }
         if it.nodes_up < it.nodes {
             add(
                 false,

@@ -3,23 +3,38 @@
 use axum::Json;
 use mq_actors::{Broker, NodeStatus, ReplicaStatus, ShardStatus};
 use mq_api::{
-    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, ReplicaState, ShardInfo,
-    ShardReplica, ShardState, build,
+    ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, RemoveNodeQuery, ReplicaState,
+    ShardInfo, ShardReplica, ShardState, build,
 };
 use mq_gateway::Caller;
-use mq_model::{ClusterCommand, Standing};
+use mq_model::{ClusterCommand, NodeId, Standing};
 
 use super::{Answer, State};
 use crate::{
     app::App,
     error::ApiError,
-    extract::{JsonBody, NoQuery, NodePath},
+    extract::{JsonBody, NoQuery, NodePath, Query},
 };
 
+fn name_of(id: NodeId, nodes: &[NodeStatus]) -> Option<String> {
+    nodes.iter().find(|it| it.def.id == id).map(|it| it.def.name.to_string())
+}
+
+fn problem_of(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
+    let relayed = |name| format!("the link to it is cut, so it is reached through {name}");
+    match &node.failure {
+        Some(cause) if node.is_lost => Some(format!("{cause}; its replicas go to other nodes")),
+        Some(cause) => Some(cause.clone()),
+        None if node.is_full => Some("its disk is full".to_owned()),
+        None => node.relay.and_then(|id| name_of(id, nodes)).map(relayed),
+    }
+}
+
 fn describe_node(
-    NodeStatus { def, is_up, is_full, failure }: &NodeStatus,
-    shards: &[ShardStatus],
+    node @ NodeStatus { def, is_up, .. }: &NodeStatus,
+    status: &mq_actors::ClusterStatus,
 ) -> NodeInfo {
+    let (nodes, shards) = (&status.nodes, &status.shards);
     build!(NodeInfo {
         node_id: def.name.to_string(),
         state: match def.standing {
@@ -34,12 +49,12 @@ fn describe_node(
         replicas: shards.iter().flat_map(|it| &it.replicas).filter(|it| it.node == def.id).count()
             as u32,
         leads: shards.iter().filter(|it| it.leader == Some(def.id)).count() as u32,
-        problem: failure.clone().or(is_full.then(|| "its disk is full".to_owned())),
+        problem: problem_of(node, nodes),
     })
 }
 
 fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
-    let name = |id| nodes.iter().find(|it| it.def.id == id).map(|it| it.def.name.to_string());
+    let name = |id| name_of(id, nodes);
     let replica = |it: &ReplicaStatus| {
         let state = match it.progress {
             _ if !it.is_wanted => ReplicaState::Leaving,
@@ -57,6 +72,7 @@ fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
         shard: shard.id.0,
         state: match shard.leader {
             None => ShardState::Leaderless,
+            Some(_) if shard.is_stalled => ShardState::Stalled,
             Some(_) if shard.is_under_replicated() => ShardState::UnderReplicated,
             Some(_) => ShardState::Ok,
         },
@@ -72,12 +88,13 @@ fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
 /// `None` on one node.
 pub fn describe_cluster(broker: &Broker) -> Option<ClusterStatus> {
     let status = broker.cluster().status()?;
-    let nodes: Vec<_> = status.nodes.iter().map(|it| describe_node(it, &status.shards)).collect();
+    let nodes: Vec<_> = status.nodes.iter().map(|it| describe_node(it, &status)).collect();
     let shards: Vec<_> = status.shards.iter().map(|it| describe_shard(it, &status.nodes)).collect();
     let partitions =
         |state| shards.iter().filter(|it| it.state == state).map(|it| it.partitions).sum();
     let is_in_place = |it: &ShardInfo| {
-        it.state == ShardState::Ok
+        // After a forced removal, it stays under-replicated with nothing left to move.
+        matches!(it.state, ShardState::Ok | ShardState::UnderReplicated)
             && it.replicas.iter().all(|replica| replica.state == ReplicaState::Whole)
     };
     let is_going = |it: &NodeInfo| {
@@ -103,6 +120,7 @@ pub fn health(broker: &Broker) -> Option<ClusterHealth> {
         nodes_up: members.filter(|it| it.state != NodeState::Down).count() as u32,
         under_replicated_shards: count(ShardState::UnderReplicated),
         leaderless_shards: count(ShardState::Leaderless),
+        stalled_shards: count(ShardState::Stalled),
     }))
 }
 
@@ -145,14 +163,31 @@ async fn change(
 }
 
 /// Move a node's replicas to the others, and forget it. If it is running, it then stops.
-#[utoipa::path(delete, path = "/v1/cluster/nodes/{node}", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+///
+/// Without `force`, it is refused if fewer nodes would be up than the records need replicas.
+#[utoipa::path(delete, path = "/v1/cluster/nodes/{node}", tag = "cluster", params(RemoveNodeQuery), responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
 pub async fn remove_node(
+    app: State,
+    caller: Caller,
+    NodePath(name): NodePath,
+    Query(query): Query<RemoveNodeQuery>,
+) -> Answer<Json<ClusterStatus>> {
+    app.broker
+        .cluster()
+        .remove_node(name, query.force == Some(true), caller.author(&query))
+        .await?;
+    Ok(describe(&app))
+}
+
+/// Call off the removal of a node that is still leaving.
+#[utoipa::path(post, path = "/v1/cluster/nodes/{node}/cancel-removal", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
+pub async fn cancel_removal(
     app: State,
     caller: Caller,
     NodePath(name): NodePath,
     _: NoQuery,
 ) -> Answer<Json<ClusterStatus>> {
-    change(&app, &caller, ClusterCommand::Remove(name)).await
+    change(&app, &caller, ClusterCommand::CancelRemoval(name)).await
 }
 
 /// Move a node's leaders away, and those of its replicas that other nodes can take.

@@ -133,6 +133,7 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(cluster::get_cluster))
         .routes(routes!(cluster::add_node))
         .routes(routes!(cluster::remove_node))
+        .routes(routes!(cluster::cancel_removal))
         .routes(routes!(cluster::drain_node))
         .routes(routes!(cluster::rebalance))
         .routes(routes!(replication::list_bindings))

@@ -86,9 +86,7 @@ pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
     health.security.reload_failed = app.is_some_and(|app| app.gateway.secrets.has_reload_failed());
     health.probes = super::probes::health(broker);
     health.cluster = super::cluster::health(broker);
-    let is_short = health.cluster.as_ref().is_some_and(|it| {
-        it.nodes_up < it.nodes || it.leaderless_shards + it.under_replicated_shards > 0
-    });
+    let is_short = health.cluster.as_ref().is_some_and(|it| it.is_degraded());
     health.status = match health.storage.status {
         HealthStatus::Ok
             if is_short
@@ -138,13 +136,13 @@ pub fn hide_details(health: &mut Health) {
 
 /// Say whether the node can serve.
 ///
-/// It answers 503 while the node recovers, after a shard has stopped, and while it can reach no majority of its cluster.
+/// It answers 503 while the node recovers, after a shard has stopped, while it can reach no majority of its cluster, and while it can't serve a shard that another node can.
 #[utoipa::path(get, path = "/ready", tag = "process", responses((status = 200, description = "It can", body = Readiness)))]
 pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
     match app.broker.monitor().health().failures.pop().or(app
         .broker
         .cluster()
-        .outage()
+        .unreadiness()
         .map(|error| error.to_string()))
     {
         Some(cause) => Err(ApiError::new(ErrorCode::Unavailable, cause)),

@@ -1,4 +1,4 @@
-//! The nodes of a cluster, and which of them should keep each shard's records.
+//! The nodes of a cluster, and the commands that change them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,6 +46,9 @@ pub struct ClusterMap {
     pub removed: Vec<NodeId>,
     /// A new cluster serves nothing until this many nodes have joined. After that it is 0.
     pub awaited: u32,
+    /// They have been down for so long that their replicas go to the others.
+    #[serde(default)]
+    pub lost: BTreeSet<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,11 +63,23 @@ pub enum ClusterCommand {
     Admit {
         node: NodeDef,
         by_operator: bool,
+        /// Whether replicas move to it. It is unset only in logs of format 1.
+        #[serde(default)]
+        takes_share: bool,
     },
     Drain(Name),
+    /// However few nodes that leaves.
     Remove(Name),
     Forget(NodeId),
     Rebalance,
+    /// Unless too few nodes would be left, not counting those that are `down`.
+    RemoveIfSpare {
+        name: Name,
+        down: BTreeSet<NodeId>,
+    },
+    CancelRemoval(Name),
+    MarkLost(NodeId),
+    MarkBack(NodeId),
 }
 
 impl ClusterMap {
@@ -77,19 +92,6 @@ impl ClusterMap {
         self.members()
             .find(|it| it.name == *name)
             .ok_or_else(|| Refusal::NodeNotFound(name.clone()))
-    }
-
-    /// The node that should lead each shard, so that all lead about as many.
-    pub fn leaders(&self) -> Vec<Option<NodeId>> {
-        let mut led = BTreeMap::<NodeId, u32>::new();
-        let choose = |keepers: &BTreeSet<NodeId>| {
-            let nodes = keepers.iter().filter_map(|id| self.nodes.get(id));
-            let chosen =
-                nodes.min_by_key(|it| (it.standing, led.get(&it.id).copied(), &it.name))?.id;
-            *led.entry(chosen).or_default() += 1;
-            Some(chosen)
-        };
-        self.keepers.iter().map(choose).collect()
     }
 
     fn admit(&mut self, mut node: NodeDef, by_operator: bool) -> Result<(), Refusal> {
@@ -128,6 +130,34 @@ impl ClusterMap {
         Ok(())
     }
 
+    fn cancel_removal(&mut self, name: &Name) -> Result<(), Refusal> {
+        let is_leaving = |it: &&NodeDef| it.name == *name && it.standing == Standing::Leaving;
+        match self.nodes.values().find(is_leaving).cloned() {
+            // It is kept already, or has been replaced by a node of its name.
+            _ if self.member(name).is_ok() => Ok(()),
+            Some(node) => {
+                self.nodes.entry(node.id).and_modify(|it| it.standing = Standing::Active);
+                self.admit(node, true)
+            }
+            None => Err(Refusal::NodeNotFound(name.clone())),
+        }
+    }
+
+    fn check_is_spare(
+        &self,
+        name: &Name,
+        down: &BTreeSet<NodeId>,
+        needed: u32,
+    ) -> Result<(), Refusal> {
+        let id = self.member(name)?.id;
+        match self.members().filter(|it| it.id != id && !down.contains(&it.id)).count() {
+            left if left >= needed as usize => Ok(()),
+            left => Err(Refusal::NodeConflict(format!(
+                "without '{name}', {left} of the nodes would be up, and the records need {needed} replicas; add a node first, or force the removal"
+            ))),
+        }
+    }
+
     fn retire(&mut self, name: &Name, standing: Standing) -> Result<(), Refusal> {
         let id = self.member(name)?.id;
         self.nodes.entry(id).and_modify(|it| it.standing = standing);
@@ -137,65 +167,6 @@ impl ClusterMap {
                 "'{name}' is the last active node; add another first"
             ))),
         }
-    }
-
-    /// How badly `node` suits a shard that does not have it: its standing, how many of the
-    /// shard's other replicas are in its rack, and how many shards it has.
-    fn cost(&self, shard: usize, node: &NodeDef) -> (Standing, usize, usize) {
-        let others = self.keepers[shard].iter().filter_map(|id| self.nodes.get(id));
-        let neighbours = others.filter(|it| it.rack.is_some() && it.rack == node.rack).count();
-        (
-            node.standing,
-            neighbours,
-            self.keepers[1..].iter().filter(|it| it.contains(&node.id)).count(),
-        )
-    }
-
-    fn best_for(&self, shard: usize) -> Option<&NodeDef> {
-        self.members()
-            .filter(|it| !self.keepers[shard].contains(&it.id))
-            .min_by_key(|it| (self.cost(shard, it), &it.name))
-    }
-
-    /// Gives each shard its replicas. One is moved to even out the load only if it `may_move`.
-    fn place(&mut self, wanted: &[u32], may_move: &[bool]) {
-        let members: BTreeSet<_> = self.members().map(|it| it.id).collect();
-        self.keepers.iter_mut().for_each(|keepers| keepers.retain(|id| members.contains(id)));
-        for (shard, wanted) in wanted.iter().map(|it| *it as usize).enumerate() {
-            while self.keepers[shard].len() > wanted {
-                let worst = self.keepers[shard]
-                    .iter()
-                    .copied()
-                    .max_by_key(|id| self.cost(shard, &self.nodes[id]));
-                self.keepers[shard].retain(|id| Some(*id) != worst);
-            }
-            while let Some(id) =
-                self.best_for(shard).map(|it| it.id).filter(|_| self.keepers[shard].len() < wanted)
-            {
-                self.keepers[shard].insert(id);
-            }
-        }
-        while (0..wanted.len()).filter(|shard| self.improve(*shard, may_move[*shard])).count() > 0 {
-        }
-    }
-
-    /// Swaps one of a shard's keepers for a better node, and says whether there was one.
-    fn improve(&mut self, shard: usize, may_move: bool) -> bool {
-        let mut keepers = Vec::from_iter(self.keepers[shard].iter().copied());
-        keepers.sort_by_key(|id| std::cmp::Reverse(self.cost(shard, &self.nodes[id])));
-        keepers.into_iter().any(|old| {
-            self.keepers[shard].remove(&old);
-            let cost = |node| {
-                let (standing, neighbours, load) = self.cost(shard, node);
-                (standing, neighbours, if may_move { load } else { 0 })
-            };
-            let new = self
-                .best_for(shard)
-                .filter(|best| cost(best) < cost(&self.nodes[&old]))
-                .map(|it| it.id);
-            self.keepers[shard].insert(new.unwrap_or(old));
-            new.is_some()
-        })
     }
 }
 
@@ -217,7 +188,10 @@ impl Catalog {
             }
         }
         // Every request needs the catalog, so it outlasts as many failures as the cluster can.
-        if self.node_count() >= 5 {
+        if self
+            .cluster()
+            .is_some_and(|map| map.members().filter(|it| !map.lost.contains(&it.id)).count() >= 5)
+        {
             wanted[ShardId::CATALOG.0 as usize] = 5;
         }
         wanted
@@ -265,7 +239,14 @@ impl Catalog {
         command: ClusterCommand,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
-        let (mut map, moves_all) = (self.cluster.clone(), command == ClusterCommand::Rebalance);
+        let mut map = self.cluster.clone();
+        let moves_all = matches!(
+            command,
+            ClusterCommand::Rebalance
+                | ClusterCommand::Admit { takes_share: true, .. }
+                | ClusterCommand::CancelRemoval(_)
+                | ClusterCommand::MarkBack(_)
+        );
         match (command, &mut map) {
             (ClusterCommand::Found { node, shards, awaited }, _) => {
                 let keepers = vec![[node.id].into(); shards as usize];
@@ -274,16 +255,31 @@ impl Catalog {
                     keepers,
                     removed: Vec::new(),
                     awaited,
+                    lost: BTreeSet::new(),
                 });
             }
             (_, None) => return Err(Refusal::NotClustered),
             (ClusterCommand::Formed, Some(map)) => map.awaited = 0,
-            (ClusterCommand::Admit { node, by_operator }, Some(map)) => {
+            (ClusterCommand::Admit { node, by_operator, .. }, Some(map)) => {
                 map.admit(node, by_operator)?
             }
             (ClusterCommand::Drain(name), Some(map)) => map.retire(&name, Standing::Draining)?,
             (ClusterCommand::Remove(name), Some(map)) => map.retire(&name, Standing::Leaving)?,
+            (ClusterCommand::RemoveIfSpare { name, down }, Some(map)) => {
+                let needed =
+                    self.wanted_replicas().into_iter().skip(1).fold(LEAST_REPLICAS, u32::max);
+                map.retire(&name, Standing::Leaving)?;
+                self.cluster().map_or(Ok(()), |it| it.check_is_spare(&name, &down, needed))?
+            }
+            (ClusterCommand::CancelRemoval(name), Some(map)) => map.cancel_removal(&name)?,
+            (ClusterCommand::MarkLost(id), Some(map)) => {
+                map.lost.extend(map.nodes.contains_key(&id).then_some(id))
+            }
+            (ClusterCommand::MarkBack(id), Some(map)) => _ = map.lost.remove(&id),
+            // Its removal has been called off meanwhile.
+            (ClusterCommand::Forget(id), Some(map)) if map.members().any(|it| it.id == id) => {}
             (ClusterCommand::Forget(id), Some(map)) => {
+                map.lost.remove(&id);
                 map.removed.extend(map.nodes.remove(&id).map(|it| it.id));
                 map.removed.drain(..map.removed.len().saturating_sub(REMEMBERED_REMOVALS));
             }
@@ -298,70 +294,5 @@ impl Catalog {
 
     pub(crate) fn set_cluster(&mut self, map: ClusterMap) {
         self.cluster = Some(map);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn node(number: u64, racks: u64) -> NodeDef {
-        let name = |prefix, number| Name::new("node", &format!("{prefix}{number}")).ok();
-        NodeDef {
-            number: 1,
-            kafka_address: None,
-            id: NodeId(number),
-            name: name("n", number).expect("a name"),
-            address: number.to_string(),
-            url: String::new(),
-            rack: number.checked_rem(racks).and_then(|rack| name("r", rack)),
-            standing: Standing::Active,
-        }
-    }
-
-    #[test]
-    fn replicas_are_on_members_in_different_racks_and_even_after_a_rebalance() {
-        for seed in 0..200 {
-            let (mut rng, mut catalog, racks) =
-                (fastrand::Rng::with_seed(seed), Catalog::default(), seed % 4);
-            let mut change = |command| {
-                let _ = catalog.change_cluster(command, &mut BTreeSet::new());
-                catalog.cluster.clone().expect("a cluster")
-            };
-            change(ClusterCommand::Found { node: node(0, racks), shards: 7, awaited: 0 });
-            for _ in 0..30 {
-                let subject = node(rng.u64(..9), racks);
-                let map = change(match rng.u8(..6) {
-                    0 => ClusterCommand::Remove(subject.name),
-                    1 => ClusterCommand::Drain(subject.name),
-                    _ => ClusterCommand::Admit { node: subject, by_operator: true },
-                });
-                let active: Vec<_> =
-                    map.members().filter(|it| it.standing == Standing::Active).collect();
-                for keepers in &map.keepers[1..] {
-                    assert_eq!(keepers.len(), map.members().count().min(3), "seed {seed}");
-                    let used: Vec<_> =
-                        active.iter().copied().filter(|it| keepers.contains(&it.id)).collect();
-                    assert_eq!(used.len(), active.len().min(3), "seed {seed}");
-                    let racks_of = |nodes: &[&NodeDef]| {
-                        BTreeSet::from_iter(nodes.iter().map(|it| &it.rack)).len()
-                    };
-                    assert_eq!(racks_of(&used), racks_of(&active).min(3), "seed {seed}");
-                }
-            }
-            let map = change(ClusterCommand::Rebalance);
-            let active = map.members().filter(|it| it.standing == Standing::Active);
-            let loads: BTreeSet<_> = active
-                .map(|it| map.keepers[1..].iter().filter(|all| all.contains(&it.id)).count())
-                .collect();
-            assert!(
-                racks > 1
-                    || loads
-                        .last()
-                        .zip(loads.first())
-                        .is_some_and(|(most, least)| most - least <= 1),
-                "seed {seed}: {loads:?}"
-            );
-        }
     }
 }

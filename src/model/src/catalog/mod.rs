@@ -8,6 +8,7 @@ mod flow_index;
 mod flows;
 mod groups;
 mod keys;
+mod placement;
 mod replication;
 mod roles;
 mod streams;

@@ -169,6 +169,9 @@ pub struct ServeArgs {
     /// How much a node that is catching up copies a second [default: 64MiB]
     #[arg(long, env = "MQ_CATCH_UP_RATE", value_name = "SIZE", value_parser = parse_size)]
     pub(super) catch_up_rate: Option<u64>,
+    /// A node that is down for this long has its replicas rebuilt on the others; 0s turns that off [default: 5m]
+    #[arg(long, env = "MQ_HEAL_AFTER", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub(super) heal_after: Option<std::time::Duration>,
     /// How many shards hold the partitions; it can only grow, and is fixed when a cluster is founded [default: 2, or 6 in a cluster]
     #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     pub(super) data_shards: Option<u32>,

@@ -1,6 +1,6 @@
 //! The settings of a node in a cluster.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use mq_actors::ClusterOptions;
 use mq_model::{Name, limits};
@@ -18,11 +18,12 @@ pub(crate) struct ClusterConfig {
     pub peers: Vec<String>,
     pub rack: Option<Name>,
     pub catch_up_rate: Option<u64>,
+    pub heal_after: Option<Duration>,
 }
 
 impl Config {
     pub(super) fn cluster_flaw(&self) -> Option<&'static str> {
-        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate }, files) =
+        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate, heal_after }, files) =
             (&self.cluster, &self.files);
         let tls = [&files.cluster_cert, &files.cluster_key, &files.cluster_ca].map(Option::is_some);
         let Some(listen) = listen else {
@@ -30,8 +31,9 @@ impl Config {
                 || !peers.is_empty()
                 || rack.is_some()
                 || catch_up_rate.is_some()
+                || heal_after.is_some()
                 || tls.contains(&true);
-            return is_used.then_some("--peers, --rack, --catch-up-rate and the other --cluster settings need --cluster-listen");
+            return is_used.then_some("--peers, --rack, --catch-up-rate, --heal-after and the other --cluster settings need --cluster-listen");
         };
         let may_be_plain =
             self.auth_mode == AuthMode::InsecureLocal && listen.ip().to_canonical().is_loopback();
@@ -59,7 +61,7 @@ impl Config {
         kafka: Option<SocketAddr>,
         secrets: &Arc<Secrets>,
     ) -> Option<ClusterOptions> {
-        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate }, secrets) =
+        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate, heal_after }, secrets) =
             (self.cluster.clone(), Arc::clone(secrets));
         let (listen, scheme) = (listen?, if self.has_tls() { "https" } else { "http" });
         let address = advertise.unwrap_or_else(|| listen.to_string());
@@ -85,6 +87,7 @@ impl Config {
             rack,
             peers,
             catch_up_rate,
+            heal_after: heal_after.unwrap_or(Duration::from_mins(5)),
             tls: Arc::new(move || secrets.current().peer_tls.clone()),
             sign: mq_actors::sign,
         })

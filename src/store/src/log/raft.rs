@@ -60,6 +60,11 @@ struct Memory {
 
 impl Memory {
     fn push(&mut self, entry: Entry) {
+        debug_assert!(self.held.is_empty() || entry.index.0 == self.held.end, "the log has no gap");
+        debug_assert!(
+            self.recent.back().is_none_or(|it| it.term <= entry.term),
+            "terms never fall"
+        );
         if self.held.is_empty() {
             self.held.start = entry.index.0;
         }
@@ -320,6 +325,7 @@ impl Writer {
     /// Says whether it was done. It gives up only when the log is closed.
     fn insist_on(&mut self, job: &Job) -> bool {
         let mut has_failed = false;
+        *self.stats.writing_since.lock() = Some(Instant::now());
         while let Err(error) = self.carry_out(job) {
             if !std::mem::replace(&mut has_failed, true) {
                 tracing::error!(%error, directory = ?self.log.directory, "the log can't be written; this replica waits until it can");
@@ -329,6 +335,7 @@ impl Writer {
             }
             std::thread::sleep(RETRY_INTERVAL);
         }
+        *self.stats.writing_since.lock() = None;
         let mut memory = self.memory.lock();
         memory.files = self.log.files.iter().copied().collect();
         memory.forget(self.log.last_index());

@@ -19,6 +19,7 @@ impl Shared {
         let replies: Vec<_> = commands.into_iter().map(apply).collect();
         applied.index = LogIndex(applied.index.0 + replies.len() as u64);
         if let Some((index, consensus)) = mark {
+            debug_assert!(applied.index <= index, "no entry is applied twice");
             applied.index = index;
             applied.state.set_consensus(consensus);
         }

@@ -83,6 +83,11 @@ impl Flusher {
         let directory = &shared.segments_path;
         let _no_backup_is_linking = shared.context.removals.read();
         for Removal { id, keeps_indexes } in segments {
+            if shared.context.hold.is_in_force() {
+                // If this fails, the backup asks another replica.
+                let _ =
+                    self.write_tail(id.key).and_then(|()| shared.context.hold.keep(*id, directory));
+            }
             self.clear_tail_of(*id);
             let paths = [id.path(directory), id.index_path(directory), id.terms_path(directory)];
             for path in paths.into_iter().take(if *keeps_indexes { 1 } else { 3 }) {

@@ -82,6 +82,7 @@ impl Shard {
             replica.lacking.lock().extend(local_segments(&state).map(|(id, ..)| id));
         }
         let mut applied = shared.applied.write();
+        debug_assert!(applied.index <= index, "a snapshot takes back nothing that was applied");
         applied.state.replace_with(state);
         *applied =
             Applied { state: std::mem::take(&mut applied.state), index, ..Applied::default() };

@@ -56,6 +56,11 @@ pub enum FileRequest {
     Spilled {
         from: u128,
     },
+    /// A piece of a removed segment's file that is held for a backup.
+    Held {
+        id: SegmentId,
+        position: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,6 +77,8 @@ pub enum FileAnswer {
     Kept,
     /// There are none after the last. With at most how many the node has in all.
     Spilled(Vec<SpilledEntry>, u64),
+    /// It is empty after the last.
+    Piece(bytes::Bytes),
 }
 
 impl Shard {
@@ -79,6 +86,9 @@ impl Shard {
     pub fn answer(&self, request: FileRequest) -> Result<FileAnswer, StoreError> {
         match request {
             FileRequest::Spilled { from } => self.serve_spilled(from),
+            FileRequest::Held { id, position } => Ok(FileAnswer::Piece(
+                self.shared.context.hold.read(id, position, LOAN_BYTES)?.into(),
+            )),
             _ if self.shared.share() == Share::Nothing => {
                 Err(StoreError::Cluster("that node keeps no replica".into()))
             }

@@ -1,7 +1,7 @@
 //! Making a replica's files whole from the other replicas. It is the same work whether the node
 //! is new, has been away, missed a compaction, or has a damaged disk.
 
-use std::{collections::BTreeSet, fs, ops::ControlFlow, path::Path, time::Duration};
+use std::{collections::BTreeSet, fs, io::Write, ops::ControlFlow, path::Path, time::Duration};
 
 use mq_model::{LogIndex, PartitionSpec, Segment, ShardState, StreamId, Target};
 
@@ -40,7 +40,7 @@ impl Shard {
 
     /// Checks `extent` in `directory`, and copies what is not there as of log index `applied`.
     /// Gives the bytes copied, or `None` if the other replicas no longer have the segment.
-    pub(crate) fn repair_in(
+    pub(super) fn repair_in(
         &self,
         directory: &Path,
         (id, extent, spec): (SegmentId, &Segment, &PartitionSpec),
@@ -92,6 +92,32 @@ impl Shard {
         }
         sync_files(id, directory)?;
         Ok(Some(copied))
+    }
+
+    /// As [`Self::repair_in`] for a backup, for which the other nodes hold what they remove.
+    /// Says whether the file is whole.
+    pub(crate) fn repair_for_backup(
+        &self,
+        directory: &Path,
+        segment @ (id, ..): (SegmentId, &Segment, &PartitionSpec),
+        applied: LogIndex,
+    ) -> Result<bool, StoreError> {
+        let (mut nodes, path) =
+            (self.peers().map(Peers::nodes).unwrap_or_default(), id.path(directory));
+        while self.repair_in(directory, segment, applied)?.is_none() {
+            let (Some(peers), Some(node)) = (self.peers(), nodes.pop()) else { return Ok(false) };
+            // It may be a link to this node's own file.
+            files::if_present(fs::remove_file(&path))?;
+            let (mut file, mut position) = (fs::File::create(&path)?, 0);
+            while let Ok(FileAnswer::Piece(piece)) =
+                peers.ask(node, applied, FileRequest::Held { id, position })
+                && !piece.is_empty()
+            {
+                file.write_all(&piece)?;
+                position += piece.len() as u64;
+            }
+        }
+        Ok(true)
     }
 
     /// Gives the bytes that it copied.

@@ -1,6 +1,12 @@
 //! A shard's third thread. It syncs segments and saves checkpoints, which is slow.
 
-use std::{collections::BTreeSet, fs::File, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io,
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use mq_model::LogIndex;
 
@@ -35,9 +41,11 @@ pub(super) fn start(shared: &Arc<Shared>, mut checkpoints: Checkpoints) -> io::R
                 .and_then(|()| shared.context.disk.with_reserve(|| checkpoints.save(&checkpoint)));
             match saved {
                 Ok(dedup_entries) => {
-                    shared
-                        .saved_index
-                        .store(checkpoint.applied.0, std::sync::atomic::Ordering::Relaxed);
+                    debug_assert!(
+                        shared.saved_index.load(Relaxed) <= checkpoint.applied.0,
+                        "no checkpoint replaces a later one"
+                    );
+                    shared.saved_index.store(checkpoint.applied.0, Relaxed);
                     shared
                         .inbox
                         .checkpoint_saved(Saved { applied: checkpoint.applied, dedup_entries });

@@ -58,6 +58,7 @@ impl Shard {
         // A delete that fails is reported by the archive, and uploads go on.
         if let Some(object) = fastrand::choice(garbage)
             && let Some(_no_backup_runs) = self.shared.context.backup.try_lock()
+            && !self.shared.context.hold.is_in_force()
             && archive.delete(object).is_ok()
         {
             faults::crash("after-object-deleted");

@@ -11,8 +11,8 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{History, Id, Place};
-use crate::{Api, Cluster, column, eventually};
+use super::{History, Id, Node, Place};
+use crate::{Api, column, eventually};
 
 pub const STREAM: &str = "load";
 /// The router sends each record to one of these, and is switched between them all the time.
@@ -23,8 +23,8 @@ const ROUTER: &str = "/v1/routers/r";
 pub const PARTITIONS: u32 = 3;
 /// A client that waited for longer would spend a whole pause on the node that is paused.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// It keeps the load within what the check can read back.
-const PACE: Duration = Duration::from_millis(15);
+/// It outlasts any run, even if a clock is stepped.
+pub const DEDUP_WINDOW_MS: u64 = 24 * 3_600_000;
 
 enum Outcome {
     Done(Value),
@@ -40,7 +40,7 @@ pub fn identify(record: &Value) -> (Place, Id) {
     )
 }
 
-fn list(value: &Value) -> &[Value] {
+pub fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap()
 }
 
@@ -53,13 +53,16 @@ pub struct Clients {
     nodes: Mutex<Vec<Api>>,
     history: Mutex<History>,
     is_over: AtomicBool,
+    /// The pause before each call. It keeps the load within what the check can read back.
+    pace: Duration,
 }
 
 impl Clients {
-    pub fn new(cluster: &Cluster) -> Self {
+    pub fn new(nodes: &[Node], pace: Duration) -> Self {
+        let cluster = Vec::from_iter(nodes.iter().map(|it| &it.api));
         cluster[0].create(
             STREAM,
-            json!({"partitions": PARTITIONS, "segment_bytes": 100_000, "dedup_window_ms": 600_000}),
+            json!({"partitions": PARTITIONS, "segment_bytes": 100_000, "dedup_window_ms": DEDUP_WINDOW_MS}),
         );
         cluster[1].subscribe(STREAM, "q", json!({"lease_ms": 1500, "max_deliveries": 1000}));
         cluster[2].call("PUT", &format!("{STREAM}/groups/g"), json!({"lease_ms": 2000})).is(201);
@@ -68,16 +71,20 @@ impl Clients {
             .for_each(|side| _ = cluster[0].create(side, json!({"partitions": PARTITIONS})));
         cluster[2].create(
             TABLE,
-            json!({"cleanup": "compact", "segment_bytes": 20_000, "dedup_window_ms": 600_000}),
+            json!({"cleanup": "compact", "segment_bytes": 20_000, "dedup_window_ms": DEDUP_WINDOW_MS}),
         );
         cluster[1].call("PUT", ROUTER, rules(SIDES[0])).is(201);
-        let clients = Self::default();
-        clients.use_nodes(cluster);
+        let clients = Self { pace, ..Self::default() };
+        clients.use_nodes(nodes);
         clients
     }
 
-    pub fn use_nodes(&self, cluster: &Cluster) {
-        *self.nodes.lock().unwrap() = cluster.iter().map(|node| Api::clone(node)).collect();
+    pub fn use_nodes(&self, nodes: &[Node]) {
+        *self.nodes.lock().unwrap() = nodes.iter().map(|node| node.api.clone()).collect();
+    }
+
+    pub fn any_node(&self) -> Api {
+        fastrand::choice(self.nodes.lock().unwrap().iter()).unwrap().clone()
     }
 
     fn history(&self) -> MutexGuard<'_, History> {
@@ -124,7 +131,7 @@ impl Clients {
             });
             scope.spawn(move || {
                 for side in SIDES.iter().cycle().take_while(|_| goes_on()) {
-                    std::thread::sleep(20 * PACE);
+                    std::thread::sleep(20 * self.pace);
                     self.call("PUT", ROUTER, &rules(side));
                 }
             });
@@ -133,25 +140,26 @@ impl Clients {
         });
     }
 
-    pub fn await_progress(&self) {
+    /// Waits until so many more records have been published, and so many acked.
+    pub fn await_progress(&self, records: usize) {
         let counts =
             || Some(self.history()).map(|it| [it.acknowledged.len(), it.settled.len()]).unwrap();
         let before = counts();
         eventually("the clients get on", || {
-            counts().iter().zip(before).all(|(now, before)| *now >= before + 100)
+            counts().iter().zip(before).all(|(now, before)| *now >= before + records)
         });
     }
 
     fn call(&self, method: &str, path: &str, body: &Value) -> Outcome {
-        std::thread::sleep(PACE);
-        let node = fastrand::choice(self.nodes.lock().unwrap().iter()).unwrap().clone();
+        std::thread::sleep(self.pace);
+        let node = self.any_node();
         let path =
             if path.starts_with("/v1/") { path.to_owned() } else { format!("{STREAM}{path}") };
         match node.try_send(node.request(method, &path).body(body.to_string()).timeout(TIMEOUT)) {
             Ok(answer) if answer.status < 300 => Outcome::Done(answer.is(answer.status)),
             Ok(answer) if answer.text.contains("outcome_unknown") => Outcome::Unknown,
             Ok(answer) => {
-                let is_odd = !matches!(answer.status, 409 | 503);
+                let is_odd = !matches!(answer.status, 409 | 503 | 507);
                 self.history()
                     .odd_answers
                     .extend(is_odd.then(|| format!("{method} {path}: {}", answer.text)));

@@ -5,9 +5,9 @@
 
 mod clients;
 mod history;
+mod nodes;
 
 use std::{
-    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -15,11 +15,16 @@ use std::{
 
 use fastrand::Rng;
 use rustix::process::Signal;
-use serde_json::json;
 
-use self::clients::{Clients, PARTITIONS, SIDES, STREAM, TABLE};
-pub use self::history::{Contents, History, Id, Place};
-use crate::{Broker, Cluster, eventually, files_in, flip_bit, signal};
+use self::clients::STREAM;
+pub use self::{
+    clients::{Clients, DEDUP_WINDOW_MS},
+    history::{Contents, History, Id, Place},
+    nodes::{Node, flip_any_bit, read_every_node, status_if_settled},
+};
+use crate::{Cluster, eventually, signal};
+
+const PACE: Duration = Duration::from_millis(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -88,7 +93,7 @@ pub fn run(
     };
     (0..3).for_each(|_| run.add_node());
     run.cluster.launch();
-    let clients = Clients::new(&run.cluster);
+    let clients = Clients::new(&run.cluster.nodes(), PACE);
     clients.work_during(|| {
         let mut deck = Vec::new();
         for round in 0..rounds {
@@ -96,14 +101,14 @@ pub fn run(
                 deck = faults.to_vec();
                 run.rng.shuffle(&mut deck);
             }
-            clients.await_progress();
+            clients.await_progress(100);
             run.strike(round, deck.pop().unwrap());
-            clients.use_nodes(&run.cluster);
+            clients.use_nodes(&run.cluster.nodes());
             run.cluster.settle();
         }
     });
     clients.drain();
-    let contents = run.read_every_node(!faults.contains(&Fault::Planted));
+    let contents = read_every_node(&run.cluster.nodes(), !faults.contains(&Fault::Planted));
     (clients.into_history(), contents)
 }
 
@@ -162,7 +167,9 @@ impl Run<'_> {
         }
         for node in self.cluster.iter_mut().filter(|it| !it.is_running()) {
             match fault {
-                Fault::FlipBits => (0..count).for_each(|_| flip_any_bit(node, &mut self.rng)),
+                Fault::FlipBits => {
+                    (0..count).for_each(|_| flip_any_bit(&node.data_dir, &mut self.rng))
+                }
                 Fault::Wipe => fs::remove_dir_all(&node.data_dir).unwrap(),
                 Fault::PowerCut | Fault::PowerCutAll => {
                     node.data_dir = self.disks.as_mut().unwrap().after_power_cut(&node.data_dir)
@@ -179,93 +186,5 @@ impl Run<'_> {
         (fault == Fault::Pause).then(|| signal(self.cluster[any].pid(), Signal::CONT));
         self.cluster.heal();
         self.cluster.launch();
-        if fault == Fault::AddOrRemove {
-            eventually("it is rebalanced", || {
-                self.cluster[0].post("/v1/cluster/rebalance", "").status == 200
-            });
-        }
-    }
-
-    /// A node may answer a read with another's bytes, so with `compares_files` those are looked at too.
-    fn read_every_node(&self, compares_files: bool) -> Contents {
-        let mut contents = Contents::default();
-        for node in self.cluster.iter() {
-            let read = |stream| {
-                let mut records = BTreeMap::new();
-                for partition in 0..PARTITIONS {
-                    let all = node.read_all(stream, partition).0;
-                    records.extend(all.as_array().unwrap().iter().map(clients::identify));
-                }
-                records
-            };
-            contents.replicas.push(read(STREAM));
-            contents
-                .copies
-                .push(SIDES.into_iter().flat_map(|side| read(side).into_values()).collect());
-            let table = node.read_all(TABLE, 0).0;
-            let entries = table.as_array().unwrap().iter().map(|it| clients::identify(it).1);
-            contents.tables.push(entries.collect());
-            let cursors = node.get(&format!("{STREAM}/groups/g")).is(200)["partitions"].take();
-            contents.cursors.push(
-                cursors
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|it| it["next_offset"].as_u64().unwrap())
-                    .collect(),
-            );
-        }
-        for shard in self.cluster.settle()["shards"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .skip(1)
-            .filter(|_| compares_files)
-        {
-            let is_replica = |node: &&Broker| {
-                shard["replicas"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .any(|it| it["node_id"] == json!(node.name()))
-            };
-            let files = |node: &Broker| {
-                let paths =
-                    files_in(&node.data_dir.join(format!("shards/{}", shard["shard"])), ".seg");
-                Vec::from_iter(
-                    paths
-                        .iter()
-                        .map(|path| (path.file_name().unwrap().to_owned(), fs::read(path).ok())),
-                )
-            };
-            eventually(
-                &format!("the replicas of shard {} have the same files", shard["shard"]),
-                || {
-                    let all: Vec<_> = self.cluster.iter().filter(is_replica).map(files).collect();
-                    all.len() == 3 && all.iter().all(|it| *it == all[0])
-                },
-            );
-        }
-        contents
-    }
-}
-
-/// In a kind of file that is drawn first, so that the many segments don't crowd out the rest.
-fn flip_any_bit(node: &Broker, rng: &mut Rng) {
-    let kind = rng
-        .choice([
-            ".seg", ".seg", ".idx", ".log", ".log", "mirror", "sled/db", "vote", "share", "dedup-",
-            "NODE",
-        ])
-        .unwrap();
-    let mut files = files_in(&node.data_dir, kind);
-    files.retain(|path| {
-        !path.starts_with(node.data_dir.join("former")) && path.metadata().unwrap().len() > 0
-    });
-    if let Some(path) = rng.choice(files) {
-        eprintln!("  a bit flips in {:?}", path.strip_prefix(&node.data_dir).unwrap());
-        flip_bit(&path, |bytes| {
-            rng.usize(..=bytes.iter().rposition(|byte| *byte != 0).unwrap_or(0))
-        });
     }
 }

@@ -44,7 +44,7 @@ const add = (): void =>
 const rebalance = (): void =>
   post("Rebalance the cluster", "Replicas are copied until all nodes have about as many.", ["rebalance"]);
 
-function NodeActions({ node: { node_id, state, address } }: { node: ClusterNode }): JSX.Element | null {
+function NodeActions({ node: { node_id, state, address } }: { node: ClusterNode }): JSX.Element {
   const drain = (): void =>
     post(`Drain ${node_id}`, "Its leaders move away, and the replicas that other nodes can take.", [
       "nodes",
@@ -52,17 +52,25 @@ function NodeActions({ node: { node_id, state, address } }: { node: ClusterNode 
       "drain",
     ]);
   const resume = (): void =>
-    post(`Resume ${node_id}`, "It leads again. A rebalance gives it its replicas back.", ["nodes"], () => ({
+    post(`Resume ${node_id}`, "It leads again, and gets its share of the replicas.", ["nodes"], () => ({
       address,
     }));
   const remove = (): void =>
     askTwice(
       `Remove ${node_id}`,
-      "Its replicas move to those other nodes that can take them. Then it stops, and can only come back empty.",
+      "Its replicas move to the other nodes. Then it stops, and can only come back empty. This is refused if too few nodes would be up.",
       node_id,
       (reason) => change<Cluster>("DELETE", v1(["cluster", "nodes", node_id]), undefined, { reason }).then(recorded),
     );
-  return state === "leaving" ? null : (
+  const keep = (): void =>
+    post(`Keep ${node_id}`, "Its removal is called off, and it gets its share of the replicas.", [
+      "nodes",
+      node_id,
+      "cancel-removal",
+    ]);
+  return state === "leaving" ? (
+    <Action onClick={keep}>Keep</Action>
+  ) : (
     <>
       {state === "draining" ? <Action onClick={resume}>Resume</Action> : <Action onClick={drain}>Drain</Action>}
       <Action kind="quiet-danger" onClick={remove}>

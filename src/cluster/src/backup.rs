@@ -1,0 +1,64 @@
+//! What the other nodes do for one that writes a backup.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::{join_all, try_join_all};
+use mq_store::StoreError;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Cluster,
+    net::{Channel, Request},
+};
+
+pub(crate) const FREEZE: Duration = Duration::from_secs(3);
+/// A node holds what it removes for this long after it was last asked to.
+pub(crate) const HOLD: Duration = Duration::from_secs(10);
+
+/// Stops all nodes from proposing until it is dropped, or for a few seconds at most.
+pub struct Frozen(Arc<Cluster>);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let cluster = Arc::clone(&self.0);
+        self.0.net.runtime.spawn(async move { cluster.set_frozen(false).await });
+    }
+}
+
+impl Cluster {
+    /// Stops proposals on all nodes and catches up in every shard, so that the shards show one
+    /// consistent moment. Blocks the thread.
+    pub fn freeze(self: &Arc<Self>) -> Result<Frozen, StoreError> {
+        let (frozen, cluster) = (Frozen(Arc::clone(self)), Arc::clone(self));
+        self.block_on(FREEZE * 2 / 3, async move {
+            cluster.set_frozen(true).await;
+            try_join_all(cluster.groups.iter().map(|group| group.catch_up())).await.map(|_| frozen)
+        })
+    }
+
+    async fn set_frozen(&self, is_frozen: bool) {
+        self.frozen_until
+            .send_replace(Instant::now() + if is_frozen { FREEZE } else { Duration::ZERO });
+        self.tell_others(|| Request::Freeze(is_frozen)).await;
+    }
+
+    /// Until the handle is dropped, the other nodes keep the segments and objects that they remove.
+    pub async fn hold_removals(self: &Arc<Self>) -> AbortOnDropHandle<()> {
+        self.tell_others(|| Request::HoldRemovals).await;
+        let cluster = Arc::clone(self);
+        AbortOnDropHandle::new(self.net.runtime.spawn(async move {
+            loop {
+                tokio::time::sleep(HOLD / 5).await;
+                cluster.tell_others(|| Request::HoldRemovals).await;
+            }
+        }))
+    }
+
+    async fn tell_others(&self, request: impl Fn() -> Request) {
+        let tell = |node| self.net.call::<()>(node, Channel::Control, request());
+        join_all(self.others().into_iter().map(tell)).await;
+    }
+}

@@ -1,0 +1,145 @@
+//! Who leads a shard: heartbeats, early elections, and handing over.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use mq_model::{ClusterMap, NodeId, Standing};
+use tokio::time::{sleep, sleep_until, timeout};
+
+use crate::{
+    Cluster,
+    group::{Group, RETRY_PAUSE},
+    net::Pong,
+    raft::LEASE,
+};
+
+/// A shard that makes no progress for this long is unhealthy. A busy disk can take a few seconds.
+const STALLED_AFTER: Duration = Duration::from_secs(5);
+/// The voters stand for an early election one after another, this far apart, so that votes don't split.
+const TURN: Duration = Duration::from_millis(60);
+
+impl Cluster {
+    pub(super) async fn keep_time(self: Arc<Self>, group: Arc<Group>) {
+        match group.raft.voter_ids().eq([self.me.id.0]) {
+            true => drop(group.raft.trigger().elect(false).await),
+            // A leader's lease from before this node restarted may still run, so it must not stand
+            // for election yet.
+            false => sleep_until((self.started + LEASE).into()).await,
+        }
+        group.raft.runtime_config().elect(self.may_lead());
+        // The last time that it was seen without work, or at another index.
+        let mut progress = (group.applied(), Instant::now());
+        loop {
+            self.rest().await;
+            let (leads, applied) = (group.leader_term().is_some(), group.applied());
+            if !leads
+                || applied != progress.0
+                || group.metrics(|it| it.last_log_index <= Some(applied))
+            {
+                progress = (applied, Instant::now());
+            }
+            let is_stalled = progress.1.elapsed() >= STALLED_AFTER;
+            if !group.is_stalled.swap(is_stalled, Relaxed) && is_stalled {
+                tracing::warn!(shard = %group.id, "a shard has work and commits nothing; another node takes it over, if one can");
+            }
+            match leads {
+                true => drop(group.raft.trigger().heartbeat().await),
+                false => self.replace_lost_leader(&group).await,
+            }
+        }
+    }
+
+    /// If the connection to the leader has been lost, stands for election as soon as its lease has
+    /// run out. Raft's own timer waits twice as long, since a silent leader may only be busy.
+    async fn replace_lost_leader(&self, group: &Group) {
+        let (leader, heard_at) = (group.view.borrow().leader, *group.heard_at.lock());
+        let (Some(leader), Some(heard_at)) = (leader, heard_at) else { return };
+        if self.net.presence(leader).lost_at.is_none_or(|at| at < heard_at) {
+            return;
+        }
+        let view = group.view.borrow().clone();
+        let voters = Vec::from_iter(view.voters.iter().filter(|id| **id != leader));
+        let Some(place) = voters.iter().position(|id| **id == self.me.id) else { return };
+        sleep_until((heard_at + LEASE + TURN / 4 + TURN * place as u32).into()).await;
+        while heard_at.elapsed() < 2 * LEASE
+            && self.may_lead()
+            && *group.heard_at.lock() == Some(heard_at)
+            && group.view.borrow().term == view.term
+        {
+            let _ = group.raft.trigger().elect(true).await;
+            sleep(TURN * voters.len() as u32).await;
+        }
+    }
+
+    /// Whether this node has been unable to write the shard's log, or to apply it, for a while.
+    pub(crate) fn is_stuck(&self, group: &Group) -> bool {
+        let writing =
+            self.store.shard(group.id).ok().and_then(|it| *it.stats().writing_since.lock());
+        let applying = *group.observer.applying_since.lock();
+        writing.into_iter().chain(applying).any(|since| since.elapsed() >= STALLED_AFTER)
+    }
+
+    /// The voters that could take over as leader now, best first.
+    async fn heirs(&self, group: &Group, map: &ClusterMap) -> Vec<NodeId> {
+        let (voters, preferred) =
+            (group.view.borrow().voters.clone(), map.leaders()[group.id.0 as usize]);
+        let mut nodes = Vec::from_iter(
+            map.members().filter(|it| voters.contains(&it.id) && it.id != self.me.id),
+        );
+        fastrand::shuffle(&mut nodes);
+        nodes.sort_by_key(|it| (it.standing, Some(it.id) != preferred));
+        let pongs = join_all(nodes.iter().map(|it| self.if_in_sync(group, it.id))).await;
+        let is_fit = |it: &Pong| {
+            !it.is_in_transit && !it.is_full && !it.shards[group.id.0 as usize].is_stuck
+        };
+        nodes
+            .iter()
+            .zip(pongs)
+            .filter(|(_, pong)| pong.as_ref().is_some_and(is_fit))
+            .map(|(it, _)| it.id)
+            .collect()
+    }
+
+    pub(super) async fn better_leader(&self, group: &Group, map: &ClusterMap) -> Option<NodeId> {
+        let standing = |id| map.nodes.get(&id).map_or(Standing::Leaving, |it| it.standing);
+        let is_unfit = self.store.disk_usage().is_full
+            || self.is_stuck(group)
+            || group.is_stalled.load(Relaxed)
+            || !group.view.borrow().voters.contains(&self.me.id);
+        if is_unfit || standing(self.me.id) != Standing::Active {
+            return self
+                .heirs(group, map)
+                .await
+                .into_iter()
+                .find(|id| is_unfit || standing(*id) < standing(self.me.id));
+        }
+        let preferred = map.leaders()[group.id.0 as usize].filter(|id| self.is_steady(*id))?;
+        self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
+    }
+
+    /// Transfers the leadership. Returns once another node leads, or when no node could.
+    pub(crate) async fn step_down(&self, group: &Group) {
+        let mut view = group.view.subscribe();
+        while let Some(map) = group.leader_term().and_then(|_| self.map()) {
+            let has_company =
+                |id: &NodeId| self.net.presence(*id).if_up().is_some_and(|it| !it.is_in_transit);
+            match self.heirs(group, &map).await.first() {
+                Some(heir) => {
+                    let _ = group.raft.trigger().transfer_leader(heir.0).await;
+                    let _ = timeout(
+                        LEASE,
+                        view.wait_for(|it| it.leader.is_some_and(|id| id != self.me.id)),
+                    )
+                    .await;
+                }
+                None if group.view.borrow().voters.iter().any(has_company) => {
+                    tokio::time::sleep(RETRY_PAUSE).await
+                }
+                None => return,
+            }
+        }
+    }
+}

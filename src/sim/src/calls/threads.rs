@@ -1,0 +1,129 @@
+//! Threads, waiting, clocks and randomness.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_long, c_uint, c_void},
+    ptr, slice,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use libc::{clockid_t, cpu_set_t, pthread_attr_t, pthread_t, timespec};
+
+use crate::kernel::{self, Errno, MICROSECOND, OUTSIDE, Resource, SECOND, ThreadId, Time, with};
+
+type Routine = extern "C" fn(*mut c_void) -> *mut c_void;
+
+struct Start {
+    id: ThreadId,
+    routine: Routine,
+    argument: *mut c_void,
+    is_waiting: AtomicBool,
+}
+
+/// Dropped after a thread's other locals, whose destructors may still wake or wait.
+struct Exit;
+
+impl Drop for Exit {
+    fn drop(&mut self) {
+        // SAFETY: the thread is joinable, and this is its only join.
+        let this = unsafe { libc::pthread_self() };
+        kernel::exit(move || _ = unsafe { pthread_join(this, ptr::null_mut()) });
+    }
+}
+
+thread_local!(static EXIT: Exit = const { Exit });
+
+extern "C" fn run_thread(start: *mut c_void) -> *mut c_void {
+    // SAFETY: `pthread_create` keeps it until `is_waiting` is set.
+    let Start { id, routine, argument, ref is_waiting } = *unsafe { &*start.cast::<Start>() };
+    EXIT.with(|_| ());
+    kernel::run_as(id, || is_waiting.store(true, SeqCst));
+    routine(argument)
+}
+
+unsafe fn nanoseconds(time: *const timespec) -> Option<Time> {
+    let time = unsafe { time.as_ref() }?;
+    Some((time.tv_sec as Time).saturating_mul(SECOND).saturating_add(time.tv_nsec as Time))
+}
+
+fn from_now(length: Time) -> Time {
+    with(|kernel| kernel.now().saturating_add(length))
+}
+
+unsafe fn futex(
+    word: *const u32,
+    operation: c_int,
+    value: u32,
+    timeout: *const timespec,
+) -> Result<c_long, Errno> {
+    // A wake passes no timeout.
+    let (resource, timeout) = (Resource::Futex(word.addr()), || unsafe { nanoseconds(timeout) });
+    let deadline = match operation & !libc::FUTEX_PRIVATE_FLAG {
+        libc::FUTEX_WAKE => return Ok(with(|it| it.wake(resource, value as usize)) as c_long),
+        libc::FUTEX_WAIT => timeout().map(from_now),
+        libc::FUTEX_WAIT_BITSET => timeout().map(|at| with(|it| it.time_of_monotonic(at))),
+        _ => return Err(libc::ENOSYS),
+    };
+    if unsafe { word.read_volatile() } != value {
+        return Err(libc::EAGAIN);
+    }
+    kernel::block(Some(resource), deadline).then_some(0).ok_or(libc::ETIMEDOUT)
+}
+
+simulate! {
+    // A simulated thread's handle is its number, since the real one is joined as soon as it ends.
+    fn pthread_create(handle: *mut pthread_t, settings: *const pthread_attr_t, routine: Routine, argument: *mut c_void) -> c_int => kernel::unsimulated(|| {
+        let start = Start { id: with(|it| it.start_thread()), routine, argument, is_waiting: false.into() };
+        assert_eq!(pthread_create(handle, settings, run_thread, (&raw const start).cast_mut().cast()), 0, "too many threads");
+        while !start.is_waiting.load(SeqCst) {
+            std::thread::yield_now();
+        }
+        *handle = start.id as pthread_t;
+        Ok(0)
+    });
+    fn pthread_join(handle: pthread_t, result: *mut *mut c_void) -> c_int => {
+        kernel::join(handle as ThreadId);
+        Ok(0)
+    };
+    fn pthread_detach(handle: pthread_t) -> c_int => Ok(0);
+    fn pthread_setname_np(handle: pthread_t, name: *const c_char) -> c_int => {
+        // sled has one pool for the whole process, which must outlive any node.
+        if CStr::from_ptr(name).to_bytes().starts_with(b"sled-io") {
+            with(|kernel| kernel.move_to(OUTSIDE));
+        }
+        Ok(0)
+    };
+    fn sched_yield() -> c_int => {
+        kernel::block(None, Some(from_now(10 * MICROSECOND)));
+        Ok(0)
+    };
+    fn sched_getaffinity(process: c_int, size: usize, set: *mut cpu_set_t) -> c_int => {
+        libc::CPU_ZERO(&mut *set);
+        libc::CPU_SET(0, &mut *set);
+        Ok(0)
+    };
+    fn nanosleep(length: *const timespec, left: *mut timespec) -> c_int => {
+        kernel::block(None, nanoseconds(length).map(from_now));
+        Ok(0)
+    };
+    fn clock_nanosleep(clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int => {
+        assert_eq!(flags, 0, "only sleeps of a length are simulated");
+        Ok(nanosleep(time, left))
+    };
+    fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_int => {
+        let now = with(|it| if clock == libc::CLOCK_REALTIME { it.read_wall_clock() } else { it.read_monotonic_clock() });
+        *time = timespec { tv_sec: (now / SECOND) as _, tv_nsec: (now % SECOND) as _ };
+        Ok(0)
+    };
+    fn getpid() -> c_int => Ok(1);
+    fn getrandom(into: *mut u8, length: usize, flags: c_uint) -> isize => {
+        if length > 0 {
+            with(|kernel| kernel.rng.fill(slice::from_raw_parts_mut(into, length)));
+        }
+        Ok(length as isize)
+    };
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long,
+        if matches!(number, libc::SYS_futex | libc::SYS_getrandom) => match number {
+        libc::SYS_futex => futex(a as _, b as c_int, c as u32, d as _),
+        _ => Ok(getrandom(a as _, b, 0) as c_long),
+    };
+}

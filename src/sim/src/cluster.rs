@@ -1,0 +1,195 @@
+//! Brokers on simulated hosts. Each is what `mq serve` runs, on threads of this process.
+
+use std::{
+    net::Ipv4Addr,
+    ops::{Deref, DerefMut},
+    time::{Duration, Instant},
+};
+
+use clap::Parser;
+use mq_harness::{
+    Api, PATIENCE,
+    faults::{Node, status_if_settled},
+};
+use mq_server::ServeArgs;
+use tokio::sync::oneshot;
+
+use crate::kernel::{self, Crash, HostId, with};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
+
+pub struct Broker {
+    pub node: Node,
+    pub host: HostId,
+    address: Ipv4Addr,
+    /// The host's count of crashes when it was started, and its SIGTERM.
+    process: Option<(u64, Option<oneshot::Sender<()>>)>,
+}
+
+impl Broker {
+    fn new(name: &str, number: u16, api: &Api) -> Self {
+        let (address, mut api) =
+            (Ipv4Addr::from_bits(0x7f01_0001 + u32::from(number)), api.clone());
+        api.url = format!("http://{address}:9101");
+        let node = Node { name: name.to_owned(), api, data_dir: format!("/{name}/data").into() };
+        Self { node, host: with(|it| it.add_host(name, address)), address, process: None }
+    }
+
+    pub fn is_running(&self) -> bool {
+        let crashes = with(|it| it.hosts[self.host].crashes);
+        self.process.as_ref().is_some_and(|(at_start, _)| *at_start == crashes)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_running() && matches!(self.process, Some((_, None)))
+    }
+
+    pub fn cluster_address(&self) -> String {
+        format!("{}:9111", self.address)
+    }
+
+    fn start(&mut self, more: &[String]) {
+        let flags = [
+            "serve".to_owned(),
+            format!("--node-id={}", self.node.name),
+            format!("--listen={}:9101", self.address),
+            format!("--data-dir={}", self.node.data_dir.display()),
+        ];
+        let args = ServeArgs::parse_from(flags.iter().chain(more));
+        let (host, (terminate, terminated)) = (self.host, oneshot::channel());
+        let crashes = with(|kernel| {
+            kernel.power_on(host);
+            kernel.hosts[host].crashes
+        });
+        self.process = Some((crashes, Some(terminate)));
+        kernel::on_host(host, || {
+            std::thread::spawn(move || {
+                match mq_server::serve_until(args, Box::pin(async { drop(terminated.await) })) {
+                    Ok(()) => eprintln!("it has exited"),
+                    Err(error) => eprintln!("it has failed: {error}"),
+                }
+                with(|kernel| kernel.crash(host, Crash::Process));
+            })
+        });
+    }
+
+    pub fn terminate(&mut self) {
+        self.process.as_mut().and_then(|(_, terminate)| terminate.take());
+    }
+
+    pub fn crash(&self, how: Crash) {
+        with(|kernel| kernel.crash(self.host, how));
+    }
+}
+
+/// It derefs to its nodes.
+pub struct Cluster {
+    brokers: Vec<Broker>,
+    other_site: Broker,
+    named: u16,
+}
+
+impl Deref for Cluster {
+    type Target = Vec<Broker>;
+
+    fn deref(&self) -> &Vec<Broker> {
+        &self.brokers
+    }
+}
+
+impl DerefMut for Cluster {
+    fn deref_mut(&mut self) -> &mut Vec<Broker> {
+        &mut self.brokers
+    }
+}
+
+impl Cluster {
+    pub fn start(nodes: u8) -> Self {
+        let mut other_site = Broker::new("site", 0, &Api::new(String::new()));
+        other_site.start(&["--site=other".into(), "--data-shards=1".into()]);
+        std::fs::create_dir("/outside/archive").expect("the disk is empty");
+        let mut cluster = Self { brokers: Vec::new(), other_site, named: 0 };
+        (0..nodes).for_each(|_| cluster.add_stopped());
+        cluster.settle();
+        cluster
+    }
+
+    pub fn add_stopped(&mut self) {
+        let name = format!("n{}", self.named);
+        self.named += 1;
+        self.brokers.push(Broker::new(&name, self.named, &self.other_site.node.api));
+    }
+
+    pub fn nodes(&self) -> Vec<Node> {
+        self.iter().map(|it| it.node.clone()).collect()
+    }
+
+    /// One node that no fault strikes, for site replication.
+    pub fn other_site(&self) -> Api {
+        self.other_site.node.api.clone()
+    }
+
+    /// Starts the nodes that are not running, as a service manager would.
+    pub fn start_stopped(&mut self) {
+        let peers = Vec::from_iter(self.iter().map(Broker::cluster_address)).join(",");
+        for broker in self.iter_mut().filter(|it| !it.is_running()) {
+            broker.start(&[
+                format!("--cluster-listen={}", broker.cluster_address()),
+                format!("--peers={peers}"),
+                "--data-shards=3".into(),
+                "--archive=/outside/archive".into(),
+                "--scrub-interval=2s".into(),
+                "--heal-after=8s".into(),
+                // So that message ids and sequences are moved to disk.
+                "--dedup-entries=20".into(),
+            ]);
+        }
+    }
+
+    /// Waits until every node is up and every replica whole.
+    pub fn settle(&mut self) {
+        self.wait_until("settle", status_if_settled);
+    }
+
+    /// Keeps a node down until the others have all its replicas.
+    pub fn settle_without(&mut self, index: usize) {
+        let down = self.remove(index);
+        down.crash(Crash::Process);
+        self.wait_until("heal", |nodes| {
+            let status = nodes[0].try_get("/v1/cluster")?;
+            (status["settled"] == true).then_some(()).filter(|()| {
+                !status["shards"].to_string().contains(&format!("\"{}\"", down.node.name))
+            })
+        });
+        self.insert(index, down);
+    }
+
+    #[track_caller]
+    fn wait_until<T>(&mut self, what: &str, look: impl Fn(&[Node]) -> Option<T>) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            self.start_stopped();
+            std::thread::sleep(LOOK_AGAIN);
+            if look(&self.nodes()).is_some() {
+                return;
+            }
+            if Instant::now() > deadline {
+                self.print_status();
+                panic!("the cluster does not {what}, although the faults have ended");
+            }
+        }
+    }
+
+    fn print_status(&self) {
+        for Node { api, .. } in self.nodes() {
+            for path in ["/v1/cluster", "/ready"] {
+                let answer = api.try_send(api.request("GET", path));
+                eprintln!(
+                    "{}{path}: {}",
+                    api.url,
+                    answer.map_or_else(|it| it.to_string(), |it| it.text)
+                );
+            }
+        }
+    }
+}

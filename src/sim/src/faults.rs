@@ -1,0 +1,261 @@
+//! The faults, and the rounds in which they strike. All of a round's faults end with it.
+
+use std::{thread::sleep, time::Duration};
+
+use clap::ValueEnum;
+use fastrand::Rng;
+use mq_harness::{eventually, faults::flip_any_bit};
+
+use crate::{
+    cluster::Cluster,
+    kernel::{Crash, Link, MILLISECOND, OUTSIDE, SECOND, with},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Fault {
+    /// By `kill -9` or a power cut, which may tear the writes that were not synced
+    Crash,
+    CrashAll,
+    CrashDuringSync,
+    /// It crashes, starts, and crashes again while it recovers
+    CrashTwice,
+    /// It stays down until its replicas have been rebuilt on the others
+    StayDown,
+    Terminate,
+    Pause,
+    /// Its threads are held up at random
+    Starve,
+    Isolate,
+    /// It hears the others, and they don't hear it
+    Mute,
+    Deafen,
+    CutPair,
+    CutOneWay,
+    SlowNetwork,
+    LosePackets,
+    ResetConnections,
+    SlowDisk,
+    /// Only for one shard, so that it falls behind in that
+    SlowShard,
+    FullDisk,
+    StepClock,
+    FailSyncs,
+    FlipBits,
+    Wipe,
+    Add,
+    Remove,
+    Drain,
+    /// Every disk only pretends to sync, and then the power is cut. No broker survives that, so it is used only if it is named
+    FakeSyncs,
+}
+
+impl Fault {
+    /// Whether it takes a replica's data. A cluster of three can stand one of these at a time.
+    fn destroys(self) -> bool {
+        matches!(
+            self,
+            Self::StayDown | Self::FailSyncs | Self::FlipBits | Self::Wipe | Self::Remove
+        )
+    }
+}
+
+pub struct Faults {
+    rng: Rng,
+    kinds: Vec<Fault>,
+    /// What has to be done when the round's other faults have ended.
+    pending: Vec<(Fault, usize)>,
+}
+
+impl Faults {
+    /// Unless `kinds` names some, a seed has about half of them, so that rare combinations come up.
+    pub fn new(mut rng: Rng, kinds: &[Fault]) -> Self {
+        let mut kinds = kinds.to_vec();
+        while kinds.is_empty() {
+            kinds.extend(Fault::value_variants().iter().filter(|it| **it != Fault::FakeSyncs && rng.bool()));
+        }
+        Self { rng, kinds, pending: Vec::new() }
+    }
+
+    fn pick<T: Copy>(&mut self, among: &[T]) -> T {
+        among[self.rng.usize(..among.len())]
+    }
+
+    pub fn play_round(&mut self, round: usize, cluster: &mut Cluster) {
+        let mut has_destroyed = false;
+        for _ in 0..self.pick(&[1, 1, 2, 3]) {
+            let (fault, victim) = (self.pick(&self.kinds.clone()), self.rng.usize(..cluster.len()));
+            if !(fault.destroys() && std::mem::replace(&mut has_destroyed, true)) {
+                eprintln!("round {round}: {fault:?} of {}", cluster[victim].node.name);
+                self.strike(fault, victim, cluster);
+            }
+            // Some end before an election could, and some after proposals have been given up.
+            let longest_ms = self.pick(&[20, 300, 1500, 5000]);
+            sleep(Duration::from_millis(self.rng.u64(..longest_ms)));
+        }
+        eprintln!("round {round} ends");
+        with(|kernel| {
+            kernel.restore_links();
+            for host in cluster.iter().map(|it| it.host) {
+                kernel.set_paused(host, false);
+                let host = &mut kernel.hosts[host];
+                host.disk.restore();
+                (host.clock_error, host.longest_stall) = (0, 0);
+            }
+        });
+        // A removal shifts the later nodes, so it comes last.
+        self.pending
+            .sort_by_key(|(fault, _)| (*fault == Fault::Remove, *fault != Fault::Terminate));
+        for (fault, victim) in std::mem::take(&mut self.pending) {
+            self.finish(fault, victim, cluster);
+        }
+    }
+
+    fn any_crash(&mut self) -> Crash {
+        self.pick(&[Crash::Process, Crash::Power, Crash::TornWrites])
+    }
+
+    fn strike(&mut self, fault: Fault, victim: usize, cluster: &mut Cluster) {
+        let (host, hosts) =
+            (cluster[victim].host, Vec::from_iter(cluster.iter().map(|it| it.host)));
+        let other = hosts[(victim + self.rng.usize(1..hosts.len())) % hosts.len()];
+        let (sent, received) = (
+            Vec::from_iter(hosts.iter().map(|to| (host, *to))),
+            Vec::from_iter(hosts.iter().map(|from| (*from, host))),
+        );
+        let set_links = |links: &[(usize, usize)], link: Link| {
+            with(|it| links.iter().for_each(|(from, to)| it.set_link(*from, *to, link.clone())));
+        };
+        let (both, cut) =
+            ([&sent[..], &received].concat(), Link { is_cut: true, ..Link::default() });
+        match fault {
+            Fault::Crash => cluster[victim].crash(self.any_crash()),
+            Fault::StayDown => {
+                cluster[victim].crash(self.any_crash());
+                self.pending.extend((cluster.len() > 3).then_some((fault, victim)));
+            }
+            Fault::CrashAll => cluster.iter().for_each(|it| it.crash(self.any_crash())),
+            Fault::CrashDuringSync | Fault::CrashTwice => {
+                if fault == Fault::CrashTwice {
+                    cluster[victim].crash(self.any_crash());
+                    cluster.start_stopped();
+                }
+                let crash = (self.rng.u32(..60), self.any_crash());
+                with(|it| it.hosts[host].disk.crash_at_sync = Some(crash));
+            }
+            Fault::Terminate => {
+                cluster[victim].terminate();
+                self.pending.push((fault, victim));
+            }
+            Fault::Pause => with(|it| it.set_paused(host, true)),
+            Fault::Starve => {
+                let longest = self.pick(&[5, 100, 1000]) * MILLISECOND;
+                with(|it| it.hosts[host].longest_stall = longest);
+            }
+            Fault::Isolate => set_links(&both, cut),
+            Fault::Mute => set_links(&sent, cut),
+            Fault::Deafen => set_links(&received, cut),
+            Fault::CutPair => set_links(&[(host, other), (other, host)], cut),
+            Fault::CutOneWay => set_links(&[(host, other)], cut),
+            Fault::SlowNetwork => {
+                let latency = MILLISECOND..self.pick(&[20, 300, 2000]) * MILLISECOND;
+                set_links(
+                    &[&both[..], &[(OUTSIDE, host)]].concat(),
+                    Link { latency, ..Link::default() },
+                );
+            }
+            Fault::LosePackets => {
+                set_links(&both, Link { loss: self.rng.u8(5..60), ..Link::default() })
+            }
+            Fault::ResetConnections => with(|it| it.reset_connections(host)),
+            Fault::SlowDisk | Fault::SlowShard => {
+                let shard = format!("/shards/{}/", self.pick(&[0, 0, 1, 2, 3]));
+                let files = if fault == Fault::SlowShard { shard } else { String::new() };
+                let latency = MILLISECOND..self.pick(&[50, 1000, 8000]) * MILLISECOND;
+                with(|it| it.hosts[host].disk.slow_files = Some((files, latency)));
+            }
+            Fault::FullDisk => {
+                let free_bytes = self.pick(&[0, 3000, 1 << 20]);
+                with(|it| it.hosts[host].disk.free_bytes = free_bytes);
+            }
+            Fault::StepClock => {
+                let seconds = self.pick(&[-1800, -5, -1, 1, 5]);
+                with(|it| it.hosts[host].clock_error = seconds * SECOND as i64);
+            }
+            Fault::FailSyncs => {
+                let count = self.rng.u32(1..4);
+                with(|it| it.hosts[host].disk.failing_syncs = count);
+                self.pending.push((fault, victim));
+            }
+            Fault::FakeSyncs => {
+                with(|it| hosts.iter().for_each(|host| it.hosts[*host].disk.fakes_syncs = true));
+                sleep(Duration::from_millis(400));
+                cluster.iter().for_each(|it| it.crash(Crash::Power));
+            }
+            Fault::FlipBits => {
+                cluster[victim].crash(self.any_crash());
+                with(|it| it.hosts[host].disk.restore());
+                (0..self.rng.u8(1..4))
+                    .for_each(|_| flip_any_bit(&cluster[victim].node.data_dir, &mut self.rng));
+            }
+            Fault::Wipe => {
+                cluster[victim].crash(Crash::Power);
+                with(|it| it.hosts[host].disk.wipe());
+            }
+            Fault::Add if cluster.len() < 6 => {
+                cluster.add_stopped();
+                cluster.start_stopped();
+            }
+            Fault::Remove | Fault::Drain if cluster.len() > 3 || fault == Fault::Drain => {
+                // The other faults may keep it from an answer.
+                let (api, request) = request_for(fault, victim, cluster);
+                let _ = api.try_send(request.timeout(Duration::from_secs(1)));
+                self.pending.push((fault, victim));
+            }
+            Fault::Add | Fault::Remove | Fault::Drain => {}
+        }
+    }
+
+    fn finish(&mut self, fault: Fault, victim: usize, cluster: &mut Cluster) {
+        match fault {
+            // A shard stops after a failed sync, and tells the operator to restart the node.
+            Fault::FailSyncs => cluster[victim].crash(self.any_crash()),
+            Fault::StayDown => cluster.settle_without(victim),
+            Fault::Terminate => eventually("it has exited", || !cluster[victim].is_stopping()),
+            Fault::Drain => {
+                let address = cluster[victim].cluster_address();
+                eventually("its drain has ended", || {
+                    cluster.start_stopped();
+                    let api = &cluster[victim].node.api;
+                    let body = serde_json::json!({"address": address}).to_string();
+                    api.try_send(api.request("POST", "/v1/cluster/nodes").body(body))
+                        .is_ok_and(|it| it.status < 500)
+                });
+            }
+            _ => {
+                eventually("it is removed", || {
+                    cluster.start_stopped();
+                    let (api, request) = request_for(fault, victim, cluster);
+                    api.try_send(request).is_ok_and(|it| matches!(it.status, 200 | 404))
+                });
+                let removed = cluster.remove(victim);
+                cluster.settle();
+                eventually("the removed node has exited", || !removed.is_running());
+            }
+        }
+    }
+}
+
+/// The operator's request to drain or remove a node, and another node to send it to.
+fn request_for(
+    fault: Fault,
+    victim: usize,
+    cluster: &Cluster,
+) -> (mq_harness::Api, mq_harness::RequestBuilder) {
+    let api = cluster[(victim + 1) % cluster.len()].node.api.clone();
+    let path = format!("/v1/cluster/nodes/{}", cluster[victim].node.name);
+    let request = match fault {
+        Fault::Drain => api.request("POST", &format!("{path}/drain")),
+        _ => api.request("DELETE", &path),
+    };
+    (api, request)
+}

@@ -1,0 +1,227 @@
+//! Short uses of each durable feature, which run beside the steady load and check their own outcome.
+
+mod flows;
+mod queues;
+mod storage;
+
+use std::{
+    cell::RefCell,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use mq_harness::{
+    Answer, Api, column,
+    faults::{Clients, DEDUP_WINDOW_MS},
+};
+use serde_json::{Value, json};
+
+const AT_ONCE: usize = 2;
+const PACE: Duration = Duration::from_millis(100);
+const LOOK_AGAIN: Duration = Duration::from_millis(400);
+/// No round of faults lasts nearly as long.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// `None` if it had to give up, since a change of unknown outcome could still come into force later.
+type Scenario = fn(&User<'_>) -> Option<()>;
+
+const ALL: &[(&str, Scenario)] = &[
+    ("delay", queues::delay),
+    ("dead", queues::dead_letter),
+    ("order", queues::key_order),
+    ("filter", queues::change_filter),
+    ("pause", flows::pause_router),
+    ("reroute", flows::reroute),
+    ("replay", flows::tap_and_replay),
+    ("proxy", flows::proxy),
+    ("detour", flows::detour),
+    ("site", flows::replicate),
+    ("retain", storage::retention),
+    ("compact", storage::stop_compacting),
+    ("purge", storage::purge_and_grow),
+    ("erase", storage::erase),
+    ("tier", storage::tier_and_back_up),
+    ("access", storage::access),
+];
+
+pub struct Scenarios<'a> {
+    clients: &'a Clients,
+    other_site: Api,
+    started: AtomicU64,
+    finished: AtomicU64,
+}
+
+impl<'a> Scenarios<'a> {
+    pub fn new(clients: &'a Clients, other_site: Api) -> Self {
+        Self { clients, other_site, started: 0.into(), finished: 0.into() }
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Relaxed)
+    }
+
+    pub fn play_during(&self, faults: impl FnOnce()) {
+        let is_over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            for _ in 0..AT_ONCE {
+                scope.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        self.play_any();
+                    }
+                });
+            }
+            faults();
+            is_over.store(true, Relaxed);
+        });
+    }
+
+    fn play_any(&self) {
+        let (kind, scenario) = ALL[fastrand::usize(..ALL.len())];
+        let name = format!("{kind}{}", self.started.fetch_add(1, Relaxed));
+        let user = User { of: self, name, made: RefCell::default() };
+        self.finished.fetch_add(scenario(&user).is_some().into(), Relaxed);
+        for path in user.made.take().iter().rev() {
+            user.repeat("DELETE", path, Value::Null);
+        }
+    }
+}
+
+/// Calls any node, and again while the answer is that a fault is in the way.
+struct User<'a> {
+    of: &'a Scenarios<'a>,
+    /// What the scenario makes is named after this.
+    name: String,
+    /// The paths to delete afterwards.
+    made: RefCell<Vec<String>>,
+}
+
+impl User<'_> {
+    /// Also says whether an earlier attempt may have taken effect, or still may.
+    #[track_caller]
+    fn call(&self, method: &str, path: &str, body: &Value) -> (Answer, bool) {
+        let (deadline, mut is_unsure) = (Instant::now() + PATIENCE, false);
+        loop {
+            sleep(PACE);
+            let node = self.of.clients.any_node();
+            let body = if body.is_null() { String::new() } else { body.to_string() };
+            let request = node.request(method, path).body(body).timeout(Duration::from_secs(30));
+            let outcome = node.try_send(request);
+            match &outcome {
+                Ok(answer) if matches!(answer.status, 503 | 507) => {
+                    is_unsure |= answer.text.contains("outcome_unknown");
+                }
+                Ok(_) => {}
+                Err(error) => is_unsure |= !error.is_connect(),
+            }
+            let text = outcome.as_ref().map_or_else(
+                |it| format!("{it:?}"),
+                |it| format!("{} {:.300}", it.status, it.text),
+            );
+            tracing::debug!("{method} {path}: {text}");
+            match outcome {
+                Ok(answer) if !matches!(answer.status, 503 | 507) => return (answer, is_unsure),
+                _ => assert!(Instant::now() < deadline, "{method} {path} keeps failing: {text}"),
+            }
+        }
+    }
+
+    /// For a call that does no harm if it takes effect twice, or late.
+    #[track_caller]
+    fn repeat(&self, method: &str, path: &str, body: Value) -> Answer {
+        self.call(method, path, &body).0
+    }
+
+    /// For any other call.
+    #[track_caller]
+    fn once(&self, method: &str, path: &str, body: Value) -> Option<Value> {
+        let (answer, is_unsure) = self.call(method, path, &body);
+        (!is_unsure).then(|| self.body_of(path, &answer))
+    }
+
+    #[track_caller]
+    fn body_of(&self, path: &str, answer: &Answer) -> Value {
+        assert!(answer.status < 300, "{}: {path}: {}", self.name, answer.text);
+        answer.is(answer.status)
+    }
+
+    #[track_caller]
+    fn get(&self, path: &str) -> Value {
+        self.body_of(path, &self.repeat("GET", path, Value::Null))
+    }
+
+    #[track_caller]
+    fn post(&self, path: &str, body: Value) -> Value {
+        self.body_of(path, &self.repeat("POST", path, body))
+    }
+
+    /// Creates what is at `path`, until the scenario ends.
+    #[track_caller]
+    fn define(&self, path: &str, settings: Value) -> Option<Value> {
+        self.made.borrow_mut().push(path.to_owned());
+        self.once("PUT", path, settings)
+    }
+
+    /// Gives its name.
+    #[track_caller]
+    fn stream(&self, role: &str, mut settings: Value) -> Option<String> {
+        let name = format!("{}-{role}", self.name);
+        settings["dedup_window_ms"] = DEDUP_WINDOW_MS.into();
+        self.define(&name, settings).map(|_| name)
+    }
+
+    /// Each record gets a message id from its payload, so it is stored once.
+    #[track_caller]
+    fn publish(&self, stream: &str, records: impl IntoIterator<Item = Value>) {
+        let mut records = Vec::from_iter(records);
+        for record in &mut records {
+            record["message_id"] = format!("{stream}-{}", record["payload"]).into();
+        }
+        self.post(&format!("{stream}/records/batch"), json!({"records": records}));
+    }
+
+    #[track_caller]
+    fn fill(&self, stream: &str, payloads: std::ops::Range<u64>) {
+        self.publish(stream, payloads.map(|it| json!({"payload": it})));
+    }
+
+    #[track_caller]
+    fn records(&self, stream: &str) -> Value {
+        self.get(&format!("{stream}/records?start_offset=0"))["records"].take()
+    }
+
+    #[track_caller]
+    fn payloads(&self, stream: &str) -> Value {
+        column(&self.records(stream), "payload")
+    }
+
+    #[track_caller]
+    fn command(&self, command: &str, target: &str) -> Option<Value> {
+        self.once("POST", "/v1/control/commands", json!({"command": command, "target": target}))
+    }
+
+    #[track_caller]
+    fn until<T>(&self, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(found) = look() {
+                return found;
+            }
+            assert!(Instant::now() < deadline, "{}: gave up waiting until {what}", self.name);
+            sleep(LOOK_AGAIN);
+        }
+    }
+
+    #[track_caller]
+    fn until_field(&self, path: &str, field: &str, value: impl Into<Value>) {
+        let value = value.into();
+        self.until(&format!("{path} has {field} {value}"), || {
+            (self.get(path)[field] == value).then_some(())
+        });
+    }
+
+    #[track_caller]
+    fn expect(&self, found: Value, expected: Value) {
+        assert!(found == expected, "{}: found {found}, and not {expected}", self.name);
+    }
+}
