@@ -24,7 +24,8 @@ fn upgrade_after(end: fn(&mut Broker)) {
     let mut cluster = Cluster::stopped(3, &[]);
     launch_old(&mut cluster);
     cluster[0].create("s", json!({"partitions": 6}));
-    let record = |it: u32| json!({"payload": it, "partition": it % 6, "message_id": it.to_string()});
+    let record =
+        |it: u32| json!({"payload": it, "partition": it % 6, "message_id": it.to_string()});
     cluster[1].publish_all("s", (0..600).map(record));
     let held = cluster[2].subscribe("s", "q", json!({"lease_ms": 600_000})).receive(10);
     cluster[0].post("s/groups/g/commit", json!({"partition": 1, "next_offset": 7})).is(200);
@@ -52,7 +53,9 @@ fn upgrade_after(end: fn(&mut Broker)) {
 
     cluster[1].cli(&["cluster", "remove", "n0", "--yes", "--wait"]).text();
     cluster[1].kill();
-    eventually("the other two serve", || cluster[3].post("s/groups/h/poll", json!({"consumer_id": "c"})).status == 200);
+    eventually("the other two serve", || {
+        cluster[3].post("s/groups/h/poll", json!({"consumer_id": "c"})).status == 200
+    });
     assert_whole(&cluster[3]);
 }
 

@@ -19,7 +19,10 @@ fn the_replicas_of_a_node_that_stays_down_are_rebuilt_in_its_rack_and_it_rejoins
         status["settled"] == true && node_of(&status, "n3")["replicas"] == 0
     });
     let status = cluster[0].show("cluster");
-    assert_eq!([&node_of(&status, "n2")["replicas"], &status["under_replicated_partitions"]], [5, 0]);
+    assert_eq!(
+        [&node_of(&status, "n2")["replicas"], &status["under_replicated_partitions"]],
+        [5, 0]
+    );
     assert_has(&node_of(&status, "n3")["problem"].to_string(), &["go to other nodes"]);
     // Without the new replicas, some shards would now have one of three.
     cluster[1].kill();
@@ -33,7 +36,9 @@ fn the_replicas_of_a_node_that_stays_down_are_rebuilt_in_its_rack_and_it_rejoins
         let shards = &status["shards"].as_array().unwrap()[1..];
         shards.iter().filter(|it| it["replicas"].to_string().contains("n3")).count()
     };
-    eventually("it has its share again", || data_replicas(&cluster.settle()) == data_replicas(&before));
+    eventually("it has its share again", || {
+        data_replicas(&cluster.settle()) == data_replicas(&before)
+    });
     assert_has(&json!(cluster[3].audit("")).to_string(), &["cluster.heal", "cluster.rejoin"]);
 }
 
@@ -47,14 +52,18 @@ fn with_the_link_between_two_nodes_cut_every_node_serves_every_shard() {
     };
     cluster.cut(0, 1);
     cluster.cut(1, 0);
-    eventually("the third relays", || [problem(0, 1), problem(1, 0)].iter().all(|it| it.contains("through n2")));
+    eventually("the third relays", || {
+        [problem(0, 1), problem(1, 0)].iter().all(|it| it.contains("through n2"))
+    });
     cluster.settle();
     cluster.await_leaders();
     for (number, node) in cluster.iter().enumerate() {
         (0..3).for_each(|partition| node.fill("s", partition, [number]));
     }
     for node in cluster.iter() {
-        (0..3).for_each(|it| assert_eq!(column(&node.read_all("s", it).0, "payload"), json!([0, 1, 2])));
+        (0..3).for_each(|it| {
+            assert_eq!(column(&node.read_all("s", it).0, "payload"), json!([0, 1, 2]))
+        });
     }
     cluster.heal();
     eventually("they talk directly again", || [problem(0, 1), problem(1, 0)] == ["null", "null"]);
@@ -71,19 +80,28 @@ fn a_removal_that_leaves_too_few_nodes_needs_force_shows_as_short_and_can_be_cal
     };
     cluster[3].kill();
     eventually("it is missed", || node_of(&cluster[0].show("cluster"), "n3")["state"] == "down");
-    assert_has(&remove(&cluster[0], "n2", &[]).failure(1), &["2 of the nodes would be up", "3 replicas", "force"]);
+    assert_has(
+        &remove(&cluster[0], "n2", &[]).failure(1),
+        &["2 of the nodes would be up", "3 replicas", "force"],
+    );
 
     // It can't finish, since the node that would take its replicas is down.
     remove(&cluster[0], "n2", &["--force"]).text();
     assert_eq!(node_of(&cluster[0].show("cluster"), "n2")["state"], "leaving");
     cluster[0].cli(&["cluster", "cancel-removal", "n2"]).text();
-    assert_has(&cluster[0].cli(&["cluster", "cancel-removal", "n9"]).failure(1), &["node_not_found"]);
+    assert_has(
+        &cluster[0].cli(&["cluster", "cancel-removal", "n9"]).failure(1),
+        &["node_not_found"],
+    );
     remove(&cluster[0], "n3", &["--wait"]).text();
     cluster.pop();
     assert_eq!(column(&cluster.settle()["nodes"], "state"), json!(["up", "up", "up"]));
 
     assert_has(&remove(&cluster[0], "n2", &[]).failure(1), &["add a node first"]);
-    assert_has(&remove(&cluster[0], "n2", &["--force", "--wait"]).text(), &["1 shard under-replicated"]);
+    assert_has(
+        &remove(&cluster[0], "n2", &["--force", "--wait"]).text(),
+        &["1 shard under-replicated"],
+    );
     assert!(cluster[2].wait().success());
     assert_eq!(cluster[0].metric("mq_cluster_under_replicated_partitions"), 1);
     assert_eq!(cluster[0].health()["status"], "degraded");
@@ -104,7 +122,10 @@ fn a_shard_that_commits_nothing_is_unhealthy_and_its_leader_gives_it_up() {
         scope.spawn(|| other.publish("s", json!({"payload": 0})));
         eventually("it shows", || other.show("cluster")["shards"][1]["state"] == "stalled");
         let health = other.health();
-        assert_eq!([&health["status"], &health["cluster"]["stalled_shards"]], [&json!("degraded"), &json!(1)]);
+        assert_eq!(
+            [&health["status"], &health["cluster"]["stalled_shards"]],
+            [&json!("degraded"), &json!(1)]
+        );
 
         let last = switches.remove(old);
         switches.into_iter().for_each(|it| fs::remove_file(it).unwrap());
@@ -138,14 +159,23 @@ fn a_backup_is_whole_although_other_nodes_archive_and_remove_its_segments_meanwh
     }
     let archive_all = |stream| {
         node.call("PATCH", stream, json!({"tiering": tiered})).is(200);
-        eventually("it is archived", || Some(node.get(stream).is(200)).is_some_and(|it| it["archived_bytes"] == it["stored_bytes"]));
+        eventually("it is archived", || {
+            Some(node.get(stream).is(200))
+                .is_some_and(|it| it["archived_bytes"] == it["stored_bytes"])
+        });
     };
     archive_all("archived");
 
-    let (mut response, mut backup) = (node.request("GET", "/v1/backup").send().unwrap(), vec![0; 1]);
+    let (mut response, mut backup) =
+        (node.request("GET", "/v1/backup").send().unwrap(), vec![0; 1]);
     response.read_exact(&mut backup).unwrap();
     ["archived", "local"].iter().for_each(|it| _ = node.call("DELETE", it, "").is(204));
     archive_all("to-archive");
+    let erasure = node.post("large/erasures", json!({"key": "k"})).is(202);
+    let erasure = format!("streams/large/erasures/{}", erasure["id"]);
+    eventually("an erasure waits for the backup", || {
+        node.show(&erasure).to_string().contains("backup")
+    });
     response.read_to_end(&mut backup).unwrap();
 
     let mut restored = Broker::stopped(&[]);
@@ -153,7 +183,6 @@ fn a_backup_is_whole_although_other_nodes_archive_and_remove_its_segments_meanwh
     run(mq(&["storage", "restore", &path, "--data-dir"]).arg(&restored.data_dir), b"").text();
     restored.launch();
     streams.iter().for_each(|it| assert_eq!(restored.payloads(it), json!(payloads)));
-    eventually("what was held is deleted", || {
-        cluster.iter().all(|it| tree_bytes(&it.data_dir, "backup-held") == 0)
-    });
+    node.until(&erasure, "state", "finished");
+    cluster.iter().for_each(|it| assert_eq!(tree_bytes(&it.data_dir, "backup-held"), 0));
 }

@@ -22,6 +22,7 @@ pub(crate) struct NodeWipes {
     shards: Vec<(LogIndex, WipeStatus)>,
     /// Set if the node has files that are never wiped, with the reason.
     leftovers: Option<String>,
+    is_held_by_backup: bool,
 }
 
 impl NodeWipes {
@@ -32,6 +33,7 @@ impl NodeWipes {
             node: core.cluster.as_ref().map(|it| it.node()),
             shards: shards.collect(),
             leftovers: core.store.unwiped_files().map(str::to_owned),
+            is_held_by_backup: core.store.is_held_by_backup(),
         }
     }
 
@@ -131,6 +133,9 @@ impl<'a> Survey<'a> {
                 )),
                 (Some(NodeWipes { leftovers: Some(cause), .. }), _) => {
                     progress.unreached.insert(target.clone(), cause.clone());
+                }
+                (Some(NodeWipes { is_held_by_backup: true, .. }), _) => {
+                    wait(target, "it keeps its old files until a backup has ended");
                 }
                 (Some(wipes), Some(indexes)) if wipes.covers(indexes) => {}
                 _ => drop(wait(target, "it is giving up its old files")),

@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use mq_model::{Author, CatalogCommand, ClusterCommand, Command, Name, NodeDef, NodeId, Standing};
 use mq_store::{
     AppendObserver, Home, Identity, OpenError, RaftLog, Store, StoreError, StoreOptions,
@@ -103,7 +103,16 @@ impl Handler for Door {
 }
 
 /// Returns once the node is a member. It may not be ready to serve yet.
-pub async fn start(
+pub fn start(
+    options: ClusterOptions,
+    store: StoreOptions,
+    on_append: AppendObserver,
+) -> BoxFuture<'static, Result<Arc<Cluster>, OpenError>> {
+    // Boxed, so that Raft is compiled in this crate and not in each that awaits this.
+    Box::pin(start_on_own_threads(options, store, on_append))
+}
+
+async fn start_on_own_threads(
     options: ClusterOptions,
     store: StoreOptions,
     on_append: AppendObserver,

@@ -125,7 +125,7 @@ impl Cluster {
                     group.id
                 ))
             };
-            group.outage().or_else(|| self.is_stuck(group).then(stuck))
+            group.outage().or_else(|| self.is_stuck(group).then(stuck)).or_else(|| group.lag())
         };
         self.outage().or_else(|| self.groups.iter().filter(is_served_elsewhere).find_map(trouble))
     }

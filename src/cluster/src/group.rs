@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeSet,
     io,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -58,6 +61,10 @@ pub struct Group {
     pub heard_at: Mutex<Option<Instant>>,
     /// This node leads it, and has committed nothing for a while although it has work.
     pub is_stalled: AtomicBool,
+    /// When it was last stalled or stuck here.
+    pub troubled_at: Mutex<Option<Instant>>,
+    /// The highest index that a request has waited for in vain.
+    missed: AtomicU64,
     net: Arc<Net>,
     contact: Mutex<Instant>,
     /// Callers waiting for a read index. One request to the leader answers them all.
@@ -92,7 +99,8 @@ impl Group {
         )
         .await
         .map_err(io::Error::other)?;
-        let (view, incoming, readers, heard_at, is_stalled) = Default::default();
+        let (view, incoming, readers, heard_at, is_stalled, troubled_at, missed) =
+            Default::default();
         let group = Arc::new(Self {
             id,
             raft,
@@ -102,6 +110,8 @@ impl Group {
             incoming,
             heard_at,
             is_stalled,
+            troubled_at,
+            missed,
             net: Arc::clone(net),
             contact: Instant::now().into(),
             readers,
@@ -276,13 +286,21 @@ impl Group {
         while timeout(LOOK_AGAIN, applied.wait_for(|applied| *applied >= index)).await.is_err() {
             self.outage().map_or(Ok(()), Err)?;
             if started.elapsed() > CATCH_UP_DEADLINE {
-                return Err(StoreError::Cluster(format!(
-                    "this node is still catching up with shard {}; retry, or ask another",
-                    self.id
-                )));
+                self.missed.fetch_max(index, Relaxed);
+                self.lag().map_or(Ok(()), Err)?;
             }
         }
         Ok(())
+    }
+
+    /// Set while this node is so far behind that requests fail.
+    pub fn lag(&self) -> Option<StoreError> {
+        (self.applied() < self.missed.load(Relaxed)).then(|| {
+            StoreError::Cluster(format!(
+                "this node is still catching up with shard {}; retry, or ask another",
+                self.id
+            ))
+        })
     }
 
     /// On the leader: appends the batch to the log now. The returned future says whether its last

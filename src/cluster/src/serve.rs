@@ -19,6 +19,8 @@ use crate::{
     raft::{LEASE, SnapshotData, Types, Vote},
 };
 
+const SUSPECT_FOR: Duration = Duration::from_secs(30);
+
 fn stopped(error: impl ToString) -> StoreError {
     StoreError::Cluster(format!("that node's replica has stopped: {}", error.to_string()))
 }
@@ -44,6 +46,7 @@ impl Cluster {
             is_led: group.silence() < LEADERLESS_AFTER,
             is_stuck: self.is_stuck(group),
             is_stalled: group.is_stalled.load(Relaxed),
+            is_suspect: group.troubled_at.lock().is_some_and(|at| at.elapsed() < SUSPECT_FOR),
         };
         Pong {
             is_asker_removed,

@@ -1,6 +1,7 @@
 //! Brokers on simulated hosts. Each is what `mq serve` runs, on threads of this process.
 
 use std::{
+    fs,
     net::Ipv4Addr,
     ops::{Deref, DerefMut},
     time::{Duration, Instant},
@@ -14,7 +15,7 @@ use mq_harness::{
 use mq_server::ServeArgs;
 use tokio::sync::oneshot;
 
-use crate::kernel::{self, Crash, HostId, with};
+use crate::kernel::{self, Crash, HostId, MILLISECOND, with};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
@@ -77,6 +78,18 @@ impl Broker {
         self.process.as_mut().and_then(|(_, terminate)| terminate.take());
     }
 
+    /// Through the switch that `mq_store::faults` has for it.
+    pub fn stall_apply(&self, shard: u32) {
+        let directory = format!("/{}/faults/stall-apply", self.node.name);
+        fs::create_dir_all(&directory)
+            .and_then(|()| fs::write(format!("{directory}/{shard}"), ""))
+            .expect("an empty file needs no room");
+    }
+
+    pub fn end_stalls(&self) {
+        let _ = fs::remove_dir_all(format!("/{}/faults", self.node.name));
+    }
+
     pub fn crash(&self, how: Crash) {
         with(|kernel| kernel.crash(self.host, how));
     }
@@ -107,7 +120,7 @@ impl Cluster {
     pub fn start(nodes: u8) -> Self {
         let mut other_site = Broker::new("site", 0, &Api::new(String::new()));
         other_site.start(&["--site=other".into(), "--data-shards=1".into()]);
-        std::fs::create_dir("/outside/archive").expect("the disk is empty");
+        fs::create_dir("/outside/archive").expect("the disk is empty");
         let mut cluster = Self { brokers: Vec::new(), other_site, named: 0 };
         (0..nodes).for_each(|_| cluster.add_stopped());
         cluster.settle();
@@ -117,7 +130,11 @@ impl Cluster {
     pub fn add_stopped(&mut self) {
         let name = format!("n{}", self.named);
         self.named += 1;
-        self.brokers.push(Broker::new(&name, self.named, &self.other_site.node.api));
+        let broker = Broker::new(&name, self.named, &self.other_site.node.api);
+        with(|it| {
+            it.hosts[broker.host].distance = if it.rng.u8(..4) == 0 { 3 * MILLISECOND } else { 0 }
+        });
+        self.brokers.push(broker);
     }
 
     pub fn nodes(&self) -> Vec<Node> {
@@ -149,6 +166,14 @@ impl Cluster {
     /// Waits until every node is up and every replica whole.
     pub fn settle(&mut self) {
         self.wait_until("settle", status_if_settled);
+    }
+
+    /// Waits until no node has anything to say against another, such as that it needs a relay.
+    pub fn calm_down(&mut self) {
+        let is_calm = |node: &Node| {
+            node.try_get("/v1/cluster").is_some_and(|it| !it.to_string().contains("problem"))
+        };
+        self.wait_until("calm down", |nodes| nodes.iter().all(is_calm).then_some(()));
     }
 
     /// Keeps a node down until the others have all its replicas.

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use mq_harness::{eventually, faults::flip_any_bit};
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Broker, Cluster},
     kernel::{Crash, Link, MILLISECOND, OUTSIDE, SECOND, with},
 };
 
@@ -37,6 +37,10 @@ pub enum Fault {
     SlowDisk,
     /// Only for one shard, so that it falls behind in that
     SlowShard,
+    /// It stores a shard's log, but applies none of it
+    StallApply,
+    /// The others stall in a shard, and then it crashes, so that the next leader is behind
+    Takeover,
     FullDisk,
     StepClock,
     FailSyncs,
@@ -71,7 +75,9 @@ impl Faults {
     pub fn new(mut rng: Rng, kinds: &[Fault]) -> Self {
         let mut kinds = kinds.to_vec();
         while kinds.is_empty() {
-            kinds.extend(Fault::value_variants().iter().filter(|it| **it != Fault::FakeSyncs && rng.bool()));
+            kinds.extend(
+                Fault::value_variants().iter().filter(|it| **it != Fault::FakeSyncs && rng.bool()),
+            );
         }
         Self { rng, kinds, pending: Vec::new() }
     }
@@ -102,12 +108,17 @@ impl Faults {
                 (host.clock_error, host.longest_stall) = (0, 0);
             }
         });
+        cluster.iter().for_each(Broker::end_stalls);
         // A removal shifts the later nodes, so it comes last.
         self.pending
             .sort_by_key(|(fault, _)| (*fault == Fault::Remove, *fault != Fault::Terminate));
         for (fault, victim) in std::mem::take(&mut self.pending) {
             self.finish(fault, victim, cluster);
         }
+    }
+
+    fn any_shard(&mut self) -> u32 {
+        self.pick(&[0, 0, 1, 2, 3])
     }
 
     fn any_crash(&mut self) -> Crash {
@@ -168,17 +179,25 @@ impl Faults {
             }
             Fault::ResetConnections => with(|it| it.reset_connections(host)),
             Fault::SlowDisk | Fault::SlowShard => {
-                let shard = format!("/shards/{}/", self.pick(&[0, 0, 1, 2, 3]));
+                let shard = format!("/shards/{}/", self.any_shard());
                 let files = if fault == Fault::SlowShard { shard } else { String::new() };
                 let latency = MILLISECOND..self.pick(&[50, 1000, 8000]) * MILLISECOND;
                 with(|it| it.hosts[host].disk.slow_files = Some((files, latency)));
+            }
+            Fault::StallApply => cluster[victim].stall_apply(self.any_shard()),
+            Fault::Takeover => {
+                let shard = self.any_shard();
+                cluster.iter().filter(|it| it.host != host).for_each(|it| it.stall_apply(shard));
+                sleep(Duration::from_millis(self.rng.u64(..1500)));
+                cluster[victim].crash(Crash::Process);
+                sleep(Duration::from_millis(1500));
             }
             Fault::FullDisk => {
                 let free_bytes = self.pick(&[0, 3000, 1 << 20]);
                 with(|it| it.hosts[host].disk.free_bytes = free_bytes);
             }
             Fault::StepClock => {
-                let seconds = self.pick(&[-1800, -5, -1, 1, 5]);
+                let seconds = self.pick(&[-1800, -5, -1, 1, 5, 1800]);
                 with(|it| it.hosts[host].clock_error = seconds * SECOND as i64);
             }
             Fault::FailSyncs => {

@@ -85,6 +85,7 @@ fn passes(seed: u64, job: usize) -> bool {
     let mut command = Command::new(std::env::current_exe().expect("the program has a path"));
     // The nodes would take `MQ_` variables for their settings.
     command.args(std::env::args_os().skip(1)).env_clear().env(CHILD, format!("{seed} {job}"));
+    command.env("MQ_FAULT_DIR", "/self/faults");
     let status = command.status().expect("the program can be started again");
     if status.code().is_none() {
         println!("seed {seed} FAILED: {status}");

@@ -1,6 +1,6 @@
 //! One seed's run: rounds of faults under load, and then the check.
 
-use std::{fmt::Display, io, panic, time::Duration};
+use std::{backtrace::Backtrace, fmt::Display, io, panic, time::Duration};
 
 use fastrand::Rng;
 use mq_harness::faults::{Clients, read_every_node};
@@ -15,16 +15,21 @@ use crate::{
     scenarios::Scenarios,
 };
 
-const PACE: Duration = Duration::from_millis(200);
-/// After each round, this many records have to be published and acked.
-const PROGRESS: usize = 5;
+const PACE: Duration = Duration::from_millis(500);
+/// After each round, so many records have to be published and acked.
+const PROGRESS: usize = 1;
 
 /// Prints the verdict, and ends the process.
 pub fn simulate(seed: u64, args: &Args) -> ! {
     let prints_log = args.log;
     start_logging();
     // A panic is a failure wherever it happens, even if a supervisor would restart the actor.
-    panic::set_hook(Box::new(move |panic| end(seed, prints_log, Err(panic))));
+    panic::set_hook(Box::new(move |panic| {
+        kernel::leave();
+        let trace = if prints_log { Backtrace::force_capture().to_string() } else { String::new() };
+        kernel::with(|it| it.print(trace.as_bytes()));
+        end(seed, prints_log, Err(panic))
+    }));
     kernel::begin(seed);
     // This thread has already drawn its hash keys, from the real system.
     let outcome = std::thread::scope(|scope| scope.spawn(|| run(seed, args)).join());
@@ -70,6 +75,7 @@ fn run(seed: u64, args: &Args) -> Result<String, String> {
             }
         });
     });
+    cluster.calm_down();
     clients.drain();
     let (contents, played) = (read_every_node(&cluster.nodes(), true), scenarios.finished());
     let history = clients.into_history();

@@ -22,7 +22,8 @@ fn nothing_acknowledged_is_lost_and_work_resumes_after_any_faults() {
 
 #[test]
 fn a_seed_gives_the_same_run_whatever_else_is_asked_for() {
-    let (plain, logged) = (simulate("7 --rounds 2").1, simulate("7..8 --rounds 2 --jobs 1 --log").1);
+    let (plain, logged) =
+        (simulate("7 --rounds 2").1, simulate("7..8 --rounds 2 --jobs 1 --log").1);
     assert!(plain.starts_with("seed 7 passed") && logged.ends_with(&plain), "{plain}{logged}");
 }
 

@@ -218,6 +218,11 @@ impl Store {
         }
     }
 
+    /// Whether a backup, on this node or another, keeps removed segments on this disk.
+    pub fn is_held_by_backup(&self) -> bool {
+        self.context.backup.is_locked() || self.context.hold.is_in_force()
+    }
+
     pub fn hold(&self) -> &Hold {
         &self.context.hold
     }

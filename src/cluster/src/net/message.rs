@@ -56,6 +56,8 @@ pub struct ShardReport {
     pub is_stuck: bool,
     /// The node leads it, and commits nothing although it has work.
     pub is_stalled: bool,
+    /// It has been one of those two lately, so it is not given the shard back yet.
+    pub is_suspect: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -51,6 +51,7 @@ pub struct Presence {
     pub address: String,
     /// Its last answer to a ping, and when that came.
     pub pong: Option<(Arc<Pong>, Instant)>,
+    pub known_since: Option<Instant>,
     pub up_since: Option<Instant>,
     /// When a ping last failed.
     pub lost_at: Option<Instant>,
@@ -131,6 +132,7 @@ impl Net {
             let peer = Arc::clone(self.peers.write().entry(node).or_default());
             let mut presence = peer.presence.lock();
             (presence.address, presence.failure) = (address.to_owned(), None);
+            presence.known_since.get_or_insert_with(Instant::now);
         }
     }
 

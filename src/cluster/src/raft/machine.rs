@@ -271,15 +271,7 @@ impl RaftStateMachine<Types> for Machine {
                 EntryPayload::Normal(proposed) => self.add(&mut step, proposed)?,
                 EntryPayload::Membership(membership) => {
                     let members = Members::of(&membership);
-                    debug_assert!(
-                        self.consensus
-                            .members
-                            .1
-                            .voters
-                            .iter()
-                            .any(|it| members.voters.contains(it)),
-                        "the voters change only by way of both sets together"
-                    );
+                    debug_assert!(self.consensus.members.1.shares_majorities_with(&members));
                     self.consensus.sequences.retain(|node, _| members.nodes.contains(node));
                     self.consensus.members = (self.consensus.last, members);
                 }

@@ -58,8 +58,10 @@ impl Cluster {
     pub(super) async fn release_held_files(self: Arc<Self>) {
         loop {
             self.rest().await;
-            if self.store.hold().has_run_out()
-                && let Err(error) = tokio::task::block_in_place(|| self.store.hold().release())
+            let store = Arc::clone(&self.store);
+            if store.hold().has_run_out()
+                && let Ok(Err(error)) =
+                    tokio::task::spawn_blocking(move || store.hold().release()).await
             {
                 tracing::error!(%error, "the segments that were held for a backup could not be deleted");
             }

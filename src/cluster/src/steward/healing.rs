@@ -23,26 +23,21 @@ impl Cluster {
             // This node may itself have been cut off, and not have reached the others again yet.
             let may_judge = heal_after > Duration::ZERO && leading_since.elapsed() >= STEADY_AFTER;
             for node in map.members() {
-                let is_me = node.id == self.me.id;
-                let silence = self.net.answered_at(node.id).unwrap_or(self.started).elapsed();
+                let presence = self.net.presence(node.id);
+                let last_seen = presence.pong.map(|(_, at)| at).or(presence.known_since);
+                let is_lost = presence.failure.is_some()
+                    && last_seen.is_some_and(|at| at.elapsed() >= heal_after);
                 let (command, action, news) = match map.lost.contains(&node.id) {
-                    true if is_me || self.is_steady(node.id) => (
+                    true if node.id == self.me.id || self.is_steady(node.id) => (
                         ClusterCommand::MarkBack(node.id),
                         "cluster.rejoin",
                         "is back, and gets its share again",
                     ),
-                    false
-                        if !is_me
-                            && may_judge
-                            && silence >= heal_after
-                            && self.net.presence(node.id).failure.is_some() =>
-                    {
-                        (
-                            ClusterCommand::MarkLost(node.id),
-                            "cluster.heal",
-                            "stays down; its replicas go to the others, if they can take any",
-                        )
-                    }
+                    false if may_judge && is_lost => (
+                        ClusterCommand::MarkLost(node.id),
+                        "cluster.heal",
+                        "stays down; its replicas go to the others, if they can take any",
+                    ),
                     _ => continue,
                 };
                 let by = (self.options.sign)(action, format!("node:{}", node.name));

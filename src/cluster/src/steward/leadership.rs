@@ -11,7 +11,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::{
     Cluster,
-    group::{Group, RETRY_PAUSE},
+    group::{Group, LEADERLESS_AFTER, RETRY_PAUSE},
     net::Pong,
     raft::LEASE,
 };
@@ -41,9 +41,14 @@ impl Cluster {
             {
                 progress = (applied, Instant::now());
             }
-            let is_stalled = progress.1.elapsed() >= STALLED_AFTER;
+            // Without a majority it is leaderless, and another leader would do no better.
+            let is_stalled =
+                progress.1.elapsed() >= STALLED_AFTER && group.silence() < LEADERLESS_AFTER;
             if !group.is_stalled.swap(is_stalled, Relaxed) && is_stalled {
                 tracing::warn!(shard = %group.id, "a shard has work and commits nothing; another node takes it over, if one can");
+            }
+            if is_stalled || self.is_stuck(&group) {
+                *group.troubled_at.lock() = Some(Instant::now());
             }
             match leads {
                 true => drop(group.raft.trigger().heartbeat().await),
@@ -116,7 +121,12 @@ impl Cluster {
                 .into_iter()
                 .find(|id| is_unfit || standing(*id) < standing(self.me.id));
         }
-        let preferred = map.leaders()[group.id.0 as usize].filter(|id| self.is_steady(*id))?;
+        let is_sound = |id: &NodeId| {
+            let presence = self.net.presence(*id);
+            self.is_steady(*id)
+                && presence.if_up().is_some_and(|it| !it.shards[group.id.0 as usize].is_suspect)
+        };
+        let preferred = map.leaders()[group.id.0 as usize].filter(is_sound)?;
         self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
     }
 

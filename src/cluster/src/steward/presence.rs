@@ -57,18 +57,19 @@ impl Cluster {
                     .iter()
                     .map(|(id, peer)| (*id, peer.presence.lock().address.clone()))
                     .collect(),
-            );
+            )
+            .await;
             self.rest().await;
         }
     }
 
-    fn remember(&self, addresses: BTreeMap<NodeId, String>) {
-        let known = self.identity.lock().clone();
+    async fn remember(self: &Arc<Self>, addresses: BTreeMap<NodeId, String>) {
+        let (known, cluster) = (self.identity.lock().clone(), Arc::clone(self));
         if known.addresses != addresses {
             let identity = mq_store::Identity { addresses, ..known };
-            if tokio::task::block_in_place(|| self.home.save(&identity)).is_ok() {
-                *self.identity.lock() = identity;
-            }
+            let save =
+                move || cluster.home.save(&identity).map(|()| *cluster.identity.lock() = identity);
+            let _ = tokio::task::spawn_blocking(save).await;
         }
     }
 
@@ -118,6 +119,7 @@ impl Cluster {
 
     async fn keep_pinging(&self, node: NodeId, peer: &Peer) {
         loop {
+            let was_direct = peer.presence.lock().relay.is_none();
             match self.ping(node).await {
                 Ok(pong) => {
                     pong.is_asker_removed.then(|| self.removed.cancel());
@@ -126,12 +128,13 @@ impl Cluster {
                     (presence.pong, presence.up_since, presence.failure) =
                         (Some((pong.into(), now)), Some(up_since), None);
                 }
+                // The direct link is back, and the relayed one was closed under this ping.
+                Err(_) if !was_direct && peer.presence.lock().relay.is_none() => {}
                 Err(error) => {
                     let cause = match error {
                         StoreError::OutcomeUnknown(cause) => cause,
                         other => other.to_string(),
                     };
-                    let was_direct = peer.presence.lock().relay.is_none();
                     let relay = self.find_relay(node).filter(|_| was_direct);
                     {
                         let mut presence = peer.presence.lock();

@@ -20,13 +20,19 @@ fn name_of(id: NodeId, nodes: &[NodeStatus]) -> Option<String> {
     nodes.iter().find(|it| it.def.id == id).map(|it| it.def.name.to_string())
 }
 
-fn problem_of(node: &NodeStatus, nodes: &[NodeStatus]) -> Option<String> {
+fn problem_of(node: &NodeStatus, status: &mq_actors::ClusterStatus) -> Option<String> {
     let relayed = |name| format!("the link to it is cut, so it is reached through {name}");
+    let mut replicas = status.shards.iter().flat_map(|it| &it.replicas);
     match &node.failure {
-        Some(cause) if node.is_lost => Some(format!("{cause}; its replicas go to other nodes")),
+        Some(cause) if node.is_lost => {
+            Some(match replicas.any(|it| it.node == node.def.id && it.is_wanted) {
+                true => format!("{cause}; there are too few other nodes to take all its replicas"),
+                false => format!("{cause}; its replicas go to other nodes"),
+            })
+        }
         Some(cause) => Some(cause.clone()),
         None if node.is_full => Some("its disk is full".to_owned()),
-        None => node.relay.and_then(|id| name_of(id, nodes)).map(relayed),
+        None => node.relay.and_then(|id| name_of(id, &status.nodes)).map(relayed),
     }
 }
 
@@ -34,7 +40,7 @@ fn describe_node(
     node @ NodeStatus { def, is_up, .. }: &NodeStatus,
     status: &mq_actors::ClusterStatus,
 ) -> NodeInfo {
-    let (nodes, shards) = (&status.nodes, &status.shards);
+    let shards = &status.shards;
     build!(NodeInfo {
         node_id: def.name.to_string(),
         state: match def.standing {
@@ -49,7 +55,7 @@ fn describe_node(
         replicas: shards.iter().flat_map(|it| &it.replicas).filter(|it| it.node == def.id).count()
             as u32,
         leads: shards.iter().filter(|it| it.leader == Some(def.id)).count() as u32,
-        problem: problem_of(node, nodes),
+        problem: problem_of(node, status),
     })
 }
 

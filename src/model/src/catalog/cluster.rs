@@ -131,15 +131,18 @@ impl ClusterMap {
     }
 
     fn cancel_removal(&mut self, name: &Name) -> Result<(), Refusal> {
-        let is_leaving = |it: &&NodeDef| it.name == *name && it.standing == Standing::Leaving;
-        match self.nodes.values().find(is_leaving).cloned() {
+        match Vec::from_iter(self.nodes.values().filter(|it| it.name == *name).cloned()).as_slice()
+        {
             // It is kept already, or has been replaced by a node of its name.
             _ if self.member(name).is_ok() => Ok(()),
-            Some(node) => {
+            [] => Err(Refusal::NodeNotFound(name.clone())),
+            [node] => {
                 self.nodes.entry(node.id).and_modify(|it| it.standing = Standing::Active);
-                self.admit(node, true)
+                self.admit(node.clone(), true)
             }
-            None => Err(Refusal::NodeNotFound(name.clone())),
+            _ => Err(Refusal::NodeConflict(format!(
+                "the node that '{name}' has replaced is still leaving too; retry when that is gone"
+            ))),
         }
     }
 

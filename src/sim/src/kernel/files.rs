@@ -1,4 +1,4 @@
-//! The calls on files and paths. A path's first name is the host whose disk has it.
+//! The calls on files and paths. A path's first name is the host whose disk has it, or `self`.
 
 use super::{
     Descriptor, Errno, Fd, HostId, Kernel, MICROSECOND, Time, block,
@@ -38,7 +38,8 @@ impl Kernel {
         let (host, start, path) = match path.strip_prefix('/') {
             Some(path) => {
                 let (name, rest) = path.split_once('/').unwrap_or((path, ""));
-                (self.hosts.iter().position(|it| it.name == name).ok_or(libc::ENOENT)?, ROOT, rest)
+                let named = self.hosts.iter().position(|it| it.name == name);
+                (named.or((name == "self").then(|| self.host())).ok_or(libc::ENOENT)?, ROOT, rest)
             }
             None => {
                 let start = self.file(directory).or(Err(libc::ENOENT))?.1.inode;

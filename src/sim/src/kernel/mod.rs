@@ -119,6 +119,8 @@ pub struct Host {
     pub clock_error: i64,
     /// Now and then, one of its threads waits for up to this long before it runs.
     pub longest_stall: Time,
+    /// What its packets take beyond their link's latency, as when it is in another zone.
+    pub distance: Time,
     /// How often its process has ended. Threads from before that never run again.
     pub crashes: u64,
     is_paused: bool,
@@ -155,6 +157,7 @@ impl Kernel {
             disk: Disk::default(),
             clock_error: 0,
             longest_stall: 0,
+            distance: 0,
             crashes: 0,
             is_paused: false,
             is_off: false,

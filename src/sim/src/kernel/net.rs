@@ -215,7 +215,8 @@ impl Kernel {
             let link = self.link_of(&packet);
             let is_lost = self.rng.u8(..100) < link.loss;
             let at = self.after(if is_lost { RETRANSMISSION } else { link.latency });
-            self.set_timer(at, Timer::Arrival(packet));
+            let distance = self.hosts[packet.from.0].distance + self.hosts[packet.to.0].distance;
+            self.set_timer(at + distance, Timer::Arrival(packet));
         }
     }
 

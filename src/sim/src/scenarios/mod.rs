@@ -17,8 +17,8 @@ use mq_harness::{
 };
 use serde_json::{Value, json};
 
-const AT_ONCE: usize = 2;
-const PACE: Duration = Duration::from_millis(100);
+const AT_ONCE: usize = 3;
+const PACE: Duration = Duration::from_millis(300);
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
 /// No round of faults lasts nearly as long.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -42,6 +42,7 @@ const ALL: &[(&str, Scenario)] = &[
     ("purge", storage::purge_and_grow),
     ("erase", storage::erase),
     ("tier", storage::tier_and_back_up),
+    ("large", storage::large_records),
     ("access", storage::access),
 ];
 
@@ -102,7 +103,8 @@ impl User<'_> {
     fn call(&self, method: &str, path: &str, body: &Value) -> (Answer, bool) {
         let (deadline, mut is_unsure) = (Instant::now() + PATIENCE, false);
         loop {
-            sleep(PACE);
+            // Often the next call comes at once, before a node that is behind has heard of the last.
+            sleep(if fastrand::bool() { PACE } else { PACE / 200 });
             let node = self.of.clients.any_node();
             let body = if body.is_null() { String::new() } else { body.to_string() };
             let request = node.request(method, path).body(body).timeout(Duration::from_secs(30));

@@ -76,6 +76,16 @@ pub fn tier_and_back_up(user: &User<'_>) -> Option<()> {
     Some(())
 }
 
+/// They fill the log's files, so that those are trimmed and used again.
+pub fn large_records(user: &User<'_>) -> Option<()> {
+    let stream = user.stream("s", json!({}))?;
+    let records =
+        json!(["a", "b"].map(|it| json!({"payload": it.repeat(500_000), "message_id": it})));
+    user.post(&format!("{stream}/records/batch"), json!({"records": records}));
+    assert!(user.payloads(&stream) == column(&records, "payload"), "{}: they differ", user.name);
+    Some(())
+}
+
 pub fn access(user: &User<'_>) -> Option<()> {
     let tenant = format!("/v1/tenants/{}", user.name);
     user.define(&tenant, json!({"quotas": {"streams": 3}}))?;
