@@ -23,7 +23,7 @@ impl User<'_> {
 }
 
 pub fn pause_router(user: &User<'_>) -> Option<()> {
-    let (source, copies) = (user.stream("s", json!({}))?, user.stream("copies", json!({}))?);
+    let (source, copies) = (user.stream("s", json!({})), user.stream("copies", json!({})));
     let router = user.flow("routers", json!({"source": source, "unmatched": copies}))?;
     user.command("pause", &format!("router:{}", user.name))?;
     user.fill(&source, 0..3);
@@ -37,7 +37,6 @@ pub fn pause_router(user: &User<'_>) -> Option<()> {
 
 pub fn reroute(user: &User<'_>) -> Option<()> {
     let [source, old, new] = ["s", "old", "new"].map(|it| user.stream(it, json!({})));
-    let (source, old, new) = (source?, old?, new?);
     let router = user.flow("routers", json!({"source": source, "unmatched": old}))?;
     user.once("PUT", &router, json!({"source": source, "unmatched": new}))?;
     user.fill(&source, 0..3);
@@ -49,7 +48,6 @@ pub fn reroute(user: &User<'_>) -> Option<()> {
 pub fn tap_and_replay(user: &User<'_>) -> Option<()> {
     let [source, tapped, replayed] =
         ["s", "tapped", "replayed"].map(|it| user.stream(it, json!({})));
-    let (source, tapped, replayed) = (source?, tapped?, replayed?);
     user.flow("taps", json!({"stream": source, "to_stream": tapped}))?;
     user.fill(&source, 0..3);
     let replay = format!("/v1/replays/{}", user.name);
@@ -62,7 +60,7 @@ pub fn tap_and_replay(user: &User<'_>) -> Option<()> {
 }
 
 pub fn proxy(user: &User<'_>) -> Option<()> {
-    let (requests, service) = (user.stream("s", json!({}))?, user.stream("service", json!({}))?);
+    let (requests, service) = (user.stream("s", json!({})), user.stream("service", json!({})));
     let replies = format!("{}.replies", user.name);
     user.made.borrow_mut().push(replies.clone());
     user.flow(
@@ -72,7 +70,7 @@ pub fn proxy(user: &User<'_>) -> Option<()> {
     user.publish(&requests, [json!({"payload": 0, "reply_to": format!("{}-own", user.name)})]);
     user.await_payloads(&service, json!([0]));
     // The proxy's node may not have heard of this stream when the reply comes.
-    let own = user.stream("own", json!({}))?;
+    let own = user.stream("own", json!({}));
     let id = user.records(&service)[0]["correlation_id"].take();
     user.publish(&replies, [json!({"payload": 1, "correlation_id": id})]);
     user.await_payloads(&own, json!([1]));
@@ -80,7 +78,7 @@ pub fn proxy(user: &User<'_>) -> Option<()> {
 }
 
 pub fn detour(user: &User<'_>) -> Option<()> {
-    let stream = user.stream("s", json!({}))?;
+    let stream = user.stream("s", json!({}));
     let steps = json!([{"validate": {"schema": {"maximum": 1}}}]);
     user.flow("detours", json!({"stream": stream, "steps": steps, "on_failure": "quarantine"}))?;
     user.command("enable", &format!("detour:{}", user.name))?;
@@ -92,7 +90,7 @@ pub fn detour(user: &User<'_>) -> Option<()> {
 }
 
 pub fn replicate(user: &User<'_>) -> Option<()> {
-    let (stream, site) = (user.stream("s", json!({}))?, &user.of.other_site);
+    let (stream, site) = (user.stream("s", json!({})), &user.of.other_site);
     user.fill(&stream, 0..2);
     user.flow(
         "replication/bindings",

@@ -17,8 +17,8 @@ use mq_harness::{
 };
 use serde_json::{Value, json};
 
-const AT_ONCE: usize = 3;
-const PACE: Duration = Duration::from_millis(300);
+const AT_ONCE: usize = 4;
+const PACE: Duration = Duration::from_millis(200);
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
 /// No round of faults lasts nearly as long.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -107,7 +107,7 @@ impl User<'_> {
             sleep(if fastrand::bool() { PACE } else { PACE / 200 });
             let node = self.of.clients.any_node();
             let body = if body.is_null() { String::new() } else { body.to_string() };
-            let request = node.request(method, path).body(body).timeout(Duration::from_secs(30));
+            let request = node.request(method, path).body(body).timeout(Duration::from_secs(4));
             let outcome = node.try_send(request);
             match &outcome {
                 Ok(answer) if matches!(answer.status, 503 | 507) => {
@@ -164,12 +164,14 @@ impl User<'_> {
         self.once("PUT", path, settings)
     }
 
-    /// Gives its name.
+    /// Gives its name. A late request to create it changes nothing.
     #[track_caller]
-    fn stream(&self, role: &str, mut settings: Value) -> Option<String> {
+    fn stream(&self, role: &str, mut settings: Value) -> String {
         let name = format!("{}-{role}", self.name);
         settings["dedup_window_ms"] = DEDUP_WINDOW_MS.into();
-        self.define(&name, settings).map(|_| name)
+        self.made.borrow_mut().push(name.clone());
+        self.body_of(&name, &self.repeat("PUT", &name, settings));
+        name
     }
 
     /// Each record gets a message id from its payload, so it is stored once.

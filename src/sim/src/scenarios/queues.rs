@@ -41,7 +41,7 @@ impl User<'_> {
 }
 
 pub fn delay(user: &User<'_>) -> Option<()> {
-    let stream = user.stream("s", json!({}))?;
+    let stream = user.stream("s", json!({}));
     let queue = user.subscribe(&stream, json!({}))?;
     let delayed = |payload, ms| json!({"payload": payload, "delay_ms": ms});
     user.publish(&stream, [delayed(0, 3_600_000), delayed(1, 1000)]);
@@ -52,7 +52,7 @@ pub fn delay(user: &User<'_>) -> Option<()> {
 }
 
 pub fn dead_letter(user: &User<'_>) -> Option<()> {
-    let stream = user.stream("s", json!({"cleanup": "acked"}))?;
+    let stream = user.stream("s", json!({"cleanup": "acked"}));
     let queue = user.subscribe(&stream, json!({}))?;
     user.fill(&stream, 0..1);
     user.work(&queue, "reject")?;
@@ -68,7 +68,7 @@ pub fn dead_letter(user: &User<'_>) -> Option<()> {
 }
 
 pub fn key_order(user: &User<'_>) -> Option<()> {
-    let stream = user.stream("s", json!({"partitions": 2}))?;
+    let stream = user.stream("s", json!({"partitions": 2}));
     let queue = user.subscribe(&stream, json!({"ordered_by_key": true}))?;
     for payload in 0..4 {
         user.publish(&stream, [json!({"payload": payload, "key": (payload % 2).to_string()})]);
@@ -84,7 +84,7 @@ pub fn key_order(user: &User<'_>) -> Option<()> {
 }
 
 pub fn change_filter(user: &User<'_>) -> Option<()> {
-    let stream = user.stream("s", json!({"cleanup": "acked"}))?;
+    let stream = user.stream("s", json!({"cleanup": "acked"}));
     let queue = user.subscribe(&stream, json!({"filter": {"type": "old"}}))?;
     user.subscribe(&stream, json!({"filter": {"type": "new"}}))?;
     user.publish(&stream, ["old", "new"].map(|it| json!({"type": it, "payload": it})));
