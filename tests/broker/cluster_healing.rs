@@ -135,6 +135,8 @@ fn a_shard_that_commits_nothing_is_unhealthy_and_its_leader_gives_it_up() {
         });
         other.fill("s", 0, [1]);
         assert_has(&stuck.get("/ready").fails(503, "unavailable"), &["stuck on shard 1"]);
+        // Its own count of records is out of date.
+        assert_has(&stuck.get("s").fails(503, "unavailable"), &["catching up with shard 1"]);
         fs::remove_file(last).unwrap();
     });
     cluster.settle();

@@ -95,7 +95,7 @@ fn a_change_that_cannot_be_stored_is_named_and_leaves_the_state_as_it_was() {
         broker.fail_next_sync();
         assert_has(
             &queue.post(verb, json!({"delivery_ids": [id]})).fails(503, "queue_persistence_error"),
-            &["'q'", id],
+            &["'q'", id, "may or may not"],
         );
     }
     broker.fail_next_sync();

@@ -1,6 +1,7 @@
 //! The broker as a node of a cluster. On one node, all of this does nothing or is refused.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -91,11 +92,21 @@ impl<'a> ClusterHandle<'a> {
         if !self.broker.is_clustered() {
             return Ok(());
         }
-        let distinct = std::collections::BTreeSet::from_iter(shards);
+        let distinct = BTreeSet::from_iter(shards);
         join_all(distinct.into_iter().map(|shard| self.broker.core().catch_up(*shard)))
             .await
             .into_iter()
             .collect()
+    }
+
+    /// As [`Self::catch_up`], but a shard that no node can serve is left as it is.
+    pub async fn catch_up_where_served(self, shards: &[ShardId]) -> Result<(), BrokerError> {
+        let Ok(cluster) = self.joined() else { return Ok(()) };
+        let catch_up = async |shard: &ShardId| match cluster.catch_up(*shard).await {
+            Err(error) if cluster.is_served_elsewhere(*shard) => Err(error.into()),
+            _ => Ok(()),
+        };
+        join_all(BTreeSet::from_iter(shards).into_iter().map(catch_up)).await.into_iter().collect()
     }
 
     pub async fn add_node(self, address: &str, by: Author) -> Result<(), BrokerError> {

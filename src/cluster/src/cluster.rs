@@ -111,13 +111,6 @@ impl Cluster {
     /// Why clients should go to another node, if so. A shard that no node can serve is no reason,
     /// since the other shards would then be out of their reach too.
     pub fn unreadiness(&self) -> Option<StoreError> {
-        let pongs =
-            Vec::from_iter(self.others().into_iter().filter_map(|id| self.net.presence(id).pong));
-        let is_served_elsewhere = |group: &&Arc<Group>| {
-            let mut reports =
-                pongs.iter().filter_map(|(pong, _)| pong.shards.get(group.id.0 as usize));
-            reports.any(|it| it.is_led && !it.is_stuck)
-        };
         let trouble = |group: &Arc<Group>| {
             let stuck = || {
                 StoreError::Cluster(format!(
@@ -127,7 +120,20 @@ impl Cluster {
             };
             group.outage().or_else(|| self.is_stuck(group).then(stuck)).or_else(|| group.lag())
         };
-        self.outage().or_else(|| self.groups.iter().filter(is_served_elsewhere).find_map(trouble))
+        let mut troubles = self.groups.iter().filter_map(|group| Some((group.id, trouble(group)?)));
+        self.outage()
+            .or_else(|| troubles.find(|(id, _)| self.is_served_elsewhere(*id)).map(|it| it.1))
+    }
+
+    pub fn is_served_elsewhere(&self, shard: ShardId) -> bool {
+        self.net.peers.read().values().any(|peer| {
+            let report = peer
+                .presence
+                .lock()
+                .if_up()
+                .and_then(|it| it.shards.get(shard.0 as usize).copied());
+            report.is_some_and(|it| it.is_led && !it.is_stuck)
+        })
     }
 
     /// The current term, if this node leads `shard` and a majority follows it. It is `None` until

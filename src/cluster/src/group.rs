@@ -34,6 +34,8 @@ pub const LEADERLESS_AFTER: Duration = Duration::from_millis(1500);
 const OUTAGE_AFTER: Duration = Duration::from_millis(3500);
 /// How long a request waits on a node that has a leader but is far behind it.
 pub const CATCH_UP_DEADLINE: Duration = Duration::from_secs(10);
+/// A shard that makes no progress for this long is unhealthy. A busy disk can take a few seconds.
+pub const STALLED_AFTER: Duration = Duration::from_secs(5);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
@@ -285,12 +287,16 @@ impl Group {
         let (mut applied, started) = (self.observer.applied.subscribe(), Instant::now());
         while timeout(LOOK_AGAIN, applied.wait_for(|applied| *applied >= index)).await.is_err() {
             self.outage().map_or(Ok(()), Err)?;
-            if started.elapsed() > CATCH_UP_DEADLINE {
+            if started.elapsed() > CATCH_UP_DEADLINE || self.is_stuck_applying() {
                 self.missed.fetch_max(index, Relaxed);
                 self.lag().map_or(Ok(()), Err)?;
             }
         }
         Ok(())
+    }
+
+    pub fn is_stuck_applying(&self) -> bool {
+        self.observer.applying_since.lock().is_some_and(|since| since.elapsed() >= STALLED_AFTER)
     }
 
     /// Set while this node is so far behind that requests fail.

@@ -19,6 +19,14 @@ use crate::kernel::{self, Crash, HostId, MILLISECOND, with};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
+/// Through the switch that `mq_store::faults` has for it, which this gives.
+pub fn stall_apply(node: &str, shard: u32) -> String {
+    let directory = format!("/outside/faults/{node}/stall-apply");
+    let switch = format!("{directory}/{shard}");
+    fs::create_dir_all(&directory).and_then(|()| fs::write(&switch, "")).expect("it needs no room");
+    switch
+}
+
 pub struct Broker {
     pub node: Node,
     pub host: HostId,
@@ -76,18 +84,6 @@ impl Broker {
 
     pub fn terminate(&mut self) {
         self.process.as_mut().and_then(|(_, terminate)| terminate.take());
-    }
-
-    /// Through the switch that `mq_store::faults` has for it.
-    pub fn stall_apply(&self, shard: u32) {
-        let directory = format!("/{}/faults/stall-apply", self.node.name);
-        fs::create_dir_all(&directory)
-            .and_then(|()| fs::write(format!("{directory}/{shard}"), ""))
-            .expect("an empty file needs no room");
-    }
-
-    pub fn end_stalls(&self) {
-        let _ = fs::remove_dir_all(format!("/{}/faults", self.node.name));
     }
 
     pub fn crash(&self, how: Crash) {

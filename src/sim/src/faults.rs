@@ -7,9 +7,12 @@ use fastrand::Rng;
 use mq_harness::{eventually, faults::flip_any_bit};
 
 use crate::{
-    cluster::{Broker, Cluster},
+    cluster::{Cluster, stall_apply},
     kernel::{Crash, Link, MILLISECOND, OUTSIDE, SECOND, with},
 };
+
+/// The catalog comes twice, since all else depends on it.
+const SHARDS: [u32; 5] = [0, 0, 1, 2, 3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fault {
@@ -68,6 +71,8 @@ pub struct Faults {
     kinds: Vec<Fault>,
     /// What has to be done when the round's other faults have ended.
     pending: Vec<(Fault, usize)>,
+    /// The files that keep nodes from applying a shard.
+    switches: Vec<String>,
 }
 
 impl Faults {
@@ -79,7 +84,7 @@ impl Faults {
                 Fault::value_variants().iter().filter(|it| **it != Fault::FakeSyncs && rng.bool()),
             );
         }
-        Self { rng, kinds, pending: Vec::new() }
+        Self { rng, kinds, pending: Vec::new(), switches: Vec::new() }
     }
 
     fn pick<T: Copy>(&mut self, among: &[T]) -> T {
@@ -94,8 +99,9 @@ impl Faults {
                 eprintln!("round {round}: {fault:?} of {}", cluster[victim].node.name);
                 self.strike(fault, victim, cluster);
             }
-            // Some end before an election could, and some after proposals have been given up.
-            let longest_ms = self.pick(&[20, 300, 1500, 5000]);
+            // Some end before an election could, and a few outlast every deadline.
+            let longest_ms =
+                if self.rng.u8(..25) > 0 { self.pick(&[20, 300, 1500, 5000]) } else { 35_000 };
             sleep(Duration::from_millis(self.rng.u64(..longest_ms)));
         }
         eprintln!("round {round} ends");
@@ -108,7 +114,7 @@ impl Faults {
                 (host.clock_error, host.longest_stall) = (0, 0);
             }
         });
-        cluster.iter().for_each(Broker::end_stalls);
+        self.switches.drain(..).for_each(|it| drop(std::fs::remove_file(it)));
         // A removal shifts the later nodes, so it comes last.
         self.pending
             .sort_by_key(|(fault, _)| (*fault == Fault::Remove, *fault != Fault::Terminate));
@@ -118,7 +124,7 @@ impl Faults {
     }
 
     fn any_shard(&mut self) -> u32 {
-        self.pick(&[0, 0, 1, 2, 3])
+        self.pick(&SHARDS)
     }
 
     fn any_crash(&mut self) -> Crash {
@@ -184,10 +190,14 @@ impl Faults {
                 let latency = MILLISECOND..self.pick(&[50, 1000, 8000]) * MILLISECOND;
                 with(|it| it.hosts[host].disk.slow_files = Some((files, latency)));
             }
-            Fault::StallApply => cluster[victim].stall_apply(self.any_shard()),
+            Fault::StallApply => {
+                let shard = self.any_shard();
+                self.switches.push(stall_apply(&cluster[victim].node.name, shard))
+            }
             Fault::Takeover => {
                 let shard = self.any_shard();
-                cluster.iter().filter(|it| it.host != host).for_each(|it| it.stall_apply(shard));
+                let others = cluster.iter().filter(|it| it.host != host);
+                self.switches.extend(others.map(|it| stall_apply(&it.node.name, shard)));
                 sleep(Duration::from_millis(self.rng.u64(..1500)));
                 cluster[victim].crash(Crash::Process);
                 sleep(Duration::from_millis(1500));
@@ -277,4 +287,20 @@ fn request_for(
         _ => api.request("DELETE", &path),
     };
     (api, request)
+}
+
+/// Has a node fall behind in one shard whatever the round is doing: mostly for a moment, and
+/// sometimes for longer than a request waits for it.
+pub fn hold_back_any_node() {
+    // The first two hosts are the outside and the other site.
+    let node = with(|it| it.hosts[it.rng.usize(2..it.hosts.len())].name.clone());
+    let switch = stall_apply(&node, SHARDS[fastrand::usize(..SHARDS.len())]);
+    std::thread::spawn(|| {
+        sleep(Duration::from_millis(fastrand::u64(if fastrand::u8(..30) > 0 {
+            0..1200
+        } else {
+            11_000..14_000
+        })));
+        std::fs::remove_file(switch)
+    });
 }

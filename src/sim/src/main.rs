@@ -35,6 +35,9 @@ struct Args {
     /// Only these faults [default: a choice for each seed]
     #[arg(long, value_delimiter = ',')]
     faults: Vec<faults::Fault>,
+    /// Only these scenarios [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = scenarios::names())]
+    scenarios: Vec<String>,
     /// Print the log of the nodes, the faults and the scenarios
     #[arg(long)]
     log: bool,
@@ -85,7 +88,7 @@ fn passes(seed: u64, job: usize) -> bool {
     let mut command = Command::new(std::env::current_exe().expect("the program has a path"));
     // The nodes would take `MQ_` variables for their settings.
     command.args(std::env::args_os().skip(1)).env_clear().env(CHILD, format!("{seed} {job}"));
-    command.env("MQ_FAULT_DIR", "/self/faults");
+    command.env("MQ_FAULT_DIR", "/outside/faults/$HOST");
     let status = command.status().expect("the program can be started again");
     if status.code().is_none() {
         println!("seed {seed} FAILED: {status}");

@@ -64,7 +64,7 @@ fn run(seed: u64, args: &Args) -> Result<String, String> {
     let mut cluster = Cluster::start(args.nodes);
     let mut faults = Faults::new(Rng::with_seed(seed), &args.faults);
     let clients = Clients::new(&cluster.nodes(), PACE);
-    let scenarios = Scenarios::new(&clients, cluster.other_site());
+    let scenarios = Scenarios::new(&clients, cluster.other_site(), &args.scenarios);
     clients.work_during(|| {
         scenarios.play_during(|| {
             for round in 0..args.rounds {

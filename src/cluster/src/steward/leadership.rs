@@ -11,13 +11,11 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::{
     Cluster,
-    group::{Group, LEADERLESS_AFTER, RETRY_PAUSE},
+    group::{Group, LEADERLESS_AFTER, RETRY_PAUSE, STALLED_AFTER},
     net::Pong,
     raft::LEASE,
 };
 
-/// A shard that makes no progress for this long is unhealthy. A busy disk can take a few seconds.
-const STALLED_AFTER: Duration = Duration::from_secs(5);
 /// The voters stand for an early election one after another, this far apart, so that votes don't split.
 const TURN: Duration = Duration::from_millis(60);
 
@@ -83,8 +81,7 @@ impl Cluster {
     pub(crate) fn is_stuck(&self, group: &Group) -> bool {
         let writing =
             self.store.shard(group.id).ok().and_then(|it| *it.stats().writing_since.lock());
-        let applying = *group.observer.applying_since.lock();
-        writing.into_iter().chain(applying).any(|since| since.elapsed() >= STALLED_AFTER)
+        group.is_stuck_applying() || writing.is_some_and(|since| since.elapsed() >= STALLED_AFTER)
     }
 
     /// The voters that could take over as leader now, best first.

@@ -42,7 +42,8 @@ async fn catch_up_with_definitions(broker: &Broker, policy: &Policy) -> Result<(
     Ok(())
 }
 
-/// A request that gives or settles records fails if a shard does. One that only counts them goes on.
+/// A request that gives or settles records fails if a shard does. One that only counts them
+/// goes on, unless another node could give the true count.
 pub async fn of_records(caller: &Caller) -> Result<(), Error> {
     let (broker, policy) = (&caller.gateway.broker, caller.policy);
     // A publish is ordered by its shard's log, and a read of one partition sees to that itself.
@@ -69,9 +70,8 @@ pub async fn of_records(caller: &Caller) -> Result<(), Error> {
     };
     let is_lenient = matches!(policy.kind, Kind::Look | Kind::Definition)
         && !matches!(policy.action, "message.trace" | "replay.start");
-    Ok(broker
-        .cluster()
-        .catch_up(&shards)
-        .await
-        .or_else(|error| if is_lenient { Ok(()) } else { Err(error) })?)
+    Ok(match is_lenient {
+        true => broker.cluster().catch_up_where_served(&shards).await,
+        false => broker.cluster().catch_up(&shards).await,
+    }?)
 }

@@ -110,13 +110,15 @@ pub fn not_stored(
     what: &str,
     error: BrokerError,
 ) -> Error {
-    let BrokerError::Store(StoreError::OutcomeUnknown(cause) | StoreError::Unavailable(cause)) =
-        error
-    else {
-        return error.into();
+    let (outcome, cause) = match error {
+        BrokerError::Store(StoreError::OutcomeUnknown(cause)) => {
+            ("may or may not have stored", cause)
+        }
+        BrokerError::Store(StoreError::Unavailable(cause)) => ("could not store", cause),
+        other => return other.into(),
     };
     let message = format!(
-        "subscription '{}' of stream '{}' could not store {what}, which can be tried again: {cause}",
+        "subscription '{}' of stream '{}' {outcome} {what}, which can be tried again: {cause}",
         def.name, stream.name
     );
     Error::new(ErrorCode::QueuePersistenceError, message)

@@ -1,4 +1,5 @@
-//! The calls on files and paths. A path's first name is the host whose disk has it, or `self`.
+//! The calls on files and paths. A path's first name is the host whose disk has it, and `$HOST`
+//! in a path is the name of the caller's.
 
 use super::{
     Descriptor, Errno, Fd, HostId, Kernel, MICROSECOND, Time, block,
@@ -35,15 +36,15 @@ impl Kernel {
     }
 
     fn resolve(&mut self, (directory, path): At<'_>) -> Result<(HostId, Name), Errno> {
+        let path = path.replace("$HOST", &self.hosts[self.host()].name);
         let (host, start, path) = match path.strip_prefix('/') {
             Some(path) => {
                 let (name, rest) = path.split_once('/').unwrap_or((path, ""));
-                let named = self.hosts.iter().position(|it| it.name == name);
-                (named.or((name == "self").then(|| self.host())).ok_or(libc::ENOENT)?, ROOT, rest)
+                (self.hosts.iter().position(|it| it.name == name).ok_or(libc::ENOENT)?, ROOT, rest)
             }
             None => {
                 let start = self.file(directory).or(Err(libc::ENOENT))?.1.inode;
-                (self.descriptors[&directory].0, start, path)
+                (self.descriptors[&directory].0, start, &*path)
             }
         };
         Ok((host, self.hosts[host].disk.resolve(start, path)?))

@@ -1,5 +1,7 @@
 //! What copies records, or stands in their way.
 
+use std::{thread::sleep, time::Duration};
+
 use mq_harness::column;
 use serde_json::{Value, json};
 
@@ -38,10 +40,23 @@ pub fn pause_router(user: &User<'_>) -> Option<()> {
 pub fn reroute(user: &User<'_>) -> Option<()> {
     let [source, old, new] = ["s", "old", "new"].map(|it| user.stream(it, json!({})));
     let router = user.flow("routers", json!({"source": source, "unmatched": old}))?;
-    user.once("PUT", &router, json!({"source": source, "unmatched": new}))?;
+    user.record("PUT", &router, json!({"source": source, "unmatched": new}))?;
     user.fill(&source, 0..3);
     user.until_field(&router, "lag", 0);
     user.expect(json!([user.payloads(&old), user.payloads(&new)]), json!([[], [0, 1, 2]]));
+    Some(())
+}
+
+pub fn renew(user: &User<'_>) -> Option<()> {
+    let (source, copies) = (user.stream("s", json!({})), user.stream("copies", json!({})));
+    let settings = |ms: u64| json!({"stream": source, "to_stream": copies, "expires_in_ms": ms});
+    let tap = format!("/v1/taps/{}", user.name);
+    // It may expire before it is answered.
+    (!user.call(("PUT", &tap, &settings(1000)), |_| false).1).then_some(())?;
+    sleep(Duration::from_millis(fastrand::u64(700..1400)));
+    // This renews it, or makes it again if it has just expired.
+    user.define(&tap, settings(36_000_000))?;
+    (0..3).for_each(|_| drop(user.get(&tap)));
     Some(())
 }
 
@@ -92,12 +107,14 @@ pub fn detour(user: &User<'_>) -> Option<()> {
 pub fn replicate(user: &User<'_>) -> Option<()> {
     let (stream, site) = (user.stream("s", json!({})), &user.of.other_site);
     user.fill(&stream, 0..2);
-    user.flow(
+    let binding = user.flow(
         "replication/bindings",
         json!({"stream": stream, "target_site": "other", "target_url": site.url}),
     )?;
     user.fill(&stream, 2..4);
     let found = user.until("the other site has the records", || {
+        let status = user.get(&binding);
+        assert!(status["state"] != "conflict", "{status}");
         let answer = Some(site.get(&format!("{stream}/records"))).filter(|it| it.status == 200)?;
         Some(column(&answer.is(200)["records"], "payload")).filter(|it| it.get(3).is_some())
     });

@@ -17,11 +17,16 @@ use mq_harness::{
 };
 use serde_json::{Value, json};
 
+use crate::faults::hold_back_any_node;
+
 const AT_ONCE: usize = 4;
 const PACE: Duration = Duration::from_millis(200);
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
 /// No round of faults lasts nearly as long.
 const PATIENCE: Duration = Duration::from_secs(180);
+
+/// The errors after which a change may have been made.
+const UNSURE: [&str; 2] = ["outcome_unknown", "queue_persistence_error"];
 
 /// `None` if it had to give up, since a change of unknown outcome could still come into force later.
 type Scenario = fn(&User<'_>) -> Option<()>;
@@ -33,6 +38,7 @@ const ALL: &[(&str, Scenario)] = &[
     ("filter", queues::change_filter),
     ("pause", flows::pause_router),
     ("reroute", flows::reroute),
+    ("renew", flows::renew),
     ("replay", flows::tap_and_replay),
     ("proxy", flows::proxy),
     ("detour", flows::detour),
@@ -46,16 +52,24 @@ const ALL: &[(&str, Scenario)] = &[
     ("access", storage::access),
 ];
 
+pub fn names() -> Vec<&'static str> {
+    ALL.iter().map(|(name, _)| *name).collect()
+}
+
 pub struct Scenarios<'a> {
     clients: &'a Clients,
     other_site: Api,
+    kinds: Vec<(&'static str, Scenario)>,
     started: AtomicU64,
     finished: AtomicU64,
 }
 
 impl<'a> Scenarios<'a> {
-    pub fn new(clients: &'a Clients, other_site: Api) -> Self {
-        Self { clients, other_site, started: 0.into(), finished: 0.into() }
+    /// With no `names`, it plays all.
+    pub fn new(clients: &'a Clients, other_site: Api, names: &[String]) -> Self {
+        let is_chosen = |name| names.is_empty() || names.iter().any(|it| it == name);
+        let kinds = ALL.iter().copied().filter(|(name, _)| is_chosen(*name)).collect();
+        Self { clients, other_site, kinds, started: 0.into(), finished: 0.into() }
     }
 
     pub fn finished(&self) -> u64 {
@@ -78,7 +92,7 @@ impl<'a> Scenarios<'a> {
     }
 
     fn play_any(&self) {
-        let (kind, scenario) = ALL[fastrand::usize(..ALL.len())];
+        let (kind, scenario) = self.kinds[fastrand::usize(..self.kinds.len())];
         let name = format!("{kind}{}", self.started.fetch_add(1, Relaxed));
         let user = User { of: self, name, made: RefCell::default() };
         self.finished.fetch_add(scenario(&user).is_some().into(), Relaxed);
@@ -100,45 +114,62 @@ struct User<'a> {
 impl User<'_> {
     /// Also says whether an earlier attempt may have taken effect, or still may.
     #[track_caller]
-    fn call(&self, method: &str, path: &str, body: &Value) -> (Answer, bool) {
+    fn call(
+        &self,
+        (method, path, body): (&str, &str, &Value),
+        is_enough: fn(&Answer) -> bool,
+    ) -> (Answer, bool) {
+        // A change may have to wait until a node that is behind has been given up on.
+        let timeout = Duration::from_secs(if method == "GET" { 3 } else { 12 });
         let (deadline, mut is_unsure) = (Instant::now() + PATIENCE, false);
         loop {
             // Often the next call comes at once, before a node that is behind has heard of the last.
             sleep(if fastrand::bool() { PACE } else { PACE / 200 });
             let node = self.of.clients.any_node();
             let body = if body.is_null() { String::new() } else { body.to_string() };
-            let request = node.request(method, path).body(body).timeout(Duration::from_secs(4));
+            let request = node.request(method, path).body(body).timeout(timeout);
             let outcome = node.try_send(request);
-            match &outcome {
-                Ok(answer) if matches!(answer.status, 503 | 507) => {
-                    is_unsure |= answer.text.contains("outcome_unknown");
-                }
-                Ok(_) => {}
-                Err(error) => is_unsure |= !error.is_connect(),
-            }
             let text = outcome.as_ref().map_or_else(
                 |it| format!("{it:?}"),
                 |it| format!("{} {:.300}", it.status, it.text),
             );
             tracing::debug!("{method} {path}: {text}");
             match outcome {
-                Ok(answer) if !matches!(answer.status, 503 | 507) => return (answer, is_unsure),
-                _ => assert!(Instant::now() < deadline, "{method} {path} keeps failing: {text}"),
+                Ok(answer) if !matches!(answer.status, 503 | 507) || is_enough(&answer) => {
+                    return (answer, is_unsure);
+                }
+                Ok(answer) => is_unsure |= UNSURE.iter().any(|it| answer.text.contains(it)),
+                Err(error) => is_unsure |= !error.is_connect(),
             }
+            assert!(Instant::now() < deadline, "{method} {path} keeps failing: {text}");
         }
     }
 
     /// For a call that does no harm if it takes effect twice, or late.
     #[track_caller]
     fn repeat(&self, method: &str, path: &str, body: Value) -> Answer {
-        self.call(method, path, &body).0
+        self.call((method, path, &body), |_| false).0
     }
 
     /// For any other call.
     #[track_caller]
     fn once(&self, method: &str, path: &str, body: Value) -> Option<Value> {
-        let (answer, is_unsure) = self.call(method, path, &body);
+        // What a node does after a change that it has not heard of is where the bugs have been.
+        fastrand::bool().then(hold_back_any_node);
+        let (answer, is_unsure) = self.call((method, path, &body), |_| false);
         (!is_unsure).then(|| self.body_of(path, &answer))
+    }
+
+    /// As [`Self::once`], but it goes on as soon as the change is recorded, even if it is not in force.
+    #[track_caller]
+    fn record(&self, method: &str, path: &str, body: Value) -> Option<()> {
+        hold_back_any_node();
+        let is_recorded =
+            |answer: &Answer| answer.text.contains("is recorded but not yet in force");
+        let (answer, is_unsure) = self.call((method, path, &body), is_recorded);
+        (!is_unsure).then(|| {
+            assert!(answer.status < 300 || is_recorded(&answer), "{path}: {}", answer.text)
+        })
     }
 
     #[track_caller]
