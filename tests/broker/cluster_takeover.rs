@@ -169,3 +169,32 @@ fn a_proxy_drops_no_reply_to_a_stream_that_its_node_has_not_heard_of() {
     current.until("proxies/p", "pending", 0);
     assert_eq!(current.payloads("new"), json!([2]));
 }
+
+#[test]
+fn a_node_that_is_behind_does_not_answer_that_what_it_has_just_created_does_not_exist() {
+    let cluster = led_by_the_first();
+    // Another change to the catalog may come first, and then the request is refused outright.
+    eventually("the change gets through", || {
+        cluster[1].show("tenants");
+        let switch = cluster[1].inject("stall-apply/0", "");
+        let answer = cluster[1].call("PUT", "/v1/tenants/t", "");
+        fs::remove_file(switch).unwrap();
+        assert_eq!(answer.status, 503, "{}", answer.text);
+        answer.text.contains("is recorded")
+    });
+    cluster[1].show("tenants/t");
+}
+
+#[test]
+fn a_follower_whose_disk_is_behind_does_not_show_erased_records_again() {
+    let cluster = led_by_the_first();
+    cluster[0].create("s", json!({}));
+    cluster[1].inject("stall-flush", "");
+    cluster[0].publish_all("s", ["kept", "erased"].map(|it| json!({"key": it, "payload": it})));
+    let id = cluster[0].post("s/erasures", json!({"key": "erased"})).is(202)["id"].take();
+    eventually("the segment has been written anew", || {
+        let pending = cluster[0].get(&format!("s/erasures/{id}")).is(200)["pending"].to_string();
+        pending.contains("node:n1") && !pending.contains("stream:s")
+    });
+    assert_eq!(column(&cluster[1].read_all("s", 0).0, "payload"), json!(["kept"]));
+}

@@ -174,14 +174,14 @@ impl Broker {
         };
         let Some(answer) = answer? else { return Ok(None) };
         let (marks, outcome): (Marks, Result<T, BrokerError>) = decode(&answer)?;
-        join_all(
-            marks
-                .into_iter()
-                .filter(|_| wait.is_none())
-                .map(|(shard, index)| cluster.reach(shard, index)),
-        )
-        .await;
-        outcome.map(Some)
+        let reach = async |(shard, index)| (shard, cluster.reach(shard, index).await);
+        let reached = join_all(marks.into_iter().filter(|_| wait.is_none()).map(reach)).await;
+        let answer = outcome?;
+        // The caller goes on to read the changed definition here, and would not find it.
+        match reached.into_iter().find(|(shard, _)| *shard == ShardId::CATALOG && home == *shard) {
+            Some((_, Err(error))) => Err(BrokerError::not_in_force(error)),
+            _ => Ok(Some(answer)),
+        }
     }
 
     /// As [`Self::delegate`], for the consumers of `stream`.

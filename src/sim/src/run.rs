@@ -1,9 +1,13 @@
 //! One seed's run: rounds of faults under load, and then the check.
 
-use std::{backtrace::Backtrace, fmt::Display, io, panic, time::Duration};
+use std::{backtrace::Backtrace, fmt::Display, io, panic, path::Path, time::Duration};
 
 use fastrand::Rng;
-use mq_harness::faults::{Clients, read_every_node};
+use mq_harness::{
+    eventually,
+    faults::{Clients, read_every_node},
+    files_in,
+};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -75,6 +79,7 @@ fn run(seed: u64, args: &Args) -> Result<String, String> {
             }
         });
     });
+    eventually("no node is held back", || files_in(Path::new("/outside/faults"), "").is_empty());
     cluster.calm_down();
     clients.drain();
     let (contents, played) = (read_every_node(&cluster.nodes(), true), scenarios.finished());

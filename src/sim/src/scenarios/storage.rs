@@ -59,10 +59,12 @@ pub fn erase(user: &User<'_>) -> Option<()> {
     let stream = user.stream("s", json!({}));
     user.publish(&stream, (0..4).map(|it| json!({"payload": it, "key": (it % 2).to_string()})));
     let erasure = user.once("POST", &format!("{stream}/erasures"), json!({"key": "1"}))?;
-    user.expect(user.payloads(&stream), json!([0, 2]));
+    let erasure = format!("{stream}/erasures/{}", erasure["id"]);
+    user.until("they are hidden", || (user.get(&erasure)["state"] != "hiding").then_some(()));
+    (0..5).for_each(|_| user.expect(user.payloads(&stream), json!([0, 2])));
     // It takes as long as several other scenarios.
     if fastrand::u8(..4) == 0 {
-        user.until_field(&format!("{stream}/erasures/{}", erasure["id"]), "state", "finished");
+        user.until_field(&erasure, "state", "finished");
     }
     Some(())
 }

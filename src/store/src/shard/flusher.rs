@@ -103,6 +103,7 @@ impl Flusher {
     pub fn start(mut self, saver: Saver) -> io::Result<Worker<FlushJob>> {
         let mut waiting = None;
         Worker::start(format!("flush-{}", self.shared.id), move |job| {
+            faults::stall("stall-flush");
             match job {
                 Some(FlushJob::Remove(segments)) => self.remove(&segments),
                 Some(FlushJob::Checkpoint(checkpoint)) => waiting = Some(checkpoint),

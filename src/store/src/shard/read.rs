@@ -219,11 +219,12 @@ impl Shard {
     /// Whether a read from `offset` needs no file.
     pub fn is_in_memory(&self, key: PartitionKey, offset: Offset) -> bool {
         let applied = self.applied();
+        let Ok(partition) = applied.state.partition(key) else { return true };
         let tail_start = applied.tails.of(key).first().map(|batch| batch.header.base_offset);
-        let start =
-            tail_start.or_else(|| applied.state.partition(key).ok().map(|it| it.end_offset()));
-        start.is_none_or(|start| offset >= start)
-            && !applied.state.partition(key).is_ok_and(|it| it.has_compacted_redeliveries())
+        let mut later = partition.segments().iter().rev().take_while(|it| it.end_offset > offset);
+        offset >= tail_start.unwrap_or(partition.end_offset())
+            && later.all(|it| it.generation == 0)
+            && !partition.has_compacted_redeliveries()
     }
 
     /// Finds the record that `target` describes, or the end of the partition. It blocks on the disk.
@@ -280,15 +281,22 @@ impl Shard {
         let tail = applied.tails.of(key);
         let source = match (partition.segment_for(target), tail.first()) {
             (None, _) => Source::End,
+            // Until the flusher gets to it, a follower's tail has the records that a rewrite left out.
+            (Some(segment), _) if segment.generation > 0 => Source::File(*segment),
             (Some(segment), Some(first))
                 if first.header.base_offset <= from.max(segment.base_offset) =>
             {
-                let start = tail.partition_point(|batch| batch.header.end_offset() <= from);
-                Source::Tail(tail[start..].iter().take(max_batches).cloned().collect())
+                let from = from.max(segment.base_offset);
+                let rest = &tail[tail.partition_point(|batch| batch.header.end_offset() <= from)..];
+                let is_current = |batch: &&Batch| {
+                    batch.segment == segment.base_offset
+                        || partition.segment(batch.segment).is_some_and(|it| it.generation == 0)
+                };
+                Source::Tail(
+                    rest.iter().take(max_batches).take_while(is_current).cloned().collect(),
+                )
             }
-            (Some(segment), Some(first))
-                if first.segment == segment.base_offset && segment.generation == 0 =>
-            {
+            (Some(segment), Some(first)) if first.segment == segment.base_offset => {
                 Source::File(Segment {
                     bytes: first.position,
                     end_offset: first.header.base_offset,
