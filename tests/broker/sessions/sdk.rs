@@ -33,7 +33,12 @@ pub async fn proxied(broker: &Broker, passes_upgrades: bool) -> (Client, Arc<Not
                 upstream.write_all(head.replace(dropped, "").as_bytes()).await?;
                 tokio::select! {
                     copied = tokio::io::copy_bidirectional(&mut caller, &mut upstream) => copied.map(drop),
-                    () = told.notified() => Ok(()),
+                    () = told.notified() => {
+                        // The broker hears of it later than the client does.
+                        drop(caller);
+                        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+                        Ok(())
+                    }
                 }
             });
         }

@@ -20,6 +20,7 @@ use super::{Failure, Verdict, Worker, WorkerOptions, WorkerReport, channel::Chan
 use crate::{Error, Subscription, retry::retrying};
 
 pub(super) const LARGEST_BATCH: usize = 10_000;
+const FIRST_CHECK: Duration = Duration::from_millis(50);
 
 type Request<'a, T> = Option<BoxFuture<'a, Result<T, Error>>>;
 type Verdicts = BTreeMap<Verdict, Vec<String>>;
@@ -36,6 +37,8 @@ pub(super) struct Shift<'a> {
     settling: Request<'a, Vec<(Verdict, SettleResponse)>>,
     extending: Request<'a, SettleResponse>,
     extend_every: Duration,
+    /// After a session was lost, a shorter pause until the next extension. It doubles each time.
+    check_after: Duration,
     last_extended: Instant,
     /// Whether the last receive found nothing, and nothing has been settled since it began.
     is_drained: bool,
@@ -66,6 +69,7 @@ impl<'a> Shift<'a> {
             settling: None,
             extending: None,
             extend_every: Duration::ZERO,
+            check_after: Duration::MAX,
             last_extended: Instant::now(),
             is_drained: false,
             has_settled_since_receive: false,
@@ -86,15 +90,20 @@ impl<'a> Shift<'a> {
         while self.start_requests() {
             let is_holding = !self.held.is_empty();
             let mut outcome = Ok(());
-            let (extend_at, cancel_at) =
-                (self.last_extended + self.extend_every, self.deadline.filter(|_| is_holding));
+            let (extend_at, cancel_at) = (
+                self.last_extended + self.extend_every.min(self.check_after),
+                self.deadline.filter(|_| is_holding),
+            );
             tokio::select! {
                 biased;
                 _ = &mut shutdown, if self.deadline.is_none() => self.stop(),
                 () = sleep_until(extend_at), if is_holding && self.extending.is_none() => self.extend(),
                 // A lost session usually ends its leases, but not if the broker restarted.
-                // Extending shows which are left.
-                () = self.channel.lost(), if is_holding && self.extending.is_none() => self.extend(),
+                // Extending shows which are left, once the broker has noticed the loss too.
+                () = self.channel.lost(), if is_holding && self.extending.is_none() => {
+                    self.check_after = FIRST_CHECK;
+                    self.extend();
+                }
                 () = sleep_until(cancel_at.unwrap_or(extend_at)), if cancel_at.is_some() => self.cancel(|_| true),
                 Some(ended) = self.handlers.join_next_with_id() => self.collect(ended),
                 settled = finish(&mut self.settling) => outcome = settled.map(|it| self.count(it)),
@@ -180,7 +189,8 @@ impl<'a> Shift<'a> {
             .lease_ms(3 * self.extend_every.as_millis() as u64);
         let (channel, message) = (self.channel, WorkerMessage::default().extend(request));
         self.extending = Some(async move { channel.settle(&message).await }.boxed());
-        self.last_extended = Instant::now();
+        (self.last_extended, self.check_after) =
+            (Instant::now(), self.check_after.saturating_mul(2));
     }
 
     /// Cancels the handlers whose leases are lost. A failed extension is ignored, since the next

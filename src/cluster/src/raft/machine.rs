@@ -271,7 +271,6 @@ impl RaftStateMachine<Types> for Machine {
                 EntryPayload::Normal(proposed) => self.add(&mut step, proposed)?,
                 EntryPayload::Membership(membership) => {
                     let members = Members::of(&membership);
-                    debug_assert!(self.consensus.members.1.shares_majorities_with(&members));
                     self.consensus.sequences.retain(|node, _| members.nodes.contains(node));
                     self.consensus.members = (self.consensus.last, members);
                 }

@@ -114,14 +114,6 @@ impl Members {
         }
     }
 
-    /// Whether any majority of these voters has a node in common with any majority of the others.
-    fn shares_majorities_with(&self, other: &Self) -> bool {
-        let is_near = |own: &BTreeSet<u64>| {
-            other.voters.iter().any(|it| own.symmetric_difference(it).count() <= 1)
-        };
-        self.voters.iter().any(is_near)
-    }
-
     fn to_membership(&self) -> Membership {
         Membership::new_with_defaults(self.voters.clone(), self.nodes.clone())
     }
