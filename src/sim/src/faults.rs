@@ -289,18 +289,16 @@ fn request_for(
     (api, request)
 }
 
-/// Has a node fall behind in one shard whatever the round is doing: mostly for a moment, and
-/// sometimes for longer than a request waits for it.
-pub fn hold_back_any_node() {
+/// Has a node fall behind in one shard, whatever the round is doing: for a moment, or for longer than
+/// a request waits for it.
+pub fn hold_back_any_node(is_for_long: bool) {
     // The first two hosts are the outside and the other site.
     let node = with(|it| it.hosts[it.rng.usize(2..it.hosts.len())].name.clone());
     let switch = stall_apply(&node, SHARDS[fastrand::usize(..SHARDS.len())]);
-    std::thread::spawn(|| {
-        sleep(Duration::from_millis(fastrand::u64(if fastrand::u8(..30) > 0 {
-            0..1200
-        } else {
-            11_000..14_000
-        })));
+    let length =
+        Duration::from_millis(fastrand::u64(if is_for_long { 6000..13_000 } else { 0..1200 }));
+    std::thread::spawn(move || {
+        sleep(length);
         std::fs::remove_file(switch)
     });
 }

@@ -60,6 +60,8 @@ pub struct Scenarios<'a> {
     clients: &'a Clients,
     other_site: Api,
     kinds: Vec<(&'static str, Scenario)>,
+    /// One in so many of the nodes that are held back is held for long.
+    long_holds: u8,
     started: AtomicU64,
     finished: AtomicU64,
 }
@@ -69,7 +71,8 @@ impl<'a> Scenarios<'a> {
     pub fn new(clients: &'a Clients, other_site: Api, names: &[String]) -> Self {
         let is_chosen = |name| names.is_empty() || names.iter().any(|it| it == name);
         let kinds = ALL.iter().copied().filter(|(name, _)| is_chosen(*name)).collect();
-        Self { clients, other_site, kinds, started: 0.into(), finished: 0.into() }
+        let long_holds = [4, 30][fastrand::usize(..2)];
+        Self { clients, other_site, kinds, long_holds, started: 0.into(), finished: 0.into() }
     }
 
     pub fn finished(&self) -> u64 {
@@ -89,6 +92,10 @@ impl<'a> Scenarios<'a> {
             faults();
             is_over.store(true, Relaxed);
         });
+    }
+
+    fn hold_back(&self) {
+        hold_back_any_node(fastrand::u8(..self.long_holds) == 0);
     }
 
     fn play_any(&self) {
@@ -155,7 +162,7 @@ impl User<'_> {
     #[track_caller]
     fn once(&self, method: &str, path: &str, body: Value) -> Option<Value> {
         // What a node does after a change that it has not heard of is where the bugs have been.
-        fastrand::bool().then(hold_back_any_node);
+        fastrand::bool().then(|| self.of.hold_back());
         let (answer, is_unsure) = self.call((method, path, &body), |_| false);
         (!is_unsure).then(|| self.body_of(path, &answer))
     }
@@ -163,7 +170,7 @@ impl User<'_> {
     /// As [`Self::once`], but it goes on as soon as the change is recorded, even if it is not in force.
     #[track_caller]
     fn record(&self, method: &str, path: &str, body: Value) -> Option<()> {
-        hold_back_any_node();
+        self.of.hold_back();
         let is_recorded =
             |answer: &Answer| answer.text.contains("is recorded but not yet in force");
         let (answer, is_unsure) = self.call((method, path, &body), is_recorded);
