@@ -21,6 +21,13 @@ fn nothing_acknowledged_is_lost_and_work_resumes_after_any_faults() {
 }
 
 #[test]
+fn a_node_that_is_behind_does_not_go_by_old_definitions() {
+    assert_passes(
+        "0..2 --rounds 3 --faults takeover,stall-apply --scenarios compact,renew,reroute,filter,erase",
+    );
+}
+
+#[test]
 fn a_seed_gives_the_same_run_whatever_else_is_asked_for() {
     let (plain, logged) =
         (simulate("7 --rounds 2").1, simulate("7..8 --rounds 2 --jobs 1 --log").1);
