@@ -69,16 +69,35 @@ pub fn read_every_node(nodes: &[Node], compares_files: bool) -> Contents {
     contents
 }
 
+/// Some may also have a later generation of a segment, which a leader failed to commit. That stays for an hour.
 fn has_equal_files(nodes: &[Node], shard: &Value) -> bool {
     let is_replica =
         |node: &&Node| list(&shard["replicas"]).iter().any(|it| it["node_id"] == node.name);
     let files = |node: &Node| {
         let paths = files_in(&node.data_dir.join(format!("shards/{}", shard["shard"])), ".seg");
-        let named = |path: &PathBuf| (path.file_name().unwrap().to_owned(), fs::read(path).ok());
-        Vec::from_iter(paths.iter().map(named))
+        let stem = |path: &PathBuf| path.file_stem().unwrap().to_string_lossy().into_owned();
+        BTreeMap::from_iter(paths.iter().map(|path| (stem(path), fs::read(path).ok())))
     };
     let all: Vec<_> = nodes.iter().filter(is_replica).map(files).collect();
-    all.len() == 3 && all.iter().all(|it| *it == all[0])
+    let is_common = |stem: &String| {
+        all.iter().all(|it| it.contains_key(stem) && it.get(stem) == all[0].get(stem))
+    };
+    let is_draft = |stem: &String| {
+        let (segment, generation) = split_generation(stem);
+        let is_earlier = |other: &&String| {
+            Some(split_generation(other)).is_some_and(|it| it.0 == segment && it.1 < generation)
+        };
+        all[0].keys().filter(is_earlier).any(is_common)
+    };
+    all.len() == 3 && all.iter().flat_map(BTreeMap::keys).all(|it| is_common(it) || is_draft(it))
+}
+
+/// A segment's file is named for its stream, partition and base offset, and then for any generation but the first.
+fn split_generation(stem: &str) -> (&str, u32) {
+    match stem.match_indices('-').nth(2) {
+        Some((at, _)) => (&stem[..at], stem[at + 1..].parse().unwrap()),
+        None => (stem, 0),
+    }
 }
 
 /// In a kind of file that is drawn first, so that the many segments don't crowd out the rest.
