@@ -198,3 +198,24 @@ fn a_follower_whose_disk_is_behind_does_not_show_erased_records_again() {
     });
     assert_eq!(column(&cluster[1].read_all("s", 0).0, "payload"), json!(["kept"]));
 }
+
+#[test]
+fn a_replay_that_could_not_begin_is_not_done() {
+    let cluster = led_by_the_first();
+    let first = &cluster[0];
+    first.create_all(&["s", "copies"]);
+    first.fill("s", 0, 0..3);
+    let shard = shard_of(first, "s");
+    cluster.iter().for_each(|it| drop(it.inject(&format!("stall-apply/{shard}"), "")));
+    let mut replay = Value::Null;
+    eventually("it is recorded", || {
+        let start = first.request("POST", "/v1/replays").timeout(Duration::from_secs(1));
+        let _ = first.try_send(
+            start.body(json!({"stream": "s", "to_stream": "copies", "id": "r"}).to_string()),
+        );
+        let answer = first.get("/v1/replays/r");
+        replay = answer.is(answer.status);
+        answer.status == 200
+    });
+    assert_eq!([&replay["state"], &replay["remaining_records"]], [&json!("running"), &json!(3)]);
+}

@@ -119,15 +119,15 @@ impl Flows<'_> {
         let sources: Vec<_> =
             def.reads().filter_map(|name| self.broker.stream(&def.stream(name)).ok()).collect();
         for place in sources.iter().flat_map(|source| source.partitions()) {
-            let _ = self.broker.core().with_partition(place, |source| {
-                let Some(cursor) = source.flow(def.id) else { return };
-                let end = match &def.role {
-                    Role::Replay(replay) => replay
-                        .ranges
-                        .get(place.1.partition as usize)
-                        .map_or(Offset(0), |(_, end)| *end),
-                    _ => source.end_offset(),
-                };
+            let range = match &def.role {
+                Role::Replay(replay) => {
+                    Some(replay.ranges.get(place.1.partition as usize).copied().unwrap_or_default())
+                }
+                _ => None,
+            };
+            let counted = self.broker.core().with_partition(place, |source| {
+                let cursor = source.flow(def.id)?;
+                let end = range.map_or(source.end_offset(), |(_, end)| end);
                 let removed = source.first_offset().min(end).since(cursor.next_offset);
                 let released = source.released(&cursor.skipped).count_within(Offset(0)..end);
                 status.lag += end.since(cursor.next_offset) - removed + released;
@@ -135,7 +135,12 @@ impl Flows<'_> {
                     + cursor.totals
                     + FlowTotals { lost: removed, ..FlowTotals::default() };
                 status.conversations += source.conversations(def.id).count() as u64;
+                Some(())
             });
+            // A replay whose cursor has not been opened yet has all still to do.
+            if let (Some((start, end)), None) = (range, counted.ok().flatten()) {
+                status.lag += end.since(start);
+            }
         }
         status
     }

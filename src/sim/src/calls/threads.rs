@@ -86,9 +86,12 @@ simulate! {
     };
     fn pthread_detach(handle: pthread_t) -> c_int => Ok(0);
     fn pthread_setname_np(handle: pthread_t, name: *const c_char) -> c_int => {
-        // sled has one pool for the whole process, which must outlive any node.
-        if CStr::from_ptr(name).to_bytes().starts_with(b"sled-io") {
-            with(|kernel| kernel.move_to(OUTSIDE));
+        match CStr::from_ptr(name).to_bytes() {
+            // sled has one pool for the whole process, which must outlive any node.
+            name if name.starts_with(b"sled-io") => with(|kernel| kernel.move_to(OUTSIDE)),
+            // It has one lock too, which a node must not be holding when it crashes.
+            name if name.starts_with(b"checkpoint-") => with(|kernel| kernel.never_stall()),
+            _ => {}
         }
         Ok(0)
     };

@@ -53,6 +53,7 @@ struct Thread {
     timeout: Option<TimerId>,
     has_timed_out: bool,
     has_exited: bool,
+    may_stall: bool,
 }
 
 #[derive(Default)]
@@ -80,6 +81,11 @@ impl Kernel {
         (thread.host, thread.crashes) = (host, self.hosts[host].crashes);
     }
 
+    /// From now on, the running thread is not held up at random.
+    pub fn never_stall(&mut self) {
+        self.scheduler.threads[self.scheduler.running].may_stall = false;
+    }
+
     pub(super) fn add_thread(&mut self) -> ThreadId {
         let host = self.host();
         self.scheduler.threads.push(Thread {
@@ -90,6 +96,7 @@ impl Kernel {
             timeout: None,
             has_timed_out: false,
             has_exited: false,
+            may_stall: true,
         });
         self.scheduler.threads.len() - 1
     }
@@ -136,7 +143,7 @@ impl Kernel {
             queue.is_empty().then(|| waiting.remove(&resource));
         }
         match self.hosts[thread.host].longest_stall {
-            longest @ 1.. if self.rng.u8(..20) == 0 => {
+            longest @ 1.. if thread.may_stall && self.rng.u8(..20) == 0 => {
                 let at = self.after(0..longest);
                 self.set_timer(at, Timer::Run(id));
             }
