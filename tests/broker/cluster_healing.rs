@@ -188,3 +188,18 @@ fn a_backup_is_whole_although_other_nodes_archive_and_remove_its_segments_meanwh
     node.until(&erasure, "state", "finished");
     cluster.iter().for_each(|it| assert_eq!(tree_bytes(&it.data_dir, "backup-held"), 0));
 }
+
+#[test]
+fn a_shard_is_not_called_leaderless_while_its_leader_hands_it_over() {
+    let cluster = Cluster::start(3, &[]);
+    cluster.settle();
+    cluster.await_leaders();
+    let voting = cluster[0].inject("reach-vote", "");
+    for node in [0, 2] {
+        cluster[node].inject("stall-vote", "");
+    }
+    cluster[0].post("/v1/cluster/nodes/n0/drain", "").is(200);
+
+    eventually("the election has begun", || !voting.exists());
+    assert_eq!(cluster[1].get("/health").is(200)["cluster"]["leaderless_shards"], 0);
+}

@@ -42,6 +42,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
     pub leader: Option<NodeId>,
+    /// As `leader`, but it stays during an election.
+    pub last_leader: Option<NodeId>,
     pub term: u64,
     /// During a membership change, both the old voters and the new.
     pub voters: BTreeSet<NodeId>,
@@ -172,7 +174,8 @@ impl Group {
                 };
                 tracing::info!(shard = %self.id, term, leader, "a shard has a new leader");
             }
-            let old = self.view.send_replace(View { leader, term, voters, elections });
+            let last_leader = leader.or(self.view.borrow().last_leader);
+            let old = self.view.send_replace(View { leader, last_leader, term, voters, elections });
             if (old.leader, old.term) != (leader, term) {
                 self.observer.proposer.start_again(None);
                 self.observer.redefined.notify_one();

@@ -100,7 +100,8 @@ impl Cluster {
             });
             ShardStatus {
                 id: group.id,
-                leader: view.leader.filter(|_| group.silence() < LEADERLESS_AFTER),
+                // A hand-over has a moment without a leader, which is no outage.
+                leader: view.last_leader.filter(|_| group.silence() < LEADERLESS_AFTER),
                 preferred_leader: leaders.get(index).copied().flatten(),
                 term: view.term,
                 elections: view.elections,

@@ -19,7 +19,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{CommandLog, Entry, FILE_BYTES, file::FileName, frame};
-use crate::{OpenError, ShardStats, checkpoint::journal, error::AtPath, files, store::Context};
+use crate::{
+    OpenError, ShardStats, checkpoint::journal, error::AtPath, faults, files, store::Context,
+};
 
 /// Followers that keep up are served from this much of the newest entries.
 const RECENT_BYTES: u64 = 4 * MIB;
@@ -365,6 +367,8 @@ impl Writer {
             }
             Job::Wipe => self.log.wipe(&self.stats.wipes),
             Job::Vote(vote) => {
+                faults::strikes("reach-vote");
+                faults::stall("stall-vote");
                 self.note.vote = Some(vote.clone());
                 self.save_note(self.log.last_index())?;
             }
