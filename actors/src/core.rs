@@ -1,11 +1,14 @@
 //! What every actor is started from: the store, and what has to outlast an actor's restart.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use mq_cluster::Cluster;
 use mq_model::{
-    Catalog, Command, FlowDef, LogIndex, Partition, PartitionKey, Refusal, Reply, ShardId,
-    ShardState, StreamId, SubscriptionId,
+    Catalog, Command, FlowDef, FlowKind, LogIndex, Partition, PartitionKey, Refusal, Reply,
+    ShardId, ShardState, StreamDef, StreamId, SubscriptionId,
     queue::{Queue, QueueCommand, QueueKey, QueueReply, Verdict},
 };
 use mq_store::{Proposal, Shard, Store, StoreError};
@@ -41,6 +44,8 @@ pub(crate) struct Core {
     pub connect: Option<Connect>,
     /// Held while the records of an erasure are being hidden.
     pub hiding: tokio::sync::Mutex<()>,
+    /// For the searches of subscriptions whose actor is on another node.
+    pub windows: crate::subscription::remote::WindowCache,
 }
 
 impl Core {
@@ -50,18 +55,59 @@ impl Core {
     }
 
     /// The shards whose retention, compaction and tiering are this node's business.
-    pub fn led_shards(&self) -> impl Iterator<Item = &Shard> {
-        self.store.shards().iter().filter(|shard| self.leader_term(shard.id()).is_some())
+    pub fn led_shards(&self) -> Vec<Arc<Shard>> {
+        let mut shards = self.store.shards();
+        shards.retain(|shard| self.leader_term(shard.id()).is_some());
+        shards
     }
 
-    /// The shard whose leader runs a flow.
+    /// All shards, whether or not this node has them. The catalog's is the first.
+    pub fn shard_ids(&self) -> Vec<ShardId> {
+        let all = self.with_catalog(|it| it.cluster().map(|map| map.shards().collect()));
+        all.unwrap_or_else(|| self.store.shards().iter().map(|it| it.id()).collect())
+    }
+
+    /// For a query about each data shard as a whole.
+    pub fn data_shards(&self) -> impl Iterator<Item = (ShardId, ())> + use<> {
+        self.shard_ids().into_iter().skip(1).map(|id| (id, ()))
+    }
+
+    /// The shard, if this node has a replica of it to read from.
+    pub fn local(&self, shard: ShardId) -> Option<Arc<Shard>> {
+        match &self.cluster {
+            Some(cluster) => cluster.local(shard),
+            None => self.store.shard(shard).ok(),
+        }
+    }
+
+    /// How far this node knows the shard's log to be committed.
+    pub fn known_index(&self, shard: ShardId) -> LogIndex {
+        match &self.cluster {
+            Some(cluster) => cluster.known_index(shard),
+            None => self.store.shard(shard).map(|it| it.applied().index).unwrap_or_default(),
+        }
+    }
+
+    /// The home of a flow's source.
     pub fn home_of(&self, def: &FlowDef) -> ShardId {
         self.with_catalog(|catalog| {
             catalog.stream(&def.stream(&def.routes.source)).map_or(ShardId::CATALOG, |it| it.home())
         })
     }
 
-    /// Ends once this node has applied all that any node had acknowledged in `shard`.
+    /// The shards whose leaders run a flow. One that copies does so for each partition where that is led.
+    pub fn runners_of(&self, def: &FlowDef) -> BTreeSet<ShardId> {
+        let mut shards = BTreeSet::from([self.home_of(def)]);
+        if !matches!(def.kind(), FlowKind::Probe | FlowKind::Replication) {
+            self.with_catalog(|catalog| {
+                let sources = def.reads().filter_map(|name| catalog.stream(&def.stream(name)).ok());
+                shards.extend(sources.flat_map(|it| &it.shards));
+            });
+        }
+        shards
+    }
+
+    /// From its end on, this node's reads of `shard` show all that any node had acknowledged.
     pub async fn catch_up(&self, shard: ShardId) -> Result<(), BrokerError> {
         match &self.cluster {
             Some(cluster) => Ok(cluster.catch_up(shard).await?),
@@ -108,21 +154,28 @@ impl Core {
         answer: Answer<Reply>,
         held: impl Send + 'static,
     ) {
-        let shard = match self.store.shard(shard) {
-            Ok(shard) => shard,
-            Err(error) => return drop(answer.send(Err(error.into()))),
-        };
         let proposal = Proposal::new(command, move |outcome| {
             drop(held);
             let _ = answer.send(outcome.map_err(Into::into));
         });
-        shard.propose(if sync { proposal } else { proposal.without_sync() });
+        if let Some(cluster) = &self.cluster {
+            return cluster.propose_as_of(shard, None, proposal);
+        }
+        match self.store.shard(shard) {
+            Ok(shard) => shard.propose(if sync { proposal } else { proposal.without_sync() }),
+            Err(error) => proposal.into_parts().1(Err(error)),
+        }
     }
 
     pub fn with_catalog<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
         look(self.store.catalog().applied().state.catalog())
     }
 
+    pub fn stream(&self, id: StreamId) -> Result<Arc<StreamDef>, Refusal> {
+        self.with_catalog(|catalog| catalog.stream_by_id(id).cloned()).ok_or(Refusal::StreamDeleted)
+    }
+
+    /// Only for work that runs where the shard has a replica. All other work uses [`Self::ask`].
     pub fn with_partition<T>(
         &self,
         (shard, key): (ShardId, PartitionKey),
@@ -142,16 +195,18 @@ impl Core {
         })
     }
 
+    /// As [`Self::with_partition`].
     pub fn with_queue<T>(
         &self,
         (shard, key): (ShardId, QueueKey),
         look: impl FnOnce(&Queue, &ShardState) -> T,
     ) -> Result<T, BrokerError> {
-        let state = &self.store.shard(shard)?.applied().state;
+        let shard = self.store.shard(shard)?;
+        let state = &shard.applied().state;
         Ok(look(state.queue(key)?, state))
     }
 
-    /// Proposes one command a partition at once. Ids that are plainly stale cost no write.
+    /// Proposes one command a partition at once. Ids that this node can see are stale cost no write.
     pub fn settle(
         &self,
         subscription: &Subscription,
@@ -164,13 +219,17 @@ impl Core {
             .for_each(|index| by_partition.entry(ids[index].partition).or_default().push(index));
         for (partition, mut indexes) in by_partition {
             let place = subscription.queue(partition).ok();
-            let is_live = |queue: &Queue, id: &DeliveryId| {
-                id.subscription == subscription.def.number && queue.is_leased(id.slot, id.token)
-            };
-            let sift = |queue: &Queue, _: &ShardState| {
-                settled.stale.extend(indexes.extract_if(.., |it| !is_live(queue, &ids[*it])))
-            };
-            let place = place.filter(|place| self.with_queue(*place, sift).is_ok());
+            {
+                let own = place.and_then(|(shard, key)| Some((self.local(shard)?, key)));
+                let own = own.as_ref().map(|(shard, key)| (shard.applied(), *key));
+                let queue = own.as_ref().map(|(applied, key)| applied.state.queue(*key));
+                let is_live = |id: &DeliveryId| {
+                    let is_leased = |it: &Queue| it.is_leased(id.slot, id.token);
+                    id.subscription == subscription.def.number
+                        && queue.as_ref().is_none_or(|it| it.as_deref().is_ok_and(is_leased))
+                };
+                settled.stale.extend(indexes.extract_if(.., |it| !is_live(&ids[*it])));
+            }
             match place.filter(|_| !indexes.is_empty()) {
                 Some((shard, key)) => {
                     let deliveries =
@@ -188,6 +247,7 @@ impl Core {
                         settled.stale.extend(stale.into_iter().map(|it| indexes[it as usize]));
                         settled.has_dead |= has_dead;
                     }
+                    Err(error) if crate::query::is_missing(&error) => settled.stale.extend(indexes),
                     other => {
                         let error = other.err().unwrap_or_else(BrokerError::unanswered);
                         settled.failed.get_or_insert((Vec::new(), error)).0.extend(indexes);
@@ -209,11 +269,12 @@ impl Core {
             .map_err(|error| StoreError::Unavailable(format!("a read failed: {error}")))??)
     }
 
+    /// As [`Self::with_partition`].
     pub async fn on_disk<T: Send + 'static>(
         self: &Arc<Self>,
         shard: ShardId,
         work: impl FnOnce(&Shard) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, BrokerError> {
-        self.blocking(move |core| work(core.store.shard(shard)?)).await
+        self.blocking(move |core| work(&*core.store.shard(shard)?)).await
     }
 }

@@ -29,11 +29,11 @@ impl Behavior for Indexer {
 
     async fn handle(&mut self, (): (), _permit: Permit) {
         let mut has_more = false;
-        for shard in self.core.store.shards().iter().map(mq_store::Shard::id) {
+        for shard in self.core.store.shards() {
             let started = Instant::now();
             match self
                 .core
-                .on_disk(shard, move |shard| {
+                .blocking(move |_| {
                     shard.tidy();
                     shard.build_indexes(clock::now(), || started.elapsed() < TURN)
                 })

@@ -27,7 +27,7 @@ impl Behavior for Janitor {
     }
 
     async fn handle(&mut self, Round(answer): Round, _permit: Permit) {
-        for shard in self.core.store.shards().iter().map(Shard::id) {
+        for shard in Vec::from_iter(self.core.store.shards().iter().map(|it| it.id())) {
             let leads = self.core.leader_term(shard).is_some();
             let planned = self.core.on_disk(shard, move |shard| Ok(plan(shard, leads)));
             let commands = planned.await.unwrap_or_default();

@@ -40,6 +40,7 @@ mod ledger;
 mod maintenance;
 pub mod memory;
 mod partition;
+mod query;
 mod redelivery;
 mod replication;
 mod signals;
@@ -49,16 +50,18 @@ mod throttle;
 mod watchers;
 mod webhook;
 
+pub use core::Settled;
+
 pub use attention::Concern;
 pub use audit::{Activity, AuditFilter, AuditPage, AuditQuery, ChainEnd, Counts};
 pub use broker::{
     Access, Audit, Broker, BrokerOptions, Cause, Clearing, ClusterHandle, Controls, DeadLetterId,
     DeadLetterShares, FlowStatus, Flows, Health, Holding, JournalPage, ListedSegment, Monitor,
     PartitionInfo, Quarantine, Quarantined, ReadOptions, Records, Removal, Selection, ShardFigures,
-    Signals, Start, Storage, Streams, Subscriptions, Unsettled, Warning, restore, sign,
+    Signals, Stage, Start, Storage, Streams, Subscriptions, Unsettled, Wanted, Warning, restore,
+    sign,
 };
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
-pub use core::Settled;
 pub use erasure::{Erasures, Selected};
 pub use error::BrokerError;
 pub use flow::{Arrival, DetourCounts, Report, compile_schema};
@@ -76,6 +79,7 @@ pub use mq_store::{
     AccessKey, ArchiveOptions, Blocker, Compacted, DiskUsage, Finding, FindingKind, Latencies,
     OpenError, Page, StoreError, StoreOptions, StoredRecord, clock, object_name, offline,
 };
+pub use query::Bounds;
 pub use replication::{
     Applied, Authors, Connect, HEARTBEAT, Outgoing, SHIPMENT_BYTES, ShipError, Shipment,
     ShippedPart, Uplink, WorkerStatus,

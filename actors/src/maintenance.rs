@@ -101,7 +101,9 @@ impl Behavior for Archiver {
     async fn handle(&mut self, (): (), _permit: Permit) {
         let mut has_more = false;
         let has_work = |id: &ShardId| *id != ShardId::CATALOG && self.core.store.has_archive();
-        for shard in Vec::from_iter(self.core.led_shards().map(Shard::id).filter(has_work)) {
+        for shard in
+            Vec::from_iter(self.core.led_shards().iter().map(|it| it.id()).filter(has_work))
+        {
             match labour(&self.core, shard, |shard| shard.tend_archive(clock::now())).await {
                 Ok(has_worked) => has_more |= has_worked,
                 Err(error) => tracing::debug!(%error, "the archive could not be tended yet"),
@@ -124,7 +126,7 @@ pub(crate) struct Scrubber {
     core: Arc<Core>,
     /// When the last turn ended, and the rest that follows it.
     last_turn: (Instant, Duration),
-    shard: usize,
+    shard: ShardId,
     at: Scrubbed,
 }
 
@@ -132,7 +134,12 @@ impl Behavior for Scrubber {
     type Message = ScrubOptions;
 
     fn start(core: Arc<Core>, _: Address<Self>) -> Self {
-        Self { core, last_turn: (Instant::now(), FIRST_SCRUB_AFTER), shard: 0, at: None }
+        Self {
+            core,
+            last_turn: (Instant::now(), FIRST_SCRUB_AFTER),
+            shard: ShardId::CATALOG,
+            at: None,
+        }
     }
 
     async fn handle(&mut self, options: ScrubOptions, _permit: Permit) {
@@ -143,18 +150,15 @@ impl Behavior for Scrubber {
         let bytes = (options.bytes_per_second as f64 * idle.as_secs_f64().min(1.0)) as u64;
         let mut at = self.at;
         let turn = move |shard: &Shard| Ok((shard.scrub(&mut at, bytes.max(1)), at));
-        let Ok((outcome, at)) = labour(&self.core, ShardId(self.shard as u32), turn).await else {
-            return;
-        };
+        // The shard may have moved to another node meanwhile.
+        let (outcome, at) = labour(&self.core, self.shard, turn).await.unwrap_or((Ok(false), None));
         let has_more = outcome
             .inspect_err(|error| tracing::debug!(%error, "a segment could not be scrubbed"))
             .unwrap_or(true);
-        (self.at, self.shard) = if has_more {
-            (at, self.shard)
-        } else {
-            (None, (self.shard + 1) % self.core.store.shards().len())
-        };
-        let is_over = !has_more && self.shard == 0;
+        let next = self.core.store.shards().iter().map(|it| it.id()).find(|id| *id > self.shard);
+        (self.at, self.shard) =
+            if has_more { (at, self.shard) } else { (None, next.unwrap_or(ShardId::CATALOG)) };
+        let is_over = !has_more && next.is_none();
         self.last_turn = (Instant::now(), if is_over { options.interval } else { Duration::ZERO });
     }
 }

@@ -43,8 +43,9 @@ impl Behavior for PartitionActor {
     }
 
     fn flush(&mut self) {
-        let shard = self.group.first().and_then(|(it, _)| self.core.store.shard(it.shard).ok());
-        let _together = shard.map(Shard::gather);
+        let first = self.group.first().filter(|_| self.core.cluster.is_none());
+        let shard = first.and_then(|(it, _)| self.core.store.shard(it.shard).ok());
+        let _together = shard.as_deref().map(Shard::gather);
         for (publish, permit) in std::mem::take(&mut self.group) {
             let command = Command::Partition(publish.key, PartitionCommand::Append(publish.append));
             // One node is its own majority, so `quorum` is the same sync as `local-fsync`.

@@ -1,10 +1,13 @@
 //! Copying released records to the end of their partition, for the groups that had skipped them.
 
 use mq_model::{
-    Cleanup, Hop, Name, Partition, PartitionCommand, PartitionKey, PrincipalDef, Redeliver, Step,
-    format::BodyBuilder, limits::MIB,
+    Cleanup, Command, Hop, Name, Partition, PartitionCommand, PartitionKey, PrincipalDef,
+    Redeliver, Step, format::BodyBuilder, limits::MIB,
 };
 use mq_store::{Shard, StoreError, clock, faults};
+use serde::{Deserialize, Serialize};
+
+use crate::{core::Core, query::Query};
 
 const BATCH_BYTES: u64 = 4 * MIB;
 
@@ -55,4 +58,18 @@ pub(crate) fn plan(
     faults::strikes("plan-redelivery");
     faults::stall("stall-redelivery");
     Ok(Some(PartitionCommand::Redeliver(Redeliver { copies: copies.finish(), ..planned })))
+}
+
+/// Commits the first copies that are due.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CopyReleased;
+
+impl Query for CopyReleased {
+    type Key = PartitionKey;
+    type Answer = ();
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        plan(shard, key)?.map_or(Ok(()), |it| shard.commit(Command::Partition(key, it)).map(drop))
+    }
 }

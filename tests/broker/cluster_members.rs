@@ -31,7 +31,7 @@ pub fn assert_whole(node: &Broker, payloads: &[String]) {
 
 #[test]
 fn five_nodes_each_hold_a_part_in_different_racks_and_each_serves_all() {
-    let mut cluster = Cluster::stopped(5, &[]);
+    let mut cluster = Cluster::stopped(5, &["--data-shards=6"]);
     let racks = ["a", "a", "b", "b", "c"];
     cluster.iter_mut().zip(racks).for_each(|(node, rack)| node.set_flag("rack", rack));
     cluster.launch();

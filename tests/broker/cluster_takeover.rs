@@ -121,14 +121,17 @@ fn led_apart(settings: &Value) -> (Cluster, usize, usize) {
     cluster.await_leaders();
     let name = cluster[0].show("cluster")["shards"][0]["leader"].take();
     let of_catalog = cluster.iter().position(|node| name == node.name()).unwrap();
-    loop {
+    for taken in ["first", "second"] {
         cluster[of_catalog].create("s", settings.clone());
         let of_stream = cluster.leader_of("s");
         if of_stream != of_catalog {
             return (cluster, of_catalog, of_stream);
         }
         cluster[of_catalog].call("DELETE", "s", "").is(204);
+        // So that the next goes to another shard.
+        cluster[of_catalog].create(taken, json!({}));
     }
+    panic!("the catalog's leader leads two of the three other shards");
 }
 
 #[test]
@@ -213,9 +216,10 @@ fn a_replay_that_could_not_begin_is_not_done() {
         let _ = first.try_send(
             start.body(json!({"stream": "s", "to_stream": "copies", "id": "r"}).to_string()),
         );
-        let answer = first.get("/v1/replays/r");
-        replay = answer.is(answer.status);
-        answer.status == 200
+        let listed = first.get("/v1/replays");
+        replay = listed.is(listed.status)["replays"][0].clone();
+        !replay.is_null()
     });
-    assert_eq!([&replay["state"], &replay["remaining_records"]], [&json!("running"), &json!(3)]);
+    assert_eq!([&replay["state"], &replay["remaining_records"]], [&json!("held"), &json!(3)]);
+    assert_has(&first.get("/v1/replays/r").fails(503, "unavailable"), &[&format!("shard {shard}")]);
 }

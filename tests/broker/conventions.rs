@@ -293,6 +293,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 }
                 ("post", "poll" | "heartbeat" | "leave" | "receive") => json!({"consumer_id": "c"}),
                 ("put", "{router}") => router,
+                ("put", "shards") => json!({"data_shards": 7}),
                 ("post", "nodes") => json!({"address": cluster[1].cluster_address().to_string()}),
                 _ => json!({}),
             };

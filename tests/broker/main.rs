@@ -12,6 +12,7 @@ mod cli;
 mod cli_changes;
 mod cluster;
 mod cluster_faults;
+mod cluster_growth;
 mod cluster_healing;
 mod cluster_members;
 mod cluster_takeover;

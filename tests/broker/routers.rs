@@ -161,3 +161,18 @@ fn a_change_of_rules_frees_a_held_router_and_copies_pass_dedup() {
     catch_up(&broker);
     assert_eq!([broker.payloads("open"), broker.payloads("other")], [json!([1, 1]), json!([1])]);
 }
+
+#[test]
+fn a_router_whose_cursors_are_not_open_yet_lags_by_all_that_it_will_copy() {
+    let broker = Broker::with_streams(&["s", "copies"]);
+    broker.fill("s", 0, 0..3);
+    let switch = broker.inject("stall-after-catalog-commit", "");
+    std::thread::scope(|scope| {
+        let rules = json!({"source": "s", "unmatched": "copies"});
+        scope.spawn(|| broker.define("routers/r", rules));
+        eventually("it is recorded", || broker.get("/v1/routers/r").status == 200);
+        let lag = broker.show("routers/r")["lag"].take();
+        std::fs::remove_file(switch).unwrap();
+        assert_eq!(lag, 3);
+    });
+}

@@ -1,10 +1,8 @@
 //! Three nodes of mq beside three of JetStream. It starts them itself, since it has to kill their leaders.
 
 use std::{
-    net::TcpListener,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
-    sync::atomic::{AtomicU16, Ordering},
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -12,7 +10,11 @@ use anyhow::{Context, Result, ensure};
 use mq_bench::Load;
 use mq_client::{Client, NewRecord, StreamSettings};
 
-use crate::{median_run, mq_target, nats, sync_disks, wait_until};
+use crate::{
+    median_run, mq_target, nats,
+    nodes::{Node, settle, start, start_mq},
+    sync_disks, wait_until,
+};
 
 /// A try that takes longer is given up for a new one.
 const TRY: Duration = Duration::from_millis(100);
@@ -25,71 +27,13 @@ const IDLE_FOR: Duration = Duration::from_secs(30);
 pub struct Args {
     /// The mq to run
     #[arg(long)]
-    mq: PathBuf,
+    pub mq: PathBuf,
     /// An empty directory for the data
     #[arg(long)]
-    work: PathBuf,
+    pub work: PathBuf,
     /// How many runs each figure is the median of
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
-    runs: u8,
-}
-
-struct Node {
-    name: String,
-    address: String,
-    command: Command,
-    process: Child,
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        let _ = self.kill();
-    }
-}
-
-impl Node {
-    fn kill(&mut self) -> Result<()> {
-        Ok(self.process.kill().and_then(|()| self.process.wait()).map(drop)?)
-    }
-
-    fn cpu_seconds(&self) -> Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
-        let ticks = stat
-            .rsplit(") ")
-            .next()
-            .unwrap_or_default()
-            .split(' ')
-            .skip(11)
-            .take(2)
-            .map(str::parse::<f64>);
-        Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
-    }
-}
-
-/// Its port is below those that the kernel gives to connections, so it stays free while its node is down.
-fn free_address() -> Result<String> {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
-    std::iter::repeat_with(|| NEXT_PORT.fetch_add(1, Ordering::Relaxed))
-        .take_while(|port| *port < 30_000)
-        .map(|port| format!("127.0.0.1:{port}"))
-        .find(|address| TcpListener::bind(address).is_ok())
-        .context("no port is free")
-}
-
-/// `command` is given a node's name, its address for clients, that for the nodes, and all of those.
-fn start(command: impl Fn(&str, &str, &str, &[String]) -> Command) -> Result<Vec<Node>> {
-    let addresses = (0..6).map(|_| free_address()).collect::<Result<Vec<_>>>()?;
-    let start = |number: usize| {
-        let (name, address) = (format!("n{number}"), addresses[number].clone());
-        let mut command = command(&name, &address, &addresses[3 + number], &addresses[3..]);
-        Ok(Node {
-            process: command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?,
-            name,
-            address,
-            command,
-        })
-    };
-    (0..3).map(start).collect()
+    pub runs: u8,
 }
 
 /// Kills `leader`, and gives the seconds until another node acknowledges a record. Then it starts it again.
@@ -118,21 +62,6 @@ async fn time_failover(
     Ok(seconds)
 }
 
-/// Waits until each shard is whole and has the leader that it will keep. Gives the sum of their terms.
-async fn settle(client: &Client) -> Result<u64> {
-    let is_calm = async || {
-        Ok(client.cluster().await.is_ok_and(|it| {
-            it.settled
-                && it.nodes.len() == 3
-                && it.shards.iter().all(|shard| shard.leader == shard.preferred_leader)
-        }))
-    };
-    if let Err(late) = wait_until("mq has settled", is_calm).await {
-        return Err(late.context(format!("the cluster is {:?}", client.cluster().await)));
-    }
-    Ok(client.cluster().await?.shards.iter().map(|it| it.term).sum())
-}
-
 async fn idle_percent(client: &Client, nodes: &[Node]) -> Result<f64> {
     for name in (0..IDLE_STREAMS).map(|number| format!("idle-{number}")) {
         client.create_stream(&name, &StreamSettings::default()).await?;
@@ -147,7 +76,7 @@ async fn idle_percent(client: &Client, nodes: &[Node]) -> Result<f64> {
 }
 
 async fn start_jetstream(data: &Path) -> Result<Vec<Node>> {
-    let nodes = start(|name, address, own, all| {
+    let nodes = start(3, |name, address, own, all| {
         let routes = all.iter().map(|it| format!("nats://{it}")).collect::<Vec<_>>().join(",");
         let mut command = Command::new("nats-server");
         command
@@ -179,27 +108,10 @@ async fn time_jetstream_failover(data: &Path) -> Result<f64> {
 }
 
 pub async fn compare(args: &Args) -> Result<()> {
-    let mut mq = start(|name, address, own, all| {
-        let mut command = Command::new(&args.mq);
-        command
-            .args([
-                "serve",
-                "--node-id",
-                name,
-                "--listen",
-                address,
-                "--cluster-listen",
-                own,
-                "--peers",
-                &all.join(","),
-                "--data-dir",
-            ])
-            .arg(args.work.join("mq").join(name));
-        command
-    })?;
+    let mut mq = start_mq(&args.mq, &args.work.join("mq"), 3)?;
     let jetstream = start_jetstream(&args.work.join("nats")).await?;
     let client = Client::new(&mq[0].address)?;
-    let terms = settle(&client).await?;
+    let terms = settle(&client, 3).await?;
 
     println!("| Three nodes | mq | JetStream | mq is |\n|---|---|---|---|");
     for record_bytes in [100, 1024] {
@@ -226,7 +138,7 @@ pub async fn compare(args: &Args) -> Result<()> {
             ours / theirs
         );
     }
-    let elections = settle(&client).await? - terms;
+    let elections = settle(&client, 3).await? - terms;
     drop(jetstream);
 
     client.create_stream("failover", &StreamSettings::default()).await?;
@@ -243,7 +155,7 @@ pub async fn compare(args: &Args) -> Result<()> {
             })
             .await?,
         );
-        settle(&client).await?;
+        settle(&client, 3).await?;
         theirs.push(time_jetstream_failover(&args.work.join(format!("nats-{run}"))).await?);
     }
     let [ours, theirs] = [ours, theirs].map(|mut runs| {

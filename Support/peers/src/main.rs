@@ -1,10 +1,12 @@
-//! Runs the same loads on mq and its peers, for `Support/Compare-Peers.sh` and `Support/Compare-Clusters.sh`.
+//! Runs the same loads on mq and its peers, for the scripts in `Support`.
 
 mod chart;
 mod cluster;
+mod growth;
 mod kafka;
 mod limits;
 mod nats;
+mod nodes;
 mod rabbit;
 mod redis;
 
@@ -22,6 +24,8 @@ enum Comparison {
     Nodes(Args),
     /// Three nodes of mq and of JetStream
     Clusters(cluster::Args),
+    /// Clusters of mq that differ in size
+    Growth(cluster::Args),
 }
 
 #[derive(Debug, clap::Args)]
@@ -219,6 +223,7 @@ async fn medians(args: &Args, job: Job, load: &Load, brokers: &[Broker]) -> Resu
 async fn main() -> Result<()> {
     let args = match Comparison::parse() {
         Comparison::Nodes(args) => args,
+        Comparison::Growth(args) => return growth::compare(&args).await,
         Comparison::Clusters(args) => return cluster::compare(&args).await,
     };
     let (mut table, mut panels) = (Table::new(), Vec::new());

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use mq_model::{
-    GroupDef, Offset, StreamDef, Target, Timestamp,
+    GroupDef, GroupId, Offset, PartitionKey, StreamDef, Target, Timestamp,
     limits::DAY_MS,
-    queue::{Activity, Totals},
+    queue::{Activity, QueueKey, Totals},
 };
-use mq_store::clock;
+use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
 use super::{Concern, count, waiting};
-use crate::{Monitor, Subscription, subscription::census};
+use crate::{Monitor, Subscription, core::Core, query::Query, subscription::census};
 
 /// Records wait this long, with nobody at work, before their consumer has stalled.
 const STALL_MS: u64 = 10_000;
@@ -24,13 +25,6 @@ const FAILURES_OF_32: u32 = 29;
 const FAILING_MS: u64 = 5 * 60_000;
 /// A loss is shown for this long, so that one in the night is seen in the morning.
 const LOSS_MS: u64 = DAY_MS;
-
-/// A group that has not committed what has been waiting for it.
-pub(super) struct Stall {
-    concern: Concern,
-    /// Since when the partition that has waited longest has.
-    longest: Timestamp,
-}
 
 fn is_recent(at: Timestamp, ms: u64) -> bool {
     at.0 > 0 && clock::now().ms_since(at) < ms
@@ -48,9 +42,9 @@ fn lost(target: &str, records: u64, at: Timestamp, what: &str) -> Option<Concern
         .then(|| Concern::warning("records_lost", target, records, message).critical(true, at))
 }
 
-/// A subscription's queues together.
-#[derive(Default)]
-struct Queues {
+/// One of a subscription's queues, or several together.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Queues {
     latest: Activity,
     totals: Totals,
     /// The failures in a row, over all queues, and whether some queue fails nearly always.
@@ -61,39 +55,121 @@ struct Queues {
     dead_letters: u64,
 }
 
-impl Monitor<'_> {
-    fn look_at_queues(self, subscription: &Subscription) -> Queues {
-        let mut all = Queues::default();
-        for place in subscription.queues() {
-            let _ = self.broker.core().with_queue(place, |queue, state| {
-                let (it, latest) = (queue.activity(), &mut all.latest);
-                latest.active_at = latest.active_at.max(it.active_at);
-                latest.acked_at = latest.acked_at.max(it.acked_at);
-                latest.failed_at = latest.failed_at.max(it.failed_at);
-                latest.lost_at = latest.lost_at.max(it.lost_at);
-                latest.dead_letter_lost_at = latest.dead_letter_lost_at.max(it.dead_letter_lost_at);
-                all.failures.0 += it.failures.trailing_ones();
-                all.failures.1 |=
-                    it.failures.count_ones() >= FAILURES_OF_32 && it.failed_at >= it.acked_at;
-                all.totals = all.totals + queue.totals();
-                all.in_flight += queue.entries().in_flight();
-                all.has_entries |= !queue.entries().is_empty();
-                let (source, letters) =
-                    (state.partition(place.1.source), state.partition(place.1.dead_letters()));
-                // A replica's workers are at its source.
-                all.has_work |= source.is_ok_and(|it| {
-                    !it.spec().is_replica
-                        && (queue.floor(it) < it.end_offset() || !queue.entries().is_empty())
-                });
-                all.dead_letters += letters.map_or(0, |log| queue.dead_letter_count(log));
-            });
-        }
-        all
-    }
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LookAtQueue;
 
+impl Query for LookAtQueue {
+    type Key = QueueKey;
+    type Answer = Queues;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        let (queue, source) = (state.queue(key)?, state.partition(key.source)?);
+        let (latest, has_entries) = (queue.activity(), !queue.entries().is_empty());
+        let fails_mostly =
+            latest.failures.count_ones() >= FAILURES_OF_32 && latest.failed_at >= latest.acked_at;
+        Ok(Queues {
+            latest,
+            totals: queue.totals(),
+            failures: (latest.failures.trailing_ones(), fails_mostly),
+            has_entries,
+            // A replica's workers are at its source.
+            has_work: !source.spec().is_replica
+                && (queue.floor(source) < source.end_offset() || has_entries),
+            in_flight: queue.entries().in_flight(),
+            dead_letters: state
+                .partition(key.dead_letters())
+                .map_or(0, |log| queue.dead_letter_count(log)),
+        })
+    }
+}
+
+impl Queues {
+    fn with(mut self, other: Self) -> Self {
+        let (latest, it) = (&mut self.latest, other.latest);
+        latest.active_at = latest.active_at.max(it.active_at);
+        latest.acked_at = latest.acked_at.max(it.acked_at);
+        latest.failed_at = latest.failed_at.max(it.failed_at);
+        latest.lost_at = latest.lost_at.max(it.lost_at);
+        latest.dead_letter_lost_at = latest.dead_letter_lost_at.max(it.dead_letter_lost_at);
+        Self {
+            latest: self.latest,
+            totals: self.totals + other.totals,
+            failures: (self.failures.0 + other.failures.0, self.failures.1 || other.failures.1),
+            has_entries: self.has_entries || other.has_entries,
+            has_work: self.has_work || other.has_work,
+            in_flight: self.in_flight + other.in_flight,
+            dead_letters: self.dead_letters + other.dead_letters,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CursorActivity {
+    partition: u32,
+    moved_at: Timestamp,
+    lost_at: Timestamp,
+    lost: u64,
+    /// The first record that waits for it.
+    next: Option<Offset>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LookAtCursor(GroupId);
+
+impl Query for LookAtCursor {
+    type Key = PartitionKey;
+    type Answer = Option<CursorActivity>;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        let is_behind = |next: &Offset| {
+            *next.max(&it.first_offset()) < it.visible_end() && !it.spec().is_replica
+        };
+        Ok(it.cursor(self.0).map(|cursor| CursorActivity {
+            partition: key.partition,
+            moved_at: cursor.moved_at,
+            lost_at: cursor.lost_at,
+            lost: it.lost(self.0),
+            next: Some(it.resume_offset(self.0)).filter(is_behind),
+        }))
+    }
+}
+
+/// When the record at an offset was stored. The archive is not read for that.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StoredAt;
+
+impl Query for StoredAt {
+    type Key = (PartitionKey, Offset);
+    type Answer = Option<Timestamp>;
+    const BLOCKS: bool = true;
+
+    fn run(
+        &self,
+        _: &Core,
+        shard: &Shard,
+        (key, offset): Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        let target = Target::offset(offset);
+        let Some(segment) = shard.applied().state.partition(key)?.segment_for(&target).copied()
+        else {
+            return Ok(None);
+        };
+        match segment.is_archived() || segment.first_time == segment.last_time {
+            true => Ok(Some(segment.first_time)),
+            false => Ok(Some(shard.locate(key, target)?.time)),
+        }
+    }
+}
+
+impl Monitor<'_> {
     /// It may read records, for a subscription that is idle although it has some.
-    pub(super) fn concerns_of_queues(self, subscription: &Subscription) -> Vec<Concern> {
-        let (Subscription { stream, def }, it) = (subscription, self.look_at_queues(subscription));
+    pub async fn subscription_concerns(self, subscription: &Subscription) -> Vec<Concern> {
+        let (Subscription { stream, def }, core) = (subscription, self.broker.core());
+        let queues = core.ask_available(subscription.queues(), LookAtQueue).await;
+        let it = queues.into_iter().fold(Queues::default(), Queues::with);
         let (target, latest) = (format!("subscription:{}/{}", stream.name, def.name), it.latest);
         let mut found = Vec::from_iter(lost(
             &target,
@@ -108,9 +184,10 @@ impl Monitor<'_> {
             && latest.failed_at >= latest.acked_at
             && (it.failures.1
                 || it.failures.0 >= FAILURES_IN_A_ROW && !is_recent(latest.acked_at, STALL_MS));
-        let census = (is_idle || is_failing || def.control.is_paused)
-            .then(|| census(self.broker.core(), subscription));
-        let census = census.and_then(Result::ok).unwrap_or_default();
+        let census = match is_idle || is_failing || def.control.is_paused {
+            true => census(core, subscription).await.unwrap_or_default(),
+            false => crate::Census::default(),
+        };
         let since = latest.active_at.max(census.oldest.unwrap_or_default());
         if def.control.is_paused {
             found.push(Concern::paused(
@@ -138,111 +215,57 @@ impl Monitor<'_> {
         found
     }
 
-    /// When the record at `offset` was stored. The archive is not read for that.
-    fn stored_at(
-        self,
-        place: (mq_model::ShardId, mq_model::PartitionKey),
-        offset: Offset,
-    ) -> Option<Timestamp> {
-        let (core, target) = (self.broker.core(), Target::offset(offset));
-        let segment = core.with_partition(place, |it| it.segment_for(&target).copied()).ok()??;
-        match segment.is_archived() || segment.first_time == segment.last_time {
-            true => Some(segment.first_time),
-            false => Some(core.store.shard(place.0).ok()?.locate(place.1, target).ok()?.time),
-        }
-    }
-
-    /// Whether a stall is one depends on the members, which [`Self::unless_busy`] asks for.
-    pub(super) fn concerns_of_cursors(
-        self,
-        stream: &StreamDef,
-        group: &GroupDef,
-    ) -> (Vec<Concern>, Option<Stall>) {
-        let target = format!("group:{}/{}", stream.name, group.name);
-        let (mut moved_at, mut lost_at, mut records_lost, mut idle) =
-            (Timestamp(0), Timestamp(0), 0, Vec::new());
-        for place in stream.partitions() {
-            let _ = self.broker.core().with_partition(place, |it| {
-                let (Some(cursor), next) = (it.cursor(group.id), it.resume_offset(group.id)) else {
-                    return;
-                };
-                (moved_at, lost_at) = (moved_at.max(cursor.moved_at), lost_at.max(cursor.lost_at));
-                records_lost += it.lost(group.id);
-                let is_behind =
-                    next.max(it.first_offset()) < it.visible_end() && !it.spec().is_replica;
-                idle.extend((is_behind && !is_recent(cursor.moved_at, STALL_MS)).then_some((
-                    place,
-                    next,
-                    cursor.moved_at,
-                )));
-            });
-        }
+    pub async fn group_concerns(self, stream: &Arc<StreamDef>, group: &GroupDef) -> Vec<Concern> {
+        let (target, core) = (format!("group:{}/{}", stream.name, group.name), self.broker.core());
+        let cursors = core.ask_available(stream.partitions(), LookAtCursor(group.id)).await;
+        let cursors = Vec::from_iter(cursors.into_iter().flatten());
+        let latest = |time: fn(&CursorActivity) -> Timestamp| {
+            cursors.iter().map(time).fold(Timestamp(0), Ord::max)
+        };
+        let (moved_at, lost_at) = (latest(|it| it.moved_at), latest(|it| it.lost_at));
+        let records_lost = cursors.iter().map(|it| it.lost).sum();
         let mut found = Vec::from_iter(lost(
             &target,
             records_lost,
             lost_at,
             "records that it had not committed",
         ));
-        let lag = || {
-            let cursor = |partition| self.broker.groups().cursor(stream, group, partition).ok();
-            (0..stream.config.partitions).filter_map(cursor).map(|it| it.lag).sum()
-        };
         if group.control.is_paused {
-            let lag = lag();
+            let lag = self.lag_of(stream, group).await;
             found.push(Concern::paused(&target, group.pause.as_ref(), lag, &waiting(lag)));
-            return (found, None);
+            return found;
         }
-        let since = idle
-            .into_iter()
-            .filter_map(|(place, next, moved_at)| Some(self.stored_at(place, next)?.max(moved_at)));
-        let longest = since.min().filter(|it| !is_recent(*it, STALL_MS));
-        // While it commits in other partitions, it is at work.
-        let longest = longest.filter(|it| {
-            !is_recent(moved_at, STALL_MS) || !is_recent(*it, WORK_MS.max(group.lease_ms))
-        });
-        let stall = longest.map(|since| (since, lag())).filter(|(_, lag)| *lag > 0).map(
-            |(longest, lag)| Stall {
-                concern: stalled(
-                    &target,
-                    lag,
-                    longest,
-                    "In some partition it has committed nothing",
-                ),
-                longest,
-            },
+
+        let (mut places, mut moves) = (Vec::new(), Vec::new());
+        for it in cursors.iter().filter(|it| !is_recent(it.moved_at, STALL_MS)) {
+            if let (Some(next), Ok((shard, key))) = (it.next, stream.locate(it.partition)) {
+                places.push((shard, (key, next)));
+                moves.push(it.moved_at);
+            }
+        }
+        let stored = core.ask_each(places, StoredAt).await.into_iter().zip(moves);
+        let since =
+            stored.filter_map(|(stored_at, moved_at)| Some(stored_at.ok()??.max(moved_at))).min();
+        let Some(since) = since.filter(|it| !is_recent(*it, STALL_MS)) else { return found };
+        // While it commits in other partitions or has members, it may still be at work.
+        if is_recent(since, WORK_MS.max(group.lease_ms)) {
+            let has_members = async || {
+                self.broker.groups().all_members(stream, group).await.is_ok_and(|it| !it.is_empty())
+            };
+            if is_recent(moved_at, STALL_MS) || has_members().await {
+                return found;
+            }
+        }
+        let lag = self.lag_of(stream, group).await;
+        found.extend(
+            (lag > 0).then(|| {
+                stalled(&target, lag, since, "In some partition it has committed nothing")
+            }),
         );
-        (found, stall)
-    }
-
-    pub(super) async fn unless_busy(
-        self,
-        stream: &Arc<StreamDef>,
-        group: &GroupDef,
-        stall: Stall,
-    ) -> Option<Concern> {
-        let is_busy = is_recent(stall.longest, WORK_MS.max(group.lease_ms))
-            && self
-                .broker
-                .groups()
-                .describe(stream, group.clone())
-                .await
-                .is_ok_and(|it| !it.members.is_empty());
-        (!is_busy).then_some(stall.concern)
-    }
-
-    pub async fn subscription_concerns(self, subscription: &Subscription) -> Vec<Concern> {
-        let (broker, subscription) = (self.broker.clone(), subscription.clone());
-        let look = move |_: &_| Ok(broker.monitor().concerns_of_queues(&subscription));
-        self.broker.core().blocking(look).await.unwrap_or_default()
-    }
-
-    pub async fn group_concerns(self, stream: &Arc<StreamDef>, group: &GroupDef) -> Vec<Concern> {
-        let (broker, own) = (self.broker.clone(), (Arc::clone(stream), group.clone()));
-        let look = move |_: &_| Ok(broker.monitor().concerns_of_cursors(&own.0, &own.1));
-        let (mut found, stall) = self.broker.core().blocking(look).await.unwrap_or_default();
-        if let Some(stall) = stall {
-            found.extend(self.unless_busy(stream, group, stall).await);
-        }
         found
+    }
+
+    async fn lag_of(self, stream: &StreamDef, group: &GroupDef) -> u64 {
+        self.broker.groups().cursors(stream, group).await.iter().flatten().map(|it| it.lag).sum()
     }
 }

@@ -3,17 +3,20 @@
 //! It is worked out from the shards' state when someone asks, so every node gives the same answer,
 //! also after a restart. Only refused publishes are counted in memory, since they change no state.
 
-mod consumers;
+pub(crate) mod consumers;
 mod refusals;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use futures_util::{StreamExt, stream};
 use mq_model::{FlowDef, FlowKind, Pause, Role, StreamDef, StreamId, Timestamp};
 use mq_store::clock;
 
 pub(crate) use self::refusals::{Refusals, Refused};
-use crate::{BrokerError, Monitor, broker::Rpc};
+use crate::{Monitor, PartitionInfo, broker::Rpc};
 
 /// So many of a stream's newest records in quarantine mean that nothing gets through.
 const QUARANTINED_IN_A_ROW: u64 = 3;
@@ -63,33 +66,38 @@ impl Monitor<'_> {
         self,
         streams: Vec<Arc<StreamDef>>,
         flows: Vec<Arc<FlowDef>>,
-    ) -> Result<Vec<(mq_model::StreamName, Concern)>, BrokerError> {
-        let (broker, mut refused) = (self.broker.clone(), HashMap::<StreamId, Refused>::new());
+    ) -> Vec<(mq_model::StreamName, Concern)> {
+        let mut refused = HashMap::<StreamId, Refused>::new();
         let others = self.broker.broadcast::<Vec<_>>(|| Rpc::Refusals).await.concat();
         for (id, more) in others.into_iter().chain(self.broker.core().refusals.recent()) {
             refused.entry(id).and_modify(|it| it.add(&more)).or_insert(more);
         }
-        let look = move |_: &_| {
-            let (monitor, mut found, mut idle) = (broker.monitor(), Vec::new(), Vec::new());
-            for stream in streams {
-                let mut own = monitor.stream_concerns(&stream, refused.get(&stream.id));
-                for subscription in broker.subscriptions().list(&stream, None, usize::MAX) {
-                    own.extend(monitor.concerns_of_queues(&subscription));
-                }
-                for group in broker.groups().list(&stream, None, usize::MAX) {
-                    let (concerns, stall) = monitor.concerns_of_cursors(&stream, &group);
-                    own.extend(concerns);
-                    idle.extend(stall.map(|it| (Arc::clone(&stream), group, it)));
-                }
-                found.extend(own.into_iter().map(|it| (stream.name.clone(), it)));
+        let near_limits = HashSet::<_>::from_iter(self.near_limits().await.iter().map(|it| it.id));
+        let partitions = self.broker.streams().available_partitions(&streams).await;
+        let (refused, near_limits) = (&refused, &near_limits);
+        let of_stream = |(stream, partitions): (Arc<StreamDef>, Vec<PartitionInfo>)| async move {
+            tokio::task::consume_budget().await;
+            let warnings = match near_limits.contains(&stream.id) {
+                true => self.warnings_of(&stream).await,
+                false => Vec::new(),
+            };
+            let mut own = Vec::from_iter(
+                warnings.into_iter().map(|it| Concern::warning(it.kind, &it.target, 0, it.message)),
+            );
+            own.extend(self.stream_concerns(&stream, &partitions, refused.get(&stream.id)));
+            for subscription in self.broker.subscriptions().list(&stream, None, usize::MAX) {
+                own.extend(self.subscription_concerns(&subscription).await);
             }
-            Ok((found, idle))
+            for group in self.broker.groups().list(&stream, None, usize::MAX) {
+                own.extend(self.group_concerns(&stream, &group).await);
+            }
+            Vec::from_iter(own.into_iter().map(|it| (stream.name.clone(), it)))
         };
-        let (mut found, idle) = self.broker.core().blocking(look).await?;
-        let stalls = stream::iter(idle).map(|(stream, group, stall)| async move {
-            Some((stream.name.clone(), self.unless_busy(&stream, &group, stall).await?))
-        });
-        found.extend(stalls.buffered(16).collect::<Vec<_>>().await.into_iter().flatten());
+        let mut found = stream::iter(streams.into_iter().zip(partitions))
+            .map(of_stream)
+            .buffered(16)
+            .concat()
+            .await;
         let flows = stream::iter(flows).map(|def| async move {
             Some((def.stream(&def.routes.source), self.flow_concern(&def).await?))
         });
@@ -98,26 +106,19 @@ impl Monitor<'_> {
             let gravity = |it: &Concern| (it.is_critical, it.kind == "records_lost", it.records);
             gravity(second).cmp(&gravity(first)).then_with(|| first.target.cmp(&second.target))
         });
-        Ok(found)
+        found
     }
 
-    fn stream_concerns(self, stream: &Arc<StreamDef>, refused: Option<&Refused>) -> Vec<Concern> {
-        let target = format!("stream:{}", stream.name);
-        let (mut stored_at, mut quarantined, mut in_a_row) = (None, 0, 0);
-        for place in stream.partitions() {
-            let _ = self.broker.core().with_partition(place, |it| {
-                stored_at = stored_at.max(it.segments().back().map(|it| it.last_time));
-                let set_aside = it.count_set_aside(it.first_offset());
-                let held = it.holds().open().map(|(range, _)| range.end.since(range.start));
-                quarantined += set_aside + held.sum::<u64>();
-                in_a_row = in_a_row.max(it.count_set_aside(it.visible_end()));
-            });
-        }
-        let mut found = Vec::from_iter(
-            self.warnings_of(stream)
-                .into_iter()
-                .map(|it| Concern::warning(it.kind, &it.target, 0, it.message)),
-        );
+    fn stream_concerns(
+        self,
+        stream: &StreamDef,
+        partitions: &[PartitionInfo],
+        refused: Option<&Refused>,
+    ) -> Vec<Concern> {
+        let (target, mut found) = (format!("stream:{}", stream.name), Vec::new());
+        let stored_at = partitions.iter().filter_map(|it| it.stored_at).max();
+        let quarantined: u64 = partitions.iter().map(|it| it.quarantined).sum();
+        let in_a_row = partitions.iter().map(|it| it.quarantined_in_a_row).max().unwrap_or(0);
         if let Some(Refused { since, last, publishes, cause, is_rate }) = refused {
             let is_shut = !is_rate && stored_at <= Some(*last);
             let message = format!(

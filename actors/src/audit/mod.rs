@@ -5,7 +5,7 @@
 //! once a second.
 
 mod newest;
-mod outbox;
+pub(crate) mod outbox;
 mod read;
 
 use std::{
@@ -15,7 +15,6 @@ use std::{
 };
 
 use chrono::{DateTime, SecondsFormat};
-
 use mq_model::{AuditEntry, AuditLog, Command, Name, ShardId, Timestamp};
 use mq_store::clock;
 use parking_lot::Mutex;
@@ -167,8 +166,8 @@ impl Behavior for AuditActor {
 
 impl AuditActor {
     async fn flush(&mut self, all: bool) -> Result<(), BrokerError> {
-        for shard in Vec::from_iter(self.core.led_shards().map(mq_store::Shard::id)) {
-            self.core.empty_outbox(shard).await?;
+        for shard in self.core.led_shards() {
+            self.core.empty_outbox(shard.id()).await?;
         }
         // Leave a full disk's reserve to acks and deletes. The tally is bounded, so it can wait.
         if self.core.store.disk_usage().is_full {

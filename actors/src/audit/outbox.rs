@@ -2,17 +2,19 @@
 //!
 //! The event waits in that shard's outbox until the audit log, which is in the catalog's shard, has it.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 use mq_model::{AuditEntry, AuditLog, Command, Reply, ShardId};
-
-use mq_store::faults;
+use mq_store::{Shard, StoreError, faults};
+use serde::{Deserialize, Serialize};
 
 use super::EVENTS_PER_COMMAND;
-use crate::{BrokerError, core::Core};
+use crate::{BrokerError, core::Core, query::Query};
 
 impl Core {
     pub async fn propose_audited(
-        &self,
+        self: &Arc<Self>,
         shard: ShardId,
         command: Command,
         event: AuditEntry,
@@ -25,7 +27,7 @@ impl Core {
 
     /// The first command carries the event and commits before the rest, so that no change goes unaudited.
     pub async fn propose_all_audited(
-        &self,
+        self: &Arc<Self>,
         commands: Vec<(ShardId, Command)>,
         event: AuditEntry,
     ) -> Result<(), BrokerError> {
@@ -36,17 +38,9 @@ impl Core {
         try_join_all(commands.map(|(shard, command)| self.propose(shard, command))).await.map(drop)
     }
 
-    pub(super) async fn empty_outbox(&self, shard: ShardId) -> Result<(), BrokerError> {
+    pub(super) async fn empty_outbox(self: &Arc<Self>, shard: ShardId) -> Result<(), BrokerError> {
         loop {
-            let events = {
-                let state = &self.store.shard(shard)?.applied().state;
-                Vec::from_iter(
-                    state
-                        .outbox()
-                        .take(EVENTS_PER_COMMAND)
-                        .map(|(number, it)| (number, it.clone())),
-                )
-            };
+            let events = self.ask((shard, ()), Outbox).await?;
             let Some(&(through, _)) = events.last() else { return Ok(()) };
             let store =
                 Command::AuditOnce { log: AuditLog::Changes, writer: shard.0.into(), events };
@@ -55,5 +49,24 @@ impl Core {
             faults::crash("after-audit-event");
             self.propose(shard, Command::ForgetEvents { through }).await?;
         }
+    }
+}
+
+/// The first events that wait in a shard, with their numbers.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Outbox;
+
+impl Query for Outbox {
+    type Key = ();
+    type Answer = Vec<(u64, AuditEntry)>;
+
+    fn run(&self, _: &Core, shard: &Shard, (): Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        Ok(applied
+            .state
+            .outbox()
+            .take(EVENTS_PER_COMMAND)
+            .map(|(number, it)| (number, it.clone()))
+            .collect())
     }
 }

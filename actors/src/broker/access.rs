@@ -53,11 +53,8 @@ impl Access<'_> {
     }
 
     /// What each tenant, or a principal in it, uses of each quota.
-    pub fn usage<'a>(
-        self,
-        holders: impl IntoIterator<Item = (&'a TenantDef, Option<&'a PrincipalDef>)>,
-    ) -> Vec<Usage> {
-        let stored = Stored::measure(self.broker.core());
+    pub async fn usage(self, holders: Vec<(&TenantDef, Option<&PrincipalDef>)>) -> Vec<Usage> {
+        let stored = Stored::measure(self.broker.core()).await;
         holders
             .into_iter()
             .map(|(tenant, principal)| self.broker.core().usage(&stored, tenant, principal))

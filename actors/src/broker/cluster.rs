@@ -9,12 +9,9 @@ use std::{
 use futures_util::future::join_all;
 use mq_cluster::{Cluster, Status};
 use mq_model::{Author, ClusterCommand, Name, Refusal, ShardId};
-use mq_store::{Shard, clock};
+use mq_store::clock;
 
-use super::{
-    Broker, Inner,
-    rpc::{Rpc, RpcHandler},
-};
+use super::{Broker, Inner, rpc::Rpc, rpc_server::RpcHandler};
 use crate::{Activity, BrokerError, memory::Budget};
 
 /// How far the nodes' quota accounts and throttles can be behind each other.
@@ -33,6 +30,7 @@ async fn follow_changes(broker: Weak<Inner>, cluster: Arc<Cluster>) {
     loop {
         cluster.redefined().await;
         let Some(broker) = broker.upgrade().map(Broker) else { return };
+        broker.0.core.tend_watches();
         broker.0.core.watchers.wake_all();
         broker.access().announce_change();
         broker.balance().await;
@@ -51,8 +49,14 @@ async fn share_spending(broker: Weak<Inner>, cluster: Arc<Cluster>) {
 }
 
 impl Broker {
-    pub(super) fn serve_peers(&self, cluster: &Arc<Cluster>, memory: &Arc<Budget>) {
-        cluster.serve(RpcHandler(Arc::downgrade(&self.0), memory.share()));
+    pub(super) fn serve_peers(
+        &self,
+        cluster: &Arc<Cluster>,
+        memory: &Arc<Budget>,
+        dedup_entries: u64,
+    ) {
+        let (broker, memory) = (Arc::downgrade(&self.0), memory.share());
+        cluster.serve(RpcHandler { broker, memory, dedup_entries });
         tokio::spawn(follow_changes(Arc::downgrade(&self.0), Arc::clone(cluster)));
         tokio::spawn(share_spending(Arc::downgrade(&self.0), Arc::clone(cluster)));
     }
@@ -82,11 +86,17 @@ impl<'a> ClusterHandle<'a> {
         self.joined().ok()?.unreadiness().map(Into::into)
     }
 
-    pub fn shard_ids(self) -> Vec<ShardId> {
-        self.broker.core().store.shards().iter().map(Shard::id).collect()
+    /// The node that leads `shard`, as far as this one knows.
+    pub fn leader_name(self, shard: ShardId) -> Option<Name> {
+        let leader = self.joined().ok()?.leader(shard)?;
+        self.broker.with_catalog(|it| Some(it.cluster()?.nodes.get(&leader)?.name.clone()))
     }
 
-    /// Waits until this node has applied all that any node has acknowledged in `shards`. If one
+    pub fn shard_ids(self) -> Vec<ShardId> {
+        self.broker.core().shard_ids()
+    }
+
+    /// Waits until this node's reads show all that any node has acknowledged in `shards`. If one
     /// shard fails, the others are still caught up with.
     pub async fn catch_up(self, shards: &[ShardId]) -> Result<(), BrokerError> {
         if !self.broker.is_clustered() {

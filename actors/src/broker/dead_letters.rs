@@ -1,21 +1,26 @@
 //! Listing, redriving and discarding a subscription's dead letters.
 
-use std::{collections::BTreeSet, ops::ControlFlow, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
 
 use mq_model::{
-    AuditEntry, Command, Filter, Hop, Offset, Partition, Reply, ShardId, ShardState, limits,
+    AuditEntry, Command, Filter, Hop, Offset, Partition, Reply, ShardState, limits,
     queue::{Letter, QueueCommand, QueueKey, QueueReply},
 };
 use mq_store::{Seen, Shard, StoreError, StoredRecord};
+use serde::{Deserialize, Serialize};
 
 use super::Subscriptions;
-use crate::{BrokerError, Subscription};
+use crate::{BrokerError, Subscription, core::Core, query::Query};
 
 /// A dead letter's partition, and its offset among that partition's dead letters.
 pub type DeadLetterId = (u32, Offset);
 
 /// The dead letters that meet every condition given.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Selection {
     pub filter: Filter,
     pub ids: Option<BTreeSet<DeadLetterId>>,
@@ -36,7 +41,7 @@ impl Selection {
         &self,
         shard: &Shard,
         key: QueueKey,
-        range: std::ops::Range<Offset>,
+        range: Range<Offset>,
         mut visit: impl FnMut(&Seen<'_>) -> ControlFlow<()>,
     ) -> Result<Offset, StoreError> {
         let is_selected = |seen: &Seen<'_>| {
@@ -70,32 +75,21 @@ fn is_shown(state: &ShardState, key: QueueKey, letter: &Seen<'_>) -> bool {
 }
 
 impl Subscriptions<'_> {
-    /// The offsets among which a queue's dead letters are now.
-    fn dead_letter_range(
+    /// How many dead letters there are, and the offset that each partition's next will get.
+    pub async fn count_dead_letters(
         self,
-        place: (ShardId, QueueKey),
-        from: Offset,
-    ) -> std::ops::Range<Offset> {
-        let range = self.broker.core().with_queue(place, |queue, state| {
-            state
-                .partition(place.1.dead_letters())
-                .map(|log| queue.next_dead_letter(log, from)..log.end_offset())
-                .ok()
-        });
-        range.ok().flatten().unwrap_or_default()
+        subscription: &Subscription,
+    ) -> Result<(u64, Vec<Offset>), BrokerError> {
+        let all = self.dead_letter_ranges(subscription).await?;
+        Ok((all.iter().map(|it| it.0).sum(), all.iter().map(|it| it.1.end).collect()))
     }
 
-    /// How many dead letters there are, and the offset that each partition's next will get.
-    pub fn count_dead_letters(self, subscription: &Subscription) -> (u64, Vec<Offset>) {
-        let count = |place: (ShardId, QueueKey)| {
-            let counted = self.broker.core().with_queue(place, |queue, state| {
-                let log = state.partition(place.1.dead_letters()).ok()?;
-                Some((queue.dead_letter_count(log), log.end_offset()))
-            });
-            counted.ok().flatten().unwrap_or_default()
-        };
-        let (counts, ends): (Vec<u64>, _) = subscription.queues().map(count).unzip();
-        (counts.into_iter().sum(), ends)
+    /// For each partition, how many it has and the offsets among which they are.
+    async fn dead_letter_ranges(
+        self,
+        subscription: &Subscription,
+    ) -> Result<Vec<(u64, Range<Offset>)>, BrokerError> {
+        self.broker.core().ask_all(subscription.queues(), CountDeadLetters).await
     }
 
     /// A page of dead letters from `from` on, and where the next page starts.
@@ -107,31 +101,31 @@ impl Subscriptions<'_> {
         (max_records, max_bytes): (usize, u64),
     ) -> Result<(Vec<(u32, StoredRecord)>, Option<DeadLetterId>), BrokerError> {
         let _ = self.broker.upkeep(subscription).await;
-        let range = |place: (ShardId, QueueKey)| {
-            let start = if place.1.source.partition == from.0 { from.1 } else { Offset(0) };
-            (place, self.dead_letter_range(place, start))
-        };
-        let ranges: Vec<_> = subscription.queues().skip(from.0 as usize).map(range).collect();
-        let read = move |core: &crate::core::Core| {
-            let (mut letters, mut bytes) = (Vec::new(), 0);
-            for ((shard, key), range) in ranges {
-                let stopped_at =
-                    selection.visit(core.store.shard(shard)?, key, range.clone(), |seen| {
-                        bytes += seen.stored_bytes();
-                        if letters.len() == max_records || bytes > max_bytes && !letters.is_empty()
-                        {
-                            return ControlFlow::Break(());
-                        }
-                        letters.push((key.source.partition, seen.keep()));
-                        ControlFlow::Continue(())
-                    })?;
-                if stopped_at < range.end {
-                    return Ok((letters, Some((key.source.partition, stopped_at))));
-                }
+        let ranges = self.dead_letter_ranges(subscription).await?;
+        let (selection, mut letters, mut bytes) = (Arc::new(selection), Vec::new(), 0);
+        for (place, (_, mut range)) in
+            Vec::from_iter(subscription.queues().zip(ranges).skip(from.0 as usize))
+        {
+            let partition = place.1.source.partition;
+            range.start = range.start.max(if partition == from.0 { from.1 } else { Offset(0) });
+            if range.is_empty() {
+                continue;
             }
-            Ok((letters, None))
-        };
-        self.broker.core().blocking(read).await
+            let list = ListDeadLetters {
+                selection: Arc::clone(&selection),
+                range: range.clone(),
+                max_records: max_records - letters.len(),
+                max_bytes: max_bytes.saturating_sub(bytes),
+                takes_one: letters.is_empty(),
+            };
+            let (found, stopped_at) = self.broker.core().ask(place, list).await?;
+            bytes += found.iter().map(StoredRecord::stored_bytes).sum::<u64>();
+            letters.extend(found.into_iter().map(|it| (partition, it)));
+            if stopped_at < range.end {
+                return Ok((letters, Some((partition, stopped_at))));
+            }
+        }
+        Ok((letters, None))
     }
 
     /// Redrives or discards the selected dead letters, except those that arrive during the call.
@@ -146,16 +140,13 @@ impl Subscriptions<'_> {
     ) -> Result<(u64, u64), BrokerError> {
         let _ = self.broker.upkeep(subscription).await;
         let (selection, mut cleared, mut left) = (Arc::new(selection), 0, 0);
-        for (shard, key) in subscription.queues() {
-            let mut range = self.dead_letter_range((shard, key), Offset(0));
+        let ranges = self.dead_letter_ranges(subscription).await?;
+        for ((shard, key), (_, mut range)) in Vec::from_iter(subscription.queues().zip(ranges)) {
             while !range.is_empty() {
-                let (selection, unread) = (Arc::clone(&selection), range.clone());
                 let letters;
-                (letters, range.start) = self
-                    .broker
-                    .core()
-                    .on_disk(shard, move |shard| choose(shard, key, &selection, unread))
-                    .await?;
+                let choose =
+                    ChooseDeadLetters { selection: Arc::clone(&selection), range: range.clone() };
+                (letters, range.start) = self.broker.core().ask((shard, key), choose).await?;
                 let selected = letters.len() as u64;
                 let command = match how {
                     _ if letters.is_empty() => continue,
@@ -181,24 +172,80 @@ impl Subscriptions<'_> {
     }
 }
 
-fn choose(
-    shard: &Shard,
-    key: QueueKey,
-    selection: &Selection,
-    range: std::ops::Range<Offset>,
-) -> Result<(Vec<Letter>, Offset), StoreError> {
-    let (progress, mut letters) = (shard.applied().state.queue(key)?.progress(), Vec::new());
-    let stopped_at = selection.visit(shard, key, range, |seen| {
-        if letters.len() == limits::BATCH_RECORDS {
-            return ControlFlow::Break(());
-        }
-        letters.push(Letter {
-            offset: seen.offset,
-            origin: origin_of(seen),
-            priority: seen.record.priority.unwrap_or(0),
-            key: progress.key_of(&seen.record),
-        });
-        ControlFlow::Continue(())
-    })?;
-    Ok((letters, stopped_at))
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CountDeadLetters;
+
+impl Query for CountDeadLetters {
+    type Key = QueueKey;
+    type Answer = (u64, Range<Offset>);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        let (Ok(queue), Ok(log)) = (state.queue(key), state.partition(key.dead_letters())) else {
+            return Ok(Default::default());
+        };
+        Ok((queue.dead_letter_count(log), queue.next_dead_letter(log, Offset(0))..log.end_offset()))
+    }
+}
+
+/// Gives the offset at which it stopped too.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ListDeadLetters {
+    selection: Arc<Selection>,
+    range: Range<Offset>,
+    max_records: usize,
+    max_bytes: u64,
+    /// Whether the first is given whatever its size.
+    takes_one: bool,
+}
+
+impl Query for ListDeadLetters {
+    type Key = QueueKey;
+    type Answer = (Vec<StoredRecord>, Offset);
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (mut letters, mut bytes) = (Vec::new(), 0);
+        let stopped_at = self.selection.visit(shard, key, self.range.clone(), |seen| {
+            bytes += seen.stored_bytes();
+            if letters.len() == self.max_records
+                || bytes > self.max_bytes && !(self.takes_one && letters.is_empty())
+            {
+                return ControlFlow::Break(());
+            }
+            letters.push(seen.keep());
+            ControlFlow::Continue(())
+        })?;
+        Ok((letters, stopped_at))
+    }
+}
+
+/// As many as one command takes, and the offset at which it stopped.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ChooseDeadLetters {
+    selection: Arc<Selection>,
+    range: Range<Offset>,
+}
+
+impl Query for ChooseDeadLetters {
+    type Key = QueueKey;
+    type Answer = (Vec<Letter>, Offset);
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (progress, mut letters) = (shard.applied().state.queue(key)?.progress(), Vec::new());
+        let stopped_at = self.selection.visit(shard, key, self.range.clone(), |seen| {
+            if letters.len() == limits::BATCH_RECORDS {
+                return ControlFlow::Break(());
+            }
+            letters.push(Letter {
+                offset: seen.offset,
+                origin: origin_of(seen),
+                priority: seen.record.priority.unwrap_or(0),
+                key: progress.key_of(&seen.record),
+            });
+            ControlFlow::Continue(())
+        })?;
+        Ok((letters, stopped_at))
+    }
 }

@@ -2,17 +2,22 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use mq_model::{
-    Author, CatalogCommand, FlowDef, FlowKind, FlowTotals, Name, NewFlow, Offset, Partition,
-    Refusal, Reply, Role, StreamDef, Target, Timestamp,
+    Author, CatalogCommand, FlowCursor, FlowDef, FlowId, FlowKind, FlowTotals, Name, NewFlow,
+    Offset, PartitionKey, Refusal, Reply, Role, StreamDef, Timestamp,
 };
-use mq_store::StoredRecord;
+use mq_store::{Shard, StoreError, StoredRecord};
+use serde::{Deserialize, Serialize};
 
 use super::{Broker, rpc::Rpc};
 use crate::{
     BrokerError, DetourCounts, Report, WorkerStatus,
+    attention::consumers::StoredAt,
     control::ControlMessage,
-    flow::{BindingMessage, FlowMailbox, correlation_id},
+    core::Core,
+    flow::{BindingMessage, FlowMailbox, correlation_id, test_message::FindRecord},
+    query::{Query, is_missing},
 };
 
 /// How long a status waits for the flow's actor. After that it leaves out the actor's report.
@@ -26,6 +31,15 @@ pub struct FlowStatus {
     /// A proxy's requests that wait for a reply.
     pub conversations: u64,
     pub report: Report,
+    /// Why the counts leave out some partition.
+    pub unread: Option<BrokerError>,
+}
+
+impl FlowStatus {
+    /// For an answer that a program may act on, as when it waits for the lag to be 0.
+    pub fn if_complete(self) -> Result<Self, BrokerError> {
+        self.unread.clone().map_or(Ok(self), Err)
+    }
 }
 
 /// Defines flows, and reports on them.
@@ -93,11 +107,18 @@ impl Flows<'_> {
                 Arc::new(DetourCounts::sum(others.iter().chain([&own]).map(|it| &*it.detoured)));
             return Ok(Report { detoured, ..own });
         }
-        let home = self.broker.core().home_of(def);
-        match self.broker.delegate(home, &[home], rpc).await? {
+        let ask = async |shard| match self.broker.delegate(shard, &[shard], rpc).await? {
             Some(report) => Ok(report),
             None => self.own_report(def).await,
-        }
+        };
+        let runners = match self.broker.is_clustered() {
+            true => self.broker.core().runners_of(def),
+            false => [self.broker.core().home_of(def)].into(),
+        };
+        let reports: Vec<Report> =
+            join_all(runners.into_iter().map(ask)).await.into_iter().collect::<Result<_, _>>()?;
+        // If there are several, they differ only in their obstacles.
+        Ok(reports.into_iter().max_by_key(|it| it.obstacle.is_some()).unwrap_or_default())
     }
 
     pub async fn status(self, def: &FlowDef) -> FlowStatus {
@@ -118,28 +139,29 @@ impl Flows<'_> {
         }
         let sources: Vec<_> =
             def.reads().filter_map(|name| self.broker.stream(&def.stream(name)).ok()).collect();
-        for place in sources.iter().flat_map(|source| source.partitions()) {
-            let range = match &def.role {
-                Role::Replay(replay) => {
-                    Some(replay.ranges.get(place.1.partition as usize).copied().unwrap_or_default())
+        let range_in = |key: PartitionKey| match &def.role {
+            Role::Replay(replay) => {
+                Some(replay.ranges.get(key.partition as usize).copied().unwrap_or_default())
+            }
+            _ => None,
+        };
+        let places = sources.iter().flat_map(|it| it.partitions());
+        let places = Vec::from_iter(places.map(|(shard, key)| (shard, (key, range_in(key)))));
+        let query = FlowProgress { flow: def.id, skips: def.skips };
+        let outcomes = self.broker.core().ask_each(places.clone(), query).await;
+        for ((_, (_, range)), outcome) in places.into_iter().zip(outcomes) {
+            match outcome {
+                Ok((lag, totals, conversations)) => {
+                    (status.lag, status.totals) = (status.lag + lag, status.totals + totals);
+                    status.conversations += conversations;
                 }
-                _ => None,
-            };
-            let counted = self.broker.core().with_partition(place, |source| {
-                let cursor = source.flow(def.id)?;
-                let end = range.map_or(source.end_offset(), |(_, end)| end);
-                let removed = source.first_offset().min(end).since(cursor.next_offset);
-                let released = source.released(&cursor.skipped).count_within(Offset(0)..end);
-                status.lag += end.since(cursor.next_offset) - removed + released;
-                status.totals = status.totals
-                    + cursor.totals
-                    + FlowTotals { lost: removed, ..FlowTotals::default() };
-                status.conversations += source.conversations(def.id).count() as u64;
-                Some(())
-            });
-            // A replay whose cursor has not been opened yet has all still to do.
-            if let (Some((start, end)), None) = (range, counted.ok().flatten()) {
-                status.lag += end.since(start);
+                Err(error) if is_missing(&error) => {}
+                Err(error) => {
+                    // A replay must not look done.
+                    status.lag += range.map_or(0, |(start, end)| end.since(start));
+                    (status.report.obstacle, status.unread) =
+                        (Some(error.to_string()), Some(error));
+                }
             }
         }
         status
@@ -163,40 +185,24 @@ impl Flows<'_> {
     }
 
     /// Each partition of the flow's source, with the flow's cursor there and the partition's end.
-    pub fn cursors(self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
-        let look = |it: &Partition| {
-            Some((it.key().partition, it.flow(def.id)?.next_offset, it.end_offset()))
+    pub async fn cursors(self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
+        let all = self.broker.core().ask_each(source.partitions(), GetFlowCursor(def.id)).await;
+        let describe = |(partition, it): (u32, Result<(Option<FlowCursor>, _, _), _>)| {
+            let (cursor, _, end) = it.ok()?;
+            Some((partition, cursor?.next_offset, end))
         };
-        source
-            .partitions()
-            .filter_map(|place| self.broker.core().with_partition(place, look).ok()?)
-            .collect()
+        (0..).zip(all).filter_map(describe).collect()
     }
 
     /// When the oldest record that the flow has not processed was stored.
     pub async fn oldest_unpassed(self, def: &FlowDef, source: &StreamDef) -> Option<Timestamp> {
-        let mut times = Vec::new();
-        for (partition, next, _) in
-            self.cursors(def, source).into_iter().filter(|(_, next, end)| next < end)
-        {
-            let (place, target) = (source.locate(partition).ok()?, Target::offset(next));
-            match self
-                .broker
-                .core()
-                .with_partition(place, |it| it.segment_for(&target).copied())
-                .ok()?
-            {
-                Some(segment) if segment.is_archived() => times.push(segment.first_time),
-                _ => times.extend(
-                    self.broker
-                        .core()
-                        .on_disk(place.0, move |shard| shard.locate(place.1, target))
-                        .await
-                        .map(|it| it.time),
-                ),
-            }
-        }
-        times.into_iter().filter(|time| time.0 > 0).min()
+        let behind =
+            self.cursors(def, source).await.into_iter().filter(|(_, next, end)| next < end);
+        let places = behind.filter_map(|(partition, next, _)| {
+            source.locate(partition).ok().map(|(shard, key)| (shard, (key, next)))
+        });
+        let times = self.broker.core().ask_available(Vec::from_iter(places), StoredAt).await;
+        times.into_iter().flatten().filter(|time| time.0 > 0).min()
     }
 
     pub fn check_webhook(self, url: &str) -> Result<(), Refusal> {
@@ -211,13 +217,9 @@ impl Flows<'_> {
         replies: &StreamDef,
         from: Offset,
     ) -> Result<StoredRecord, BrokerError> {
-        let id = correlation_id(proxy, partition, offset);
-        self.broker
-            .await_record(replies, vec![(0, from)], move |record| {
-                record.correlation_id == Some(&id)
-            })
-            .await
-            .map(|(_, reply)| reply)
+        let sought =
+            FindRecord { id: correlation_id(proxy, partition, offset), may_be_own_id: false };
+        self.broker.await_record(replies, vec![(0, from)], sought).await
     }
 }
 
@@ -228,5 +230,66 @@ impl Broker {
 
     pub(crate) fn flow_mailbox(&self, def: &FlowDef) -> Arc<dyn FlowMailbox> {
         self.0.flows.get(def)
+    }
+}
+
+/// A flow's lag, its totals and its open requests. The key has a replay's range in the partition.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FlowProgress {
+    flow: FlowId,
+    /// As [`FlowDef::skips`].
+    skips: Option<(mq_model::StreamId, u32)>,
+}
+
+impl Query for FlowProgress {
+    type Key = (PartitionKey, Option<(Offset, Offset)>);
+    type Answer = (u64, FlowTotals, u64);
+
+    fn run(
+        &self,
+        _: &Core,
+        shard: &Shard,
+        (key, range): Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let source = applied.state.partition(key);
+        let Some((source, cursor)) =
+            source.as_ref().ok().and_then(|it| Some((*it, it.flow(self.flow)?)))
+        else {
+            // Until its cursor is opened, it has all still to do that it will not skip.
+            let skips = self
+                .skips
+                .is_some_and(|(id, partitions)| id == key.stream && key.partition < partitions);
+            let lag = match range {
+                Some((start, end)) => end.since(start),
+                None if skips => 0,
+                None => source.map(|it| it.end_offset().since(it.first_offset()))?,
+            };
+            return Ok((lag, FlowTotals::default(), 0));
+        };
+        let end = range.map_or(source.end_offset(), |(_, end)| end);
+        let removed = source.first_offset().min(end).since(cursor.next_offset);
+        let released = source.released(&cursor.skipped).count_within(Offset(0)..end);
+        let totals = cursor.totals + FlowTotals { lost: removed, ..FlowTotals::default() };
+        Ok((
+            end.since(cursor.next_offset) - removed + released,
+            totals,
+            source.conversations(self.flow).count() as u64,
+        ))
+    }
+}
+
+/// A flow's cursor, and the partition's first and end offsets.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GetFlowCursor(pub FlowId);
+
+impl Query for GetFlowCursor {
+    type Key = PartitionKey;
+    type Answer = (Option<FlowCursor>, Offset, Offset);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        Ok((it.flow(self.0).cloned(), it.first_offset(), it.end_offset()))
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use mq_model::ShardId;
-use mq_store::{DiskUsage, Finding, Latencies, Shard};
+use mq_store::{DiskUsage, Finding, Shard, ShardStats};
 
 use super::Broker;
 use crate::Component;
@@ -60,11 +60,11 @@ pub struct Health {
     pub restarts: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct ShardFigures<'a> {
+#[derive(Clone, Debug)]
+pub struct ShardFigures {
     pub shard: ShardId,
     pub commands: u64,
-    pub syncs: &'a Latencies,
+    pub stats: Arc<ShardStats>,
     pub checkpoints: u64,
     pub compacted_records: u64,
     pub scrubbed_bytes: u64,
@@ -79,7 +79,7 @@ pub struct Monitor<'a> {
     pub(crate) broker: &'a Broker,
 }
 
-impl<'a> Monitor<'a> {
+impl Monitor<'_> {
     pub fn health(self) -> Health {
         let (store, disk) = (&self.broker.core().store, self.broker.core().store.disk_usage());
         Health {
@@ -88,7 +88,7 @@ impl<'a> Monitor<'a> {
             findings: store.findings(),
 
             archive_failure: store.archive_failure(),
-            failures: store.shards().iter().filter_map(Shard::failure).collect(),
+            failures: store.shards().iter().filter_map(|it| it.failure()).collect(),
             stuck_for: store
                 .shards()
                 .iter()
@@ -128,14 +128,15 @@ impl<'a> Monitor<'a> {
         all
     }
 
-    pub fn shard_figures(self) -> Vec<ShardFigures<'a>> {
-        let figures = |shard: &'a Shard| {
+    /// Of the shards that this node has.
+    pub fn shard_figures(self) -> Vec<ShardFigures> {
+        let figures = |shard: &Arc<Shard>| {
             let dedup_disk_bytes = shard.spilled_bytes();
             let (stats, state) = (shard.stats(), &shard.applied().state);
             ShardFigures {
                 shard: shard.id(),
                 commands: stats.commands.load(Relaxed),
-                syncs: &stats.syncs,
+                stats: Arc::clone(stats),
                 checkpoints: stats.checkpoints.load(Relaxed),
                 compacted_records: stats.compacted_records.load(Relaxed),
                 scrubbed_bytes: stats.scrubbed_bytes.load(Relaxed),

@@ -3,19 +3,20 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use mq_model::{
     Catalog, Consumer, Floor, Offset, Partition, PartitionKey, Refusal, ShardId, StreamDef,
-    StreamName, Timestamp, WhenFull,
+    StreamId, StreamName, WhenFull, queue::QueueKey,
 };
-use mq_store::{StoreError, clock};
+use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
 use super::{Broker, Monitor, Streams, Subscriptions};
-use crate::{BrokerError, Subscription};
+use crate::{BrokerError, Subscription, core::Core, query::Query};
 
 /// Health warns once this share of a limit is used.
 const WARNING_SHARE: f64 = 0.5;
@@ -24,6 +25,8 @@ const WARNING_SHARE: f64 = 0.5;
 const FILLING_SHARE: f64 = 0.8;
 const NAMED_HOLDERS: usize = 3;
 const WARNINGS_LAST: Duration = Duration::from_millis(250);
+/// Health must answer even while other nodes don't.
+const WARNINGS_DEADLINE: Duration = Duration::from_secs(1);
 
 /// The records that one consumer has not finished with, and so keeps from being removed.
 #[derive(Clone, Debug)]
@@ -39,7 +42,7 @@ pub struct Holding {
 }
 
 /// How near a subscription's dead letters are to their limits, in the worst partition.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct DeadLetterShares {
     pub size: f64,
     pub age: f64,
@@ -74,15 +77,71 @@ fn in_tenant(StreamName { tenant, name }: &StreamName) -> String {
     format!("stream '{name}' of tenant '{tenant}'")
 }
 
-impl Broker {
-    fn held_in(&self, (shard, key): (ShardId, PartitionKey)) -> Vec<(Floor, u64)> {
-        let Ok(shard) = self.0.core.store.shard(shard) else { return Vec::new() };
-        let state = &shard.applied().state;
-        state.partition(key).map(|it| state.held_bytes(it)).unwrap_or_default()
-    }
+/// For each consumer of a partition, the first record that it needs and the bytes that it holds.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Held;
 
+impl Query for Held {
+    type Key = PartitionKey;
+    type Answer = (u32, Vec<(Floor, u64)>);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        Ok((key.partition, state.held_bytes(state.partition(key)?)))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DeadLetterUse;
+
+impl Query for DeadLetterUse {
+    type Key = QueueKey;
+    type Answer = DeadLetterShares;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        let (queue, log) = (state.queue(key)?, state.partition(key.dead_letters())?);
+        if queue.dead_letter_count(log) == 0 {
+            return Ok(DeadLetterShares::default());
+        }
+        let age =
+            clock::now().ms_since(log.first_time()) as f64 / log.spec().config.max_age_ms as f64;
+        Ok(DeadLetterShares { size: share_of(log, log.bytes()), age })
+    }
+}
+
+/// The streams that may have something to warn of in a shard.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct NearLimits;
+
+impl Query for NearLimits {
+    type Key = ();
+    type Answer = BTreeSet<StreamId>;
+
+    fn run(&self, core: &Core, shard: &Shard, (): Self::Key) -> Result<Self::Answer, StoreError> {
+        let (mut near, queues) = {
+            let state = &shard.applied().state;
+            let full = state.partitions().filter(|it| {
+                it.spec().owner.is_none() && share_of(it, it.bytes()) >= WARNING_SHARE
+            });
+            (
+                BTreeSet::from_iter(full.map(|it| it.key().stream)),
+                Vec::from_iter(state.queues().map(|it| it.key())),
+            )
+        };
+        let is_near = |key: &QueueKey| {
+            DeadLetterUse
+                .run(core, shard, *key)
+                .is_ok_and(|it| it.size.max(it.age) >= WARNING_SHARE)
+        };
+        near.extend(queues.into_iter().filter(is_near).map(|it| it.source.stream));
+        Ok(near)
+    }
+}
+
+impl Broker {
     /// Adds to a `StreamFull` error the consumers that hold the most bytes of the partition.
-    pub(super) fn with_holders(
+    pub(super) async fn with_holders(
         &self,
         mut error: BrokerError,
         place: (ShardId, PartitionKey),
@@ -90,7 +149,7 @@ impl Broker {
         if let BrokerError::Store(StoreError::Refused(Refusal::StreamFull { holders, .. })) =
             &mut error
         {
-            let mut held = self.held_in(place);
+            let (_, mut held) = self.0.core.ask(place, Held).await.unwrap_or_default();
             held.sort_by_key(|(_, bytes)| Reverse(*bytes));
             *holders = self.with_catalog(|catalog| {
                 let name = |(floor, _): &(Floor, u64)| {
@@ -105,13 +164,12 @@ impl Broker {
 
 impl Streams<'_> {
     /// The consumers that hold the stream's records, the one with the most bytes first.
-    pub fn holders(self, stream: &StreamDef) -> Vec<Holding> {
+    pub async fn holders(self, stream: &StreamDef) -> Vec<Holding> {
         let mut all = BTreeMap::<Consumer, (u64, (u64, u32, Offset))>::new();
-        for place in stream.partitions() {
-            for (floor, bytes) in self.broker.held_in(place) {
+        for (partition, held) in self.broker.core().ask_available(stream.partitions(), Held).await {
+            for (floor, bytes) in held {
                 let (sum, most) = all.entry(floor.consumer).or_default();
-                (*sum, *most) =
-                    (*sum + bytes, (*most).max((bytes, place.1.partition, floor.offset)));
+                (*sum, *most) = (*sum + bytes, (*most).max((bytes, partition, floor.offset)));
             }
         }
         let mut holdings: Vec<_> = self.broker.with_catalog(|catalog| {
@@ -125,53 +183,56 @@ impl Streams<'_> {
         holdings.sort_by_key(|it| Reverse(it.bytes));
         holdings
     }
-
-    /// The share of `max_bytes` that its fullest partition has.
-    pub fn fullness(self, stream: &StreamDef) -> f64 {
-        let share =
-            |place| self.broker.core().with_partition(place, |it| share_of(it, it.bytes())).ok();
-        stream.partitions().filter_map(share).fold(0.0, f64::max)
-    }
 }
 
 impl Subscriptions<'_> {
-    pub fn dead_letter_shares(self, subscription: &Subscription) -> DeadLetterShares {
-        let (mut worst, now) = (DeadLetterShares::default(), clock::now());
-        for place in subscription.queues() {
-            let _ = self.broker.core().with_queue(place, |queue, state| {
-                let log = state.partition(place.1.dead_letters()).ok();
-                let Some(log) = log.filter(|it| queue.dead_letter_count(it) > 0) else { return };
-                let age = |oldest: Timestamp| {
-                    now.ms_since(oldest) as f64 / log.spec().config.max_age_ms as f64
-                };
-                worst.size = worst.size.max(share_of(log, log.bytes()));
-                worst.age = worst.age.max(age(log.first_time()));
-            });
-        }
-        worst
+    pub async fn dead_letter_shares(self, subscription: &Subscription) -> DeadLetterShares {
+        let all = self.broker.core().ask_available(subscription.queues(), DeadLetterUse).await;
+        let worse = |worst: DeadLetterShares, it: DeadLetterShares| DeadLetterShares {
+            size: worst.size.max(it.size),
+            age: worst.age.max(it.age),
+        };
+        all.into_iter().fold(DeadLetterShares::default(), worse)
     }
 }
 
 impl Monitor<'_> {
     /// What will refuse publishers or drop dead letters, unless someone acts.
-    pub fn warnings(self) -> Vec<Warning> {
+    pub async fn warnings(self) -> Vec<Warning> {
         // Cached, since health needs no credential and this looks at every partition.
-        let mut known = self.broker.0.warnings.lock();
-        known.take_if(|(at, _)| at.elapsed() >= WARNINGS_LAST);
-        known.get_or_insert_with(|| (Instant::now(), self.find_warnings())).1.clone()
+        let (found_at, known) = &mut *self.broker.0.warnings.lock().await;
+        if found_at.is_none_or(|at| at.elapsed() >= WARNINGS_LAST) {
+            let find = async {
+                let mut all = Vec::new();
+                for stream in self.near_limits().await {
+                    all.extend(self.warnings_of(&stream).await);
+                }
+                all
+            };
+            if let Ok(found) = tokio::time::timeout(WARNINGS_DEADLINE, find).await {
+                *known = found;
+            }
+            *found_at = Some(Instant::now());
+        }
+        known.clone()
     }
 
-    fn find_warnings(self) -> Vec<Warning> {
-        let streams: Vec<Arc<StreamDef>> =
-            self.broker.with_catalog(|it| it.all_streams().cloned().collect());
-        streams.iter().flat_map(|stream| self.warnings_of(stream)).collect()
+    /// No other stream has a warning.
+    pub(crate) async fn near_limits(self) -> Vec<Arc<StreamDef>> {
+        let core = self.broker.core();
+        let ids = BTreeSet::from_iter(
+            core.ask_available(core.data_shards(), NearLimits).await.into_iter().flatten(),
+        );
+        ids.into_iter().filter_map(|id| core.stream(id).ok()).collect()
     }
 
-    pub(crate) fn warnings_of(self, stream: &Arc<StreamDef>) -> Vec<Warning> {
+    pub(crate) async fn warnings_of(self, stream: &Arc<StreamDef>) -> Vec<Warning> {
         let (mut all, percent) = (Vec::new(), |share: f64| (share * 100.0).min(100.0) as u32);
-        let fullness = self.broker.streams().fullness(stream);
+        let partitions =
+            self.broker.streams().available_partitions(std::slice::from_ref(stream)).await.concat();
+        let fullness = super::PartitionInfo::fullness(stream, &partitions);
         let holders = if fullness >= WARNING_SHARE {
-            self.broker.streams().holders(stream)
+            self.broker.streams().holders(stream).await
         } else {
             Vec::new()
         };
@@ -203,7 +264,7 @@ impl Monitor<'_> {
         }
         for subscription in self.broker.subscriptions().list(stream, None, usize::MAX) {
             let DeadLetterShares { size, age } =
-                self.broker.subscriptions().dead_letter_shares(&subscription);
+                self.broker.subscriptions().dead_letter_shares(&subscription).await;
             let (limit, share) = if size > age { ("max_bytes", size) } else { ("max_age_ms", age) };
             if share >= WARNING_SHARE {
                 let message = format!(

@@ -7,22 +7,23 @@ mod access;
 mod audit;
 mod cluster;
 mod control;
-mod dead_letters;
-mod flows;
+pub(crate) mod dead_letters;
+pub(crate) mod flows;
 mod handles;
 mod health;
-mod holders;
-mod publish;
-mod quarantine;
-mod records;
+pub(crate) mod holders;
+pub(crate) mod publish;
+pub(crate) mod quarantine;
+pub(crate) mod records;
 mod rounds;
 mod rpc;
+mod rpc_server;
 mod self_probe;
 mod signals;
-mod storage;
-mod streams;
-mod subscription_admin;
-mod subscriptions;
+pub(crate) mod storage;
+pub(crate) mod streams;
+pub(crate) mod subscription_admin;
+pub(crate) mod subscriptions;
 
 use std::sync::{Arc, atomic::AtomicU64};
 
@@ -49,12 +50,12 @@ pub use self::{
     signals::Signals,
     storage::{ListedSegment, Removal, Storage, restore},
     streams::{PartitionInfo, Streams},
-    subscription_admin::{JournalPage, Subscriptions, Unsettled},
+    subscription_admin::{JournalPage, Stage, Subscriptions, Unsettled, Wanted},
 };
 pub(crate) use self::{
     publish::SMALL_STREAM_BYTES,
     records::is_blank,
-    rpc::{GroupRpc, Rpc},
+    rpc::{GroupRpc, Rpc, decode, encode},
 };
 use crate::{
     BrokerError,
@@ -121,7 +122,9 @@ struct Inner {
     coordinators: Registry<Name, CoordinatorActor>,
     speaks_kafka: bool,
     self_test: Mutex<Option<mq_model::TestResult>>,
-    warnings: Mutex<Option<(std::time::Instant, Vec<Warning>)>>,
+    warnings: tokio::sync::Mutex<(Option<std::time::Instant>, Vec<Warning>)>,
+    /// How many of each stream's partitions their shards are known to have created.
+    created: Mutex<std::collections::HashMap<StreamId, u32>>,
     signals: SignalHub,
     access_changes: watch::Sender<()>,
     disk_trend: Mutex<health::DiskTrend>,
@@ -139,7 +142,12 @@ impl Broker {
         memory: &Arc<Budget>,
     ) -> Result<Self, OpenError> {
         let broker = Self::open(options.store.clone(), Some(options), cluster).await?;
-        broker.0.core.cluster.iter().for_each(|cluster| broker.serve_peers(cluster, memory));
+        broker
+            .0
+            .core
+            .cluster
+            .iter()
+            .for_each(|cluster| broker.serve_peers(cluster, memory, options.dedup_entries));
         Ok(broker)
     }
 
@@ -152,8 +160,7 @@ impl Broker {
         // New shards are upgraded too. That leaves a command in each, so an empty shard is known to
         // have lost its data.
         let upgraded =
-            try_join_all(self.cluster().shard_ids().into_iter().map(|it| self.0.core.upgrade(it)))
-                .await;
+            try_join_all(self.0.core.store.shards().iter().map(|it| self.0.core.upgrade(it))).await;
         let adopted = upgraded
             .and(self.set_dedup_limit(options.dedup_entries).await)
             .and(self.set_audit_retention(options.audit_retention).await);
@@ -219,6 +226,7 @@ impl Broker {
             connect: serving.map(|it| it.connect),
             hiding: Default::default(),
             refusals: Default::default(),
+            windows: Default::default(),
         };
         Self::supervise(Arc::new(core), serving).await.map_err(|error| not_opened(&options, error))
     }
@@ -246,7 +254,8 @@ impl Broker {
             subscriptions: Registry::new(&core, consumers),
             flows: FlowActors::new(&core, root.branch().await?),
             self_test: Mutex::default(),
-            warnings: Mutex::default(),
+            warnings: Default::default(),
+            created: Mutex::default(),
             signals: SignalHub::default(),
             access_changes: watch::Sender::default(),
             disk_trend: Mutex::default(),
@@ -261,13 +270,10 @@ impl Broker {
 
     async fn set_dedup_limit(&self, entries: u64) -> Result<(), BrokerError> {
         let core = &self.0.core;
-        let stale = core
-            .store
-            .data_shards()
-            .iter()
-            .filter(|shard| shard.applied().state.dedup_limit() != entries);
+        let mut stale = core.store.data_shards();
+        stale.retain(|shard| shard.applied().state.dedup_limit() != entries);
         try_join_all(
-            stale.map(|shard| core.propose(shard.id(), Command::SetDedupLimit { entries })),
+            stale.iter().map(|shard| core.propose(shard.id(), Command::SetDedupLimit { entries })),
         )
         .await
         .map(drop)

@@ -4,16 +4,19 @@ use std::{collections::HashSet, sync::Arc};
 
 use mq_model::{
     Append, Appended, Author, CatalogCommand, DedupKey, Durability, KeyPlacement, PartitionBatch,
-    PartitionKey, Refusal, Reply, ShardId, Steering, StreamDef, Subject, Window, limits,
+    PartitionKey, Recalled, Refusal, Reply, ShardId, Steering, StreamDef, Subject, Window, limits,
 };
-use mq_store::StoreError;
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 
 use super::{Broker, rpc::Rpc};
 use crate::{
     Arrival, BrokerError,
+    core::Core,
     flow::DetourMessage,
     memory::Reservation,
     partition::{PartitionActor, Publish},
+    query::Query,
     supervision::Mailbox,
 };
 
@@ -71,7 +74,12 @@ impl Broker {
                 || append.producer.is_some()
                 || append.sequence.is_some()
             {
-                match self.0.core.store.shard(place.0)?.recall_nothing(place.1, append) {
+                let nothing = match self.0.core.local(place.0) {
+                    // This spares a copy of the batch's ids.
+                    Some(shard) => shard.recall_nothing(place.1, append),
+                    None => Box::pin(self.0.core.ask(place, RecallNothing(append.clone()))).await?,
+                };
+                match nothing {
                     Some(nothing) => append.recalled = Some(nothing.into()),
                     None => Box::pin(self.recall(place, append)).await?,
                 }
@@ -97,11 +105,10 @@ impl Broker {
     /// Looks a batch up among the dedup entries on disk.
     async fn recall(
         &self,
-        (shard, key): (ShardId, PartitionKey),
+        place: (ShardId, PartitionKey),
         append: &mut Append,
     ) -> Result<(), BrokerError> {
-        let copy = append.clone();
-        let recalled = self.0.core.on_disk(shard, move |shard| shard.recall(key, &copy)).await?;
+        let recalled = self.0.core.ask(place, Recall(append.clone())).await?;
         append.recalled = Some(recalled.into());
         Ok(())
     }
@@ -113,10 +120,9 @@ impl Broker {
         partition: u32,
         keys: Vec<(Window, DedupKey)>,
     ) -> Result<HashSet<DedupKey>, BrokerError> {
-        let (shard, key) = stream.locate(partition)?;
-        self.0.core.catch_up(shard).await?;
-        let found = self.0.core.on_disk(shard, move |shard| shard.remembered(key, &keys)).await?;
-        Ok(found.into_iter().map(|(_, entry)| entry.key.with_content(0)).collect())
+        let place = stream.locate(partition)?;
+        self.0.core.catch_up(place.0).await?;
+        self.0.core.ask(place, Remembered(keys)).await
     }
 
     /// Refuses what does not fit, once all that nobody needs has been removed.
@@ -125,15 +131,17 @@ impl Broker {
         (shard, key): (ShardId, PartitionKey),
         append: &Append,
     ) -> Result<(), BrokerError> {
-        let store = self.0.core.store.shard(shard)?;
-        let check = || store.applied().state.check_room(key, &append.body);
-        match check() {
-            Err(Refusal::StreamFull { .. }) => {
-                self.make_room(shard, key, append.body.stored_bytes()).await?
+        let (core, bytes) = (&self.0.core, append.body.stored_bytes());
+        match core.ask((shard, key), CheckRoom(bytes)).await {
+            Err(BrokerError::Store(StoreError::Refused(Refusal::StreamFull { .. }))) => {
+                self.make_room(shard, key, bytes).await?
             }
-            other => return Ok(other?),
+            other => return other,
         }
-        check().map_err(|refusal| self.with_holders(refusal.into(), (shard, key)))
+        match core.ask((shard, key), CheckRoom(bytes)).await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.with_holders(error, (shard, key)).await),
+        }
     }
 
     pub(crate) async fn make_room(
@@ -178,9 +186,10 @@ impl Broker {
                 Box::pin(broker.recall(place, append)).await?;
                 outcome = submit(&mailbox, place, append.clone(), durability, memory.clone()).await;
             }
-            match outcome.map_err(|error| broker.with_holders(error, place))? {
-                Reply::Appended(appended) => Ok(appended),
-                _ => Err(BrokerError::unanswered()),
+            match outcome {
+                Ok(Reply::Appended(appended)) => Ok(appended),
+                Ok(_) => Err(BrokerError::unanswered()),
+                Err(error) => Err(Box::pin(broker.with_holders(error, place)).await),
             }
         }
     }
@@ -211,5 +220,62 @@ fn nothing_stored(error: BrokerError, actor: &str) -> BrokerError {
     match error {
         BrokerError::Store(StoreError::OutcomeUnknown(_)) => BrokerError::Restarting(actor.into()),
         other => other,
+    }
+}
+
+/// Refuses a batch of so many bytes if it would not fit.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CheckRoom(u64);
+
+impl Query for CheckRoom {
+    type Key = PartitionKey;
+    type Answer = ();
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        Ok(shard.applied().state.check_room(key, self.0)?)
+    }
+}
+
+/// As [`Shard::recall_nothing`].
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RecallNothing(Append);
+
+impl Query for RecallNothing {
+    type Key = PartitionKey;
+    type Answer = Option<Recalled>;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        Ok(shard.recall_nothing(key, &self.0))
+    }
+}
+
+/// As [`Shard::recall`].
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Recall(Append);
+
+impl Query for Recall {
+    type Key = PartitionKey;
+    type Answer = Recalled;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        shard.recall(key, &self.0)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Remembered(Vec<(Window, DedupKey)>);
+
+impl Query for Remembered {
+    type Key = PartitionKey;
+    type Answer = HashSet<DedupKey>;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        Ok(shard
+            .remembered(key, &self.0)?
+            .into_iter()
+            .map(|(_, it)| it.key.with_content(0))
+            .collect())
     }
 }

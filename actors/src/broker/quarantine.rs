@@ -5,13 +5,20 @@ use std::ops::{ControlFlow, Range};
 
 use mq_model::{
     Append, AuditEntry, Author, Command, Hold, Hop, Name, Offset, Partition, PartitionCommand,
-    Refusal, Reply, Step, StorageCommand, StreamDef, Timestamp, format::BodyBuilder, limits,
+    PartitionKey, Refusal, Reply, Step, StorageCommand, StreamDef, Timestamp, format::BodyBuilder,
+    limits,
 };
 use mq_store::{Shard, StoreError, StoredRecord, clock};
+use serde::{Deserialize, Serialize};
 
-use crate::{Broker, BrokerError, Selected, redelivery};
+use crate::{
+    Broker, BrokerError, Selected,
+    core::Core,
+    query::{Body, Fetch, Query},
+    redelivery::CopyReleased,
+};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     Operator(Hold),
     /// The detour's name and its reason, unless the record can't be read.
@@ -19,7 +26,7 @@ pub enum Cause {
     Damage,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quarantined {
     pub partition: u32,
     pub offsets: Range<Offset>,
@@ -30,6 +37,21 @@ pub struct Quarantined {
 }
 
 /// Up to `count` of each cause, by their first offsets.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ListQuarantined {
+    from: Offset,
+    count: usize,
+}
+
+impl Query for ListQuarantined {
+    type Key = PartitionKey;
+    type Answer = Vec<Quarantined>;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        Ok(entries_from(shard.applied().state.partition(key)?, self.from, self.count))
+    }
+}
+
 fn entries_from(partition: &Partition, from: Offset, count: usize) -> Vec<Quarantined> {
     let entry = |offsets, cause, at| Quarantined {
         partition: partition.key().partition,
@@ -90,7 +112,8 @@ impl Quarantine<'_> {
             for mut entry in self
                 .broker
                 .core()
-                .with_partition((shard, key), |it| entries_from(it, start, count + 1))?
+                .ask((shard, key), ListQuarantined { from: start, count: count + 1 })
+                .await?
             {
                 let offset = entry.offsets.start;
                 // Entries that start at the same offset stay on one page, since a page is named by
@@ -103,11 +126,7 @@ impl Quarantine<'_> {
                     return Ok((found, Some((key.partition, offset))));
                 }
                 if entry.cause != Cause::Damage && entry.offsets.end == offset.plus(1) {
-                    let read = self
-                        .broker
-                        .core()
-                        .on_disk(shard, move |shard| shard.fetch(key, &[offset], u64::MAX))
-                        .await;
+                    let read = self.broker.core().ask((shard, key), Fetch::one(offset)).await;
                     read.iter()
                         .flatten()
                         .flatten()
@@ -141,7 +160,7 @@ impl Quarantine<'_> {
     ) -> Result<Offset, BrokerError> {
         let (shard, key) = stream.locate(partition)?;
         let entries =
-            self.broker.core().with_partition((shard, key), |it| entries_from(it, start, 1))?;
+            self.broker.core().ask((shard, key), ListQuarantined { from: start, count: 1 }).await?;
         let entry = entries
             .into_iter()
             .find(|it| it.offsets.start == start)
@@ -160,7 +179,7 @@ impl Quarantine<'_> {
                 }
                 self.broker
                     .core()
-                    .on_disk(shard, move |shard| shard.end_damage(key, entry.offsets, discards))
+                    .ask((shard, key), EndDamage { offsets: entry.offsets, discards })
                     .await?;
                 self.broker.audit().record(by.event).await?;
             }
@@ -186,15 +205,7 @@ impl Quarantine<'_> {
                 )
                 .await?;
                 // If this fails, the janitor does it.
-                if let Ok(Some(copies)) = self
-                    .broker
-                    .core()
-                    .on_disk(shard, move |shard| redelivery::plan(shard, key))
-                    .await
-                {
-                    let _ =
-                        self.broker.core().propose(shard, Command::Partition(key, copies)).await;
-                }
+                let _ = self.broker.core().ask((shard, key), CopyReleased).await;
             }
             Cause::Detour(_) => {
                 return self.release_as_copy(stream, (partition, start), name, by.event).await;
@@ -227,37 +238,71 @@ impl Quarantine<'_> {
         by: Name,
         event: AuditEntry,
     ) -> Result<Offset, BrokerError> {
-        let ((shard, key), name, seed) =
-            (stream.locate(partition)?, stream.name.name.clone(), stream.id_seed);
-        let copy = move |shard: &Shard| {
-            let mut body = BodyBuilder::new(None, 0);
-            shard.visit(key, offset..offset.plus(1), |seen| {
-                let hop = Hop {
-                    step: Step::Released,
-                    component: by.clone(),
-                    stream: name.clone(),
-                    partition,
-                    offset,
-                    stored_at: seen.time,
-                    by: seen.publisher(),
-                };
-                hop.copy(seen.record, Hop::all_of(&seen.record), seed, clock::now(), &mut body);
-                ControlFlow::Continue(())
-            })?;
-            Some(body.finish())
-                .filter(|body| body.records == 1)
-                .ok_or(StoreError::Refused(Refusal::NotQuarantined))
-        };
-        let append = Append {
-            body: self.broker.core().on_disk(shard, copy).await?,
-            releases: Some(offset),
-            ..Append::default()
-        };
+        let (shard, key) = stream.locate(partition)?;
+        let copy = self.broker.core().ask((shard, key), CopyForRelease { offset, by }).await?;
+        let append = Append { body: copy.into(), releases: Some(offset), ..Append::default() };
         self.broker.find_room((shard, key), &append).await?;
         let command = Command::Partition(key, PartitionCommand::Append(append));
         match self.broker.core().propose_audited(shard, command, event).await? {
             Reply::Appended(appended) => Ok(appended.placement(0).offset),
             _ => Err(BrokerError::unanswered()),
         }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CopyForRelease {
+    offset: Offset,
+    by: Name,
+}
+
+impl Query for CopyForRelease {
+    type Key = PartitionKey;
+    type Answer = Body;
+    const BLOCKS: bool = true;
+
+    fn run(&self, core: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (stream, offset, mut body) =
+            (core.stream(key.stream)?, self.offset, BodyBuilder::new(None, 0));
+        shard.visit(key, offset..offset.plus(1), |seen| {
+            let hop = Hop {
+                step: Step::Released,
+                component: self.by.clone(),
+                stream: stream.name.name.clone(),
+                partition: key.partition,
+                offset,
+                stored_at: seen.time,
+                by: seen.publisher(),
+            };
+            hop.copy(
+                seen.record,
+                Hop::all_of(&seen.record),
+                stream.id_seed,
+                clock::now(),
+                &mut body,
+            );
+            ControlFlow::Continue(())
+        })?;
+        Ok(Some(body.finish())
+            .filter(|body| body.records == 1)
+            .ok_or(Refusal::NotQuarantined)?
+            .into())
+    }
+}
+
+/// As [`Shard::end_damage`].
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct EndDamage {
+    offsets: Range<Offset>,
+    discards: bool,
+}
+
+impl Query for EndDamage {
+    type Key = PartitionKey;
+    type Answer = ();
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        shard.end_damage(key, self.offsets.clone(), self.discards)
     }
 }

@@ -1,17 +1,26 @@
 //! Reading records.
 
-use std::{ops::ControlFlow, sync::Arc, time::Duration};
+use std::{
+    ops::{ControlFlow, Range},
+    sync::Arc,
+    time::Duration,
+};
 
 use mq_model::{
-    Command, Filter, Offset, PartitionCommand, Reader, StreamDef, Target, Timestamp, Visibility,
-    limits,
+    Command, Filter, Offset, PartitionCommand, PartitionKey, Reader, ShardId, StreamDef, Target,
+    Timestamp, Visibility, limits,
 };
-use mq_store::{Page, ReadRequest};
+use mq_store::{Page, ReadRequest, Shard, StoreError};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Broker;
-use crate::{BrokerError, Watch, memory::Reservation};
+use crate::{
+    Bounds, BrokerError, Watch,
+    core::Core,
+    memory::Reservation,
+    query::{GetBounds, Locate, Query},
+};
 
 /// A place in a partition.
 #[derive(Clone, Copy, Debug)]
@@ -52,27 +61,12 @@ impl Records<'_> {
         partition: u32,
         start: Start,
     ) -> Result<Offset, BrokerError> {
-        let (core, place) = (self.broker.core(), stream.locate(partition)?);
-        match start {
-            Start::First => core.with_partition(place, |partition| partition.first_offset()),
-            Start::End => core.with_partition(place, |partition| partition.end_offset()),
-            Start::Offset(offset) => Ok(core
-                .with_partition(place, |partition| partition.check_within(offset))?
-                .map(|()| offset)?),
-            Start::Time(time) => Ok(core
-                .on_disk(place.0, move |shard| shard.locate(place.1, Target::time(time)))
-                .await?
-                .first_offset),
-        }
+        let offsets = self.resolve_each(stream, Some(partition), start).await?;
+        Ok(offsets[0].1)
     }
 
-    pub fn with_partition<T>(
-        self,
-        stream: &StreamDef,
-        partition: u32,
-        look: impl FnOnce(&mq_model::Partition) -> T,
-    ) -> Result<T, BrokerError> {
-        self.broker.core().with_partition(stream.locate(partition)?, look)
+    pub async fn bounds(self, stream: &StreamDef, partition: u32) -> Result<Bounds, BrokerError> {
+        self.broker.core().ask(stream.locate(partition)?, GetBounds).await
     }
 
     /// Finds the first record whose time is `time` or later, and gives its offset and time. A
@@ -83,30 +77,7 @@ impl Records<'_> {
         partition: u32,
         time: Timestamp,
     ) -> Result<Option<(Offset, Timestamp)>, BrokerError> {
-        let (shard, key) = stream.locate(partition)?;
-        let candidates: Vec<_> = self.with_partition(stream, partition, |it| {
-            it.segments()
-                .iter()
-                .filter(|it| it.latest_time >= time)
-                .map(|it| it.base_offset..it.end_offset)
-                .collect()
-        })?;
-        for range in candidates {
-            let search = move |shard: &mq_store::Shard| {
-                let mut found = None;
-                shard.visit(key, range, |seen| {
-                    let own = seen.record.producer_time.unwrap_or(seen.time);
-                    found = (own >= time && seen.visibility == Visibility::Visible)
-                        .then_some((seen.offset, own));
-                    found.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
-                })?;
-                Ok(found)
-            };
-            if let found @ Some(_) = self.broker.core().on_disk(shard, search).await? {
-                return Ok(found);
-            }
-        }
-        Ok(None)
+        self.broker.core().ask(stream.locate(partition)?, FindByRecordTime(time)).await
     }
 
     /// Resolves `start` in one partition, or in all.
@@ -116,15 +87,29 @@ impl Records<'_> {
         only: Option<u32>,
         start: Start,
     ) -> Result<Vec<(u32, Offset)>, BrokerError> {
-        let mut offsets = Vec::new();
-        for partition in only.map_or(0..=stream.config.partitions - 1, |only| only..=only) {
-            offsets.push((partition, self.resolve(stream, partition, start).await?));
+        let (core, partitions) =
+            (self.broker.core(), only.map_or(0..=stream.config.partitions - 1, |it| it..=it));
+        let places =
+            partitions.clone().map(|it| stream.locate(it)).collect::<Result<Vec<_>, _>>()?;
+        if let Start::Time(time) = start {
+            let places = places.into_iter().map(|(shard, key)| (shard, (key, Target::time(time))));
+            let found = core.ask_all(places, Locate).await?;
+            return Ok(partitions
+                .zip(found)
+                .map(|(partition, it)| (partition, it.first_offset))
+                .collect());
         }
-        Ok(offsets)
+        let pick = |(partition, it): (u32, Bounds)| match start {
+            Start::Offset(offset) => Ok(it.check_within(offset).map(|()| (partition, offset))?),
+            Start::End => Ok((partition, it.end_offset)),
+            _ => Ok((partition, it.first_offset)),
+        };
+        let bounds = core.ask_all(places, GetBounds).await?;
+        partitions.zip(bounds).map(pick).collect()
     }
 
     pub fn watch(self, stream: &StreamDef) -> Watch {
-        self.broker.core().watchers.watch(stream.id)
+        self.broker.core().watch(stream.id, stream)
     }
 
     /// Reads a page that holds a record if there is one, waiting for one if asked to.
@@ -155,7 +140,6 @@ impl Records<'_> {
         options: &ReadOptions,
     ) -> Result<Page, BrokerError> {
         let (shard_id, key) = stream.locate(partition)?;
-        let shard = self.broker.core().store.shard(shard_id)?;
         let (mut skipped_records, mut damaged, mut held) = (0, Vec::new(), Vec::new());
         let mut was_overtaken = false;
         loop {
@@ -169,37 +153,12 @@ impl Records<'_> {
                 include_hidden,
                 reader,
             };
-            let memory = &options.memory;
-            let mut page = if shard.is_in_memory(key, from) {
-                // The page shares the bytes of the in-memory tail, so it can be read before memory
-                // is reserved.
-                let page = shard.read(&request)?;
-                if page.bytes > 0 {
-                    memory.grow(2 * page.bytes as usize).await?;
-                }
-                page
-            } else {
-                // Whole batches are read, so a small page may take as much as a large one.
-                let stored = self.broker.core().with_partition((shard_id, key), |it| it.bytes())?;
-                let estimate = stored.min(limits::PAGE_BYTES) as usize;
-                memory.grow(estimate).await?;
-                let page =
-                    self.broker.core().on_disk(shard_id, move |shard| shard.read(&request)).await;
-                memory.add(page.as_ref().map_or(0, |it| 2 * it.bytes as usize));
-                memory.subtract(estimate);
-                page?
-            };
+            let (mut page, unnoted) = self.read_page(shard_id, request, &options.memory).await?;
             // Skipped records are noted before the page is sent, since they may be released before
             // the reader commits.
-            for offsets in page.held.iter().filter(|_| reader != Reader::Plain).cloned() {
-                if !self
-                    .broker
-                    .core()
-                    .with_partition((shard_id, key), |it| it.has_skipped(reader, &offsets))?
-                {
-                    let skip = PartitionCommand::Skip { reader, offsets };
-                    self.broker.core().propose(shard_id, Command::Partition(key, skip)).await?;
-                }
+            for offsets in unnoted {
+                let skip = PartitionCommand::Skip { reader, offsets };
+                self.broker.core().propose(shard_id, Command::Partition(key, skip)).await?;
             }
             was_overtaken |= page.was_overtaken;
             skipped_records += page.skipped_records;
@@ -210,6 +169,79 @@ impl Records<'_> {
             }
             from = page.next_offset;
         }
+    }
+
+    async fn read_page(
+        self,
+        shard: ShardId,
+        request: ReadRequest,
+        memory: &Reservation,
+    ) -> Result<(Page, Vec<Range<Offset>>), BrokerError> {
+        let (core, key) = (self.broker.core(), request.key);
+        let estimate = match core.local(shard) {
+            // The page shares the bytes of the in-memory tail, so it can be read before memory is reserved.
+            Some(own) if own.is_in_memory(key, request.from) => {
+                let read = ReadPage.run(core, &own, request)?;
+                if read.0.bytes > 0 {
+                    memory.grow(2 * read.0.bytes as usize).await?;
+                }
+                return Ok(read);
+            }
+            // Whole batches are read, so a small page may take as much as a large one.
+            Some(own) => own.applied().state.partition(key)?.bytes().min(limits::PAGE_BYTES),
+            None => request.max_bytes.min(limits::PAGE_BYTES),
+        };
+        memory.grow(estimate as usize).await?;
+        let read = core.ask((shard, request), ReadPage).await;
+        memory.add(read.as_ref().map_or(0, |(page, _)| 2 * page.bytes as usize));
+        memory.subtract(estimate as usize);
+        read
+    }
+}
+
+/// A page, and the held records in it that are not noted for its reader yet.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ReadPage;
+
+impl Query for ReadPage {
+    type Key = ReadRequest;
+    type Answer = (Page, Vec<Range<Offset>>);
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, request: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (page, mut unnoted) = (shard.read(&request)?, Vec::new());
+        for offsets in page.held.iter().filter(|_| request.reader != Reader::Plain) {
+            let is_noted =
+                shard.applied().state.partition(request.key)?.has_skipped(request.reader, offsets);
+            unnoted.extend((!is_noted).then(|| offsets.clone()));
+        }
+        Ok((page, unnoted))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FindByRecordTime(Timestamp);
+
+impl Query for FindByRecordTime {
+    type Key = PartitionKey;
+    type Answer = Option<(Offset, Timestamp)>;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (segments, time, mut found) =
+            (shard.applied().state.partition(key)?.segments().clone(), self.0, None);
+        for segment in segments.iter().filter(|it| it.latest_time >= time) {
+            shard.visit(key, segment.base_offset..segment.end_offset, |seen| {
+                let own = seen.record.producer_time.unwrap_or(seen.time);
+                found = (own >= time && seen.visibility == Visibility::Visible)
+                    .then_some((seen.offset, own));
+                found.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+            })?;
+            if found.is_some() {
+                break;
+            }
+        }
+        Ok(found)
     }
 }
 

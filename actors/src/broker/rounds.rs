@@ -50,7 +50,9 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         inner
             .flows
             .sweep(|id| inner.core.with_catalog(|catalog| catalog.flow_by_id(*id).is_none()));
-        inner.core.watchers.forget_unwatched();
+        inner.core.tend_watches();
+        inner.core.windows.forget_idle();
+        inner.created.lock().retain(|id, _| inner.core.stream(*id).is_ok());
         inner.signals.forget_departed();
         drop(broker);
         tokio::time::sleep(ROUND_INTERVAL).await;
@@ -61,11 +63,11 @@ impl Broker {
     pub(super) fn wake_flows(&self) {
         let core = &self.0.core;
         for def in self.with_catalog(|catalog| Vec::from_iter(catalog.flows().cloned())) {
-            // A router or a tap runs only on its leader. Other kinds are woken on every node, since
+            // A router or a tap runs only on its leaders. Other kinds are woken on every node, since
             // they may have work here to stop.
             if self.is_clustered()
                 && def.role.only_follows()
-                && core.leader_term(core.home_of(&def)).is_none()
+                && core.runners_of(&def).into_iter().all(|it| core.leader_term(it).is_none())
             {
                 continue;
             }
@@ -105,11 +107,12 @@ impl Broker {
         now
     }
 
-    /// Wakes the subscriptions that have something to do although no worker is asking.
+    /// Wakes the subscriptions that have something to do in a shard that this node leads, although no
+    /// worker is asking.
     fn start_upkeep(&self, before: &Looked) -> Looked {
         let (core, now) = (&self.0.core, clock::now());
         let (mut looked, mut due) = (Looked::new(), Vec::new());
-        for shard in core.store.data_shards() {
+        for shard in core.led_shards() {
             let state = &shard.applied().state;
             for queue in state.queues() {
                 let (key, Ok(source)) = (queue.key(), state.partition(queue.key().source)) else {
@@ -133,6 +136,9 @@ impl Broker {
         for subscription in due.into_iter().filter_map(|ids| core.subscription(ids).ok()) {
             if core.leader_term(subscription.stream.home()).is_some() {
                 drop(self.ask_upkeep(&subscription));
+            } else {
+                let broker = self.clone();
+                tokio::spawn(async move { broker.upkeep(&subscription).await });
             }
         }
         looked

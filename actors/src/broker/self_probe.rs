@@ -1,4 +1,5 @@
-//! The built-in probe: a record is written, synced and read back, and every shard commits once.
+//! The built-in probe: a record is written, synced and read back, and each of this node's shards
+//! commits once.
 
 use std::{
     sync::Weak,

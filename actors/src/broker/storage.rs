@@ -2,17 +2,20 @@
 
 use std::{io::Write, ops::ControlFlow, path::Path, sync::Arc};
 
-use super::rpc::Rpc;
 use futures_util::future::OptionFuture;
 use mq_model::{
     Author, Cleanup, Offset, OffsetSet, PartitionKey, Refusal, Retention, Segment, ShardId,
     StreamConfig, StreamDef, StreamPatch, Target,
 };
-use mq_store::{Blocker, Compacted, OpenError, Shard, StoreError, blocker_of, clock, offline};
+use mq_store::{
+    BackupSource, Blocker, Compacted, OpenError, Shard, StoreError, blocker_of, clock, offline,
+};
+use serde::{Deserialize, Serialize};
 
-use crate::{Activity, Broker, BrokerError, control::count_backlog, core::Core};
+use super::rpc::Rpc;
+use crate::{Activity, Broker, BrokerError, control::count_backlog, core::Core, query::Query};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ListedSegment {
     pub key: PartitionKey,
     pub segment: Segment,
@@ -22,7 +25,7 @@ pub struct ListedSegment {
 }
 
 /// What a retention would do to one partition.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Removal {
     pub partition: u32,
     pub first_offset: Offset,
@@ -44,22 +47,17 @@ impl Storage<'_> {
     }
 
     /// By partition and offset. A segment may be archived once it is `local_age_ms` old.
-    pub fn segments(self, stream: &StreamDef, local_age_ms: u64) -> Vec<ListedSegment> {
-        let (mut all, now) = (Vec::new(), clock::now());
-        for (shard, key) in stream.partitions() {
-            let _ = self.broker.core().with_partition((shard, key), |partition| {
-                all.extend(partition.segments().iter().map(|segment| {
-                    ListedSegment {
-                        key,
-                        segment: *segment,
-                        is_closed: partition.is_closed(segment),
-                        blocker: blocker_of(partition, segment, local_age_ms, now)
-                            .filter(|_| !segment.is_archived()),
-                    }
-                }));
-            });
-        }
-        all
+    pub async fn segments(
+        self,
+        stream: &StreamDef,
+        local_age_ms: u64,
+    ) -> Result<Vec<ListedSegment>, BrokerError> {
+        Ok(self
+            .broker
+            .core()
+            .ask_existing(stream.partitions(), ListSegments { local_age_ms })
+            .await?
+            .concat())
     }
 
     /// Gives the settings after `patch`, and what they would remove now. It changes nothing.
@@ -69,15 +67,9 @@ impl Storage<'_> {
         patch: &StreamPatch,
     ) -> Result<(StreamConfig, Vec<Removal>), BrokerError> {
         let config = stream.config.patched(patch)?;
-        self.broker
-            .core()
-            .blocking(move |core| {
-                let removals = stream.partitions().map(|(shard, key)| {
-                    removal(core, &stream, &config, core.store.shard(shard)?, key)
-                });
-                removals.collect::<Result<_, _>>().map(|removals| (config, removals))
-            })
-            .await
+        let removals =
+            self.broker.core().ask_all(stream.partitions(), TryRetention(config.clone()));
+        Ok((config, removals.await?))
     }
 
     /// Compacts what the stream holds now, without waiting until that is due.
@@ -124,8 +116,16 @@ impl Storage<'_> {
         self.broker
             .core()
             .blocking(move |core| {
-                core.store
-                    .write_backup(|| core.cluster.as_ref().map(|it| it.freeze()).transpose(), out)
+                let hold = || match &core.cluster {
+                    Some(cluster) => {
+                        cluster.freeze().map(|(sources, frozen)| (sources, Some(frozen)))
+                    }
+                    None => Ok((
+                        core.store.shards().into_iter().map(BackupSource::Local).collect(),
+                        None,
+                    )),
+                };
+                core.store.write_backup(hold, out)
             })
             .await
     }
@@ -139,6 +139,42 @@ pub fn restore(backup: &Path, root: &Path) -> Result<offline::Report, OpenError>
             .to_entry(clock::now(), &serde_json::json!({"reason": "restored from a backup"}));
         Author { event, ..Author::default() }
     })
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ListSegments {
+    local_age_ms: u64,
+}
+
+impl Query for ListSegments {
+    type Key = PartitionKey;
+    type Answer = Vec<ListedSegment>;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (applied, now) = (shard.applied(), clock::now());
+        let partition = applied.state.partition(key)?;
+        let list = |segment: &Segment| ListedSegment {
+            key,
+            segment: *segment,
+            is_closed: partition.is_closed(segment),
+            blocker: blocker_of(partition, segment, self.local_age_ms, now)
+                .filter(|_| !segment.is_archived()),
+        };
+        Ok(partition.segments().iter().map(list).collect())
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TryRetention(StreamConfig);
+
+impl Query for TryRetention {
+    type Key = PartitionKey;
+    type Answer = Removal;
+    const BLOCKS: bool = true;
+
+    fn run(&self, core: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        removal(core, &*core.stream(key.stream)?, &self.0, shard, key)
+    }
 }
 
 fn removal(

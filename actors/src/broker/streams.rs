@@ -1,21 +1,28 @@
 //! Creating, changing, describing and deleting streams.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use mq_model::{
-    Author, CatalogCommand, IdSeed, Offset, Refusal, Reply, ShardId, StreamDef, StreamName,
-    StreamPatch,
+    Author, CatalogCommand, IdSeed, Offset, PartitionKey, Refusal, Reply, ShardId, StreamDef,
+    StreamName, StreamPatch, Timestamp,
 };
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{Broker, rpc::Rpc};
-use crate::{BrokerError, catalog::CatalogMessage};
+use crate::{
+    BrokerError,
+    catalog::CatalogMessage,
+    core::Core,
+    query::{GetBounds, Query},
+};
 
 /// The longest wait for new partitions. A shard that takes longer is failing, and must not block
 /// the partitions of other shards.
 const PARTITIONS_WAIT: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PartitionInfo {
     pub partition: u32,
     pub first_offset: Offset,
@@ -26,6 +33,43 @@ pub struct PartitionInfo {
     pub archived_bytes: u64,
     /// Records that an operator or a detour has set aside.
     pub quarantined: u64,
+    /// How many of the newest records a detour has set aside, with none between them.
+    pub(crate) quarantined_in_a_row: u64,
+    pub(crate) stored_at: Option<Timestamp>,
+}
+
+impl PartitionInfo {
+    /// The share of the stream's `max_bytes` that the fullest of `partitions` has.
+    pub fn fullness(stream: &StreamDef, partitions: &[Self]) -> f64 {
+        partitions.iter().map(|it| it.bytes).max().unwrap_or(0) as f64
+            / stream.config.max_bytes as f64
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DescribePartition;
+
+impl Query for DescribePartition {
+    type Key = PartitionKey;
+    type Answer = PartitionInfo;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        let archived = it.segments().iter().filter(|it| it.is_archived()).map(|it| it.bytes);
+        let held = it.holds().open().map(|(offsets, _)| offsets.end.since(offsets.start));
+        Ok(PartitionInfo {
+            partition: key.partition,
+            first_offset: it.first_offset(),
+            end_offset: it.end_offset(),
+            records: it.records(),
+            bytes: it.bytes(),
+            archived_bytes: archived.sum::<u64>().min(it.bytes()),
+            quarantined: held.sum::<u64>() + it.count_set_aside(it.first_offset()),
+            quarantined_in_a_row: it.count_set_aside(it.visible_end()),
+            stored_at: it.segments().back().map(|it| it.last_time),
+        })
+    }
 }
 
 impl Broker {
@@ -35,25 +79,29 @@ impl Broker {
 
     /// The stream's current definition. Fails if it was deleted, even if another now has its name.
     pub fn refreshed(&self, stream: &StreamDef) -> Result<Arc<StreamDef>, Refusal> {
-        self.0
-            .core
-            .with_catalog(|catalog| catalog.stream_by_id(stream.id).cloned())
-            .ok_or(Refusal::StreamDeleted)
+        self.0.core.stream(stream.id)
     }
 
     /// Waits until the shards have created the stream's newest partitions. The catalog lists them a
     /// moment earlier, and until then they look deleted.
     pub async fn await_partitions(&self, stream: &StreamDef) {
-        // Partitions are placed round-robin and each shard creates its own in order, so checking
-        // the last one in each shard is enough.
         let count = stream.config.partitions;
-        let newest = count.saturating_sub(self.data_shards()).max(1)..count;
-        let is_there = |partition| self.records().with_partition(stream, partition, |_| ()).is_ok();
-        let mut deadline = None;
-        while !newest.clone().all(is_there)
-            && self.refreshed(stream).is_ok()
-            && Instant::now() < *deadline.get_or_insert(Instant::now() + PARTITIONS_WAIT)
-        {
+        if count > 1 && self.0.created.lock().get(&stream.id).is_none_or(|known| *known < count) {
+            Box::pin(self.await_new_partitions(stream)).await;
+        }
+    }
+
+    async fn await_new_partitions(&self, stream: &StreamDef) {
+        // Each shard creates its own in order, so checking the last one in each is enough.
+        let (newest, deadline) =
+            (BTreeMap::from_iter(stream.partitions()), Instant::now() + PARTITIONS_WAIT);
+        let is_missing = |it: &Result<_, _>| it.as_ref().is_err_and(crate::query::is_missing);
+        while self.refreshed(stream).is_ok() && Instant::now() < deadline {
+            if !self.0.core.ask_each(newest.clone(), GetBounds).await.iter().any(is_missing) {
+                let mut created = self.0.created.lock();
+                let known = created.entry(stream.id).or_default();
+                return *known = stream.config.partitions.max(*known);
+            }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
@@ -73,7 +121,7 @@ impl Broker {
     }
 
     pub(crate) fn data_shards(&self) -> u32 {
-        self.0.core.store.data_shards().len() as u32
+        self.0.core.data_shards().count() as u32
     }
 }
 
@@ -84,31 +132,15 @@ pub struct Streams<'a> {
 }
 
 impl Streams<'_> {
-    pub fn partitions(self, stream: &StreamDef) -> Vec<PartitionInfo> {
-        let describe = |place| {
-            self.broker.core().with_partition(place, |partition| PartitionInfo {
-                partition: partition.key().partition,
-                first_offset: partition.first_offset(),
-                end_offset: partition.end_offset(),
-                records: partition.records(),
-                bytes: partition.bytes(),
-                archived_bytes: partition
-                    .segments()
-                    .iter()
-                    .filter(|it| it.is_archived())
-                    .map(|it| it.bytes)
-                    .sum::<u64>()
-                    .min(partition.bytes()),
-                quarantined: partition
-                    .holds()
-                    .open()
-                    .map(|(offsets, _)| offsets.end.since(offsets.start))
-                    .sum::<u64>()
-                    + partition.quarantined_from(Offset(0)).count() as u64,
-            })
-        };
-        // A partition is missing only while its stream is being created or deleted.
-        stream.partitions().filter_map(|place| describe(place).ok()).collect()
+    pub async fn partitions(self, stream: &StreamDef) -> Result<Vec<PartitionInfo>, BrokerError> {
+        self.broker.core().ask_existing(stream.partitions(), DescribePartition).await
+    }
+
+    /// For each stream, those of its partitions that some node can describe now.
+    pub async fn available_partitions(self, streams: &[Arc<StreamDef>]) -> Vec<Vec<PartitionInfo>> {
+        let places = Vec::from_iter(streams.iter().flat_map(|it| it.partitions()));
+        let mut all = self.broker.core().ask_each(places, DescribePartition).await.into_iter();
+        streams.iter().map(|it| all.by_ref().take(it.shards.len()).flatten().collect()).collect()
     }
 
     /// Creates a stream, or confirms that it exists as given. Says whether it was created.
@@ -122,7 +154,14 @@ impl Streams<'_> {
         let (reply, stream) = self
             .broker
             .change(
-                CatalogCommand::PutStream { name, patch, id_seed, data_shards, replica: None },
+                CatalogCommand::PutStream {
+                    name,
+                    patch,
+                    id_seed,
+                    data_shards,
+                    replica: None,
+                    shard_order: Vec::new(),
+                },
                 by,
             )
             .await?;
@@ -143,6 +182,7 @@ impl Streams<'_> {
                     patch,
                     data_shards: self.broker.data_shards(),
                     keyed_ends: Vec::new(),
+                    shard_order: Vec::new(),
                 },
                 by,
             )

@@ -4,19 +4,21 @@ use std::{ops::ControlFlow, sync::Arc};
 
 use mq_model::{
     AuditEntry, Author, CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
-    queue::{Entry, Event, QueuePatch, Slot, State},
+    queue::{Entry, Event, QueueKey, QueuePatch, Slot, State},
 };
-use mq_store::{StoreError, StoredRecord};
+use mq_store::{Shard, StoreError, StoredRecord};
+use serde::{Deserialize, Serialize};
 
 use super::{Broker, Start, rpc::Rpc};
 use crate::{
     BrokerError, Census, Subscription,
     core::Core,
+    query::Query,
     subscription::{SubscriptionMessage, census},
 };
 
 /// A record that a subscription has taken and not settled.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unsettled {
     pub partition: u32,
     pub slot: Slot,
@@ -25,7 +27,44 @@ pub struct Unsettled {
     pub labels: Option<(String, Option<String>)>,
 }
 
-#[derive(Clone, Debug, Default)]
+/// The entries that meet every condition given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wanted {
+    pub stage: Option<Stage>,
+    /// Only those that have records behind them.
+    pub is_blocking: bool,
+    pub consumer: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Waiting,
+    InFlight,
+    Retrying,
+}
+
+impl Stage {
+    pub fn of(entry: &Entry) -> Self {
+        match entry.state {
+            State::Leased { .. } => Self::InFlight,
+            _ if entry.attempts > 0 => Self::Retrying,
+            _ => Self::Waiting,
+        }
+    }
+}
+
+impl Wanted {
+    fn has(&self, entry: &Entry) -> bool {
+        let is_held_by =
+            |id: &str| matches!(&entry.state, State::Leased { consumer, .. } if **consumer == *id);
+        !matches!(entry.state, State::Dead | State::Settled)
+            && self.stage.is_none_or(|it| it == Stage::of(entry))
+            && (!self.is_blocking || entry.behind.is_some())
+            && self.consumer.as_deref().is_none_or(is_held_by)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JournalPage {
     pub events: Vec<(Timestamp, Event)>,
     pub next_offset: Offset,
@@ -140,42 +179,32 @@ impl Subscriptions<'_> {
             true => self.broker.upkeep(subscription).await.unwrap_or_default(),
             false => Vec::new(),
         };
-        let subscription = subscription.clone();
-        let mut census =
-            self.broker.core().blocking(move |core| census(core, &subscription)).await?;
+        let mut census = census(self.broker.core(), subscription).await?;
         recent.into_iter().for_each(|consumer| _ = census.consumers.entry(consumer).or_default());
         Ok(census)
     }
 
-    /// Up to `count` entries that `is_wanted`, by partition and slot from `from`.
+    /// Up to `count` entries that are `wanted`, by partition and slot from `from`.
     pub async fn unsettled(
         self,
         subscription: &Subscription,
         from: (u32, Slot),
         count: usize,
-        is_wanted: impl Fn(&Entry) -> bool,
+        wanted: Wanted,
     ) -> Result<Vec<Unsettled>, BrokerError> {
         let _ = self.broker.upkeep(subscription).await;
         let mut found = Vec::new();
-        for (shard, key) in subscription.queues().skip(from.0 as usize) {
-            let partition = key.source.partition;
-            let _ =
-                self.broker.core().with_queue((shard, key), |queue, _| {
-                    let entries =
-                        queue.entries().from(if partition == from.0 { from.1 } else { Slot(0) });
-                    let entries = entries.filter(|(_, it)| {
-                        !matches!(it.state, State::Dead | State::Settled) && is_wanted(it)
-                    });
-                    found.extend(entries.take(count - found.len()).map(|(slot, entry)| {
-                        Unsettled { partition, slot, entry: entry.into_owned(), labels: None }
-                    }));
-                });
+        for place in Vec::from_iter(subscription.queues().skip(from.0 as usize)) {
+            let from = if place.1.source.partition == from.0 { from.1 } else { Slot(0) };
+            let list = ListUnsettled { from, count: count - found.len(), wanted: wanted.clone() };
+            found.extend(
+                self.broker.core().ask_existing([place], list).await?.into_iter().flatten(),
+            );
+            if found.len() == count {
+                break;
+            }
         }
-        let subscription = subscription.clone();
-        self.broker
-            .core()
-            .blocking(move |core| read_labels(core, &subscription, &mut found).map(|()| found))
-            .await
+        Ok(found)
     }
 
     /// Reads the journal from the offset `from`, in whole commands, until their events cover
@@ -187,50 +216,87 @@ impl Subscriptions<'_> {
         from: Offset,
         count: usize,
     ) -> Result<JournalPage, BrokerError> {
-        let (shard, key) = subscription.queue(partition)?;
-        let read = move |shard: &mq_store::Shard| {
-            let (mut page, mut records) =
-                (JournalPage { is_last: true, ..JournalPage::default() }, 0);
-            let visited = shard.visit(key.journal(), from..Offset(u64::MAX), |seen| {
-                if records >= count {
-                    page.is_last = false;
-                    return ControlFlow::Break(());
-                }
-                for event in Event::decode_all(seen.record.payload.as_bytes()) {
-                    records += event.offsets.iter().count();
-                    page.events.push((seen.time, event));
-                }
-                ControlFlow::Continue(())
-            })?;
-            Ok(JournalPage { next_offset: visited.next_offset, ..page })
+        self.broker.core().ask(subscription.queue(partition)?, ReadJournal { from, count }).await
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ReadJournal {
+    from: Offset,
+    count: usize,
+}
+
+impl Query for ReadJournal {
+    type Key = QueueKey;
+    type Answer = JournalPage;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (mut page, mut records) = (JournalPage { is_last: true, ..JournalPage::default() }, 0);
+        let visited = shard.visit(key.journal(), self.from..Offset(u64::MAX), |seen| {
+            if records >= self.count {
+                page.is_last = false;
+                return ControlFlow::Break(());
+            }
+            for event in Event::decode_all(seen.record.payload.as_bytes()) {
+                records += event.offsets.iter().count();
+                page.events.push((seen.time, event));
+            }
+            ControlFlow::Continue(())
+        })?;
+        Ok(JournalPage { next_offset: visited.next_offset, ..page })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ListUnsettled {
+    from: Slot,
+    count: usize,
+    wanted: Wanted,
+}
+
+impl Query for ListUnsettled {
+    type Key = QueueKey;
+    type Answer = Vec<Unsettled>;
+    const BLOCKS: bool = true;
+
+    fn run(&self, core: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let mut found = {
+            let applied = shard.applied();
+            let entries = applied
+                .state
+                .queue(key)?
+                .entries()
+                .from(self.from)
+                .filter(|(_, it)| self.wanted.has(it));
+            Vec::from_iter(entries.take(self.count).map(|(slot, entry)| Unsettled {
+                partition: key.source.partition,
+                slot,
+                entry: entry.into_owned(),
+                labels: None,
+            }))
         };
-        self.broker.core().on_disk(shard, read).await
+        read_labels(shard, (&*core.stream(key.source.stream)?, key), &mut found).map(|()| found)
     }
 }
 
 fn read_labels(
-    core: &Core,
-    subscription: &Subscription,
+    shard: &Shard,
+    (stream, key): (&StreamDef, QueueKey),
     all: &mut [Unsettled],
 ) -> Result<(), StoreError> {
-    let home = |it: &Unsettled| (it.partition, it.slot.is_redriven());
-    for mut unread in all.chunk_by_mut(|first, second| home(first) == home(second)) {
-        let (shard, key) = subscription.queue(unread[0].partition)?;
+    for mut unread in
+        all.chunk_by_mut(|first, second| first.slot.is_redriven() == second.slot.is_redriven())
+    {
         while let Some(first) = unread.first() {
             let offsets: Vec<_> = unread.iter().map(|it| it.slot.offset()).collect();
-            let records =
-                core.store.shard(shard)?.fetch(key.home_of(first.slot), &offsets, limits::MIB)?;
+            let records = shard.fetch(key.home_of(first.slot), &offsets, limits::MIB)?;
             let read;
             (read, unread) = unread.split_at_mut(records.len());
             for (it, stored) in read.iter_mut().zip(records) {
                 let Some(record) = stored.as_ref().map(StoredRecord::content) else { continue };
-                let by_place = || {
-                    subscription
-                        .stream
-                        .id_seed
-                        .message_id(it.partition, it.entry.origin)
-                        .to_string()
-                };
+                let by_place =
+                    || stream.id_seed.message_id(it.partition, it.entry.origin).to_string();
                 let key = record.key.map(|key| String::from_utf8_lossy(key).into_owned());
                 it.labels = Some((record.message_id.map_or_else(by_place, str::to_owned), key));
             }

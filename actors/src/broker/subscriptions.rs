@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use mq_model::{Name, Refusal, StreamDef, queue::Verdict};
+use mq_model::{
+    Name, Refusal, StreamDef,
+    queue::{QueueKey, Slot, Verdict},
+};
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{Broker, ReadOptions, rpc::Rpc};
 use crate::{
     BrokerError, Delivery, DeliveryId, Subscription,
-    core::{Answer, Settled},
+    core::{Answer, Core, Settled},
+    query::Query,
     subscription::{Acks, Request, SubscriptionActor, SubscriptionMessage},
     supervision::Mailbox,
 };
@@ -139,11 +145,29 @@ impl Broker {
         settled
     }
 
-    /// Whether the delivery is still its worker's, as far as this node knows.
-    pub fn is_leased(&self, subscription: &Subscription, id: &DeliveryId) -> bool {
-        let is_leased =
-            |place| self.0.core.with_queue(place, |it, _| it.is_leased(id.slot, id.token));
-        subscription.queue(id.partition).is_ok_and(|place| is_leased(place).unwrap_or(false))
+    /// Those of `ids` that may still be their worker's.
+    pub async fn still_leased(
+        &self,
+        subscription: &Subscription,
+        mut ids: Vec<DeliveryId>,
+    ) -> Vec<DeliveryId> {
+        if self.cluster().catch_up(&subscription.stream.shards).await.is_err() {
+            return ids;
+        }
+        ids.retain(|id| subscription.queue(id.partition).is_ok());
+        let places = ids.iter().filter_map(|id| {
+            subscription
+                .queue(id.partition)
+                .ok()
+                .map(|(shard, key)| (shard, (key, id.slot, id.token)))
+        });
+        let mut answers = self.0.core.ask_each(Vec::from_iter(places), IsLeased).await.into_iter();
+        ids.retain(|_| {
+            answers
+                .next()
+                .is_none_or(|it| it.unwrap_or_else(|error| !crate::query::is_missing(&error)))
+        });
+        ids
     }
 
     pub(crate) async fn upkeep(
@@ -179,5 +203,22 @@ impl Broker {
         self.0
             .subscriptions
             .get((stream.id, def.id), || format!("subscription:{}/{}", stream.name, def.name))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct IsLeased;
+
+impl Query for IsLeased {
+    type Key = (QueueKey, Slot, u64);
+    type Answer = bool;
+
+    fn run(
+        &self,
+        _: &Core,
+        shard: &Shard,
+        (key, slot, token): Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        Ok(shard.applied().state.queue(key)?.is_leased(slot, token))
     }
 }

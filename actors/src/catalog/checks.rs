@@ -1,17 +1,25 @@
 //! The checks of a change that depend on what a stream holds, which the catalog does not know.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 use mq_model::{
-    Author, CatalogCommand, Cleanup, Command, Offset, Partition, PartitionSpec, Refusal, ShardId,
-    Steering, StreamConfig, StreamDef, Subject,
+    Author, CatalogCommand, Cleanup, Command, Offset, PartitionSpec, Refusal, ShardId, Steering,
+    StreamConfig, StreamDef, Subject, queue::QueueKey,
 };
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 
-use crate::{BrokerError, core::Core};
+use crate::{
+    Bounds, BrokerError,
+    core::Core,
+    query::{GetBounds, Query},
+};
 
 /// Refuses a change that would lose records or spread a key over two partitions, and fills in the
 /// fields of `command` that depend on the partitions.
 pub(super) async fn prepare(
-    core: &Core,
+    core: &Arc<Core>,
     stream: &StreamDef,
     command: &mut CatalogCommand,
 ) -> Result<(), BrokerError> {
@@ -22,7 +30,7 @@ pub(super) async fn prepare(
             let (old, new) = (&stream.config, stream.config.patched(patch)?);
             if old.protected
                 && new.keeps_less_than(old)
-                && each(core, stream, Partition::records).await?.iter().any(|it| *it > 0)
+                && each(core, stream, |it| it.records).await?.iter().any(|it| *it > 0)
             {
                 return Err(Refusal::Protected(stream.name.name.clone()).into());
             }
@@ -32,7 +40,7 @@ pub(super) async fn prepare(
             }
             if new.partitions > old.partitions {
                 fence(core, stream, new.partitions).await?;
-                *keyed_ends = each(core, stream, Partition::keyed_end).await?;
+                *keyed_ends = each(core, stream, |it| it.keyed_end).await?;
                 if is_own {
                     check_growth(core, stream, &new).await?;
                 }
@@ -54,17 +62,17 @@ pub(super) async fn prepare(
 }
 
 async fn each<T>(
-    core: &Core,
+    core: &Arc<Core>,
     stream: &StreamDef,
-    look: impl Fn(&Partition) -> T,
+    look: impl Fn(&Bounds) -> T,
 ) -> Result<Vec<T>, BrokerError> {
     let shards = std::collections::BTreeSet::from_iter(&stream.shards);
     try_join_all(shards.into_iter().map(|shard| core.catch_up(*shard))).await?;
-    stream.partitions().map(|place| core.with_partition(place, &look)).collect()
+    Ok(core.ask_all(stream.partitions(), GetBounds).await?.iter().map(look).collect())
 }
 
 /// Makes the partitions refuse batches that were routed with the old partition count.
-async fn fence(core: &Core, stream: &StreamDef, partitions: u32) -> Result<(), BrokerError> {
+async fn fence(core: &Arc<Core>, stream: &StreamDef, partitions: u32) -> Result<(), BrokerError> {
     let mut spec = PartitionSpec::from(stream);
     spec.config.partitions = partitions;
     let index = core.store.catalog().applied().index;
@@ -75,7 +83,7 @@ async fn fence(core: &Core, stream: &StreamDef, partitions: u32) -> Result<(), B
 }
 
 async fn check_growth(
-    core: &Core,
+    core: &Arc<Core>,
     stream: &StreamDef,
     new: &StreamConfig,
 ) -> Result<(), BrokerError> {
@@ -87,7 +95,7 @@ async fn check_growth(
         .into())
     };
     if new.cleanup == Cleanup::Compact
-        && each(core, stream, |it| it.keyed_end() > it.first_offset()).await?.contains(&true)
+        && each(core, stream, |it| it.keyed_end > it.first_offset).await?.contains(&true)
     {
         return refuse(
             "and compaction would keep their old values; pause it, replay it into a stream with more partitions, and have its publishers go on there".into(),
@@ -96,16 +104,13 @@ async fn check_growth(
     let subscriptions =
         core.with_catalog(|it| Vec::from_iter(it.subscriptions(stream.id).cloned()));
     for def in subscriptions.iter().filter(|it| it.config.ordered_by_key) {
-        for (shard, key) in stream.partitions() {
-            let is_behind = core.with_queue((shard, def.queue(key)), |queue, state| {
-                state.partition(key).is_ok_and(|it| queue.floor(it) < it.keyed_end())
-            })?;
-            if is_behind {
-                return refuse(format!(
-                    "and subscription '{}', which is ordered by key, has unfinished records, perhaps delayed ones; pause the stream, let that drain, and try again",
-                    def.name
-                ));
-            }
+        let queues =
+            Vec::from_iter(stream.partitions().map(|(shard, key)| (shard, def.queue(key))));
+        if core.ask_all(queues, IsBehindOnKeys).await?.contains(&true) {
+            return refuse(format!(
+                "and subscription '{}', which is ordered by key, has unfinished records, perhaps delayed ones; pause the stream, let that drain, and try again",
+                def.name
+            ));
         }
     }
     Ok(())
@@ -113,12 +118,12 @@ async fn check_growth(
 
 /// Refuses if stored records of one key may be in two partitions, unless `only_new_records` matter.
 async fn check_keys_are_together(
-    core: &Core,
+    core: &Arc<Core>,
     stream: &StreamDef,
     only_new_records: bool,
     (need, cure): (&str, &str),
 ) -> Result<(), BrokerError> {
-    let bounds = each(core, stream, |it| (it.first_offset(), it.keyed_end())).await?;
+    let bounds = each(core, stream, |it| (it.first_offset, it.keyed_end)).await?;
     let (firsts, keyed_ends): (Vec<Offset>, Vec<Offset>) = bounds.into_iter().unzip();
     let (cause, ends) = match stream.keys.is_mixed() {
         true => ("its publishers have chosen partitions by different rules", &keyed_ends),
@@ -139,4 +144,19 @@ async fn check_keys_are_together(
         core.propose(ShardId::CATALOG, Command::Catalog(reset, Author::default())).await?;
     }
     Ok(())
+}
+
+/// Whether a queue has unfinished records before the last one that has a key.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct IsBehindOnKeys;
+
+impl Query for IsBehindOnKeys {
+    type Key = QueueKey;
+    type Answer = bool;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        let queue = state.queue(key)?;
+        Ok(state.partition(key.source).is_ok_and(|it| queue.floor(it) < it.keyed_end()))
+    }
 }

@@ -1,21 +1,24 @@
 //! The catalog's actor. It makes one change at a time, and answers once the data shards agree.
 
-mod checks;
+pub(crate) mod checks;
+pub(crate) mod reconcile;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
-use futures_util::future::join_all;
 use mq_model::{
-    Author, Catalog, CatalogCommand, Command, FlowDef, Format, PartitionKey, Reply, ShardId,
-    ShardState, StreamDef, reconcile, reconcile_flow,
+    Author, CatalogCommand, Command, FlowDef, Format, PartitionKey, Reply, ShardId, StreamDef,
+    limits::KIB,
 };
-use mq_store::faults;
+use mq_store::{Shard, faults};
 
 use crate::{
     BrokerError,
     core::{Answer, Core},
     supervision::{Address, Behavior, Permit},
 };
+
+/// Shards that write less than this a second count as equally idle.
+const IDLE_BYTES: u64 = 256 * KIB;
 
 pub(crate) enum CatalogMessage {
     /// Answers with the stream as it is after the change.
@@ -81,13 +84,14 @@ impl CatalogActor {
         };
         let old_flow = look_at_flow(&self.core);
         let grows = matches!(&command, CatalogCommand::PatchStream { patch, .. } if patch.partitions.is_some());
-        self.core.upgrade(ShardId::CATALOG).await?;
+        self.core.upgrade(self.core.store.catalog()).await?;
         let committed = async {
             // Applying checks this again. Here it comes before any other refusal.
             self.core.with_catalog(|it| it.check_preconditions(&command, &by.preconditions))?;
             if let Some(stream) = &before {
                 checks::prepare(&self.core, stream, &mut command).await?;
             }
+            self.choose_shards(before.as_deref(), &mut command);
             self.core.propose(ShardId::CATALOG, Command::Catalog(command, by)).await
         };
         let reply = match committed.await {
@@ -100,6 +104,7 @@ impl CatalogActor {
             }
         };
         faults::crash("after-catalog-commit");
+        faults::hold("stall-after-catalog-commit").await;
         let after = look(&self.core);
         // A flow that got a new id needs a full reconcile, to remove its old id's state from every partition.
         let flow = look_at_flow(&self.core).filter(|it| old_flow.is_none_or(|old| old.id == it.id));
@@ -120,18 +125,32 @@ impl CatalogActor {
         outcome.map(|()| (reply, after)).map_err(BrokerError::not_in_force)
     }
 
+    /// In a cluster, has new partitions go where the load is least.
+    fn choose_shards(&self, stream: Option<&StreamDef>, command: &mut CatalogCommand) {
+        let (CatalogCommand::PutStream { shard_order, patch, .. }
+        | CatalogCommand::PatchStream { shard_order, patch, .. }) = command
+        else {
+            return;
+        };
+        let had = stream.map_or(0, |it| it.config.partitions);
+        let added = patch.partitions.unwrap_or(1).saturating_sub(had) as usize;
+        if let Some(cluster) = self.core.cluster.as_ref().filter(|_| added > 0) {
+            // In steps of four, so that the partitions that each has count too.
+            let busyness = |shard| {
+                (cluster.write_rate(shard) / IDLE_BYTES).checked_ilog(4).map_or(0, |it| it + 1)
+            };
+            *shard_order = self.core.with_catalog(|it| it.shard_order(stream, busyness));
+            shard_order.truncate(added);
+        }
+    }
+
     async fn open_flow(&mut self, def: &FlowDef) -> Result<(), BrokerError> {
         self.catch_up().await?;
         let partitions = self.core.with_catalog(|catalog| {
             let sources = def.reads().filter_map(|name| catalog.stream(&def.stream(name)).ok());
             sources.flat_map(|source| source.partitions()).collect()
         });
-        self.propose_for(partitions, |catalog, shard, key| {
-            Vec::from_iter(
-                catalog.flow_by_id(def.id).and_then(|def| reconcile_flow(def, shard, key)),
-            )
-        })
-        .await
+        reconcile::partitions(&self.core, partitions, Some(def.id)).await
     }
 
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
@@ -139,70 +158,23 @@ impl CatalogActor {
         self.is_behind |= std::mem::replace(&mut self.term, term) != term;
         if self.is_behind {
             self.core.catch_up(ShardId::CATALOG).await?;
-            self.core.upgrade(ShardId::CATALOG).await?;
-            join_all(
-                self.core.store.data_shards().iter().map(|shard| self.core.catch_up(shard.id())),
-            )
-            .await;
-            let mut partitions: BTreeSet<_> = self.core.with_catalog(|catalog| {
-                catalog.all_streams().flat_map(|def| def.partitions()).collect()
-            });
-            for shard in self.core.store.data_shards() {
-                partitions.extend(
-                    shard
-                        .applied()
-                        .state
-                        .partitions()
-                        .map(|partition| (shard.id(), partition.key())),
-                );
-            }
-            self.reconcile(partitions).await?;
+            self.core.upgrade(self.core.store.catalog()).await?;
+            reconcile::all(&self.core).await?;
             self.is_behind = false;
         }
         Ok(())
     }
 
-    async fn reconcile(
-        &self,
-        partitions: BTreeSet<(ShardId, PartitionKey)>,
-    ) -> Result<(), BrokerError> {
-        self.propose_for(partitions, reconcile).await
-    }
-
-    async fn propose_for(
-        &self,
-        partitions: BTreeSet<(ShardId, PartitionKey)>,
-        difference: impl Fn(&Catalog, &ShardState, PartitionKey) -> Vec<Command>,
-    ) -> Result<(), BrokerError> {
-        tracing::debug!(partitions = partitions.len(), "comparing partitions with the catalog");
-        let (core, shards) =
-            (&self.core, BTreeSet::from_iter(partitions.iter().map(|(shard, _)| *shard)));
-        let reconcile_shard = async |id: ShardId| {
-            core.catch_up(id).await?;
-            core.upgrade(id).await?;
-            let (shard, mut proposed) = (core.store.shard(id)?, Vec::new());
-            for (_, key) in partitions.iter().filter(|(shard, _)| *shard == id) {
-                let catalog = core.store.catalog().applied();
-                let (index, commands) = (
-                    catalog.index,
-                    difference(catalog.state.catalog(), &shard.applied().state, *key),
-                );
-                drop(catalog);
-                proposed.extend(
-                    commands.into_iter().map(|command| core.propose_as_of(id, index, command)),
-                );
-            }
-            join_all(proposed).await.into_iter().try_for_each(|outcome| outcome.map(drop))
-        };
-        join_all(shards.into_iter().map(reconcile_shard)).await.into_iter().collect()
+    async fn reconcile(&self, partitions: Vec<(ShardId, PartitionKey)>) -> Result<(), BrokerError> {
+        reconcile::partitions(&self.core, partitions, None).await
     }
 }
 
 impl Core {
     /// Upgrades a shard to the newest format, if it is on an older one.
-    pub async fn upgrade(&self, shard: ShardId) -> Result<(), BrokerError> {
-        if self.store.shard(shard)?.applied().state.format() < Format::V2 {
-            self.propose(shard, Command::Upgrade).await?;
+    pub async fn upgrade(&self, shard: &Shard) -> Result<(), BrokerError> {
+        if shard.applied().state.format() < Format::V2 {
+            self.propose(shard.id(), Command::Upgrade).await?;
         }
         Ok(())
     }

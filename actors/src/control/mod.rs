@@ -1,7 +1,7 @@
 //! The control bus: the one actor through which operators' commands pass. It carries no payload,
 //! and answers once a command is in force.
 
-mod purge;
+pub(crate) mod purge;
 
 use std::sync::Arc;
 

@@ -3,15 +3,15 @@
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-
 use mq_model::{
     FlowDef, FlowKind, Offset, PartitionKey, PurgeBounds, Refusal, Steering, StreamDef, Subject,
-    Target, Timestamp, Trim,
+    SubscriptionId, Target, Timestamp, Trim,
     queue::{QueueKey, Slot, State},
 };
 use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
-use crate::{BrokerError, Controls, Flows, Subscription};
+use crate::{BrokerError, Controls, Flows, Subscription, core::Core, query::Query};
 
 /// How long a purge's answer waits for the bound sites.
 const SITES_DEADLINE: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ pub enum Purge {
 
 /// Without an offset or a time, everything is purged. The limit applies to each partition, unless
 /// one is named.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PurgeLimit {
     /// Nothing from these on is purged, in each partition. One that is not listed is left alone.
     pub end_offsets: Option<Vec<Offset>>,
@@ -90,57 +90,98 @@ impl Controls<'_> {
             return Err(Refusal::Protected(stream.name.name.clone()).into());
         }
         self.broker.cluster().catch_up(&stream.shards).await?;
-        let plan = move |core: &crate::core::Core| {
-            let (mut records, mut bytes, mut trims, mut before) = (0, 0, Vec::new(), Vec::new());
-            let mut bounds = PurgeBounds { before: Vec::new(), is_whole: true };
-            for (shard, key) in stream.partitions() {
-                let shard = core.store.shard(shard)?;
-                match &purge {
-                    Purge::Stream(_) => {
-                        let trim = limit.locate(shard, key)?;
-                        let applied = shard.applied();
-                        let partition = applied.state.partition(key)?;
-                        let removed = partition.removed_by(trim);
-                        bounds.before.push(limit.bound(partition, trim));
-                        bounds.is_whole &= trim.first_offset >= partition.keyed_end();
-                        (records, bytes) = (records + removed.0, bytes + removed.1);
-                        trims.push(trim);
-                    }
-                    Purge::Backlog(it) => {
-                        let end = limit.locate(shard, key)?.first_offset;
-                        records += count_backlog(shard, it.def.queue(key), end)?;
-                        before.push((end, Offset(0)));
-                    }
-                    Purge::DeadLetters(it) => {
-                        let (queue, log) = (it.def.queue(key), it.def.queue(key).dead_letters());
-                        let (end, applied) =
-                            (limit.locate(shard, log)?.first_offset, shard.applied());
-                        let (first, queue) = (
-                            applied.state.partition(log)?.first_offset(),
-                            applied.state.queue(queue)?,
-                        );
-                        records += (first.0..end.0)
-                            .filter(|letter| !queue.is_cleared(Offset(*letter)))
-                            .count() as u64;
-                        before.push((Offset(0), end));
-                    }
-                }
-            }
-            let ends = before.iter().map(|(backlog, letters)| *backlog.max(letters));
-            let end_offsets = trims.iter().map(|it| it.first_offset).chain(ends).collect();
-            let (subject, steering) = match purge {
-                Purge::Stream(_) => (
+        let scope = match &purge {
+            Purge::Stream(_) => Scope::Stream,
+            Purge::Backlog(it) => Scope::Backlog(it.def.id),
+            Purge::DeadLetters(it) => Scope::DeadLetters(it.def.id),
+        };
+        let parts =
+            self.broker.core().ask_all(stream.partitions(), PlanPurge { scope, limit }).await?;
+        let ends = || parts.iter().map(|it| it.trim.first_offset);
+        let of_queue = |it: Subscription, before: Vec<_>| {
+            (
+                Subject::Subscription(stream.name.clone(), it.def.name.clone()),
+                Steering::PurgeQueue(stream.id, before),
+            )
+        };
+        let (subject, steering) = match purge {
+            Purge::Stream(_) => {
+                let bounds = PurgeBounds {
+                    before: parts.iter().map(|it| it.bound).collect(),
+                    is_whole: parts.iter().all(|it| it.is_whole),
+                };
+                let trims = parts.iter().map(|it| it.trim).collect();
+                (
                     Subject::Stream(stream.name.clone()),
                     Steering::PurgeStream(stream.id, trims, bounds),
-                ),
-                Purge::Backlog(it) | Purge::DeadLetters(it) => (
-                    Subject::Subscription(stream.name.clone(), it.def.name.clone()),
-                    Steering::PurgeQueue(stream.id, before),
-                ),
-            };
-            Ok(Purged { records, bytes, end_offsets, subject, steering })
+                )
+            }
+            Purge::Backlog(it) => of_queue(it, ends().map(|end| (end, Offset(0))).collect()),
+            Purge::DeadLetters(it) => of_queue(it, ends().map(|end| (Offset(0), end)).collect()),
         };
-        self.broker.core().blocking(plan).await
+        let (records, bytes) =
+            (parts.iter().map(|it| it.records).sum(), parts.iter().map(|it| it.bytes).sum());
+        Ok(Purged { records, bytes, end_offsets: ends().collect(), subject, steering })
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Scope {
+    Stream,
+    Backlog(SubscriptionId),
+    DeadLetters(SubscriptionId),
+}
+
+/// What a purge removes in one partition.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PurgedPart {
+    trim: Trim,
+    records: u64,
+    /// These three are only for the purge of a stream.
+    bytes: u64,
+    bound: (Offset, Timestamp),
+    is_whole: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PlanPurge {
+    scope: Scope,
+    limit: PurgeLimit,
+}
+
+impl Query for PlanPurge {
+    type Key = PartitionKey;
+    type Answer = PurgedPart;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let queue = |subscription| QueueKey { source: key, subscription };
+        let log =
+            if let Scope::DeadLetters(id) = self.scope { queue(id).dead_letters() } else { key };
+        let trim = self.limit.locate(shard, log)?;
+        let mut part =
+            PurgedPart { trim, records: 0, bytes: 0, bound: Default::default(), is_whole: false };
+        match self.scope {
+            Scope::Stream => {
+                let applied = shard.applied();
+                let partition = applied.state.partition(key)?;
+                (part.records, part.bytes) = partition.removed_by(trim);
+                part.bound = self.limit.bound(partition, trim);
+                part.is_whole = trim.first_offset >= partition.keyed_end();
+            }
+            Scope::Backlog(id) => {
+                part.records = count_backlog(shard, queue(id), trim.first_offset)?
+            }
+            Scope::DeadLetters(id) => {
+                let state = &shard.applied().state;
+                let (first, queue) =
+                    (state.partition(log)?.first_offset(), state.queue(queue(id))?);
+                let letters =
+                    (first.0..trim.first_offset.0).filter(|it| !queue.is_cleared(Offset(*it)));
+                part.records = letters.count() as u64;
+            }
+        }
+        Ok(part)
     }
 }
 

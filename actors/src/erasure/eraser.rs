@@ -3,11 +3,11 @@
 use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::try_join_all;
-use mq_model::{Author, Command, Erasure, LogIndex, ShardId, StreamId};
-use mq_store::{Shard, clock};
+use mq_model::{Author, Command, Erasure, ShardId, StreamId};
+use mq_store::clock;
 use serde_json::json;
 
-use super::progress::Survey;
+use super::progress::{Indexes, Survey};
 use crate::{
     Activity, Broker, BrokerError,
     core::Core,
@@ -18,7 +18,7 @@ pub(crate) struct Eraser {
     core: Arc<Core>,
     /// For each erasure whose segments have been rewritten: the index up to which each shard's log
     /// must be wiped.
-    wiped_at: HashMap<(StreamId, u64), Arc<[LogIndex]>>,
+    wiped_at: HashMap<(StreamId, u64), Arc<Indexes>>,
 }
 
 impl Behavior for Eraser {
@@ -34,7 +34,7 @@ impl Behavior for Eraser {
                 tracing::debug!(%error, "the records of an erasure could not all be hidden yet");
             }
         }
-        for shard in Vec::from_iter(self.core.led_shards().map(Shard::id)) {
+        for shard in Vec::from_iter(self.core.led_shards().iter().map(|it| it.id())) {
             if let Err(error) = broker.erasures().wipe(shard, false).await {
                 tracing::debug!(%error, "erased records could not be removed from a segment yet");
             }
@@ -89,9 +89,9 @@ impl Eraser {
         Ok(())
     }
 
-    async fn wipe_logs(&self) -> Result<Arc<[LogIndex]>, BrokerError> {
-        let shards = self.core.store.shards();
-        try_join_all(shards.iter().map(|it| self.core.propose(it.id(), Command::WipeLog))).await?;
-        Ok(shards.iter().map(|it| it.applied().index).collect())
+    async fn wipe_logs(&self) -> Result<Arc<Indexes>, BrokerError> {
+        let shards = self.core.shard_ids();
+        try_join_all(shards.iter().map(|id| self.core.propose(*id, Command::WipeLog))).await?;
+        Ok(Arc::new(shards.into_iter().map(|id| (id, self.core.known_index(id))).collect()))
     }
 }

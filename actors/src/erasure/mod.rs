@@ -5,8 +5,8 @@
 //! once every node, the archive and the bound sites have done so.
 
 mod eraser;
-mod progress;
-mod scan;
+pub(crate) mod progress;
+pub(crate) mod scan;
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use mq_store::faults;
 
 use self::scan::{Depth, Scan};
 pub(crate) use self::{eraser::Eraser, progress::NodeWipes};
-use crate::{Broker, BrokerError, broker::Rpc, maintenance::labour};
+use crate::{Broker, BrokerError, broker::Rpc, maintenance::labour, query::GetBounds};
 
 /// Which records of a stream to erase.
 #[derive(Clone, Debug)]
@@ -57,13 +57,9 @@ impl Erasures<'_> {
             ),
         };
         self.broker.cluster().catch_up(&stream.shards).await?;
-        let (mut at, mut ends) = (stream.created_at, Vec::new());
-        for place in stream.partitions() {
-            self.broker.core().with_partition(place, |it| {
-                at = at.max(it.last_time());
-                ends.push(it.end_offset());
-            })?;
-        }
+        let bounds = self.broker.core().ask_all(stream.partitions(), GetBounds).await?;
+        let at = bounds.iter().map(|it| it.last_time).fold(stream.created_at, Ord::max);
+        let ends = bounds.iter().map(|it| it.end_offset).collect();
         Ok(Erasure {
             request: ErasureRequest { id, origin: stream.name.name.clone(), selector, at, ends },
             stream: stream.name.clone(),
@@ -77,12 +73,7 @@ impl Erasures<'_> {
     /// A dry run: reports what the erasure would remove at this site.
     pub async fn dry_run(self, mut erasure: Erasure) -> Result<Erasure, BrokerError> {
         self.broker.cluster().catch_up(&self.broker.cluster().shard_ids()).await?;
-        let planned = erasure.clone();
-        let scan = self
-            .broker
-            .core()
-            .blocking(move |core| Ok(Scan::run(core, &planned, Depth::Count)))
-            .await?;
+        let scan = Scan::run(self.broker.core(), &Arc::new(erasure.clone()), Depth::Count).await;
         scan.failure.map_or(Ok(()), Err)?;
         erasure.progress = scan.progress;
         erasure.progress.pending = self.broker.with_catalog(|catalog| {
@@ -142,8 +133,7 @@ impl Erasures<'_> {
             }
             let caught_up =
                 self.broker.cluster().catch_up(&self.broker.cluster().shard_ids()).await;
-            let planned = Arc::clone(erasure);
-            let scan = core.blocking(move |core| Ok(Scan::run(core, &planned, depth))).await?;
+            let scan = Scan::run(core, erasure, depth).await;
             has_found = !scan.erases.is_empty();
             // Record the affected streams before hiding, since a scan after a crash would not find
             // hidden records again.
@@ -166,7 +156,7 @@ impl Erasures<'_> {
             }
             faults::crash("erasure-marked");
             progress = scan.progress;
-            scan.failure.map_or(caught_up, |error| Err(error.into()))
+            scan.failure.map_or(caught_up, Err)
         };
         let outcome = outcome.await;
         (has_found, progress, outcome)
@@ -202,19 +192,14 @@ impl Erasures<'_> {
     /// Rewrites a shard's segments without their erased and purged records, where it can. Unless
     /// `is_urgent`, it skips what has recently failed.
     pub(crate) async fn wipe(self, shard: ShardId, is_urgent: bool) -> Result<(), BrokerError> {
-        let marked = {
-            let state = &self.broker.core().store.shard(shard)?.applied().state;
-            Vec::from_iter(
-                state.partitions().filter(|it| !it.erased().is_empty()).map(|it| it.key()),
-            )
-        };
+        let (marked, _) = self.broker.core().ask((shard, ()), progress::Unwiped).await?;
         if marked.is_empty()
             || self.broker.delegate::<()>(shard, &[shard], || Rpc::Wipe(shard)).await?.is_some()
         {
             return Ok(());
         }
         let mut outcome = Ok(());
-        for key in marked {
+        for (key, _) in marked {
             outcome = outcome.and(
                 labour(self.broker.core(), shard, move |shard| shard.wipe(key, is_urgent)).await,
             );

@@ -7,39 +7,68 @@ use std::{
 
 use futures_util::future::join_all;
 use mq_model::{
-    Erasure, ErasureProgress, FlowDef, Internal, LogIndex, Name, NodeId, StreamId, StreamName,
+    Erasure, ErasureProgress, FlowDef, Internal, LogIndex, Name, NodeId, PartitionKey, ShardId,
+    StreamId, StreamName,
 };
-use mq_store::WipeStatus;
+use mq_store::{Shard, StoreError, WipeStatus};
 use serde::{Deserialize, Serialize};
 
-use crate::{Broker, BrokerError, FlowStatus, broker::Rpc, core::Core};
+use crate::{Broker, BrokerError, FlowStatus, broker::Rpc, core::Core, query::Query};
+
+pub(super) type Indexes = BTreeMap<ShardId, LogIndex>;
 
 /// How far one node has got in wiping its own files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct NodeWipes {
     node: Option<NodeId>,
-    /// For each shard: its applied index and its wipe status.
-    shards: Vec<(LogIndex, WipeStatus)>,
+    /// For each of its replicas: its applied index and its wipe status.
+    shards: Vec<(ShardId, LogIndex, WipeStatus)>,
+    /// It has files of a replica that it has yet to delete.
+    has_closed_replicas: bool,
     /// Set if the node has files that are never wiped, with the reason.
     leftovers: Option<String>,
     is_held_by_backup: bool,
 }
 
 impl NodeWipes {
-    pub fn of(core: &Core) -> Self {
-        let shards =
-            core.store.shards().iter().map(|it| (it.applied().index, it.stats().wipes.status()));
-        Self {
+    pub fn of(core: &Core) -> Result<Self, BrokerError> {
+        let shards = core.store.shards().into_iter();
+        let shards = shards.map(|it| (it.id(), it.applied().index, it.stats().wipes.status()));
+        Ok(Self {
             node: core.cluster.as_ref().map(|it| it.node()),
             shards: shards.collect(),
+            has_closed_replicas: !core
+                .store
+                .closed_replicas()
+                .map_err(StoreError::from)?
+                .is_empty(),
             leftovers: core.store.unwiped_files().map(str::to_owned),
             is_held_by_backup: core.store.is_held_by_backup(),
-        }
+        })
     }
 
-    fn covers(&self, indexes: &[LogIndex]) -> bool {
-        let mut shards = self.shards.iter().zip(indexes);
-        shards.all(|((applied, wipes), index)| applied >= index && wipes.covers(*index))
+    fn covers(&self, indexes: &Indexes) -> bool {
+        let is_wiped = |(id, applied, wipes): &(_, LogIndex, WipeStatus)| {
+            indexes.get(id).is_none_or(|index| applied >= index && wipes.covers(*index))
+        };
+        !self.has_closed_replicas && self.shards.iter().all(is_wiped)
+    }
+}
+
+/// The logs that have erased records in their segments, each with its stream, and the streams that
+/// have objects to delete in the archive.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Unwiped;
+
+impl Query for Unwiped {
+    type Key = ();
+    type Answer = (Vec<(PartitionKey, StreamName)>, BTreeSet<StreamId>);
+
+    fn run(&self, _: &Core, shard: &Shard, (): Self::Key) -> Result<Self::Answer, StoreError> {
+        let state = &shard.applied().state;
+        let marked = state.partitions().filter(|it| !it.erased().is_empty());
+        let marked = marked.map(|it| (it.key(), it.spec().stream.clone()));
+        Ok((marked.collect(), state.garbage().map(|it| it.key.stream).collect()))
     }
 }
 
@@ -61,16 +90,14 @@ impl<'a> Survey<'a> {
         broker.cluster().catch_up(&broker.cluster().shard_ids()).await?;
         let (mut marked, mut has_marked_notes, mut garbage) =
             (BTreeSet::new(), false, BTreeSet::new());
-        for shard in broker.core().store.shards() {
-            let state = &shard.applied().state;
-            for partition in state.partitions().filter(|it| !it.erased().is_empty()) {
-                has_marked_notes |= partition.key() == Internal::Notes.key();
-                marked.insert(partition.spec().stream.clone());
-            }
-            garbage.extend(state.garbage().map(|it| it.key.stream));
+        let shards = Vec::from_iter(broker.core().shard_ids().into_iter().map(|id| (id, ())));
+        for (logs, streams) in broker.core().ask_all(shards, Unwiped).await? {
+            has_marked_notes |= logs.iter().any(|(key, _)| *key == Internal::Notes.key());
+            marked.extend(logs.into_iter().map(|(_, stream)| stream));
+            garbage.extend(streams);
         }
         let mut answers = broker.broadcast::<NodeWipes>(|| Rpc::Wipes).await;
-        answers.push(NodeWipes::of(broker.core()));
+        answers.push(NodeWipes::of(broker.core())?);
         let tenants = BTreeSet::from_iter(erasures.iter().map(|it| &it.stream.tenant));
         let (nodes, bindings) = broker.with_catalog(|catalog| {
             let answer = |id| answers.iter().find(|it| it.node == id).cloned();
@@ -103,7 +130,7 @@ impl<'a> Survey<'a> {
 
     /// `wiped_at` says how far each shard's log must be wiped. It is `None` until the erasure's
     /// segments have been rewritten.
-    pub fn progress_of(&self, erasure: &Erasure, wiped_at: Option<&[LogIndex]>) -> ErasureProgress {
+    pub fn progress_of(&self, erasure: &Erasure, wiped_at: Option<&Indexes>) -> ErasureProgress {
         let mut progress = ErasureProgress { pending: BTreeMap::new(), ..erasure.progress.clone() };
         let (reach, is_archived) = self.broker.with_catalog(|catalog| {
             let reach = catalog.reach_of(erasure);

@@ -1,20 +1,25 @@
 //! Finding the records of an erasure, and their copies, in all streams of its tenant.
 
-use std::{collections::BTreeSet, ops::ControlFlow};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::ControlFlow,
+    sync::Arc,
+};
 
 use mq_model::{
     Erase, Erasure, ErasureProgress, Internal, Name, PartitionKey, Refusal, ShardId, StreamDef,
     Term, Visibility, history::Stub, queue::QueueKey,
 };
 use mq_store::{Seen, Shard, StoreError};
+use serde::{Deserialize, Serialize};
 
-use crate::{HistoryStep, core::Core, history::EVERYTHING};
+use crate::{BrokerError, HistoryStep, core::Core, history::EVERYTHING, query::Query};
 
 /// A scan stops at about this many records, which bounds its memory and its commands. The next scan
 /// finds the rest.
 const RECORDS_AT_ONCE: usize = 100_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Depth {
     /// Only counts, for a dry run.
     Count,
@@ -23,14 +28,14 @@ pub(super) enum Depth {
     Files,
 }
 
-#[derive(Default)]
-pub(super) struct Scan {
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Scan {
     /// The erase commands to propose, those for history notes first.
     pub erases: Vec<(ShardId, PartitionKey, Erase)>,
     /// The erasure's progress, updated with what this scan found.
     pub progress: ErasureProgress,
     /// Why some partition could not be searched.
-    pub failure: Option<StoreError>,
+    pub failure: Option<BrokerError>,
     /// The stream and message id of each record in `erases`.
     message_ids: BTreeSet<(Name, String)>,
     gathered: usize,
@@ -45,56 +50,99 @@ struct Log<'a> {
     letters: Option<QueueKey>,
 }
 
-impl Scan {
-    pub fn run(core: &Core, erasure: &Erasure, depth: Depth) -> Self {
-        let mut scan = Self { progress: erasure.progress.clone(), ..Self::default() };
+/// Its progress has only what it has found. Other shards have `gathered` so many records before it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ScanShard {
+    erasure: Arc<Erasure>,
+    depth: Depth,
+    gathered: usize,
+}
+
+impl Query for ScanShard {
+    type Key = Vec<PartitionKey>;
+    type Answer = Scan;
+    const BLOCKS: bool = true;
+
+    fn run(&self, core: &Core, shard: &Shard, keys: Self::Key) -> Result<Self::Answer, StoreError> {
+        let (erasure, mut scan) =
+            (&*self.erasure, Scan { gathered: self.gathered, ..Scan::default() });
         let reach = core.with_catalog(|catalog| catalog.reach_of(erasure));
-        let streams = core.with_catalog(|catalog| {
+        for key in keys {
+            let Ok(stream) = &core.stream(key.stream) else { continue };
+            let queues = core.with_catalog(|it| {
+                Vec::from_iter(it.subscriptions(stream.id).map(|def| def.queue(key)))
+            });
+            let is_meant = erasure.request.term().is_some() && reach.contains(&stream.name.name);
+            // Dead letters come first, since a subscription can't dead-letter a hidden record.
+            for letters in queues.into_iter().map(Some).chain([None]) {
+                let log = Log {
+                    stream,
+                    shard,
+                    key: letters.map_or(key, QueueKey::dead_letters),
+                    letters,
+                };
+                let outcome = scan.search(erasure, log, self.depth);
+                let outcome =
+                    outcome.and_then(|()| if is_meant { scan.note_damage(log) } else { Ok(()) });
+                scan.note(outcome);
+            }
+            if self.depth != Depth::Count {
+                let outcome = scan.search_stubs(erasure, Log { stream, shard, key, letters: None });
+                scan.note(outcome);
+            }
+        }
+        Ok(scan)
+    }
+}
+
+impl Scan {
+    pub(super) async fn run(core: &Arc<Core>, erasure: &Arc<Erasure>, depth: Depth) -> Self {
+        let mut by_shard = BTreeMap::<_, Vec<_>>::new();
+        core.with_catalog(|catalog| {
             let all = catalog.streams(&erasure.stream.tenant, None);
             let searched =
                 all.filter(|it| erasure.request.term().is_some() || it.id == erasure.stream_id);
-            Vec::from_iter(
-                searched
-                    .map(|it| (it.clone(), Vec::from_iter(catalog.subscriptions(it.id).cloned()))),
-            )
+            for (shard, key) in searched.flat_map(|it| it.partitions()) {
+                by_shard.entry(shard).or_default().push(key);
+            }
         });
-        for (stream, subscriptions) in &streams {
-            for (shard, key) in stream.partitions() {
-                let queues = subscriptions.iter().map(|it| Some(it.queue(key)));
-                // Dead letters come first, since a subscription can't dead-letter a hidden record.
-                for letters in queues.chain([None]) {
-                    let key = letters.map_or(key, QueueKey::dead_letters);
-                    let log =
-                        core.store.shard(shard).map(|shard| Log { stream, shard, key, letters });
-                    let outcome = log.and_then(|log| {
-                        scan.search(erasure, log, depth)?;
-                        let is_meant =
-                            erasure.request.term().is_some() && reach.contains(&stream.name.name);
-                        if is_meant { scan.note_damage(log) } else { Ok(()) }
-                    });
-                    scan.note(outcome);
-                }
-                if depth != Depth::Count {
-                    let log = core.store.shard(shard).map(|shard| Log {
-                        stream,
-                        shard,
-                        key,
-                        letters: None,
-                    });
-                    let outcome = log.and_then(|log| scan.search_stubs(erasure, log));
-                    scan.note(outcome);
-                }
+        let mut scan = Self { progress: erasure.progress.clone(), ..Self::default() };
+        for place in by_shard {
+            let query = ScanShard { erasure: Arc::clone(erasure), depth, gathered: scan.gathered };
+            match core.ask(place, query).await {
+                Ok(more) => scan.add(more),
+                Err(error) => scan.failure = scan.failure.or(Some(error)),
             }
         }
-        let outcome = scan.search_notes(core, &erasure.stream.tenant);
-        scan.note(outcome);
+        let (tenant, ids) = (erasure.stream.tenant.clone(), std::mem::take(&mut scan.message_ids));
+        match core.blocking(move |core| search_notes(core, &tenant, &ids)).await {
+            Ok(erase) if !erase.offsets.is_empty() => {
+                scan.erases.insert(0, (ShardId::CATALOG, Internal::Notes.key(), erase))
+            }
+            Err(error) if !crate::query::is_missing(&error) => {
+                scan.failure = scan.failure.or(Some(error))
+            }
+            _ => {}
+        }
         scan
+    }
+
+    fn add(&mut self, more: Self) {
+        for (name, counts) in more.progress.erased {
+            let known = self.progress.erased.entry(name).or_default();
+            known.records += counts.records;
+            known.dead_letters += counts.dead_letters;
+        }
+        self.progress.unreached.extend(more.progress.unreached);
+        self.erases.extend(more.erases);
+        self.message_ids.extend(more.message_ids);
+        (self.failure, self.gathered) = (self.failure.take().or(more.failure), more.gathered);
     }
 
     fn note(&mut self, outcome: Result<(), StoreError>) {
         match outcome {
             Ok(()) | Err(StoreError::Refused(Refusal::StreamDeleted)) => {}
-            Err(error) => self.failure = self.failure.take().or(Some(error)),
+            Err(error) => self.failure = self.failure.take().or(Some(error.into())),
         }
     }
 
@@ -228,33 +276,28 @@ impl Scan {
         self.erases.extend((!erase.offsets.is_empty()).then(|| (shard.id(), key.history(), erase)));
         Ok(())
     }
+}
 
-    /// Finds the notes that applications have added to the histories of the erased records.
-    fn search_notes(&mut self, core: &Core, tenant: &Name) -> Result<(), StoreError> {
-        let Some((_, first)) = self.message_ids.first() else { return Ok(()) };
-        let is_one = self.message_ids.iter().all(|(_, id)| id == first);
-        let tenant = core.with_catalog(|it| it.tenant(tenant).map(|it| it.id.to_string()))?;
-        let (key, mut erase) = (Internal::Notes.key(), Erase::default());
-        core.store.catalog().find(
-            key,
-            is_one.then(|| Term::message_id(first)),
-            EVERYTHING,
-            |seen| {
-                let step =
-                    serde_json::from_slice::<HistoryStep>(seen.record.payload.as_bytes()).ok();
-                let about = step
-                    .map(|it| it.location.stream)
-                    .zip(seen.record.message_id.map(str::to_owned));
-                if seen.record.key == Some(tenant.as_bytes())
-                    && about.is_some_and(|it| self.message_ids.contains(&it))
-                {
-                    erase.offsets.add(seen.offset);
-                }
-                ControlFlow::Continue(())
-            },
-        )?;
-        self.erases
-            .splice(..0, (!erase.offsets.is_empty()).then_some((ShardId::CATALOG, key, erase)));
-        Ok(())
-    }
+/// Finds the notes that applications have added to the histories of the erased records.
+fn search_notes(
+    core: &Core,
+    tenant: &Name,
+    message_ids: &BTreeSet<(Name, String)>,
+) -> Result<Erase, StoreError> {
+    let mut erase = Erase::default();
+    let Some((_, first)) = message_ids.first() else { return Ok(erase) };
+    let term = message_ids.iter().all(|(_, id)| id == first).then(|| Term::message_id(first));
+    let tenant = core.with_catalog(|it| it.tenant(tenant).map(|it| it.id.to_string()))?;
+    core.store.catalog().find(Internal::Notes.key(), term, EVERYTHING, |seen| {
+        let step = serde_json::from_slice::<HistoryStep>(seen.record.payload.as_bytes()).ok();
+        let about =
+            step.map(|it| it.location.stream).zip(seen.record.message_id.map(str::to_owned));
+        if seen.record.key == Some(tenant.as_bytes())
+            && about.is_some_and(|it| message_ids.contains(&it))
+        {
+            erase.offsets.add(seen.offset);
+        }
+        ControlFlow::Continue(())
+    })?;
+    Ok(erase)
 }

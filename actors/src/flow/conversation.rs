@@ -8,9 +8,11 @@ use mq_model::{
     PartitionKey, PlanPart, PrincipalDef, Proxy, RequestKey, Role, Step, Timestamp, format::Record,
     limits,
 };
-use mq_store::{StoredRecord, clock};
+use mq_store::{Shard, StoreError, StoredRecord, clock};
+use serde::{Deserialize, Serialize};
 
 use super::copier::{Copier, Decisions, Obstacle, Original, Originals};
+use crate::{core::Core, query::Query};
 
 const PREFIX: &str = "mq-proxy.";
 
@@ -75,7 +77,7 @@ impl Copier<'_> {
     ) -> Result<(), Obstacle> {
         let Some(proxy) = self.proxy().filter(|_| !self.reads_replies()) else { return Ok(()) };
         let place = self.destination(&proxy.reply_stream)?.locate(0)?;
-        match self.look_at(place, |it| (it.fate_of(origin), it.conversation_count())).await? {
+        match self.fate_at(place, origin).await? {
             (Some(_), _) => return Ok(()),
             (_, waiting @ limits::CONVERSATIONS..) => {
                 return Err(Obstacle(format!(
@@ -186,5 +188,18 @@ impl Copier<'_> {
         let overdue = self.overdue(now, limits::BATCH_RECORDS);
         self.closed.extend(&overdue);
         overdue.len() as u64
+    }
+}
+
+/// When an open request was made.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AskedAt(pub RequestKey);
+
+impl Query for AskedAt {
+    type Key = PartitionKey;
+    type Answer = Option<Timestamp>;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        Ok(shard.applied().state.partition(key)?.conversation(self.0).map(|it| it.asked_at))
     }
 }

@@ -8,9 +8,9 @@ use std::{
 };
 
 use mq_model::{
-    Cleanup, Command, FlowCursor, FlowDef, FlowTotals, Name, Offset, OffsetSet, Partition,
-    PartitionCommand, PartitionKey, Plan, PlanPart, RequestKey, Role, Runs, ShardId, StreamDef,
-    StreamId, Visibility, WhenFull,
+    Cleanup, Command, FlowCursor, FlowDef, FlowTotals, Name, Offset, OffsetSet, PartitionCommand,
+    PartitionKey, Plan, PlanPart, RequestKey, Role, Runs, ShardId, StreamDef, StreamId, Visibility,
+    WhenFull,
     format::Record,
     limits::{self, MIB},
     partition_for,
@@ -223,18 +223,6 @@ impl Copier<'_> {
         self.broker
             .stream(&self.def.stream(name))
             .map_err(|refusal| at_destination(name)(refusal.into()))
-    }
-
-    /// Looks at a partition. If this node does not have it yet, it catches up with the shard first.
-    pub async fn look_at<T>(
-        &self,
-        place: (ShardId, PartitionKey),
-        look: impl FnOnce(&Partition) -> T,
-    ) -> Result<T, BrokerError> {
-        if self.core.with_partition(place, |_| ()).is_err() {
-            self.core.catch_up(place.0).await?;
-        }
-        self.core.with_partition(place, look)
     }
 
     /// A record without a key goes by its source partition, which keeps its order.

@@ -67,7 +67,7 @@ impl<B: Behavior<Message = FlowMessage>> CopyLoop<B> {
         }
     }
 
-    /// Advances each source partition by one batch, and sets the alarm for the next.
+    /// Advances each source partition that this node leads by one batch, and sets the alarm for the next.
     pub async fn copy(&mut self, broker: Broker, def: &FlowDef, checks_timeouts: bool) {
         let core = broker.core();
         let (mut watches, mut has_moved, mut obstacle) = (Vec::new(), false, None);
@@ -82,8 +82,10 @@ impl<B: Behavior<Message = FlowMessage>> CopyLoop<B> {
                 obstacle = Some(format!("its source, stream '{name}', does not exist"));
                 continue;
             };
-            watches.push(broker.records().watch(&source));
-            for place in source.partitions() {
+            watches.push(core.watchers.watch(source.id));
+            for place in
+                Vec::from_iter(source.partitions().filter(|it| self.leadership.leads(it.0)))
+            {
                 let closed = Default::default();
                 let copier = Copier { core, broker: &broker, def, source: &source, place, closed };
                 match copier.advance(checks_timeouts).await {

@@ -5,15 +5,21 @@ use std::{collections::BTreeSet, sync::Arc};
 use futures_util::future::join_all;
 use mq_model::{
     Append, Command, Durability, Fate, FlowCursor, Hop, KeyPlacement, Name, Offset, OffsetSet,
-    Origin, PartitionBatch, PartitionCommand, Plan, PlanPart, Refusal, Reply, Role, Step,
-    StreamDef,
+    Origin, PartitionBatch, PartitionCommand, PartitionKey, Plan, PlanPart, Refusal, Reply, Role,
+    ShardId, Step, StreamDef,
     format::{BodyBuilder, Headers, Payload, Record, Sender},
 };
-use mq_store::{clock, faults};
+use mq_store::{Shard, StoreError, clock, faults};
+use serde::{Deserialize, Serialize};
 
 use super::{
     Arrival,
     copier::{Copier, Decisions, Obstacle, Original, Originals, Parts, Read, at_destination},
+};
+use crate::{
+    BrokerError,
+    core::Core,
+    query::{Query, is_missing},
 };
 
 /// The header that gives the original payload's size, on a tap's copy that leaves the payload out.
@@ -125,6 +131,19 @@ impl Copier<'_> {
         found.ok_or(Refusal::StreamDeleted)
     }
 
+    /// If the destination seems not to exist, it catches up with its shard and asks again.
+    pub async fn fate_at(
+        &self,
+        place: (ShardId, PartitionKey),
+        origin: Origin,
+    ) -> Result<(Option<Fate>, usize), BrokerError> {
+        match self.core.ask(place, FateOf(origin)).await {
+            Err(error) if is_missing(&error) => self.core.catch_up(place.0).await?,
+            other => return other,
+        }
+        self.core.ask(place, FateOf(origin)).await
+    }
+
     /// Settles a part whose delivery failed: the destination commits that it has arrived, or that
     /// it never will.
     async fn withdraw(&self, part: &PlanPart, origin: Origin) -> Result<Fate, Obstacle> {
@@ -132,7 +151,7 @@ impl Copier<'_> {
             return Ok(Fate::Withdrawn);
         }
         let (shard, key) = self.stream_of(part)?.locate(part.to.partition)?;
-        if let Ok(Some(fate)) = self.core.with_partition((shard, key), |it| it.fate_of(origin)) {
+        if let Ok((Some(fate), _)) = self.core.ask((shard, key), FateOf(origin)).await {
             return Ok(fate);
         }
         let command = Command::Partition(key, PartitionCommand::Withdraw(origin));
@@ -152,7 +171,7 @@ impl Copier<'_> {
         }
         let to = self.stream_of(part)?;
         let place = to.locate(part.to.partition)?;
-        if let Some(fate) = self.look_at(place, |it| it.fate_of(origin)).await? {
+        if let (Some(fate), _) = self.fate_at(place, origin).await? {
             return Ok(fate);
         }
         let originals = || part.offsets.iter().filter_map(|offset| records.get(&offset));
@@ -262,5 +281,20 @@ impl Copier<'_> {
         };
         hop.copy(record, Hop::all_of(&record), self.source.id_seed, clock::now(), body);
         Ok(())
+    }
+}
+
+/// How a plan has ended in a partition, if it has, and how many requests wait for replies there.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FateOf(Origin);
+
+impl Query for FateOf {
+    type Key = PartitionKey;
+    type Answer = (Option<Fate>, usize);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        Ok((it.fate_of(self.0), it.conversation_count()))
     }
 }

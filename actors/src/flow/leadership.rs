@@ -1,8 +1,9 @@
 //! Decides whether this node should run a flow now.
 //!
-//! A flow other than a detour runs on one node: the leader of its source stream's home shard.
+//! A probe or a binding runs where its source's home shard is led. A flow that copies runs on each node
+//! that leads some of its source's partitions, for those.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::future::join_all;
 use mq_model::{FlowDef, FlowId, Role, ShardId};
@@ -20,8 +21,8 @@ pub(super) enum Decision {
 
 #[derive(Default)]
 pub(super) struct Leadership {
-    /// The home shard and the term in which this node last caught up.
-    term: Option<(ShardId, u64)>,
+    /// The flow's shards that this node leads, each with the term in which it last caught up.
+    terms: BTreeMap<ShardId, u64>,
     obstacle: Option<String>,
 }
 
@@ -49,6 +50,10 @@ impl Leadership {
         self.obstacle = obstacle;
     }
 
+    pub fn leads(&self, shard: ShardId) -> bool {
+        self.terms.contains_key(&shard)
+    }
+
     pub fn report(&self) -> Report {
         Report { obstacle: self.obstacle.clone(), ..Report::default() }
     }
@@ -65,17 +70,20 @@ impl Leadership {
             let Some(def) = core.with_catalog(|catalog| catalog.flow_by_id(id).cloned()) else {
                 return Ok(None);
             };
-            let home = core.home_of(&def);
-            let Some(term) = core.leader_term(home) else { return Ok(None) };
-            if self.term == Some((home, term)) {
-                return Ok(Some(def));
+            let runners = core.runners_of(&def).into_iter();
+            let terms =
+                BTreeMap::from_iter(runners.filter_map(|it| Some((it, core.leader_term(it)?))));
+            if terms.is_empty() || self.terms == terms {
+                return Ok((!terms.is_empty()).then_some(def));
             }
             core.catch_up(ShardId::CATALOG).await?;
             let sources = def.reads().filter_map(|name| broker.stream(&def.stream(name)).ok());
-            let shards = BTreeSet::from_iter(sources.flat_map(|it| it.shards.clone()));
+            let mut shards = Vec::from_iter(sources.flat_map(|it| it.distinct_shards()));
+            // A binding reads all partitions, and the others only those that are up to date here.
+            shards.retain(|_| def.binding().is_some());
             // Failures are ignored, so that one unreachable partition does not hold up the others.
             join_all(shards.into_iter().map(|shard| core.catch_up(shard))).await;
-            (self.term, self.obstacle) = (Some((home, term)), None);
+            (self.terms, self.obstacle) = (terms, None);
         }
     }
 }

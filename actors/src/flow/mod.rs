@@ -9,17 +9,17 @@
 //! | Binding | [`binding`] | [`crate::replication`] |
 
 mod binding;
-mod conversation;
+pub(crate) mod conversation;
 mod copier;
 mod copy;
-mod delivery;
+pub(crate) mod delivery;
 mod detour;
 mod leadership;
 mod probe;
 mod proxy;
 mod registry;
 mod screen;
-mod test_message;
+pub(crate) mod test_message;
 
 use std::{collections::VecDeque, sync::Arc};
 

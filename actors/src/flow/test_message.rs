@@ -1,18 +1,19 @@
 //! Test messages. A marked record takes the real path, and is looked for where it should arrive.
 
-use std::{ops::ControlFlow, sync::Arc, time::Duration};
+use std::{ops::ControlFlow, time::Duration};
 
 use mq_model::{
-    Author, CatalogCommand, Durability, FlowDef, NewRecord, Offset, Probe, PublishBuilder,
-    Steering, StreamDef, StreamName, Subject, Test, TestResult, TestStatus,
+    Author, CatalogCommand, Durability, FlowDef, NewRecord, Offset, PartitionKey, Probe,
+    PublishBuilder, Steering, StreamDef, StreamName, Subject, Test, TestResult, TestStatus,
     format::{Headers, Record, Sender},
 };
-use mq_store::{StoredRecord, clock};
+use mq_store::{Shard, StoreError, StoredRecord, clock};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Arrival, screen::to_payload};
-use crate::{Activity, Broker, BrokerError, Start};
+use crate::{Activity, Broker, BrokerError, Start, core::Core, query::Query};
 
 fn is_same(sent: &[u8], arrived: &[u8]) -> bool {
     let parse = |bytes| serde_json::from_slice::<Value>(bytes).ok();
@@ -97,47 +98,33 @@ impl Broker {
         for batch in self.screen(&stream, builder.finish(), Arrival::Publish).await? {
             self.publish(&stream, batch, Durability::Quorum, Default::default()).await?;
         }
-        let id = id.to_owned();
-        self.await_record(&expected, ends, move |record| {
-            [record.message_id, record.correlation_id].contains(&Some(&id))
-        })
-        .await
-        .map(|(_, record)| record)
+        self.await_record(&expected, ends, FindRecord { id: id.to_owned(), may_be_own_id: true })
+            .await
     }
 
-    /// Waits for a record that matches `is_it`, from the given offsets on. The caller must set a timeout.
+    /// Waits for the `sought` record, from the given offsets on. The caller must set a timeout.
     pub(crate) async fn await_record(
         &self,
         stream: &StreamDef,
         mut positions: Vec<(u32, Offset)>,
-        is_it: impl Fn(&Record<'_>) -> bool + Send + Sync + 'static,
-    ) -> Result<(u32, StoredRecord), BrokerError> {
-        let (mut watch, is_it) = (self.records().watch(stream), Arc::new(is_it));
+        sought: FindRecord,
+    ) -> Result<StoredRecord, BrokerError> {
+        let mut watch = self.records().watch(stream);
         while !watch.is_stopping() {
-            for (partition, position) in &mut positions {
-                let ((shard, key), from, is_it) =
-                    (stream.locate(*partition)?, *position, Arc::clone(&is_it));
-                let look = move |shard: &mq_store::Shard| {
-                    let mut found = None;
-                    let visited = shard.visit(key, from..Offset(u64::MAX), |seen| {
-                        found = (seen.visibility.is_shown(true) && is_it(&seen.record))
-                            .then(|| seen.keep());
-                        if found.is_some() {
-                            ControlFlow::Break(())
-                        } else {
-                            ControlFlow::Continue(())
-                        }
-                    })?;
-                    Ok((found, visited.next_offset))
-                };
-                match self.core().on_disk(shard, look).await? {
-                    (Some(record), _) => return Ok((*partition, record)),
-                    (None, next) => *position = next,
+            let mut places = Vec::new();
+            for (partition, from) in &positions {
+                places.push(stream.locate(*partition).map(|(shard, key)| (shard, (key, *from)))?);
+            }
+            let answers = self.core().ask_all(places, sought.clone()).await?;
+            for ((_, position), (found, next)) in positions.iter_mut().zip(answers) {
+                if let Some(record) = found {
+                    return Ok(record);
                 }
+                *position = next;
             }
             watch.changed(Instant::now() + Duration::from_secs(1)).await;
         }
-        Err(mq_store::StoreError::OutcomeUnknown("the broker is shutting down".into()).into())
+        Err(StoreError::OutcomeUnknown("the broker is shutting down".into()).into())
     }
 
     async fn last_step(&self, stream: &StreamName, message_id: &str) -> String {
@@ -152,8 +139,10 @@ impl Broker {
             .steps
             .last()
             .map_or("not published".to_owned(), |it| format!("{} at {}", it.step, it.component));
-        let waiting =
-            history.fates.iter().filter_map(|it| Some((&it.component, it.outcome.waiting_for?)));
+        let waiting = history
+            .fates
+            .iter()
+            .filter_map(|it| Some((&it.component, it.outcome.waiting_for.as_ref()?)));
         waiting.fold(reached, |text, (component, cause)| {
             format!("{text}; {component} is waiting: {cause}")
         })
@@ -209,5 +198,35 @@ impl Broker {
             }
         }
         result
+    }
+}
+
+/// The first record from an offset on that has a correlation id, and how far it has looked.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FindRecord {
+    pub id: String,
+    /// Whether it may be the message id too.
+    pub may_be_own_id: bool,
+}
+
+impl Query for FindRecord {
+    type Key = (PartitionKey, Offset);
+    type Answer = (Option<StoredRecord>, Offset);
+    const BLOCKS: bool = true;
+
+    fn run(
+        &self,
+        _: &Core,
+        shard: &Shard,
+        (key, from): Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        let (id, mut found) = (Some(self.id.as_str()), None);
+        let visited = shard.visit(key, from..Offset(u64::MAX), |seen| {
+            let is_it = seen.record.correlation_id == id
+                || self.may_be_own_id && seen.record.message_id == id;
+            found = (seen.visibility.is_shown(true) && is_it).then(|| seen.keep());
+            if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        Ok((found, visited.next_offset))
     }
 }

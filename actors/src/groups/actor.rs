@@ -16,8 +16,11 @@ use mq_model::{
 };
 use mq_store::StoreError;
 
-use super::message::{
-    Assignment, Commit, GroupMessage, GroupRef, Member, PollId, PollStart, Renewal, Step,
+use super::{
+    cursors::GetCursor,
+    message::{
+        Assignment, Commit, GroupMessage, GroupRef, Member, PollId, PollStart, Renewal, Step,
+    },
 };
 use crate::{
     BrokerError,
@@ -37,6 +40,8 @@ struct Position {
 struct Readers {
     membership: Membership,
     generation: u64,
+    /// Whether `generation` has been read from the cursors.
+    knows_generation: bool,
     positions: HashMap<u32, Position>,
     /// Each member's latest poll.
     polls: HashMap<String, PollId>,
@@ -74,7 +79,14 @@ impl Behavior for GroupActor {
                 self.core.watchers.wake(of.stream.id);
                 drop(answer.send(Ok(())));
             }
-            GroupMessage::Commit(commit, answer) => turn.commit(commit, answer, permit),
+            GroupMessage::Commit(commit, answer) => {
+                let loaded =
+                    if commit.generation.is_some() { turn.load_generation().await } else { Ok(()) };
+                match loaded {
+                    Ok(()) => turn.commit(commit, answer, permit),
+                    Err(error) => drop(answer.send(Err(error))),
+                }
+            }
             GroupMessage::Seek { offsets, event, answer } => {
                 drop(answer.send(turn.seek(&offsets, event).await))
             }
@@ -88,32 +100,41 @@ impl Behavior for GroupActor {
 
 /// The handling of one message.
 struct Turn<'a> {
-    core: &'a Core,
+    core: &'a Arc<Core>,
     of: &'a GroupRef,
     readers: Readers,
     now_ms: u64,
 }
 
 impl<'a> Turn<'a> {
-    fn new(core: &'a Core, of: &'a GroupRef, known: Option<Readers>, now_ms: u64) -> Self {
-        let is_new = known.is_none();
+    fn new(core: &'a Arc<Core>, of: &'a GroupRef, known: Option<Readers>, now_ms: u64) -> Self {
         let mut turn = Self { core, of, readers: known.unwrap_or_default(), now_ms };
-        if is_new {
-            turn.readers.generation =
-                turn.all_partitions().map(|it| turn.cursor(it).generation).max().unwrap_or(0);
-        }
         turn.settle();
         turn
+    }
+
+    async fn load_generation(&mut self) -> Result<(), BrokerError> {
+        if !self.readers.knows_generation {
+            let cursors =
+                self.core.ask_existing(self.of.stream.partitions(), GetCursor(self.of.group.id));
+            self.readers.generation =
+                cursors.await?.iter().map(|(it, _)| it.generation).max().unwrap_or(0);
+            self.readers.knows_generation = true;
+        }
+        Ok(())
     }
 
     fn all_partitions(&self) -> std::ops::Range<u32> {
         0..self.of.stream.config.partitions
     }
 
-    fn cursor(&self, partition: u32) -> Cursor {
-        let look =
-            |place| self.core.with_partition(place, |it| it.cursor(self.of.group.id).cloned()).ok();
-        self.of.stream.locate(partition).ok().and_then(look).flatten().unwrap_or_default()
+    /// Each with the offset at which the group goes on.
+    async fn cursors(&self, partitions: &[u32]) -> Result<Vec<(Cursor, Offset)>, BrokerError> {
+        let places = partitions
+            .iter()
+            .map(|it| self.of.stream.locate(*it))
+            .collect::<Result<Vec<_>, _>>()?;
+        self.core.ask_all(places, GetCursor(self.of.group.id)).await
     }
 
     fn settle(&mut self) {
@@ -141,7 +162,7 @@ impl<'a> Turn<'a> {
                 goes_back = match start {
                     PollStart::Cursor => true,
                     PollStart::Uncommitted => {
-                        self.forget_uncommitted(consumer);
+                        self.forget_uncommitted(consumer).await?;
                         false
                     }
                     PollStart::After(seen) => last != Some(PollId(seen)),
@@ -159,6 +180,7 @@ impl<'a> Turn<'a> {
             Renewal::Stay if is_member => {}
             _ => return Ok(None),
         }
+        self.load_generation().await?;
         let lease_ms = self.of.group.lease_ms;
         self.readers.membership.renew(consumer, self.now_ms + lease_ms)?;
         self.settle();
@@ -168,18 +190,17 @@ impl<'a> Turn<'a> {
         if goes_back {
             self.readers.positions.retain(|partition, _| !owned.contains(partition));
         }
-        self.claim(consumer, &owned).await?;
-
-        let mut positions = Vec::new();
-        for partition in owned {
-            let place = self.of.stream.locate(partition)?;
-            let resume =
-                self.core.with_partition(place, |it| it.resume_offset(self.of.group.id))?;
-            let fresh =
-                Position { next: resume, generation: self.readers.generation, last_record: None };
-            positions
-                .push((partition, self.readers.positions.entry(partition).or_insert(fresh).next));
+        let new = Vec::from_iter(
+            owned.iter().copied().filter(|it| !self.readers.positions.contains_key(it)),
+        );
+        self.claim(consumer, &new).await?;
+        for (partition, (_, next)) in new.iter().zip(self.cursors(&new).await?) {
+            let position =
+                Position { next, generation: self.readers.generation, last_record: None };
+            self.readers.positions.insert(*partition, position);
         }
+        let position = |partition| Some((partition, self.readers.positions.get(&partition)?.next));
+        let positions = owned.into_iter().filter_map(position).collect();
         let next_expiry_ms =
             self.readers.membership.members().map(|(_, until_ms)| until_ms - self.now_ms).min();
         let next_expiry = Duration::from_millis(next_expiry_ms.unwrap_or(lease_ms));
@@ -193,23 +214,29 @@ impl<'a> Turn<'a> {
 
     /// Rewinds to the cursor wherever the member has uncommitted records, since the answer that
     /// carried them may have been lost.
-    fn forget_uncommitted(&mut self, consumer: &str) {
-        for partition in Vec::from_iter(self.readers.membership.partitions_of(consumer)) {
-            let given = self.readers.positions.get(&partition).and_then(|it| it.last_record);
-            if given.is_some() && given >= self.cursor(partition).next_offset {
-                self.readers.positions.remove(&partition);
+    async fn forget_uncommitted(&mut self, consumer: &str) -> Result<(), BrokerError> {
+        let given =
+            |partition| Some((partition, self.readers.positions.get(&partition)?.last_record?));
+        let (partitions, given): (Vec<_>, Vec<_>) =
+            self.readers.membership.partitions_of(consumer).filter_map(given).unzip();
+        let cursors = self.cursors(&partitions).await?;
+        for ((partition, given), (cursor, _)) in partitions.iter().zip(given).zip(cursors) {
+            if Some(given) >= cursor.next_offset {
+                self.readers.positions.remove(partition);
             }
         }
+        Ok(())
     }
 
     /// Fences the previous owners of these partitions, so that no late commit moves a cursor after
     /// the new owner has read it.
-    async fn claim(&mut self, consumer: &str, owned: &[u32]) -> Result<(), BrokerError> {
-        let is_unclaimed = |partition: &&u32| {
-            !self.readers.positions.contains_key(partition)
-                && self.cursor(**partition).owner.as_deref() != Some(consumer)
-        };
-        let unclaimed: Vec<_> = owned.iter().filter(is_unclaimed).copied().collect();
+    async fn claim(&mut self, consumer: &str, partitions: &[u32]) -> Result<(), BrokerError> {
+        let cursors = self.cursors(partitions).await?;
+        let others = partitions
+            .iter()
+            .zip(cursors)
+            .filter(|(_, (it, _))| it.owner.as_deref() != Some(consumer));
+        let unclaimed = Vec::from_iter(others.map(|(partition, _)| *partition));
         if unclaimed.is_empty() {
             return Ok(());
         }
@@ -284,6 +311,7 @@ impl<'a> Turn<'a> {
         offsets: &[(u32, Offset)],
         event: AuditEntry,
     ) -> Result<(), BrokerError> {
+        self.load_generation().await?;
         self.readers.generation += 1;
         self.readers
             .positions

@@ -5,6 +5,7 @@
 
 mod actor;
 mod coordinator;
+pub(crate) mod cursors;
 mod kafka;
 mod message;
 mod polls;
@@ -18,6 +19,7 @@ use mq_model::{
 use self::message::{GroupMessage, GroupRef, Renewal};
 pub(crate) use self::{actor::GroupActor, coordinator::CoordinatorActor};
 pub use self::{
+    cursors::CursorInfo,
     kafka::{FetchControl, KafkaGroups},
     message::{Assignment, Commit, Member, PollStart},
     polls::Polled,
@@ -27,17 +29,6 @@ use crate::{
     broker::{GroupRpc, Rpc},
     core::Answer,
 };
-
-#[derive(Clone, Copy, Debug)]
-pub struct CursorInfo {
-    pub partition: u32,
-    pub next_offset: Offset,
-    pub end_offset: Offset,
-    pub lag: u64,
-    pub lost: u64,
-    /// The records that its commits have passed.
-    pub consumed: u64,
-}
 
 #[derive(Clone, Debug)]
 pub struct GroupInfo {
@@ -120,44 +111,25 @@ impl Groups<'_> {
         if was_paused { self.broker.kafka_groups().rebalance(stream, &group).await } else { Ok(()) }
     }
 
-    pub fn cursor(
-        self,
-        stream: &StreamDef,
-        group: &GroupDef,
-        partition: u32,
-    ) -> Result<CursorInfo, BrokerError> {
-        let (shard, key) = stream.locate(partition)?;
-        let look = |it: &mq_model::Partition| {
-            (
-                it.resume_offset(group.id),
-                it.end_offset(),
-                it.lost(group.id),
-                it.redeliveries_for(group.id),
-                it.cursor(group.id).map_or(0, |it| it.consumed),
-            )
-        };
-        let (next_offset, end_offset, lost, released, consumed) =
-            self.broker.core().with_partition((shard, key), look)?;
-        Ok(CursorInfo {
-            partition,
-            next_offset,
-            end_offset,
-            lag: self.broker.core().store.shard(shard)?.visible_from(key, next_offset)? + released,
-            lost,
-            consumed,
-        })
-    }
-
     pub async fn describe(
         self,
         stream: &Arc<StreamDef>,
         def: GroupDef,
     ) -> Result<GroupInfo, BrokerError> {
-        let mut members = self.members(stream, &def).await?;
-        members.extend(self.broker.kafka_groups().members(stream, &def.name).await?);
-        let cursors = (0..stream.config.partitions)
-            .filter_map(|partition| self.cursor(stream, &def, partition).ok());
-        Ok(GroupInfo { members, cursors: cursors.collect(), def })
+        let members = self.all_members(stream, &def).await?;
+        let cursors =
+            self.broker.core().ask_existing(stream.partitions(), cursors::DescribeCursor(def.id));
+        Ok(GroupInfo { members, cursors: cursors.await?, def })
+    }
+
+    pub(crate) async fn all_members(
+        self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+    ) -> Result<Vec<Member>, BrokerError> {
+        let mut members = self.members(stream, group).await?;
+        members.extend(self.broker.kafka_groups().members(stream, &group.name).await?);
+        Ok(members)
     }
 
     /// The members that poll. Those that use Kafka's protocol are in [`KafkaGroups`].

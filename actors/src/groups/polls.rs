@@ -12,7 +12,7 @@ use super::{
     message::{Assignment, GroupMessage, PollId, PollStart, Renewal, Step},
 };
 use crate::{
-    BrokerError, ReadOptions,
+    Bounds, BrokerError, ReadOptions,
     broker::{GroupRpc, is_blank},
     throttle::THROTTLE_NAP,
 };
@@ -143,12 +143,11 @@ impl Groups<'_> {
         loop {
             let group = self.get(stream, name)?;
             let page = match throttles.room(group.id.0, group.control).min(options.max_records) {
-                0 => self.broker.core().with_partition(stream.locate(partition)?, |it| Page {
-                    next_offset: from,
-                    first_offset: it.first_offset(),
-                    end_offset: it.end_offset(),
-                    ..Page::default()
-                })?,
+                0 => {
+                    let Bounds { first_offset, end_offset, .. } =
+                        self.broker.records().bounds(stream, partition).await?;
+                    Page { next_offset: from, first_offset, end_offset, ..Page::default() }
+                }
                 max_records => {
                     self.broker
                         .records()

@@ -3,29 +3,59 @@
 use std::{collections::HashMap, ops::ControlFlow, sync::Arc};
 
 use mq_model::{Hop, Offset, StreamDef, Term, Timestamp, history::Stub};
-use mq_store::StoreError;
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 
-use super::copy::{EVERYTHING, unless_deleted};
-use crate::core::Core;
+use super::{
+    Places, by_shard,
+    copy::{EVERYTHING, unless_deleted},
+};
+use crate::{BrokerError, core::Core, query::Query};
 
 /// When a message was first stored, to the microsecond if that is known, and where.
 type Order = (Timestamp, u64, Offset);
 
-pub(super) fn find(
-    core: &Core,
+pub(super) async fn find(
+    core: &Arc<Core>,
     streams: &[Arc<StreamDef>],
-    id: &str,
+    id: String,
     count: usize,
-) -> Result<Vec<String>, StoreError> {
+) -> Result<Vec<String>, BrokerError> {
     let mut found = HashMap::<String, Order>::new();
-    for stream in streams {
-        let subscriptions =
-            core.with_catalog(|it| Vec::from_iter(it.subscriptions(stream.id).cloned()));
-        for (shard, key) in stream.partitions() {
-            let letters = subscriptions.iter().map(|it| it.queue(key).dead_letters());
+    let all = core.ask_all(by_shard(streams, None), FindConversation { id, count }).await?;
+    for (id, order) in all.into_iter().flatten() {
+        found.entry(id).and_modify(|known| *known = order.min(*known)).or_insert(order);
+    }
+    Ok(first(found, count).map(|(id, _)| id).collect())
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FindConversation {
+    id: String,
+    count: usize,
+}
+
+impl Query for FindConversation {
+    type Key = Places;
+    type Answer = Vec<(String, Order)>;
+    const BLOCKS: bool = true;
+
+    fn run(
+        &self,
+        core: &Core,
+        shard: &Shard,
+        places: Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        let (id, count, mut found) =
+            (self.id.as_str(), self.count, HashMap::<String, Order>::new());
+        for (_, key) in places {
+            let Ok(stream) = core.stream(key.stream) else { continue };
+            let letters = core.with_catalog(|it| {
+                Vec::from_iter(it.subscriptions(stream.id).map(|def| def.queue(key).dead_letters()))
+            });
             for log in [key, key.history()].into_iter().chain(letters) {
                 let (term, mut left) = (Some(Term::correlation_id(id)), count);
-                unless_deleted(core.store.shard(shard)?.find(log, term, EVERYTHING, |seen| {
+                unless_deleted(shard.find(log, term, EVERYTHING, |seen| {
                     if seen.record.correlation_id != Some(id) {
                         return ControlFlow::Continue(());
                     }
@@ -49,8 +79,8 @@ pub(super) fn find(
                 }
             }
         }
+        Ok(first(found, count).collect())
     }
-    Ok(first(found, count).map(|(id, _)| id).collect())
 }
 
 fn first(found: HashMap<String, Order>, count: usize) -> impl Iterator<Item = (String, Order)> {

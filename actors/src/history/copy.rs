@@ -11,8 +11,13 @@ use mq_model::{
     queue,
 };
 use mq_store::{Shard, StoreError, StoredRecord};
+use serde::{Deserialize, Serialize};
 
-use super::Location;
+use super::{
+    HistoryStep, Location, Place,
+    steps::{MAX_STEPS, plain},
+};
+use crate::core::Core;
 
 pub(crate) const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
@@ -25,8 +30,8 @@ pub(super) fn unless_deleted(outcome: Result<(), StoreError>) -> Result<(), Stor
 }
 
 /// A dead letter that is still there, and has been neither redriven nor discarded.
-#[derive(Clone, Debug)]
-pub(super) struct Letter {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Letter {
     pub subscription: SubscriptionId,
     pub at: Timestamp,
     pub attempts: u32,
@@ -51,7 +56,77 @@ pub(super) struct Copy {
 }
 
 impl Copy {
-    pub fn read_history(&mut self, shard: &Shard) -> Result<(), StoreError> {
+    /// Gives the steps in its journals too, or `None` if nothing is known of the message at that place.
+    pub fn read(
+        core: &Core,
+        stream: Arc<StreamDef>,
+        place: Place,
+        id: &str,
+    ) -> Result<Option<(Self, Vec<HistoryStep>)>, StoreError> {
+        let Place { location, stored_at, is_test, is_set_aside, is_released, letters, .. } = place;
+        let place = stream.locate(location.partition)?;
+        let shard = core.store.shard(place.0)?;
+        let record = shard.fetch(place.1, &[location.offset], u64::MAX)?.pop().flatten();
+        if record.as_ref().and_then(|it| it.content().message_id).is_some_and(|own| own != id) {
+            return Ok(None);
+        }
+        let (events, journals) = Default::default();
+        let mut copy = Self {
+            stream,
+            place,
+            location,
+            record,
+            stored_at,
+            is_test,
+            is_set_aside,
+            is_released,
+            events,
+            journals,
+            letters,
+        };
+        copy.read_history(&shard)?;
+        let steps = copy.read_journals(core, &shard)?;
+        let is_known = stored_at.is_some() || !copy.events.is_empty() || !copy.journals.is_empty();
+        Ok(is_known.then_some((copy, steps)))
+    }
+
+    fn read_journals(
+        &mut self,
+        core: &Core,
+        shard: &Shard,
+    ) -> Result<Vec<HistoryStep>, StoreError> {
+        let (Self { stream, place: (_, key), location, journals, .. }, mut steps) =
+            (self, Vec::new());
+        for def in core.with_catalog(|it| Vec::from_iter(it.subscriptions(stream.id).cloned())) {
+            let (journal, term) = (def.queue(*key).journal(), Term::event_about(location.offset));
+            unless_deleted(shard.find(journal, Some(term), EVERYTHING, |seen| {
+                let events = queue::Event::decode_all(seen.record.payload.as_bytes()).into_iter();
+                for event in events.filter(|it| it.offsets.contains(location.offset)) {
+                    let component = format!("subscription:{}/{}", location.stream, def.name);
+                    let [consumer, reason] =
+                        [&event.consumer, &event.reason].map(|it| it.as_deref().map(str::to_owned));
+                    let step = HistoryStep {
+                        consumer,
+                        reason,
+                        attempt: Some(event.attempt).filter(|it| *it > 0),
+                        ..plain(event.kind.as_str(), seen.time, component, location)
+                    };
+                    steps.extend((steps.len() < MAX_STEPS).then_some(step));
+                    // Only a subscription's last event bears on its fate.
+                    journals.pop_if(|(id, ..)| *id == def.id);
+                    journals.push((
+                        def.id,
+                        seen.time,
+                        queue::Event { offsets: Default::default(), ..event },
+                    ));
+                }
+                ControlFlow::Continue(())
+            }))?;
+        }
+        Ok(steps)
+    }
+
+    fn read_history(&mut self, shard: &Shard) -> Result<(), StoreError> {
         let (key, offset) = (self.place.1, self.location.offset);
         self.events = read_events(shard, key, (key, offset))?;
         let letter_of = |(_, event): &(_, Event)| match (event.scope, event.change) {

@@ -1,17 +1,18 @@
 //! What has become of a record: in its stream, and for each group and flow.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use mq_model::{
     Cleanup, Control, FlowDef, GroupDef, Pause, Role, Timestamp,
     format::Record,
     history::{Cause, Change, Scope},
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Location, Messages, copy::Copy};
-use crate::BrokerError;
+use crate::{BrokerError, flow::conversation::AskedAt};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fate {
     /// A target, such as `group:orders/billing`.
     pub component: String,
@@ -19,15 +20,15 @@ pub struct Fate {
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     /// As the API spells it.
-    pub fate: &'static str,
+    pub fate: Cow<'static, str>,
     /// `None` if nothing that is stored says when.
     pub at: Option<Timestamp>,
     pub reason: String,
     /// Why the consumer is not done with it, as the API spells that.
-    pub waiting_for: Option<&'static str>,
+    pub waiting_for: Option<Cow<'static, str>>,
     pub until: Option<Timestamp>,
 }
 
@@ -37,7 +38,13 @@ impl Outcome {
         at: impl Into<Option<Timestamp>>,
         reason: impl Into<String>,
     ) -> Self {
-        Self { fate, at: at.into(), reason: reason.into(), waiting_for: None, until: None }
+        Self {
+            fate: fate.into(),
+            at: at.into(),
+            reason: reason.into(),
+            waiting_for: None,
+            until: None,
+        }
     }
 
     pub(super) fn waiting(
@@ -45,7 +52,7 @@ impl Outcome {
         since: impl Into<Option<Timestamp>>,
         reason: impl Into<String>,
     ) -> Self {
-        Self { waiting_for: Some(cause), ..Self::new("waiting", since, reason) }
+        Self { waiting_for: Some(cause.into()), ..Self::new("waiting", since, reason) }
     }
 
     pub(super) fn until(self, until: Timestamp) -> Self {
@@ -54,7 +61,7 @@ impl Outcome {
 
     pub(super) fn filtered_out(at: Option<Timestamp>) -> Self {
         let reason = "Its filter does not match, so it does not get it.";
-        Self { fate: "filtered_out", ..Self::waiting("filtered_out", at, reason) }
+        Self { fate: "filtered_out".into(), ..Self::waiting("filtered_out", at, reason) }
     }
 
     /// `what` was removed, and `when` ends the sentence.
@@ -241,8 +248,8 @@ impl Messages<'_> {
             _ if is_owed && copy.record.is_some() => match quarantined {
                 Some(outcome) => outcome.clone(),
                 None => {
-                    let info = self.broker.groups().describe(&copy.stream, group.clone()).await;
-                    let has_members = info.is_ok_and(|it| !it.members.is_empty());
+                    let members = self.broker.groups().all_members(&copy.stream, group).await;
+                    let has_members = members.is_ok_and(|it| !it.is_empty());
                     Outcome::ready(
                         (group.control, group.pause.as_ref()),
                         has_members,
@@ -309,12 +316,8 @@ impl Messages<'_> {
         let Role::Proxy(proxy) = &def.role else { return Ok(None) };
         let replies =
             self.broker.stream(&def.stream(&proxy.reply_stream)).and_then(|it| it.locate(0));
-        let asked_at = replies.ok().filter(|_| is_source).and_then(|place| {
-            core.with_partition(place, |it| {
-                it.conversation((def.id, *partition, *offset)).map(|it| it.asked_at)
-            })
-            .ok()?
-        });
+        let Some(place) = replies.ok().filter(|_| is_source) else { return Ok(None) };
+        let asked_at = core.ask(place, AskedAt((def.id, *partition, *offset))).await.ok().flatten();
         Ok(asked_at.map(|at| {
             Outcome::waiting("awaiting_reply", at, "The service has not replied.")
                 .until(at.plus_ms(proxy.timeout_ms))

@@ -51,7 +51,7 @@ impl Messages<'_> {
                 let outcome =
                     Outcome::ready((def.control, def.pause.as_ref()), has_consumer, since);
                 match is_redriven {
-                    true => Outcome { fate: "redriven", at: since, ..outcome },
+                    true => Outcome { fate: "redriven".into(), at: since, ..outcome },
                     false => outcome,
                 }
             }
@@ -94,12 +94,13 @@ fn of_entry(slot: Slot, entry: &Entry) -> Option<Standing> {
         State::Dead => dead(since, attempts, reason),
         State::Leased { consumer, until, .. } => {
             let reason = format!("{consumer} has it, in attempt {attempts}, and has not answered.");
-            Outcome { fate: "in_flight", ..Outcome::waiting("in_flight", since, reason) }
+            Outcome { fate: "in_flight".into(), ..Outcome::waiting("in_flight", since, reason) }
                 .until(*until)
         }
         State::Waiting { until } if is_redriven => {
             let reason = "It has been redriven at a rate, and its turn has not come.";
-            Outcome { fate: "redriven", ..Outcome::waiting("delayed", since, reason) }.until(*until)
+            Outcome { fate: "redriven".into(), ..Outcome::waiting("delayed", since, reason) }
+                .until(*until)
         }
         State::Waiting { until } if attempts == 0 => {
             Outcome::waiting("delayed", since, "It is not due yet.").until(*until)

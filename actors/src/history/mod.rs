@@ -1,26 +1,27 @@
 //! The message store's search, and a message's history.
 
-mod conversation;
+pub(crate) mod conversation;
 mod copy;
 mod fate;
 mod fate_in_queue;
-mod search;
+pub(crate) mod search;
+pub(crate) mod sightings;
 mod steps;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use mq_model::{
-    Internal, Name, Offset, Refusal, StreamDef, Timestamp,
+    Internal, Name, Offset, PartitionKey, Refusal, ShardId, StreamDef, Timestamp,
     format::{Payload, Record},
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::copy::EVERYTHING;
+pub(crate) use self::{copy::EVERYTHING, steps::Place};
 pub use self::{
     fate::{Fate, Outcome},
     search::{Hit, Position, Search},
 };
-use crate::{Broker, BrokerError};
+use crate::{Broker, BrokerError, broker::Rpc};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
@@ -42,7 +43,7 @@ pub struct HistoryStep {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History {
     pub steps: Vec<HistoryStep>,
     /// What has become of the record, and of each copy, in its stream.
@@ -64,7 +65,7 @@ impl Messages<'_> {
         streams: Vec<Arc<StreamDef>>,
         search: Search,
     ) -> Result<(Vec<Hit>, Option<Position>), BrokerError> {
-        self.broker.core().blocking(move |core| search.run(core, &streams)).await
+        search.run(self.broker.core(), &streams).await
     }
 
     /// What has happened to a message in `streams`.
@@ -75,20 +76,48 @@ impl Messages<'_> {
         message_id: String,
     ) -> Result<History, BrokerError> {
         let tenant = self.broker.with_catalog(|catalog| catalog.tenant(tenant).map(|it| it.id))?;
-        let (steps, copies) = self
-            .broker
-            .core()
-            .blocking(move |core| steps::collect(core, tenant, &streams, &message_id))
+        let (core, mut history) = (self.broker.core(), History::default());
+        let mut collector = steps::Collector::default();
+        for sighting in sightings::find(core, &streams, &message_id).await? {
+            collector.add(sighting);
+        }
+        for place in collector.take_places() {
+            let Some((stream, shard)) = place.find_in(&streams) else { continue };
+            let (depth, rpc) =
+                (place.depth, Rpc::Trace(stream.id, place.clone().into(), message_id.clone()));
+            let traced = match core.ask_replica(shard, rpc).await? {
+                Some(traced) => traced,
+                None => self.trace_here(stream, place, message_id.clone()).await?,
+            };
+            collector.add_journals(depth, traced.steps);
+            history.records.extend(traced.records);
+            history.fates.extend(traced.fates);
+        }
+        history.steps = core
+            .blocking(move |core| collector.finish(core, tenant, &streams, &message_id))
             .await?;
-        if steps.is_empty() && copies.is_empty() {
-            return Err(Refusal::MessageNotFound.into());
+        match history.steps.is_empty() && history.records.is_empty() {
+            true => Err(Refusal::MessageNotFound.into()),
+            false => Ok(history),
         }
-        let mut history = History { steps, ..History::default() };
-        for copy in &copies {
-            history.records.push(copy.fate_in_stream());
-            history.fates.extend(self.fates_of(copy).await?);
-        }
-        Ok(history)
+    }
+
+    /// What has become of a message at one place, whose shard this node has. The steps are its journals'.
+    pub(crate) async fn trace_here(
+        self,
+        stream: Arc<StreamDef>,
+        place: Place,
+        id: String,
+    ) -> Result<History, BrokerError> {
+        let read = move |core: &_| copy::Copy::read(core, stream, place, &id);
+        let Some((copy, steps)) = self.broker.core().blocking(read).await? else {
+            return Ok(History::default());
+        };
+        Ok(History {
+            steps,
+            records: vec![copy.fate_in_stream()],
+            fates: self.fates_of(&copy).await?,
+        })
     }
 
     /// The ids of the first `count` messages that have a correlation id, oldest first.
@@ -98,8 +127,7 @@ impl Messages<'_> {
         correlation_id: String,
         count: usize,
     ) -> Result<Vec<String>, BrokerError> {
-        let find = move |core: &_| conversation::find(core, &streams, &correlation_id, count);
-        self.broker.core().blocking(find).await
+        conversation::find(self.broker.core(), &streams, correlation_id, count).await
     }
 
     /// Adds an application's own step to a message's history.
@@ -121,4 +149,20 @@ impl Messages<'_> {
         };
         self.broker.append_internal(Internal::Notes, &note).await.map(drop)
     }
+}
+
+/// Partitions of one shard, each with its stream's index among those that are searched.
+type Places = Vec<(usize, PartitionKey)>;
+
+/// The partitions of `streams` by their shards, or `only` the one of that number in each.
+fn by_shard(streams: &[Arc<StreamDef>], only: Option<u32>) -> BTreeMap<ShardId, Places> {
+    let mut all = BTreeMap::<_, Places>::new();
+    for (index, stream) in streams.iter().enumerate() {
+        for (shard, key) in
+            stream.partitions().filter(|(_, key)| only.is_none_or(|it| it == key.partition))
+        {
+            all.entry(shard).or_default().push((index, key));
+        }
+    }
+    all
 }

@@ -6,16 +6,17 @@
 
 mod account;
 mod payer;
+pub(crate) mod stored;
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use mq_model::{
-    Action, Catalog, Holder, Name, NodeId, PrincipalDef, PrincipalId, Quota, Refusal, StreamName,
-    TenantDef, TenantId,
+    Catalog, Holder, NodeId, PrincipalDef, PrincipalId, Quota, Refusal, TenantDef, TenantId,
 };
 use parking_lot::{Mutex, RwLock};
 
 use self::account::Account;
+pub(crate) use self::stored::Stored;
 pub use self::{
     account::Figures,
     payer::{Cost, Payer},
@@ -31,6 +32,8 @@ type SharedAccount = Arc<Mutex<Account>>;
 pub(crate) struct Ledger {
     tenants: RwLock<HashMap<TenantId, SharedAccount>>,
     principals: RwLock<HashMap<PrincipalId, SharedAccount>>,
+    /// The last measurement of each shard.
+    stored: Mutex<Stored>,
 }
 
 fn open<K: Eq + Hash>(accounts: &RwLock<HashMap<K, SharedAccount>>, id: K) -> SharedAccount {
@@ -111,38 +114,6 @@ impl Ledger {
     }
 }
 
-/// The bytes of each stream, with its dead letters and journals, by tenant and name.
-#[derive(Debug, Default)]
-pub(crate) struct Stored(HashMap<Name, HashMap<Name, u64>>);
-
-impl Stored {
-    pub fn measure(core: &Core) -> Self {
-        let mut stored = Self::default();
-        for shard in core.store.data_shards() {
-            // A tenant can't shorten a history, so that must not use up its quota.
-            let is_counted = |it: &&mq_model::Partition| it.bytes() > 0 && !it.key().is_history();
-            for partition in shard.applied().state.partitions().filter(is_counted) {
-                let StreamName { tenant, name } = partition.spec().stream.clone();
-                *stored.0.entry(tenant).or_default().entry(name).or_default() += partition.bytes();
-            }
-        }
-        stored
-    }
-
-    /// The bytes of a tenant, or of the streams in it that `principal` may publish to.
-    fn of(&self, tenant: &Name, principal: Option<&PrincipalDef>) -> u64 {
-        let is_counted =
-            |name: &Name| principal.is_none_or(|it| it.may(&[Action::Publish], name.as_str()));
-        self.0
-            .get(tenant)
-            .into_iter()
-            .flatten()
-            .filter(|(name, _)| is_counted(name))
-            .map(|(_, bytes)| bytes)
-            .sum()
-    }
-}
-
 /// The figures of each quota, in the order of [`Quota::ALL`].
 pub type Usage = [Figures; Quota::ALL.len()];
 
@@ -186,7 +157,7 @@ impl Behavior for LedgerActor {
     }
 
     async fn handle(&mut self, Balance(answer): Balance, _permit: Permit) {
-        self.correct_stored_bytes();
+        self.correct_stored_bytes().await;
         self.core.with_catalog(|catalog| self.close_accounts(catalog));
         let (ledger, now) = (&self.core.ledger, Instant::now());
         ledger.tenants.read().values().for_each(|account| account.lock().sample_rates(now));
@@ -196,7 +167,7 @@ impl Behavior for LedgerActor {
 }
 
 impl LedgerActor {
-    fn correct_stored_bytes(&self) {
+    async fn correct_stored_bytes(&self) {
         let ledger = &self.core.ledger;
         let limited: Vec<_> = self.core.with_catalog(|catalog| {
             let tenants =
@@ -215,7 +186,7 @@ impl LedgerActor {
         }
         let settled: Vec<_> =
             limited.iter().map(|(account, ..)| account.lock().settled_bytes()).collect();
-        let stored = Stored::measure(&self.core);
+        let stored = Stored::measure(&self.core).await;
         for ((account, tenant, principal), settled) in limited.iter().zip(settled) {
             let measured = stored.of(tenant, principal.as_deref());
             account.lock().correct_stored(measured, settled);

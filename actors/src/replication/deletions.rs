@@ -8,7 +8,10 @@ use mq_model::{
 };
 
 use super::Authors;
-use crate::{Broker, BrokerError, core::Core};
+use crate::{
+    Broker, BrokerError,
+    query::{GetBounds, Locate},
+};
 
 const ERASURES_AT_ONCE: usize = 100;
 const NO_GRANT: &str = "the binding's principal has no grant purge on the replica";
@@ -48,15 +51,14 @@ impl Broker {
         (mut before, scopes): (Vec<(Offset, Timestamp)>, &[Scope]),
         by: Authors<'_>,
     ) -> Result<Option<String>, BrokerError> {
-        let mut has_purged_records = false;
         before.resize(stream.shards.len(), Default::default());
-        for (place, (offset, time)) in
-            stream.partitions().zip(&before).filter(|(_, it)| **it != Default::default())
-        {
-            has_purged_records |= self.core().with_partition(place, |it| {
-                it.first_offset() < it.end_offset()
-                    && (it.first_offset() < *offset || it.first_time() < *time)
-            })?;
+        let mut has_purged_records = false;
+        if before.iter().any(|it| *it != Default::default()) {
+            let bounds = self.core().ask_all(stream.partitions(), GetBounds).await?;
+            has_purged_records = bounds.iter().zip(&before).any(|(it, (offset, time))| {
+                it.first_offset < it.end_offset
+                    && (it.first_offset < *offset || it.first_time < *time)
+            });
         }
         // Store new bounds even if nothing is removed here, since a replica of this replica may
         // still have the records.
@@ -71,14 +73,11 @@ impl Broker {
             return Ok(has_purged_records.then(|| NO_GRANT.to_owned()));
         }
         if has_purged_records || is_new {
-            let (replica, bounds) = (Arc::clone(stream), before.clone());
-            let locate = move |core: &Core| {
-                let trim = |((shard, key), (offset, time))| {
-                    core.store.shard(shard)?.locate(key, Target { time, ..Target::offset(offset) })
-                };
-                replica.partitions().zip(bounds).map(trim).collect()
+            let target = |((shard, key), &(offset, time))| {
+                (shard, (key, Target { time, ..Target::offset(offset) }))
             };
-            let trims = self.core().blocking(locate).await?;
+            let targets = Vec::from_iter(stream.partitions().zip(&before).map(target));
+            let trims = self.core().ask_all(targets, Locate).await?;
             let purge =
                 Steering::PurgeStream(stream.id, trims, PurgeBounds { before, is_whole: false });
             let by = by("control.purge", format!("stream:{}", stream.name));

@@ -4,9 +4,9 @@
 //! how far the two are known to agree, so what lies between is sent again and compared.
 
 mod deletions;
-mod pack;
-mod positions;
-mod target;
+pub(crate) mod pack;
+pub(crate) mod positions;
+pub(crate) mod target;
 mod worker;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -94,3 +94,19 @@ pub trait Uplink: Send + Sync {
 
 /// Makes the uplink for a tenant's binding. It reads the credentials, and may block on that.
 pub type Connect = fn(&Name, &Binding) -> Result<Arc<dyn Uplink>, ShipError>;
+
+/// Batches as they go between nodes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Batches(Vec<(Placed, crate::query::Body)>);
+
+impl From<Vec<Placed>> for Batches {
+    fn from(batches: Vec<Placed>) -> Self {
+        Self(batches.into_iter().map(|it| (it.clone(), it.body.into())).collect())
+    }
+}
+
+impl From<Batches> for Vec<Placed> {
+    fn from(Batches(batches): Batches) -> Self {
+        batches.into_iter().map(|(it, body)| Placed { body: body.into(), ..it }).collect()
+    }
+}

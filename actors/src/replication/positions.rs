@@ -1,11 +1,16 @@
 //! Tracks what the target has been told about a stream's consumers, so that only changes are shipped.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use mq_model::{Name, Offset, OffsetSet, Positions, StreamDef, queue::QueueConfig};
+use mq_model::{
+    GroupDef, Name, Offset, OffsetSet, PartitionKey, Positions, StreamDef, SubscriptionDef,
+    queue::QueueConfig,
+};
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
 
 use super::Outgoing;
-use crate::core::Core;
+use crate::{core::Core, query::Query};
 
 /// A partition's quarantined offsets are shipped only up to this many; beyond it the replica keeps
 /// its own list. It also bounds the entries of all backlogs together.
@@ -35,9 +40,9 @@ impl Told {
     }
 
     /// Adds what has changed to `shipment`, after which the replica's partitions end at `ends`.
-    pub fn update(
+    pub async fn update(
         &mut self,
-        core: &Core,
+        core: &Arc<Core>,
         stream: &StreamDef,
         ends: &[Offset],
         shipment: &mut Outgoing,
@@ -69,55 +74,68 @@ impl Told {
         shipment.groups = changed(&self.groups, &old.groups);
         shipment.subscriptions = changed(&self.subscriptions, &old.subscriptions);
         let longest = (LISTED_RECORDS / stream.shards.len() / subscriptions.len().max(1)).max(2);
-        for ((shard, key), end) in stream.partitions().zip(ends.iter().copied()) {
-            let Ok(shard) = core.store.shard(shard) else { continue };
-            let state = &shard.applied().state;
-            let Ok(partition) = state.partition(key) else { continue };
-            let (mut cursors, mut skipped) = (Vec::new(), Vec::new());
-            for (group, cursor) in
-                groups.iter().filter_map(|it| Some((it, partition.cursor(it.id)?)))
-            {
-                let Some(next) = cursor.next_offset else { continue };
-                // If it has skipped more ranges than can be listed, ship a cursor before the first
-                // unlisted one.
-                let next = cursor
-                    .skipped
-                    .ranges()
-                    .nth(longest)
-                    .map_or(next, |it| it.start.min(next))
-                    .min(end);
-                let listed: OffsetSet = cursor.skipped.within(Offset(0)..next).collect();
-                cursors.push((group.name.clone(), next));
-                skipped.extend((!listed.is_empty()).then(|| (group.name.clone(), listed)));
-            }
-            let floors = subscriptions.iter().filter_map(|it| {
-                Some((it.name.clone(), state.queue(it.queue(key)).ok()?.floor(partition).min(end)))
-            });
-            let backlogs = subscriptions.iter().filter_map(|it| {
-                Some((
-                    it.name.clone(),
-                    state.queue(it.queue(key)).ok()?.backlog(partition, longest),
-                ))
-            });
-            let quarantined: Vec<_> = partition
-                .quarantined_from(Offset(0))
-                .take(LISTED_RECORDS + 1)
-                .take_while(|it| *it < end)
-                .collect();
-            self.positions.insert(
-                key.partition,
-                Positions {
-                    groups: cursors,
-                    skipped,
-                    subscriptions: floors.collect(),
-                    holds: partition.holds().clone(),
-                    quarantined: (quarantined.len() <= LISTED_RECORDS).then_some(quarantined),
-                    first_offset: partition.first_offset(),
-                    backlogs: backlogs.collect(),
-                },
-            );
-        }
+        let places = stream.partitions().zip(ends).map(|((shard, key), end)| (shard, (key, *end)));
+        let all = core
+            .ask_available(Vec::from_iter(places), GetPositions { groups, subscriptions, longest });
+        self.positions = all.await.into_iter().collect();
         shipment.positions = changed(&self.positions, &old.positions);
+    }
+}
+
+/// A partition's positions, as far as the replica's will reach to the offset in the key.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GetPositions {
+    groups: Vec<GroupDef>,
+    subscriptions: Vec<Arc<SubscriptionDef>>,
+    /// The most entries in one list.
+    longest: usize,
+}
+
+impl Query for GetPositions {
+    type Key = (PartitionKey, Offset);
+    type Answer = (u32, Positions);
+
+    fn run(
+        &self,
+        _: &Core,
+        shard: &Shard,
+        (key, end): Self::Key,
+    ) -> Result<Self::Answer, StoreError> {
+        let (Self { groups, subscriptions, longest }, applied) = (self, shard.applied());
+        let (state, longest) = (&applied.state, *longest);
+        let partition = state.partition(key)?;
+        let (mut cursors, mut skipped) = (Vec::new(), Vec::new());
+        for (group, cursor) in groups.iter().filter_map(|it| Some((it, partition.cursor(it.id)?))) {
+            let Some(next) = cursor.next_offset else { continue };
+            // If it has skipped more ranges than can be listed, ship a cursor before the first
+            // unlisted one.
+            let next =
+                cursor.skipped.ranges().nth(longest).map_or(next, |it| it.start.min(next)).min(end);
+            let listed: OffsetSet = cursor.skipped.within(Offset(0)..next).collect();
+            cursors.push((group.name.clone(), next));
+            skipped.extend((!listed.is_empty()).then(|| (group.name.clone(), listed)));
+        }
+        let floors = subscriptions.iter().filter_map(|it| {
+            Some((it.name.clone(), state.queue(it.queue(key)).ok()?.floor(partition).min(end)))
+        });
+        let backlogs = subscriptions.iter().filter_map(|it| {
+            Some((it.name.clone(), state.queue(it.queue(key)).ok()?.backlog(partition, longest)))
+        });
+        let quarantined: Vec<_> = partition
+            .quarantined_from(Offset(0))
+            .take(LISTED_RECORDS + 1)
+            .take_while(|it| *it < end)
+            .collect();
+        let positions = Positions {
+            groups: cursors,
+            skipped,
+            subscriptions: floors.collect(),
+            holds: partition.holds().clone(),
+            quarantined: (quarantined.len() <= LISTED_RECORDS).then_some(quarantined),
+            first_offset: partition.first_offset(),
+            backlogs: backlogs.collect(),
+        };
+        Ok((key.partition, positions))
     }
 }
 

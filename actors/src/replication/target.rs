@@ -4,17 +4,22 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use mq_model::{
-    Author, CatalogCommand, Command, Hop, Name, Offset, Positions, Refusal, Replica, Scope,
-    Steering, StorageCommand, StreamConfig, StreamDef, StreamName, StreamPatch, Subject,
+    Author, CatalogCommand, Command, Hop, Name, Offset, PartitionKey, Positions, Refusal, Replica,
+    Scope, Steering, StorageCommand, StreamConfig, StreamDef, StreamName, StreamPatch, Subject,
     check_labels,
     format::{Payload, Placed, Record},
     limits,
     queue::{QueueConfig, QueuePatch},
 };
-use mq_store::{StoreError, clock};
+use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
-use super::{Applied, Shipment, ShippedPart};
-use crate::{Broker, BrokerError, Restartable};
+use super::{Applied, Batches, Shipment, ShippedPart};
+use crate::{
+    Broker, BrokerError, Restartable,
+    core::Core,
+    query::{GetBounds, Query},
+};
 
 /// Makes the author and audit event of a catalog change, from its action and its target.
 pub type Authors<'a> = &'a (dyn Fn(&'static str, String) -> Author + Sync);
@@ -46,11 +51,11 @@ impl Broker {
             let ((shard, key), stream) = (stream.locate(part.partition)?, Arc::clone(&stream));
             let bytes = part.batches.iter().map(|it| it.body.stored_bytes()).sum();
             applying.push(async move {
-                let replicate = move |shard: &mq_store::Shard| {
-                    check_part(&stream, &part)?;
-                    shard.replicate(key, part.start_offset, part.batches)
-                };
-                let outcome = core.on_disk(shard, replicate).await;
+                let part =
+                    core.blocking(move |_| check_part(&stream, &part).map(|()| part)).await?;
+                let replicate =
+                    Replicate { start: part.start_offset, batches: part.batches.into() };
+                let outcome = core.ask((shard, key), replicate).await;
                 // Free space now, so that the source's retry can succeed.
                 if let Err(BrokerError::Store(StoreError::Refused(Refusal::StreamFull {
                     ..
@@ -85,9 +90,12 @@ impl Broker {
         let purge_refusal =
             self.follow_purges(&stream, (shipment.purged_before, scopes), by).await?;
         let erasures = self.follow_erasures(&stream, (shipment.erasures, scopes), by).await?;
-        let ends =
-            stream.partitions().map(|place| core.with_partition(place, |it| it.end_offset()));
-        Ok(Applied { ends: ends.collect::<Result<_, _>>()?, purge_refusal, erasures })
+        let bounds = core.ask_all(stream.partitions(), GetBounds).await?;
+        Ok(Applied {
+            ends: bounds.iter().map(|it| it.end_offset).collect(),
+            purge_refusal,
+            erasures,
+        })
     }
 
     /// Creates or updates the consumers. This precedes the records, so that those are held for them.
@@ -202,6 +210,7 @@ impl Broker {
                     patch,
                     id_seed: shipment.id_seed,
                     data_shards: self.data_shards(),
+                    shard_order: Vec::new(),
                     replica,
                 };
                 self.change(put, by("stream.create", target.clone()))
@@ -259,6 +268,23 @@ impl Broker {
             }
         }
         Ok(self.stream(name)?)
+    }
+}
+
+/// As [`Shard::replicate`].
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Replicate {
+    start: Offset,
+    batches: Batches,
+}
+
+impl Query for Replicate {
+    type Key = PartitionKey;
+    type Answer = ();
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        shard.replicate(key, self.start, self.batches.clone().into())
     }
 }
 

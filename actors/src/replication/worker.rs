@@ -23,7 +23,7 @@ use super::{
     pack::{Advance, Load, pack},
     positions::{Told, split},
 };
-use crate::{Broker, BrokerError};
+use crate::{Broker, BrokerError, broker::flows::GetFlowCursor, query::GetBounds};
 
 pub const SHIPMENT_BYTES: u64 = 4 * MIB;
 /// An idle worker asks this often, so that it notices a target that is gone or has changed.
@@ -280,7 +280,7 @@ impl Run<'_> {
             // A full replica frees space only when it learns of acks and deletions, so send those
             // without records.
             let mut news = self.empty_shipment();
-            self.add_news(&mut Told::default(), &ends, &mut news);
+            self.add_news(&mut Told::default(), &ends, &mut news).await;
             self.send(&*uplink, news).await?;
         }
         Ok(Session {
@@ -295,9 +295,9 @@ impl Run<'_> {
         })
     }
 
-    fn add_news(&self, told: &mut Told, ends: &[Offset], shipment: &mut Outgoing) {
+    async fn add_news(&self, told: &mut Told, ends: &[Offset], shipment: &mut Outgoing) {
         let core = self.broker.core();
-        told.update(core, &self.stream, ends, shipment);
+        told.update(core, &self.stream, ends, shipment).await;
         shipment.erasures = core
             .with_catalog(|it| erasures_for(it, &self.stream, &mut self.status.lock().erasures));
     }
@@ -309,13 +309,17 @@ impl Run<'_> {
                 "the replica has another number of partitions; delete it to have it copied anew",
             ));
         }
-        for (place, end) in self.stream.partitions().zip(&ends) {
-            let look = || self.broker.core().with_partition(place, |it| it.end_offset());
-            if !look().is_ok_and(|own| own >= *end) {
-                // Another node may have shipped what this one has not applied yet.
-                self.broker.core().catch_up(place.0).await?;
+        let core = self.broker.core();
+        let bounds = core.ask_each(self.stream.partitions(), GetBounds).await;
+        for ((place, end), bounds) in
+            Vec::from_iter(self.stream.partitions().zip(&ends).zip(bounds))
+        {
+            if bounds.is_ok_and(|own| own.end_offset >= *end) {
+                continue;
             }
-            let own = look()?;
+            // Another node may have shipped what this one does not know of yet.
+            core.catch_up(place.0).await?;
+            let own = core.ask(place, GetBounds).await?.end_offset;
             if *end > own {
                 return Err(ShipError::new(
                     "duplicate_conflict",
@@ -362,7 +366,7 @@ impl Run<'_> {
             || session.told_at.is_none_or(|at| at.elapsed() >= POSITIONS_EVERY)
             || session.told.lacks_consumers(core, &self.stream)
         {
-            self.add_news(&mut session.told, &ends, &mut shipment);
+            self.add_news(&mut session.told, &ends, &mut shipment).await;
             session.told_at = Some(started);
         }
         let is_purge_known =
@@ -415,16 +419,12 @@ impl Run<'_> {
         room: (u64, u64),
         is_ahead: bool,
     ) -> Result<Load, BrokerError> {
-        let (stream, id, ends) = (Arc::clone(&self.stream), self.def.id, ends.to_vec());
-        self.broker
-            .core()
-            .blocking(move |core| pack(core, &stream, id, (&ends, is_ahead), room))
-            .await
+        pack(self.broker.core(), &self.stream, self.def.id, (ends, is_ahead), room).await
     }
 
     async fn checkpoint(&self, Advance { place, to, totals }: Advance) -> Result<(), BrokerError> {
         let (core, flow) = (self.broker.core(), self.def.id);
-        let Some(old) = core.with_partition(place, |it| it.flow(flow).cloned())? else {
+        let (Some(old), ..) = core.ask(place, GetFlowCursor(flow)).await? else {
             return Ok(());
         };
         let cursor = Box::new(FlowCursor {

@@ -34,6 +34,7 @@ impl Ahead {
     pub fn can_take(findings: &Findings, wanted: usize) -> bool {
         let takes = || findings.takes.values();
         findings.candidates.len() == wanted
+            && !findings.has_leftovers
             && findings.candidates.iter().all(|candidate| candidate.is_new)
             && takes().all(|take| take.unreadable.is_empty() && take.successors.is_empty())
             && takes().flat_map(|take| &take.cursors).all(|(lane, _)| !lane.is_delayed)

@@ -1,41 +1,50 @@
 //! Copies the records that a subscription has given up on to its dead letters.
 
-use std::sync::Arc;
-
 use mq_model::{
-    Command, Hop, Step,
+    Command, Hop, ShardState, Step,
     format::BodyBuilder,
     limits::MIB,
-    queue::{Entry, QueueCommand, QueueKey, Slot, Take},
+    queue::{Entry, Queue, QueueCommand, QueueKey, Slot, Take},
 };
 use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
 use super::Subscription;
-use crate::{BrokerError, core::Core};
+use crate::{core::Core, query::Query};
 
 const BATCH_RECORDS: usize = 1000;
 const BATCH_BYTES: u64 = MIB;
 
-pub(super) async fn bury_all(
-    core: &Arc<Core>,
-    subscription: &Subscription,
-) -> Result<(), BrokerError> {
-    for (shard, key) in subscription.queues() {
+/// Whether a queue has records that are to become dead letters now.
+pub(super) fn has_dead(queue: &Queue, state: &ShardState) -> bool {
+    let log = state.partition(queue.key().dead_letters());
+    queue.entries().dead().next().is_some()
+        && log.is_ok_and(|log| queue.next_to_bury(log).next().is_some())
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Bury;
+
+impl Query for Bury {
+    type Key = QueueKey;
+    type Answer = ();
+    const BLOCKS: bool = true;
+
+    fn run(&self, core: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let subscription = core.subscription((key.source.stream, key.subscription))?;
         loop {
-            let dead = core.with_queue((shard, key), |queue, state| {
-                let log = state.partition(key.dead_letters());
-                let slots = log.into_iter().flat_map(|log| queue.next_to_bury(log));
+            let dead = {
+                let state = &shard.applied().state;
+                let (queue, log) = (state.queue(key)?, state.partition(key.dead_letters())?);
                 let entry = |slot| Some((slot, queue.entries().get(slot)?.into_owned()));
-                Vec::from_iter(slots.take(BATCH_RECORDS).filter_map(entry))
-            });
-            let Some(dead) = dead.ok().filter(|dead| !dead.is_empty()) else { break };
-            let subscription = subscription.clone();
-            let command =
-                core.on_disk(shard, move |shard| copy(shard, &subscription, key, &dead)).await?;
-            core.propose(shard, Command::Queue(key, command)).await?;
+                Vec::from_iter(queue.next_to_bury(log).take(BATCH_RECORDS).filter_map(entry))
+            };
+            if dead.is_empty() {
+                return Ok(());
+            }
+            shard.commit(Command::Queue(key, copy(shard, &subscription, key, &dead)?))?;
         }
     }
-    Ok(())
 }
 
 fn copy(

@@ -7,15 +7,16 @@
 use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use mq_model::{
-    LaneSpan, Offset, Target, Timestamp,
+    Filter, LaneSpan, Offset, Target, Timestamp,
     queue::{Entries, Progress, QueueKey, Slot, State, Totals},
 };
 use mq_store::{Shard, StoreError, clock};
+use serde::{Deserialize, Serialize};
 
 use super::Subscription;
-use crate::core::Core;
+use crate::{BrokerError, core::Core, query::Query};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Census {
     /// It includes `blocked`.
     pub ready: u64,
@@ -36,22 +37,55 @@ pub struct Census {
     pub consumers: BTreeMap<Arc<str>, u64>,
 }
 
-pub(crate) fn census(core: &Core, subscription: &Subscription) -> Result<Census, StoreError> {
-    let mut census = Census::default();
-    for (shard, key) in subscription.queues() {
-        census.count_queue(core.store.shard(shard)?, subscription, key)?;
+pub(crate) async fn census(
+    core: &Arc<Core>,
+    subscription: &Subscription,
+) -> Result<Census, BrokerError> {
+    let count = Count(subscription.def.config.filter.clone());
+    let parts = core.ask_all(subscription.queues(), count).await?;
+    Ok(parts.into_iter().fold(Census::default(), Census::with))
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Count(Filter);
+
+impl Query for Count {
+    type Key = QueueKey;
+    type Answer = Census;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let mut census = Census::default();
+        census.count_queue(shard, &self.0, key).map(|()| census)
     }
-    Ok(census)
 }
 
 impl Census {
+    fn with(mut self, other: Self) -> Self {
+        for (consumer, count) in other.consumers {
+            *self.consumers.entry(consumer).or_default() += count;
+        }
+        Self {
+            ready: self.ready + other.ready,
+            blocked: self.blocked + other.blocked,
+            in_flight: self.in_flight + other.in_flight,
+            delayed: self.delayed + other.delayed,
+            retrying: self.retrying + other.retrying,
+            dead_letters: self.dead_letters + other.dead_letters,
+            quarantined: self.quarantined + other.quarantined,
+            totals: self.totals + other.totals,
+            oldest: self.oldest.into_iter().chain(other.oldest).min(),
+            consumers: self.consumers,
+        }
+    }
+
     fn count_queue(
         &mut self,
         shard: &Shard,
-        subscription: &Subscription,
+        filter: &Filter,
         key: QueueKey,
     ) -> Result<(), StoreError> {
-        let (now, filter) = (clock::now(), &subscription.def.config.filter);
+        let now = clock::now();
         let applied = shard.applied();
         let state = &applied.state;
         let (Ok(queue), Ok(source), Ok(letters)) =

@@ -1,7 +1,7 @@
 //! The steps of a dispatch: how much each waiter may have, the search, and the leases.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -11,14 +11,15 @@ use mq_model::{
     Command, Reply, Timestamp, limits,
     queue::{QueueCommand, QueueReply},
 };
-use mq_store::{Shard, StoreError};
+use mq_store::StoreError;
 use tokio::sync::oneshot;
 
 use super::{
     Subscription, SubscriptionActor, Waiter,
     ahead::Cursors,
     hands::{Hands, Leases},
-    search::{Findings, Search},
+    remote::{SearchQueues, highest_priority},
+    search::{BusyKeys, Findings, Search},
     standby::Offer,
 };
 use crate::BrokerError;
@@ -31,8 +32,11 @@ impl SubscriptionActor {
     /// How many records each of the first waiters may have. `leasing` more are being leased on standby.
     pub(super) fn wants(&self, subscription: &Subscription, leasing: usize) -> Vec<usize> {
         let (config, ahead) = (&subscription.def.config, self.ahead.records() + leasing);
-        let in_flight: u32 =
-            self.queues(subscription, |queue| queue.entries().in_flight()).iter().sum();
+        let (own, remote) = (
+            self.queues(subscription, |queue, _| queue.entries().in_flight()),
+            &self.remote.queues,
+        );
+        let in_flight: u32 = own.into_iter().chain(remote.iter().map(|it| it.in_flight)).sum();
         let mut room =
             config.max_in_flight.saturating_sub(in_flight + ahead as u32).min(limits::PAGE_RECORDS)
                 as usize;
@@ -40,12 +44,11 @@ impl SubscriptionActor {
         let (mut held, mut places) = (HashMap::new(), WAITERS_AT_ONCE);
         let want = |(request, _): &Waiter| {
             let leased = || {
-                self.queues(subscription, |queue| {
-                    queue.entries().leased_to(&request.consumer) as usize
-                })
-                .iter()
-                .sum::<usize>()
-                    + ahead
+                let own = self
+                    .queues(subscription, |queue, _| queue.entries().leased_to(&request.consumer));
+                let others =
+                    remote.iter().filter_map(|it| it.leases.get(&*request.consumer).copied());
+                own.into_iter().chain(others).sum::<u32>() as usize + ahead
             };
             let held: &mut usize = held.entry(Arc::clone(&request.consumer)).or_insert_with(leased);
             let want =
@@ -92,21 +95,11 @@ impl SubscriptionActor {
         }
         let (mut has_ticked, term) = (false, self.core.leader_term(subscription.stream.home()));
         if std::mem::replace(&mut self.term, term) != term {
-            self.windows.clear();
+            (self.windows, self.epoch) = (Default::default(), fastrand::u64(..));
         }
         loop {
-            let search = Search {
-                subscription: subscription.clone(),
-                max_records: wants.iter().sum(),
-                max_bytes,
-            };
-            // Handing the runtime's work to another thread costs more than a search of what is cached.
-            // After a slow one, or if the next might wait for the archive, that is worth it.
-            let (started, is_quick) =
-                (Instant::now(), self.last_search < QUICK_SEARCH && !self.core.store.has_archive());
-            let mut run = || search.run(&self.core, cursors, &mut self.windows);
-            let findings = if is_quick { run() } else { tokio::task::block_in_place(run) }?;
-            self.last_search = started.elapsed();
+            let search = Search { max_records: wants.iter().sum(), max_bytes };
+            let findings = self.search_all(subscription, search, cursors).await?;
             if findings.behind_the_clock.is_empty() || std::mem::replace(&mut has_ticked, true) {
                 return Ok(findings);
             }
@@ -116,6 +109,79 @@ impl SubscriptionActor {
             )
             .await?;
         }
+    }
+
+    async fn search_all(
+        &mut self,
+        subscription: &Subscription,
+        room: Search,
+        ahead: &Cursors,
+    ) -> Result<Findings, BrokerError> {
+        let mut keys = BusyKeys::new(subscription);
+        if keys.is_needed() {
+            let own = self.queues(subscription, |queue, _| (queue.key(), BusyKeys::of(queue)));
+            own.iter().for_each(|(queue, busy)| keys.add(queue.source.partition, busy));
+            self.remote
+                .queues
+                .iter()
+                .for_each(|it| keys.add(it.key.source.partition, &it.busy_keys));
+        }
+        let mut turns = BTreeMap::<_, Vec<_>>::new();
+        for it in self.remote.queues.iter().filter(|it| it.priority.is_some()) {
+            turns
+                .entry(Some(subscription.queue(it.key.source.partition)?.0))
+                .or_default()
+                .push(it.key);
+        }
+        if turns.is_empty() {
+            return self.search_own(subscription, room, (ahead, &mut keys));
+        }
+
+        // With priorities, any shard may have the best records, so each is asked for all that are wanted.
+        let own = self.queues(subscription, highest_priority);
+        let is_ranked =
+            own.into_iter().chain(self.remote.queues.iter().map(|it| it.priority)).max()
+                > Some(Some(0));
+        let (mut turns, mut findings) = (Vec::from_iter(turns), Findings::default());
+        turns.push((None, Vec::new()));
+        fastrand::shuffle(&mut turns);
+        for (shard, queues) in turns {
+            let search = if is_ranked { room } else { findings.room_in(room) };
+            if room.max_records > 0 && (search.max_records == 0 || search.max_bytes == 0) {
+                return Ok(Findings { has_more: true, ..findings });
+            }
+            let found;
+            match shard {
+                None => found = self.search_own(subscription, search, (ahead, &mut keys))?,
+                Some(shard) => {
+                    let query =
+                        SearchQueues { search, ahead: ahead.clone(), keys, epoch: self.epoch };
+                    (found, keys) = self.core.ask((shard, queues), query).await?;
+                }
+            }
+            findings.merge(found, room, is_ranked);
+        }
+        Ok(findings)
+    }
+
+    fn search_own(
+        &mut self,
+        subscription: &Subscription,
+        search: Search,
+        known: (&Cursors, &mut BusyKeys),
+    ) -> Result<Findings, BrokerError> {
+        let own = self
+            .own_queues(subscription)
+            .map(|(shard, key)| Ok((self.core.store.shard(shard)?, key)));
+        let own = own.collect::<Result<Vec<_>, StoreError>>()?;
+        // Handing the runtime's work to another thread costs more than a search of what is cached.
+        // After a slow one, or if the next might wait for the archive, that is worth it.
+        let (started, is_quick) =
+            (Instant::now(), self.last_search < QUICK_SEARCH && !self.core.store.has_archive());
+        let run = || search.run(&own, known, &mut self.windows);
+        let findings = if is_quick { run() } else { tokio::task::block_in_place(run) }?;
+        self.last_search = started.elapsed();
+        Ok(findings)
     }
 
     /// Serves all waiters without waiting for the commit, if there are new records for all.
@@ -202,8 +268,12 @@ impl SubscriptionActor {
         let hands = Hands::deal(&mut self.waiting, wants, findings);
         let (core, mut proposed) = (Arc::clone(&self.core), Vec::new());
         let has_commands = !self.acks.is_empty() || !findings.takes.is_empty();
-        let shards = core.store.data_shards().iter().filter(|_| has_commands);
-        let together = Vec::from_iter(shards.map(Shard::gather));
+        let shards = if has_commands && core.cluster.is_none() {
+            core.store.data_shards()
+        } else {
+            Vec::new()
+        };
+        let together = Vec::from_iter(shards.iter().map(|it| it.gather()));
         let acks = self.acknowledge(subscription);
         for (partition, take) in std::mem::take(&mut findings.takes) {
             let Ok((shard, key)) = subscription.queue(partition) else { continue };

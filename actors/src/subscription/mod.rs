@@ -5,11 +5,12 @@
 //! no search, so it goes straight to the shard. Those for whom there is nothing go on [`standby`].
 
 mod ahead;
-mod bury;
-mod census;
+pub(crate) mod bury;
+pub(crate) mod census;
 mod deal;
 mod delays;
 mod hands;
+pub(crate) mod remote;
 mod search;
 mod standby;
 mod view;
@@ -22,8 +23,8 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use mq_model::{
-    AuditEntry, Command, Offset, ShardId, StreamDef, StreamId, SubscriptionDef, SubscriptionId,
-    limits,
+    AuditEntry, Command, Offset, ShardId, ShardState, StreamDef, StreamId, SubscriptionDef,
+    SubscriptionId, limits,
     queue::{Queue, QueueCommand, QueueKey, Slot, Verdict},
 };
 use mq_store::{StoredRecord, clock};
@@ -35,6 +36,7 @@ pub(crate) use self::census::census;
 use self::{
     ahead::{Ahead, Cursors},
     delays::Windows,
+    remote::Remote,
     search::Findings,
     standby::Standby,
 };
@@ -152,6 +154,9 @@ pub(crate) struct SubscriptionActor {
     last_seen: HashMap<Arc<str>, Instant>,
     /// In which `windows` were filled.
     term: Option<u64>,
+    /// A random number that changes with that, for the windows that other nodes keep.
+    epoch: u64,
+    remote: Remote,
 }
 
 impl Behavior for SubscriptionActor {
@@ -174,6 +179,8 @@ impl Behavior for SubscriptionActor {
             ahead,
             last_seen,
             term: None,
+            epoch: 0,
+            remote: Remote::default(),
         }
     }
 
@@ -238,8 +245,9 @@ impl SubscriptionActor {
         if self.waiting.is_empty() {
             return Ok(());
         }
+        let stream = self.core.stream(ids.0)?;
         // Every settlement is added to the journal, so watching that shows when room is freed.
-        let watches = [ids.0, ids.1.journal()].map(|stream| self.core.watchers.watch(stream));
+        let watches = [ids.0, ids.1.journal()].map(|id| self.core.watch(id, &stream));
         let subscription = self.core.subscription(ids)?;
         if self.core.leader_term(subscription.stream.home()).is_none() {
             // They ask again, and so reach the node that has taken over.
@@ -248,6 +256,8 @@ impl SubscriptionActor {
                 .for_each(|(request, _)| drop(request.answer.send(Ok(Vec::new()))));
             return Ok(());
         }
+        // Before the survey, which must count all leases that are no longer known to be under way.
+        self.ahead.tidy().await;
         self.let_time_pass(&subscription).await?;
         let Some(Findings { has_more, next_due, .. }) = self.serve(&subscription).await? else {
             return Ok(());
@@ -260,8 +270,12 @@ impl SubscriptionActor {
             return Ok(());
         }
         let deadline = self.sweep_at;
-        let next_deadline =
-            self.queues(&subscription, |queue| queue.entries().next_deadline().map(|(at, _)| at));
+        let mut next_deadline = self
+            .queues(&subscription, |queue, _| queue.entries().next_deadline().map(|(at, _)| at));
+        if !has_more {
+            self.survey(&subscription).await?;
+            next_deadline.extend(self.remote.queues.iter().map(|it| it.next_deadline));
+        }
         let next_credit = subscription
             .def
             .control
@@ -310,7 +324,6 @@ impl SubscriptionActor {
         &mut self,
         subscription: &Subscription,
     ) -> Result<Option<Findings>, BrokerError> {
-        self.ahead.tidy().await;
         let leasing = self.standby.take_back(&mut self.waiting);
         if leasing.records > 0 {
             // Under a steady load some always are. Waiting for them would end the standby.
@@ -343,6 +356,7 @@ impl SubscriptionActor {
         let (wants, mut findings) = match found {
             Some(found) => found,
             None => {
+                self.survey(subscription).await?;
                 let wants = self.wants(subscription, 0);
                 let findings = self.search(subscription, &wants, &Cursors::new()).await?;
                 (wants, findings)
@@ -364,10 +378,24 @@ impl SubscriptionActor {
         join_all(self.acks.drain(..).map(propose))
     }
 
-    fn queues<T>(&self, subscription: &Subscription, mut look: impl FnMut(&Queue) -> T) -> Vec<T> {
-        subscription
-            .queues()
-            .filter_map(|place| self.core.with_queue(place, |queue, _| look(queue)).ok())
+    async fn survey(&mut self, subscription: &Subscription) -> Result<(), BrokerError> {
+        self.remote = Remote::survey(&self.core, subscription).await?;
+        Ok(())
+    }
+
+    /// Those that the last survey found on this node.
+    fn own_queues(&self, subscription: &Subscription) -> impl Iterator<Item = (ShardId, QueueKey)> {
+        subscription.queues().filter(|(shard, _)| !self.remote.shards.contains(shard))
+    }
+
+    /// Looks at each of [`Self::own_queues`].
+    fn queues<T>(
+        &self,
+        subscription: &Subscription,
+        mut look: impl FnMut(&Queue, &ShardState) -> T,
+    ) -> Vec<T> {
+        self.own_queues(subscription)
+            .filter_map(|place| self.core.with_queue(place, &mut look).ok())
             .collect()
     }
 
@@ -384,15 +412,38 @@ impl SubscriptionActor {
         try_join_all(proposed).await.map(drop)
     }
 
-    async fn let_time_pass(&self, subscription: &Subscription) -> Result<(), BrokerError> {
+    /// The survey is up to date afterwards.
+    async fn let_time_pass(&mut self, subscription: &Subscription) -> Result<(), BrokerError> {
+        self.survey(subscription).await?;
         let now = clock::now();
-        let due = self.queues(subscription, |queue| {
-            queue.needs_tick(now).then_some((queue.key().source.partition, QueueCommand::Tick))
-        });
-        self.propose_all(subscription, due.into_iter().flatten().collect()).await?;
+        let own =
+            self.queues(subscription, |queue, _| queue.needs_tick(now).then_some(queue.key()));
+        let remote = self.remote.queues.iter().filter(|it| it.needs_tick).map(|it| it.key);
+        let due = own.into_iter().flatten().chain(remote);
+        let ticks = Vec::from_iter(due.map(|key| (key.source.partition, QueueCommand::Tick)));
+        if !ticks.is_empty() {
+            self.propose_all(subscription, ticks).await?;
+            self.survey(subscription).await?;
+        }
         // On a full disk the dead stay as they are, which holds up nothing but their keys.
-        if let Err(error) = bury::bury_all(&self.core, subscription).await {
+        if let Err(error) = self.bury(subscription).await {
             tracing::debug!(%error, subscription = %subscription.def.name, "dead letters could not be stored yet");
+        }
+        Ok(())
+    }
+
+    async fn bury(&mut self, subscription: &Subscription) -> Result<(), BrokerError> {
+        let own = self.queues(subscription, |queue, state| {
+            bury::has_dead(queue, state).then_some(queue.key())
+        });
+        let remote = self.remote.queues.iter().filter(|it| it.has_dead).map(|it| it.key);
+        let keys = own.into_iter().flatten().chain(remote);
+        let places = keys
+            .map(|key| subscription.queue(key.source.partition))
+            .collect::<Result<Vec<_>, _>>()?;
+        if !places.is_empty() {
+            self.core.ask_existing(places, bury::Bury).await?;
+            self.survey(subscription).await?;
         }
         Ok(())
     }
@@ -402,8 +453,8 @@ impl SubscriptionActor {
         ids: (StreamId, SubscriptionId),
     ) -> Result<Vec<Arc<str>>, BrokerError> {
         let subscription = self.core.subscription(ids)?;
-        self.let_time_pass(&subscription).await?;
         self.ahead.finish().await;
+        self.let_time_pass(&subscription).await?;
         let mut findings = self.search(&subscription, &[], &Cursors::new()).await?;
         self.lease_now(&subscription, Vec::new(), &mut findings).await?;
         // For the expired records that it has just found.
@@ -424,7 +475,8 @@ impl SubscriptionActor {
         event: AuditEntry,
     ) -> Result<(), BrokerError> {
         let subscription = self.core.subscription(ids)?;
-        bury::bury_all(&self.core, &subscription).await?;
+        self.survey(&subscription).await?;
+        self.bury(&subscription).await?;
         self.ahead.finish().await;
         let seek = |(partition, offset)| {
             let place = subscription.queue(partition);

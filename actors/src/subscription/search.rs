@@ -4,30 +4,33 @@
 //! records that are due, and then the rest in the order of their offsets.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
 };
 
 use bytes::BytesMut;
 use mq_model::{
     Lane, Timestamp, limits,
-    queue::{Slot, State, Take},
+    queue::{Queue, QueueKey, Slot, State, Take},
 };
-use mq_store::{StoreError, StoredRecord, clock};
+use mq_store::{Shard, StoreError, StoredRecord, clock};
+use serde::{Deserialize, Serialize};
 
 use super::{Subscription, ahead::Cursors, delays::Windows, view::View};
-use crate::core::Core;
 
 /// A search that finds little to deliver ends after this many records, and the next goes on.
 const EXAMINED_RECORDS: usize = 100_000;
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Search {
-    pub subscription: Subscription,
     pub max_records: usize,
     pub max_bytes: u64,
 }
 
-pub(super) struct Candidate {
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Candidate {
     pub partition: u32,
     pub slot: Slot,
     pub record: StoredRecord,
@@ -35,14 +38,16 @@ pub(super) struct Candidate {
     pub is_new: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Findings {
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Findings {
     /// In the order in which they should go out.
     pub candidates: Vec<Candidate>,
     /// What to commit in each partition where anything was found.
     pub takes: BTreeMap<u32, Take>,
     /// Whether the search ended at a limit of its own, so that another may find more.
     pub has_more: bool,
+    /// Whether the takes have records that are no candidates after all, and so become ready.
+    pub has_leftovers: bool,
     pub next_due: Option<Timestamp>,
     /// Partitions that have a record due which their own time has not reached. They need a tick.
     pub behind_the_clock: BTreeSet<u32>,
@@ -52,6 +57,37 @@ impl Findings {
     /// Whether there is nothing to deliver, and nothing to commit.
     pub fn is_empty(&self) -> bool {
         self.candidates.is_empty() && self.takes.is_empty() && !self.has_more
+    }
+
+    /// What is left of `room` after these.
+    pub(super) fn room_in(&self, room: Search) -> Search {
+        let bytes: u64 = self.candidates.iter().map(|it| it.record.stored_bytes()).sum();
+        Search {
+            max_records: room.max_records - self.candidates.len(),
+            max_bytes: room.max_bytes.saturating_sub(bytes),
+        }
+    }
+
+    /// Adds those of other partitions, and keeps the candidates that fit in `room`. With `is_ranked`,
+    /// the higher priorities come first.
+    pub(super) fn merge(&mut self, other: Self, room: Search, is_ranked: bool) {
+        self.candidates.extend(other.candidates);
+        self.takes.extend(other.takes);
+        self.behind_the_clock.extend(other.behind_the_clock);
+        self.next_due = self.next_due.into_iter().chain(other.next_due).min();
+        if is_ranked {
+            self.candidates
+                .sort_by_cached_key(|it| Reverse(it.record.content().priority.unwrap_or(0)));
+        }
+        let mut bytes = 0;
+        let fitting = self.candidates.iter().take(room.max_records).take_while(|it| {
+            bytes += it.record.stored_bytes();
+            bytes <= room.max_bytes
+        });
+        let kept = fitting.count().max(1);
+        self.has_leftovers |= kept < self.candidates.len();
+        self.has_more |= other.has_more || self.has_leftovers;
+        self.candidates.truncate(kept);
     }
 
     /// Where the lanes are once the takes are committed.
@@ -77,35 +113,39 @@ pub(super) struct Tally {
 }
 
 /// Where a key may lie in several partitions: the one in which it is being worked on.
-#[derive(Default)]
-pub(super) struct BusyKeys(Option<HashMap<u64, u32>>);
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct BusyKeys(Option<HashMap<u64, u32>>);
 
 impl BusyKeys {
-    fn of(core: &Core, subscription: &Subscription) -> Self {
-        let Subscription { stream, def } = subscription;
+    /// It has no keys yet.
+    pub fn new(Subscription { stream, def }: &Subscription) -> Self {
         let may_be_spread =
             stream.config.partitions > 1 && (stream.keys.by_client || !stream.growth.is_empty());
-        if !def.config.ordered_by_key || !may_be_spread {
-            return Self(None);
+        Self((def.config.ordered_by_key && may_be_spread).then(HashMap::new))
+    }
+
+    pub fn is_needed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// The keys that a queue is working on, each with whether it is in flight.
+    pub fn of(queue: &Queue) -> Vec<(u64, bool)> {
+        let entries = queue.entries().from(Slot(0));
+        let busy = entries.filter_map(|(_, entry)| match entry.state {
+            State::Leased { .. } => Some((entry.key?, true)),
+            State::Ready | State::Waiting { .. } if entry.attempts > 0 => Some((entry.key?, false)),
+            _ => None,
+        });
+        busy.collect()
+    }
+
+    pub fn add(&mut self, partition: u32, keys: &[(u64, bool)]) {
+        let Some(busy) = &mut self.0 else { return };
+        for &(key, is_in_flight) in keys {
+            if is_in_flight || !busy.contains_key(&key) {
+                busy.insert(key, partition);
+            }
         }
-        let mut busy = HashMap::new();
-        for place in subscription.queues() {
-            let _ = core.with_queue(place, |queue, _| {
-                for (_, entry) in queue.entries().from(Slot(0)) {
-                    let (Some(key), partition) = (entry.key, place.1.source.partition) else {
-                        continue;
-                    };
-                    match entry.state {
-                        State::Leased { .. } => drop(busy.insert(key, partition)),
-                        State::Ready | State::Waiting { .. } if entry.attempts > 0 => {
-                            _ = busy.entry(key).or_insert(partition)
-                        }
-                        _ => {}
-                    }
-                }
-            });
-        }
-        Self(Some(busy))
     }
 
     pub fn allows(&self, key: Option<u64>, partition: u32) -> bool {
@@ -151,21 +191,17 @@ impl Tally {
 }
 
 impl Search {
+    /// Searches queues that this node has. `keys` gets those of the candidates.
     pub fn run(
         &self,
-        core: &Core,
-        ahead: &Cursors,
+        queues: &[(Arc<Shard>, QueueKey)],
+        (ahead, keys): (&Cursors, &mut BusyKeys),
         windows: &mut Windows,
     ) -> Result<Findings, StoreError> {
-        let (mut views, keys) = (Vec::new(), BusyKeys::of(core, &self.subscription));
-        for (shard, key) in self.subscription.queues() {
-            views.extend(View::new(
-                core.store.shard(shard)?,
-                key,
-                self.max_records,
-                (ahead, &keys),
-            ));
-        }
+        let views = queues
+            .iter()
+            .filter_map(|(shard, key)| View::new(shard, *key, self.max_records, (ahead, keys)));
+        let mut views = Vec::from_iter(views);
         // Starting anywhere keeps one busy partition from starving the others.
         fastrand::shuffle(&mut views);
         windows.retain(|(partition, lane), _| {
@@ -178,7 +214,7 @@ impl Search {
             room_bytes: self.max_bytes,
             examined: 0,
             findings: Findings::default(),
-            keys,
+            keys: std::mem::take(keys),
             arena: BytesMut::new(),
         };
         for priority in (0..=limits::HIGHEST_PRIORITY).rev() {
@@ -195,6 +231,7 @@ impl Search {
             })?;
         }
         tally.findings.has_more |= !tally.is_upkeep && tally.is_over();
+        *keys = tally.keys;
         let takes = views
             .into_iter()
             .filter(|view| view.take != Take::default())

@@ -23,6 +23,8 @@ words! {
         Leaderless = "leaderless",
         /// It has a leader and work, but commits nothing.
         Stalled = "stalled",
+        /// It has just been added, and takes no partitions yet.
+        Starting = "starting",
     } else UnderReplicated
 }
 
@@ -42,6 +44,11 @@ requests! {
     pub struct NewNode {
         /// Its `--cluster-listen` address, as the other nodes reach it.
         pub address: String,
+    }
+
+    pub struct ShardCount {
+        /// How many there should be, besides the catalog's. It can't be lowered.
+        pub data_shards: u32,
     }
 }
 

@@ -75,5 +75,7 @@ responses! {
 
     pub struct Readiness {
         pub ready: bool,
+        #[serde(default)]
+        pub node_id: String,
     }
 }

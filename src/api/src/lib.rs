@@ -44,7 +44,7 @@ pub use attention::{Attention, AttentionQuery, Concern, Severity};
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
 pub use cluster::{
     ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, RemoveNodeQuery, ReplicaState,
-    STOPPING_HEADER, ShardInfo, ShardReplica, ShardState,
+    STOPPING_HEADER, ShardCount, ShardInfo, ShardReplica, ShardState,
 };
 pub use control::{
     ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, SitePurge,

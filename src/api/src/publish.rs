@@ -38,6 +38,10 @@ requests! {
         pub id: String,
         /// Any number that this producer has not used for another batch.
         pub sequence: u64,
+        /// The partition for records that have no `partition`, `key` or `message_id`. Any number is
+        /// taken, modulo the stream's partitions. Without it, the broker picks one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub partition: Option<u32>,
     }
 }
 
@@ -51,7 +55,7 @@ impl From<Vec<NewRecord>> for BatchRequest {
 
 impl ProducerSequence {
     pub fn new(id: impl Into<String>, sequence: u64) -> Self {
-        Self { id: id.into(), sequence }
+        Self { id: id.into(), sequence, partition: None }
     }
 }
 

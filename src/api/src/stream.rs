@@ -185,6 +185,9 @@ responses! {
         /// The shard that it is in.
         #[serde(default)]
         pub shard: u32,
+        /// In a cluster, the node that leads that. Any other passes a request on to it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub leader: Option<String>,
         pub first_offset: u64,
         /// The offset that the next record will get.
         pub end_offset: u64,

@@ -1,6 +1,6 @@
 //! One call for each route about the cluster.
 
-use mq_api::{ClusterStatus, NewNode, RemoveNodeQuery, build};
+use mq_api::{ClusterStatus, NewNode, RemoveNodeQuery, ShardCount, build};
 use reqwest::Method;
 
 use crate::{Client, Error};
@@ -44,6 +44,12 @@ impl Client {
             .call(Method::POST, &["v1", "cluster", "nodes", node_id, "drain"])
             .answer()
             .await
+    }
+
+    /// Adds data shards until there are so many.
+    pub async fn set_data_shards(&self, data_shards: u32) -> Result<ClusterStatus, Error> {
+        let call = self.transport.call(Method::PUT, &["v1", "cluster", "shards"]);
+        call.json(&build!(ShardCount { data_shards })).answer().await
     }
 
     /// Spreads the replicas evenly over the nodes.

@@ -9,9 +9,9 @@ use std::{
 
 use futures_util::{FutureExt, Stream, future::BoxFuture};
 use mq_api::{CommitRequest, ErrorCode, Gap, PollRequest, PollResponse, Record, build};
-use tokio::task::JoinHandle;
+use tokio::{task::JoinHandle, time::Instant};
 
-use crate::{Error, Group, retry::retrying};
+use crate::{Error, Group, leaders::LOOK_AGAIN, retry::retrying};
 
 const POLL_WAIT_MS: u64 = 20_000;
 
@@ -75,6 +75,8 @@ pub struct Consumer {
     /// In a mutex only so that the consumer is `Sync`.
     polling: Option<std::sync::Mutex<BoxFuture<'static, Result<PollResponse, Error>>>>,
     buffer: VecDeque<Result<Message, Gap>>,
+    /// When it last looked for the node that runs the group.
+    located_at: Option<Instant>,
     partitions: Vec<u32>,
     /// For each partition, the commit that would cover all that has been handed out.
     uncommitted: BTreeMap<u32, (u64, u64)>,
@@ -92,7 +94,8 @@ impl Consumer {
         (request.max_records, request.include_test) =
             (options.max_records, options.include_test.then_some(true));
         Self {
-            group,
+            group: Group { client: group.client.starting_at(None), ..group },
+            located_at: None,
             request,
             stop_at_end: options.stop_at_end,
             polling: None,
@@ -170,9 +173,18 @@ impl Consumer {
         outcome
     }
 
-    fn start_poll(&self) -> BoxFuture<'static, Result<PollResponse, Error>> {
+    fn start_poll(&mut self) -> BoxFuture<'static, Result<PollResponse, Error>> {
         let (group, request) = (self.group.clone(), self.request.clone());
-        async move { retrying(group.client.retry_for, || group.poll(&request)).await }.boxed()
+        self.located_at.take_if(|at| at.elapsed() >= LOOK_AGAIN);
+        let is_lost = self.located_at.is_none();
+        self.located_at.get_or_insert_with(Instant::now);
+        async move {
+            if is_lost {
+                group.client.go_to_home_of(&group.stream).await;
+            }
+            retrying(group.client.retry_for, || group.poll(&request)).await
+        }
+        .boxed()
     }
 
     fn accept(&mut self, response: PollResponse) {

@@ -31,6 +31,7 @@ mod consumer;
 mod error;
 mod events;
 mod group;
+mod leaders;
 mod management;
 mod nodes;
 mod options;

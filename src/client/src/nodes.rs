@@ -58,6 +58,15 @@ impl Nodes {
         self.urls.len()
     }
 
+    /// The same addresses, for calls that choose their node apart from the others.
+    pub fn starting_at(&self, number: usize) -> Self {
+        Self { urls: self.urls.clone(), current: number.into() }
+    }
+
+    pub fn go_to(&self, number: usize) {
+        self.current.store(number, Relaxed);
+    }
+
     pub fn has_tls(&self) -> bool {
         self.urls.iter().any(|url| url.scheme() == "https")
     }

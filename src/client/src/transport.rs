@@ -22,7 +22,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Transport {
     headers: HeaderMap,
     http: reqwest::Client,
-    nodes: Arc<Nodes>,
+    pub nodes: Arc<Nodes>,
     pub timeout: Duration,
 }
 
@@ -46,6 +46,11 @@ impl Transport {
             transport.set_header(header, principal)?;
         }
         Ok(transport)
+    }
+
+    /// It shares the connections, but moves between nodes by itself, from `node` on.
+    pub fn starting_at(&self, node: usize) -> Self {
+        Self { nodes: self.nodes.starting_at(node).into(), ..self.clone() }
     }
 
     pub fn set_header(&mut self, name: &str, value: &str) -> Result<(), Error> {
@@ -230,6 +235,12 @@ impl Call<'_> {
                 return Err(error);
             }
         }
+    }
+
+    /// Asks that node and no other.
+    pub async fn answer_of<T: DeserializeOwned>(self, node: usize) -> Option<T> {
+        let url = self.transport.nodes.starting_at(node).current().1.clone();
+        serde_json::from_slice(&self.send_to(node, url).await.ok()?.bytes().await.ok()?).ok()
     }
 
     async fn send_to(&self, number: usize, url: Url) -> Result<Response, Error> {

@@ -47,6 +47,8 @@ pub struct ClusterOptions {
     pub catch_up_rate: u64,
     /// A node that is down for this long has its replicas rebuilt on the others. Zero means never.
     pub heal_after: Duration,
+    /// The least number of data shards. Without it, their number follows that of the nodes.
+    pub data_shards: Option<u32>,
     pub tls: TlsSource,
     /// Makes the audit event of a change that no operator asked for, from its action and its target.
     pub sign: fn(&'static str, String) -> Author,
@@ -217,7 +219,8 @@ fn open(
                 "this node's state is damaged; it is set aside in former/, and the node joins again as a new one"
             );
             home.start_afresh()?;
-            (identity.node, identity.starts) = (new_id(), 0);
+            let addresses = std::mem::take(&mut identity.addresses);
+            *identity = Identity { addresses, ..Identity::new(identity.cluster, new_id(), 0) };
             home.save(identity)?;
             home.open(identity, on_append)?
         }
@@ -332,12 +335,6 @@ fn found_cluster(
             by,
         )
     })?;
-    let identity = Identity {
-        cluster: fastrand::u64(1..),
-        node: id,
-        data_shards,
-        starts: 0,
-        addresses: [].into(),
-    };
+    let identity = Identity::new(fastrand::u64(1..), id, data_shards);
     home.save(&identity).map(|()| identity)
 }

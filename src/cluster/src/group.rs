@@ -1,4 +1,4 @@
-//! This node's part in one shard's Raft group: who leads it, writing to it, and catching up with it.
+//! This node's replica in one shard's Raft group.
 
 use std::{
     collections::BTreeSet,
@@ -12,20 +12,20 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use mq_model::{NodeId, ShardId};
-use mq_store::{Identity, RaftLog, Store, StoreError, clock};
+use mq_store::{RaftLog, Shard, StoreError, clock};
 use openraft::{
     LinearizerOption, RaftMetrics, async_runtime::WatchReceiver, impls::ProgressResponder,
 };
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, oneshot, watch},
-    time::timeout,
-};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
-    net::{Channel, Net, Request},
-    proposer::Proposer,
-    raft::{self, Log, Machine, Network, Observer, Proposed, Raft, Types},
+    Cluster,
+    net::{Net, ShardReport},
+    raft::{self, Log, Machine, Network, Observer, Place, Proposed, Raft, Types},
+    replies::Forwarded,
 };
 
 /// A shard counts as leaderless once its leader has been silent for this long.
@@ -37,9 +37,10 @@ pub const CATCH_UP_DEADLINE: Duration = Duration::from_secs(10);
 /// A shard that makes no progress for this long is unhealthy. A busy disk can take a few seconds.
 pub const STALLED_AFTER: Duration = Duration::from_secs(5);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
-const LOOK_AGAIN: Duration = Duration::from_millis(100);
+pub const LOOK_AGAIN: Duration = Duration::from_millis(100);
+const SUSPECT_FOR: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub leader: Option<NodeId>,
     /// As `leader`, but it stays during an election.
@@ -51,10 +52,21 @@ pub struct View {
     pub elections: u64,
 }
 
-type Waiter = oneshot::Sender<Result<u64, StoreError>>;
+pub fn not_leading(shard: ShardId) -> StoreError {
+    StoreError::Cluster(format!("shard {shard} is changing its leader; retry"))
+}
+
+pub fn outage(shard: ShardId, silence: Duration) -> Option<StoreError> {
+    (silence > OUTAGE_AFTER).then(|| {
+        StoreError::Cluster(format!(
+            "shard {shard} has no leader that this node can reach, as when most of its replicas are down or cut off; see `mq cli cluster status`"
+        ))
+    })
+}
 
 pub struct Group {
     pub id: ShardId,
+    pub shard: Arc<Shard>,
     pub raft: Raft,
     pub log: Arc<RaftLog>,
     pub observer: Arc<Observer>,
@@ -71,42 +83,40 @@ pub struct Group {
     missed: AtomicU64,
     net: Arc<Net>,
     contact: Mutex<Instant>,
-    /// Callers waiting for a read index. One request to the leader answers them all.
-    readers: (Mutex<Vec<Waiter>>, Notify),
+    /// Bytes a second, over the last few seconds.
+    pub write_rate: AtomicU64,
+    /// If this node has had a replica of the shard before and dropped it, an entry that was committed then.
+    /// It has forgotten its log and its vote, so it must not help a leader or a candidate from before that.
+    pub floor: Option<Place>,
+    /// A leader's lease from before it was opened may run until this, so it must not vote yet.
+    pub quiet_until: Instant,
+    pub closed: CancellationToken,
 }
 
 impl Group {
     pub async fn start(
-        id: ShardId,
-        (store, log): (&Arc<Store>, RaftLog),
-        identity: &Identity,
-        net: &Arc<Net>,
-        redefined: &Arc<Notify>,
+        cluster: &Cluster,
+        shard: Arc<Shard>,
+        log: RaftLog,
     ) -> io::Result<Arc<Self>> {
-        let proposer = Proposer::new(identity.node, identity.starts);
-        let (observer, log) = (
-            Arc::new(Observer {
-                proposer,
-                redefined: Arc::clone(redefined),
-                ..Observer::default()
-            }),
-            Arc::new(log),
-        );
-        let machine = Machine::new(store, id, identity.node, &observer)?;
+        let (id, me, net, log) = (shard.id(), cluster.node(), &cluster.net, Arc::new(log));
+        let observer = Arc::new(Observer {
+            proposer: Arc::clone(&cluster.handle(id).map_err(io::Error::other)?.proposer),
+            redefined: Arc::clone(&cluster.redefined),
+            ..Observer::default()
+        });
+        let quiet_until = Instant::now() + log.vote().map_or(Duration::ZERO, |_| raft::LEASE);
+        let machine = Machine::new(Arc::clone(&shard), me, &observer)?;
         let storage = Log { files: Arc::clone(&log), purged: machine.last_applied() };
-        let raft = Raft::new(
-            identity.node.0,
-            Arc::new(raft::config()),
-            Network::new(net, id),
-            storage,
-            machine,
-        )
-        .await
-        .map_err(io::Error::other)?;
-        let (view, incoming, readers, heard_at, is_stalled, troubled_at, missed) =
+        let raft =
+            Raft::new(me.0, Arc::new(raft::config()), Network::new(net, id), storage, machine);
+        let raft = raft.await.map_err(io::Error::other)?;
+
+        let (view, incoming, heard_at, is_stalled, troubled_at, missed, write_rate, closed) =
             Default::default();
         let group = Arc::new(Self {
             id,
+            shard,
             raft,
             log,
             observer,
@@ -118,11 +128,42 @@ impl Group {
             missed,
             net: Arc::clone(net),
             contact: Instant::now().into(),
-            readers,
+            write_rate,
+            floor: cluster.identity.lock().dropped_at.get(&id).copied(),
+            quiet_until,
+            closed,
         });
         tokio::spawn(Arc::clone(&group).follow_leaders());
-        tokio::spawn(Arc::clone(&group).serve_readers());
         Ok(group)
+    }
+
+    /// Whether it has all that it had before any earlier replica was dropped.
+    pub fn may_vote(&self) -> bool {
+        self.floor.is_none_or(|(_, index)| self.applied() >= index)
+    }
+
+    pub fn write_rate(&self) -> u64 {
+        self.write_rate.load(Relaxed)
+    }
+
+    /// Whether this node has been unable to write the shard's log, or to apply it, for a while.
+    pub fn is_stuck(&self) -> bool {
+        let writing = *self.shard.stats().writing_since.lock();
+        self.is_stuck_applying() || writing.is_some_and(|since| since.elapsed() >= STALLED_AFTER)
+    }
+
+    pub fn report(&self) -> ShardReport {
+        ShardReport {
+            id: self.id,
+            share: self.shard.share(),
+            applied: self.applied(),
+            silence: self.silence(),
+            write_rate: self.write_rate(),
+            is_stuck: self.is_stuck(),
+            is_stalled: self.is_stalled.load(Relaxed),
+            is_suspect: self.troubled_at.lock().is_some_and(|at| at.elapsed() < SUSPECT_FOR),
+            view: self.view.borrow().clone(),
+        }
     }
 
     pub fn me(&self) -> NodeId {
@@ -207,32 +248,7 @@ impl Group {
     }
 
     pub fn outage(&self) -> Option<StoreError> {
-        (self.silence() > OUTAGE_AFTER).then(|| {
-            StoreError::Cluster(format!(
-                "shard {} has no leader that this node can reach, as when most of its replicas are down or cut off; see `mq cli cluster status`",
-                self.id
-            ))
-        })
-    }
-
-    /// Calls `ask` with the leader until that has taken the request, or there is an outage.
-    pub async fn with_leader<T, F: Future<Output = Result<T, StoreError>>>(
-        &self,
-        mut ask: impl FnMut(NodeId) -> F,
-    ) -> Result<T, StoreError> {
-        let (mut view, started) = (self.view.subscribe(), Instant::now());
-        loop {
-            let leader = view.borrow_and_update().leader;
-            if let Some(leader) = leader {
-                match ask(leader).await {
-                    Err(StoreError::Cluster(_) | StoreError::Closed)
-                        if started.elapsed() < CATCH_UP_DEADLINE => {}
-                    outcome => return outcome,
-                }
-            }
-            self.outage().map_or(Ok(()), Err)?;
-            let _ = timeout(RETRY_PAUSE, view.changed()).await;
-        }
+        outage(self.id, self.silence())
     }
 
     /// On the leader: the log index that covers every acknowledged write.
@@ -243,47 +259,7 @@ impl Group {
                 LinearizerOption::new(None, true).with_wait_timeout(5 * LOOK_AGAIN),
             )
             .await;
-        found.map(|it| it.read_log_id().index()).map_err(|_| self.not_leading())
-    }
-
-    pub fn not_leading(&self) -> StoreError {
-        StoreError::Cluster(format!("shard {} is changing its leader; retry", self.id))
-    }
-
-    async fn serve_readers(self: Arc<Self>) {
-        let ask = async |leader| match leader == self.me() {
-            true => self.read_index().await,
-            false => {
-                let answer = timeout(
-                    10 * LOOK_AGAIN,
-                    self.net.call(leader, Channel::Control, Request::ReadIndex(self.id)),
-                )
-                .await;
-                answer.ok().and_then(Result::ok).ok_or_else(|| self.not_leading())
-            }
-        };
-        loop {
-            self.readers.1.notified().await;
-            let waiters = std::mem::take(&mut *self.readers.0.lock());
-            if !waiters.is_empty() {
-                let index = self.with_leader(&ask).await;
-                waiters.into_iter().for_each(|waiter| drop(waiter.send(index.clone())));
-            }
-        }
-    }
-
-    /// Ends once this node has applied all that had been acknowledged when it was called.
-    pub async fn catch_up(&self) -> Result<(), StoreError> {
-        self.outage().map_or(Ok(()), Err)?;
-        if self.leader_term().is_some()
-            && let Ok(index) = self.read_index().await
-        {
-            return self.reach(index).await;
-        }
-        let (waiter, index) = oneshot::channel();
-        self.readers.0.lock().push(waiter);
-        self.readers.1.notify_one();
-        self.reach(index.await.unwrap_or(Err(StoreError::Closed))?).await
+        found.map(|it| it.read_log_id().index()).map_err(|_| not_leading(self.id))
     }
 
     pub async fn reach(&self, index: u64) -> Result<(), StoreError> {
@@ -298,7 +274,7 @@ impl Group {
         Ok(())
     }
 
-    pub fn is_stuck_applying(&self) -> bool {
+    fn is_stuck_applying(&self) -> bool {
         self.observer.applying_since.lock().is_some_and(|since| since.elapsed() >= STALLED_AFTER)
     }
 
@@ -326,53 +302,22 @@ impl Group {
         if let Some(proposed) = last {
             let _ = self.raft.write(Proposed { time, ..proposed }).responder(responder).await;
         }
-        let error = self.not_leading();
+        let error = not_leading(self.id);
         outcome.map(|outcome| outcome.ok().and_then(Result::ok).map(drop).ok_or(error)).boxed()
     }
 
-    /// Sends this node's proposals, but none before `frozen_until`.
-    pub async fn send_proposals(self: Arc<Self>, mut frozen_until: watch::Receiver<Instant>) {
-        let proposer = &self.observer.proposer;
-        loop {
-            let _ = timeout(
-                if proposer.is_idle() { Duration::MAX } else { LOOK_AGAIN },
-                proposer.has_work.notified(),
-            )
-            .await;
-            proposer.expire(self.outage());
-            let (leader, frozen) = (
-                self.view.borrow().leader,
-                frozen_until.borrow_and_update().saturating_duration_since(Instant::now()),
-            );
-            if !frozen.is_zero() {
-                let _ = timeout(frozen, frozen_until.changed()).await;
-                proposer.has_work.notify_one();
-                continue;
-            }
-            let link = match leader {
-                Some(leader) if leader == self.me() => None,
-                Some(leader)
-                    if let Ok(Ok(link)) =
-                        timeout(5 * LOOK_AGAIN, self.net.link(leader, Channel::Log, false))
-                            .await =>
-                {
-                    Some(link)
-                }
-                _ => continue,
-            };
-            let Some((batch, round)) = proposer.take_unsent() else { continue };
-            let committed = match link {
-                None => self.append(batch).await,
-                Some(link) => link.call(&Request::Propose(self.id, batch)).boxed(),
-            };
-            let observer = Arc::clone(&self.observer);
-            tokio::spawn(async move {
-                if committed.await.is_err() {
-                    tokio::time::sleep(RETRY_PAUSE).await;
-                    observer.proposer.start_again(Some(round));
-                }
-            });
-            proposer.has_work.notify_one();
+    /// As [`Self::append`], for a node that has no replica to get the replies from.
+    pub async fn append_for_other(
+        &self,
+        origin: NodeId,
+        batch: Vec<Proposed>,
+    ) -> impl Future<Output = Result<Forwarded, StoreError>> + use<> {
+        let sequences = Vec::from_iter(batch.iter().map(|it| it.sequence));
+        let (committed, observer) = (self.append(batch).await, Arc::clone(&self.observer));
+        async move {
+            committed.await?;
+            let replies = observer.replies.lock().find(origin.0, &sequences);
+            Ok(Forwarded { replies, index: *observer.applied.borrow() })
         }
     }
 }

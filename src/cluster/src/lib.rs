@@ -1,17 +1,21 @@
 //! Several nodes as one broker: a Raft group for each shard, and the network between the nodes.
 //!
-//! This is the only crate that names openraft. Every node is in every group, as a voter if it
-//! keeps the shard's records and otherwise as a learner. It runs on threads of its own, so that a
-//! busy broker can't make a leader miss its heartbeats.
+//! This is the only crate that names openraft. A data shard's group is on its replicas alone, and every
+//! node is in the catalog's. It runs on threads of its own, so that a busy broker can't make a leader
+//! miss its heartbeats.
 
 mod admission;
 mod backup;
 mod cluster;
 mod group;
+mod handle;
 mod member;
 mod net;
+mod peers;
 mod proposer;
 mod raft;
+mod replies;
+mod route;
 mod serve;
 mod status;
 mod steward;

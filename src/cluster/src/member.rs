@@ -1,18 +1,22 @@
 //! Starting as a member, and admitting others.
 
-use crate::admission::{ClusterOptions, LOOK_AGAIN};
-use crate::{
-    Cluster,
-    cluster::ShardPeers,
-    group::Group,
-    net::{Hello, Introduction, Link, Net, Request},
+use std::{
+    io,
+    sync::{Arc, OnceLock},
+    time::Instant,
 };
-use mq_model::{Author, ClusterCommand, Name, NodeDef, Refusal, ShardId};
-use mq_store::{Home, Identity, RaftLog, Store, StoreError};
-use std::{io, sync::Arc, time::Instant};
+
+use mq_model::{Author, ClusterCommand, Name, NodeDef, Refusal, limits};
+use mq_store::{Home, Identity, OpenError, RaftLog, Store, StoreError, faults};
 use tokio::{
     runtime::Handle,
     sync::{SetOnce, watch},
+};
+
+use crate::{
+    Cluster,
+    admission::{ClusterOptions, LOOK_AGAIN},
+    net::{Hello, Introduction, Link, Net, Request},
 };
 
 impl Cluster {
@@ -36,38 +40,51 @@ impl Cluster {
             peers: Default::default(),
         });
         identity.addresses.iter().for_each(|(node, address)| net.locate(*node, address));
-        let (store, redefined, mut groups, now) =
-            (Arc::new(store), Arc::default(), Vec::new(), Instant::now());
-        for (id, log) in (0..).zip(logs) {
-            groups
-                .push(Group::start(ShardId(id), (&store, log), &identity, &net, &redefined).await?);
-        }
-        let (host, rpcs, removed, is_stopping, runtime) = Default::default();
-        let (frozen_until, paced_until, identity, ready) =
-            (watch::Sender::new(now), now.into(), identity.into(), SetOnce::new());
+        let (ids, now) = (identity.replicas(), Instant::now());
+        let (host, rpcs, redefined, layout, saving_identity, removed, is_stopping, runtime) =
+            Default::default();
         let cluster = Arc::new(Self {
+            avoids_replicas: faults::lasts("use-only-led-replicas"),
             options,
             me,
             home,
-            identity,
-            store,
+            identity: identity.into(),
+            saving_identity,
+            store: Arc::new(store),
             net,
-            groups,
+            handles: (0..=limits::DATA_SHARDS).map(|_| OnceLock::new()).collect(),
+            layout,
             host,
             rpcs,
             redefined,
-            frozen_until,
-            paced_until,
+            frozen_until: watch::Sender::new(now),
+            paced_until: now.into(),
             started: now,
-            ready,
+            ready: SetOnce::new(),
             removed,
             is_stopping,
             runtime,
         });
-        for (shard, group) in cluster.store.shards().iter().zip(&cluster.groups) {
-            shard.connect(Arc::new(ShardPeers(Arc::downgrade(&cluster), Arc::clone(group))));
+        for (id, log) in ids.into_iter().zip(logs) {
+            let shard = cluster.store.shard(id).map_err(io::Error::other)?;
+            cluster.start_group(shard, log).await?;
         }
         Ok(cluster)
+    }
+
+    /// Changes this node's identity, on the disk first.
+    pub(crate) async fn update_identity(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Identity) + Send + 'static,
+    ) -> Result<(), OpenError> {
+        let cluster = Arc::clone(self);
+        let save = move || {
+            let _alone = cluster.saving_identity.lock();
+            let mut identity = cluster.identity.lock().clone();
+            change(&mut identity);
+            cluster.home.save(&identity).map(|()| *cluster.identity.lock() = identity)
+        };
+        tokio::task::spawn_blocking(save).await.map_err(|it| OpenError::Refused(it.to_string()))?
     }
 
     /// Adds the node that listens at `address`, or updates its details. `by` is set if an operator
@@ -98,21 +115,17 @@ impl Cluster {
             by.unwrap_or_else(|| (self.options.sign)("cluster.add", format!("node:{}", node.name))),
         );
         self.change(ClusterCommand::Admit { node, by_operator, takes_share: true }, by).await?;
-        let others =
-            self.map().into_iter().flat_map(|map| map.nodes.into_values()).filter(|it| it.id != id);
-        let identity = Identity {
-            node: id,
-            starts: 0,
-            addresses: others.map(|it| (it.id, it.address)).collect(),
-            ..self.identity.lock().clone()
-        };
+        let layout = self.layout();
+        let others = layout.iter().flat_map(|it| it.nodes.values()).filter(|it| it.id != id);
+        let addresses = others.map(|it| (it.id, it.address.clone())).collect();
+        let identity = Identity { addresses, ..Identity::new(hello.cluster, id, 0) };
         Link::call_once(address, hello, tls(), Request::Welcome(identity)).await
     }
 
     /// Unless it is forced, this is refused if too few nodes would be up afterwards.
     pub async fn remove(&self, name: Name, is_forced: bool, by: Author) -> Result<(), StoreError> {
-        let (up, nodes) =
-            (self.others(), self.map().into_iter().flat_map(|it| it.nodes.into_keys()));
+        let (up, layout) = (self.others(), self.layout());
+        let nodes = layout.iter().flat_map(|it| it.nodes.keys().copied());
         let down = nodes.filter(|id| *id != self.me.id && !up.contains(id)).collect();
         let command = match is_forced {
             true => ClusterCommand::Remove(name),
@@ -124,7 +137,7 @@ impl Cluster {
     /// Keeps asking to join until the catalog has this node's current name, addresses and rack.
     pub(crate) async fn announce(self: Arc<Self>) {
         let is_known = || {
-            self.map().and_then(|mut map| map.nodes.remove(&self.me.id)).is_some_and(|it| {
+            self.layout().and_then(|it| it.nodes.get(&self.me.id).cloned()).is_some_and(|it| {
                 NodeDef { standing: self.me.standing, number: self.me.number, ..it } == self.me
             })
         };

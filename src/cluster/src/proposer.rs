@@ -2,7 +2,7 @@
 //!
 //! They are sent to the leader, and sent again after any doubt. The state machine applies each
 //! once and in order, so a change of leader costs a proposal only time. The reply is the one that
-//! this node's own state machine gives.
+//! this node's own state machine gives, or the leader's if they are forwarded because it has no replica.
 
 use std::{
     collections::VecDeque,
@@ -24,6 +24,12 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// the state machine then ignores all later ones.
 const STALL: Duration = Duration::from_secs(2);
 
+fn unknown() -> Result<Reply, StoreError> {
+    Err(StoreError::OutcomeUnknown(
+        "the replica that should answer it fell behind the others".into(),
+    ))
+}
+
 struct Pending {
     proposed: Proposed,
     done: Completion,
@@ -42,6 +48,7 @@ struct Queue {
     round: u64,
     /// When sending last restarted, or a proposal was last applied.
     moved_at: Option<Instant>,
+    is_forwarding: bool,
     is_closed: bool,
 }
 
@@ -88,20 +95,21 @@ impl Proposer {
     }
 
     /// The next batch to send, and the current round.
-    pub fn take_unsent(&self) -> Option<(Vec<Proposed>, u64)> {
+    pub fn take_unsent(&self, forwards: bool) -> Option<(Vec<Proposed>, u64)> {
         let (mut queue, mut batch, mut bytes) = (self.queue.lock(), Vec::new(), 0);
         let start = queue.pending.partition_point(|it| it.proposed.sequence <= queue.sent_through);
         let mut after =
             start.checked_sub(1).map_or(0, |before| queue.pending[before].proposed.sequence);
+        let oldest = queue.pending.front().map(|it| it.proposed.sequence);
         for pending in queue.pending.range_mut(start..) {
             if bytes >= MESSAGE_BYTES {
                 break;
             }
-            batch.push(Proposed { after, ..pending.proposed.clone() });
+            batch.push(Proposed { after, oldest, ..pending.proposed.clone() });
             (pending.has_left, after, bytes) =
                 (true, pending.proposed.sequence, bytes + pending.proposed.bytes());
         }
-        queue.sent_through = batch.last()?.sequence;
+        (queue.sent_through, queue.is_forwarding) = (batch.last()?.sequence, forwards);
         if start == 0 {
             queue.moved_at = Some(Instant::now());
         }
@@ -120,14 +128,29 @@ impl Proposer {
     /// Completes the proposals up to `sequence`. `reply` is `None` if they were applied through a
     /// snapshot, which leaves their outcome unknown.
     pub fn complete(&self, sequence: u64, mut reply: Option<Result<Reply, StoreError>>) {
+        if self.queue.lock().is_forwarding {
+            // The leader has the replies that this node's replica lacks.
+            return reply.into_iter().for_each(|reply| self.complete_one(sequence, Some(reply)));
+        }
         self.queue.lock().moved_at = Some(Instant::now());
         for pending in self.take_while(|it| it.proposed.sequence <= sequence) {
-            let unknown =
-                || Err(StoreError::OutcomeUnknown("this node fell behind the others".into()));
             (pending.done)(
                 reply.take_if(|_| pending.proposed.sequence == sequence).unwrap_or_else(unknown),
             );
         }
+    }
+
+    /// As [`Self::complete`], but the replies to earlier proposals may still be on their way.
+    pub fn complete_one(&self, sequence: u64, reply: Option<Result<Reply, StoreError>>) {
+        let mut queue = self.queue.lock();
+        let place = queue.pending.binary_search_by_key(&sequence, |it| it.proposed.sequence);
+        let pending = place.ok().and_then(|it| queue.pending.remove(it));
+        queue.moved_at = Some(Instant::now());
+        drop(queue);
+        pending
+            .into_iter()
+            .zip([reply])
+            .for_each(|(it, reply)| (it.done)(reply.unwrap_or_else(unknown)));
     }
 
     /// Fails every proposal during an `outage`, and otherwise only those past their deadline.

@@ -39,6 +39,8 @@ pub struct ShardStatus {
     /// The most replicas that any of its streams asks for.
     pub asked_replicas: u32,
     pub is_stalled: bool,
+    /// It has been added, and takes no partitions yet.
+    pub is_starting: bool,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -64,7 +66,8 @@ impl ShardStatus {
 impl Cluster {
     pub fn status(&self) -> Status {
         // For each shard, its partitions and the replicas that they ask for.
-        let mut loads = vec![(0, 0); self.groups.len()];
+        let layout = self.layout();
+        let mut loads = vec![(0, 0); layout.as_ref().map_or(1, |it| it.keepers.len())];
         for def in self.store.catalog().applied().state.catalog().all_streams() {
             for shard in &def.shards {
                 if let Some((partitions, replicas)) = loads.get_mut(shard.0 as usize) {
@@ -73,7 +76,7 @@ impl Cluster {
                 }
             }
         }
-        let (map, own) = (self.map(), Arc::new(self.pong(self.me.id)));
+        let (map, own) = (layout, Arc::new(self.pong(self.me.id)));
         let pong = |id| {
             if id == self.me.id {
                 return Some(Arc::clone(&own));
@@ -88,26 +91,34 @@ impl Cluster {
         nodes.sort_by(|first, second| {
             (&first.name, first.standing).cmp(&(&second.name, second.standing))
         });
-        let leaders = map.as_ref().map(|it| it.leaders()).unwrap_or_default();
-        let shards = self.groups.iter().enumerate().map(|(index, group)| {
-            let view = group.view.borrow().clone();
-            let report = |node| pong(node)?.shards.get(index).copied();
-            let replicas = nodes.iter().map(|node| ReplicaStatus {
-                node: node.id,
-                is_voter: view.voters.contains(&node.id),
-                is_wanted: map.as_ref().is_some_and(|it| it.keepers[index].contains(&node.id)),
-                progress: report(node.id).map(|it| (it.share == Share::Whole, it.applied)),
+        let pongs = Vec::from_iter(nodes.iter().map(|it| (it.id, pong(it.id))));
+        let handles = (0..loads.len() as u32).filter_map(|id| self.handle(ShardId(id)).ok());
+        let shards = handles.zip(&loads).map(|(handle, &(partitions, asked_replicas))| {
+            let (id, view) = (handle.id, handle.with_view(Clone::clone));
+            let reports = pongs
+                .iter()
+                .map(|(node, pong)| (*node, pong.as_ref().and_then(|it| it.report(id))));
+            let replicas = reports.clone().map(|(node, report)| ReplicaStatus {
+                node,
+                is_voter: view.voters.contains(&node),
+                is_wanted: map.as_ref().is_some_and(|it| it.is_keeper(id, node)),
+                progress: match report {
+                    Some(it) => Some((it.share == Share::Whole, it.applied)),
+                    None => (node == self.me.id || self.net.is_up(node)).then_some((false, 0)),
+                },
             });
+            let mut of_leader = reports.filter(|(node, _)| view.leader == Some(*node));
             ShardStatus {
-                id: group.id,
+                id,
                 // A hand-over has a moment without a leader, which is no outage.
-                leader: view.last_leader.filter(|_| group.silence() < LEADERLESS_AFTER),
-                preferred_leader: leaders.get(index).copied().flatten(),
+                leader: view.last_leader.filter(|_| handle.silence() < LEADERLESS_AFTER),
+                preferred_leader: map.as_ref().and_then(|it| it.leaders[id.0 as usize]),
                 term: view.term,
-                elections: view.elections,
-                partitions: loads[index].0,
-                asked_replicas: loads[index].1,
-                is_stalled: view.leader.and_then(report).is_some_and(|it| it.is_stalled),
+                elections: handle.elections(),
+                partitions,
+                asked_replicas,
+                is_stalled: of_leader.any(|(_, report)| report.is_some_and(|it| it.is_stalled)),
+                is_starting: map.as_ref().is_some_and(|it| it.starting.contains_key(&id)),
                 replicas: replicas.filter(|it| it.is_voter || it.is_wanted).collect(),
             }
         });

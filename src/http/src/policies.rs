@@ -134,6 +134,7 @@ policies! {
     "cluster.cancel_removal", Definition, BrokerAdmin => "POST /v1/cluster/nodes/{node}/cancel-removal";
     "cluster.drain", Definition, BrokerAdmin => "POST /v1/cluster/nodes/{node}/drain";
     "cluster.rebalance", Definition, BrokerAdmin => "POST /v1/cluster/rebalance";
+    "cluster.shards", Definition, BrokerAdmin => "PUT /v1/cluster/shards";
 
     "tenant.list", Look, Admin => "GET /v1/tenants";
     "tenant.show", Look, Admin => "GET /v1/tenants/{tenant}";

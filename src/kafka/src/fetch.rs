@@ -96,8 +96,9 @@ pub async fn fetch(request: Request, asked: FetchRequest) -> FetchResponse {
 }
 
 fn answer(request: &Request, partition_index: i32, part: Outcome<PartitionFetch>) -> PartitionData {
-    let outcome = part.and_then(|it| Ok((it.open.visible_range(it.partition)?, it)));
-    let outcome = outcome.map_err(|failure| failure.if_passing(Code::NotLeaderOrFollower));
+    let outcome = part
+        .map(|it| (it.visible, it))
+        .map_err(|failure| failure.if_passing(Code::NotLeaderOrFollower));
     let error_code = request.code(&outcome);
     let Ok(((first, end), part)) = outcome else {
         return build!(PartitionData { partition_index, error_code, high_watermark: -1 });

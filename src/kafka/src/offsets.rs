@@ -29,7 +29,7 @@ async fn find(
     (topic, partition): (&Topic, u32),
     time: i64,
 ) -> Outcome<(i64, i64)> {
-    let (first, end) = topic.visible_range(partition)?;
+    let (first, end) = topic.visible_range(partition).await?;
     Ok(match time {
         EARLIEST => (first.0.cast_signed(), -1),
         LATEST => (end.0.cast_signed(), -1),

@@ -159,15 +159,13 @@ async fn store(
         appended.map_err(|it| unsplit(it).recode(Code::InvalidRequest, Code::InvalidRecord))?;
     let finish = move |placement: Result<Placement, _>| {
         noted.filter(|_| placement.is_ok()).inspect(Noted::is_stored);
-        Ok((
-            placement.map_err(unsplit)?.offset,
-            broker
-                .records()
-                .with_partition(&stream, partition, |it| it.first_offset())
-                .unwrap_or_default(),
-        ))
+        async move {
+            let offset = placement.map_err(unsplit)?.offset;
+            let bounds = broker.records().bounds(&stream, partition).await;
+            Ok((offset, bounds.map(|it| it.first_offset).unwrap_or_default()))
+        }
     };
-    Ok(appended.map(finish).boxed())
+    Ok(appended.then(finish).boxed())
 }
 
 /// For a batch that is too large whatever its client's own limit says, so that splitting by that would not help.

@@ -73,3 +73,5 @@ pub const PRODUCERS: usize = 1000;
 
 /// Erasures that are under way, and also finished ones that are remembered.
 pub const ERASURES: usize = 10_000;
+/// With the catalog's, their numbers fit in a byte.
+pub const DATA_SHARDS: u32 = 255;

@@ -28,6 +28,8 @@ pub struct NewRecord<'a> {
 pub struct Producer<'a> {
     pub id: &'a str,
     pub sequence: u64,
+    /// For records that have nothing else to pick a partition by.
+    pub partition: Option<u32>,
 }
 
 /// The part of a publish that goes to one partition.
@@ -74,8 +76,10 @@ impl<'a> PublishBuilder<'a> {
             Refusal::check_label("producer.id", producer.id.as_bytes())?;
         }
         // A retried batch has to land where its first try did.
-        let spread =
-            producer.map_or(spread, |it| xxh3_64(it.id.as_bytes()).wrapping_add(it.sequence));
+        let spread = producer.map_or(spread, |it| {
+            it.partition
+                .map_or_else(|| xxh3_64(it.id.as_bytes()).wrapping_add(it.sequence), u64::from)
+        });
         Ok(Self {
             config,
             now,
@@ -120,7 +124,7 @@ impl<'a> PublishBuilder<'a> {
         let partitions = self.layout.partitions;
         let partition = stored_in.map_or_else(|| self.pick_partition(new, partitions), Ok)?;
         let Draft { body, as_sent, append } = self.batches.entry(partition).or_insert_with(|| {
-            let stamp = self.producer.map(|Producer { id, sequence }| ProducerStamp {
+            let stamp = self.producer.map(|Producer { id, sequence, .. }| ProducerStamp {
                 id: xxh3_64(id.as_bytes()),
                 epoch: 0,
                 sequence,
@@ -166,7 +170,7 @@ impl<'a> PublishBuilder<'a> {
         let (producer, growths) = (self.producer, u128::from(self.layout.growths));
         let finish = |(partition, Draft { body, as_sent, append })| {
             let (body, as_sent) = (body.finish(), as_sent.map(BodyBuilder::finish));
-            let producer = producer.map(|Producer { id, sequence }| {
+            let producer = producer.map(|Producer { id, sequence, .. }| {
                 // The attributes differ from one try to the next.
                 let records = Records::new(&as_sent.as_ref().unwrap_or(&body).bytes);
                 let content = records.map_or(0, |records| xxh3_64(records.remaining()));

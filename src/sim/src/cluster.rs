@@ -96,6 +96,7 @@ pub struct Cluster {
     brokers: Vec<Broker>,
     other_site: Broker,
     named: u16,
+    data_shards: u8,
 }
 
 impl Deref for Cluster {
@@ -113,11 +114,11 @@ impl DerefMut for Cluster {
 }
 
 impl Cluster {
-    pub fn start(nodes: u8) -> Self {
+    pub fn start(nodes: u8, data_shards: u8) -> Self {
         let mut other_site = Broker::new("site", 0, &Api::new(String::new()));
         other_site.start(&["--site=other".into(), "--data-shards=1".into()]);
         fs::create_dir("/outside/archive").expect("the disk is empty");
-        let mut cluster = Self { brokers: Vec::new(), other_site, named: 0 };
+        let mut cluster = Self { brokers: Vec::new(), other_site, named: 0, data_shards };
         (0..nodes).for_each(|_| cluster.add_stopped());
         cluster.settle();
         cluster
@@ -145,11 +146,12 @@ impl Cluster {
     /// Starts the nodes that are not running, as a service manager would.
     pub fn start_stopped(&mut self) {
         let peers = Vec::from_iter(self.iter().map(Broker::cluster_address)).join(",");
+        let data_shards = self.data_shards;
         for broker in self.iter_mut().filter(|it| !it.is_running()) {
             broker.start(&[
                 format!("--cluster-listen={}", broker.cluster_address()),
                 format!("--peers={peers}"),
-                "--data-shards=3".into(),
+                format!("--data-shards={data_shards}"),
                 "--archive=/outside/archive".into(),
                 "--scrub-interval=2s".into(),
                 "--heal-after=8s".into(),

@@ -13,6 +13,8 @@ use crate::{
 
 /// The catalog comes twice, since all else depends on it.
 const SHARDS: [u32; 5] = [0, 0, 1, 2, 3];
+/// More would only slow the run.
+const MOST_SHARDS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fault {
@@ -52,6 +54,7 @@ pub enum Fault {
     Add,
     Remove,
     Drain,
+    AddShard,
     /// Every disk only pretends to sync, and then the power is cut. No broker survives that, so it is used only if it is named
     FakeSyncs,
 }
@@ -239,6 +242,15 @@ impl Faults {
                 let (api, request) = request_for(fault, victim, cluster);
                 let _ = api.try_send(request.timeout(Duration::from_secs(1)));
                 self.pending.push((fault, victim));
+            }
+            Fault::AddShard => {
+                // The other faults may keep it from an answer.
+                let node = &cluster[victim].node;
+                let shards =
+                    node.try_get("/v1/cluster").and_then(|it| Some(it["shards"].as_array()?.len()));
+                let body = serde_json::json!({"data_shards": shards.unwrap_or(0).min(MOST_SHARDS)});
+                let request = node.api.request("PUT", "/v1/cluster/shards").body(body.to_string());
+                let _ = node.api.try_send(request.timeout(Duration::from_secs(1)));
             }
             Fault::Add | Fault::Remove | Fault::Drain => {}
         }

@@ -4,6 +4,7 @@
 mod calls;
 mod cluster;
 mod faults;
+mod idle;
 mod kernel;
 mod run;
 mod scenarios;
@@ -32,6 +33,12 @@ struct Args {
     /// How many nodes the cluster starts with
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(3..=200))]
     nodes: u8,
+    /// How many data shards it starts with
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    data_shards: u8,
+    /// How many partitions it has besides those that are in use, each with one record
+    #[arg(long, default_value_t = 0)]
+    partitions: u32,
     /// Only these faults [default: a choice for each seed]
     #[arg(long, value_delimiter = ',')]
     faults: Vec<faults::Fault>,

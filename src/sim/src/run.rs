@@ -15,6 +15,7 @@ use crate::{
     Args,
     cluster::Cluster,
     faults::Faults,
+    idle,
     kernel::{self, SECOND},
     scenarios::Scenarios,
 };
@@ -65,7 +66,8 @@ fn end(seed: u64, prints_log: bool, outcome: Result<String, impl Display>) -> ! 
 }
 
 fn run(seed: u64, args: &Args) -> Result<String, String> {
-    let mut cluster = Cluster::start(args.nodes);
+    let mut cluster = Cluster::start(args.nodes, args.data_shards);
+    idle::fill(&cluster.nodes(), args.partitions);
     let mut faults = Faults::new(Rng::with_seed(seed), &args.faults);
     let clients = Clients::new(&cluster.nodes(), PACE);
     let scenarios = Scenarios::new(&clients, cluster.other_site(), &args.scenarios);
@@ -82,6 +84,7 @@ fn run(seed: u64, args: &Args) -> Result<String, String> {
     eventually("no node is held back", || files_in(Path::new("/outside/faults"), "").is_empty());
     cluster.calm_down();
     clients.drain();
+    idle::check(&cluster.nodes(), args.partitions);
     let (contents, played) = (read_every_node(&cluster.nodes(), true), scenarios.finished());
     let history = clients.into_history();
     let (records, acks) = (history.acknowledged.len(), history.settled.len());

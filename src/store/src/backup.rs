@@ -8,15 +8,17 @@ use std::{
     fs,
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use mq_model::{
-    DedupChange, LogIndex, PartitionKey, PartitionSpec, Place, Row, RowKey, Segment, limits::MIB,
+    DedupChange, LogIndex, NodeId, PartitionKey, PartitionSpec, Place, Row, RowKey, Segment,
+    ShardId, limits::MIB,
 };
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Applied, Shard, Store, StoreError, checkpoint, clock,
+    Applied, Peers, Shard, Store, StoreError, checkpoint, clock,
     directory::FORMAT_VERSION,
     files,
     segment::{Batch, HEADER_BYTES, Medium, SegmentId},
@@ -26,6 +28,13 @@ use crate::{
 /// While a backup is written, this directory keeps its files from retention and compaction.
 pub const LINKS: &str = "backup-links";
 pub const SUMS: &str = "SHA256SUMS";
+
+/// Where a backup finds a shard.
+pub enum BackupSource {
+    Local(Arc<Shard>),
+    /// The backup's number, and the node that has captured the shard under that.
+    Captured(u64, NodeId, Arc<dyn Peers>),
+}
 
 struct Cut {
     applied: LogIndex,
@@ -153,10 +162,10 @@ impl<W: Write> Writer<W> {
 
 impl Store {
     /// Writes a backup while the broker goes on. It blocks for as long as `out` takes.
-    /// What `hold` gives is kept while the moment is being fixed.
+    /// `hold` gives all shards in the order of their ids, and what is kept while the moment is being fixed.
     pub fn write_backup<H>(
         &self,
-        hold: impl FnOnce() -> Result<H, StoreError>,
+        hold: impl FnOnce() -> Result<(Vec<BackupSource>, H), StoreError>,
         out: impl Write,
     ) -> Result<(), StoreError> {
         let busy = || {
@@ -172,31 +181,34 @@ impl Store {
             self.root.join(LINKS),
         );
         let outcome = hold()
-            .and_then(|_held| self.cut_and_link(&links))
-            .and_then(|cuts| self.write_cuts(cuts, &links, out));
+            .and_then(|(sources, _held)| Ok((self.cut_and_link(&sources, &links)?, sources)))
+            .and_then(|(cuts, sources)| self.write_shards(sources, cuts, &links, out));
         files::if_present(fs::remove_dir_all(links))?;
         outcome
     }
 
     /// No shard applies anything while all are looked at, so no effect is in the cut without its cause.
-    fn cut_and_link(&self, links: &Path) -> Result<Vec<Cut>, StoreError> {
+    fn cut_and_link(&self, sources: &[BackupSource], links: &Path) -> Result<Vec<Cut>, StoreError> {
+        let shards = Vec::from_iter(sources.iter().filter_map(|source| match source {
+            BackupSource::Local(shard) => Some(&**shard),
+            BackupSource::Captured(..) => None,
+        }));
         let _no_file_goes = self.context.removals.write();
         // Waiting for one lock while holding another could deadlock with a reader that takes them in another order.
         let all = loop {
-            if let Some(all) =
-                self.shards().iter().map(Shard::try_applied).collect::<Option<Vec<_>>>()
+            if let Some(all) = shards.iter().map(|it| it.try_applied()).collect::<Option<Vec<_>>>()
             {
                 break all;
             }
         };
         let cuts: Vec<_> = all
             .iter()
-            .zip(self.shards())
+            .zip(&shards)
             .map(|(it, shard)| Cut::of(it, shard.spill().snapshot()))
             .collect();
         drop(all);
         self.context.disk.with_reserve(|| fs::create_dir_all(links))?;
-        for (shard, cut) in self.shards().iter().zip(&cuts) {
+        for (shard, cut) in shards.iter().zip(&cuts) {
             for id in cut.segments.iter().map(|it| SegmentId::of(it.key, &it.segment)) {
                 files::if_present(self.context.disk.with_reserve(|| {
                     fs::hard_link(id.path(shard.segments_path()), id.path(links))
@@ -206,51 +218,71 @@ impl Store {
         Ok(cuts)
     }
 
-    fn write_cuts(&self, cuts: Vec<Cut>, links: &Path, out: impl Write) -> Result<(), StoreError> {
+    /// `cuts` are those of the local shards.
+    fn write_shards(
+        &self,
+        sources: Vec<BackupSource>,
+        cuts: Vec<Cut>,
+        links: &Path,
+        out: impl Write,
+    ) -> Result<(), StoreError> {
         let mut writer = Writer { tar: tar::Builder::new(out), sums: String::new() };
         writer.add_bytes(Path::new("FORMAT"), format!("{FORMAT_VERSION}\n").as_bytes())?;
-        for (number, Cut { applied, rows, dedup, spilled, segments }) in
-            cuts.into_iter().enumerate()
-        {
-            let directory = PathBuf::from(format!("shards/{number}"));
-            for (name, bytes) in checkpoint::encode_whole(rows, &dedup, applied)? {
-                writer.add_bytes(&directory.join(name), &bytes)?;
-            }
-            writer.add_spilled(&directory.join(spill::DIRECTORY), &spilled, applied)?;
-            for BackupPart { key, segment, spec, tail } in segments {
-                let (id, size) = (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes);
-                let in_file = tail.first().map_or(segment, |first| Segment {
-                    bytes: first.position,
-                    end_offset: first.header.base_offset,
-                    ..segment
-                });
-                if !segment.is_archived()
-                    && !self.shards()[number].repair_for_backup(
-                        links,
-                        (id, &in_file, &spec),
-                        applied,
-                    )?
-                {
-                    return Err(StoreError::Cluster(
-                        "another node removed a segment before it was in the backup; retry".into(),
-                    ));
+        let mut cuts = cuts.into_iter();
+        for (id, source) in (0..).map(ShardId).zip(sources) {
+            let (shard, cut) = match source {
+                BackupSource::Local(shard) => (shard, cuts.next()),
+                BackupSource::Captured(backup, node, peers) => {
+                    let (source, directory) = ((backup, node, peers), links.join(id.to_string()));
+                    (Shard::open_captured(id, source, &directory, &self.context)?.into(), None)
                 }
-                let mut rest = if in_file.bytes == 0 { id.header(&spec) } else { Vec::new() };
-                for batch in tail {
-                    rest.extend(batch.header.encode(key, batch.position));
-                    rest.extend_from_slice(&batch.body);
-                }
-                let medium = match segment.object(key).filter(|_| segment.is_archived()) {
-                    Some(object) => Medium::Archive(self.context.archive()?, object),
-                    None => Medium::local(&id.path(links))?,
-                };
-                let stored = Stored { medium, position: 0, end: size - rest.len() as u64 };
-                writer.add(&id.path(&directory.join("segments")), size, stored.chain(&rest[..]))?;
-                files::if_present(fs::remove_file(id.path(links)))?;
-            }
+            };
+            let cut = cut.unwrap_or_else(|| Cut::of(&shard.applied(), shard.spill().snapshot()));
+            self.write_cut(&mut writer, (&shard, cut), links)?;
         }
         let sums = std::mem::take(&mut writer.sums);
         writer.add_bytes(Path::new(SUMS), sums.as_bytes())?;
         Ok(writer.tar.into_inner()?.flush()?)
+    }
+
+    fn write_cut(
+        &self,
+        writer: &mut Writer<impl Write>,
+        (shard, Cut { applied, rows, dedup, spilled, segments }): (&Shard, Cut),
+        links: &Path,
+    ) -> Result<(), StoreError> {
+        let directory = PathBuf::from(format!("shards/{}", shard.id()));
+        for (name, bytes) in checkpoint::encode_whole(rows, &dedup, applied)? {
+            writer.add_bytes(&directory.join(name), &bytes)?;
+        }
+        writer.add_spilled(&directory.join(spill::DIRECTORY), &spilled, applied)?;
+        for BackupPart { key, segment, spec, tail } in segments {
+            let (id, size) = (SegmentId::of(key, &segment), HEADER_BYTES + segment.bytes);
+            let in_file = tail.first().map_or(segment, |first| Segment {
+                bytes: first.position,
+                end_offset: first.header.base_offset,
+                ..segment
+            });
+            if !segment.is_archived()
+                && !shard.repair_for_backup(links, (id, &in_file, &spec), applied)?
+            {
+                return Err(StoreError::Cluster(
+                    "another node removed a segment before it was in the backup; retry".into(),
+                ));
+            }
+            let mut rest = if in_file.bytes == 0 { id.header(&spec) } else { Vec::new() };
+            for batch in tail {
+                rest.extend(batch.header.encode(key, batch.position));
+                rest.extend_from_slice(&batch.body);
+            }
+            let medium = match segment.object(key).filter(|_| segment.is_archived()) {
+                Some(object) => Medium::Archive(self.context.archive()?, object),
+                None => Medium::local(&id.path(links))?,
+            };
+            let stored = Stored { medium, position: 0, end: size - rest.len() as u64 };
+            writer.add(&id.path(&directory.join("segments")), size, stored.chain(&rest[..]))?;
+            files::if_present(fs::remove_file(id.path(links)))?;
+        }
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use mq_model::{LogIndex, Refusal};
+use mq_model::{LogIndex, Refusal, ShardId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
@@ -88,6 +88,12 @@ pub enum StoreError {
     Cluster(String),
     #[error("the broker is shutting down; retry when it is back")]
     Closed,
+}
+
+impl StoreError {
+    pub fn no_replica(shard: ShardId) -> Self {
+        Self::Cluster(format!("shard {shard} is moving between nodes; retry"))
+    }
 }
 
 impl From<io::Error> for StoreError {

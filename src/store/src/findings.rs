@@ -100,6 +100,10 @@ impl Findings {
         self.list.lock().clone()
     }
 
+    pub fn forget_all_in(&self, directory: &Path) {
+        self.list.lock().retain(|finding| !finding.file.starts_with(self.relative(directory)));
+    }
+
     fn relative<'a>(&self, path: &'a Path) -> &'a Path {
         path.strip_prefix(&self.root).unwrap_or(path)
     }

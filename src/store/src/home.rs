@@ -1,8 +1,13 @@
 //! The data directory of a node in a cluster: who the node is, and how it becomes a member.
 
-use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+    sync::Arc,
+};
 
-use mq_model::{Command, NodeId};
+use mq_model::{Command, NodeId, ShardId};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -21,11 +26,31 @@ pub(crate) const FORMER: &str = "former";
 pub struct Identity {
     pub cluster: u64,
     pub node: NodeId,
+    /// Until `replicas` is set, it has all shards up to this one.
     pub data_shards: u32,
     /// How often it has run as this node.
     pub starts: u64,
     /// Where the other nodes were last known to be.
     pub addresses: BTreeMap<NodeId, String>,
+    #[serde(default)]
+    pub replicas: Option<BTreeSet<ShardId>>,
+    /// For each shard whose replica it has dropped: the term and index of an entry that was committed
+    /// when it was no member any more.
+    #[serde(default)]
+    pub dropped_at: BTreeMap<ShardId, (u64, u64)>,
+}
+
+impl Identity {
+    /// A node that has not run yet, and has the catalog and the first `data_shards`.
+    pub fn new(cluster: u64, node: NodeId, data_shards: u32) -> Self {
+        let (addresses, dropped_at) = Default::default();
+        Self { cluster, node, data_shards, starts: 0, addresses, replicas: None, dropped_at }
+    }
+
+    /// The shards whose log and vote it must have.
+    pub fn replicas(&self) -> BTreeSet<ShardId> {
+        self.replicas.clone().unwrap_or_else(|| (0..=self.data_shards).map(ShardId).collect())
+    }
 }
 
 fn has_raft_state(root: &Path) -> bool {
@@ -121,13 +146,13 @@ impl Home {
         set_aside().and_then(|()| files::sync(root)).at(root)
     }
 
-    /// Opens each shard at its checkpoint, with its Raft log.
+    /// Opens each of its replicas at its checkpoint, with its Raft log.
     pub fn open(
         &self,
         identity: &Identity,
         on_append: AppendObserver,
     ) -> Result<(Store, Vec<RaftLog>), OpenError> {
-        let options = StoreOptions { data_shards: identity.data_shards, ..self.options.clone() };
-        Store::open_replicas(self.lock.clone(), &options, identity.starts == 0, on_append)
+        let replicas = (&identity.replicas(), identity.starts == 0);
+        Store::open_replicas(self.lock.clone(), &self.options, replicas, on_append)
     }
 }

@@ -18,12 +18,14 @@ mod home;
 mod latency;
 mod log;
 pub mod offline;
+mod replicas;
 mod segment;
 mod shard;
 mod spill;
 mod store;
 
 pub use archive::{AccessKey, ArchiveOptions, object_name};
+pub use backup::BackupSource;
 pub use disk::DiskUsage;
 pub use error::{OpenError, StoreError};
 pub use findings::{Finding, FindingKind};

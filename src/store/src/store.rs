@@ -1,6 +1,10 @@
 //! An open data directory and its shards.
 
-use std::{collections::BTreeSet, path::Path, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use mq_model::{ShardId, StreamId};
 use parking_lot::{Mutex, RwLock};
@@ -95,10 +99,16 @@ impl Context {
 }
 
 pub struct Store {
-    shards: Vec<Shard>,
+    catalog: Arc<Shard>,
+    /// In a cluster, only those that this node has a replica of.
+    pub(crate) shards: RwLock<BTreeMap<ShardId, Arc<Shard>>>,
     pub(crate) context: Arc<Context>,
     pub(crate) root: PathBuf,
     _lock: DirectoryLock,
+}
+
+pub(crate) fn shard_path(root: &Path, id: ShardId) -> PathBuf {
+    root.join("shards").join(id.to_string())
 }
 
 impl Store {
@@ -122,30 +132,31 @@ impl Store {
         let shards = (0..=existing.fold(options.data_shards, u32::max))
             .map(|id| Shard::open(ShardId(id), &shards_path.join(id.to_string()), &context))
             .collect::<Result<_, _>>()?;
-        let store = Self { shards, context, root: root.clone(), _lock: lock };
+        let store = Self::of(shards, context, root, lock);
         match store.lost_shard() {
             Some(id) => Err(OpenError::ShardLost { path: shards_path.join(id.to_string()) }),
             None => Ok(store),
         }
     }
 
+    /// The first of `ids` is the catalog's.
     pub(crate) fn open_replicas(
         lock: DirectoryLock,
         options: &StoreOptions,
-        is_new: bool,
+        (ids, is_new): (&BTreeSet<ShardId>, bool),
         on_append: AppendObserver,
     ) -> Result<(Self, Vec<RaftLog>), OpenError> {
-        let (root, context) = (options.directory.clone(), Self::prepare(options, on_append)?);
-        let open = |id: u32| {
-            Shard::open_replica(
-                ShardId(id),
-                &root.join("shards").join(id.to_string()),
-                is_new,
-                &context,
-            )
-        };
-        let (shards, logs) = (0..=options.data_shards).map(open).collect::<Result<_, _>>()?;
-        Ok((Self { shards, context, root, _lock: lock }, logs))
+        let (root, context) = (&options.directory, Self::prepare(options, on_append)?);
+        let open =
+            |id: &ShardId| Shard::open_replica(*id, &shard_path(root, *id), is_new, &context);
+        let (shards, logs) = ids.iter().map(open).collect::<Result<_, _>>()?;
+        Ok((Self::of(shards, context, root, lock), logs))
+    }
+
+    fn of(shards: Vec<Shard>, context: Arc<Context>, root: &Path, lock: DirectoryLock) -> Self {
+        let shards = BTreeMap::from_iter(shards.into_iter().map(|it| (it.id(), Arc::new(it))));
+        let catalog = Arc::clone(&shards[&ShardId::CATALOG]);
+        Self { catalog, shards: shards.into(), context, root: root.to_owned(), _lock: lock }
     }
 
     fn prepare(
@@ -163,7 +174,8 @@ impl Store {
     fn lost_shard(&self) -> Option<ShardId> {
         let is_blank =
             |id: &ShardId| !self.shard(*id).is_ok_and(|shard| shard.applied().index.0 > 0);
-        let has_partitions = |shard: &Shard| shard.applied().state.partitions().next().is_some();
+        let has_partitions =
+            |shard: &Arc<Shard>| shard.applied().state.partitions().next().is_some();
         let mut needed = BTreeSet::from_iter(
             self.data_shards().iter().any(has_partitions).then_some(ShardId::CATALOG),
         );
@@ -174,21 +186,20 @@ impl Store {
     }
 
     pub fn catalog(&self) -> &Shard {
-        &self.shards[0]
+        &self.catalog
     }
 
-    pub fn data_shards(&self) -> &[Shard] {
-        &self.shards[1..]
+    pub fn data_shards(&self) -> Vec<Arc<Shard>> {
+        self.shards().split_off(1)
     }
 
-    pub fn shards(&self) -> &[Shard] {
-        &self.shards
+    /// By their ids.
+    pub fn shards(&self) -> Vec<Arc<Shard>> {
+        self.shards.read().values().cloned().collect()
     }
 
-    pub fn shard(&self, id: ShardId) -> Result<&Shard, StoreError> {
-        self.shards
-            .get(id.0 as usize)
-            .ok_or_else(|| StoreError::Unavailable(format!("there is no shard {id}")))
+    pub fn shard(&self, id: ShardId) -> Result<Arc<Shard>, StoreError> {
+        self.shards.read().get(&id).cloned().ok_or_else(|| StoreError::no_replica(id))
     }
 
     pub fn disk_usage(&self) -> DiskUsage {
@@ -197,7 +208,7 @@ impl Store {
 
     pub fn findings(&self) -> Vec<Finding> {
         let mut all = self.context.findings.list();
-        for recorded in self.shards.iter().flat_map(Shard::recorded_damage) {
+        for recorded in self.shards().iter().flat_map(|it| it.recorded_damage()) {
             if !all.contains(&recorded) {
                 all.push(recorded);
             }
@@ -208,7 +219,7 @@ impl Store {
     /// Where this node keeps copies of records that nothing removes by itself.
     pub fn unwiped_files(&self) -> Option<&'static str> {
         let in_shards =
-            self.shards.iter().map(|it| it.segments_path().with_file_name("lost+found"));
+            self.shards().into_iter().map(|it| it.segments_path().with_file_name("lost+found"));
         let has_leftovers = in_shards
             .chain([self.root.join("lost+found")])
             .any(|it| files::list(&it).is_ok_and(|names| !names.is_empty()));
@@ -237,7 +248,7 @@ impl Store {
 
     /// Commits what has been proposed, syncs, and stops the shards' threads.
     pub fn close(&self) -> Result<(), StoreError> {
-        self.shards.iter().map(Shard::close).fold(Ok(()), Result::and)
+        self.shards().iter().map(|it| it.close()).fold(Ok(()), Result::and)
     }
 }
 

@@ -59,6 +59,9 @@ impl Broker {
         self.trust_nodes_of(&authority);
         self.join(&peers);
         self.inject("follow-only/node-1", "");
+        if std::env::var_os("MQ_TEST_REMOTE").is_some() {
+            self.inject("use-only-led-replicas", "");
+        }
     }
 
     /// Starts those that are not running, with this one's settings.

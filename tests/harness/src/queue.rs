@@ -14,9 +14,14 @@ impl Api {
     /// Creates a subscription.
     #[track_caller]
     pub fn subscribe(&self, stream: &str, name: &str, settings: Value) -> Queue {
-        let path = format!("{stream}/subscriptions/{name}");
-        self.call("PUT", &path, settings).is(201);
-        Queue { api: self.clone(), path }
+        let queue = self.queue(stream, name);
+        self.call("PUT", &queue.path, settings).is(201);
+        queue
+    }
+
+    /// A subscription that exists.
+    pub fn queue(&self, stream: &str, name: &str) -> Queue {
+        Queue { api: self.clone(), path: format!("{stream}/subscriptions/{name}") }
     }
 
     /// Publishes whole records, in batches.

@@ -53,6 +53,13 @@ pub enum ClusterCommand {
     },
     /// Spread the replicas evenly over the nodes
     Rebalance(Wait),
+    /// Add data shards, which then get the new partitions
+    Shards {
+        /// How many there should be in all
+        count: u32,
+        #[command(flatten)]
+        wait: Wait,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -68,6 +75,7 @@ impl ClusterCommand {
             Self::Status(wait) => (client.cluster().await?, wait),
             Self::Add { address, wait } => (client.add_node(&address).await?, wait),
             Self::Drain { node, wait } => (client.drain_node(&node).await?, wait),
+            Self::Shards { count, wait } => (client.set_data_shards(count).await?, wait),
             Self::Rebalance(wait) => (client.rebalance().await?, wait),
             Self::CancelRemoval { node, wait } => (client.cancel_node_removal(&node).await?, wait),
             Self::Remove { node, yes, force, wait } => {

@@ -1,5 +1,6 @@
 //! A producer that batches, keeps order, and retries without storing anything twice.
 
+mod dispatcher;
 mod pipeline;
 mod sender;
 
@@ -12,6 +13,7 @@ use std::{
 use mq_api::{DurabilityMode, ErrorCode, ErrorDetail, NewRecord};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use self::dispatcher::{Dispatcher, Target};
 use crate::{Client, Error, transport::to_json};
 
 /// What a waiting record is taken to weigh besides its JSON.
@@ -99,6 +101,7 @@ fn runtime_gone() -> Error {
 
 struct Queued {
     json: Vec<u8>,
+    target: Target,
     outcome: oneshot::Sender<Result<Stored, Error>>,
     _room: Option<OwnedSemaphorePermit>,
 }
@@ -108,7 +111,8 @@ enum Job {
     Flush(oneshot::Sender<Result<(), Error>>),
 }
 
-/// Sends records in the order given. Up to five batches are under way while the next gathers.
+/// Sends each partition's records in the order given. Up to five batches are under way while the next
+/// gathers. With several addresses, it sends each record to the node that leads its partition.
 #[derive(Clone, Debug)]
 pub struct Producer {
     jobs: mpsc::UnboundedSender<Job>,
@@ -120,9 +124,14 @@ impl Producer {
     pub(crate) fn start(client: Client, stream: String, options: ProducerOptions) -> Self {
         let (jobs, queue) = mpsc::unbounded_channel();
         let buffer_bytes = options.buffer_bytes;
-        tokio::spawn(
-            pipeline::Pipeline::new(sender::Sender::new(client, stream, options)).run(queue),
-        );
+        // One failure can stop all later records only if they go through one node.
+        if client.has_several_nodes() && !options.stop_on_error {
+            tokio::spawn(Dispatcher::new(client, stream, options).run(queue));
+        } else {
+            tokio::spawn(
+                pipeline::Pipeline::new(sender::Sender::new(client, stream, options)).run(queue),
+            );
+        }
         Self { jobs, room: Arc::new(Semaphore::new(buffer_bytes as usize)), buffer_bytes }
     }
 
@@ -133,7 +142,12 @@ impl Producer {
             Ok(json) => {
                 let weight = (json.len() + RECORD_OVERHEAD_BYTES).min(self.buffer_bytes as usize);
                 let room = Arc::clone(&self.room).acquire_many_owned(weight as u32).await.ok();
-                let _ = self.jobs.send(Job::Record(Queued { json, outcome, _room: room }));
+                let _ = self.jobs.send(Job::Record(Queued {
+                    json,
+                    target: Target::of(&record),
+                    outcome,
+                    _room: room,
+                }));
             }
             Err(error) => drop(outcome.send(Err(error))),
         }

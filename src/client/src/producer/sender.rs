@@ -1,11 +1,12 @@
 //! Settles batches one at a time. Each batch has a sequence number, by which the broker knows a retry.
 
-use super::{ProducerOptions, Queued, Stored};
-use crate::{Client, Error, retry::Backoff};
 use bytes::Bytes;
 use mq_api::{BatchReceipt, ErrorCode, ErrorDetail, RecordReceipt};
 use reqwest::Method;
 use tokio::time::Instant;
+
+use super::{ProducerOptions, Queued, Stored};
+use crate::{Client, Error, retry::Backoff};
 
 /// The broker remembers a sequence for at least 10 minutes, so a later retry might be stored again.
 const LONGEST_RETRY: std::time::Duration = std::time::Duration::from_secs(8 * 60);
@@ -24,6 +25,8 @@ pub(super) struct Sender {
     pub client: Client,
     pub stream: String,
     pub options: ProducerOptions,
+    /// Records that could go to any partition go to these in turn. If it is empty, the broker picks.
+    pub partitions: Vec<u32>,
     id: uuid::Uuid,
     sequence: u64,
     has_failed: bool,
@@ -60,6 +63,7 @@ impl Sender {
             client,
             stream,
             options,
+            partitions: Vec::new(),
             id: uuid::Uuid::new_v4(),
             sequence: 0,
             has_failed: false,
@@ -197,8 +201,11 @@ impl Sender {
     pub fn encode(&mut self, records: Vec<Queued>) -> Sent {
         self.sequence += 1;
         let (mode, id, sequence) = (self.options.durability_mode, self.id, self.sequence);
+        let turn = sequence.checked_rem(self.partitions.len() as u64);
+        let partition = turn.map(|it| format!(r#","partition":{}"#, self.partitions[it as usize]));
+        let partition = partition.unwrap_or_default();
         let start = format!(
-            r#"{{"durability_mode":"{mode}","producer":{{"id":"{id}","sequence":{sequence}}},"records":["#
+            r#"{{"durability_mode":"{mode}","producer":{{"id":"{id}","sequence":{sequence}{partition}}},"records":["#
         );
         let json: Vec<_> = records.iter().map(|record| record.json.as_slice()).collect();
         let body = [start.as_bytes(), &json.join(&b','), b"]}"].concat().into();

@@ -72,7 +72,12 @@ impl<'a> Channel<'a> {
 
     async fn open(&self) -> Option<()> {
         let query = build!(mq_api::ConsumeSessionQuery { consumer_id: self.consumer_id.clone() });
-        let handshake = self.subscription.call(Method::GET, &["consume"]).query(&query).upgrade();
+        let handshake = async {
+            let Subscription { client, stream, name } = self.subscription.clone();
+            let subscription = Subscription { client: client.starting_at(None), stream, name };
+            subscription.client.go_to_home_of(&subscription.stream).await;
+            subscription.call(Method::GET, &["consume"]).query(&query).upgrade().await
+        };
         let (socket, (calls, queue)) =
             (self.opener.lock().await.open(handshake).await?, mpsc::unbounded_channel());
         *self.session.lock().ok()? =

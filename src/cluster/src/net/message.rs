@@ -1,12 +1,17 @@
 //! What nodes say to each other. Any change here that an older node can't read needs a new [`PROTOCOL`].
 
+use std::{collections::BTreeSet, time::Duration};
+
 use bytes::Bytes;
 use mq_model::{LogIndex, NodeDef, NodeId, ShardId};
 use mq_store::{FileRequest, Identity, Share};
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use serde::{Deserialize, Serialize};
 
-use crate::raft::{Proposed, Types, Vote};
+use crate::{
+    group::View,
+    raft::{Place, Proposed, Types, Vote},
+};
 
 pub const PROTOCOL: u32 = 3;
 
@@ -40,18 +45,38 @@ pub struct Pong {
     /// It is starting or stopping, and so should not lead.
     pub is_in_transit: bool,
     pub is_full: bool,
+    /// One for each of its replicas.
     pub shards: Vec<ShardReport>,
     /// The nodes that it has no direct link to.
     pub out_of_reach: Vec<NodeId>,
 }
 
+impl Pong {
+    pub fn report(&self, shard: ShardId) -> Option<&ShardReport> {
+        self.shards.iter().find(|it| it.id == shard)
+    }
+}
+
+/// A shard's members, as its leader has them after an entry that is committed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Members {
+    pub at: Place,
+    /// During a change, both the old and the new.
+    pub voters: BTreeSet<NodeId>,
+    /// The learners too.
+    pub nodes: BTreeSet<NodeId>,
+}
+
 /// How a shard is doing on one node.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShardReport {
+    pub id: ShardId,
+    pub view: View,
     pub share: Share,
     pub applied: u64,
-    /// The node hears from a leader.
-    pub is_led: bool,
+    /// For how long the node has known of no leader with a majority.
+    pub silence: Duration,
+    pub write_rate: u64,
     /// The node can't write its log, or apply it.
     pub is_stuck: bool,
     /// The node leads it, and commits nothing although it has work.
@@ -82,6 +107,10 @@ pub enum Request {
         crc: u32,
     },
     Propose(ShardId, Vec<Proposed>),
+    /// As `Propose`, from a node that needs the replies.
+    Forward(ShardId, Vec<Proposed>),
+    Report(ShardId),
+    Members(ShardId),
     /// Asks the leader how far a node must apply to have all that has been acknowledged.
     ReadIndex(ShardId),
     File(ShardId, LogIndex, FileRequest),

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mq_model::NodeId;
+use mq_model::{NodeId, ShardId};
 use mq_store::StoreError;
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 pub use self::{
     link::Link,
     listener::{Answer, Handler, Welcome, answer, listen},
-    message::{Hello, Introduction, Pong, Request, ShardReport},
+    message::{Hello, Introduction, Members, Pong, Request, ShardReport},
 };
 
 /// A node that has not answered a ping for this long is down.
@@ -111,6 +111,27 @@ pub struct Net {
 impl Net {
     pub fn presence(&self, node: NodeId) -> Presence {
         self.peers.read().get(&node).map(|peer| peer.presence.lock().clone()).unwrap_or_default()
+    }
+
+    /// Looks at the last answer of `node`, if it is up.
+    pub fn with_pong<T>(&self, node: NodeId, look: impl FnOnce(&Pong) -> T) -> Option<T> {
+        self.peers.read().get(&node)?.presence.lock().if_up().map(look)
+    }
+
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.with_pong(node, |_| ()).is_some()
+    }
+
+    /// The other nodes that are up, and have a replica of `shard` that `is_wanted`.
+    pub fn reporting(
+        &self,
+        shard: ShardId,
+        is_wanted: impl Fn(&ShardReport) -> bool,
+    ) -> Vec<NodeId> {
+        let has_it = |peer: &Peer| {
+            peer.presence.lock().if_up().and_then(|it| it.report(shard)).is_some_and(&is_wanted)
+        };
+        self.peers.read().iter().filter(|(_, peer)| has_it(peer)).map(|(id, _)| *id).collect()
     }
 
     /// When `node` last answered a ping.

@@ -5,17 +5,20 @@ use std::{
     fmt, io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{
+            AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     time::{Duration, Instant},
 };
 
 use futures_util::{Stream, StreamExt};
 use mq_model::{
-    CatalogCommand, Command, LogIndex, NodeId, PartitionCommand, Reply, ShardId, StorageCommand,
-    Timestamp, limits::MIB,
+    CatalogCommand, Command, LogIndex, NodeId, PartitionCommand, Reply, StorageCommand, Timestamp,
+    limits::MIB,
 };
-use mq_store::{Image, Shard, Store, faults};
+use mq_store::{Image, Shard, faults};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership,
     storage::{EntryResponder, RaftStateMachine},
@@ -26,7 +29,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
 use super::{LogId, Members, Place, Proposed, Types, decode, encode, log_id, place_of};
-use crate::proposer::Proposer;
+use crate::{proposer::Proposer, replies::Replies};
 
 /// The most that is applied in one step. Readers are locked out during a step, and between steps a
 /// backlog waits for the disk.
@@ -64,7 +67,10 @@ impl Consensus {
 /// How the rest of the node learns what has been applied.
 #[derive(Default)]
 pub struct Observer {
-    pub proposer: Proposer,
+    pub proposer: Arc<Proposer>,
+    pub replies: Mutex<Replies>,
+    /// The bytes that have been applied since someone last took this.
+    pub applied_bytes: AtomicU64,
     pub applied: watch::Sender<u64>,
     /// The term of the last entry that has been applied.
     pub applied_term: AtomicU64,
@@ -78,7 +84,7 @@ pub struct Observer {
 
 pub enum SnapshotData {
     /// A shard whose image is made only when it is sent, so it may be newer than openraft asked for.
-    Of(Arc<Store>, ShardId),
+    Of(Arc<Shard>),
     Received(Box<Image>),
 }
 
@@ -91,8 +97,7 @@ impl SnapshotData {
 
 #[derive(Clone)]
 pub struct Machine {
-    store: Arc<Store>,
-    id: ShardId,
+    shard: Arc<Shard>,
     me: NodeId,
     consensus: Consensus,
     observer: Arc<Observer>,
@@ -102,35 +107,28 @@ pub struct Machine {
 #[derive(Default)]
 struct Step {
     commands: Vec<(Timestamp, Command)>,
-    /// This node's proposals: each one's sequence, and its index in `commands` unless it is outdated.
-    own: Vec<(u64, Option<usize>)>,
+    proposals: Vec<Taken>,
     bytes: u64,
 }
 
+struct Taken {
+    origin: u64,
+    sequence: u64,
+    oldest: Option<u64>,
+    /// Its index among the step's commands, unless it is outdated.
+    place: Option<usize>,
+}
+
 impl Machine {
-    pub fn new(
-        store: &Arc<Store>,
-        id: ShardId,
-        me: NodeId,
-        observer: &Arc<Observer>,
-    ) -> io::Result<Self> {
-        let mut machine = Self {
-            store: Arc::clone(store),
-            id,
-            me,
-            consensus: Consensus::default(),
-            observer: Arc::clone(observer),
-        };
+    pub fn new(shard: Arc<Shard>, me: NodeId, observer: &Arc<Observer>) -> io::Result<Self> {
+        let (consensus, observer) = (Consensus::default(), Arc::clone(observer));
+        let mut machine = Self { shard, me, consensus, observer };
         machine.load()?;
         Ok(machine)
     }
 
-    fn shard(&self) -> io::Result<&Shard> {
-        self.store.shard(self.id).map_err(io::Error::other)
-    }
-
     fn load(&mut self) -> io::Result<()> {
-        let applied = self.shard()?.applied();
+        let applied = self.shard.applied();
         let (index, saved) = (applied.index.0, applied.state.consensus().cloned());
         drop(applied);
         self.consensus = match saved {
@@ -149,6 +147,7 @@ impl Machine {
         };
         self.observer.applied_term.store(self.consensus.last.map_or(0, |(term, _)| term), SeqCst);
         self.observer.applied.send_replace(index);
+        self.observer.replies.lock().restore(&self.consensus.sequences);
         Ok(())
     }
 
@@ -160,40 +159,40 @@ impl Machine {
         let (consensus, is_own) = (&mut self.consensus, proposed.origin == self.me.0);
         let last = consensus.sequences.get(&proposed.origin).copied().unwrap_or(0);
         step.bytes += proposed.bytes();
-        if proposed.sequence <= last
-            || proposed.after > last
-            || !consensus.members.1.nodes.contains(&proposed.origin)
-        {
+        // In format 1, only the group's own members could propose.
+        let is_stranger =
+            proposed.oldest.is_none() && !consensus.members.1.nodes.contains(&proposed.origin);
+        if proposed.sequence <= last || proposed.after > last || is_stranger {
             return Ok(());
         }
         consensus.sequences.insert(proposed.origin, proposed.sequence);
         let is_current = proposed.as_of.is_none_or(|index| index >= consensus.as_of);
         consensus.as_of = consensus.as_of.max(proposed.as_of.unwrap_or(0));
-        step.own.extend(
-            is_own.then_some((proposed.sequence, is_current.then_some(step.commands.len()))),
-        );
+        let mut place = None;
         if is_current {
             let command = Command::decode(&proposed.command, proposed.body).map_err(|_| {
                 io::Error::other(
                     "the log has a command that this release does not know; upgrade this node",
                 )
             })?;
-            // The proposing node never skips a command, since `step.own` expects a reply for it.
             if is_own || !is_skipped_by_planted_bug(&command) {
+                place = Some(step.commands.len());
                 step.commands.push((proposed.time, command));
             }
         }
+        let Proposed { origin, sequence, oldest, .. } = proposed;
+        step.proposals.push(Taken { origin, sequence, oldest, place });
         Ok(())
     }
 
-    async fn finish(&self, Step { commands, own, bytes }: Step) -> io::Result<()> {
+    async fn finish(&self, Step { commands, proposals, bytes }: Step) -> io::Result<()> {
         let (shard, observer, Some((term, index))) =
-            (self.shard()?, &self.observer, self.consensus.last)
+            (&self.shard, &self.observer, self.consensus.last)
         else {
             return Ok(());
         };
         *observer.applying_since.lock() = Some(Instant::now());
-        faults::hold(fmt::from_fn(|to| write!(to, "stall-apply/{}", self.id))).await;
+        faults::hold(fmt::from_fn(|to| write!(to, "stall-apply/{}", shard.id()))).await;
         while shard.keep_up() {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
@@ -211,11 +210,18 @@ impl Machine {
         *observer.applying_since.lock() = None;
         let begins_term = observer.applied_term.swap(term, SeqCst) != term;
         observer.applied.send_replace(index);
-        for (sequence, place) in own {
+        observer.applied_bytes.fetch_add(bytes, Relaxed);
+        for Taken { origin, sequence, oldest, place } in proposals {
             let reply = place.map_or(Ok(Reply::Outdated), |place| {
                 std::mem::replace(&mut replies[place], Ok(Reply::Done))
             });
-            observer.proposer.complete(sequence, Some(reply.map_err(Into::into)));
+            match oldest {
+                _ if origin == self.me.0 => {
+                    observer.proposer.complete(sequence, Some(reply.map_err(Into::into)))
+                }
+                Some(oldest) => observer.replies.lock().add(origin, (oldest, sequence), reply),
+                None => {}
+            }
         }
         (redefines || begins_term).then(|| observer.redefined.notify_one());
         replaces.then(|| observer.files_changed.notify_one());
@@ -225,7 +231,7 @@ impl Machine {
     fn snapshot(&self) -> SnapshotOf<Types, SnapshotData> {
         Snapshot {
             meta: self.consensus.meta(),
-            snapshot: SnapshotData::Of(Arc::clone(&self.store), self.id),
+            snapshot: SnapshotData::Of(Arc::clone(&self.shard)),
         }
     }
 }
@@ -271,7 +277,6 @@ impl RaftStateMachine<Types> for Machine {
                 EntryPayload::Normal(proposed) => self.add(&mut step, proposed)?,
                 EntryPayload::Membership(membership) => {
                     let members = Members::of(&membership);
-                    self.consensus.sequences.retain(|node, _| members.nodes.contains(node));
                     self.consensus.members = (self.consensus.last, members);
                 }
             }
@@ -290,15 +295,13 @@ impl RaftStateMachine<Types> for Machine {
         _: &SnapshotMetaOf<Types>,
         snapshot: SnapshotData,
     ) -> io::Result<()> {
-        let machine = self.clone();
+        let shard = Arc::clone(&self.shard);
         let install = move || {
             let image = match snapshot {
-                SnapshotData::Of(store, id) => {
-                    Image::decode(&store.shard(id).map_err(io::Error::other)?.encode_image()?)?
-                }
+                SnapshotData::Of(source) => Image::decode(&source.encode_image()?)?,
                 SnapshotData::Received(image) => *image,
             };
-            machine.shard()?.install(image).map_err(io::Error::other)
+            shard.install(image).map_err(io::Error::other)
         };
         tokio::task::spawn_blocking(install).await??;
         self.load()?;

@@ -77,6 +77,9 @@ pub struct Proposed {
     pub command: Bytes,
     pub body: Bytes,
     pub body_crc: u32,
+    /// The oldest sequence whose reply `origin` still waits for. It is unset only in logs of format 1.
+    #[serde(default)]
+    pub oldest: Option<u64>,
 }
 
 impl Proposed {
@@ -120,13 +123,13 @@ impl Members {
 }
 
 /// A term and an index.
-type Place = (u64, u64);
+pub type Place = (u64, u64);
 
 fn log_id((term, index): Place) -> LogId {
     LogId::new(leader_id_std::CommittedLeaderId::new(term), index)
 }
 
-fn place_of(id: &LogId) -> Place {
+pub fn place_of(id: &LogId) -> Place {
     (id.leader_id.term, id.index)
 }
 
@@ -136,4 +139,9 @@ pub fn encode(value: &impl Serialize) -> io::Result<Bytes> {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     rmp_serde::from_slice(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+pub fn membership_of(voters: &BTreeSet<mq_model::NodeId>) -> openraft::Membership<u64, EmptyNode> {
+    let nodes = BTreeSet::from_iter(voters.iter().map(|it| it.0));
+    Members { voters: vec![nodes.clone()], nodes }.to_membership()
 }

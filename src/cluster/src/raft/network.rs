@@ -48,8 +48,7 @@ impl Network {
         vote: Vote,
         snapshot: SnapshotData,
     ) -> Result<SnapshotResponse<Types>, StoreError> {
-        let (shard, transfer, SnapshotData::Of(store, _)) =
-            (self.shard, fastrand::u64(..), snapshot)
+        let (shard, transfer, SnapshotData::Of(source)) = (self.shard, fastrand::u64(..), snapshot)
         else {
             return Err(StoreError::Closed);
         };
@@ -62,7 +61,7 @@ impl Network {
             )
         };
         part(Default::default()).await?;
-        let encode = move || Ok::<_, StoreError>(store.shard(shard)?.encode_image()?);
+        let encode = move || source.encode_image();
         let mut image = tokio::task::spawn_blocking(encode).await.map_err(io::Error::from)??;
         let (crc, bytes) = (crc32fast::hash(&image), image.len());
         while !image.is_empty() {

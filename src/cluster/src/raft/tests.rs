@@ -15,17 +15,11 @@ struct OnDisk;
 impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
         let directory = TempDir::new().unwrap();
-        let identity = Identity {
-            cluster: 1,
-            node: NodeId(1),
-            data_shards: 0,
-            starts: 0,
-            addresses: [].into(),
-        };
+        let identity = Identity::new(1, NodeId(1), 0);
         let home = Home::claim(StoreOptions::offline(directory.path())).unwrap();
         let (store, mut logs) = home.open(&identity, Arc::new(|_| {})).unwrap();
         let machine =
-            Machine::new(&Arc::new(store), ShardId::CATALOG, identity.node, &Arc::default())
+            Machine::new(store.shard(ShardId::CATALOG).unwrap(), identity.node, &Arc::default())
                 .unwrap();
         Ok((directory, Log { files: Arc::new(logs.remove(0)), purged: None }, machine))
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use mq_model::{LogIndex, NodeId, StreamId, limits::MIB};
-use mq_store::{Shard, Share, StoreError};
+use mq_store::{Share, StoreError};
 
 use crate::{Cluster, group::Group};
 
@@ -17,8 +17,9 @@ const KEPT_FOR: Duration = Duration::from_secs(10);
 const SURVEY_EVERY: Duration = Duration::from_secs(10);
 
 impl Cluster {
-    pub(super) async fn tend_log(self: Arc<Self>, group: Arc<Group>) {
-        while let Ok(shard) = self.store.shard(group.id) {
+    pub(super) async fn tend_log(&self, group: &Group) {
+        let shard = &group.shard;
+        loop {
             shard.keep_up();
             group.log.wipe();
             let (state, snapshot, purged, followers) = group.metrics(|it| {
@@ -59,7 +60,7 @@ impl Cluster {
         loop {
             self.rest().await;
             let store = Arc::clone(&self.store);
-            if store.hold().has_run_out()
+            if store.hold().is_in_force()
                 && let Ok(Err(error)) =
                     tokio::task::spawn_blocking(move || store.hold().release()).await
             {
@@ -69,24 +70,17 @@ impl Cluster {
     }
 
     fn should_keep(&self, group: &Group) -> bool {
-        let is_placed = self
-            .store
-            .catalog()
-            .applied()
-            .state
-            .catalog()
-            .cluster()
-            .is_some_and(|map| map.keepers[group.id.0 as usize].contains(&self.me.id));
+        let is_placed = self.layout().is_some_and(|it| it.is_keeper(group.id, self.me.id));
         is_placed || group.view.borrow().voters.contains(&self.me.id)
     }
 
-    pub(super) async fn tend_files(self: Arc<Self>, group: Arc<Group>) {
+    pub(super) async fn tend_files(&self, group: &Group) {
         let mut survey_at = Instant::now();
-        while let Ok(share) = self.store.shard(group.id).map(Shard::share) {
-            let is_right =
-                share == if self.should_keep(&group) { Share::Whole } else { Share::Nothing };
+        loop {
+            let is_right = group.shard.share()
+                == if self.should_keep(group) { Share::Whole } else { Share::Nothing };
             if !is_right || survey_at <= Instant::now() {
-                match self.put_files_right(&group).await {
+                match self.put_files_right(group).await {
                     Ok(()) => survey_at = Instant::now() + SURVEY_EVERY,
                     Err(error) => {
                         tracing::debug!(%error, shard = %group.id, "a replica could not be made whole yet")
@@ -103,14 +97,12 @@ impl Cluster {
     /// Fetches or deletes segments to match the placement. It catches up first, so that stale state
     /// can't make it delete a file.
     async fn put_files_right(&self, group: &Group) -> Result<(), StoreError> {
-        group.catch_up().await?;
-        self.groups[0].catch_up().await?;
-        let (store, id, should_keep) = (Arc::clone(&self.store), group.id, self.should_keep(group));
+        let index = self.handle(group.id)?.read_index().await?;
+        group.reach(index).await?;
+        self.catch_up_with_catalog().await?;
+        let (shard, should_keep) = (Arc::clone(&group.shard), self.should_keep(group));
+        let last_stream = StreamId(self.store.catalog().applied().state.catalog().last_id() + 1);
         let work = move || {
-            let (shard, last_stream) = (
-                store.shard(id)?,
-                StreamId(store.catalog().applied().state.catalog().last_id() + 1),
-            );
             match (should_keep, shard.share()) {
                 (true, Share::Whole) | (false, Share::Nothing) => {}
                 (true, _) => shard.fill()?,

@@ -16,7 +16,7 @@ impl Cluster {
         let (heal_after, mut leading_since) = (self.options.heal_after, Instant::now());
         loop {
             self.rest().await;
-            let Some(map) = self.leader_term(ShardId::CATALOG).and_then(|_| self.map()) else {
+            let Some(map) = self.leader_term(ShardId::CATALOG).and_then(|_| self.layout()) else {
                 leading_since = Instant::now();
                 continue;
             };

@@ -1,37 +1,48 @@
 //! Who leads a shard: heartbeats, early elections, and handing over.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
-use mq_model::{ClusterMap, NodeId, Standing};
+use mq_model::{NodeId, Standing};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::{
     Cluster,
+    cluster::Layout,
     group::{Group, LEADERLESS_AFTER, RETRY_PAUSE, STALLED_AFTER},
     net::Pong,
-    raft::LEASE,
+    raft::{LEASE, TICK},
 };
 
 /// The voters stand for an early election one after another, this far apart, so that votes don't split.
 const TURN: Duration = Duration::from_millis(60);
 
+/// A shard's write rate is averaged over about this many ticks.
+const RATE_TICKS: u64 = 20;
+
 impl Cluster {
-    pub(super) async fn keep_time(self: Arc<Self>, group: Arc<Group>) {
-        match group.raft.voter_ids().eq([self.me.id.0]) {
+    pub(super) fn may_stand(&self, group: &Group) -> bool {
+        self.may_lead() && group.may_vote() && Instant::now() >= group.quiet_until
+    }
+
+    pub(super) async fn keep_time(&self, group: &Group) {
+        match group.raft.voter_ids().eq([self.me.id.0]) && group.may_vote() {
             true => drop(group.raft.trigger().elect(false).await),
-            // A leader's lease from before this node restarted may still run, so it must not stand
-            // for election yet.
-            false => sleep_until((self.started + LEASE).into()).await,
+            false => sleep_until(group.quiet_until.into()).await,
         }
-        group.raft.runtime_config().elect(self.may_lead());
         // The last time that it was seen without work, or at another index.
         let mut progress = (group.applied(), Instant::now());
         loop {
+            group.raft.runtime_config().elect(self.may_stand(group));
             self.rest().await;
+            let rate =
+                group.observer.applied_bytes.swap(0, Relaxed) * 1000 / TICK.as_millis() as u64;
+            group
+                .write_rate
+                .store((group.write_rate() * (RATE_TICKS - 1) + rate) / RATE_TICKS, Relaxed);
             let (leads, applied) = (group.leader_term().is_some(), group.applied());
             if !leads
                 || applied != progress.0
@@ -45,12 +56,12 @@ impl Cluster {
             if !group.is_stalled.swap(is_stalled, Relaxed) && is_stalled {
                 tracing::warn!(shard = %group.id, "a shard has work and commits nothing; another node takes it over, if one can");
             }
-            if is_stalled || self.is_stuck(&group) {
+            if is_stalled || group.is_stuck() {
                 *group.troubled_at.lock() = Some(Instant::now());
             }
             match leads {
                 true => drop(group.raft.trigger().heartbeat().await),
-                false => self.replace_lost_leader(&group).await,
+                false => self.replace_lost_leader(group).await,
             }
         }
     }
@@ -68,7 +79,7 @@ impl Cluster {
         let Some(place) = voters.iter().position(|id| **id == self.me.id) else { return };
         sleep_until((heard_at + LEASE + TURN / 4 + TURN * place as u32).into()).await;
         while heard_at.elapsed() < 2 * LEASE
-            && self.may_lead()
+            && self.may_stand(group)
             && *group.heard_at.lock() == Some(heard_at)
             && group.view.borrow().term == view.term
         {
@@ -77,17 +88,10 @@ impl Cluster {
         }
     }
 
-    /// Whether this node has been unable to write the shard's log, or to apply it, for a while.
-    pub(crate) fn is_stuck(&self, group: &Group) -> bool {
-        let writing =
-            self.store.shard(group.id).ok().and_then(|it| *it.stats().writing_since.lock());
-        group.is_stuck_applying() || writing.is_some_and(|since| since.elapsed() >= STALLED_AFTER)
-    }
-
     /// The voters that could take over as leader now, best first.
-    async fn heirs(&self, group: &Group, map: &ClusterMap) -> Vec<NodeId> {
+    async fn heirs(&self, group: &Group, map: &Layout) -> Vec<NodeId> {
         let (voters, preferred) =
-            (group.view.borrow().voters.clone(), map.leaders()[group.id.0 as usize]);
+            (group.view.borrow().voters.clone(), map.leaders[group.id.0 as usize]);
         let mut nodes = Vec::from_iter(
             map.members().filter(|it| voters.contains(&it.id) && it.id != self.me.id),
         );
@@ -95,7 +99,7 @@ impl Cluster {
         nodes.sort_by_key(|it| (it.standing, Some(it.id) != preferred));
         let pongs = join_all(nodes.iter().map(|it| self.if_in_sync(group, it.id))).await;
         let is_fit = |it: &Pong| {
-            !it.is_in_transit && !it.is_full && !it.shards[group.id.0 as usize].is_stuck
+            !it.is_in_transit && !it.is_full && it.report(group.id).is_some_and(|it| !it.is_stuck)
         };
         nodes
             .iter()
@@ -105,10 +109,10 @@ impl Cluster {
             .collect()
     }
 
-    pub(super) async fn better_leader(&self, group: &Group, map: &ClusterMap) -> Option<NodeId> {
+    pub(super) async fn better_leader(&self, group: &Group, map: &Layout) -> Option<NodeId> {
         let standing = |id| map.nodes.get(&id).map_or(Standing::Leaving, |it| it.standing);
         let is_unfit = self.store.disk_usage().is_full
-            || self.is_stuck(group)
+            || group.is_stuck()
             || group.is_stalled.load(Relaxed)
             || !group.view.borrow().voters.contains(&self.me.id);
         if is_unfit || standing(self.me.id) != Standing::Active {
@@ -121,16 +125,19 @@ impl Cluster {
         let is_sound = |id: &NodeId| {
             let presence = self.net.presence(*id);
             self.is_steady(*id)
-                && presence.if_up().is_some_and(|it| !it.shards[group.id.0 as usize].is_suspect)
+                && presence
+                    .if_up()
+                    .and_then(|it| it.report(group.id))
+                    .is_some_and(|it| !it.is_suspect)
         };
-        let preferred = map.leaders()[group.id.0 as usize].filter(is_sound)?;
+        let preferred = map.leaders[group.id.0 as usize].filter(is_sound)?;
         self.heirs(group, map).await.into_iter().find(|id| *id == preferred)
     }
 
     /// Transfers the leadership. Returns once another node leads, or when no node could.
     pub(crate) async fn step_down(&self, group: &Group) {
         let mut view = group.view.subscribe();
-        while let Some(map) = group.leader_term().and_then(|_| self.map()) {
+        while let Some(map) = group.leader_term().and_then(|_| self.layout()) {
             let has_company =
                 |id: &NodeId| self.net.presence(*id).if_up().is_some_and(|it| !it.is_in_transit);
             match self.heirs(group, &map).await.first() {

@@ -26,7 +26,7 @@ impl Cluster {
     pub(super) async fn watch_peers(self: Arc<Self>) {
         let (mut pingers, mut listed) = (BTreeMap::new(), BTreeMap::new());
         loop {
-            if let Some(map) = self.map() {
+            if let Some(map) = self.layout() {
                 for node in map.nodes.values() {
                     // Use the catalog's address only for a new node or when it changes, since the
                     // address in a node's own hello may be newer.
@@ -64,12 +64,8 @@ impl Cluster {
     }
 
     async fn remember(self: &Arc<Self>, addresses: BTreeMap<NodeId, String>) {
-        let (known, cluster) = (self.identity.lock().clone(), Arc::clone(self));
-        if known.addresses != addresses {
-            let identity = mq_store::Identity { addresses, ..known };
-            let save =
-                move || cluster.home.save(&identity).map(|()| *cluster.identity.lock() = identity);
-            let _ = tokio::task::spawn_blocking(save).await;
+        if self.identity.lock().addresses != addresses {
+            let _ = self.update_identity(|it| it.addresses = addresses).await;
         }
     }
 
@@ -94,9 +90,8 @@ impl Cluster {
     /// Any node that has a direct link both to this one and to `node`.
     fn find_relay(&self, node: NodeId) -> Option<NodeId> {
         let can_relay = |id: &NodeId| {
-            let presence = self.net.presence(*id);
-            presence.relay.is_none()
-                && presence.if_up().is_some_and(|it| !it.out_of_reach.contains(&node))
+            let reaches = self.net.with_pong(*id, |it| !it.out_of_reach.contains(&node));
+            self.net.presence(*id).is_in_direct_reach() && reaches == Some(true)
         };
         fastrand::choice(Vec::from_iter(
             self.others().into_iter().filter(|id| *id != node).filter(can_relay),
@@ -123,6 +118,9 @@ impl Cluster {
             match self.ping(node).await {
                 Ok(pong) => {
                     pong.is_asker_removed.then(|| self.removed.cancel());
+                    for report in &pong.shards {
+                        self.handle(report.id).iter().for_each(|it| it.learn(node, report));
+                    }
                     let (mut presence, now) = (peer.presence.lock(), Instant::now());
                     let up_since = presence.up_since.filter(|_| !pong.is_in_transit).unwrap_or(now);
                     (presence.pong, presence.up_since, presence.failure) =
@@ -135,7 +133,7 @@ impl Cluster {
                         StoreError::OutcomeUnknown(cause) => cause,
                         other => other.to_string(),
                     };
-                    let relay = self.find_relay(node).filter(|_| was_direct);
+                    let relay = was_direct.then(|| self.find_relay(node)).flatten();
                     {
                         let mut presence = peer.presence.lock();
                         if presence.up_since.take().is_some() {

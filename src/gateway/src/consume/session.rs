@@ -16,7 +16,7 @@ use futures_util::{
 use mq_actors::{DeliveryId, Subscription, memory::Reservation};
 use mq_api::{ErrorCode, SettleResponse};
 use mq_model::{Refusal, limits, queue::Verdict};
-use tokio::time::Instant;
+use tokio::{task::JoinHandle, time::Instant};
 use tracing::Instrument;
 
 use super::{
@@ -31,8 +31,8 @@ const WAIT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// No more is read from a worker that has this many settlements unanswered.
 const OPEN_SETTLEMENTS: usize = 64;
-/// Another node may have given so many of the newest leases that this one does not know of yet.
-const RECENT_LEASES: usize = 2 * limits::PAGE_RECORDS as usize;
+/// A shorter list of leases is not worth sifting.
+const SIFTED_LEASES: usize = 4 * limits::PAGE_RECORDS as usize;
 
 pub enum Event {
     /// With the memory that they hold.
@@ -63,6 +63,8 @@ pub struct ConsumeSession {
     /// All that it holds, and some that it has settled since they were last sifted.
     leases: Vec<DeliveryId>,
     sift_at: usize,
+    /// How many of the first leases are being sifted, and the task that gives those that are left.
+    sifting: Option<(usize, JoinHandle<Vec<DeliveryId>>)>,
     /// What becomes of those when the session ends.
     last_verdict: Option<Verdict>,
 }
@@ -131,7 +133,8 @@ impl ConsumeSession {
             settling: FuturesOrdered::new(),
             ready: VecDeque::new(),
             leases: Vec::new(),
-            sift_at: 2 * RECENT_LEASES,
+            sift_at: SIFTED_LEASES,
+            sifting: None,
             last_verdict: Some(Verdict::Nack { reason, delay_ms: Some(0) }),
         }
     }
@@ -233,13 +236,19 @@ impl ConsumeSession {
     }
 
     fn note_leases(&mut self, leased: &Leased) {
-        if self.leases.len() >= self.sift_at {
-            let (Worker { caller, subscription, .. }, recent) =
-                (&*self.worker, self.leases.split_off(self.leases.len() - RECENT_LEASES));
-            let subscription = subscription.refreshed(&caller.gateway.broker);
-            self.leases.retain(|id| caller.gateway.broker.is_leased(&subscription, id));
-            self.leases.extend(recent);
-            self.sift_at = 2 * self.leases.len();
+        if let Some((count, task)) = self.sifting.take_if(|(_, task)| task.is_finished())
+            && let Some(Ok(left)) = tokio::task::unconstrained(task).now_or_never()
+        {
+            self.leases.splice(..count, left);
+            self.sift_at = SIFTED_LEASES.max(2 * self.leases.len());
+        }
+        if self.leases.len() >= self.sift_at && self.sifting.is_none() {
+            let (worker, leases) = (Arc::clone(&self.worker), self.leases.clone());
+            let sift = async move {
+                let broker = &worker.caller.gateway.broker;
+                broker.still_leased(&worker.subscription.refreshed(broker), leases).await
+            };
+            self.sifting = Some((self.leases.len(), tokio::spawn(sift)));
         }
         self.leases.extend(leased.deliveries.iter().map(|it| it.id));
     }

@@ -15,7 +15,6 @@ use mq_api::ErrorCode;
 use mq_model::{Offset, Quota, Reader, limits};
 use tokio::time::Instant;
 
-use super::visible_range;
 use crate::{Caller, Error, OpenStream};
 
 const RATES: [Quota; 1] = [Quota::ReadBytes];
@@ -43,6 +42,8 @@ pub struct PartitionFetch<E> {
     pub partition: u32,
     pub from: Offset,
     pub records: E,
+    /// The partition's start and end as a consumer sees them, when it was last read.
+    pub visible: (Offset, Offset),
     next: Offset,
     /// The consumer's position once it has taken `records`.
     reached: Offset,
@@ -64,16 +65,26 @@ pub struct Fetch {
 impl<E: Encoder> PartitionFetch<E> {
     pub fn new(open: OpenStream, partition: u32, from: Offset, max_bytes: usize) -> Self {
         let (next, reached, records) = (from, from, E::default());
-        Self { open, partition, from, records, next, reached, limit: max_bytes, is_full: false }
+        Self {
+            open,
+            partition,
+            from,
+            records,
+            visible: (Offset(0), from),
+            next,
+            reached,
+            limit: max_bytes,
+            is_full: false,
+        }
     }
 
     /// Reads what the partition has now, as far as the limits allow.
     async fn fill(&mut self, control: &FetchControl, fetch: &mut Fetch) -> Result<(), Error> {
         let (broker, OpenStream { caller, stream }) = (self.open.broker(), &self.open);
-        let (first, visible_end) =
-            broker.records().with_partition(stream, self.partition, |it| {
-                it.check_within(self.next).map(|()| visible_range(it))
-            })??;
+        let bounds = broker.records().bounds(stream, self.partition).await?;
+        bounds.check_within(self.next)?;
+        let (first, visible_end) = bounds.visible;
+        self.visible = bounds.visible;
         let removed =
             || Error::new(ErrorCode::OffsetOutOfRange, "retention has removed that offset");
         if self.next < first && self.records.written() == 0 {
@@ -117,6 +128,8 @@ impl<E: Encoder> PartitionFetch<E> {
             control.charge(broker, self.partition, taken);
             self.reached =
                 page.records[..taken].last().map_or(self.reached, |it| it.offset.plus(1));
+            // Records may have come since the bounds were read.
+            self.visible.1 = self.visible.1.max(self.reached);
             if self.next >= visible_end && self.reached < visible_end {
                 self.records.skip_through(Offset(visible_end.0 - 1));
                 self.reached = visible_end;

@@ -3,7 +3,7 @@
 mod fetch;
 
 use mq_actors::{BrokerError, Page, ReadOptions, Start};
-use mq_model::{Name, Offset, Partition, StreamDef};
+use mq_model::{Name, Offset, StreamDef};
 
 pub use self::fetch::{Encoder, Fetch, PartitionFetch};
 use crate::{Caller, Error, OpenStream, check_consumer};
@@ -16,12 +16,6 @@ pub struct ReadRequest<'a> {
     /// Its pause and its throttle apply. It is created if it does not exist.
     pub group: Option<&'a str>,
     pub consumer: Option<&'a str>,
-}
-
-/// A partition's start and end, leaving out the hidden records at either edge. Otherwise a consumer
-/// would wait for an end that it can't reach, or seem to have missed records that it can't see.
-fn visible_range(partition: &Partition) -> (Offset, Offset) {
-    (partition.visible_start(), partition.visible_end().max(partition.visible_start()))
 }
 
 impl Caller {
@@ -41,8 +35,8 @@ impl Caller {
 
 impl OpenStream {
     /// The start and the end of a partition as a consumer sees them.
-    pub fn visible_range(&self, partition: u32) -> Result<(Offset, Offset), Error> {
-        Ok(self.broker().records().with_partition(&self.stream, partition, visible_range)?)
+    pub async fn visible_range(&self, partition: u32) -> Result<(Offset, Offset), Error> {
+        Ok(self.broker().records().bounds(&self.stream, partition).await?.visible)
     }
 
     /// Reads one page and charges for it. Also says whether the group is paused.
@@ -62,7 +56,7 @@ impl OpenStream {
         };
         let group = self.use_group(&name).await?;
         if start.is_none() {
-            from = broker.groups().cursor(stream, &group, partition)?.next_offset;
+            from = broker.groups().cursor(stream, &group, partition).await?.next_offset;
         }
         let page = broker.groups().read(stream, &name, (partition, from), options).await?;
         let is_paused = self.group(&name)?.control.is_paused;

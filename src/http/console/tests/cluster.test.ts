@@ -18,6 +18,9 @@ test("the cluster's page drains a node, and shows one that is down and then the 
   await first.call("PUT", "streams/s", { partitions: 4 });
   await page.goto(`${first.url}/console#/cluster`);
   await see(page, "3 of 3");
+  await press(page, "Add shards");
+  await answer(page, "Add", { "Data shards in all": "7" });
+  await page.getByRole("row", { name: /^7 .*leader.* ok/ }).waitFor();
   await press(page, "Drain");
   await answer(page, "Drain");
   await see(page, "no other node can take its replicas");

@@ -1,14 +1,15 @@
 //! The definitions in a bundle. Each field is chosen here, so a new one stays out until it is.
 
-use mq_actors::Broker;
+use mq_actors::{Broker, PartitionInfo};
 use mq_model::{Catalog, FlowDef, Name, PrincipalDef, Quotas, StreamDef, SubscriptionDef};
 use serde_json::{Value, json};
 
-use crate::json::to_time;
-use crate::redact::Redactor;
+use crate::{json::to_time, redact::Redactor};
 
-pub fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
+pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     let catalog = broker.with_catalog(Catalog::clone);
+    let streams = Vec::from_iter(catalog.all_streams().cloned());
+    let partitions = broker.streams().available_partitions(&streams).await;
     let tenants: Vec<_> = catalog
         .tenants()
         .map(|it| json!({"name": redactor.name(&it.name), "quotas": quotas(&it.quotas)}))
@@ -16,7 +17,7 @@ pub fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     json!({
         "tenants": tenants,
         "principals": catalog.principals().map(|it| principal(it, redactor)).collect::<Vec<_>>(),
-        "streams": catalog.all_streams().map(|it| stream(broker, &catalog, it, redactor)).collect::<Vec<_>>(),
+        "streams": streams.iter().zip(partitions).map(|(def, partitions)| stream(&catalog, def, &partitions, redactor)).collect::<Vec<_>>(),
         "flows": catalog.flows().map(|it| flow(it, redactor)).collect::<Vec<_>>(),
     })
 }
@@ -35,8 +36,13 @@ fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
     json!({"name": redactor.name(&def.name), "tenant": redactor.name(&def.tenant), "grants": grants, "quotas": quotas(&def.quotas), "keys": keys})
 }
 
-fn stream(broker: &Broker, catalog: &Catalog, def: &StreamDef, redactor: &mut Redactor) -> Value {
-    let partitions = broker.streams().partitions(def).into_iter().map(|it| {
+fn stream(
+    catalog: &Catalog,
+    def: &StreamDef,
+    partitions: &[PartitionInfo],
+    redactor: &mut Redactor,
+) -> Value {
+    let partitions = partitions.iter().map(|it| {
         json!({"partition": it.partition, "first_offset": it.first_offset, "end_offset": it.end_offset, "stored_bytes": it.bytes})
     });
     json!({

@@ -79,10 +79,10 @@ pub async fn collect(broker: &Broker, app: Option<&App>, query: &DiagnosticsQuer
         .collect();
     let parts = json!({
         "source": if app.is_some() { "running_broker" } else { "data_directory" },
-        "health": health(broker, app, &mut redactor),
+        "health": health(broker, app, &mut redactor).await,
         "config": app.map(|app| (app.settings.describe)(&mut redactor)),
         "metrics": redactor.metrics(&metrics),
-        "catalog": catalog::describe(broker, &mut redactor),
+        "catalog": catalog::describe(broker, &mut redactor).await,
         "components": components,
         "cluster": cluster(broker, &mut redactor),
         "replication": replication(broker, &mut redactor).await,
@@ -108,8 +108,8 @@ fn finish(mut bundle: Value, query: &DiagnosticsQuery, mut redactor: Redactor) -
     bundle
 }
 
-fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value {
-    let mut health = routes::describe_health(broker, app);
+async fn health(broker: &Broker, app: Option<&App>, redactor: &mut Redactor) -> Value {
+    let mut health = routes::describe_health(broker, app).await;
     // Those about a file have only ids.
     let problems = health.storage.problems.iter_mut().filter(|it| it.file.is_none());
     problems

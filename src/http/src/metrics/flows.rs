@@ -9,7 +9,7 @@ use super::page::Page;
 
 pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
     let status = broker.flows().status(def).await;
-    let FlowStatus { lag, totals, conversations, ref report } = status;
+    let FlowStatus { lag, totals, conversations, ref report, .. } = status;
     let labels = [("tenant", def.tenant.as_str()), (def.kind().as_str(), def.name.as_str())];
     let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
     match &def.role {

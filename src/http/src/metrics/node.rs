@@ -59,11 +59,11 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
             "mq_log_sync_seconds",
             "Time to write and sync the command log.",
             &labels,
-            shard.syncs,
+            &shard.stats.syncs,
         );
         for (name, help, value) in [
             ("mq_commands_total", "Commands committed.", shard.commands),
-            ("mq_log_syncs_total", "Syncs of the command log.", shard.syncs.count()),
+            ("mq_log_syncs_total", "Syncs of the command log.", shard.stats.syncs.count()),
             ("mq_checkpoints_total", "Checkpoints saved.", shard.checkpoints),
             (
                 "mq_compacted_records_total",
@@ -108,6 +108,7 @@ pub fn add_cluster(page: &mut Page, broker: &Broker) {
             "Shards that have no leader.",
             count(ShardState::Leaderless),
         ),
+        ("mq_cluster_shards", "Shards, the catalog's included.", cluster.shards.len() as u64),
         (
             "mq_cluster_stalled_shards",
             "Shards that have work and commit nothing.",

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use mq_actors::{Broker, Subscription, clock};
+use mq_actors::{Broker, PartitionInfo, Subscription, clock};
 use mq_model::{GroupDef, Quota, StreamDef, TenantDef, WhenFull};
 
 use super::{Viewer, page::Page};
@@ -45,12 +45,21 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
             count.saturating_sub(limit),
         );
     }
-    add_tenants(page, broker, &tenants[..tenants.len().min(limit)]);
-    streams.iter().take(limit).for_each(|stream| add_stream(page, broker, stream));
-    groups.iter().take(limit).for_each(|(stream, group)| add_group(page, broker, stream, group));
+    add_tenants(page, broker, &tenants[..tenants.len().min(limit)]).await;
+    let listed = &streams[..streams.len().min(limit)];
+    for (stream, partitions) in
+        listed.iter().zip(broker.streams().available_partitions(listed).await)
+    {
+        // A series is left out rather than be too low.
+        if partitions.len() == stream.shards.len() {
+            add_stream(page, broker, stream, &partitions).await;
+        }
+    }
+    for (stream, group) in groups.iter().take(limit) {
+        add_group(page, broker, stream, group).await;
+    }
     add_erasures(page, broker, viewer);
-    let concerns =
-        broker.monitor().concerns(streams.clone(), flows.clone()).await.unwrap_or_default();
+    let concerns = broker.monitor().concerns(streams.clone(), flows.clone()).await;
     add_concerns(page, &concerns, limit);
     for subscription in subscriptions.iter().take(limit) {
         add_subscription(page, broker, subscription).await;
@@ -90,10 +99,9 @@ fn add_concerns(
     }
 }
 
-fn add_tenants(page: &mut Page, broker: &Broker, tenants: &[Arc<TenantDef>]) {
-    for (tenant, usage) in
-        tenants.iter().zip(broker.access().usage(tenants.iter().map(|it| (&**it, None))))
-    {
+async fn add_tenants(page: &mut Page, broker: &Broker, tenants: &[Arc<TenantDef>]) {
+    let usage = broker.access().usage(tenants.iter().map(|it| (&**it, None)).collect()).await;
+    for (tenant, usage) in tenants.iter().zip(usage) {
         let label = ("tenant", tenant.name.as_str());
         for (name, help, quota) in [
             ("mq_published_records_total", "Records and signals admitted.", Quota::PublishRecords),
@@ -118,9 +126,14 @@ fn labels_of(stream: &StreamDef) -> [(&'static str, &str); 2] {
     [("tenant", stream.name.tenant.as_str()), ("stream", stream.name.name.as_str())]
 }
 
-fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
-    let (partitions, labels) = (broker.streams().partitions(stream), labels_of(stream));
-    let mut add = |name, help, part: fn(&mq_actors::PartitionInfo) -> u64| {
+async fn add_stream(
+    page: &mut Page,
+    broker: &Broker,
+    stream: &StreamDef,
+    partitions: &[PartitionInfo],
+) {
+    let labels = labels_of(stream);
+    let mut add = |name, help, part: fn(&PartitionInfo) -> u64| {
         page.add(name, help, &labels, partitions.iter().map(part).sum::<u64>())
     };
     add("mq_stream_records_total", "Records ever stored in the stream.", |it| it.end_offset.0);
@@ -132,9 +145,14 @@ fn add_stream(page: &mut Page, broker: &Broker, stream: &StreamDef) {
     });
     if stream.config.when_full == WhenFull::Reject {
         let help = "Its fullest partition's share of max_bytes. At 1, publishers are refused.";
-        page.add("mq_stream_full_ratio", help, &labels, broker.streams().fullness(stream));
+        page.add(
+            "mq_stream_full_ratio",
+            help,
+            &labels,
+            PartitionInfo::fullness(stream, partitions),
+        );
     }
-    for holder in broker.streams().holders(stream).iter().take(LISTED_HOLDERS) {
+    for holder in broker.streams().holders(stream).await.iter().take(LISTED_HOLDERS) {
         let labels = [labels[0], labels[1], ("holder", holder.target.as_str())];
         page.add(
             "mq_held_bytes",
@@ -172,10 +190,12 @@ fn add_erasures(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>) {
     }
 }
 
-fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {
-    let cursors = (0..stream.config.partitions)
-        .filter_map(|partition| broker.groups().cursor(stream, group, partition).ok());
-    let (lag, lost) = cursors.fold((0, 0), |(lag, lost), it| (lag + it.lag, lost + it.lost));
+async fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {
+    let Ok(cursors) = Result::<Vec<_>, _>::from_iter(broker.groups().cursors(stream, group).await)
+    else {
+        return;
+    };
+    let (lag, lost) = cursors.iter().fold((0, 0), |(lag, lost), it| (lag + it.lag, lost + it.lost));
     let labels = [&labels_of(stream)[..], &[("group", group.name.as_str())]].concat();
     page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, lag);
     page.add(
@@ -212,7 +232,7 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
     ] {
         page.add(name, help, &labels, value);
     }
-    let shares = broker.subscriptions().dead_letter_shares(subscription);
+    let shares = broker.subscriptions().dead_letter_shares(subscription).await;
     for (limit, share) in [("max_age_ms", shares.age), ("max_bytes", shares.size)] {
         let (labels, help) = (
             [&labels[..], &[("limit", limit)]].concat(),

@@ -96,7 +96,7 @@ fn stream_of(target: &str) -> Option<&str> {
 
 /// All that the caller may see, the gravest first. With `only`, other streams and flows are left out.
 pub async fn find(app: &App, caller: &Caller, only: Option<&str>) -> Answer<Vec<Concern>> {
-    let mut health = process::describe_health(&app.broker, Some(app));
+    let mut health = process::describe_health(&app.broker, Some(app)).await;
     if !caller.principal().is_broker_admin() {
         process::hide_details(&mut health);
     }
@@ -114,7 +114,7 @@ pub async fn find(app: &App, caller: &Caller, only: Option<&str>) -> Answer<Vec<
         });
         (streams.cloned().collect(), flows.cloned().collect())
     });
-    for (_, it) in app.broker.monitor().concerns(streams, flows).await? {
+    for (_, it) in app.broker.monitor().concerns(streams, flows).await {
         let mut shown = concern(it.is_critical, it.kind, &it.target, it.message);
         shown.since = it.since.map(to_time);
         all.push(shown);

@@ -4,7 +4,7 @@ use axum::Json;
 use mq_actors::{Broker, NodeStatus, ReplicaStatus, ShardStatus};
 use mq_api::{
     ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, RemoveNodeQuery, ReplicaState,
-    ShardInfo, ShardReplica, ShardState, build,
+    ShardCount, ShardInfo, ShardReplica, ShardState, build,
 };
 use mq_gateway::Caller;
 use mq_model::{ClusterCommand, NodeId, Standing};
@@ -77,6 +77,7 @@ fn describe_shard(shard: &ShardStatus, nodes: &[NodeStatus]) -> ShardInfo {
     build!(ShardInfo {
         shard: shard.id.0,
         state: match shard.leader {
+            _ if shard.is_starting => ShardState::Starting,
             None => ShardState::Leaderless,
             Some(_) if shard.is_stalled => ShardState::Stalled,
             Some(_) if shard.is_under_replicated() => ShardState::UnderReplicated,
@@ -211,6 +212,20 @@ pub async fn drain_node(
 #[utoipa::path(post, path = "/v1/cluster/rebalance", tag = "cluster", responses((status = 200, description = "It is recorded; replicas move until `settled`", body = ClusterStatus)))]
 pub async fn rebalance(app: State, caller: Caller, _: NoQuery) -> Answer<Json<ClusterStatus>> {
     change(&app, &caller, ClusterCommand::Rebalance).await
+}
+
+/// Raise the number of data shards. New partitions go to the new ones first, and no partition moves.
+#[utoipa::path(put, path = "/v1/cluster/shards", tag = "cluster", request_body = ShardCount,
+    responses((status = 200, description = "It is recorded; the new shards start until `settled`", body = ClusterStatus)))]
+pub async fn set_shards(
+    app: State,
+    caller: Caller,
+    _: NoQuery,
+    JsonBody(count): JsonBody<ShardCount>,
+) -> Answer<Json<ClusterStatus>> {
+    let command = ClusterCommand::SetDataShards(count.data_shards);
+    app.broker.cluster().change(command, caller.author(&count)).await?;
+    Ok(describe(&app))
 }
 
 /// A host and a port. It is not looked up yet, since the node may not exist.

@@ -77,15 +77,19 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
             });
             (
                 stream.control,
-                broker.streams().partitions(&stream).iter().map(|it| it.records).sum(),
+                broker.streams().partitions(&stream).await?.iter().map(|it| it.records).sum(),
                 readers,
             )
         }
         Subject::Group(stream, name) => {
             let stream = broker.stream(stream)?;
             let def = broker.groups().get(&stream, name)?;
-            let lag = (0..stream.config.partitions)
-                .filter_map(|it| broker.groups().cursor(&stream, &def, it).ok())
+            let lag = broker
+                .groups()
+                .cursors(&stream, &def)
+                .await
+                .iter()
+                .flatten()
                 .map(|it| it.lag)
                 .sum();
             (

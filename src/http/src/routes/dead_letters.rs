@@ -56,7 +56,7 @@ pub async fn list_dead_letters(
         (Selection { filter, ..Selection::default() }, (partition, Offset(offset)));
     let (letters, next) = caller.dead_letters(&subscription, selection, from, &room).await?;
 
-    let (total, ends) = app.broker.subscriptions().count_dead_letters(&subscription);
+    let (total, ends) = app.broker.subscriptions().count_dead_letters(&subscription).await?;
     let mut json = JsonWriter::with_capacity(256);
     json.raw("{\"total\":")
         .number(total)

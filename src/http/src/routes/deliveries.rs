@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use axum::{Json, http::StatusCode};
-use mq_actors::{Delivery, DeliveryId, Subscription, Unsettled, clock};
+use mq_actors::{Delivery, DeliveryId, Stage, Subscription, Unsettled, Wanted, clock};
 use mq_api::{
     DeliveryInfo, DeliveryList, DeliveryQuery, DeliveryState, ExtendRequest, NackRequest,
     ReceiveRequest, ReceiveResponse, RejectRequest, SettleRequest, SettleResponse, build,
@@ -14,7 +14,7 @@ use mq_gateway::{
 };
 use mq_model::{
     IdSeed,
-    queue::{self, Entry, Slot, Verdict},
+    queue::{self, Slot, Verdict},
 };
 
 use super::{
@@ -173,13 +173,11 @@ pub async fn reject(
     Ok(Json(caller.settle(&find(&app, &path)?, rejection_of(request)?).await?))
 }
 
-fn state_of(entry: &Entry) -> DeliveryState {
-    match entry.state {
-        queue::State::Leased { .. } => DeliveryState::InFlight,
-        _ if entry.attempts > 0 => DeliveryState::Retrying,
-        _ => DeliveryState::Waiting,
-    }
-}
+const STATES: [(DeliveryState, Stage); 3] = [
+    (DeliveryState::Waiting, Stage::Waiting),
+    (DeliveryState::InFlight, Stage::InFlight),
+    (DeliveryState::Retrying, Stage::Retrying),
+];
 
 fn describe(
     subscription: &Subscription,
@@ -187,7 +185,7 @@ fn describe(
 ) -> DeliveryInfo {
     let (message_id, key) = labels.unzip();
     let mut info = build!(DeliveryInfo {
-        state: state_of(&entry),
+        state: STATES[Stage::of(&entry) as usize].0,
         partition,
         offset: entry.origin.0,
         message_id,
@@ -224,21 +222,15 @@ pub async fn list_deliveries(
             "state must be one of in_flight, retrying, waiting, blocking",
         ));
     }
-    let is_wanted = |entry: &Entry| {
-        let is_in = |state| {
-            if state == DeliveryState::Blocking {
-                entry.behind.is_some()
-            } else {
-                state == state_of(entry)
-            }
-        };
-        let is_held_by = |id: &str| matches!(&entry.state, queue::State::Leased { consumer, .. } if **consumer == *id);
-        query.state.is_none_or(is_in) && query.consumer_id.as_deref().is_none_or(is_held_by)
+    let wanted = Wanted {
+        stage: STATES.into_iter().find(|(state, _)| Some(*state) == query.state).map(|(_, it)| it),
+        is_blocking: query.state == Some(DeliveryState::Blocking),
+        consumer: query.consumer_id,
     };
     let mut found = app
         .broker
         .subscriptions()
-        .unsettled(&subscription, (partition, Slot(slot)), size + 1, is_wanted)
+        .unsettled(&subscription, (partition, Slot(slot)), size + 1, wanted)
         .await?;
     let next_page = found.get(size).map(|next| format!("{}:{}", next.partition, next.slot.0));
     found.truncate(size);

@@ -25,7 +25,8 @@ macro_rules! flow_routes {
         #[utoipa::path(get, path = $one, tag = $tag, responses((status = 200, description = "It", body = $info)))]
         pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Tagged<$info>> {
             let def = caller.flow(FlowKind::$kind, &name)?;
-            Ok(tagged(def.version, $describe(&def, &caller.gateway.broker.flows().status(&def).await)))
+            let status = caller.gateway.broker.flows().status(&def).await.if_complete()?;
+            Ok(tagged(def.version, $describe(&def, &status)))
         }
 
         /// Delete it. The records that it stored stay.

@@ -15,9 +15,9 @@ use super::{
     Answer, State, json_response, list_page, put_status,
     read::{end_of_page, read_options, seek_target, write_records},
 };
-use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
+    etag::{self, Tagged, tagged},
     extract::{GroupPath, JsonBody, NoQuery, Query, StreamPath},
 };
 
@@ -218,7 +218,7 @@ pub async fn commit(
         ..Default::default()
     };
     let group = open.commit(&name, commit).await?;
-    Ok(Json(to_cursor(app.broker.groups().cursor(&open.stream, &group, partition)?)))
+    Ok(Json(to_cursor(app.broker.groups().cursor(&open.stream, &group, partition).await?)))
 }
 
 /// Move the group to an offset, a time, the start or the end.

@@ -119,10 +119,10 @@ fn show_fate(mq_actors::Fate { component, location, outcome }: mq_actors::Fate) 
         stream: location.stream.to_string(),
         partition: location.partition,
         offset: location.offset.0,
-        fate: fate.to_owned(),
+        fate: fate.into_owned(),
         at: at.map(to_time),
         reason,
-        waiting_for: waiting_for.map(str::to_owned),
+        waiting_for: waiting_for.map(Into::into),
         until: until.map(to_time),
     })
 }

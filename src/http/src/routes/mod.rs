@@ -136,6 +136,7 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(cluster::cancel_removal))
         .routes(routes!(cluster::drain_node))
         .routes(routes!(cluster::rebalance))
+        .routes(routes!(cluster::set_shards))
         .routes(routes!(replication::list_bindings))
         .routes(routes!(
             replication::get_binding,

@@ -118,8 +118,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
     });
     match reader {
         Reader::Group(stream, def) => {
-            let cursors = (0..stream.config.partitions)
-                .filter_map(|partition| broker.groups().cursor(&stream, &def, partition).ok());
+            let cursors = broker.groups().cursors(&stream, &def).await.into_iter().flatten();
             let (passed, lag) =
                 cursors.fold((0, 0), |(passed, lag), it| (passed + it.consumed, lag + it.lag));
             (link.state, link.passed, link.lag) =
@@ -242,13 +241,15 @@ pub async fn overview(
         unlisted_links
     });
     let mut others = Vec::new();
-    for stream in streams {
+    for (stream, partitions) in
+        streams.iter().zip(broker.streams().available_partitions(&streams).await)
+    {
         let mut it = build!(StreamFigures {
             name: stream.name.to_string(),
             paused: stream.control.is_paused,
             replica_of: stream.upstream().last().map(Name::to_string)
         });
-        for partition in broker.streams().partitions(&stream) {
+        for partition in partitions {
             (it.published, it.records) =
                 (it.published + partition.end_offset.0, it.records + partition.records);
             overview.stored_bytes += partition.bytes;

@@ -18,9 +18,9 @@ use super::{
     Answer, State, list_page, page_of, put_status,
     tenants::{show_quotas, show_usage, to_quotas},
 };
-use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
+    etag::{self, Tagged, tagged},
     extract::{JsonBody, KeyPath, NoQuery, PrincipalPath, Query},
     json::to_time,
 };
@@ -91,14 +91,17 @@ fn show_key(key: &KeyDef) -> KeyInfo {
     })
 }
 
-fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
+async fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
     let found: Vec<_> = app.broker.with_catalog(|catalog| {
         defs.iter()
             .filter_map(|def| Some((catalog.tenant(&def.tenant).ok()?.clone(), &**def)))
             .collect()
     });
-    let usage =
-        app.broker.access().usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))));
+    let usage = app
+        .broker
+        .access()
+        .usage(found.iter().map(|(tenant, def)| (&**tenant, Some(*def))).collect())
+        .await;
     let describe = |((_, def), usage): (&(_, &PrincipalDef), _)| {
         build!(PrincipalInfo {
             etag: etag::of(def.version),
@@ -114,9 +117,9 @@ fn describe_all(app: &App, defs: &[Arc<PrincipalDef>]) -> Vec<PrincipalInfo> {
     found.iter().zip(usage).map(describe).collect()
 }
 
-fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Tagged<PrincipalInfo>> {
+async fn describe(app: &App, def: Arc<PrincipalDef>) -> Answer<Tagged<PrincipalInfo>> {
     let gone = Refusal::PrincipalNotFound(def.name.clone());
-    Ok(tagged(def.version, describe_all(app, &[def]).pop().ok_or(gone)?))
+    Ok(tagged(def.version, describe_all(app, &[def]).await.pop().ok_or(gone)?))
 }
 
 /// Say whom the broker takes the caller for.
@@ -151,7 +154,7 @@ pub async fn list_principals(
         })
     };
     let (defs, next_page) = list_page(&query, list, |it| &it.name)?;
-    Ok(Json(build!(PrincipalList { principals: describe_all(&app, &defs), next_page })))
+    Ok(Json(build!(PrincipalList { principals: describe_all(&app, &defs).await, next_page })))
 }
 
 /// Describe a principal: its grants, quotas and keys.
@@ -163,7 +166,7 @@ pub async fn get_principal(
     PrincipalPath(name): PrincipalPath,
     _: NoQuery,
 ) -> Answer<Tagged<PrincipalInfo>> {
-    describe(&app, caller.find_principal(&name)?)
+    describe(&app, caller.find_principal(&name)?).await
 }
 
 /// Create a principal, or change it and keep its keys.
@@ -181,7 +184,7 @@ pub async fn put_principal(
     let tenant = settings.tenant.as_deref().map(|it| Name::new("tenant", it)).transpose()?;
     let (created, def) =
         caller.put_principal(tenant, &name, || to_patch(&settings), &settings).await?;
-    Ok((put_status(created), describe(&app, def)?))
+    Ok((put_status(created), describe(&app, def).await?))
 }
 
 /// Delete a principal with its keys.

@@ -77,12 +77,12 @@ fn storage_health(health: &mq_actors::Health, warnings: &[Warning]) -> StorageHe
 }
 
 /// Without `app`, the broker is not serving.
-pub fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
+pub async fn describe_health(broker: &Broker, app: Option<&App>) -> Health {
     let (found, mut health) = (
         broker.monitor().health(),
         app.map(|app| starting_health(&app.settings)).unwrap_or_default(),
     );
-    health.storage = storage_health(&found, &broker.monitor().warnings());
+    health.storage = storage_health(&found, &broker.monitor().warnings().await);
     health.security.reload_failed = app.is_some_and(|app| app.gateway.secrets.has_reload_failed());
     health.probes = super::probes::health(broker);
     health.cluster = super::cluster::health(broker);
@@ -111,7 +111,7 @@ pub async fn health(
     Extension(SeesDetails(sees_details)): Extension<SeesDetails>,
     _: NoQuery,
 ) -> Json<Health> {
-    let mut health = describe_health(&app.broker, Some(&app));
+    let mut health = describe_health(&app.broker, Some(&app)).await;
     if !sees_details {
         hide_details(&mut health);
     }
@@ -146,7 +146,7 @@ pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
         .map(|error| error.to_string()))
     {
         Some(cause) => Err(ApiError::new(ErrorCode::Unavailable, cause)),
-        None => Ok(Json(build!(Readiness { ready: true }))),
+        None => Ok(Json(build!(Readiness { ready: true, node_id: app.settings.node_id.clone() }))),
     }
 }
 

@@ -127,7 +127,11 @@ pub fn to_batch<'a>(batch: &'a BatchIn<'a>, received: &'a Received) -> Batch<'a,
     received.memory.add(batch.records.len() * (size_of::<RecordIn<'_>>() + size_of::<Receipt>()));
     Batch {
         records: JsonRecords { records: &batch.records, scratch: Scratch::default() },
-        producer: batch.producer.as_ref().map(|it| Producer { id: &it.id, sequence: it.sequence }),
+        producer: batch.producer.as_ref().map(|it| Producer {
+            id: &it.id,
+            sequence: it.sequence,
+            partition: it.partition,
+        }),
         durability: to_durability(batch.durability_mode.unwrap_or_default()),
         memory: &received.memory,
         bytes: received.bytes.len(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use mq_actors::{HEARTBEAT, SHIPMENT_BYTES, memory::Reservation};
 use mq_api::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, ErrorCode,
@@ -47,20 +47,16 @@ async fn describe_all(caller: &Caller, defs: &[Arc<FlowDef>]) -> Vec<BindingInfo
     .await
 }
 
-fn describe_replica(caller: &Caller, stream: &StreamDef) -> Option<ReplicaInfo> {
-    let replica = stream.replica.as_ref()?;
-    Some(build!(ReplicaInfo {
-        stream: stream.name.to_string(),
-        source_site: replica.via.last()?.to_string(),
-        promoted_at: replica.promoted_at.map(to_time),
-        end_offsets: caller
-            .gateway
-            .broker
-            .streams()
-            .partitions(stream)
-            .iter()
-            .map(|it| it.end_offset.0)
-            .collect(),
+async fn describe_replica(caller: &Caller, stream: &StreamDef) -> Answer<Option<ReplicaInfo>> {
+    let Some(replica) = &stream.replica else { return Ok(None) };
+    let partitions = caller.gateway.broker.streams().partitions(stream).await?;
+    Ok(replica.via.last().map(|site| {
+        build!(ReplicaInfo {
+            stream: stream.name.to_string(),
+            source_site: site.to_string(),
+            promoted_at: replica.promoted_at.map(to_time),
+            end_offsets: partitions.iter().map(|it| it.end_offset.0).collect(),
+        })
     }))
 }
 
@@ -87,7 +83,8 @@ pub async fn get_binding(
     _: NoQuery,
 ) -> Answer<Tagged<BindingInfo>> {
     let (broker, def) = (&caller.gateway.broker, caller.flow(FlowKind::Replication, &name)?);
-    Ok(tagged(def.version, describe(broker, &def, &broker.flows().status(&def).await).await))
+    let status = broker.flows().status(&def).await.if_complete()?;
+    Ok(tagged(def.version, describe(broker, &def, &status).await))
 }
 
 /// Replicate a stream to another site, or replace a binding's settings and keep its checkpoints.
@@ -129,14 +126,13 @@ pub async fn replication_status(
     app: super::State,
     caller: Caller,
     _: NoQuery,
-) -> Json<ReplicationStatus> {
+) -> Answer<Json<ReplicationStatus>> {
     let (broker, defs, mut checkpoints) = (&caller.gateway.broker, bindings(&caller), Vec::new());
     let workers = describe_all(&caller, &defs).await;
     for def in &defs {
-        let cursors = broker
-            .stream(&def.stream(&def.routes.source))
-            .map(|source| broker.flows().cursors(def, &source));
-        checkpoints.extend(cursors.into_iter().flatten().map(|(partition, next, end)| {
+        let Ok(source) = broker.stream(&def.stream(&def.routes.source)) else { continue };
+        let cursors = broker.flows().cursors(def, &source).await;
+        checkpoints.extend(cursors.into_iter().map(|(partition, next, end)| {
             build!(ReplicationCheckpoint {
                 binding: def.name.to_string(),
                 stream: def.routes.source.to_string(),
@@ -160,7 +156,8 @@ pub async fn replication_status(
     let unencrypted = names(|def| {
         def.binding().is_some_and(|it| !it.target_url.to_ascii_lowercase().starts_with("https:"))
     });
-    Json(build!(ReplicationStatus {
+    let targets = try_join_all(replicas.iter().map(|it| describe_replica(&caller, it))).await?;
+    Ok(Json(build!(ReplicationStatus {
         site: app.settings.site.clone(),
         scheduler: build!(SchedulerStatus { state, heartbeat_ms: HEARTBEAT.as_millis() as u64 }),
         transport: build!(TransportStatus {
@@ -170,9 +167,9 @@ pub async fn replication_status(
         }),
         workers,
         checkpoints,
-        targets: replicas.iter().filter_map(|it| describe_replica(&caller, it)).collect(),
+        targets: targets.into_iter().flatten().collect(),
         control: build!(ReplicationControl { paused: names(|def| def.control.is_paused) }),
-    }))
+    })))
 }
 
 /// Run each worker that is not paused once, whatever its backoff, and report.
@@ -281,6 +278,7 @@ pub async fn promote(
     );
     Ok(Json(
         describe_replica(&caller, &*caller.gateway.broker.promote(&name, by).await?)
+            .await?
             .unwrap_or_default(),
     ))
 }

@@ -124,7 +124,7 @@ pub async fn tiering_readiness(
 ) -> Answer<Json<TieringReadiness>> {
     let stream = app.broker.stream(&name)?;
     let max_age_ms = query.max_age_ms.unwrap_or(stream.config.local_age_ms);
-    let all = app.broker.storage().segments(&stream, max_age_ms);
+    let all = app.broker.storage().segments(&stream, max_age_ms).await?;
     let (shown, next_page) = page(&all, query.page.as_deref(), query.max_records)?;
     let blockers = [
         ("archive_not_configured", !app.broker.storage().has_archive()),
@@ -175,7 +175,7 @@ pub async fn list_segments(
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<SegmentList>> {
     super::refuse_search(&query)?;
-    let all = app.broker.storage().segments(&*app.broker.stream(&name)?, 0);
+    let all = app.broker.storage().segments(&*app.broker.stream(&name)?, 0).await?;
     let (shown, next_page) = page(&all, query.page.as_deref(), query.max_records)?;
     Ok(Json(build!(SegmentList {
         segments: shown.iter().map(|it| describe(&caller, it)).collect(),

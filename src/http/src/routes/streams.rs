@@ -1,6 +1,7 @@
 //! Streams and their settings.
 
 use axum::{Json, http::StatusCode};
+use futures_util::{StreamExt, TryStreamExt};
 use mq_actors::Broker;
 use mq_api::{
     self as api, DurabilityMode, ListQuery, PartitionInfo, Retention, StreamInfo, StreamList,
@@ -10,8 +11,8 @@ use mq_gateway::{Caller, operations::ANY_GRANT};
 use mq_model::{Cleanup, Durability, StreamConfig, StreamDef, StreamPatch, WhenFull};
 
 use super::{Answer, State, list_page, put_status};
-use crate::etag::{self, Tagged, tagged};
 use crate::{
+    etag::{self, Tagged, tagged},
     extract::{JsonBody, NoQuery, Query, StreamPath},
     json::to_time,
 };
@@ -102,21 +103,25 @@ pub fn to_patch(settings: StreamSettings) -> StreamPatch {
     }
 }
 
-fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
-    let (config, partitions) = (&stream.config, broker.streams().partitions(stream));
+async fn describe(broker: &Broker, stream: &StreamDef) -> Answer<StreamInfo> {
+    let (config, partitions) = (&stream.config, broker.streams().partitions(stream).await?);
+    let holders = broker.streams().holders(stream).await.into_iter();
     let offsets = partitions.iter().map(|it| {
         build!(PartitionInfo {
             partition: it.partition,
             shard: stream.shards[it.partition as usize].0,
+            leader: broker
+                .cluster()
+                .leader_name(stream.shards[it.partition as usize])
+                .map(|it| it.to_string()),
             first_offset: it.first_offset.0,
             end_offset: it.end_offset.0,
             stored_bytes: it.bytes
         })
     });
-    let holders = broker.streams().holders(stream).into_iter();
     let holders = holders
         .map(|it| build!(api::Holder { component: it.target, bytes: it.bytes, share: it.share }));
-    build!(StreamInfo {
+    Ok(build!(StreamInfo {
         etag: etag::of(stream.version),
         name: stream.name.to_string(),
         id: stream.number,
@@ -143,7 +148,7 @@ fn describe(broker: &Broker, stream: &StreamDef) -> StreamInfo {
         stored_bytes: partitions.iter().map(|it| it.bytes).sum(),
         offsets: offsets.collect(),
         holders: holders.collect(),
-    })
+    }))
 }
 
 /// List the streams that the caller has any grant on, by name.
@@ -156,10 +161,9 @@ pub async fn list_streams(
 ) -> Answer<Json<StreamList>> {
     let list = |after, count| caller.streams(ANY_GRANT, after, count);
     let (streams, next_page) = list_page(&query, list, |it| &it.name.name)?;
-    Ok(Json(build!(StreamList {
-        streams: streams.iter().map(|it| describe(&app.broker, it)).collect(),
-        next_page
-    })))
+    let described = Vec::from_iter(streams.iter().map(|it| describe(&app.broker, it)));
+    let streams = futures_util::stream::iter(described).buffered(16).try_collect().await?;
+    Ok(Json(build!(StreamList { streams, next_page })))
 }
 
 /// Describe a stream.
@@ -171,7 +175,7 @@ pub async fn get_stream(
     _: NoQuery,
 ) -> Answer<Tagged<StreamInfo>> {
     let stream = app.broker.stream(&name)?;
-    Ok(tagged(stream.version, describe(&app.broker, &stream)))
+    Ok(tagged(stream.version, describe(&app.broker, &stream).await?))
 }
 
 /// Create a stream, or confirm that it exists.
@@ -187,7 +191,7 @@ pub async fn put_stream(
     JsonBody(settings): JsonBody<StreamSettings>,
 ) -> Answer<(StatusCode, Tagged<StreamInfo>)> {
     let (created, stream) = caller.create_stream(to_patch(settings.clone()), &settings).await?;
-    Ok((put_status(created), tagged(stream.version, describe(&app.broker, &stream))))
+    Ok((put_status(created), tagged(stream.version, describe(&app.broker, &stream).await?)))
 }
 
 /// Change the given settings of a stream.
@@ -203,7 +207,7 @@ pub async fn patch_stream(
         caller.check_retention(&to_patch(settings.clone()), most).await?;
     }
     let stream = caller.update_stream(to_patch(settings.clone()), &settings).await?;
-    Ok(tagged(stream.version, describe(&app.broker, &stream)))
+    Ok(tagged(stream.version, describe(&app.broker, &stream).await?))
 }
 
 /// Delete a stream with its records, groups and subscriptions.

@@ -13,9 +13,9 @@ use mq_model::{
 };
 
 use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
-use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
+    etag::{self, Tagged, tagged},
     extract::{JsonBody, NoQuery, Query, StreamPath, SubscriptionPath},
     json::{from_filter, to_filter, to_time},
 };
@@ -72,7 +72,7 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
     let (census, config) =
         (app.broker.subscriptions().census(subscription).await?, &subscription.def.config);
     let concerns = app.broker.monitor().subscription_concerns(subscription).await;
-    let (dead_letters, ends) = app.broker.subscriptions().count_dead_letters(subscription);
+    let (dead_letters, ends) = app.broker.subscriptions().count_dead_letters(subscription).await?;
     let consumers = census
         .consumers
         .iter()

@@ -9,9 +9,9 @@ use mq_gateway::Caller;
 use mq_model::{Name, Quota, Quotas, TenantDef};
 
 use super::{Answer, State, list_page, page_of, put_status};
-use crate::etag::{self, Tagged, tagged};
 use crate::{
     app::App,
+    etag::{self, Tagged, tagged},
     extract::{JsonBody, NoQuery, Query, TenantPath},
 };
 
@@ -37,7 +37,8 @@ pub fn show_usage(usage: Usage) -> BTreeMap<String, u64> {
     show_quotas(&Quota::ALL.into_iter().zip(usage.map(|figures| figures.used)).collect())
 }
 
-fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
+async fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
+    let usage = app.broker.access().usage(defs.iter().map(|def| (&**def, None)).collect()).await;
     let describe = |(def, usage): (&Arc<TenantDef>, _)| {
         build!(TenantInfo {
             etag: etag::of(def.version),
@@ -46,15 +47,12 @@ fn describe_all(app: &App, defs: &[Arc<TenantDef>]) -> Vec<TenantInfo> {
             usage: show_usage(usage)
         })
     };
-    defs.iter()
-        .zip(app.broker.access().usage(defs.iter().map(|def| (&**def, None))))
-        .map(describe)
-        .collect()
+    defs.iter().zip(usage).map(describe).collect()
 }
 
-fn describe(app: &App, name: &Name) -> Answer<Tagged<TenantInfo>> {
+async fn describe(app: &App, name: &Name) -> Answer<Tagged<TenantInfo>> {
     let def = app.broker.with_catalog(|catalog| catalog.tenant(name).cloned())?;
-    Ok(tagged(def.version, describe_all(app, &[def]).remove(0)))
+    Ok(tagged(def.version, describe_all(app, &[def]).await.remove(0)))
 }
 
 /// List the tenants by name. A tenant's administrator sees only that one.
@@ -72,7 +70,7 @@ pub async fn list_tenants(
         })
     };
     let (defs, next_page) = list_page(&query, list, |it| &it.name)?;
-    Ok(Json(build!(TenantList { tenants: describe_all(&app, &defs), next_page })))
+    Ok(Json(build!(TenantList { tenants: describe_all(&app, &defs).await, next_page })))
 }
 
 /// Describe a tenant: its quotas, and what it uses of each.
@@ -85,7 +83,7 @@ pub async fn get_tenant(
     _: NoQuery,
 ) -> Answer<Tagged<TenantInfo>> {
     caller.require_tenant(&name)?;
-    describe(&app, &name)
+    describe(&app, &name).await
 }
 
 /// Create a tenant, or replace its quotas. They are in force by the time that this answers.
@@ -100,7 +98,7 @@ pub async fn put_tenant(
 ) -> Answer<(StatusCode, Tagged<TenantInfo>)> {
     let created =
         caller.put_tenant(&name, settings.quotas.as_ref().map(to_quotas), &settings).await?;
-    Ok((put_status(created), describe(&app, &name)?))
+    Ok((put_status(created), describe(&app, &name).await?))
 }
 
 /// Delete a tenant that has no streams, routers or principals.

@@ -1,6 +1,6 @@
 //! Committing and fetching offsets, which are the groups' cursors.
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use kafka_protocol::{
     ResponseError as Code,
     messages::{
@@ -13,7 +13,7 @@ use kafka_protocol::{
 };
 use mq_actors::Commit;
 use mq_api::build;
-use mq_model::{KafkaCommit, Name, Offset, coordination::Call};
+use mq_model::{Cursor, KafkaCommit, Name, Offset, coordination::Call};
 
 use super::identity;
 use crate::{
@@ -33,6 +33,19 @@ const COMMITS_AT_ONCE: usize = 1024;
 /// way.
 const TRIES: usize = 5;
 
+/// It is the default for a topic, a partition or a group that does not exist.
+async fn stored_cursor(
+    topic: &Outcome<Topic>,
+    group: &Name,
+    partition_index: i32,
+) -> Outcome<Cursor> {
+    let found = topic.as_ref().ok().and_then(|topic| {
+        Some((topic, topic.group(group).ok()?, partition_of(topic, partition_index).ok()?))
+    });
+    let Some((topic, group, partition)) = found else { return Ok(Cursor::default()) };
+    Ok(topic.caller.gateway.broker.groups().stored_cursor(&topic.stream, &group, partition).await?)
+}
+
 /// One partition's commit.
 struct PartitionCommit<'a> {
     topic: &'a Outcome<Topic>,
@@ -43,21 +56,11 @@ struct PartitionCommit<'a> {
 }
 
 impl PartitionCommit<'_> {
-    fn read_epoch(&mut self, request: &Request, group: &Name) {
-        let broker = request.broker();
-        let epoch = self.topic.as_ref().ok().and_then(|topic| {
-            let (id, partition) = (
-                broker.groups().get(&topic.stream, group).ok()?.id,
-                partition_of(topic, self.asked.partition_index).ok()?,
-            );
-            broker
-                .records()
-                .with_partition(&topic.stream, partition, |it| {
-                    it.cursor(id).map(|it| it.kafka.epoch)
-                })
-                .ok()?
-        });
-        self.epoch = epoch.unwrap_or(0);
+    async fn read_epoch(&mut self, group: &Name) {
+        match stored_cursor(self.topic, group, self.asked.partition_index).await {
+            Ok(cursor) => self.epoch = cursor.kafka.epoch,
+            Err(failure) => self.outcome = Some(Err(failure)),
+        }
     }
 
     async fn commit(&mut self, group: &Name, is_member: bool) {
@@ -102,7 +105,10 @@ async fn commit_all(
         if open.is_empty() {
             return Ok(());
         }
-        open.iter_mut().for_each(|it| it.read_epoch(request, &group));
+        for chunk in open.chunks_mut(COMMITS_AT_ONCE) {
+            join_all(Vec::from_iter(chunk.iter_mut().map(|it| it.read_epoch(&group)))).await;
+        }
+        open.retain(|it| it.outcome.is_none());
         request.call(&group, Call::MayCommit(who.clone(), generation)).await?;
         // If the group is new, one commit for each topic goes first and creates it.
         for of_topic in open.chunk_by_mut(|first, second| std::ptr::eq(first.topic, second.topic)) {
@@ -159,31 +165,21 @@ pub async fn commit(request: &Request, asked: OffsetCommitRequest) -> OffsetComm
 }
 
 /// A topic or a partition that does not exist has no offset, which is no error.
-fn cursor(
+async fn cursor(
     request: &Request,
     topic: &Outcome<Topic>,
     group: &Name,
     partition_index: i32,
-) -> OffsetFetchResponsePartition {
-    let broker = request.broker();
-    let found = topic.as_ref().ok().and_then(|topic| {
-        let (id, partition) = (
-            broker.groups().get(&topic.stream, group).ok()?.id,
-            partition_of(topic, partition_index).ok()?,
-        );
-        broker
-            .records()
-            .with_partition(&topic.stream, partition, |it| it.cursor(id).cloned())
-            .ok()?
-    });
+) -> Outcome<OffsetFetchResponsePartition> {
+    let Cursor { next_offset: offset, note, .. } =
+        stored_cursor(topic, group, partition_index).await?;
     let is_absent = topic.as_ref().is_err_and(|it| it.code == Code::UnknownTopicOrPartition);
-    let (offset, note) = found.map(|it| (it.next_offset, it.note)).unwrap_or_default();
-    build!(OffsetFetchResponsePartition {
+    Ok(build!(OffsetFetchResponsePartition {
         partition_index,
         committed_offset: offset.map_or(-1, |it| it.0.cast_signed()),
         metadata: Some(note.into()),
         error_code: if is_absent { 0 } else { request.code(topic) },
-    })
+    }))
 }
 
 async fn cursors(
@@ -209,16 +205,21 @@ async fn cursors(
         .into_iter()
         .collect();
     broker.cluster().catch_up(&shards).await.map_err(|it| Failure::from(it).for_group())?;
-    let mut seen = std::collections::BTreeSet::new();
-    let answers = named.into_iter().zip(&topics).map(|((name, indexes), topic)| {
-        let all = indexes
-            .into_iter()
-            .filter(|index| seen.insert((name.clone(), *index)))
-            .map(|index| cursor(request, topic, &group, index));
-        let partitions = all.filter(|it| !is_listing || it.committed_offset >= 0).collect();
-        build!(OffsetFetchResponseTopic { name, partitions })
-    });
-    Ok(answers.filter(|it| !is_listing || !it.partitions.is_empty()).collect())
+    let (mut seen, mut answers) = (std::collections::BTreeSet::new(), Vec::new());
+    for ((name, mut indexes), topic) in named.into_iter().zip(&topics) {
+        indexes.retain(|index| seen.insert((name.clone(), *index)));
+        let mut partitions = Vec::new();
+        for chunk in indexes.chunks(COMMITS_AT_ONCE) {
+            let found =
+                Vec::from_iter(chunk.iter().map(|index| cursor(request, topic, &group, *index)));
+            partitions.extend(try_join_all(found).await.map_err(Failure::for_group)?);
+        }
+        partitions.retain(|it| !is_listing || it.committed_offset >= 0);
+        if !is_listing || !partitions.is_empty() {
+            answers.push(build!(OffsetFetchResponseTopic { name, partitions }));
+        }
+    }
+    Ok(answers)
 }
 
 pub async fn committed(request: &Request, asked: OffsetFetchRequest) -> OffsetFetchResponse {

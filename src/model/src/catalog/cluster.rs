@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
-use crate::{Name, NodeId, Refusal, Reply, RowKey, ShardId};
+use crate::{Name, NodeId, Refusal, Reply, RowKey, ShardId, limits};
 
 /// Every shard has this many replicas, if there are the nodes. A stream can ask for more.
 const LEAST_REPLICAS: u32 = 3;
-const MOST_NODES: usize = 15;
+const MOST_NODES: usize = 250;
+const MOST_NODES_IN_FORMAT_1: usize = 15;
 const REMEMBERED_REMOVALS: usize = 100;
 
 /// The first is preferred for a replica.
@@ -49,6 +50,9 @@ pub struct ClusterMap {
     /// They have been down for so long that their replicas go to the others.
     #[serde(default)]
     pub lost: BTreeSet<NodeId>,
+    /// The shards that have been added and take no partitions yet, each with its first voters.
+    #[serde(default)]
+    pub starting: BTreeMap<ShardId, BTreeSet<NodeId>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,12 +84,41 @@ pub enum ClusterCommand {
     CancelRemoval(Name),
     MarkLost(NodeId),
     MarkBack(NodeId),
+    /// Adds data shards until there are so many.
+    SetDataShards(u32),
+    /// A shard that was added has committed its first commands.
+    Started(ShardId),
 }
 
 impl ClusterMap {
     /// Those that are not leaving.
     pub fn members(&self) -> impl Iterator<Item = &NodeDef> {
         self.nodes.values().filter(|it| it.standing != Standing::Leaving)
+    }
+
+    /// The catalog's too.
+    pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.keepers.len() as u32).map(ShardId)
+    }
+
+    pub fn data_shards(&self) -> u32 {
+        self.keepers.len() as u32 - 1
+    }
+
+    pub fn is_keeper(&self, shard: ShardId, node: NodeId) -> bool {
+        self.keepers.get(shard.0 as usize).is_some_and(|it| it.contains(&node))
+    }
+
+    fn add_shards(&mut self, total: u32) -> Result<(), Refusal> {
+        Refusal::check_range("data_shards", total.into(), 1..=limits::DATA_SHARDS.into())?;
+        if total < self.data_shards() {
+            return Err(Refusal::Invalid(format!(
+                "the cluster has {} data shards, and none can be taken away",
+                self.data_shards()
+            )));
+        }
+        self.keepers.resize(total as usize + 1, BTreeSet::new());
+        Ok(())
     }
 
     pub fn member(&self, name: &Name) -> Result<&NodeDef, Refusal> {
@@ -124,10 +157,16 @@ impl ClusterMap {
             }
         }
         self.nodes.insert(node.id, node);
-        if self.members().count() > MOST_NODES {
-            return conflict(format!("a cluster has at most {MOST_NODES} nodes; remove one first"));
-        }
         Ok(())
+    }
+
+    fn check_size(&self, most: usize) -> Result<(), Refusal> {
+        match self.members().count() <= most {
+            true => Ok(()),
+            false => Err(Refusal::NodeConflict(format!(
+                "a cluster has at most {most} nodes; remove one first"
+            ))),
+        }
     }
 
     fn cancel_removal(&mut self, name: &Name) -> Result<(), Refusal> {
@@ -138,7 +177,7 @@ impl ClusterMap {
             [] => Err(Refusal::NodeNotFound(name.clone())),
             [node] => {
                 self.nodes.entry(node.id).and_modify(|it| it.standing = Standing::Active);
-                self.admit(node.clone(), true)
+                self.admit(node.clone(), true).and_then(|()| self.check_size(MOST_NODES))
             }
             _ => Err(Refusal::NodeConflict(format!(
                 "the node that '{name}' has replaced is still leaving too; retry when that is gone"
@@ -232,7 +271,10 @@ impl Catalog {
             .map(|id| id > 0 && (moves_all || !used.contains(&ShardId(id))))
             .collect();
         if let Some(map) = &mut self.cluster {
+            let new =
+                Vec::from_iter(map.shards().filter(|it| map.keepers[it.0 as usize].is_empty()));
             map.place(&wanted, &may_move);
+            map.starting.extend(new.into_iter().map(|it| (it, map.keepers[it.0 as usize].clone())));
             dirty.insert(RowKey::Cluster);
         }
     }
@@ -259,12 +301,14 @@ impl Catalog {
                     removed: Vec::new(),
                     awaited,
                     lost: BTreeSet::new(),
+                    starting: BTreeMap::new(),
                 });
             }
             (_, None) => return Err(Refusal::NotClustered),
             (ClusterCommand::Formed, Some(map)) => map.awaited = 0,
-            (ClusterCommand::Admit { node, by_operator, .. }, Some(map)) => {
-                map.admit(node, by_operator)?
+            (ClusterCommand::Admit { node, by_operator, takes_share }, Some(map)) => {
+                map.admit(node, by_operator)?;
+                map.check_size(if takes_share { MOST_NODES } else { MOST_NODES_IN_FORMAT_1 })?
             }
             (ClusterCommand::Drain(name), Some(map)) => map.retire(&name, Standing::Draining)?,
             (ClusterCommand::Remove(name), Some(map)) => map.retire(&name, Standing::Leaving)?,
@@ -286,6 +330,8 @@ impl Catalog {
                 map.removed.extend(map.nodes.remove(&id).map(|it| it.id));
                 map.removed.drain(..map.removed.len().saturating_sub(REMEMBERED_REMOVALS));
             }
+            (ClusterCommand::SetDataShards(total), Some(map)) => map.add_shards(total)?,
+            (ClusterCommand::Started(shard), Some(map)) => _ = map.starting.remove(&shard),
             (ClusterCommand::Rebalance, _) => {}
         }
         if map != self.cluster || moves_all {

@@ -41,8 +41,8 @@ pub use self::{
     versions::Precondition,
 };
 use crate::{
-    Author, Format, IdSeed, Name, Offset, PrincipalId, Refusal, Reply, Row, RowKey, StreamId,
-    StreamName, StreamPatch, Timestamp, queue::QueuePatch,
+    Author, Format, IdSeed, Name, Offset, PrincipalId, Refusal, Reply, Row, RowKey, ShardId,
+    StreamId, StreamName, StreamPatch, Timestamp, queue::QueuePatch,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +54,9 @@ pub enum CatalogCommand {
         id_seed: IdSeed,
         data_shards: u32,
         replica: Option<Replica>,
+        /// In a cluster: the shards that its partitions are dealt round, in place of all in turn.
+        #[serde(default)]
+        shard_order: Vec<ShardId>,
     },
     PatchStream {
         name: StreamName,
@@ -62,6 +65,8 @@ pub enum CatalogCommand {
         /// If it adds partitions: where the keyed records of each end.
         #[serde(default)]
         keyed_ends: Vec<Offset>,
+        #[serde(default)]
+        shard_order: Vec<ShardId>,
     },
     DeleteStream {
         name: StreamName,
@@ -105,6 +110,7 @@ impl CatalogCommand {
         !matches!(
             self,
             Self::NoteErasure(_, ErasureProgress { finished_at: None, .. })
+                | Self::Cluster(ClusterCommand::Started(_))
                 | Self::Steer(
                     _,
                     Steering::PlaceKeys(_) | Steering::ResetKeys(_) | Steering::Mirror(..)
@@ -216,13 +222,22 @@ impl Catalog {
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         match command {
-            CatalogCommand::PutStream { name, patch, id_seed, data_shards, replica } => {
-                self.put_stream(now, (name, patch), (id_seed, data_shards, replica), by, dirty)
+            CatalogCommand::PutStream {
+                name,
+                patch,
+                id_seed,
+                data_shards,
+                replica,
+                shard_order,
+            } => {
+                let shards = (data_shards, &*shard_order);
+                self.put_stream(now, (name, patch), (id_seed, shards, replica), by, dirty)
             }
             CatalogCommand::StartErasure(erasure) => self.start_erasure(now, *erasure, dirty),
             CatalogCommand::NoteErasure(key, progress) => self.note_erasure(key, progress, dirty),
-            CatalogCommand::PatchStream { name, patch, data_shards, keyed_ends } => {
-                self.patch_stream(now, (&name, patch), (data_shards, keyed_ends), dirty)
+            CatalogCommand::PatchStream { name, patch, data_shards, keyed_ends, shard_order } => {
+                let shards = (data_shards, &*shard_order);
+                self.patch_stream(now, (&name, patch), (shards, keyed_ends), dirty)
             }
             CatalogCommand::Access(command) => self.change_access(now, command, by, dirty),
             CatalogCommand::Cluster(command) => self.change_cluster(command, dirty),

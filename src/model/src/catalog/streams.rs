@@ -46,7 +46,7 @@ pub struct StreamDef {
 }
 
 impl StreamDef {
-    /// The shard whose leader runs its consumers and flows.
+    /// The shard whose leader runs its groups, subscriptions, probes and bindings.
     pub fn home(&self) -> ShardId {
         self.shards[0]
     }
@@ -63,21 +63,54 @@ impl StreamDef {
             .map(|(partition, shard)| (*shard, PartitionKey { stream: self.id, partition }))
     }
 
-    /// Deals the partitions that have no shard yet round the data shards.
-    fn place_partitions(&mut self, data_shards: u32) {
+    /// Deals the partitions that have no shard yet round the shards.
+    fn place_partitions(&mut self, (data_shards, order): Shards<'_>) {
+        let mut order = order.iter().copied().cycle();
         for partition in self.shards.len() as u64..self.config.partitions.into() {
             let turn = (self.number + partition) % u64::from(data_shards.max(1));
-            self.shards.push(ShardId(1 + turn as u32));
+            self.shards.push(order.next().unwrap_or(ShardId(1 + turn as u32)));
         }
+    }
+
+    /// The shards that it has partitions in.
+    pub fn distinct_shards(&self) -> BTreeSet<ShardId> {
+        self.shards.iter().copied().collect()
     }
 }
 
+/// How many data shards there are, and in a cluster the order in which they get partitions.
+type Shards<'a> = (u32, &'a [ShardId]);
+
 impl Catalog {
+    /// In a cluster, the shards in the order in which they should get new partitions of `stream`: first
+    /// those with the fewest of its own, then by `busyness`, by all their partitions, and by how
+    /// many streams have their home there.
+    pub fn shard_order(
+        &self,
+        stream: Option<&StreamDef>,
+        busyness: impl Fn(ShardId) -> u32,
+    ) -> Vec<ShardId> {
+        let Some(map) = self.cluster() else { return Vec::new() };
+        let [mut own, mut all, mut homes] = [(); 3].map(|()| vec![0_u32; map.keepers.len()]);
+        for def in self.all_streams() {
+            def.shards.iter().for_each(|it| all[it.0 as usize] += 1);
+            homes[def.home().0 as usize] += 1;
+        }
+        stream.iter().flat_map(|it| &it.shards).for_each(|it| own[it.0 as usize] += 1);
+        let mut order =
+            Vec::from_iter(map.shards().skip(1).filter(|it| !map.starting.contains_key(it)));
+        order.sort_by_cached_key(|it| {
+            let index = it.0 as usize;
+            (own[index], busyness(*it), all[index], homes[index])
+        });
+        order
+    }
+
     pub(super) fn put_stream(
         &mut self,
         now: Timestamp,
         (name, patch): (StreamName, StreamPatch),
-        (id_seed, data_shards, replica): (IdSeed, u32, Option<Replica>),
+        (id_seed, shards, replica): (IdSeed, Shards<'_>, Option<Replica>),
         by: PrincipalId,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
@@ -113,7 +146,7 @@ impl Catalog {
             version: 0,
             pause: None,
         };
-        def.place_partitions(data_shards);
+        def.place_partitions(shards);
         self.set_stream(def);
         dirty.insert(RowKey::Stream(id));
         self.follow_replicas(replicas, dirty);
@@ -124,7 +157,7 @@ impl Catalog {
         &mut self,
         now: Timestamp,
         (name, patch): (&StreamName, StreamPatch),
-        (data_shards, keyed_ends): (u32, Vec<Offset>),
+        (shards, keyed_ends): (Shards<'_>, Vec<Offset>),
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         let mut def = StreamDef::clone(self.stream(name)?);
@@ -134,7 +167,7 @@ impl Catalog {
             def.growth.push((def.shards.len() as u32, now));
             def.moved_keys_end = keyed_ends;
         }
-        def.place_partitions(data_shards);
+        def.place_partitions(shards);
         dirty.insert(RowKey::Stream(def.id));
         self.set_stream(def);
         self.follow_replicas(replicas, dirty);

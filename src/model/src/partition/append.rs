@@ -125,7 +125,7 @@ impl Partition {
             return Err(Refusal::Repartitioned);
         }
         self.check_expected_offsets(&append, &appended)?;
-        self.check_room(&body, held_bytes)?;
+        self.check_room(body.stored_bytes(), held_bytes)?;
         append.releases.map_or(Ok(()), |offset| self.end_quarantine(offset, changes))?;
         for Placement { offset, .. } in
             append.quarantined.iter().map(|it| appended.placement(*it)).filter(|it| !it.duplicate)
@@ -214,20 +214,19 @@ impl Partition {
         Ok(())
     }
 
-    pub(crate) fn check_room(&self, body: &BatchBody, held_bytes: u64) -> Result<(), Refusal> {
+    pub(crate) fn check_room(&self, batch_bytes: u64, held_bytes: u64) -> Result<(), Refusal> {
         if self.head.spec.is_replica {
             return Err(Refusal::Replica(self.head.spec.stream.name.clone()));
         }
-        self.check_space(body, held_bytes)
+        self.check_space(batch_bytes, held_bytes)
     }
 
-    pub(super) fn check_space(&self, body: &BatchBody, held_bytes: u64) -> Result<(), Refusal> {
+    pub(super) fn check_space(&self, batch_bytes: u64, held_bytes: u64) -> Result<(), Refusal> {
         if self.head.spec.is_paused {
             return Err(Refusal::Paused(self.head.spec.stream.name.clone()));
         }
         let config = &self.head.spec.config;
         let (bytes, max_bytes) = (self.bytes(), config.max_bytes);
-        let batch_bytes = body.stored_bytes();
         match config.when_full {
             WhenFull::Reject if batch_bytes > max_bytes => Err(Refusal::TooLarge(format!(
                 "this takes {batch_bytes} bytes and the stream's retention.max_bytes is {max_bytes}, \

@@ -27,7 +27,7 @@ pub struct Origin {
 }
 
 /// How a part of a plan has ended. The destination decides that, once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fate {
     Arrived,
     Withdrawn,

@@ -84,7 +84,7 @@ impl Partition {
         if start_offset != self.head.end_offset {
             return Err(Refusal::Gap { start: start_offset, end: self.head.end_offset });
         }
-        self.check_space(&bodies, held_bytes)?;
+        self.check_space(bodies.stored_bytes(), held_bytes)?;
         self.expire_dedup(now);
         for (mut batch, size) in batches {
             batch.body.bytes = bodies.bytes.split_to(bodies.bytes.len().min(size as usize));

@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, ops::Range};
 
+use serde::{Deserialize, Serialize};
+
 use super::ShardState;
 use crate::{
     Cleanup, FlowId, GroupId, LaneSpan, Offset, OffsetSet, Partition, Schedule, SubscriptionId,
@@ -10,7 +12,7 @@ use crate::{
     queue::{Blocked, Progress, Queue, QueueConfig},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Consumer {
     Subscription(SubscriptionId),
     Flow(FlowId),
@@ -20,7 +22,7 @@ pub enum Consumer {
 }
 
 /// The first record that a consumer needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Floor {
     pub consumer: Consumer,
     pub offset: Offset,

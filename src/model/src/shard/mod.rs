@@ -198,7 +198,7 @@ impl ShardState {
     ) -> Result<Reply, Refusal> {
         let moved = self.before_move(key, &command);
         let held_bytes = match command.body() {
-            Some(body) => self.undroppable_bytes(self.partition(key)?, body),
+            Some(body) => self.undroppable_bytes(self.partition(key)?, body.stored_bytes()),
             None => 0,
         };
         let partition = self.partitions.get_mut(&key).ok_or(Refusal::StreamDeleted)?;

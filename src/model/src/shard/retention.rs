@@ -3,7 +3,7 @@
 use super::ShardState;
 use crate::{
     Cleanup, Consumer, Effect, Floor, Format, Offset, Partition, PartitionKey, Refusal,
-    StreamConfig, Target, Timestamp, format::BatchBody, history::Cause, partition::Changes,
+    StreamConfig, Target, Timestamp, history::Cause, partition::Changes,
 };
 
 /// What retention may do to a partition now.
@@ -75,14 +75,14 @@ impl ShardState {
     }
 
     /// Refuses what an append would be refused for, apart from what its records say.
-    pub fn check_room(&self, key: PartitionKey, body: &BatchBody) -> Result<(), Refusal> {
+    pub fn check_room(&self, key: PartitionKey, bytes: u64) -> Result<(), Refusal> {
         let partition = self.partition(key)?;
-        partition.check_room(body, self.undroppable_bytes(partition, body))
+        partition.check_room(bytes, self.undroppable_bytes(partition, bytes))
     }
 
-    /// What `drop_oldest` could not drop to make room for `body`, if it would have to.
-    pub(super) fn undroppable_bytes(&self, partition: &Partition, body: &BatchBody) -> u64 {
-        let is_over = partition.excess_bytes(&partition.spec().config, body.stored_bytes()) > 0;
+    /// What `drop_oldest` could not drop to make room for `bytes`, if it would have to.
+    pub(super) fn undroppable_bytes(&self, partition: &Partition, bytes: u64) -> u64 {
+        let is_over = partition.excess_bytes(&partition.spec().config, bytes) > 0;
         match is_over && self.format() >= Format::V2 {
             true => partition.bytes_from(self.held_from(partition)),
             false => 0,

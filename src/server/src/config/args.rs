@@ -172,8 +172,8 @@ pub struct ServeArgs {
     /// A node that is down for this long has its replicas rebuilt on the others; 0s turns that off [default: 5m]
     #[arg(long, env = "MQ_HEAL_AFTER", value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub(super) heal_after: Option<std::time::Duration>,
-    /// How many shards hold the partitions; it can only grow, and is fixed when a cluster is founded [default: 2, or 6 in a cluster]
-    #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
+    /// How many shards hold the partitions; it can only grow [default: 2, or in a cluster 2 for each node and at least 6]
+    #[arg(long, env = "MQ_DATA_SHARDS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(mq_model::limits::DATA_SHARDS)))]
     pub(super) data_shards: Option<u32>,
     /// The most that clients can make the broker hold, in requests and in answers that they have not taken [default: 256MiB]
     #[arg(long, env = "MQ_MEMORY_BUDGET", value_name = "SIZE", value_parser = parse_size)]

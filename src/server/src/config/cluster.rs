@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use mq_actors::ClusterOptions;
+use mq_gateway::Secrets;
 use mq_model::{Name, limits};
 
 use super::{AuthMode, Config};
-use mq_gateway::Secrets;
 
-/// Enough to spread over five nodes, and to give each of three as many leaders.
+/// What a cluster is founded with. It adds more by itself if it has more than three nodes.
 pub const DEFAULT_DATA_SHARDS: u32 = 6;
 
 #[derive(Clone, Debug, Default)]
@@ -19,12 +19,15 @@ pub(crate) struct ClusterConfig {
     pub rack: Option<Name>,
     pub catch_up_rate: Option<u64>,
     pub heal_after: Option<Duration>,
+    pub data_shards: Option<u32>,
 }
 
 impl Config {
     pub(super) fn cluster_flaw(&self) -> Option<&'static str> {
-        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate, heal_after }, files) =
-            (&self.cluster, &self.files);
+        let (
+            ClusterConfig { listen, advertise, peers, rack, catch_up_rate, heal_after, .. },
+            files,
+        ) = (&self.cluster, &self.files);
         let tls = [&files.cluster_cert, &files.cluster_key, &files.cluster_ca].map(Option::is_some);
         let Some(listen) = listen else {
             let is_used = advertise.is_some()
@@ -61,8 +64,18 @@ impl Config {
         kafka: Option<SocketAddr>,
         secrets: &Arc<Secrets>,
     ) -> Option<ClusterOptions> {
-        let (ClusterConfig { listen, advertise, peers, rack, catch_up_rate, heal_after }, secrets) =
-            (self.cluster.clone(), Arc::clone(secrets));
+        let (
+            ClusterConfig {
+                listen,
+                advertise,
+                peers,
+                rack,
+                catch_up_rate,
+                heal_after,
+                data_shards,
+            },
+            secrets,
+        ) = (self.cluster.clone(), Arc::clone(secrets));
         let (listen, scheme) = (listen?, if self.has_tls() { "https" } else { "http" });
         let address = advertise.unwrap_or_else(|| listen.to_string());
         let reachable = |bound: SocketAddr| match address
@@ -88,6 +101,7 @@ impl Config {
             peers,
             catch_up_rate,
             heal_after: heal_after.unwrap_or(Duration::from_mins(5)),
+            data_shards,
             tls: Arc::new(move || secrets.current().peer_tls.clone()),
             sign: mq_actors::sign,
         })

@@ -122,6 +122,7 @@ impl ServeArgs {
                 peers: given!(peers).unwrap_or_default(),
                 rack: given!(rack),
                 catch_up_rate: given!(catch_up_rate),
+                data_shards: given!(data_shards),
                 heal_after: given!(heal_after),
             },
             broker: BrokerOptions {

@@ -7,18 +7,28 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use mq_model::{DedupChange, LogIndex, Partition, Row, ShardState, Window};
+use parking_lot::RwLockReadGuard;
 
 use super::{Applied, Shard, Share, repair::local_segments, replica::Upkeep};
 use crate::{StoreError, clock};
 
 pub struct Image {
-    state: ShardState,
-    index: LogIndex,
+    pub(super) state: ShardState,
+    pub(super) index: LogIndex,
     /// Whether its segments have been copied.
     is_fetched: bool,
 }
 
 impl Image {
+    pub(super) fn encode(applied: RwLockReadGuard<'_, Applied>) -> io::Result<Bytes> {
+        let (index, mut rows, dedup) =
+            (applied.index, Vec::from_iter(applied.state.rows()), applied.state.dedup());
+        drop(applied);
+        rows.sort_by_cached_key(|(key, _)| key.encode());
+        let rows: Vec<_> = rows.into_iter().map(|(_, row)| row).collect();
+        rmp_serde::to_vec(&(index, rows, dedup)).map(Into::into).map_err(io::Error::other)
+    }
+
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
         let (index, rows, dedup): (LogIndex, Vec<Row>, Vec<DedupChange>) =
             rmp_serde::from_slice(bytes).map_err(io::Error::other)?;
@@ -37,13 +47,7 @@ impl Image {
 
 impl Shard {
     pub fn encode_image(&self) -> io::Result<Bytes> {
-        let applied = self.applied();
-        let (index, mut rows, dedup) =
-            (applied.index, Vec::from_iter(applied.state.rows()), applied.state.dedup());
-        drop(applied);
-        rows.sort_by_cached_key(|(key, _)| key.encode());
-        let rows: Vec<_> = rows.into_iter().map(|(_, row)| row).collect();
-        rmp_serde::to_vec(&(index, rows, dedup)).map(Into::into).map_err(io::Error::other)
+        Image::encode(self.applied())
     }
 
     /// Copies what a replica would lack of `image`. It blocks for long, and goes on where it was cut off.

@@ -1,6 +1,7 @@
 //! A shard: propose a command, and it is committed to the log, applied, and answered.
 
 mod applier;
+mod capture;
 mod committer;
 mod compact;
 mod find;
@@ -45,6 +46,7 @@ use mq_model::{
 };
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+pub(crate) use self::capture::Capture;
 pub use self::{
     compact::{Compacted, is_compaction_due},
     image::Image,
@@ -300,7 +302,7 @@ impl Shard {
         self.shared.applied.read()
     }
 
-    pub fn stats(&self) -> &ShardStats {
+    pub fn stats(&self) -> &Arc<ShardStats> {
         &self.shared.stats
     }
 

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Peers, Shard, Share,
     read::{checked, gap_at_end},
+    recall::serve_spilled,
 };
 use crate::{
     StoreError,
@@ -56,6 +57,18 @@ pub enum FileRequest {
     Spilled {
         from: u128,
     },
+    /// Keeps the shard's state as it is now, for as long as removals are held for a backup.
+    Capture {
+        backup: u64,
+    },
+    CapturedImage {
+        backup: u64,
+        position: u64,
+    },
+    CapturedSpilled {
+        backup: u64,
+        from: u128,
+    },
     /// A piece of a removed segment's file that is held for a backup.
     Held {
         id: SegmentId,
@@ -85,7 +98,14 @@ impl Shard {
     /// Answers another node. It blocks on the disk.
     pub fn answer(&self, request: FileRequest) -> Result<FileAnswer, StoreError> {
         match request {
-            FileRequest::Spilled { from } => self.serve_spilled(from),
+            FileRequest::Spilled { from } => serve_spilled(&self.shared.spill.snapshot(), from),
+            FileRequest::Capture { backup } => self.capture(backup),
+            FileRequest::CapturedImage { backup, position } => {
+                Ok(self.captured(backup)?.piece_of_image(position))
+            }
+            FileRequest::CapturedSpilled { backup, from } => {
+                serve_spilled(&self.captured(backup)?.spilled, from)
+            }
             FileRequest::Held { id, position } => Ok(FileAnswer::Piece(
                 self.shared.context.hold.read(id, position, LOAN_BYTES)?.into(),
             )),

@@ -24,7 +24,7 @@ use crate::{
 /// A read that finds little to keep ends after this much, so that it can be cancelled.
 const SCAN_BYTES: u64 = 64 * MIB;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadRequest {
     pub key: PartitionKey,
     pub from: Offset,

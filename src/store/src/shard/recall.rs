@@ -7,11 +7,16 @@ use mq_model::{
 };
 
 use super::{FileAnswer, FileRequest, Shard};
-use crate::{StoreError, clock};
+use crate::{StoreError, clock, spill::Snapshot};
 
 const LENT_ENTRIES: usize = 50_000;
 
 type Key = (Window, DedupKey);
+
+pub(super) fn serve_spilled(all: &Snapshot, from: u128) -> Result<FileAnswer, StoreError> {
+    let entries = all.merged(from, clock::now())?.take(LENT_ENTRIES).collect::<io::Result<_>>()?;
+    Ok(FileAnswer::Spilled(entries, all.len()))
+}
 
 impl Shard {
     /// For a batch that can be proposed without a look at the disk, as most can.
@@ -78,25 +83,24 @@ impl Shard {
         self.shared.spill.bytes()
     }
 
-    pub(super) fn serve_spilled(&self, from: u128) -> Result<FileAnswer, StoreError> {
-        let all = self.shared.spill.snapshot();
-        let entries =
-            all.merged(from, clock::now())?.take(LENT_ENTRIES).collect::<io::Result<_>>()?;
-        Ok(FileAnswer::Spilled(entries, all.len()))
-    }
-
     /// Copies what another node has on disk once it has applied `index`. It blocks for long.
     pub(super) fn fetch_spilled(&self, index: LogIndex) -> Result<(), StoreError> {
         let Some(peers) = self.peers() else { return Ok(()) };
-        let ask = |from| {
-            let answers = peers
-                .nodes()
-                .into_iter()
-                .map(|it| peers.ask(it, index, FileRequest::Spilled { from }));
-            match answers.flatten().next() {
-                Some(FileAnswer::Spilled(entries, total)) => Ok((entries, total)),
-                _ => Err(io::Error::other("no node can give its dedup entries now")),
-            }
+        self.copy_spilled(index, |from| {
+            let mut nodes = peers.nodes().into_iter();
+            nodes.find_map(|it| peers.ask(it, index, FileRequest::Spilled { from }).ok())
+        })
+    }
+
+    /// `ask` gives the entries from a hash on.
+    pub(super) fn copy_spilled(
+        &self,
+        index: LogIndex,
+        ask: impl Fn(u128) -> Option<FileAnswer>,
+    ) -> Result<(), StoreError> {
+        let ask = |from| match ask(from) {
+            Some(FileAnswer::Spilled(entries, total)) => Ok((entries, total)),
+            _ => Err(io::Error::other("no node can give its dedup entries now")),
         };
         let (first, total) = ask(0)?;
         let pages =

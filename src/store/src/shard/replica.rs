@@ -1,7 +1,7 @@
 //! A shard in a cluster. Raft commits its commands, and hands them back to be applied.
 //!
-//! Every node applies every command, so each has the whole state. Only the shard's replicas write
-//! the records to segments; the other nodes read those from a replica.
+//! A node keeps the segments of each shard that it has, but for the catalog's. Every node has that, and
+//! those that are not among its replicas read its records from one that is.
 
 use std::{
     collections::BTreeSet,
@@ -39,7 +39,7 @@ pub trait Peers: Send + Sync {
     fn propose(&self, proposal: Proposal);
     /// The other nodes that have a vote, those that are likely to answer first.
     fn voters(&self) -> Vec<NodeId>;
-    /// All other nodes that are up. A node that is new to the shard knows no voters yet.
+    /// All other nodes that have the shard and are up. A node that is new to the shard knows no voters yet.
     fn nodes(&self) -> Vec<NodeId>;
     /// It blocks. The node answers once it has applied the log through `applied`.
     fn ask(
@@ -71,6 +71,13 @@ pub(super) struct Replica {
     pub lacking: Mutex<BTreeSet<SegmentId>>,
     /// `None` once it is closed.
     pub upkeep: Mutex<Option<Upkeep>>,
+}
+
+impl Replica {
+    pub fn new(share: Share) -> Self {
+        let (peers, lacking, upkeep) = Default::default();
+        Self { peers, share: share.into(), lacking, upkeep }
+    }
 }
 
 pub(super) struct Upkeep {
@@ -129,12 +136,7 @@ impl Shard {
             files::if_present(fs::remove_dir_all(directory.join("log"))).at(directory)?;
         }
         let share = journal::load(&directory.join(SHARE_FILE)).at(directory)?.unwrap_or_default();
-        let replica = Replica {
-            peers: OnceLock::new(),
-            share: RwLock::new(share),
-            lacking: Mutex::default(),
-            upkeep: Mutex::default(),
-        };
+        let replica = Replica::new(share);
         // Raft counts from 0 and the log from 1, so an entry is stored one place later.
         let (schedule, saved) = (Schedule::after(&restored), restored.applied);
         let shared = Shared::new(id, directory, context, restored, Some(replica))?;

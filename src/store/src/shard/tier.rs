@@ -15,7 +15,7 @@ const PAUSE_MS: u64 = 2000;
 const DELETE_CHOICES: usize = 1000;
 
 /// Why a local segment can't be archived now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Blocker {
     Damaged,
     TooYoung,

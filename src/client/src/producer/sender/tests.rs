@@ -56,7 +56,15 @@ async fn resume(age: Duration, first: &[Outcome], later: &[Outcome]) -> (Vec<Out
     let mut sender = Sender::new(client, "s".into(), ProducerOptions::default());
     let queue = |_| {
         let (outcome, pending) = oneshot::channel();
-        (Queued { json: br#"{"payload":1}"#.to_vec(), outcome, _room: None }, pending)
+        (
+            Queued {
+                json: br#"{"payload":1}"#.to_vec(),
+                target: crate::producer::Target::Any,
+                outcome,
+                _room: None,
+            },
+            pending,
+        )
     };
     let (records, pending): (Vec<_>, Vec<_>) = first.iter().map(queue).unzip();
     let sent = Sent { since: Instant::now() - age, ..sender.encode(records) };

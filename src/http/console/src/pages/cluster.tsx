@@ -44,6 +44,16 @@ const add = (): void =>
 const rebalance = (): void =>
   post("Rebalance the cluster", "Replicas are copied until all nodes have about as many.", ["rebalance"]);
 
+const addShards = ({ shards }: Cluster): void =>
+  ask({
+    title: "Add shards",
+    text: "New partitions go to the new shards first. No partition moves, and a shard can't be removed.",
+    verb: "Add",
+    fields: [{ name: "count", label: "Data shards in all", hint: `There are ${shards.length - 1} now` }, REASON],
+    run: ({ count, reason }) =>
+      change<Cluster>("PUT", v1(["cluster", "shards"]), { data_shards: Number(count) }, { reason }).then(recorded),
+  });
+
 function NodeActions({ node: { node_id, state, address } }: { node: ClusterNode }): JSX.Element {
   const drain = (): void =>
     post(`Drain ${node_id}`, "Its leaders move away, and the replicas that other nodes can take.", [
@@ -129,7 +139,7 @@ function Details({ cluster }: { cluster: Cluster }): JSX.Element {
           ]}
         />
       </Card>
-      <Card title="Shards">
+      <Card title="Shards" actions={<Action onClick={() => addShards(cluster)}>Add shards</Action>}>
         <Table
           rows={shards}
           id={(it) => String(it.shard)}
@@ -163,7 +173,7 @@ export function ClusterPage(): JSX.Element {
           ) : (
             <Card title="One node">
               <Empty command="mq serve --cluster-listen ADDRESS --peers ADDRESS,ADDRESS,ADDRESS">
-                This broker is one node. Its data can grow into a cluster of three or five.
+                This broker is one node. Its data can grow into a cluster of three or more.
               </Empty>
             </Card>
           )

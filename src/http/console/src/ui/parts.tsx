@@ -17,7 +17,7 @@ const TONES: [string, RegExp][] = [
   ],
   [
     "warn",
-    /^(warning|purged|discarded|erased|degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up)$/,
+    /^(warning|purged|discarded|erased|degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up|starting)$/,
   ],
 ];
 

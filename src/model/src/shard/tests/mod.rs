@@ -37,7 +37,7 @@ fn put_partition(stream: u64, config: StreamConfig) -> Command {
 
 fn append(stream: u64, records: &[NewRecord<'_>], sequence: Option<u64>) -> Command {
     let config = StreamConfig::default();
-    let producer = sequence.map(|sequence| Producer { id: "p", sequence });
+    let producer = sequence.map(|sequence| Producer { id: "p", sequence, partition: None });
     let mut builder = PublishBuilder::new(&config, Timestamp(0), producer, 0, 0).unwrap();
     for record in records {
         builder.push(record).unwrap();

@@ -112,11 +112,13 @@ pub(in crate::shard) fn random_command(
             patch,
             id_seed: IdSeed(7),
             data_shards: 2,
+            shard_order: Vec::new(),
         }),
         10 => on_catalog(CatalogCommand::PatchStream {
             name,
             patch,
             data_shards: 3,
+            shard_order: Vec::new(),
             keyed_ends: vec![offset],
         }),
         11 => on_catalog(CatalogCommand::DeleteStream { name }),

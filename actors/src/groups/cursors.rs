@@ -1,0 +1,93 @@
+//! Reading a group's cursors.
+
+use mq_model::{Cursor, GroupDef, GroupId, Offset, PartitionKey, StreamDef};
+use mq_store::{Shard, StoreError};
+use serde::{Deserialize, Serialize};
+
+use super::Groups;
+use crate::{BrokerError, core::Core, query::Query};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CursorInfo {
+    pub partition: u32,
+    pub next_offset: Offset,
+    pub end_offset: Offset,
+    pub lag: u64,
+    pub lost: u64,
+    /// The records that its commits have passed.
+    pub consumed: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct DescribeCursor(pub GroupId);
+
+impl Query for DescribeCursor {
+    type Key = PartitionKey;
+    type Answer = CursorInfo;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let mut info = {
+            let applied = shard.applied();
+            let it = applied.state.partition(key)?;
+            CursorInfo {
+                partition: key.partition,
+                next_offset: it.resume_offset(self.0),
+                end_offset: it.end_offset(),
+                lag: it.redeliveries_for(self.0),
+                lost: it.lost(self.0),
+                consumed: it.cursor(self.0).map_or(0, |it| it.consumed),
+            }
+        };
+        info.lag += shard.visible_from(key, info.next_offset)?;
+        Ok(info)
+    }
+}
+
+/// The cursor as it is stored, and the offset at which the group goes on.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GetCursor(pub GroupId);
+
+impl Query for GetCursor {
+    type Key = PartitionKey;
+    type Answer = (Cursor, Offset);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        Ok((it.cursor(self.0).cloned().unwrap_or_default(), it.resume_offset(self.0)))
+    }
+}
+
+impl Groups<'_> {
+    pub async fn cursor(
+        self,
+        stream: &StreamDef,
+        group: &GroupDef,
+        partition: u32,
+    ) -> Result<CursorInfo, BrokerError> {
+        self.broker.core().ask(stream.locate(partition)?, DescribeCursor(group.id)).await
+    }
+
+    /// One for each partition.
+    pub async fn cursors(
+        self,
+        stream: &StreamDef,
+        group: &GroupDef,
+    ) -> Vec<Result<CursorInfo, BrokerError>> {
+        self.broker.core().ask_each(stream.partitions(), DescribeCursor(group.id)).await
+    }
+
+    /// It is the default in a partition that is still being created.
+    pub async fn stored_cursor(
+        self,
+        stream: &StreamDef,
+        group: &GroupDef,
+        partition: u32,
+    ) -> Result<Cursor, BrokerError> {
+        match self.broker.core().ask(stream.locate(partition)?, GetCursor(group.id)).await {
+            Err(error) if crate::query::is_missing(&error) => Ok(Cursor::default()),
+            other => Ok(other?.0),
+        }
+    }
+}
