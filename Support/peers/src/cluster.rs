@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use mq_bench::Load;
+use mq_bench::{Load, MqTarget};
 use mq_client::{Client, NewRecord, StreamSettings};
 
 use crate::{
     median_run, mq_target, nats,
-    nodes::{Node, settle, start, start_mq},
+    nodes::{Node, addresses, settle, start, start_mq},
     sync_disks, wait_until,
 };
 
@@ -113,6 +113,9 @@ pub async fn compare(args: &Args) -> Result<()> {
     let client = Client::new(&mq[0].address)?;
     let terms = settle(&client, 3).await?;
 
+    let target = MqTarget { sessions: true, ..mq_target(&addresses(&mq))? };
+    let their_nodes = Vec::from_iter(jetstream.iter().map(|it| (&*it.name, &*it.address)));
+
     println!("| Three nodes | mq | JetStream | mq is |\n|---|---|---|---|");
     for record_bytes in [100, 1024] {
         let load = Load {
@@ -125,11 +128,9 @@ pub async fn compare(args: &Args) -> Result<()> {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..args.runs {
             sync_disks()?;
-            ours.push(
-                mq_target(&mq[0].address)?.measure(&load, std::future::pending::<()>()).await?,
-            );
+            ours.push(target.measure(&load, std::future::pending::<()>()).await?);
             sync_disks()?;
-            theirs.push(nats::measure(&jetstream[0].address, &load, 3).await?);
+            theirs.push(nats::measure(&their_nodes, &load).await?);
         }
         let [ours, theirs] =
             [ours, theirs].map(|runs| median_run(crate::Job::Publish, runs).records_per_second);

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     cluster::Args,
-    nodes::{Node, settle, start_mq},
+    nodes::{Node, addresses, settle, start_mq},
     sync_disks,
 };
 
@@ -69,7 +69,7 @@ async fn publish(producers: &[Producer], rounds: usize) -> Result<()> {
 async fn measure(args: &Args, size: usize) -> Result<Vec<Cost>> {
     let data = args.work.join("growth");
     let nodes = start_mq(&args.mq, &data, size)?;
-    let client = Client::new(&Vec::from_iter(nodes.iter().map(|it| &*it.address)).join(","))?;
+    let client = Client::new(&addresses(&nodes))?;
     settle(&client, size).await?;
     let mut producers = Vec::new();
     for name in (0..STREAMS).map(|number| format!("s{number}")) {

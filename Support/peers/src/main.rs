@@ -154,7 +154,7 @@ impl Broker {
                 kafka::measure(&mq.client, &args.kafka, &args.work, load).await
             }
             (Self::BareHttp, Job::Publish) => limits::bare_http(load).await,
-            (Self::JetStream, Job::Publish) => nats::measure(&args.nats, load, 1).await,
+            (Self::JetStream, Job::Publish) => nats::measure(&[("", &args.nats)], load).await,
             (Self::JetStream, Job::Drain) => nats::measure_drain(&args.nats, load, rounds).await,
             (Self::JetStream, Job::Replay) => {
                 nats::measure_replay(&args.nats, load, 2 * rounds).await

@@ -153,8 +153,13 @@ pub async fn publish_one(address: &str) -> Result<()> {
     Nats { round: nats.encode(STREAM, "x").into(), batch: 1, ..nats }.publish().await
 }
 
-pub async fn measure(address: &str, load: &Load, replicas: u32) -> Result<Report> {
-    let (mut admin, mut publishers) = (Nats::with_stream(address, replicas).await?, Vec::new());
+/// `nodes` are each one's name and address. The stream is on all, and the load goes to its leader.
+pub async fn measure(nodes: &[(&str, &str)], load: &Load) -> Result<Report> {
+    let mut admin = Nats::with_stream(nodes[0].1, nodes.len() as u32).await?;
+    let info = admin.manage(&format!("STREAM.INFO.{STREAM}"), "").await?;
+    let leads = |name| nodes.len() == 1 || info["cluster"]["leader"] == name;
+    let (_, address) = nodes.iter().find(|it| leads(it.0)).context("there is no leader")?;
+    let mut publishers = Vec::new();
     for number in 0..load.connections {
         publishers.push(Nats::for_load(address, number, load).await?);
     }

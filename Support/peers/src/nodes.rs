@@ -96,3 +96,8 @@ pub async fn settle(client: &Client, nodes: usize) -> Result<u64> {
     }
     Ok(client.cluster().await?.shards.iter().map(|it| it.term).sum())
 }
+
+/// As the SDK takes them.
+pub fn addresses(nodes: &[Node]) -> String {
+    Vec::from_iter(nodes.iter().map(|it| &*it.address)).join(",")
+}

@@ -180,7 +180,7 @@ impl Consumer {
         self.located_at.get_or_insert_with(Instant::now);
         async move {
             if is_lost {
-                group.client.go_to_home_of(&group.stream).await;
+                group.client.go_to_leader_of(&group.stream).await;
             }
             retrying(group.client.retry_for, || group.poll(&request)).await
         }

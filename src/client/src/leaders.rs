@@ -40,8 +40,9 @@ impl Client {
         Some(info.ok()?.ok()?.offsets.into_iter().map(|it| find(it.leader)).collect())
     }
 
-    /// Moves to the node that runs the stream's groups and subscriptions.
-    pub(crate) async fn go_to_home_of(&self, stream: &str) {
+    /// Sends later calls to the node that leads the stream's first partition, and so runs its groups and
+    /// subscriptions, if that is one of the addresses. Producers, workers and consumers do without it.
+    pub async fn go_to_leader_of(&self, stream: &str) {
         if self.has_several_nodes()
             && let Some([Some(home), ..]) = self.leaders(stream).await.as_deref()
         {

@@ -135,7 +135,12 @@ impl ShardHandle {
 
     /// How long it is since this node knew of a leader with a majority.
     pub fn silence(&self) -> Duration {
-        self.in_use().map_or_else(|| self.route.lock().silence(), |it| it.silence())
+        if let Some(group) = self.in_use() {
+            return group.silence();
+        }
+        // If this node has just led the shard, no other has told it of a leader yet.
+        let own = self.group().map_or(Duration::MAX, |it| it.silence());
+        own.min(self.route.lock().silence())
     }
 
     pub fn outage(&self) -> Option<StoreError> {

@@ -106,6 +106,7 @@ impl MqTarget {
             for name in (0..self.streams).map(|number| format!("mq-bench-{run_id:08x}-{number}")) {
                 streams.push(self.client.create_stream(&name, &settings).await?.name);
             }
+            self.client.go_to_leader_of(&streams[0]).await;
             measure(&streams).await
         };
         let outcome = tokio::select! {

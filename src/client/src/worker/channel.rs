@@ -75,7 +75,7 @@ impl<'a> Channel<'a> {
         let handshake = async {
             let Subscription { client, stream, name } = self.subscription.clone();
             let subscription = Subscription { client: client.starting_at(None), stream, name };
-            subscription.client.go_to_home_of(&subscription.stream).await;
+            subscription.client.go_to_leader_of(&subscription.stream).await;
             subscription.call(Method::GET, &["consume"]).query(&query).upgrade().await
         };
         let (socket, (calls, queue)) =
