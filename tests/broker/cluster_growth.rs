@@ -188,3 +188,54 @@ fn a_producer_sends_each_record_to_its_partitions_leader() {
     assert!((0..12).all(|it| send(NewRecord::text("x").key(format!("key-{it}")))));
     assert!((0..6).all(|_| send(NewRecord::text("x"))));
 }
+
+#[test]
+fn what_is_in_a_shard_that_cannot_be_reached_is_never_shown_as_empty() {
+    let mut cluster = two_halves();
+    // The half that stays needs three of the catalog's five voters.
+    let voters = cluster[0].show("cluster")["shards"][0]["replicas"].to_string();
+    if cluster[..3].iter().all(|node| voters.contains(node.name())) {
+        cluster[0].create("in-the-first", json!({}));
+    } else {
+        cluster.reverse();
+    }
+    let near = &cluster[0];
+    near.create_all(&["s", "copies"]);
+    let shard = format!("shard {}", shards_of(near, "s")[0]);
+    near.fill("s", 0, 0..3);
+    near.call("PUT", "s/groups/g", "").is(201);
+    near.define("routers/r", json!({"source": "s", "unmatched": "copies"}));
+    let site = json!({"stream": "s", "target_site": "b", "target_url": near.url});
+    near.define("replication/bindings/b", site);
+    cluster.truncate(3);
+    let near = &cluster[0];
+    eventually("the catalog has a leader", || near.get("/v1/tenants").status == 200);
+
+    std::thread::scope(|scope| {
+        for path in ["s", "/v1/routers/r", "/v1/replication/status"] {
+            scope.spawn(|| assert_has(&near.get(path).fails(503, "unavailable"), &[&shard]));
+        }
+        for target in ["stream:s", "group:s/g", "router:r"] {
+            scope.spawn(move || {
+                let listed = near.show(&format!("control/components?search={target}"));
+                assert_eq!(column(&listed["components"], "state"), json!(["unavailable"]));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_backup_fails_if_writes_go_on_before_it_has_fixed_its_moment() {
+    let cluster = Cluster::start(3, &["--data-shards=1"]);
+    cluster[0].create("s", json!({}));
+    cluster.settle();
+    let (reached, switch) =
+        (cluster[0].inject("reach-backup", ""), cluster[0].inject("stall-backup", ""));
+    std::thread::scope(|scope| {
+        let backup = scope.spawn(|| cluster[0].get("/v1/backup"));
+        eventually("writes are paused", || !reached.exists());
+        cluster[1].fill("s", 0, [0]);
+        std::fs::remove_file(switch).unwrap();
+        assert_has(&backup.join().unwrap().fails(503, "unavailable"), &["its moment"]);
+    });
+}

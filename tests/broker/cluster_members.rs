@@ -69,6 +69,8 @@ fn five_nodes_each_hold_a_part_in_different_racks_and_each_serves_all() {
         cluster[2].post("s/groups/g/poll", json!({"consumer_id": "c"})).status == 200
     });
     assert_whole(&cluster[2], &payloads);
+    eventually("it knows that two are down", || cluster[2].metric("mq_cluster_node_up") == 3);
+    assert_has(&cluster[2].cli(&["cluster", "shards", "7"]).failure(1), &["2 nodes are down"]);
 }
 
 #[test]

@@ -223,3 +223,23 @@ fn a_replay_that_could_not_begin_is_not_done() {
     assert_eq!([&replay["state"], &replay["remaining_records"]], [&json!("held"), &json!(3)]);
     assert_has(&first.get("/v1/replays/r").fails(503, "unavailable"), &[&format!("shard {shard}")]);
 }
+
+#[test]
+fn a_leader_goes_on_applying_while_it_waits_to_take_back_a_compacted_segment() {
+    let cluster = led_by_the_first();
+    let first = &cluster[0];
+    first.create("s", json!({"cleanup": "compact"}));
+    let _release = stall(&cluster, &shard_of(first, "s"));
+    let publish = || first.publish("s", json!({"key": "k", "payload": 1})).is(201);
+    (0..3).for_each(|_| drop(publish()));
+    std::thread::scope(|scope| {
+        let compacting = scope.spawn(|| first.post("s/compact", ""));
+        eventually("the compaction is given up", || {
+            publish();
+            // It can't be stuck for a moment only, since each follower takes seconds to refuse.
+            first.get("/ready").is(200);
+            compacting.is_finished()
+        });
+        assert_has(&compacting.join().unwrap().fails(503, "unavailable"), &["too few replicas"]);
+    });
+}

@@ -115,8 +115,12 @@ impl Flows<'_> {
             true => self.broker.core().runners_of(def),
             false => [self.broker.core().home_of(def)].into(),
         };
-        let reports: Vec<Report> =
-            join_all(runners.into_iter().map(ask)).await.into_iter().collect::<Result<_, _>>()?;
+        let mut reports = join_all(runners.into_iter().map(ask)).await;
+        // The error of one that may still be at work must not be hidden by that of one that has stopped.
+        reports.sort_by_key(|it| {
+            BrokerError::check_in_force(it.as_ref().map_err(Clone::clone)).is_ok()
+        });
+        let reports = Result::<Vec<Report>, _>::from_iter(reports)?;
         // If there are several, they differ only in their obstacles.
         Ok(reports.into_iter().max_by_key(|it| it.obstacle.is_some()).unwrap_or_default())
     }
@@ -185,11 +189,15 @@ impl Flows<'_> {
     }
 
     /// Each partition of the flow's source, with the flow's cursor there and the partition's end.
-    pub async fn cursors(self, def: &FlowDef, source: &StreamDef) -> Vec<(u32, Offset, Offset)> {
+    pub async fn cursors(
+        self,
+        def: &FlowDef,
+        source: &StreamDef,
+    ) -> Result<Vec<(u32, Offset, Offset)>, BrokerError> {
         let all = self.broker.core().ask_each(source.partitions(), GetFlowCursor(def.id)).await;
-        let describe = |(partition, it): (u32, Result<(Option<FlowCursor>, _, _), _>)| {
-            let (cursor, _, end) = it.ok()?;
-            Some((partition, cursor?.next_offset, end))
+        let describe = |(partition, it): (u32, Result<(Option<FlowCursor>, _, _), _>)| match it {
+            Ok((cursor, _, end)) => Some(Ok((partition, cursor?.next_offset, end))),
+            Err(error) => (!is_missing(&error)).then_some(Err(error)),
         };
         (0..).zip(all).filter_map(describe).collect()
     }
@@ -197,7 +205,7 @@ impl Flows<'_> {
     /// When the oldest record that the flow has not processed was stored.
     pub async fn oldest_unpassed(self, def: &FlowDef, source: &StreamDef) -> Option<Timestamp> {
         let behind =
-            self.cursors(def, source).await.into_iter().filter(|(_, next, end)| next < end);
+            self.cursors(def, source).await.ok()?.into_iter().filter(|(_, next, end)| next < end);
         let places = behind.filter_map(|(partition, next, _)| {
             source.locate(partition).ok().map(|(shard, key)| (shard, (key, next)))
         });

@@ -116,14 +116,17 @@ impl Storage<'_> {
         self.broker
             .core()
             .blocking(move |core| {
-                let hold = || match &core.cluster {
-                    Some(cluster) => {
-                        cluster.freeze().map(|(sources, frozen)| (sources, Some(frozen)))
-                    }
-                    None => Ok((
-                        core.store.shards().into_iter().map(BackupSource::Local).collect(),
-                        None,
-                    )),
+                let hold = || {
+                    let (sources, frozen) = match &core.cluster {
+                        Some(cluster) => {
+                            cluster.freeze().map(|(all, frozen)| (all, Some(frozen)))?
+                        }
+                        None => (
+                            core.store.shards().into_iter().map(BackupSource::Local).collect(),
+                            None,
+                        ),
+                    };
+                    Ok((sources, || frozen.map_or(Ok(()), mq_cluster::Frozen::end)))
                 };
                 core.store.write_backup(hold, out)
             })

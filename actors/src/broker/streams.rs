@@ -8,7 +8,7 @@ use mq_model::{
 };
 use mq_store::{Shard, StoreError};
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Broker, rpc::Rpc};
 use crate::{
@@ -97,7 +97,13 @@ impl Broker {
             (BTreeMap::from_iter(stream.partitions()), Instant::now() + PARTITIONS_WAIT);
         let is_missing = |it: &Result<_, _>| it.as_ref().is_err_and(crate::query::is_missing);
         while self.refreshed(stream).is_ok() && Instant::now() < deadline {
-            if !self.0.core.ask_each(newest.clone(), GetBounds).await.iter().any(is_missing) {
+            let asked = timeout_at(deadline, self.0.core.ask_each(newest.clone(), GetBounds));
+            let Ok(answers) = asked.await else { return };
+            if !answers.iter().any(is_missing) {
+                // A shard that can't be asked now may not have its partitions yet.
+                if answers.iter().any(Result::is_err) {
+                    return;
+                }
                 let mut created = self.0.created.lock();
                 let known = created.entry(stream.id).or_default();
                 return *known = stream.config.partitions.max(*known);

@@ -78,6 +78,16 @@ impl Groups<'_> {
         self.broker.core().ask_each(stream.partitions(), DescribeCursor(group.id)).await
     }
 
+    /// How many records it has passed, and how many it has still to read.
+    pub async fn progress(
+        self,
+        stream: &StreamDef,
+        group: &GroupDef,
+    ) -> Result<(u64, u64), BrokerError> {
+        let all = self.broker.core().ask_existing(stream.partitions(), DescribeCursor(group.id));
+        Ok(all.await?.iter().fold((0, 0), |(passed, lag), it| (passed + it.consumed, lag + it.lag)))
+    }
+
     /// It is the default in a partition that is still being created.
     pub async fn stored_cursor(
         self,

@@ -107,12 +107,12 @@ impl Remote {
 
 /// The actor's epoch and the shard's term. Another of either may mean that records were taken unseen.
 type Validity = (u64, Option<u64>);
+/// With its last use.
+type Cached = (Validity, Instant, Windows);
 
 /// The windows of the searches that this node makes for other nodes' actors.
 #[derive(Default)]
-pub(crate) struct WindowCache(
-    Mutex<HashMap<(SubscriptionId, ShardId), (Validity, Instant, Windows)>>,
-);
+pub(crate) struct WindowCache(Mutex<HashMap<(SubscriptionId, ShardId), Cached>>);
 
 impl WindowCache {
     pub fn forget_idle(&self) {

@@ -89,7 +89,8 @@ responses! {
 
     pub struct ComponentInfo {
         pub target: String,
-        /// `running`, `paused`, `throttled`, `held`, `enabled`, `disabled`, `done`, `cancelled`, `restarting` or `parked`.
+        /// `running`, `paused`, `throttled`, `held`, `enabled`, `disabled`, `done`, `cancelled`, `restarting`, `parked`,
+        /// or `unavailable` while one of its shards can't be read.
         pub state: String,
         /// Its throttle.
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -22,7 +22,15 @@ const FREEZE: Duration = Duration::from_secs(3);
 pub(crate) const HOLD: Duration = Duration::from_secs(10);
 
 /// Stops all nodes from proposing until it is dropped, or for a few seconds at most.
-pub struct Frozen(Arc<Cluster>);
+pub struct Frozen(Arc<Cluster>, Instant);
+
+impl Frozen {
+    /// Fails if the nodes may have gone on by themselves already.
+    pub fn end(self) -> Result<(), StoreError> {
+        let late = "the backup could not fix its moment while writes were paused; retry";
+        (self.1.elapsed() < FREEZE).then_some(()).ok_or_else(|| StoreError::Cluster(late.into()))
+    }
+}
 
 impl Drop for Frozen {
     fn drop(&mut self) {
@@ -35,7 +43,7 @@ impl Cluster {
     /// Stops proposals on all nodes and catches up in every shard, so that the shards show one
     /// consistent moment. Those that this node lacks are captured where they are. Blocks the thread.
     pub fn freeze(self: &Arc<Self>) -> Result<(Vec<BackupSource>, Frozen), StoreError> {
-        let (frozen, cluster) = (Frozen(Arc::clone(self)), Arc::clone(self));
+        let (frozen, cluster) = (Frozen(Arc::clone(self), Instant::now()), Arc::clone(self));
         self.block_on(FREEZE * 2 / 3, async move {
             cluster.set_frozen(true).await;
             try_join_all(cluster.all_handles().map(|it| it.catch_up())).await?;

@@ -288,6 +288,9 @@ impl Cluster {
     }
 
     pub async fn change(&self, command: ClusterCommand, by: Author) -> Result<(), StoreError> {
+        if matches!(command, ClusterCommand::SetDataShards(_)) {
+            self.check_shards_can_start()?;
+        }
         self.commit(ShardId::CATALOG, Command::Catalog(CatalogCommand::Cluster(command), by)).await
     }
 

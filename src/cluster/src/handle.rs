@@ -81,7 +81,9 @@ impl ShardHandle {
     /// This node's replica, unless that is still joining or has been replaced.
     pub fn in_use(&self) -> Option<Arc<Group>> {
         let group = self.group()?;
-        if self.id == ShardId::CATALOG || group.leader_term().is_some() {
+        // A leader that was cut off until all its followers had been replaced hears of it only by pings.
+        let leads = group.leader_term().is_some_and(|term| term >= self.route.lock().view.term);
+        if self.id == ShardId::CATALOG || leads {
             return Some(group);
         }
         let (me, applied) = (self.me(), group.applied());

@@ -118,6 +118,8 @@ impl Faults {
             }
         });
         self.switches.drain(..).for_each(|it| drop(std::fs::remove_file(it)));
+        let all = self.pending.clone();
+        self.pending.retain(|it| it.0 != Fault::Drain || !all.contains(&(Fault::Remove, it.1)));
         // A removal shifts the later nodes, so it comes last.
         self.pending
             .sort_by_key(|(fault, _)| (*fault == Fault::Remove, *fault != Fault::Terminate));

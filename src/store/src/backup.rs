@@ -162,8 +162,9 @@ impl<W: Write> Writer<W> {
 
 impl Store {
     /// Writes a backup while the broker goes on. It blocks for as long as `out` takes.
-    /// `hold` gives all shards in the order of their ids, and what is kept while the moment is being fixed.
-    pub fn write_backup<H>(
+    /// `hold` gives all shards in the order of their ids, and what to call once the moment is fixed.
+    /// That fails if it has not been held for so long.
+    pub fn write_backup<H: FnOnce() -> Result<(), StoreError>>(
         &self,
         hold: impl FnOnce() -> Result<(Vec<BackupSource>, H), StoreError>,
         out: impl Write,
@@ -181,7 +182,12 @@ impl Store {
             self.root.join(LINKS),
         );
         let outcome = hold()
-            .and_then(|(sources, _held)| Ok((self.cut_and_link(&sources, &links)?, sources)))
+            .and_then(|(sources, release)| {
+                crate::faults::strikes("reach-backup");
+                crate::faults::stall("stall-backup");
+                let cuts = self.cut_and_link(&sources, &links)?;
+                release().map(|()| (cuts, sources))
+            })
             .and_then(|(cuts, sources)| self.write_shards(sources, cuts, &links, out));
         files::if_present(fs::remove_dir_all(links))?;
         outcome

@@ -15,6 +15,9 @@ use parking_lot::Mutex;
 
 use crate::{files, segment::SegmentId, shard::Capture};
 
+/// Of one shard. Backups that follow each other closely keep the hold in force without end.
+const MOST_CAPTURES: usize = 4;
+
 pub struct Hold {
     directory: PathBuf,
     /// `None` while it is not in force.
@@ -23,8 +26,8 @@ pub struct Hold {
 
 struct Held {
     until: Instant,
-    /// By backup and shard.
-    captures: HashMap<(u64, ShardId), Arc<Capture>>,
+    /// For each shard, with their backups. The newest is the last.
+    captures: HashMap<ShardId, Vec<(u64, Arc<Capture>)>>,
 }
 
 impl Hold {
@@ -54,12 +57,21 @@ impl Hold {
     }
 
     /// Says whether it is in force.
-    pub(crate) fn keep_capture(&self, key: (u64, ShardId), capture: Capture) -> bool {
-        self.held.lock().as_mut().map(|it| it.captures.insert(key, capture.into())).is_some()
+    pub(crate) fn keep_capture(&self, (backup, shard): (u64, ShardId), capture: Capture) -> bool {
+        let mut held = self.held.lock();
+        let Some(kept) = held.as_mut().map(|it| it.captures.entry(shard).or_default()) else {
+            return false;
+        };
+        kept.retain(|it| it.0 != backup);
+        kept.push((backup, capture.into()));
+        kept.drain(..kept.len().saturating_sub(MOST_CAPTURES));
+        true
     }
 
-    pub(crate) fn capture(&self, key: (u64, ShardId)) -> Option<Arc<Capture>> {
-        self.held.lock().as_ref()?.captures.get(&key).cloned()
+    pub(crate) fn capture(&self, (backup, shard): (u64, ShardId)) -> Option<Arc<Capture>> {
+        let held = self.held.lock();
+        let kept = held.as_ref()?.captures.get(&shard)?;
+        kept.iter().find(|it| it.0 == backup).map(|it| Arc::clone(&it.1))
     }
 
     pub(crate) fn keep(&self, id: SegmentId, segments: &Path) -> io::Result<()> {

@@ -56,3 +56,28 @@ impl Store {
         files::sync_parent(&directory)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mq_model::{Offset, PartitionKey, StreamId};
+
+    use super::*;
+    use crate::{StoreOptions, segment::SegmentId};
+
+    #[test]
+    fn a_replica_that_has_been_closed_leaves_its_successors_files_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(&StoreOptions::offline(directory.path()), Arc::new(drop)).unwrap();
+        let id = ShardId(9);
+        let (old, log) = store.open_replica(id, true).unwrap();
+        log.close();
+        store.close_replica(id).unwrap();
+        let (new, _log) = store.open_replica(id, true).unwrap();
+        let key = PartitionKey { stream: StreamId(1), partition: 0 };
+        let file =
+            SegmentId { key, base_offset: Offset(0), generation: 0 }.path(new.segments_path());
+        fs::write(&file, "").unwrap();
+        assert_eq!([old.fill(), old.survey(StreamId(2))], [0, 1].map(|_| Err(StoreError::Closed)));
+        assert!(file.exists());
+    }
+}

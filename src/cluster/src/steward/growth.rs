@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, io};
 
-use mq_model::{Author, ClusterCommand, ClusterMap, NodeId, ShardId, limits};
+use mq_model::{Author, ClusterCommand, ClusterMap, NodeId, Refusal, ShardId, limits};
 use mq_store::StoreError;
 
 use crate::{Cluster, cluster::Layout, group::Group, raft};
@@ -47,6 +47,21 @@ impl Cluster {
             self.commit(group.id, command).await?;
         }
         self.change(ClusterCommand::Started(group.id), Author::default()).await?;
+        Ok(())
+    }
+
+    /// A shard's first voters are never replaced before it has started, and that takes two of them.
+    pub(crate) fn check_shards_can_start(&self) -> Result<(), StoreError> {
+        let Some(map) = self.layout() else { return Ok(()) };
+        let is_down = |id: NodeId| id != self.me.id && !self.net.is_up(id);
+        let (down, up) = map.members().partition::<Vec<_>, _>(|it| is_down(it.id));
+        // One that has been marked as lost gets a new replica only if too few others are left.
+        let chosen = down.iter().filter(|it| !map.lost.contains(&it.id)).count();
+        if chosen > 1 || up.len() < map.members().count().min(2) {
+            let cause =
+                format!("{} nodes are down; add shards once they are back or removed", down.len());
+            return Err(Refusal::NodeConflict(cause).into());
+        }
         Ok(())
     }
 

@@ -154,7 +154,9 @@ impl Cluster {
     /// or that a node has left.
     async fn finish_changes(&self, catalog: &Group, map: &ClusterMap) -> Result<(), StoreError> {
         let sign = |action, target: &str| (self.options.sign)(action, target.to_owned());
-        if let Some(total) = self.wanted_shards(map) {
+        if let Some(total) =
+            self.wanted_shards(map).filter(|_| self.check_shards_can_start().is_ok())
+        {
             return self
                 .change(ClusterCommand::SetDataShards(total), sign("cluster.shards", "broker"))
                 .await;

@@ -92,9 +92,12 @@ impl Cluster {
     async fn open_replica(self: &Arc<Self>, id: ShardId, is_new: bool) -> Outcome {
         let store = Arc::clone(&self.store);
         // A first voter must keep every record from the start. One that joins gets its vote once it has them.
-        let joins = self
-            .handle(id)?
-            .with_view(|it| it.leader.is_some() && !it.voters.contains(&self.me.id));
+        let voters = self.handle(id)?.voters();
+        let joins = self.first_voters(id).is_none() && !voters.contains(&self.me.id);
+        if is_new && joins && voters.is_empty() {
+            // It can't tell which it is before it has heard from a replica.
+            return Ok(());
+        }
         let open = move || {
             // An earlier try may have failed halfway.
             let _ = store.close_replica(id);
@@ -113,6 +116,8 @@ impl Cluster {
     async fn close_replica(&self, group: Arc<Group>) -> Outcome {
         let (store, shard) = (Arc::clone(&self.store), Arc::downgrade(&group.shard));
         self.handle(group.id)?.set_group(None);
+        // Other nodes that wait here for the shard's records have to ask another replica.
+        self.redefined.notify_one();
         group.closed.cancel();
         let _ = group.raft.shutdown().await;
         let close = move || {

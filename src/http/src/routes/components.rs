@@ -77,21 +77,18 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
             });
             (
                 stream.control,
-                broker.streams().partitions(&stream).await?.iter().map(|it| it.records).sum(),
+                broker
+                    .streams()
+                    .partitions(&stream)
+                    .await
+                    .map(|all| all.iter().map(|it| it.records).sum()),
                 readers,
             )
         }
         Subject::Group(stream, name) => {
             let stream = broker.stream(stream)?;
             let def = broker.groups().get(&stream, name)?;
-            let lag = broker
-                .groups()
-                .cursors(&stream, &def)
-                .await
-                .iter()
-                .flatten()
-                .map(|it| it.lag)
-                .sum();
+            let lag = broker.groups().progress(&stream, &def).await.map(|(_, lag)| lag);
             (
                 def.control,
                 lag,
@@ -100,11 +97,11 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
         }
         Subject::Subscription(stream, name) => {
             let subscription = broker.subscription(broker.stream(stream)?, name)?;
-            let census = broker.subscriptions().census(&subscription).await?;
+            let census = broker.subscriptions().census(&subscription).await;
             (
                 subscription.def.control,
-                census.ready + census.delayed + census.in_flight,
-                census.consumers.len(),
+                census.clone().map(|it| it.ready + it.delayed + it.in_flight),
+                census.map_or(0, |it| it.consumers.len()),
             )
         }
         Subject::Flow(tenant, kind, name) => {
@@ -116,10 +113,15 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
                 }
                 (_, state) => (state != FlowState::Running).then(|| state.as_str()),
             };
-            (def.control, status.lag, 0)
+            (def.control, status.if_complete().map(|it| it.lag), 0)
         }
     };
-    let state = own_state.unwrap_or(state_of(control));
+    // Its depth is not known while a shard can't be read, and 0 must not look like an empty backlog.
+    let (state, depth) = match depth {
+        Ok(depth) => (own_state.unwrap_or(state_of(control)), depth),
+        Err(_) if control.is_paused => (own_state.unwrap_or(state_of(control)), 0),
+        Err(_) => ("unavailable", 0),
+    };
     let mut info = of_actors(target_of(subject), &actors, state);
     (info.records_per_second, info.depth, info.consumers) =
         (control.per_second, depth, consumers as u64);

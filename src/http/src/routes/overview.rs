@@ -118,11 +118,13 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
     });
     match reader {
         Reader::Group(stream, def) => {
-            let cursors = broker.groups().cursors(&stream, &def).await.into_iter().flatten();
-            let (passed, lag) =
-                cursors.fold((0, 0), |(passed, lag), it| (passed + it.consumed, lag + it.lag));
-            (link.state, link.passed, link.lag) =
-                (state_of(def.control).to_owned(), passed, Some(lag));
+            link.state = state_of(def.control).to_owned();
+            match broker.groups().progress(&stream, &def).await {
+                Ok((passed, lag)) => (link.passed, link.lag) = (passed, Some(lag)),
+                Err(error) => {
+                    (link.state, link.obstacle) = ("held".to_owned(), Some(error.to_string()))
+                }
+            }
         }
         Reader::Subscription(it) => {
             link.state = state_of(it.def.control).to_owned();
@@ -143,7 +145,7 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
             let status = broker.flows().status(&def).await;
             (link.passed, link.lag, link.obstacle) = (
                 status.totals.copied + status.totals.unmatched,
-                Some(status.lag),
+                status.unread.is_none().then_some(status.lag),
                 status.report.obstacle.clone(),
             );
             link.state = flows::state_of(&def, &status).to_string();

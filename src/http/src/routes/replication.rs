@@ -131,7 +131,7 @@ pub async fn replication_status(
     let workers = describe_all(&caller, &defs).await;
     for def in &defs {
         let Ok(source) = broker.stream(&def.stream(&def.routes.source)) else { continue };
-        let cursors = broker.flows().cursors(def, &source).await;
+        let cursors = broker.flows().cursors(def, &source).await?;
         checkpoints.extend(cursors.into_iter().map(|(partition, next, end)| {
             build!(ReplicationCheckpoint {
                 binding: def.name.to_string(),

@@ -81,6 +81,7 @@ impl Shard {
                         let Some(last) = batches.last() else { break };
                         let bytes = last.position + last.header.batch_bytes() - batches[0].position;
                         (hole.start, copied) = (last.header.end_offset(), copied + bytes);
+                        self.check_open()?;
                         self.write_failure().map_or(Ok(()), Err)?;
                         writer.write_segment(id, spec, &batches)?;
                         peers.pace(bytes)?;
@@ -214,6 +215,7 @@ impl Shard {
         }
         let _no_backup_is_linking = self.shared.context.removals.read();
         for name in names {
+            self.check_open()?;
             let (path, id) =
                 (directory.join(&name), name.split('.').next().and_then(SegmentId::parse_stem));
             let is_young = || {

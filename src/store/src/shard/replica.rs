@@ -185,7 +185,13 @@ impl Shard {
             && !self.replica().is_ok_and(|it| it.lacking.lock().contains(&id))
     }
 
+    /// Long work on its files must end once it is closed, since they may be a new replica's by then.
+    pub(super) fn check_open(&self) -> Result<(), StoreError> {
+        self.shared.inbox.refusal().filter(|it| *it == StoreError::Closed).map_or(Ok(()), Err)
+    }
+
     pub(super) fn set_share(&self, share: Share) -> Result<(), StoreError> {
+        self.check_open()?;
         let path = self.shared.segments_path.with_file_name(SHARE_FILE);
         self.shared.context.disk.with_reserve(|| journal::save(&path, &share))?;
         *self.replica()?.share.write() = share;

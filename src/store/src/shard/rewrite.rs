@@ -160,12 +160,13 @@ impl Shard {
                     .iter()
                     .try_for_each(|path| files::if_present(fs::remove_file(path)).map(drop))?;
                 // It holds records, which an erasure would not know of.
+                let applied = self.applied().index;
                 for (peers, node) in self
                     .peers()
                     .iter()
                     .flat_map(|it| it.voters().into_iter().map(move |node| (it, node)))
                 {
-                    let _ = peers.ask(node, self.applied().index, FileRequest::Abandon { id });
+                    let _ = peers.ask(node, applied, FileRequest::Abandon { id });
                 }
                 return other.map(|_| None);
             }

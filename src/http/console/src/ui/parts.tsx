@@ -13,7 +13,7 @@ const TONES: [string, RegExp][] = [
   ["good", /^(ok|running|enabled|acked|passed|drained|done|finished|leader|up)$/],
   [
     "bad",
-    /^(critical|failing|dead|failed|held|stalled|conflict|parked|missing|corrupt|damaged|denied|dead_lettered|rejected|lost|down|leaderless)$/,
+    /^(critical|failing|dead|failed|held|stalled|conflict|parked|missing|corrupt|damaged|denied|dead_lettered|rejected|lost|down|leaderless|unavailable)$/,
   ],
   [
     "warn",
