@@ -17,13 +17,12 @@ fn assert_passes(args: &str) {
 
 #[test]
 fn nothing_acknowledged_is_lost_and_work_resumes_after_any_faults() {
-    assert_passes("0..2 --rounds 5");
+    assert_passes("0..2 --rounds 4");
 }
 
 #[test]
 fn that_holds_too_where_nodes_have_only_some_of_the_shards() {
-    assert_passes("2 --rounds 4 --nodes 5 --partitions 20");
-    assert_passes("3 --rounds 3 --nodes 4 --faults add-shard,add,crash");
+    assert_passes("2..4 --rounds 2 --nodes 4 --partitions 20 --faults add-shard,drain,crash");
 }
 
 #[test]

@@ -26,7 +26,8 @@ pub fn create_directory(path: &Path) -> io::Result<()> {
         return Ok(());
     }
     path.parent().map_or(Ok(()), create_directory)?;
-    fs::create_dir(path)?;
+    // Another broker may be making the same parent, and this call allows for that.
+    fs::create_dir_all(path)?;
     sync_parent(path)
 }
 
@@ -93,4 +94,27 @@ pub fn list(directory: &Path) -> io::Result<Vec<String>> {
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn directories_with_the_same_new_parents_can_be_made_at_once() {
+        for _ in 0..20 {
+            let (root, start) = (tempfile::tempdir().unwrap(), &Barrier::new(4));
+            std::thread::scope(|scope| {
+                for name in ["a", "b", "c", "d"] {
+                    let path = root.path().join("one/two/three").join(name);
+                    scope.spawn(move || {
+                        start.wait();
+                        create_directory(&path).unwrap();
+                    });
+                }
+            });
+        }
+    }
 }
