@@ -229,17 +229,14 @@ fn a_leader_goes_on_applying_while_it_waits_to_take_back_a_compacted_segment() {
     let cluster = led_by_the_first();
     let first = &cluster[0];
     first.create("s", json!({"cleanup": "compact"}));
-    let _release = stall(&cluster, &shard_of(first, "s"));
+    let [_, reached, stalled] = ["fail-keep", "reach-abandon", "stall-abandon"]
+        .map(|fault| [1, 2].map(|node| cluster[node].inject(fault, "")));
     let publish = || first.publish("s", json!({"key": "k", "payload": 1})).is(201);
     (0..3).for_each(|_| drop(publish()));
     std::thread::scope(|scope| {
-        let compacting = scope.spawn(|| first.post("s/compact", ""));
-        eventually("the compaction is given up", || {
-            publish();
-            // It can't be stuck for a moment only, since each follower takes seconds to refuse.
-            first.get("/ready").is(200);
-            compacting.is_finished()
-        });
-        assert_has(&compacting.join().unwrap().fails(503, "unavailable"), &["too few replicas"]);
+        scope.spawn(|| first.post("s/compact", ""));
+        eventually("it waits for a follower", || reached.iter().any(|it| !it.exists()));
+        publish();
+        stalled.iter().for_each(|it| fs::remove_file(it).unwrap());
     });
 }

@@ -121,6 +121,8 @@ impl Shard {
                 end,
             )?)),
             FileRequest::Abandon { id } => {
+                crate::faults::strikes("reach-abandon");
+                crate::faults::stall("stall-abandon");
                 let directory = self.segments_path();
                 for path in [id.path(directory), id.index_path(directory)]
                     .iter()
@@ -130,7 +132,10 @@ impl Shard {
                 }
                 Ok(FileAnswer::Gone)
             }
-            FileRequest::Keep { id, batches } => self.keep(id, &batches).map(|()| FileAnswer::Kept),
+            FileRequest::Keep { id, batches } => {
+                crate::faults::fail("fail-keep")?;
+                self.keep(id, &batches).map(|()| FileAnswer::Kept)
+            }
         }
     }
 
