@@ -29,7 +29,7 @@ impl From<Refusal> for BrokerError {
 }
 
 impl BrokerError {
-    pub(crate) fn not_in_force(cause: impl std::fmt::Display) -> Self {
+    pub fn not_in_force(cause: impl std::fmt::Display) -> Self {
         let text = format!("the change is recorded but not yet in force ({cause})");
         StoreError::OutcomeUnknown(text).into()
     }

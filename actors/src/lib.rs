@@ -66,8 +66,8 @@ pub use erasure::{Erasures, Selected};
 pub use error::BrokerError;
 pub use flow::{Arrival, DetourCounts, Report, compile_schema};
 pub use groups::{
-    Assignment, Commit, CursorInfo, FetchControl, GroupInfo, Groups, KafkaGroups, Member,
-    PollStart, Polled,
+    Assignment, Commit, CursorInfo, FetchControl, GroupInfo, GroupProgress, Groups, KafkaGroups,
+    Member, PollStart, Polled,
 };
 pub use history::{Fate, History, HistoryStep, Hit, Location, Messages, Outcome, Position, Search};
 pub use ledger::{Cost, Figures, Payer, Usage};

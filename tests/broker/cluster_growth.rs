@@ -207,12 +207,13 @@ fn what_is_in_a_shard_that_cannot_be_reached_is_never_shown_as_empty() {
     near.define("routers/r", json!({"source": "s", "unmatched": "copies"}));
     let site = json!({"stream": "s", "target_site": "b", "target_url": near.url});
     near.define("replication/bindings/b", site);
+    near.steer("pause", "group:s/g");
     cluster.truncate(3);
     let near = &cluster[0];
     eventually("the catalog has a leader", || near.get("/v1/tenants").status == 200);
 
     std::thread::scope(|scope| {
-        for path in ["s", "/v1/routers/r", "/v1/replication/status"] {
+        for path in ["s", "/v1/routers/r", "/v1/routers", "/v1/replication/status"] {
             scope.spawn(|| assert_has(&near.get(path).fails(503, "unavailable"), &[&shard]));
         }
         for target in ["stream:s", "group:s/g", "router:r"] {
@@ -220,6 +221,22 @@ fn what_is_in_a_shard_that_cannot_be_reached_is_never_shown_as_empty() {
                 let listed = near.show(&format!("control/components?search={target}"));
                 assert_eq!(column(&listed["components"], "state"), json!(["unavailable"]));
             });
+        }
+        scope.spawn(|| {
+            let overview = near.show("overview?stream=s");
+            let stream =
+                overview["streams"].as_array().unwrap().iter().find(|it| it["name"] == "s");
+            assert_eq!(stream.unwrap()["unavailable"], true);
+            assert_ne!(overview["unavailable_streams"], 0);
+            assert_eq!(column(&overview["links"], "state"), json!(vec!["unavailable"; 3]));
+            assert_eq!(column(&overview["links"], "lag"), json!([null, null, null]));
+            let concerns = overview["attention"].to_string();
+            assert!(concerns.contains("can't all be counted") && !concerns.contains("0 records"));
+        });
+        let metrics = near.get("/metrics").text;
+        assert_has(&metrics, &[r#"mq_router_held{tenant="default",router="r"} 1"#]);
+        for count in ["mq_router_lag", "mq_routed_records_total", "mq_replicated_records_total"] {
+            assert!(!metrics.contains(count), "{count}");
         }
     });
 }

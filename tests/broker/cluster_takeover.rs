@@ -240,3 +240,21 @@ fn a_leader_goes_on_applying_while_it_waits_to_take_back_a_compacted_segment() {
         stalled.iter().for_each(|it| fs::remove_file(it).unwrap());
     });
 }
+
+#[test]
+fn a_read_lease_has_ended_before_a_change_is_answered() {
+    let cluster = led_by_the_first();
+    let (leader, busy) = (&cluster[0], &cluster[1]);
+    leader.create("s", json!({}));
+    for (stream, hears_the_leader) in [("revoked", true), ("waited-out", false)] {
+        (0..10).for_each(|it| _ = busy.fill("s", 0, [it]));
+        let switch = busy.inject("stall-apply/0", "");
+        (!hears_the_leader).then(|| cluster.cut(0, 1));
+        leader.create(stream, json!({}));
+        // It has to wait for the catalog, so all that it may do meanwhile is fail or time out.
+        let publish = busy.request("POST", &format!("{stream}/records")).body(r#"{"payload": 1}"#);
+        let answer = busy.try_send(publish.timeout(Duration::from_millis(200)));
+        assert!(answer.as_ref().ok().is_none_or(|it| it.status == 503), "{stream}: {answer:?}");
+        fs::remove_file(switch).unwrap();
+    }
+}

@@ -11,7 +11,7 @@ use mq_store::{Shard, StoreError, clock};
 use serde::{Deserialize, Serialize};
 
 use super::{Concern, count, waiting};
-use crate::{Monitor, Subscription, core::Core, query::Query, subscription::census};
+use crate::{BrokerError, Monitor, Subscription, core::Core, query::Query, subscription::census};
 
 /// Records wait this long, with nobody at work, before their consumer has stalled.
 const STALL_MS: u64 = 10_000;
@@ -166,9 +166,12 @@ impl Query for StoredAt {
 
 impl Monitor<'_> {
     /// It may read records, for a subscription that is idle although it has some.
-    pub async fn subscription_concerns(self, subscription: &Subscription) -> Vec<Concern> {
+    pub async fn subscription_concerns(
+        self,
+        subscription: &Subscription,
+    ) -> Result<Vec<Concern>, BrokerError> {
         let (Subscription { stream, def }, core) = (subscription, self.broker.core());
-        let queues = core.ask_available(subscription.queues(), LookAtQueue).await;
+        let queues = core.ask_existing(subscription.queues(), LookAtQueue).await?;
         let it = queues.into_iter().fold(Queues::default(), Queues::with);
         let (target, latest) = (format!("subscription:{}/{}", stream.name, def.name), it.latest);
         let mut found = Vec::from_iter(lost(
@@ -185,7 +188,7 @@ impl Monitor<'_> {
             && (it.failures.1
                 || it.failures.0 >= FAILURES_IN_A_ROW && !is_recent(latest.acked_at, STALL_MS));
         let census = match is_idle || is_failing || def.control.is_paused {
-            true => census(core, subscription).await.unwrap_or_default(),
+            true => census(core, subscription).await?,
             false => crate::Census::default(),
         };
         let since = latest.active_at.max(census.oldest.unwrap_or_default());
@@ -212,12 +215,16 @@ impl Monitor<'_> {
             let message = format!("{} to look at.", count(it.dead_letters, "dead letter"));
             found.push(Concern::warning("dead_letters", &target, it.dead_letters, message));
         }
-        found
+        Ok(found)
     }
 
-    pub async fn group_concerns(self, stream: &Arc<StreamDef>, group: &GroupDef) -> Vec<Concern> {
+    pub async fn group_concerns(
+        self,
+        stream: &Arc<StreamDef>,
+        group: &GroupDef,
+    ) -> Result<Vec<Concern>, BrokerError> {
         let (target, core) = (format!("group:{}/{}", stream.name, group.name), self.broker.core());
-        let cursors = core.ask_available(stream.partitions(), LookAtCursor(group.id)).await;
+        let cursors = core.ask_existing(stream.partitions(), LookAtCursor(group.id)).await?;
         let cursors = Vec::from_iter(cursors.into_iter().flatten());
         let latest = |time: fn(&CursorActivity) -> Timestamp| {
             cursors.iter().map(time).fold(Timestamp(0), Ord::max)
@@ -231,9 +238,9 @@ impl Monitor<'_> {
             "records that it had not committed",
         ));
         if group.control.is_paused {
-            let lag = self.lag_of(stream, group).await;
+            let lag = self.broker.groups().progress(stream, group).await?.lag;
             found.push(Concern::paused(&target, group.pause.as_ref(), lag, &waiting(lag)));
-            return found;
+            return Ok(found);
         }
 
         let (mut places, mut moves) = (Vec::new(), Vec::new());
@@ -246,26 +253,22 @@ impl Monitor<'_> {
         let stored = core.ask_each(places, StoredAt).await.into_iter().zip(moves);
         let since =
             stored.filter_map(|(stored_at, moved_at)| Some(stored_at.ok()??.max(moved_at))).min();
-        let Some(since) = since.filter(|it| !is_recent(*it, STALL_MS)) else { return found };
+        let Some(since) = since.filter(|it| !is_recent(*it, STALL_MS)) else { return Ok(found) };
         // While it commits in other partitions or has members, it may still be at work.
         if is_recent(since, WORK_MS.max(group.lease_ms)) {
             let has_members = async || {
                 self.broker.groups().all_members(stream, group).await.is_ok_and(|it| !it.is_empty())
             };
             if is_recent(moved_at, STALL_MS) || has_members().await {
-                return found;
+                return Ok(found);
             }
         }
-        let lag = self.lag_of(stream, group).await;
+        let lag = self.broker.groups().progress(stream, group).await?.lag;
         found.extend(
             (lag > 0).then(|| {
                 stalled(&target, lag, since, "In some partition it has committed nothing")
             }),
         );
-        found
-    }
-
-    async fn lag_of(self, stream: &StreamDef, group: &GroupDef) -> u64 {
-        self.broker.groups().cursors(stream, group).await.iter().flatten().map(|it| it.lag).sum()
+        Ok(found)
     }
 }

@@ -16,7 +16,7 @@ use mq_model::{FlowDef, FlowKind, Pause, Role, StreamDef, StreamId, Timestamp};
 use mq_store::clock;
 
 pub(crate) use self::refusals::{Refusals, Refused};
-use crate::{Monitor, PartitionInfo, broker::Rpc};
+use crate::{BrokerError, Monitor, PartitionInfo, broker::Rpc, query::existing};
 
 /// So many of a stream's newest records in quarantine mean that nothing gets through.
 const QUARANTINED_IN_A_ROW: u64 = 3;
@@ -41,6 +41,11 @@ impl Concern {
 
     fn critical(self, is_critical: bool, since: impl Into<Option<Timestamp>>) -> Self {
         Self { is_critical, since: since.into(), ..self }
+    }
+
+    fn unavailable(target: &str, error: &BrokerError) -> Self {
+        let message = format!("Its records can't all be counted or read: {error}.");
+        Self::warning("unavailable", target, 0, message).critical(true, None)
     }
 
     fn paused(target: &str, pause: Option<&Pause>, records: u64, effect: &str) -> Self {
@@ -73,9 +78,9 @@ impl Monitor<'_> {
             refused.entry(id).and_modify(|it| it.add(&more)).or_insert(more);
         }
         let near_limits = HashSet::<_>::from_iter(self.near_limits().await.iter().map(|it| it.id));
-        let partitions = self.broker.streams().available_partitions(&streams).await;
+        let partitions = self.broker.streams().partitions_of_each(&streams).await;
         let (refused, near_limits) = (&refused, &near_limits);
-        let of_stream = |(stream, partitions): (Arc<StreamDef>, Vec<PartitionInfo>)| async move {
+        let of_stream = |(stream, partitions): (Arc<StreamDef>, Result<Vec<_>, _>)| async move {
             tokio::task::consume_budget().await;
             let warnings = match near_limits.contains(&stream.id) {
                 true => self.warnings_of(&stream).await,
@@ -84,13 +89,15 @@ impl Monitor<'_> {
             let mut own = Vec::from_iter(
                 warnings.into_iter().map(|it| Concern::warning(it.kind, &it.target, 0, it.message)),
             );
-            own.extend(self.stream_concerns(&stream, &partitions, refused.get(&stream.id)));
-            for subscription in self.broker.subscriptions().list(&stream, None, usize::MAX) {
-                own.extend(self.subscription_concerns(&subscription).await);
-            }
-            for group in self.broker.groups().list(&stream, None, usize::MAX) {
-                own.extend(self.group_concerns(&stream, &group).await);
-            }
+            let counted = partitions.as_deref().unwrap_or_default();
+            own.extend(self.stream_concerns(&stream, counted, refused.get(&stream.id)));
+            let of_consumers = match partitions {
+                Ok(_) => self.consumer_concerns(&stream).await,
+                Err(error) => Err(error),
+            };
+            own.extend(of_consumers.unwrap_or_else(|error| {
+                vec![Concern::unavailable(&format!("stream:{}", stream.name), &error)]
+            }));
             Vec::from_iter(own.into_iter().map(|it| (stream.name.clone(), it)))
         };
         let mut found = stream::iter(streams.into_iter().zip(partitions))
@@ -107,6 +114,17 @@ impl Monitor<'_> {
             gravity(second).cmp(&gravity(first)).then_with(|| first.target.cmp(&second.target))
         });
         found
+    }
+
+    async fn consumer_concerns(self, stream: &Arc<StreamDef>) -> Result<Vec<Concern>, BrokerError> {
+        let mut all = Vec::new();
+        for subscription in self.broker.subscriptions().list(stream, None, usize::MAX) {
+            all.push(self.subscription_concerns(&subscription).await);
+        }
+        for group in self.broker.groups().list(stream, None, usize::MAX) {
+            all.push(self.group_concerns(stream, &group).await);
+        }
+        Ok(existing(all)?.concat())
     }
 
     fn stream_concerns(
@@ -166,7 +184,11 @@ impl Monitor<'_> {
         if is_over || matches!(def.kind(), FlowKind::Detour | FlowKind::Probe) {
             return None;
         }
-        let (status, target) = (self.broker.flows().status(def).await, def.target());
+        let target = def.target();
+        let status = match self.broker.flows().status(def).await {
+            Ok(status) => status,
+            Err(error) => return Some(Concern::unavailable(&target, &error)),
+        };
         match status.report.obstacle {
             _ if def.kind() == FlowKind::Replay && status.lag == 0 => None,
             _ if def.control.is_paused => {

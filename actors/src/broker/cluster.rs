@@ -109,6 +109,11 @@ impl<'a> ClusterHandle<'a> {
             .collect()
     }
 
+    /// Whether this node has the latest definitions, so that it need not catch up for them.
+    pub fn has_read_lease(self) -> bool {
+        self.joined().is_ok_and(|it| it.has_read_lease())
+    }
+
     /// As [`Self::catch_up`], but a shard that no node can serve is left as it is.
     pub async fn catch_up_where_served(self, shards: &[ShardId]) -> Result<(), BrokerError> {
         let Ok(cluster) = self.joined() else { return Ok(()) };

@@ -31,15 +31,6 @@ pub struct FlowStatus {
     /// A proxy's requests that wait for a reply.
     pub conversations: u64,
     pub report: Report,
-    /// Why the counts leave out some partition.
-    pub unread: Option<BrokerError>,
-}
-
-impl FlowStatus {
-    /// For an answer that a program may act on, as when it waits for the lag to be 0.
-    pub fn if_complete(self) -> Result<Self, BrokerError> {
-        self.unread.clone().map_or(Ok(self), Err)
-    }
 }
 
 /// Defines flows, and reports on them.
@@ -111,36 +102,29 @@ impl Flows<'_> {
             Some(report) => Ok(report),
             None => self.own_report(def).await,
         };
-        let runners = match self.broker.is_clustered() {
-            true => self.broker.core().runners_of(def),
-            false => [self.broker.core().home_of(def)].into(),
-        };
-        let mut reports = join_all(runners.into_iter().map(ask)).await;
-        // The error of one that may still be at work must not be hidden by that of one that has stopped.
-        reports.sort_by_key(|it| {
-            BrokerError::check_in_force(it.as_ref().map_err(Clone::clone)).is_ok()
-        });
-        let reports = Result::<Vec<Report>, _>::from_iter(reports)?;
-        // If there are several, they differ only in their obstacles.
-        Ok(reports.into_iter().max_by_key(|it| it.obstacle.is_some()).unwrap_or_default())
+        combine(join_all(self.broker.core().runners_of(def).into_iter().map(ask)).await)
     }
 
-    pub async fn status(self, def: &FlowDef) -> FlowStatus {
+    /// What the flow's actor says, and what stands in its way. It needs none of the flow's shards.
+    pub async fn condition(self, def: &FlowDef) -> Report {
         let report = tokio::time::timeout(REPORT_DEADLINE, self.report(def)).await;
         let report = report.unwrap_or_else(|_| Ok(Report::default()));
-        let report = report.unwrap_or_else(|error| Report {
+        let mut report = report.unwrap_or_else(|error| Report {
             obstacle: Some(error.to_string()),
             ..Report::default()
         });
-        let mut status = FlowStatus { report, ..FlowStatus::default() };
-        if let WorkerStatus { failures: 1.., last_error: Some((_, error)), .. } =
-            &status.report.worker
-        {
-            status.report.obstacle = Some(error.message.clone());
+        if let WorkerStatus { failures: 1.., last_error: Some((_, error)), .. } = &report.worker {
+            report.obstacle = Some(error.message.clone());
         }
         if let Some(cause) = self.broker.with_catalog(|catalog| catalog.lack_of_grant(def)) {
-            status.report.obstacle = Some(cause);
+            report.obstacle = Some(cause);
         }
+        report
+    }
+
+    /// It fails unless every partition that the flow reads can be counted.
+    pub async fn status(self, def: &FlowDef) -> Result<FlowStatus, BrokerError> {
+        let mut status = FlowStatus { report: self.condition(def).await, ..FlowStatus::default() };
         let sources: Vec<_> =
             def.reads().filter_map(|name| self.broker.stream(&def.stream(name)).ok()).collect();
         let range_in = |key: PartitionKey| match &def.role {
@@ -152,23 +136,11 @@ impl Flows<'_> {
         let places = sources.iter().flat_map(|it| it.partitions());
         let places = Vec::from_iter(places.map(|(shard, key)| (shard, (key, range_in(key)))));
         let query = FlowProgress { flow: def.id, skips: def.skips };
-        let outcomes = self.broker.core().ask_each(places.clone(), query).await;
-        for ((_, (_, range)), outcome) in places.into_iter().zip(outcomes) {
-            match outcome {
-                Ok((lag, totals, conversations)) => {
-                    (status.lag, status.totals) = (status.lag + lag, status.totals + totals);
-                    status.conversations += conversations;
-                }
-                Err(error) if is_missing(&error) => {}
-                Err(error) => {
-                    // A replay must not look done.
-                    status.lag += range.map_or(0, |(start, end)| end.since(start));
-                    (status.report.obstacle, status.unread) =
-                        (Some(error.to_string()), Some(error));
-                }
-            }
+        for (lag, totals, conversations) in self.broker.core().ask_existing(places, query).await? {
+            (status.lag, status.totals) = (status.lag + lag, status.totals + totals);
+            status.conversations += conversations;
         }
-        status
+        Ok(status)
     }
 
     /// Runs a binding's worker once, unless it is paused.
@@ -229,6 +201,16 @@ impl Flows<'_> {
             FindRecord { id: correlation_id(proxy, partition, offset), may_be_own_id: false };
         self.broker.await_record(replies, vec![(0, from)], sought).await
     }
+}
+
+/// One report from those of all the nodes that run a flow.
+fn combine(mut reports: Vec<Result<Report, BrokerError>>) -> Result<Report, BrokerError> {
+    // The error of one that may still be at work must not be hidden by that of one that has stopped.
+    reports
+        .sort_by_key(|it| BrokerError::check_in_force(it.as_ref().map_err(Clone::clone)).is_ok());
+    let reports = Result::<Vec<Report>, _>::from_iter(reports)?;
+    // They differ only in their obstacles.
+    Ok(reports.into_iter().max_by_key(|it| it.obstacle.is_some()).unwrap_or_default())
 }
 
 impl Broker {
@@ -299,5 +281,18 @@ impl Query for GetFlowCursor {
         let applied = shard.applied();
         let it = applied.state.partition(key)?;
         Ok((it.flow(self.0).cloned(), it.first_offset(), it.end_offset()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_is_not_in_force_while_any_node_that_runs_the_flow_is_out_of_reach() {
+        let parked = Err(BrokerError::Parked("router:r".into()));
+        let out_of_reach = Err(StoreError::Cluster("no leader".into()).into());
+        let reports = vec![Ok(Report::default()), parked, out_of_reach];
+        assert!(BrokerError::check_in_force(combine(reports)).is_err());
     }
 }

@@ -15,7 +15,7 @@ use mq_model::{
 use mq_store::{Shard, StoreError, clock};
 use serde::{Deserialize, Serialize};
 
-use super::{Broker, Monitor, Streams, Subscriptions};
+use super::{Broker, Monitor, Streams, Subscriptions, streams::DescribePartition};
 use crate::{BrokerError, Subscription, core::Core, query::Query};
 
 /// Health warns once this share of a limit is used.
@@ -229,7 +229,7 @@ impl Monitor<'_> {
     pub(crate) async fn warnings_of(self, stream: &Arc<StreamDef>) -> Vec<Warning> {
         let (mut all, percent) = (Vec::new(), |share: f64| (share * 100.0).min(100.0) as u32);
         let partitions =
-            self.broker.streams().available_partitions(std::slice::from_ref(stream)).await.concat();
+            self.broker.core().ask_available(stream.partitions(), DescribePartition).await;
         let fullness = super::PartitionInfo::fullness(stream, &partitions);
         let holders = if fullness >= WARNING_SHARE {
             self.broker.streams().holders(stream).await

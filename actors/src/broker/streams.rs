@@ -15,7 +15,7 @@ use crate::{
     BrokerError,
     catalog::CatalogMessage,
     core::Core,
-    query::{GetBounds, Query},
+    query::{GetBounds, Query, existing},
 };
 
 /// The longest wait for new partitions. A shard that takes longer is failing, and must not block
@@ -142,11 +142,15 @@ impl Streams<'_> {
         self.broker.core().ask_existing(stream.partitions(), DescribePartition).await
     }
 
-    /// For each stream, those of its partitions that some node can describe now.
-    pub async fn available_partitions(self, streams: &[Arc<StreamDef>]) -> Vec<Vec<PartitionInfo>> {
+    /// As [`Self::partitions`] for each stream, with one request to each shard.
+    pub async fn partitions_of_each(
+        self,
+        streams: &[Arc<StreamDef>],
+    ) -> Vec<Result<Vec<PartitionInfo>, BrokerError>> {
         let places = Vec::from_iter(streams.iter().flat_map(|it| it.partitions()));
         let mut all = self.broker.core().ask_each(places, DescribePartition).await.into_iter();
-        streams.iter().map(|it| all.by_ref().take(it.shards.len()).flatten().collect()).collect()
+        let next = |it: &Arc<StreamDef>| existing(all.by_ref().take(it.shards.len()).collect());
+        streams.iter().map(next).collect()
     }
 
     /// Creates a stream, or confirms that it exists as given. Says whether it was created.

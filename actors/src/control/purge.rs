@@ -197,7 +197,7 @@ impl Flows<'_> {
     pub async fn purge_sites(self, stream: &StreamDef) -> Vec<(Arc<FlowDef>, Option<String>)> {
         let purge = async |def: Arc<FlowDef>| {
             let _ = tokio::time::timeout(SITES_DEADLINE, self.poll_worker(&def)).await;
-            let report = self.status(&def).await.report;
+            let report = self.condition(&def).await;
             let cause = match report.worker.purge {
                 Some((bounds, refusal)) if bounds == stream.purged_before => refusal,
                 _ if def.control.is_paused => {

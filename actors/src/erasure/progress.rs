@@ -13,7 +13,7 @@ use mq_model::{
 use mq_store::{Shard, StoreError, WipeStatus};
 use serde::{Deserialize, Serialize};
 
-use crate::{Broker, BrokerError, FlowStatus, broker::Rpc, core::Core, query::Query};
+use crate::{Broker, BrokerError, Report, broker::Rpc, core::Core, query::Query};
 
 pub(super) type Indexes = BTreeMap<ShardId, LogIndex>;
 
@@ -82,7 +82,7 @@ pub(super) struct Survey<'a> {
     garbage: BTreeSet<StreamId>,
     /// Each node's answer by its target name, or `None` if it did not answer.
     nodes: BTreeMap<String, Option<NodeWipes>>,
-    bindings: Vec<(Arc<FlowDef>, FlowStatus)>,
+    bindings: Vec<(Arc<FlowDef>, Report)>,
 }
 
 impl<'a> Survey<'a> {
@@ -112,8 +112,8 @@ impl<'a> Survey<'a> {
                 catalog.flows().filter(|it| it.binding().is_some() && tenants.contains(&it.tenant));
             (nodes, Vec::from_iter(bindings.cloned()))
         });
-        let statuses = join_all(bindings.iter().map(|def| broker.flows().status(def))).await;
-        let bindings = bindings.into_iter().zip(statuses).collect();
+        let reports = join_all(bindings.iter().map(|def| broker.flows().condition(def))).await;
+        let bindings = bindings.into_iter().zip(reports).collect();
         Ok(Self { broker, marked, has_marked_notes, garbage, nodes, bindings })
     }
 
@@ -172,8 +172,8 @@ impl<'a> Survey<'a> {
             def.tenant == erasure.stream.tenant && reach.contains(&def.routes.source)
         };
         let bindings = Vec::from_iter(self.bindings.iter().filter(|(def, _)| is_bound(def)));
-        for (def, status) in &bindings {
-            add_site(&mut progress, erasure, def, status);
+        for (def, report) in &bindings {
+            add_site(&mut progress, erasure, def, report);
         }
         let is_unbound = |target: &&String| {
             target.starts_with("replication:")
@@ -188,8 +188,8 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn add_site(progress: &mut ErasureProgress, erasure: &Erasure, def: &FlowDef, status: &FlowStatus) {
-    let (target, worker) = (def.target(), &status.report.worker);
+fn add_site(progress: &mut ErasureProgress, erasure: &Erasure, def: &FlowDef, report: &Report) {
+    let (target, worker) = (def.target(), &report.worker);
     let conflict =
         worker.last_error.as_ref().filter(|(_, it)| worker.failures > 0 && it.is_conflict());
     let cause = match (worker.erasures.get(&erasure.request.id), conflict) {
@@ -203,9 +203,7 @@ fn add_site(progress: &mut ErasureProgress, erasure: &Erasure, def: &FlowDef, st
             return drop(progress.unreached.insert(target, error.message.clone()));
         }
         _ if def.control.is_paused => "it is paused; resume it".to_owned(),
-        _ => {
-            status.report.obstacle.clone().unwrap_or_else(|| "its site has not finished yet".into())
-        }
+        _ => report.obstacle.clone().unwrap_or_else(|| "its site has not finished yet".into()),
     };
     progress.pending.insert(target, cause);
 }

@@ -18,6 +18,14 @@ pub struct CursorInfo {
     pub consumed: u64,
 }
 
+/// The sums over a group's cursors.
+#[derive(Clone, Copy, Debug)]
+pub struct GroupProgress {
+    pub consumed: u64,
+    pub lag: u64,
+    pub lost: u64,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DescribeCursor(pub GroupId);
 
@@ -74,18 +82,22 @@ impl Groups<'_> {
         self,
         stream: &StreamDef,
         group: &GroupDef,
-    ) -> Vec<Result<CursorInfo, BrokerError>> {
-        self.broker.core().ask_each(stream.partitions(), DescribeCursor(group.id)).await
+    ) -> Result<Vec<CursorInfo>, BrokerError> {
+        self.broker.core().ask_existing(stream.partitions(), DescribeCursor(group.id)).await
     }
 
-    /// How many records it has passed, and how many it has still to read.
     pub async fn progress(
         self,
         stream: &StreamDef,
         group: &GroupDef,
-    ) -> Result<(u64, u64), BrokerError> {
-        let all = self.broker.core().ask_existing(stream.partitions(), DescribeCursor(group.id));
-        Ok(all.await?.iter().fold((0, 0), |(passed, lag), it| (passed + it.consumed, lag + it.lag)))
+    ) -> Result<GroupProgress, BrokerError> {
+        let cursors = self.cursors(stream, group).await?;
+        let sum = |part: fn(&CursorInfo) -> u64| cursors.iter().map(part).sum();
+        Ok(GroupProgress {
+            consumed: sum(|it| it.consumed),
+            lag: sum(|it| it.lag),
+            lost: sum(|it| it.lost),
+        })
     }
 
     /// It is the default in a partition that is still being created.

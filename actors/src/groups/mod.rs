@@ -19,7 +19,7 @@ use mq_model::{
 use self::message::{GroupMessage, GroupRef, Renewal};
 pub(crate) use self::{actor::GroupActor, coordinator::CoordinatorActor};
 pub use self::{
-    cursors::CursorInfo,
+    cursors::{CursorInfo, GroupProgress},
     kafka::{FetchControl, KafkaGroups},
     message::{Assignment, Commit, Member, PollStart},
     polls::Polled,
@@ -117,12 +117,10 @@ impl Groups<'_> {
         def: GroupDef,
     ) -> Result<GroupInfo, BrokerError> {
         let members = self.all_members(stream, &def).await?;
-        let cursors =
-            self.broker.core().ask_existing(stream.partitions(), cursors::DescribeCursor(def.id));
-        Ok(GroupInfo { members, cursors: cursors.await?, def })
+        Ok(GroupInfo { members, cursors: self.cursors(stream, &def).await?, def })
     }
 
-    pub(crate) async fn all_members(
+    pub async fn all_members(
         self,
         stream: &Arc<StreamDef>,
         group: &GroupDef,

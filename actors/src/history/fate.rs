@@ -306,7 +306,7 @@ impl Messages<'_> {
             return Ok((def.role == Role::Router).then(|| Outcome::filtered_out(copy.stored_at)));
         }
         if is_owed {
-            return Ok(Some(match self.broker.flows().status(def).await.report.obstacle {
+            return Ok(Some(match self.broker.flows().condition(def).await.obstacle {
                 Some(obstacle) => {
                     Outcome::waiting("held", copy.stored_at, format!("It can't go on: {obstacle}"))
                 }

@@ -48,6 +48,11 @@ pub(crate) fn is_missing(error: &BrokerError) -> bool {
     )
 }
 
+/// The answers, without what [`is_missing`]. Any other failure fails them all.
+pub(crate) fn existing<T>(outcomes: Vec<Result<T, BrokerError>>) -> Result<Vec<T>, BrokerError> {
+    outcomes.into_iter().filter(|it| !it.as_ref().is_err_and(is_missing)).collect()
+}
+
 impl Core {
     pub async fn ask<Q: Query>(
         self: &Arc<Self>,
@@ -108,13 +113,10 @@ impl Core {
         places: impl IntoIterator<Item = (ShardId, Q::Key)>,
         query: Q,
     ) -> BoxFuture<'static, Result<Vec<Q::Answer>, BrokerError>> {
-        let exists = |it: &Result<_, _>| !it.as_ref().is_err_and(is_missing);
-        self.ask_each(places, query)
-            .map(move |all| all.into_iter().filter(exists).collect())
-            .boxed()
+        self.ask_each(places, query).map(existing).boxed()
     }
 
-    /// As [`Self::ask_each`], without those that fail. It is for what operators need during an outage.
+    /// As [`Self::ask_each`], without those that fail. It is for warnings, and never for a count.
     pub fn ask_available<Q: Query>(
         self: &Arc<Self>,
         places: impl IntoIterator<Item = (ShardId, Q::Key)>,

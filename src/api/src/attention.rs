@@ -39,7 +39,7 @@ responses! {
     pub struct Concern {
         pub severity: Severity,
         /// Such as `records_lost`, `failing`, `stalled`, `publishes_refused`, `quarantined`, `held`,
-        /// `paused` or `dead_letters`.
+        /// `unavailable`, `paused` or `dead_letters`.
         pub kind: String,
         /// Such as `subscription:orders/mail`, or `node` or `cluster`.
         pub target: String,

@@ -98,7 +98,7 @@ responses! {
         /// Since its actor was last needed.
         pub restarts: u64,
         pub mailbox_depth: u64,
-        /// The records that a stream holds, or that wait for a consumer or a flow.
+        /// The records that a stream holds, or that wait for a consumer or a flow. Not known while it is `unavailable`.
         pub depth: u64,
         /// A stream's groups, subscriptions and flows, a group's members, or a subscription's workers.
         pub consumers: u64,

@@ -23,6 +23,9 @@ responses! {
         /// Records ever stored.
         pub published: u64,
         pub stored_bytes: u64,
+        /// Those with a shard that can't be read now. They are in neither `published` nor `stored_bytes`.
+        #[serde(default)]
+        pub unavailable_streams: u64,
         /// Until publishes are refused, at the pace of the last 10 minutes. `null` while the disk is not filling.
         pub seconds_until_full: Option<f64>,
         /// Those that `links` name, those that are paused, and a few of the largest others.
@@ -40,6 +43,9 @@ responses! {
         /// Records ever stored.
         pub published: u64,
         pub records: u64,
+        /// One of its shards can't be read now, so it has no counts.
+        #[serde(default)]
+        pub unavailable: bool,
         pub paused: bool,
         pub replica_of: Option<String>,
     }
@@ -52,7 +58,7 @@ responses! {
         pub stream: String,
         /// Where it leads, as in `stream:orders.eu` or `site:site-b`.
         pub to: Vec<String>,
-        /// As the control bus has it, or `failing` or `stalled`.
+        /// As the control bus has it, or `failing` or `stalled`. While it is `unavailable` it has no counts.
         pub state: String,
         /// It rises with each record that it is done with. A seek adds nothing.
         pub passed: u64,

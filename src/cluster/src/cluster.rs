@@ -217,6 +217,11 @@ impl Cluster {
         }
     }
 
+    /// Whether this node is known to have the latest definitions, without asking another.
+    pub fn has_read_lease(&self) -> bool {
+        self.ready.initialized() && self.group(ShardId::CATALOG).is_ok_and(|it| it.leases.is_held())
+    }
+
     /// As [`Self::catch_up`], as far as `index`. If this node's replica fails to, its reads go to another.
     pub async fn reach(&self, shard: ShardId, index: LogIndex) -> Result<(), StoreError> {
         self.handle(shard)?.reach(index.0).await

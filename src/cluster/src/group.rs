@@ -15,6 +15,7 @@ use mq_model::{NodeId, ShardId};
 use mq_store::{RaftLog, Shard, StoreError, clock};
 use openraft::{
     LinearizerOption, RaftMetrics, async_runtime::WatchReceiver, impls::ProgressResponder,
+    vote::leader_id_std::CommittedLeaderId,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Cluster,
+    leases::Leases,
     net::{Net, ShardReport},
     raft::{self, Log, Machine, Network, Observer, Place, Proposed, Raft, Types},
     replies::Forwarded,
@@ -51,6 +53,9 @@ pub struct View {
     /// How many leaders this node has seen take over since it started.
     pub elections: u64,
 }
+
+/// Says whether the last entry of a batch was committed.
+pub type Committed = BoxFuture<'static, Result<(), StoreError>>;
 
 pub fn not_leading(shard: ShardId) -> StoreError {
     StoreError::Cluster(format!("shard {shard} is changing its leader; retry"))
@@ -81,7 +86,9 @@ pub struct Group {
     pub troubled_at: Mutex<Option<Instant>>,
     /// The highest index that a request has waited for in vain.
     missed: AtomicU64,
-    net: Arc<Net>,
+    pub net: Arc<Net>,
+    /// Only the catalog uses them.
+    pub leases: Leases,
     contact: Mutex<Instant>,
     /// Bytes a second, over the last few seconds.
     pub write_rate: AtomicU64,
@@ -114,6 +121,7 @@ impl Group {
 
         let (view, incoming, heard_at, is_stalled, troubled_at, missed, write_rate, closed) =
             Default::default();
+        let (leases, batches) = Leases::new();
         let group = Arc::new(Self {
             id,
             shard,
@@ -127,6 +135,7 @@ impl Group {
             troubled_at,
             missed,
             net: Arc::clone(net),
+            leases,
             contact: Instant::now().into(),
             write_rate,
             floor: cluster.identity.lock().dropped_at.get(&id).copied(),
@@ -134,6 +143,9 @@ impl Group {
             closed,
         });
         tokio::spawn(Arc::clone(&group).follow_leaders());
+        if id == ShardId::CATALOG {
+            tokio::spawn(Arc::clone(&group).tend_leases(batches));
+        }
         Ok(group)
     }
 
@@ -288,19 +300,31 @@ impl Group {
         })
     }
 
-    /// On the leader: appends the batch to the log now. The returned future says whether its last
-    /// entry was committed.
-    pub async fn append(
-        &self,
-        mut batch: Vec<Proposed>,
-    ) -> BoxFuture<'static, Result<(), StoreError>> {
+    /// On the leader: appends the batch to the log, before any later one. The returned future says
+    /// whether its last entry was committed.
+    pub async fn append(&self, batch: Vec<Proposed>) -> Committed {
+        match self.id {
+            ShardId::CATALOG => self.leases.append(batch),
+            _ => self.write(batch, None).await,
+        }
+    }
+
+    /// With a `term`, it appends nothing in any other.
+    pub async fn write(&self, mut batch: Vec<Proposed>, term: Option<u64>) -> Committed {
         let ((responder, outcome), time, last) =
             (ProgressResponder::complete_only(), clock::now(), batch.pop());
+        let write = |proposed| {
+            let request = self.raft.write(Proposed { time, ..proposed });
+            match term {
+                Some(term) => request.with_leader(CommittedLeaderId::new(term)),
+                None => request,
+            }
+        };
         for proposed in batch {
-            let _ = self.raft.write(Proposed { time, ..proposed }).await;
+            let _ = write(proposed).await;
         }
         if let Some(proposed) = last {
-            let _ = self.raft.write(Proposed { time, ..proposed }).responder(responder).await;
+            let _ = write(proposed).responder(responder).await;
         }
         let error = not_leading(self.id);
         outcome.map(|outcome| outcome.ok().and_then(Result::ok).map(drop).ok_or(error)).boxed()

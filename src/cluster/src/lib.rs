@@ -9,6 +9,7 @@ mod backup;
 mod cluster;
 mod group;
 mod handle;
+mod leases;
 mod member;
 mod net;
 mod peers;

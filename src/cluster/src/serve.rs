@@ -138,6 +138,14 @@ impl Cluster {
                 let group = group(shard)?;
                 answer(async move { group.read_index().await })
             }
+            Request::Lease => {
+                let catalog = group(ShardId::CATALOG)?;
+                answer(async move { catalog.grant_lease(from).await })
+            }
+            Request::RevokeLease => {
+                group(ShardId::CATALOG)?.leases.give_up();
+                answer(ready(Ok(())))
+            }
             Request::File(shard, applied, request) => {
                 let group = group(shard)?;
                 answer(async move {

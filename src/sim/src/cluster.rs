@@ -10,7 +10,7 @@ use std::{
 use clap::Parser;
 use mq_harness::{
     Api, PATIENCE,
-    faults::{Node, status_if_settled},
+    faults::{Clients, Node, status_if_settled},
 };
 use mq_server::ServeArgs;
 use tokio::sync::oneshot;
@@ -150,6 +150,7 @@ impl Cluster {
         for broker in self.iter_mut().filter(|it| !it.is_running()) {
             broker.start(&[
                 format!("--cluster-listen={}", broker.cluster_address()),
+                format!("--kafka-listen={}:9092", broker.address),
                 format!("--peers={peers}"),
                 format!("--data-shards={data_shards}"),
                 "--archive=/outside/archive".into(),
@@ -164,6 +165,13 @@ impl Cluster {
     /// Waits until every node is up and every replica whole.
     pub fn settle(&mut self) {
         self.wait_until("settle", status_if_settled);
+    }
+
+    pub fn await_progress(&mut self, clients: &Clients) {
+        let before = clients.progress();
+        self.wait_until("take and deliver records", |_| {
+            clients.progress().iter().zip(before).all(|(now, before)| *now > before).then_some(())
+        });
     }
 
     /// Waits until no node has anything to say against another, such as that it needs a relay.

@@ -72,6 +72,8 @@ impl Fault {
 pub struct Faults {
     rng: Rng,
     kinds: Vec<Fault>,
+    /// For each fault, one of these is drawn as the longest that it may last.
+    lengths_ms: Vec<u64>,
     /// What has to be done when the round's other faults have ended.
     pending: Vec<(Fault, usize)>,
     /// The files that keep nodes from applying a shard.
@@ -87,7 +89,12 @@ impl Faults {
                 Fault::value_variants().iter().filter(|it| **it != Fault::FakeSyncs && rng.bool()),
             );
         }
-        Self { rng, kinds, pending: Vec::new(), switches: Vec::new() }
+        // Some end before an election could, and a few outlast every deadline.
+        let lengths_ms = match rng.u8(..3) {
+            0 => [&[20, 300, 1500, 5000].repeat(6)[..], &[35_000]].concat(),
+            _ => vec![20, 300, 1500],
+        };
+        Self { rng, kinds, lengths_ms, pending: Vec::new(), switches: Vec::new() }
     }
 
     fn pick<T: Copy>(&mut self, among: &[T]) -> T {
@@ -95,16 +102,19 @@ impl Faults {
     }
 
     pub fn play_round(&mut self, round: usize, cluster: &mut Cluster) {
-        let mut has_destroyed = false;
-        for _ in 0..self.pick(&[1, 1, 2, 3]) {
-            let (fault, victim) = (self.pick(&self.kinds.clone()), self.rng.usize(..cluster.len()));
-            if !(fault.destroys() && std::mem::replace(&mut has_destroyed, true)) {
-                eprintln!("round {round}: {fault:?} of {}", cluster[victim].node.name);
-                self.strike(fault, victim, cluster);
-            }
-            // Some end before an election could, and a few outlast every deadline.
-            let longest_ms =
-                if self.rng.u8(..25) > 0 { self.pick(&[20, 300, 1500, 5000]) } else { 35_000 };
+        let kinds = self.kinds.clone();
+        let mut faults = Vec::from_iter((0..self.pick(&[1, 1, 2, 3])).map(|_| self.pick(&kinds)));
+        let mut destroys = false;
+        faults.retain(|it| !(it.destroys() && std::mem::replace(&mut destroys, true)));
+        // Most rounds strike a cluster that is still recovering from the last.
+        if destroys || self.rng.u8(..10) == 0 {
+            cluster.settle();
+        }
+        for fault in faults {
+            let victim = self.rng.usize(..cluster.len());
+            eprintln!("round {round}: {fault:?} of {}", cluster[victim].node.name);
+            self.strike(fault, victim, cluster);
+            let longest_ms = self.pick(&self.lengths_ms.clone());
             sleep(Duration::from_millis(self.rng.u64(..longest_ms)));
         }
         eprintln!("round {round} ends");

@@ -28,7 +28,7 @@ struct Args {
     #[arg(value_parser = parse_seeds)]
     seeds: Range<u64>,
     /// How many rounds of faults each seed has
-    #[arg(long, default_value_t = 20)]
+    #[arg(long, default_value_t = 50)]
     rounds: usize,
     /// How many nodes the cluster starts with
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(3..=200))]

@@ -21,8 +21,6 @@ use crate::{
 };
 
 const PACE: Duration = Duration::from_millis(500);
-/// After each round, so many records have to be published and acked.
-const PROGRESS: usize = 1;
 
 /// Prints the verdict, and ends the process.
 pub fn simulate(seed: u64, args: &Args) -> ! {
@@ -76,9 +74,9 @@ fn run(seed: u64, args: &Args) -> Result<String, String> {
             for round in 0..args.rounds {
                 faults.play_round(round, &mut cluster);
                 clients.use_nodes(&cluster.nodes());
-                cluster.settle();
-                clients.await_progress(PROGRESS);
+                cluster.await_progress(&clients);
             }
+            cluster.settle();
         });
     });
     eventually("no node is held back", || files_in(Path::new("/outside/faults"), "").is_empty());

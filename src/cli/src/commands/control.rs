@@ -155,7 +155,7 @@ fn describe_list(list: &ComponentList) -> String {
         [
             it.target.clone(),
             state,
-            it.depth.to_string(),
+            output::or_dash((it.state != "unavailable").then_some(it.depth)),
             it.consumers.to_string(),
             it.restarts.to_string(),
             it.mailbox_depth.to_string(),

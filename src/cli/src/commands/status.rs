@@ -103,8 +103,12 @@ pub async fn overview(client: &Client, output: Output, stream: Option<String>) -
                 output::or_dash(link.lag),
             ]
         };
+        let uncounted = match it.unavailable_streams {
+            0 => String::new(),
+            count => format!(", apart from {count} that can't be read now"),
+        };
         let totals = format!(
-            "{}, holding {}.",
+            "{}, holding {}{uncounted}.",
             output::count(it.stream_count, "stream"),
             output::size(it.stored_bytes)
         );

@@ -119,4 +119,7 @@ pub enum Request {
     HoldRemovals,
     /// An opaque request for the other node's actors.
     Rpc(Bytes),
+    /// Asks the catalog's leader for a read lease on the definitions.
+    Lease,
+    RevokeLease,
 }

@@ -6,13 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mq_model::NodeId;
+use mq_model::{NodeId, ShardId};
 use mq_store::StoreError;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Cluster,
-    net::{Channel, Link, Peer, Pong, Request},
+    net::{Channel, Link, Peer, Pong, Request, ShardReport},
 };
 
 /// After this, the connections to a node are closed, and all that waits on them fails.
@@ -87,6 +87,14 @@ impl Cluster {
         self.net.presence(node).up_since.is_some_and(|at| at.elapsed() >= STEADY_AFTER)
     }
 
+    /// Whether no Raft group has the two nodes talk. Most pairs in a large cluster are so, and ping half as often.
+    fn is_unrelated(&self, node: NodeId) -> bool {
+        let leader = self.leader(ShardId::CATALOG);
+        let is_shared = |it: &ShardReport| it.id != ShardId::CATALOG && self.group(it.id).is_ok();
+        leader.is_some_and(|it| it != node && it != self.me.id)
+            && self.net.with_pong(node, |it| it.shards.iter().any(is_shared)) == Some(false)
+    }
+
     /// Any node that has a direct link both to this one and to `node`.
     fn find_relay(&self, node: NodeId) -> Option<NodeId> {
         let can_relay = |id: &NodeId| {
@@ -149,6 +157,9 @@ impl Cluster {
                 }
             }
             self.rest().await;
+            if self.is_unrelated(node) {
+                self.rest().await;
+            }
         }
     }
 }

@@ -20,6 +20,13 @@ fn is_for_outages(policy: &Policy) -> bool {
     matches!(policy.action, "cluster.status" | "metrics" | "diagnostics" | "whoami")
 }
 
+/// A lease covers the definitions, but not the notes and audit logs that lie beside them.
+fn has_lease_for(broker: &Broker, policy: &Policy) -> bool {
+    matches!(policy.kind, Kind::Traffic | Kind::Waiting)
+        && !policy.action.starts_with("message.")
+        && broker.cluster().has_read_lease()
+}
+
 /// It comes before the caller is identified, so that a key that was revoked elsewhere is so here.
 pub fn of_definitions<'a>(
     broker: &'a Broker,
@@ -36,7 +43,7 @@ async fn catch_up_with_definitions(broker: &Broker, policy: &Policy) -> Result<(
             broker.cluster().catch_up(&broker.cluster().shard_ids()),
         )
         .await;
-    } else if policy.need != Need::Nothing {
+    } else if policy.need != Need::Nothing && !has_lease_for(broker, policy) {
         broker.cluster().catch_up(&[ShardId::CATALOG]).await?;
     }
     Ok(())

@@ -25,8 +25,8 @@ export const isConsumer = (link: Link): boolean => /^(group|subscription):/.test
 
 const counters = (it: Overview): Map<string, number> =>
   new Map([
-    ...it.streams.map((stream): [string, number] => [`stream:${stream.name}`, stream.published]),
-    ...it.links.map((link): [string, number] => [link.target, link.passed]),
+    ...it.streams.filter((stream) => !stream.unavailable).map((stream): [string, number] => [`stream:${stream.name}`, stream.published]),
+    ...it.links.filter((link) => link.state !== "unavailable").map((link): [string, number] => [link.target, link.passed]),
   ]);
 
 function advance(before: Pulse | undefined, now: Overview): Pulse {
@@ -42,6 +42,8 @@ function advance(before: Pulse | undefined, now: Overview): Pulse {
       Math.max(0, value - (earlier.get(target) ?? value)) / seconds,
     ]),
   );
+  // Totals that leave out some streams would show as a dip, and then as a peak.
+  if (before.unavailable_streams || now.unavailable_streams) return { ...now, rates, samples: before.samples };
   const sample = {
     at: at / 1000,
     published: Math.max(0, now.published - before.published) / seconds,

@@ -62,6 +62,7 @@ export interface StreamFigures {
   name: string;
   published: number;
   records: number;
+  unavailable: boolean;
   paused: boolean;
   replica_of: string | null;
 }
@@ -80,6 +81,7 @@ export interface Overview {
   stream_count: number;
   published: number;
   stored_bytes: number;
+  unavailable_streams: number;
   seconds_until_full: number | null;
   streams: StreamFigures[];
   links: Link[];

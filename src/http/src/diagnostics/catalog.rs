@@ -9,7 +9,7 @@ use crate::{json::to_time, redact::Redactor};
 pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     let catalog = broker.with_catalog(Catalog::clone);
     let streams = Vec::from_iter(catalog.all_streams().cloned());
-    let partitions = broker.streams().available_partitions(&streams).await;
+    let partitions = broker.streams().partitions_of_each(&streams).await;
     let tenants: Vec<_> = catalog
         .tenants()
         .map(|it| json!({"name": redactor.name(&it.name), "quotas": quotas(&it.quotas)}))
@@ -17,7 +17,7 @@ pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     json!({
         "tenants": tenants,
         "principals": catalog.principals().map(|it| principal(it, redactor)).collect::<Vec<_>>(),
-        "streams": streams.iter().zip(partitions).map(|(def, partitions)| stream(&catalog, def, &partitions, redactor)).collect::<Vec<_>>(),
+        "streams": streams.iter().zip(partitions).map(|(def, partitions)| stream(&catalog, def, partitions.ok(), redactor)).collect::<Vec<_>>(),
         "flows": catalog.flows().map(|it| flow(it, redactor)).collect::<Vec<_>>(),
     })
 }
@@ -39,12 +39,10 @@ fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
 fn stream(
     catalog: &Catalog,
     def: &StreamDef,
-    partitions: &[PartitionInfo],
+    partitions: Option<Vec<PartitionInfo>>,
     redactor: &mut Redactor,
 ) -> Value {
-    let partitions = partitions.iter().map(|it| {
-        json!({"partition": it.partition, "first_offset": it.first_offset, "end_offset": it.end_offset, "stored_bytes": it.bytes})
-    });
+    let describe = |it: PartitionInfo| json!({"partition": it.partition, "first_offset": it.first_offset, "end_offset": it.end_offset, "stored_bytes": it.bytes});
     json!({
         "id": def.id,
         "tenant": redactor.name(&def.name.tenant),
@@ -53,7 +51,7 @@ fn stream(
         "shards": def.shards,
         "is_replica": !def.upstream().is_empty(),
         "control": def.control,
-        "partitions": partitions.collect::<Vec<_>>(),
+        "partitions": partitions.map(|all| Vec::from_iter(all.into_iter().map(describe))),
         "groups": catalog.groups(def.id).map(|it| json!({"name": redactor.name(&it.name), "lease_ms": it.lease_ms})).collect::<Vec<_>>(),
         "subscriptions": catalog.subscriptions(def.id).map(|it| subscription(it, redactor)).collect::<Vec<_>>(),
     })

@@ -155,8 +155,11 @@ async fn replication(broker: &Broker, redactor: &mut Redactor) -> Value {
         Vec::new(),
     );
     for def in defs {
-        let it =
-            crate::replication::describe(broker, &def, &broker.flows().status(&def).await).await;
+        let Ok(status) = broker.flows().status(&def).await else {
+            workers.push(json!({"binding": redactor.name(&def.name), "state": "unavailable"}));
+            continue;
+        };
+        let it = crate::replication::describe(broker, &def, &status).await;
         // A message may name the target's address.
         let last_error = it.last_error.map(|error| json!({"at": error.at, "code": error.code}));
         workers.push(json!({

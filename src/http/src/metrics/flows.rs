@@ -2,33 +2,93 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use mq_actors::{Broker, FlowStatus};
+use mq_actors::{Broker, FlowStatus, Report};
 use mq_model::{FlowDef, Role, TestStatus};
 
 use super::page::Page;
 
+fn labels_of(def: &FlowDef) -> [(&'static str, &str); 2] {
+    let kind = if def.binding().is_some() { "binding" } else { def.kind().as_str() };
+    [("tenant", def.tenant.as_str()), (kind, def.name.as_str())]
+}
+
 pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
-    let status = broker.flows().status(def).await;
-    let FlowStatus { lag, totals, conversations, ref report, .. } = status;
-    let labels = [("tenant", def.tenant.as_str()), (def.kind().as_str(), def.name.as_str())];
+    match broker.flows().status(def).await {
+        Ok(status) => {
+            add_condition(page, def, &status.report);
+            add_counts(page, broker, def, &status).await;
+        }
+        // A series is left out rather than be too low.
+        Err(error) => {
+            let report = broker.flows().condition(def).await;
+            add_condition(page, def, &Report { obstacle: Some(error.to_string()), ..report });
+        }
+    }
+}
+
+fn add_condition(page: &mut Page, def: &FlowDef, report: &Report) {
+    let (labels, is_held) = (labels_of(def), report.obstacle.is_some().into());
+    let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
+    match &def.role {
+        Role::Router => add("mq_router_held", "1 while it is held back.", is_held),
+        Role::Replication(_) => {
+            add("mq_replication_failing", "1 while its last run has failed.", is_held)
+        }
+        Role::Tap(_) | Role::Replay(_) | Role::Proxy(_) => {}
+        Role::Detour(_) => {
+            add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
+            let it = &report.detoured;
+            for (outcome, count) in [
+                ("passed", &it.passed),
+                ("failed", &it.failed),
+                ("rejected", &it.rejected),
+                ("quarantined", &it.quarantined),
+            ] {
+                page.add(
+                    "mq_detoured_records_total",
+                    "Records that took the detour.",
+                    &[labels[0], labels[1], ("outcome", outcome)],
+                    count.load(Relaxed),
+                );
+            }
+        }
+        Role::Probe(probe) => {
+            let Some(last) = report
+                .results
+                .back()
+                .or(probe.turning_point.as_ref())
+                .filter(|_| !def.control.is_paused)
+            else {
+                return;
+            };
+            add(
+                "mq_probe_ok",
+                "1 if its last test message came whole and in time.",
+                (last.status == TestStatus::Ok).into(),
+            );
+            if let Some(latency_us) = last.latency_us {
+                page.add(
+                    "mq_probe_latency_seconds",
+                    "How long that took.",
+                    &labels,
+                    latency_us as f64 / 1e6,
+                );
+            }
+        }
+    }
+}
+
+async fn add_counts(page: &mut Page, broker: &Broker, def: &FlowDef, status: &FlowStatus) {
+    let (&FlowStatus { lag, totals, conversations, .. }, labels) = (status, labels_of(def));
     let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
     match &def.role {
         Role::Router => {
             add("mq_router_lag", "Records still to be routed.", lag);
-            add("mq_router_held", "1 while it is held back.", report.obstacle.is_some().into());
             add("mq_routed_records_total", "Copies made.", totals.copied);
         }
         Role::Replication(_) => {
-            let (info, labels) = (
-                crate::replication::describe(broker, def, &status).await,
-                [labels[0], ("binding", labels[1].1)],
-            );
+            let info = crate::replication::describe(broker, def, status).await;
             let mut add = |name, help, value: f64| page.add(name, help, &labels, value);
-            add(
-                "mq_replication_failing",
-                "1 while its last run has failed.",
-                u8::from(report.obstacle.is_some()).into(),
-            );
             add("mq_replicated_records_total", "Records shipped.", totals.copied as f64);
             add(
                 "mq_replication_lost_records_total",
@@ -58,23 +118,6 @@ pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
             "Records still to be replayed.",
             if replay.is_cancelled { 0 } else { lag },
         ),
-        Role::Detour(_) => {
-            add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
-            let it = &report.detoured;
-            for (outcome, count) in [
-                ("passed", &it.passed),
-                ("failed", &it.failed),
-                ("rejected", &it.rejected),
-                ("quarantined", &it.quarantined),
-            ] {
-                page.add(
-                    "mq_detoured_records_total",
-                    "Records that took the detour.",
-                    &[labels[0], labels[1], ("outcome", outcome)],
-                    count.load(Relaxed),
-                );
-            }
-        }
         Role::Proxy(_) => {
             add("mq_proxy_pending", "Requests that wait for their replies.", conversations);
             let outcomes = [
@@ -101,28 +144,6 @@ pub async fn add(page: &mut Page, broker: &Broker, def: &FlowDef) {
                 totals.latency_sum_ms as f64 / 1e3,
             );
         }
-        Role::Probe(probe) => {
-            let Some(last) = report
-                .results
-                .back()
-                .or(probe.turning_point.as_ref())
-                .filter(|_| !def.control.is_paused)
-            else {
-                return;
-            };
-            add(
-                "mq_probe_ok",
-                "1 if its last test message came whole and in time.",
-                (last.status == TestStatus::Ok).into(),
-            );
-            if let Some(latency_us) = last.latency_us {
-                page.add(
-                    "mq_probe_latency_seconds",
-                    "How long that took.",
-                    &labels,
-                    latency_us as f64 / 1e6,
-                );
-            }
-        }
+        Role::Detour(_) | Role::Probe(_) => {}
     }
 }

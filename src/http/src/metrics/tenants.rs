@@ -47,11 +47,10 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
     }
     add_tenants(page, broker, &tenants[..tenants.len().min(limit)]).await;
     let listed = &streams[..streams.len().min(limit)];
-    for (stream, partitions) in
-        listed.iter().zip(broker.streams().available_partitions(listed).await)
+    for (stream, partitions) in listed.iter().zip(broker.streams().partitions_of_each(listed).await)
     {
         // A series is left out rather than be too low.
-        if partitions.len() == stream.shards.len() {
+        if let Ok(partitions) = partitions {
             add_stream(page, broker, stream, &partitions).await;
         }
     }
@@ -191,18 +190,14 @@ fn add_erasures(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>) {
 }
 
 async fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: &GroupDef) {
-    let Ok(cursors) = Result::<Vec<_>, _>::from_iter(broker.groups().cursors(stream, group).await)
-    else {
-        return;
-    };
-    let (lag, lost) = cursors.iter().fold((0, 0), |(lag, lost), it| (lag + it.lag, lost + it.lost));
+    let Ok(progress) = broker.groups().progress(stream, group).await else { return };
     let labels = [&labels_of(stream)[..], &[("group", group.name.as_str())]].concat();
-    page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, lag);
+    page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, progress.lag);
     page.add(
         "mq_group_lost_records_total",
         "Records removed before it committed them.",
         &labels,
-        lost,
+        progress.lost,
     );
 }
 

@@ -64,7 +64,8 @@ fn of_actors(target: String, actors: &[Component], state: &str) -> ComponentInfo
 
 pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInfo> {
     let (actors, mut own_state) = (broker.control().actors_of(subject).await, None);
-    let (control, depth, consumers) = match subject {
+    // Its depth, and its consumers.
+    let (control, counts) = match subject {
         Subject::Stream(name) => {
             let stream = broker.stream(name)?;
             let readers = broker.with_catalog(|catalog| {
@@ -75,54 +76,38 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
                     + catalog.subscriptions(stream.id).count()
                     + flows.count()
             });
-            (
-                stream.control,
-                broker
-                    .streams()
-                    .partitions(&stream)
-                    .await
-                    .map(|all| all.iter().map(|it| it.records).sum()),
-                readers,
-            )
+            let partitions = broker.streams().partitions(&stream).await;
+            (stream.control, partitions.map(|all| (all.iter().map(|it| it.records).sum(), readers)))
         }
         Subject::Group(stream, name) => {
             let stream = broker.stream(stream)?;
             let def = broker.groups().get(&stream, name)?;
-            let lag = broker.groups().progress(&stream, &def).await.map(|(_, lag)| lag);
-            (
-                def.control,
-                lag,
-                broker.groups().describe(&stream, def).await.map_or(0, |it| it.members.len()),
-            )
+            let progress = broker.groups().progress(&stream, &def).await;
+            let members = broker.groups().all_members(&stream, &def).await;
+            (def.control, progress.map(|it| (it.lag, members.map_or(0, |it| it.len()))))
         }
         Subject::Subscription(stream, name) => {
             let subscription = broker.subscription(broker.stream(stream)?, name)?;
             let census = broker.subscriptions().census(&subscription).await;
-            (
-                subscription.def.control,
-                census.clone().map(|it| it.ready + it.delayed + it.in_flight),
-                census.map_or(0, |it| it.consumers.len()),
-            )
+            let counts =
+                census.map(|it| (it.ready + it.delayed + it.in_flight, it.consumers.len()));
+            (subscription.def.control, counts)
         }
         Subject::Flow(tenant, kind, name) => {
             let def = broker.flows().get(tenant, *kind, name)?;
             let status = broker.flows().status(&def).await;
-            own_state = match (kind, flows::state_of(&def, &status)) {
-                (FlowKind::Detour, state) => {
-                    Some(if state == FlowState::Paused { "disabled" } else { "enabled" })
-                }
-                (_, state) => (state != FlowState::Running).then(|| state.as_str()),
-            };
-            (def.control, status.if_complete().map(|it| it.lag), 0)
+            own_state =
+                status.as_ref().ok().and_then(|it| match (kind, flows::state_of(&def, it)) {
+                    (FlowKind::Detour, FlowState::Paused) => Some("disabled"),
+                    (FlowKind::Detour, _) => Some("enabled"),
+                    (_, state) => (state != FlowState::Running).then(|| state.as_str()),
+                });
+            (def.control, status.map(|it| (it.lag, 0)))
         }
     };
-    // Its depth is not known while a shard can't be read, and 0 must not look like an empty backlog.
-    let (state, depth) = match depth {
-        Ok(depth) => (own_state.unwrap_or(state_of(control)), depth),
-        Err(_) if control.is_paused => (own_state.unwrap_or(state_of(control)), 0),
-        Err(_) => ("unavailable", 0),
-    };
-    let mut info = of_actors(target_of(subject), &actors, state);
+    let state = counts.as_ref().map_or("unavailable", |_| own_state.unwrap_or(state_of(control)));
+    let (mut info, (depth, consumers)) =
+        (of_actors(target_of(subject), &actors, state), counts.unwrap_or_default());
     (info.records_per_second, info.depth, info.consumers) =
         (control.per_second, depth, consumers as u64);
     Ok(info)

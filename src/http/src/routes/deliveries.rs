@@ -173,19 +173,17 @@ pub async fn reject(
     Ok(Json(caller.settle(&find(&app, &path)?, rejection_of(request)?).await?))
 }
 
-const STATES: [(DeliveryState, Stage); 3] = [
-    (DeliveryState::Waiting, Stage::Waiting),
-    (DeliveryState::InFlight, Stage::InFlight),
-    (DeliveryState::Retrying, Stage::Retrying),
-];
-
 fn describe(
     subscription: &Subscription,
     Unsettled { partition, slot, entry, labels }: Unsettled,
 ) -> DeliveryInfo {
     let (message_id, key) = labels.unzip();
     let mut info = build!(DeliveryInfo {
-        state: STATES[Stage::of(&entry) as usize].0,
+        state: match Stage::of(&entry) {
+            Stage::Waiting => DeliveryState::Waiting,
+            Stage::InFlight => DeliveryState::InFlight,
+            Stage::Retrying => DeliveryState::Retrying,
+        },
         partition,
         offset: entry.origin.0,
         message_id,
@@ -223,7 +221,12 @@ pub async fn list_deliveries(
         ));
     }
     let wanted = Wanted {
-        stage: STATES.into_iter().find(|(state, _)| Some(*state) == query.state).map(|(_, it)| it),
+        stage: match query.state {
+            Some(DeliveryState::Waiting) => Some(Stage::Waiting),
+            Some(DeliveryState::InFlight) => Some(Stage::InFlight),
+            Some(DeliveryState::Retrying) => Some(Stage::Retrying),
+            _ => None,
+        },
         is_blocking: query.state == Some(DeliveryState::Blocking),
         consumer: query.consumer_id,
     };

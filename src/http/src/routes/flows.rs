@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use mq_actors::FlowStatus;
+use futures_util::future::try_join_all;
+use mq_actors::{BrokerError, FlowStatus};
 use mq_api::{Filter, FlowState, ListQuery};
 use mq_gateway::Caller;
 use mq_model::{FlowDef, FlowKind, Name, NewFlow, Refusal, Role, Routes, Rule, Webhook};
@@ -25,7 +26,7 @@ macro_rules! flow_routes {
         #[utoipa::path(get, path = $one, tag = $tag, responses((status = 200, description = "It", body = $info)))]
         pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Tagged<$info>> {
             let def = caller.flow(FlowKind::$kind, &name)?;
-            let status = caller.gateway.broker.flows().status(&def).await.if_complete()?;
+            let status = caller.gateway.broker.flows().status(&def).await?;
             Ok(tagged(def.version, $describe(&def, &status)))
         }
 
@@ -105,7 +106,7 @@ impl Draft {
         };
         let (created, def) = caller.put_flow(new, settings).await?;
         let status = caller.gateway.broker.flows().status(&def).await;
-        Ok((created, def, status))
+        Ok((created, def, status.map_err(BrokerError::not_in_force)?))
     }
 }
 
@@ -128,8 +129,7 @@ pub async fn list(
     let broker = &caller.gateway.broker;
     let list = |after: Option<Name>, count| caller.flows(kind, after.as_ref(), count);
     let (defs, next_page) = list_page(query, list, |it| &it.name)?;
-    let statuses =
-        futures_util::future::join_all(defs.iter().map(|def| broker.flows().status(def))).await;
+    let statuses = try_join_all(defs.iter().map(|def| broker.flows().status(def))).await?;
     Ok((defs.into_iter().zip(statuses).collect(), next_page))
 }
 

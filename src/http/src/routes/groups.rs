@@ -43,7 +43,7 @@ fn to_positions(assignment: &mq_actors::Assignment, pages: &[(u32, Page)]) -> Ve
 }
 
 async fn describe(app: &App, stream: &Arc<StreamDef>, group: GroupDef) -> Answer<GroupInfo> {
-    let concerns = app.broker.monitor().group_concerns(stream, &group).await;
+    let concerns = app.broker.monitor().group_concerns(stream, &group).await?;
     let info = app.broker.groups().describe(stream, group).await?;
     let members = info.members.into_iter().map(|it| {
         build!(MemberInfo {

@@ -7,7 +7,7 @@ use std::{
 
 use axum::Json;
 use futures_util::{StreamExt, stream};
-use mq_actors::{Broker, Subscription, clock};
+use mq_actors::{Broker, BrokerError, Subscription, clock};
 use mq_api::{Link, Overview, OverviewQuery, StreamFigures, build};
 use mq_gateway::Caller;
 use mq_model::{Action, Catalog, FlowDef, FlowKind, GroupDef, Name, Role, StreamDef, StreamName};
@@ -116,36 +116,36 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
         stream: streams[0].to_string(),
         to: to.into_iter().collect()
     });
+    if let Err(error) = measure(broker, reader, &mut link).await {
+        (link.state, link.obstacle) = ("unavailable".to_owned(), Some(error.to_string()));
+    }
+    link
+}
+
+async fn measure(broker: &Broker, reader: Reader, link: &mut Link) -> Result<(), BrokerError> {
     match reader {
         Reader::Group(stream, def) => {
+            let progress = broker.groups().progress(&stream, &def).await?;
+            (link.passed, link.lag) = (progress.consumed, Some(progress.lag));
             link.state = state_of(def.control).to_owned();
-            match broker.groups().progress(&stream, &def).await {
-                Ok((passed, lag)) => (link.passed, link.lag) = (passed, Some(lag)),
-                Err(error) => {
-                    (link.state, link.obstacle) = ("held".to_owned(), Some(error.to_string()))
-                }
-            }
         }
         Reader::Subscription(it) => {
+            let census = broker.subscriptions().census(&it).await?;
+            (link.passed, link.lag, link.dead_letters) = (
+                census.totals.acked + census.totals.dead_lettered,
+                Some(census.ready + census.in_flight),
+                census.dead_letters,
+            );
             link.state = state_of(it.def.control).to_owned();
-            match broker.subscriptions().census(&it).await {
-                Ok(census) => {
-                    (link.passed, link.lag, link.dead_letters) = (
-                        census.totals.acked + census.totals.dead_lettered,
-                        Some(census.ready + census.in_flight),
-                        census.dead_letters,
-                    )
-                }
-                Err(error) => {
-                    (link.state, link.obstacle) = ("held".to_owned(), Some(error.to_string()))
-                }
-            }
         }
         Reader::Flow(def) => {
-            let status = broker.flows().status(&def).await;
+            if let Some(binding) = def.binding() {
+                link.to = vec![format!("site:{}", binding.target_site)];
+            }
+            let status = broker.flows().status(&def).await?;
             (link.passed, link.lag, link.obstacle) = (
                 status.totals.copied + status.totals.unmatched,
-                status.unread.is_none().then_some(status.lag),
+                Some(status.lag),
                 status.report.obstacle.clone(),
             );
             link.state = flows::state_of(&def, &status).to_string();
@@ -159,19 +159,15 @@ async fn describe(broker: &Broker, reader: Reader) -> Link {
                     link.state =
                         if def.control.is_paused { "disabled" } else { "enabled" }.to_owned();
                 }
-                Role::Replication(binding) => {
+                Role::Replication(_) => {
                     let worker = crate::replication::describe(broker, &def, &status).await;
-                    (link.to, link.state, link.lag) = (
-                        vec![format!("site:{}", binding.target_site)],
-                        worker.state.to_string(),
-                        worker.lag_records,
-                    );
+                    (link.state, link.lag) = (worker.state.to_string(), worker.lag_records);
                 }
                 _ => {}
             }
         }
     }
-    link
+    Ok(())
 }
 
 /// Give the totals of the caller's streams, and their consumers and flows with counts and states.
@@ -244,14 +240,16 @@ pub async fn overview(
     });
     let mut others = Vec::new();
     for (stream, partitions) in
-        streams.iter().zip(broker.streams().available_partitions(&streams).await)
+        streams.iter().zip(broker.streams().partitions_of_each(&streams).await)
     {
         let mut it = build!(StreamFigures {
             name: stream.name.to_string(),
+            unavailable: partitions.is_err(),
             paused: stream.control.is_paused,
             replica_of: stream.upstream().last().map(Name::to_string)
         });
-        for partition in partitions {
+        overview.unavailable_streams += u64::from(it.unavailable);
+        for partition in partitions.into_iter().flatten() {
             (it.published, it.records) =
                 (it.published + partition.end_offset.0, it.records + partition.records);
             overview.stored_bytes += partition.bytes;

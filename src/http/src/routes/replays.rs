@@ -1,5 +1,6 @@
 //! Replays: jobs that copy a range of a stream.
 
+use mq_actors::BrokerError;
 use mq_actors::{Start, clock};
 use mq_api::{ReplayInfo, ReplayList, ReplayRequest, Time};
 use mq_gateway::Caller;
@@ -118,7 +119,7 @@ pub async fn start_replay(
                 "replay '{name}' exists between other streams; choose another id"
             )));
         }
-        return Ok((StatusCode::OK, Json(describe(&def, &broker.flows().status(&def).await))));
+        return Ok((StatusCode::OK, Json(describe(&def, &broker.flows().status(&def).await?))));
     }
     let stream = broker.stream(&to_name).and(broker.stream(&source_name))?;
     let replay = Replay {
@@ -145,7 +146,7 @@ pub async fn cancel_replay(
     _: NoQuery,
 ) -> Answer<Json<ReplayInfo>> {
     let (broker, find) = (&caller.gateway.broker, || caller.flow(FlowKind::Replay, &name));
-    if broker.flows().status(&*find()?).await.lag > 0 {
+    if !broker.flows().status(&*find()?).await.is_ok_and(|it| it.lag == 0) {
         broker
             .control()
             .steer(
@@ -156,5 +157,6 @@ pub async fn cancel_replay(
             .await?;
     }
     let def = find()?;
-    Ok(Json(describe(&def, &broker.flows().status(&def).await)))
+    let status = broker.flows().status(&def).await.map_err(BrokerError::not_in_force)?;
+    Ok(Json(describe(&def, &status)))
 }

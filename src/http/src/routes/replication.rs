@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
+use mq_actors::BrokerError;
 use mq_actors::{HEARTBEAT, SHIPMENT_BYTES, memory::Reservation};
 use mq_api::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, ErrorCode,
@@ -38,11 +39,15 @@ fn bindings(caller: &Caller) -> Vec<Arc<FlowDef>> {
     })
 }
 
-async fn describe_all(caller: &Caller, defs: &[Arc<FlowDef>]) -> Vec<BindingInfo> {
+async fn describe_all(
+    caller: &Caller,
+    defs: &[Arc<FlowDef>],
+) -> Result<Vec<BindingInfo>, BrokerError> {
     let broker = &caller.gateway.broker;
-    join_all(
-        defs.iter()
-            .map(|def| async { describe(broker, def, &broker.flows().status(def).await).await }),
+    try_join_all(
+        defs.iter().map(|def| async {
+            Ok(describe(broker, def, &broker.flows().status(def).await?).await)
+        }),
     )
     .await
 }
@@ -83,7 +88,7 @@ pub async fn get_binding(
     _: NoQuery,
 ) -> Answer<Tagged<BindingInfo>> {
     let (broker, def) = (&caller.gateway.broker, caller.flow(FlowKind::Replication, &name)?);
-    let status = broker.flows().status(&def).await.if_complete()?;
+    let status = broker.flows().status(&def).await?;
     Ok(tagged(def.version, describe(broker, &def, &status).await))
 }
 
@@ -128,7 +133,7 @@ pub async fn replication_status(
     _: NoQuery,
 ) -> Answer<Json<ReplicationStatus>> {
     let (broker, defs, mut checkpoints) = (&caller.gateway.broker, bindings(&caller), Vec::new());
-    let workers = describe_all(&caller, &defs).await;
+    let workers = describe_all(&caller, &defs).await?;
     for def in &defs {
         let Ok(source) = broker.stream(&def.stream(&def.routes.source)) else { continue };
         let cursors = broker.flows().cursors(def, &source).await?;
@@ -188,7 +193,7 @@ pub async fn poll_workers(caller: Caller, _: NoQuery) -> Answer<Json<WorkerList>
         .into_iter()
         .collect::<Result<(), _>>()?;
     caller.record(&()).await?;
-    Ok(Json(build!(WorkerList { workers: describe_all(&caller, &defs).await })))
+    Ok(Json(build!(WorkerList { workers: describe_all(&caller, &defs).await? })))
 }
 
 async fn steer(caller: &Caller, request: &WorkerRequest, pauses: bool) -> Answer<Json<WorkerList>> {
@@ -230,7 +235,8 @@ async fn steer(caller: &Caller, request: &WorkerRequest, pauses: bool) -> Answer
             )
             .await?;
     }
-    Ok(Json(build!(WorkerList { workers: describe_all(caller, &selected()).await })))
+    let workers = describe_all(caller, &selected()).await.map_err(BrokerError::not_in_force)?;
+    Ok(Json(build!(WorkerList { workers })))
 }
 
 fn check_reason(reason: Option<&str>) -> Result<(), Refusal> {

@@ -71,7 +71,7 @@ pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
 async fn describe(app: &App, subscription: &Subscription) -> Answer<SubscriptionInfo> {
     let (census, config) =
         (app.broker.subscriptions().census(subscription).await?, &subscription.def.config);
-    let concerns = app.broker.monitor().subscription_concerns(subscription).await;
+    let concerns = app.broker.monitor().subscription_concerns(subscription).await?;
     let (dead_letters, ends) = app.broker.subscriptions().count_dead_letters(subscription).await?;
     let consumers = census
         .consumers

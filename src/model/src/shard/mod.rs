@@ -3,6 +3,7 @@
 mod audit;
 mod history;
 mod holders;
+mod invariants;
 mod queues;
 mod retention;
 mod rows;
@@ -111,7 +112,9 @@ impl ShardState {
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
         let earlier = effects.len();
+        let before = cfg!(debug_assertions).then(|| self.before(&command)).flatten();
         let reply = self.dispatch(now, command, effects);
+        before.into_iter().for_each(|it| self.check_invariants(it, reply.is_err()));
         self.note_garbage(&effects[earlier..]);
         reply
     }

@@ -35,6 +35,7 @@ macro_rules! real {
     }};
 }
 
+pub mod context;
 mod files;
 pub mod heap;
 mod sockets;

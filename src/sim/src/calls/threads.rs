@@ -1,43 +1,63 @@
 //! Threads, waiting, clocks and randomness.
 
 use std::{
+    cell::{Cell, RefCell},
     ffi::{CStr, c_char, c_int, c_long, c_uint, c_void},
+    mem::ManuallyDrop,
     ptr, slice,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::atomic::AtomicU32,
 };
 
 use libc::{clockid_t, cpu_set_t, pthread_attr_t, pthread_t, timespec};
 
+use super::context::{self, Context};
 use crate::kernel::{self, Errno, MICROSECOND, OUTSIDE, Resource, SECOND, ThreadId, Time, with};
 
 type Routine = extern "C" fn(*mut c_void) -> *mut c_void;
 
+type Destructor = (extern "C" fn(*mut c_void), *mut c_void);
+
+/// It lasts until the real thread has ended.
 struct Start {
-    id: ThreadId,
     routine: Routine,
     argument: *mut c_void,
-    is_waiting: AtomicBool,
+    context: Cell<Option<Context>>,
+    has_context: AtomicU32,
+    may_end: AtomicU32,
 }
 
-/// Dropped after a thread's other locals, whose destructors may still wake or wait.
-struct Exit;
+thread_local! {
+    static START: Cell<*const Start> = const { Cell::new(ptr::null()) };
+    /// Those of the thread's locals. They may wake or wait, so they run in the simulation.
+    static DESTRUCTORS: RefCell<ManuallyDrop<Vec<Destructor>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+}
 
-impl Drop for Exit {
-    fn drop(&mut self) {
-        // SAFETY: the thread is joinable, and this is its only join.
-        let this = unsafe { libc::pthread_self() };
-        kernel::exit(move || _ = unsafe { pthread_join(this, ptr::null_mut()) });
+extern "C" fn run_real_thread(start: *mut c_void) -> *mut c_void {
+    START.set(start.cast());
+    // SAFETY: it is freed after this thread has been joined.
+    let start = unsafe { &*START.get() };
+    start.context.set(Some(Context::starting_with(run_simulated_thread)));
+    context::wake(&start.has_context);
+    context::sleep(&start.may_end);
+    ptr::null_mut()
+}
+
+extern "C" fn run_simulated_thread() {
+    kernel::enter();
+    // SAFETY: as in `run_real_thread`.
+    let (start, this) = unsafe { (&*START.get(), libc::pthread_self()) };
+    (start.routine)(start.argument);
+    while let Some((destructor, local)) = DESTRUCTORS.with_borrow_mut(|it| it.pop()) {
+        destructor(local);
     }
-}
-
-thread_local!(static EXIT: Exit = const { Exit });
-
-extern "C" fn run_thread(start: *mut c_void) -> *mut c_void {
-    // SAFETY: `pthread_create` keeps it until `is_waiting` is set.
-    let Start { id, routine, argument, ref is_waiting } = *unsafe { &*start.cast::<Start>() };
-    EXIT.with(|_| ());
-    kernel::run_as(id, || is_waiting.store(true, SeqCst));
-    routine(argument)
+    let start = START.get().expose_provenance();
+    // SAFETY: the thread is joinable, and this is its only join.
+    kernel::exit(move || unsafe {
+        let start = ptr::with_exposed_provenance_mut::<Start>(start);
+        context::wake(&(*start).may_end);
+        pthread_join(this, ptr::null_mut());
+        drop(Box::from_raw(start));
+    });
 }
 
 unsafe fn nanoseconds(time: *const timespec) -> Option<Time> {
@@ -72,14 +92,18 @@ unsafe fn futex(
 simulate! {
     // A simulated thread's handle is its number, since the real one is joined as soon as it ends.
     fn pthread_create(handle: *mut pthread_t, settings: *const pthread_attr_t, routine: Routine, argument: *mut c_void) -> c_int => kernel::unsimulated(|| {
-        let start = Start { id: with(|it| it.start_thread()), routine, argument, is_waiting: false.into() };
-        assert_eq!(pthread_create(handle, settings, run_thread, (&raw const start).cast_mut().cast()), 0, "too many threads");
-        while !start.is_waiting.load(SeqCst) {
-            std::thread::yield_now();
-        }
-        *handle = start.id as pthread_t;
+        let (context, has_context, may_end) = Default::default();
+        let start = Box::into_raw(Box::new(Start { routine, argument, context, has_context, may_end }));
+        assert_eq!(pthread_create(handle, settings, run_real_thread, start.cast()), 0, "too many threads");
+        context::sleep(&(*start).has_context);
+        let context = (*start).context.get().expect("it has just been set");
+        *handle = with(|it| it.start_thread(context)) as pthread_t;
         Ok(0)
     });
+    fn __cxa_thread_atexit_impl(destructor: extern "C" fn(*mut c_void), local: *mut c_void, library: *mut c_void) -> c_int => {
+        DESTRUCTORS.with_borrow_mut(|it| it.push((destructor, local)));
+        Ok(0)
+    };
     fn pthread_join(handle: pthread_t, result: *mut *mut c_void) -> c_int => {
         kernel::join(handle as ThreadId);
         Ok(0)

@@ -1,6 +1,6 @@
 //! The operating system that the simulated nodes run on: threads, clocks, disks and a network.
 //!
-//! The threads are real, but only one runs at a time, until it blocks. The seed decides which is
+//! Only one thread runs at a time, until it blocks. The seed decides which is
 //! next, and time passes only while all are blocked. So a run depends on nothing but its seed.
 
 mod content;
@@ -12,7 +12,7 @@ mod threads;
 
 use std::{
     cell::Cell,
-    collections::BTreeMap,
+    collections::HashMap,
     fmt::Write,
     net::Ipv4Addr,
     ops::Range,
@@ -28,8 +28,12 @@ pub use self::{
     disk::Kind,
     files::sync,
     net::Link,
-    threads::{Resource, ThreadId, block, exit, join, on_host, run_as},
+    threads::{Resource, ThreadId, block, enter, exit, join, on_host},
 };
+use crate::calls::context::Context;
+
+/// Its order is the same in every run.
+type Map<K, V> = HashMap<K, V, foldhash::fast::FixedState>;
 
 pub type Errno = i32;
 pub type Fd = i32;
@@ -88,14 +92,14 @@ pub fn begin(seed: u64) {
         hosts: Vec::new(),
         scheduler: Scheduler::default(),
         network: Network::default(),
-        descriptors: BTreeMap::new(),
+        descriptors: Map::default(),
         last_fd: FIRST_FD,
         poller: Poller::default(),
         digest: Xxh3::new(),
         log: String::new(),
     };
     kernel.add_host("outside", Ipv4Addr::LOCALHOST);
-    kernel.add_thread();
+    kernel.add_thread(Context::new());
     *KERNEL.lock().unwrap_or_else(PoisonError::into_inner) = Some(kernel);
     IS_SIMULATED.set(true);
 }
@@ -141,7 +145,7 @@ pub struct Kernel {
     pub hosts: Vec<Host>,
     scheduler: Scheduler,
     network: Network,
-    descriptors: BTreeMap<Fd, (HostId, Descriptor)>,
+    descriptors: Map<Fd, (HostId, Descriptor)>,
     last_fd: Fd,
     poller: Poller,
     /// Of every switch between threads, and every byte that is written to a file or a socket.

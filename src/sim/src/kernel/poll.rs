@@ -1,15 +1,15 @@
 //! epoll and eventfd, as tokio uses them: edge-triggered, with each descriptor in one instance.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::{Descriptor, Errno, Fd, Kernel, Resource};
+use super::{Descriptor, Errno, Fd, Kernel, Map, Resource};
 
 #[derive(Default)]
 pub(super) struct Poller {
     /// For each descriptor, the instance that watches it and the token to report.
-    watched: BTreeMap<Fd, (Fd, u64)>,
+    watched: Map<Fd, (Fd, u64)>,
     /// For each instance, the descriptors that something has happened to.
-    changed: BTreeMap<Fd, BTreeSet<Fd>>,
+    changed: Map<Fd, BTreeSet<Fd>>,
 }
 
 impl Kernel {

@@ -1,18 +1,16 @@
 //! Decides which thread runs, and moves time on when none can.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::{Arc, Condvar, Mutex},
-};
+use std::collections::{BTreeMap, VecDeque};
 
-use super::{Fd, HostId, IS_SIMULATED, Kernel, OUTSIDE, Time, net::Packet, with};
+use super::{Fd, HostId, IS_SIMULATED, Kernel, Map, OUTSIDE, Time, net::Packet, with};
+use crate::calls::context::Context;
 
 pub type ThreadId = usize;
 /// The number makes timers of the same time run in the order in which they were set.
 type TimerId = (Time, u64);
 
 /// What a thread can wait for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Futex(usize),
     Epoll(Fd),
@@ -25,30 +23,11 @@ pub(super) enum Timer {
     Arrival(Packet),
 }
 
-/// The right to run, which one thread passes to the next.
-#[derive(Default)]
-struct Turn(Mutex<bool>, Condvar);
-
-impl Turn {
-    fn give(&self) {
-        *self.0.lock().unwrap() = true;
-        self.1.notify_one();
-    }
-
-    fn wait(&self) {
-        *self.1.wait_while(self.0.lock().unwrap(), |is_given| !*is_given).unwrap() = false;
-        // The last steps of an exit free memory, so they must not overlap with this thread.
-        if let Some(wait_for_exit) = with(|kernel| kernel.scheduler.exiting.take()) {
-            wait_for_exit();
-        }
-    }
-}
-
 struct Thread {
     host: HostId,
     /// The host's count of crashes when this thread began.
     crashes: u64,
-    turn: Arc<Turn>,
+    context: Context,
     awaited: Option<Resource>,
     timeout: Option<TimerId>,
     has_timed_out: bool,
@@ -63,7 +42,7 @@ pub(super) struct Scheduler {
     runnable: Vec<ThreadId>,
     /// They could run, if their host were not paused.
     paused: Vec<ThreadId>,
-    waiting: BTreeMap<Resource, VecDeque<ThreadId>>,
+    waiting: Map<Resource, VecDeque<ThreadId>>,
     timers: BTreeMap<TimerId, Timer>,
     timers_set: u64,
     exiting: Option<Box<dyn FnOnce() + Send>>,
@@ -86,12 +65,12 @@ impl Kernel {
         self.scheduler.threads[self.scheduler.running].may_stall = false;
     }
 
-    pub(super) fn add_thread(&mut self) -> ThreadId {
+    pub(super) fn add_thread(&mut self, context: Context) -> ThreadId {
         let host = self.host();
         self.scheduler.threads.push(Thread {
             host,
             crashes: self.hosts[host].crashes,
-            turn: Arc::default(),
+            context,
             awaited: None,
             timeout: None,
             has_timed_out: false,
@@ -101,9 +80,9 @@ impl Kernel {
         self.scheduler.threads.len() - 1
     }
 
-    /// The real thread has to call [`run_as`] before anything else.
-    pub fn start_thread(&mut self) -> ThreadId {
-        let id = self.add_thread();
+    /// It has to call [`enter`] before anything else.
+    pub fn start_thread(&mut self, context: Context) -> ThreadId {
+        let id = self.add_thread(context);
         self.scheduler.runnable.push(id);
         id
     }
@@ -151,7 +130,7 @@ impl Kernel {
         }
     }
 
-    fn choose_next(&mut self) -> Arc<Turn> {
+    fn choose_next(&mut self) -> Context {
         loop {
             let scheduler = &mut self.scheduler;
             let is_idle = scheduler.runnable.is_empty();
@@ -181,7 +160,7 @@ impl Kernel {
             }
             scheduler.running = id;
             self.digest.update(&(self.now ^ (id as u64) << 48).to_le_bytes());
-            return Arc::clone(&thread.turn);
+            return thread.context;
         }
     }
 }
@@ -196,36 +175,35 @@ pub fn block(resource: Option<Resource>, deadline: Option<Time>) -> bool {
         resource.into_iter().for_each(|it| waiting.entry(it).or_default().push_back(id));
         let thread = &mut threads[id];
         (thread.awaited, thread.timeout, thread.has_timed_out) = (resource, timeout, false);
-        (id, Arc::clone(&thread.turn), kernel.choose_next())
+        (id, thread.context, kernel.choose_next())
     });
-    if !Arc::ptr_eq(&own, &next) {
-        next.give();
-        own.wait();
+    if own != next {
+        own.switch_to(next);
     }
-    IS_SIMULATED.set(true);
+    enter();
     with(|kernel| !kernel.scheduler.threads[id].has_timed_out)
 }
 
-/// Makes the calling thread a simulated one, and waits for its first turn. It calls `is_waiting`
-/// once it has touched the kernel for the last time before that.
-pub fn run_as(id: ThreadId, is_waiting: impl FnOnce()) {
-    let turn = with(|kernel| Arc::clone(&kernel.scheduler.threads[id].turn));
-    is_waiting();
-    turn.wait();
+/// What a thread does whenever its turn has come.
+pub fn enter() {
+    // A thread can't free the stack that it runs on.
+    if let Some(end_real_thread) = with(|kernel| kernel.scheduler.exiting.take()) {
+        end_real_thread();
+    }
     IS_SIMULATED.set(true);
 }
 
-/// Ends the running thread. The next one calls `wait_for_exit` first.
-pub fn exit(wait_for_exit: impl FnOnce() + Send + 'static) {
+/// Ends the running thread. The next one calls `end_real_thread` first.
+pub fn exit(end_real_thread: impl FnOnce() + Send + 'static) {
     IS_SIMULATED.set(false);
-    let next = with(|kernel| {
+    let (own, next) = with(|kernel| {
         let id = kernel.scheduler.running;
         kernel.scheduler.threads[id].has_exited = true;
-        kernel.scheduler.exiting = Some(Box::new(wait_for_exit));
+        kernel.scheduler.exiting = Some(Box::new(end_real_thread));
         kernel.wake(Resource::Exit(id), usize::MAX);
-        kernel.choose_next()
+        (kernel.scheduler.threads[id].context, kernel.choose_next())
     });
-    next.give();
+    own.switch_to(next);
 }
 
 pub fn join(id: ThreadId) {

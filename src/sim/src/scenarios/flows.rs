@@ -121,3 +121,16 @@ pub fn replicate(user: &User<'_>) -> Option<()> {
     user.expect(found, json!([0, 1, 2, 3]));
     Some(())
 }
+
+/// A node that has a read lease must still go by a change that another has just answered.
+pub fn change_detour(user: &User<'_>) -> Option<()> {
+    let stream = user.stream("s", json!({}));
+    let steps = json!([{"validate": {"schema": {"maximum": 0}}}]);
+    user.flow("detours", json!({"stream": stream, "steps": steps, "on_failure": "reject"}))?;
+    for command in ["enable", "disable"] {
+        user.command(command, &format!("detour:{}", user.name))?;
+        let answer = user.repeat("POST", &format!("{stream}/records"), json!({"payload": 1}));
+        user.expect(json!(answer.status < 300), json!(command == "disable"));
+    }
+    Some(())
+}

@@ -1,11 +1,14 @@
 //! Short uses of each durable feature, which run beside the steady load and check their own outcome.
 
 mod flows;
+mod kafka;
 mod queues;
+mod sessions;
 mod storage;
 
 use std::{
     cell::RefCell,
+    net::SocketAddr,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread::sleep,
     time::{Duration, Instant},
@@ -16,6 +19,7 @@ use mq_harness::{
     faults::{Clients, DEDUP_WINDOW_MS},
 };
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 
 use crate::faults::hold_back_any_node;
 
@@ -36,6 +40,11 @@ const ALL: &[(&str, Scenario)] = &[
     ("dead", queues::dead_letter),
     ("order", queues::key_order),
     ("filter", queues::change_filter),
+    ("priority", queues::priority),
+    ("session", sessions::publish_and_work),
+    ("kafka", kafka::produce_and_commit),
+    ("audit", storage::audit),
+    ("switch", flows::change_detour),
     ("pause", flows::pause_router),
     ("reroute", flows::reroute),
     ("renew", flows::renew),
@@ -150,6 +159,16 @@ impl User<'_> {
             }
             assert!(Instant::now() < deadline, "{method} {path} keeps failing: {text}");
         }
+    }
+
+    /// Runs `work` on a new connection to a port of any node. `None` if a fault was in the way.
+    fn connected<T>(&self, port: u16, work: impl AsyncFnOnce(TcpStream) -> Option<T>) -> Option<T> {
+        let url = self.of.clients.any_node().url;
+        let address: SocketAddr = url.trim_start_matches("http://").parse().expect("an address");
+        let attempt = async { work(TcpStream::connect((address.ip(), port)).await.ok()?).await };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let limited = async { tokio::time::timeout(Duration::from_secs(3), attempt).await };
+        runtime.expect("it starts").block_on(limited).ok()?
     }
 
     /// For a call that does no harm if it takes effect twice, or late.

@@ -1,4 +1,4 @@
-//! Delays, dead letters, order by key and filters.
+//! Delays, dead letters, priorities, order by key and filters.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::User;
 
 impl User<'_> {
     /// Gives its path. A lease that is lost to a fault soon runs out.
-    fn subscribe(&self, stream: &str, mut settings: Value) -> Option<String> {
+    pub(super) fn subscribe(&self, stream: &str, mut settings: Value) -> Option<String> {
         let path = format!("{stream}/subscriptions/q");
         (settings["lease_ms"], settings["max_deliveries"]) = (1500.into(), 1000.into());
         self.once("PUT", &path, settings).map(|_| path)
@@ -90,4 +90,16 @@ pub fn change_filter(user: &User<'_>) -> Option<()> {
     user.publish(&stream, ["old", "new"].map(|it| json!({"type": it, "payload": it})));
     user.expect(user.work(&queue, "ack")?["payload"].take(), json!("new"));
     Some(())
+}
+
+pub fn priority(user: &User<'_>) -> Option<()> {
+    let stream = user.stream("s", json!({}));
+    let queue = user.subscribe(&stream, json!({"max_in_flight": 1}))?;
+    user.publish(&stream, [0, 9, 5].map(|it| json!({"payload": it, "priority": it})));
+    let mut payloads = Vec::new();
+    for _ in 0..3 {
+        payloads.push(user.work(&queue, "ack")?["payload"].take());
+    }
+    // One whose lease was lost waits for its retry, and is overtaken meanwhile.
+    (user.get(&queue)["delivered"] == 3).then(|| user.expect(payloads.into(), json!([9, 5, 0])))
 }

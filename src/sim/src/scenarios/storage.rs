@@ -102,3 +102,12 @@ pub fn access(user: &User<'_>) -> Option<()> {
     user.expect(user.get(&format!("{principal}/keys"))["keys"].take(), json!([]));
     Some(())
 }
+
+pub fn audit(user: &User<'_>) -> Option<()> {
+    user.stream("s", json!({}));
+    let page = user.get("/v1/audit/events?log=changes&newest_first=true&max_records=20");
+    for pair in page["events"].as_array().expect("a list").windows(2) {
+        user.expect(pair[0]["previous_hash"].clone(), pair[1]["hash"].clone());
+    }
+    Some(())
+}

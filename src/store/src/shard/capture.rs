@@ -69,3 +69,25 @@ impl Shard {
         Ok(shard)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use mq_model::ShardId;
+
+    use super::*;
+    use crate::hold::Hold;
+
+    #[test]
+    fn backups_that_follow_each_other_closely_do_not_pile_up_their_captures() {
+        let hold = Hold::new("unused".as_ref());
+        hold.extend(Instant::now());
+        for backup in 0..100 {
+            let spilled = Snapshot { unwritten: Vec::new(), runs: Vec::new() };
+            hold.keep_capture((backup, ShardId(1)), Capture { image: Bytes::new(), spilled });
+        }
+        let kept = (0..100).filter(|backup| hold.capture((*backup, ShardId(1))).is_some());
+        assert_eq!(Vec::from_iter(kept), [96, 97, 98, 99]);
+    }
+}

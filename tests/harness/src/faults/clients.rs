@@ -140,13 +140,17 @@ impl Clients {
         });
     }
 
+    /// How many records have been published, and how many acked.
+    pub fn progress(&self) -> [usize; 2] {
+        let history = self.history();
+        [history.acknowledged.len(), history.settled.len()]
+    }
+
     /// Waits until so many more records have been published, and so many acked.
-    pub fn await_progress(&self, records: usize) {
-        let counts =
-            || Some(self.history()).map(|it| [it.acknowledged.len(), it.settled.len()]).unwrap();
-        let before = counts();
+    pub(super) fn await_progress(&self, records: usize) {
+        let before = self.progress();
         eventually("the clients get on", || {
-            counts().iter().zip(before).all(|(now, before)| *now >= before + records)
+            self.progress().iter().zip(before).all(|(now, before)| *now >= before + records)
         });
     }
 

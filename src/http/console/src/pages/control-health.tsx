@@ -91,7 +91,7 @@ export function Supervision(): JSX.Element {
                   ["State", leaf((it) => <Badge state={it.state} />)],
                   ["Restarts", leaf((it) => count(it.restarts)), "number"],
                   ["Mailbox", leaf((it) => count(it.mailbox_depth)), "number"],
-                  ["Depth", leaf((it) => count(it.depth)), "number"],
+                  ["Depth", leaf((it) => count(it.state === "unavailable" ? undefined : it.depth)), "number"],
                   ["Actions", leaf((it) => <Commands it={it} />), "buttons"],
                 ]}
               />

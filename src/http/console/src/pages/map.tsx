@@ -28,7 +28,8 @@ function describe(target: string, pulse: Pulse): Node {
   const [{ kind, name }, link] = [parseTarget(target), pulse.links.find((it) => it.target === target)];
   if (link) return { target, kind, name, stream: link.stream, state: link.state, lag: link.lag, link };
   const stream = kind === "stream" ? pulse.streams.find((it) => it.name === name) : undefined;
-  return { target, kind, name, stream: name, state: stream ? (stream.paused ? "paused" : "running") : "" };
+  const state = stream?.unavailable ? "unavailable" : stream?.paused ? "paused" : "running";
+  return { target, kind, name, stream: name, state: stream ? state : "" };
 }
 
 const select = (target: string): string => href(["map"], { ...route.value.query, select: target });

@@ -110,7 +110,7 @@ export function OverviewPage(): JSX.Element {
                 of={[
                   ["Streams", count(pulse.stream_count)],
                   ["Consumers and flows", count(pulse.links.length + pulse.unlisted_links)],
-                  ["Stored", size(pulse.stored_bytes)],
+                  ["Stored", `${pulse.unavailable_streams ? "at least " : ""}${size(pulse.stored_bytes)}`],
                   ["Disk free", health && size(health.storage.free_bytes)],
                   ["Actor restarts", count(health?.actors.restarts)],
                   ["Self-test", health && <Badge key="test" state={health.probes.built_in} />],
