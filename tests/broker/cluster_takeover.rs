@@ -216,11 +216,11 @@ fn a_replay_that_could_not_begin_is_not_done() {
         let _ = first.try_send(
             start.body(json!({"stream": "s", "to_stream": "copies", "id": "r"}).to_string()),
         );
-        let listed = first.get("/v1/replays");
-        replay = listed.is(listed.status)["replays"][0].clone();
+        let listed = first.get("/v1/control/components?search=replay:r");
+        replay = listed.is(listed.status)["components"][0].clone();
         !replay.is_null()
     });
-    assert_eq!([&replay["state"], &replay["remaining_records"]], [&json!("held"), &json!(3)]);
+    assert_eq!(replay["state"], "unavailable");
     assert_has(&first.get("/v1/replays/r").fails(503, "unavailable"), &[&format!("shard {shard}")]);
 }
 

@@ -28,6 +28,10 @@ pub fn simulate(seed: u64, args: &Args) -> ! {
     start_logging();
     // A panic is a failure wherever it happens, even if a supervisor would restart the actor.
     panic::set_hook(Box::new(move |panic| {
+        // The store catches those of sled.
+        if panic.location().is_some_and(|it| it.file().contains("/sled-")) {
+            return;
+        }
         kernel::leave();
         let trace = if prints_log { Backtrace::force_capture().to_string() } else { String::new() };
         kernel::with(|it| it.print(trace.as_bytes()));

@@ -141,6 +141,14 @@ impl Link {
         self.0.closing.cancel();
     }
 
+    /// Sends a frame that means nothing, if a call is waiting. A host that has lost its power and come
+    /// back resets a connection only when it gets something on it.
+    pub fn probe(&self) {
+        if self.0.waiting.lock().as_ref().is_some_and(|it| !it.is_empty()) {
+            let _ = self.0.frames.send(Frame::empty().seal(0));
+        }
+    }
+
     fn take_waiter(&self, call: u64) -> Option<oneshot::Sender<Vec<u8>>> {
         self.0.waiting.lock().as_mut()?.remove(&call)
     }
@@ -167,5 +175,36 @@ impl Link {
                 StoreError::OutcomeUnknown(format!("another node's answer can't be read: {error}"))
             })?
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mq_model::NodeId;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_probe_ends_a_call_to_a_host_that_has_forgotten_the_connection() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        tokio::spawn(async move {
+            let mut socket: Box<dyn Duplex> = Box::new(listener.accept().await.unwrap().0);
+            frame::greet(&mut socket).await.unwrap();
+            frame::read(&mut socket, frame::HELLO_BYTES).await.unwrap();
+            frame::write(&mut socket, Frame::of(&Ok::<(), String>(())), "").await.unwrap();
+            // It takes the call, and closes at whatever comes next.
+            for _ in 0..2 {
+                frame::read(&mut socket, frame::MESSAGE_BYTES).await.unwrap();
+            }
+        });
+        let hello =
+            Hello { cluster: 1, from: NodeId(1), address: String::new(), to: None, relay: None };
+        let link = Link::connect(address, hello, None).await.unwrap();
+        let call = link.call::<()>(&Request::Ping);
+        link.probe();
+        let ended = tokio::time::timeout(10 * frame::HANDSHAKE_DEADLINE, call).await;
+        assert!(matches!(ended, Ok(Err(StoreError::OutcomeUnknown(_)))));
     }
 }

@@ -88,6 +88,11 @@ impl Peer {
         }
     }
 
+    /// Pings vouch only for their own connection, which may have been made anew unnoticed.
+    pub fn probe(&self) {
+        self.links.iter().filter_map(|it| it.try_lock().ok()?.clone()).for_each(|it| it.probe());
+    }
+
     /// Has new connections made. RPCs get time to end, since their outcome would be unknown.
     pub async fn reconnect(&self) {
         let old = self.links[Channel::Rpcs as usize].lock().await.take();

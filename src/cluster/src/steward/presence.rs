@@ -21,6 +21,7 @@ const PING_DEADLINE: Duration = Duration::from_secs(2);
 pub(super) const STEADY_AFTER: Duration = Duration::from_secs(3);
 /// How often a direct link is tried while a third node relays.
 const RETRY_DIRECT: Duration = Duration::from_secs(2);
+const PINGS_FOR_A_PROBE: u64 = 4;
 
 impl Cluster {
     pub(super) async fn watch_peers(self: Arc<Self>) {
@@ -121,7 +122,8 @@ impl Cluster {
     }
 
     async fn keep_pinging(&self, node: NodeId, peer: &Peer) {
-        loop {
+        for count in 0_u64.. {
+            count.is_multiple_of(PINGS_FOR_A_PROBE).then(|| peer.probe());
             let was_direct = peer.presence.lock().relay.is_none();
             match self.ping(node).await {
                 Ok(pong) => {

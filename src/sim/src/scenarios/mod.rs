@@ -71,6 +71,7 @@ pub struct Scenarios<'a> {
     kinds: Vec<(&'static str, Scenario)>,
     /// One in so many of the nodes that are held back is held for long.
     long_holds: u8,
+    have_faults_ended: AtomicBool,
     started: AtomicU64,
     finished: AtomicU64,
 }
@@ -81,7 +82,8 @@ impl<'a> Scenarios<'a> {
         let is_chosen = |name| names.is_empty() || names.iter().any(|it| it == name);
         let kinds = ALL.iter().copied().filter(|(name, _)| is_chosen(*name)).collect();
         let long_holds = [4, 30][fastrand::usize(..2)];
-        Self { clients, other_site, kinds, long_holds, started: 0.into(), finished: 0.into() }
+        let (have_faults_ended, started, finished) = Default::default();
+        Self { clients, other_site, kinds, long_holds, have_faults_ended, started, finished }
     }
 
     pub fn finished(&self) -> u64 {
@@ -89,17 +91,16 @@ impl<'a> Scenarios<'a> {
     }
 
     pub fn play_during(&self, faults: impl FnOnce()) {
-        let is_over = AtomicBool::new(false);
         std::thread::scope(|scope| {
             for _ in 0..AT_ONCE {
                 scope.spawn(|| {
-                    while !is_over.load(Relaxed) {
+                    while !self.have_faults_ended.load(Relaxed) {
                         self.play_any();
                     }
                 });
             }
             faults();
-            is_over.store(true, Relaxed);
+            self.have_faults_ended.store(true, Relaxed);
         });
     }
 

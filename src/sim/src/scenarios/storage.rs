@@ -1,6 +1,6 @@
 //! What removes records or moves them, and what else the catalog holds.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, thread::sleep, time::Duration};
 
 use mq_harness::column;
 use serde_json::{Value, json};
@@ -64,6 +64,11 @@ pub fn erase(user: &User<'_>) -> Option<()> {
     (0..5).for_each(|_| user.expect(user.payloads(&stream), json!([0, 2])));
     // It takes as long as several other scenarios.
     if fastrand::u8(..4) == 0 {
+        // Every node has to wipe its logs, and each restart puts that off.
+        while !user.of.have_faults_ended.load(Relaxed) && user.get(&erasure)["state"] != "finished"
+        {
+            sleep(Duration::from_secs(2));
+        }
         user.until_field(&erasure, "state", "finished");
     }
     Some(())

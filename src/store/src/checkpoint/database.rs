@@ -38,7 +38,11 @@ impl Database {
 
     /// Makes the next save start again from an empty database.
     pub fn discard(&mut self) {
-        self.db = None;
+        let db = self.db.take();
+        let _ = guarded(|| {
+            drop(db);
+            Ok(())
+        });
     }
 
     /// Saves `snapshot`, which differs from the last one saved by `updates`.
@@ -72,7 +76,13 @@ impl Database {
     }
 }
 
-/// sled can panic on files that are damaged.
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.discard();
+    }
+}
+
+/// sled can panic on files that are damaged, and when it is closed on a disk that fails.
 fn guarded<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(io::Error::other("sled panicked")))
 }
