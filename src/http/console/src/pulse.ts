@@ -25,8 +25,12 @@ export const isConsumer = (link: Link): boolean => /^(group|subscription):/.test
 
 const counters = (it: Overview): Map<string, number> =>
   new Map([
-    ...it.streams.filter((stream) => !stream.unavailable).map((stream): [string, number] => [`stream:${stream.name}`, stream.published]),
-    ...it.links.filter((link) => link.state !== "unavailable").map((link): [string, number] => [link.target, link.passed]),
+    ...it.streams
+      .filter((stream) => !stream.unavailable)
+      .map((stream): [string, number] => [`stream:${stream.name}`, stream.published]),
+    ...it.links
+      .filter((link) => link.state !== "unavailable")
+      .map((link): [string, number] => [link.target, link.passed]),
   ]);
 
 function advance(before: Pulse | undefined, now: Overview): Pulse {
