@@ -203,3 +203,24 @@ fn a_shard_is_not_called_leaderless_while_its_leader_hands_it_over() {
     eventually("the election has begun", || !voting.exists());
     assert_eq!(cluster[1].get("/health").is(200)["cluster"]["leaderless_shards"], 0);
 }
+
+#[test]
+fn a_leader_that_was_cut_off_until_its_followers_had_been_replaced_serves_again() {
+    let cluster = Cluster::start(6, &["--heal-after=1s", "--data-shards=1"]);
+    cluster[0].create("s", json!({}));
+    cluster[0].fill("s", 0, [0]);
+    cluster.await_leaders();
+    let (old, replicas) = (cluster.leader_of("s"), cluster.shard_of("s")["replicas"].to_string());
+    let (before, others): (Vec<_>, Vec<_>) =
+        cluster.iter().partition(|node| replicas.contains(node.name()));
+    cluster.isolate(old);
+    for node in before.iter().filter(|node| node.name() != cluster[old].name()) {
+        let drain = format!("/v1/cluster/nodes/{}/drain", node.name());
+        eventually("it is drained", || others[0].post(&drain, "").status == 200);
+        eventually("it has given up its replica", || !node.data_dir.join("shards/1").exists());
+    }
+    others[0].fill("s", 0, [1]);
+    cluster.heal();
+    eventually("it serves", || cluster[old].get("s/records").status == 200);
+    assert_eq!(cluster[old].payloads("s"), json!([0, 1]));
+}

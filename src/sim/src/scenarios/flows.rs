@@ -115,7 +115,9 @@ pub fn replicate(user: &User<'_>) -> Option<()> {
     let found = user.until("the other site has the records", || {
         let status = user.get(&binding);
         assert!(status["state"] != "conflict", "{status}");
-        let answer = Some(site.get(&format!("{stream}/records"))).filter(|it| it.status == 200)?;
+        // The site may close an idle connection just as it is used again.
+        let answer = site.try_send(site.request("GET", &format!("{stream}/records"))).ok();
+        let answer = answer.filter(|it| it.status == 200)?;
         Some(column(&answer.is(200)["records"], "payload")).filter(|it| it.get(3).is_some())
     });
     user.expect(found, json!([0, 1, 2, 3]));
