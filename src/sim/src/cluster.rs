@@ -4,6 +4,7 @@ use std::{
     fs,
     net::Ipv4Addr,
     ops::{Deref, DerefMut},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -18,6 +19,9 @@ use tokio::sync::oneshot;
 use crate::kernel::{self, Crash, HostId, MILLISECOND, with};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
+
+/// Set once a wait has lasted for a quarter of its patience. Scenarios then hold back no more nodes.
+pub static NEEDS_QUIET: AtomicBool = AtomicBool::new(false);
 
 /// Through the switch that `mq_store::faults` has for it, which this gives.
 pub fn stall_apply(node: &str, shard: u32) -> String {
@@ -197,14 +201,15 @@ impl Cluster {
 
     #[track_caller]
     fn wait_until<T>(&mut self, what: &str, look: impl Fn(&[Node]) -> Option<T>) {
-        let deadline = Instant::now() + PATIENCE;
+        let started = Instant::now();
         loop {
             self.start_stopped();
             std::thread::sleep(LOOK_AGAIN);
             if look(&self.nodes()).is_some() {
-                return;
+                return NEEDS_QUIET.store(false, Relaxed);
             }
-            if Instant::now() > deadline {
+            NEEDS_QUIET.store(started.elapsed() > PATIENCE / 4, Relaxed);
+            if started.elapsed() > PATIENCE {
                 self.print_status();
                 panic!("the cluster does not {what}, although the faults have ended");
             }

@@ -1,13 +1,13 @@
 //! The faults, and the rounds in which they strike. All of a round's faults end with it.
 
-use std::{thread::sleep, time::Duration};
+use std::{sync::atomic::Ordering::Relaxed, thread::sleep, time::Duration};
 
 use clap::ValueEnum;
 use fastrand::Rng;
 use mq_harness::{eventually, faults::flip_any_bit};
 
 use crate::{
-    cluster::{Cluster, stall_apply},
+    cluster::{Cluster, NEEDS_QUIET, stall_apply},
     kernel::{Crash, Link, MILLISECOND, OUTSIDE, SECOND, with},
 };
 
@@ -130,9 +130,13 @@ impl Faults {
         self.switches.drain(..).for_each(|it| drop(std::fs::remove_file(it)));
         let all = self.pending.clone();
         self.pending.retain(|it| it.0 != Fault::Drain || !all.contains(&(Fault::Remove, it.1)));
-        // A removal shifts the later nodes, so it comes last.
-        self.pending
-            .sort_by_key(|(fault, _)| (*fault == Fault::Remove, *fault != Fault::Terminate));
+        // A drain needs its node to be sound. A removal shifts the later nodes, so it comes last.
+        self.pending.sort_by_key(|(fault, _)| match fault {
+            Fault::Terminate => 0,
+            Fault::FailSyncs => 1,
+            Fault::Remove => 3,
+            _ => 2,
+        });
         for (fault, victim) in std::mem::take(&mut self.pending) {
             self.finish(fault, victim, cluster);
         }
@@ -316,6 +320,9 @@ fn request_for(
 /// Has a node fall behind in one shard, whatever the round is doing: for a moment, or for longer than
 /// a request waits for it.
 pub fn hold_back_any_node(is_for_long: bool) {
+    if NEEDS_QUIET.load(Relaxed) {
+        return;
+    }
     // The first two hosts are the outside and the other site.
     let node = with(|it| it.hosts[it.rng.usize(2..it.hosts.len())].name.clone());
     let switch = stall_apply(&node, SHARDS[fastrand::usize(..SHARDS.len())]);

@@ -1,6 +1,9 @@
 //! Delays, dead letters, priorities, order by key and filters.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use mq_harness::payloads_of;
 use serde_json::{Value, json};
@@ -45,6 +48,9 @@ pub fn delay(user: &User<'_>) -> Option<()> {
     let queue = user.subscribe(&stream, json!({}))?;
     let delayed = |payload, ms| json!({"payload": payload, "delay_ms": ms});
     user.publish(&stream, [delayed(0, 3_600_000), delayed(1, 1000)]);
+    // If the leader's clock was half an hour ahead, so is the due time.
+    let stored_at = humantime::parse_rfc3339(user.records(&stream)[0]["timestamp"].as_str()?);
+    (stored_at.ok()? < SystemTime::now() + Duration::from_secs(60)).then_some(())?;
     user.expect(user.work(&queue, "ack")?["payload"].take(), json!(1));
     let info = user.get(&queue);
     user.expect(json!([info["delayed"], info["ready"], info["acked"]]), json!([1, 0, 1]));
