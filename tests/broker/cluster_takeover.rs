@@ -258,3 +258,28 @@ fn a_read_lease_has_ended_before_a_change_is_answered() {
         fs::remove_file(switch).unwrap();
     }
 }
+
+#[test]
+fn a_change_that_a_former_leader_commits_and_does_not_finish_is_finished_by_the_next() {
+    let cluster = led_by_the_first();
+    let (former, next) = (&cluster[0], &cluster[1]);
+    let stalls =
+        ["stall-caught-change", "stall-after-catalog-commit"].map(|it| former.inject(it, ""));
+    let catch = former.inject("catch-catalog-change", "");
+    std::thread::scope(|scope| {
+        scope.spawn(|| former.try_send(former.request("PUT", "late").body("{}")));
+        eventually("the change is under way", || !catch.exists());
+        next.post("/v1/cluster/nodes", json!({"address": next.cluster_address()})).is(200);
+        next.post("/v1/cluster/nodes/n0/drain", "").is(200);
+        await_sole_leader(next);
+        // A flow is opened only once the new leader has compared every shard with the catalog.
+        next.create_all(&["s", "copies"]);
+        next.define("routers/r", json!({"source": "s", "unmatched": "copies"}));
+
+        fs::remove_file(&stalls[0]).unwrap();
+        eventually("it takes records", || {
+            next.publish("late", json!({"payload": 0})).status == 201
+        });
+        fs::remove_file(&stalls[1]).unwrap();
+    });
+}

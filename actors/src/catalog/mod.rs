@@ -92,6 +92,9 @@ impl CatalogActor {
                 checks::prepare(&self.core, stream, &mut command).await?;
             }
             self.choose_shards(before.as_deref(), &mut command);
+            if faults::strikes("catch-catalog-change") {
+                faults::hold("stall-caught-change").await;
+            }
             self.core.propose(ShardId::CATALOG, Command::Catalog(command, by)).await
         };
         let reply = match committed.await {
@@ -156,6 +159,8 @@ impl CatalogActor {
     async fn catch_up(&mut self) -> Result<(), BrokerError> {
         let term = self.core.leader_term(ShardId::CATALOG);
         self.is_behind |= std::mem::replace(&mut self.term, term) != term;
+        // A former leader may not live to finish its last change.
+        self.is_behind |= self.core.cluster.as_ref().is_some_and(|it| it.take_foreign_change());
         if self.is_behind {
             self.core.catch_up(ShardId::CATALOG).await?;
             self.core.upgrade(self.core.store.catalog()).await?;

@@ -8,12 +8,15 @@ use std::{
 
 use futures_util::future::join_all;
 use mq_model::{
-    Command, FlowId, Format, LogIndex, PartitionKey, ShardId, reconcile, reconcile_flow,
+    Command, FlowId, Format, LogIndex, PartitionKey, Reply, ShardId, reconcile, reconcile_flow,
 };
 use mq_store::{Shard, StoreError};
 use serde::{Deserialize, Serialize};
 
 use crate::{BrokerError, core::Core, query::Query};
+
+/// A shard ignores commands once a new leader of the catalog has sent it later ones.
+const TRIES: usize = 3;
 
 /// The partitions of a shard to compare, or `None` for all that the catalog or the shard has.
 type Scope = Option<BTreeSet<PartitionKey>>;
@@ -84,12 +87,19 @@ async fn in_shard(
     (id, scope): (ShardId, Scope),
     flow: Option<FlowId>,
 ) -> Result<(), BrokerError> {
-    core.catch_up(id).await?;
-    let due = core.ask((id, scope), Differences { flow }).await?;
-    // The shard would ignore this node's next commands if they followed from an older catalog.
-    if let Some((cluster, (index, _))) = core.cluster.as_ref().zip(due.last()) {
-        cluster.reach(ShardId::CATALOG, *index).await?;
+    for _ in 0..TRIES {
+        core.catch_up(id).await?;
+        let due = core.ask((id, scope.clone()), Differences { flow }).await?;
+        // The shard would ignore this node's next commands if they followed from an older catalog.
+        if let Some((cluster, (index, _))) = core.cluster.as_ref().zip(due.last()) {
+            cluster.reach(ShardId::CATALOG, *index).await?;
+        }
+        let proposed = due.into_iter().map(|(index, it)| core.propose_as_of(id, index, it));
+        let replies = Result::<Vec<_>, _>::from_iter(join_all(proposed).await)?;
+        if !replies.contains(&Reply::Outdated) {
+            return Ok(());
+        }
+        core.catch_up(ShardId::CATALOG).await?;
     }
-    let proposed = due.into_iter().map(|(index, command)| core.propose_as_of(id, index, command));
-    join_all(proposed).await.into_iter().try_for_each(|outcome| outcome.map(drop))
+    Err(StoreError::Cluster("the catalog has a new leader, which will finish it".into()).into())
 }

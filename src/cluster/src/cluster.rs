@@ -142,6 +142,13 @@ impl Cluster {
         self.redefined.notified().await;
     }
 
+    /// Whether another node has changed a definition since the last call. On the catalog's leader,
+    /// that is a former leader, whose change was still under way.
+    pub fn take_foreign_change(&self) -> bool {
+        self.group(ShardId::CATALOG)
+            .is_ok_and(|it| it.observer.has_foreign_change.swap(false, SeqCst))
+    }
+
     /// Why this node can serve nothing now, if so.
     fn outage(&self) -> Option<StoreError> {
         let joining = || {

@@ -6,7 +6,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicU64,
+            AtomicBool, AtomicU64,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -67,6 +67,8 @@ impl Consensus {
 /// How the rest of the node learns what has been applied.
 #[derive(Default)]
 pub struct Observer {
+    /// Set when another node has changed a definition.
+    pub has_foreign_change: AtomicBool,
     pub proposer: Arc<Proposer>,
     pub replies: Mutex<Replies>,
     /// The bytes that have been applied since someone last took this.
@@ -175,6 +177,11 @@ impl Machine {
                     "the log has a command that this release does not know; upgrade this node",
                 )
             })?;
+            if !is_own
+                && matches!(&command, Command::Catalog(it, _) if !matches!(it, CatalogCommand::Cluster(_)))
+            {
+                self.observer.has_foreign_change.store(true, SeqCst);
+            }
             if is_own || !is_skipped_by_planted_bug(&command) {
                 place = Some(step.commands.len());
                 step.commands.push((proposed.time, command));
