@@ -247,7 +247,7 @@ fn a_read_lease_has_ended_before_a_change_is_answered() {
     let (leader, busy) = (&cluster[0], &cluster[1]);
     leader.create("s", json!({}));
     for (stream, hears_the_leader) in [("revoked", true), ("waited-out", false)] {
-        (0..10).for_each(|it| _ = busy.fill("s", 0, [it]));
+        (0..10).for_each(|it| busy.fill("s", 0, [it]));
         let switch = busy.inject("stall-apply/0", "");
         (!hears_the_leader).then(|| cluster.cut(0, 1));
         leader.create(stream, json!({}));
