@@ -102,6 +102,7 @@ impl Cluster {
             .into(),
             None => error,
         };
+        let before = self.layout();
         let Introduction { node, cluster, has_data, .. } =
             Link::call_once(address, hello, tls(), Request::Introduce)
                 .await
@@ -114,7 +115,9 @@ impl Cluster {
             by.is_some(),
             by.unwrap_or_else(|| (self.options.sign)("cluster.add", format!("node:{}", node.name))),
         );
-        self.change(ClusterCommand::Admit { node, by_operator, takes_share: true }, by).await?;
+        let replaces = before.and_then(|it| Some(it.member(&node.name).ok()?.id));
+        let command = ClusterCommand::Admit { node, by_operator, takes_share: true, replaces };
+        self.change(command, by).await?;
         let layout = self.layout();
         let others = layout.iter().flat_map(|it| it.nodes.values()).filter(|it| it.id != id);
         let addresses = others.map(|it| (it.id, it.address.clone())).collect();

@@ -70,6 +70,9 @@ pub enum ClusterCommand {
         /// Whether replicas move to it. It is unset only in logs of format 1.
         #[serde(default)]
         takes_share: bool,
+        /// The member that had its name before it was asked who it is. It takes no other's place.
+        #[serde(default)]
+        replaces: Option<NodeId>,
     },
     Drain(Name),
     /// However few nodes that leaves.
@@ -158,6 +161,16 @@ impl ClusterMap {
         }
         self.nodes.insert(node.id, node);
         Ok(())
+    }
+
+    /// A request to admit a node may be committed after that node has lost its data again.
+    fn check_is_latest(&self, node: &NodeDef, replaces: Option<NodeId>) -> Result<(), Refusal> {
+        match self.member(&node.name) {
+            Ok(it) if it.id != node.id && Some(it.id) != replaces => Err(Refusal::NodeConflict(
+                format!("another node '{}' has joined meanwhile; retry", node.name),
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn check_size(&self, most: usize) -> Result<(), Refusal> {
@@ -306,7 +319,10 @@ impl Catalog {
             }
             (_, None) => return Err(Refusal::NotClustered),
             (ClusterCommand::Formed, Some(map)) => map.awaited = 0,
-            (ClusterCommand::Admit { node, by_operator, takes_share }, Some(map)) => {
+            (ClusterCommand::Admit { node, by_operator, takes_share, replaces }, Some(map)) => {
+                if takes_share {
+                    map.check_is_latest(&node, replaces)?;
+                }
                 map.admit(node, by_operator)?;
                 map.check_size(if takes_share { MOST_NODES } else { MOST_NODES_IN_FORMAT_1 })?
             }

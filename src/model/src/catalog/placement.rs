@@ -178,6 +178,7 @@ mod tests {
                         node: subject,
                         by_operator: true,
                         takes_share: true,
+                        replaces: None,
                     },
                 });
                 let active: Vec<_> =
@@ -197,6 +198,7 @@ mod tests {
                 node: node(9, racks),
                 by_operator: false,
                 takes_share: true,
+                replaces: None,
             });
             let active = map.members().filter(|it| map.rank(it) == (false, Standing::Active));
             let loads: BTreeSet<_> = active
@@ -214,6 +216,23 @@ mod tests {
     }
 
     #[test]
+    fn a_late_request_to_admit_a_node_does_not_push_out_its_successor() {
+        let mut catalog = Catalog::default();
+        let mut change = |command| catalog.change_cluster(command, &mut BTreeSet::new());
+        let admit = |id| ClusterCommand::Admit {
+            node: NodeDef { id: NodeId(id), ..node(0, 0) },
+            by_operator: false,
+            takes_share: true,
+            replaces: Some(NodeId(0)),
+        };
+        change(ClusterCommand::Found { node: node(0, 0), shards: 2, awaited: 0 }).unwrap();
+        change(admit(2)).unwrap();
+        change(admit(1)).unwrap_err();
+        let members = catalog.cluster().expect("a cluster").members().map(|it| it.id);
+        assert_eq!(Vec::from_iter(members), [NodeId(2)]);
+    }
+
+    #[test]
     fn each_node_of_a_new_cluster_keeps_and_leads_its_share_of_the_shards() {
         for (nodes, racks) in [(3, 0), (4, 0), (6, 3), (7, 0), (12, 0), (12, 3), (50, 0), (50, 5)] {
             let mut catalog = Catalog::default();
@@ -222,7 +241,12 @@ mod tests {
             change(ClusterCommand::Found { node: node(0, racks), shards: 2, awaited: nodes });
             for number in 1..nodes.into() {
                 let node = node(number, racks);
-                change(ClusterCommand::Admit { node, by_operator: false, takes_share: true });
+                change(ClusterCommand::Admit {
+                    node,
+                    by_operator: false,
+                    takes_share: true,
+                    replaces: None,
+                });
             }
             change(ClusterCommand::SetDataShards(2 * nodes));
             let map = catalog.cluster.expect("a cluster");
