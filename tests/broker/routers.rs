@@ -176,3 +176,13 @@ fn a_router_whose_cursors_are_not_open_yet_lags_by_all_that_it_will_copy() {
         assert_eq!(lag, 3);
     });
 }
+
+#[test]
+fn it_copies_from_the_partitions_in_every_shard() {
+    let broker = Broker::with_stream(json!({"partitions": 8}));
+    broker.create("copies", json!({}));
+    broker.define("routers/r", json!({"source": "s", "unmatched": "copies"}));
+    (0..8).for_each(|partition| broker.fill("s", partition, [0]));
+    broker.until("routers/r", "lag", 0);
+    assert_eq!(broker.get("copies").is(200)["records"], 8);
+}

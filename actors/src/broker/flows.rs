@@ -102,7 +102,12 @@ impl Flows<'_> {
             Some(report) => Ok(report),
             None => self.own_report(def).await,
         };
-        combine(join_all(self.broker.core().runners_of(def).into_iter().map(ask)).await)
+        // On one node, one actor does the work of all shards.
+        let runners = match self.broker.is_clustered() {
+            true => self.broker.core().runners_of(def),
+            false => [self.broker.core().home_of(def)].into(),
+        };
+        combine(join_all(runners.into_iter().map(ask)).await)
     }
 
     /// What the flow's actor says, and what stands in its way. It needs none of the flow's shards.
