@@ -1,7 +1,6 @@
 //! Replays: jobs that copy a range of a stream.
 
-use mq_actors::BrokerError;
-use mq_actors::{Start, clock};
+use mq_actors::{BrokerError, Start, clock};
 use mq_api::{ReplayInfo, ReplayList, ReplayRequest, Time};
 use mq_gateway::Caller;
 use mq_model::{Action, Offset, Replay, Steering, StreamDef, StreamName, Subject};

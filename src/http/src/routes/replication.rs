@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
-use mq_actors::BrokerError;
-use mq_actors::{HEARTBEAT, SHIPMENT_BYTES, memory::Reservation};
+use mq_actors::{BrokerError, HEARTBEAT, SHIPMENT_BYTES, memory::Reservation};
 use mq_api::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, ErrorCode,
     PromoteRequest, ReplicaInfo, ReplicationCheckpoint, ReplicationControl, ReplicationStatus,
