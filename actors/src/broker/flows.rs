@@ -129,7 +129,7 @@ impl Flows<'_> {
 
     /// It fails unless every partition that the flow reads can be counted.
     pub async fn status(self, def: &FlowDef) -> Result<FlowStatus, BrokerError> {
-        let mut status = FlowStatus { report: self.condition(def).await, ..FlowStatus::default() };
+        let mut status = FlowStatus::default();
         let sources: Vec<_> =
             def.reads().filter_map(|name| self.broker.stream(&def.stream(name)).ok()).collect();
         let range_in = |key: PartitionKey| match &def.role {
@@ -145,7 +145,7 @@ impl Flows<'_> {
             (status.lag, status.totals) = (status.lag + lag, status.totals + totals);
             status.conversations += conversations;
         }
-        Ok(status)
+        Ok(FlowStatus { report: self.condition(def).await, ..status })
     }
 
     /// Runs a binding's worker once, unless it is paused.

@@ -172,10 +172,8 @@ impl Cluster {
     }
 
     pub fn await_progress(&mut self, clients: &Clients) {
-        let before = clients.progress();
-        self.wait_until("take and deliver records", |_| {
-            clients.progress().iter().zip(before).all(|(now, before)| *now > before).then_some(())
-        });
+        let has_progressed = clients.progress_check(1);
+        self.wait_until("take and deliver records", |_| has_progressed().then_some(()));
     }
 
     /// Waits until no node has anything to say against another, such as that it needs a relay.

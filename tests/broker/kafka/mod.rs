@@ -10,10 +10,7 @@ mod wire;
 
 use kafka_protocol::{
     ResponseError as Code,
-    messages::{
-        join_group_request::*, list_offsets_request::*, metadata_request::*,
-        offset_commit_request::*, offset_fetch_request::*, *,
-    },
+    messages::{join_group_request::*, list_offsets_request::*, metadata_request::*, *},
 };
 use mq_api::build;
 use mq_harness::{Broker, assert_has, column, eventually, kafka::*};
@@ -73,33 +70,6 @@ fn join_request(group: &str, member: &str, topic: &str) -> JoinGroupRequest {
     })
 }
 
-fn commit_request(
-    group: &str,
-    (member, generation): (&str, i32),
-    topic: &str,
-    committed_offset: i64,
-) -> OffsetCommitRequest {
-    let partitions = vec![build!(OffsetCommitRequestPartition {
-        committed_offset,
-        committed_metadata: Some("note".into())
-    })];
-    let topics = vec![build!(OffsetCommitRequestTopic { name: text(topic), partitions })];
-    build!(OffsetCommitRequest {
-        group_id: text(group),
-        member_id: text(member),
-        generation_id_or_member_epoch: generation,
-        topics
-    })
-}
-
 fn commit(kafka: &mut Kafka, who: (&str, i32), topic: &str, offset: i64) -> i16 {
     kafka.call(8, &commit_request("g", who, topic, offset)).topics[0].partitions[0].error_code
-}
-
-fn committed_request(group: &str, topic: &str) -> OffsetFetchRequest {
-    let topics = Some(vec![build!(OffsetFetchRequestTopic {
-        name: text(topic),
-        partition_indexes: vec![0]
-    })]);
-    build!(OffsetFetchRequest { group_id: text(group), topics })
 }

@@ -7,7 +7,10 @@ use std::{
 
 use bytes::Bytes;
 use kafka_protocol::{
-    messages::{fetch_request::*, fetch_response::PartitionData, produce_request::*, *},
+    messages::{
+        fetch_request::*, fetch_response::PartitionData, offset_commit_request::*,
+        offset_fetch_request::*, produce_request::*, *,
+    },
     protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes},
     records::{
         Compression, Record, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions,
@@ -119,6 +122,33 @@ pub fn fetch_request(topic: &str, offsets: &[i64]) -> FetchRequest {
         min_bytes: 1,
         topics: vec![build!(FetchTopic { topic: text(topic), partitions: partitions.collect() })]
     })
+}
+
+pub fn commit_request(
+    group: &str,
+    (member, generation): (&str, i32),
+    topic: &str,
+    committed_offset: i64,
+) -> OffsetCommitRequest {
+    let partitions = vec![build!(OffsetCommitRequestPartition {
+        committed_offset,
+        committed_metadata: Some("note".into())
+    })];
+    let topics = vec![build!(OffsetCommitRequestTopic { name: text(topic), partitions })];
+    build!(OffsetCommitRequest {
+        group_id: text(group),
+        member_id: text(member),
+        generation_id_or_member_epoch: generation,
+        topics
+    })
+}
+
+pub fn committed_request(group: &str, topic: &str) -> OffsetFetchRequest {
+    let topics = Some(vec![build!(OffsetFetchRequestTopic {
+        name: text(topic),
+        partition_indexes: vec![0]
+    })]);
+    build!(OffsetFetchRequest { group_id: text(group), topics })
 }
 
 pub fn records_in(part: &PartitionData) -> Vec<Record> {

@@ -1,14 +1,12 @@
 //! An idempotent producer and a committed offset, over Kafka's protocol.
 
 use kafka_protocol::{
-    ResponseError as Code,
-    messages::{offset_commit_request::*, offset_fetch_request::*, *},
-    protocol::Request,
-    records::Record,
+    ResponseError as Code, messages::InitProducerIdRequest, protocol::Request, records::Record,
 };
 use mq_api::build;
 use mq_harness::kafka::{
-    batch, decode, encode, fetch_request, produce_request, record, records_in, text,
+    batch, commit_request, committed_request, decode, encode, fetch_request, produce_request,
+    record, records_in,
 };
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -70,12 +68,9 @@ pub fn produce_and_commit(user: &User<'_>) -> Option<()> {
     let values = records_in(&fetched.responses[0].partitions[0]).into_iter().map(|it| it.value);
     user.expect(values.flatten().map(|it| it.to_vec()).collect(), json!([b"0", b"1", b"2"]));
 
-    let partitions = vec![build!(OffsetCommitRequestPartition { committed_offset: 2 })];
-    let topics = vec![build!(OffsetCommitRequestTopic { name: text(&topic), partitions })];
-    let commit = build!(OffsetCommitRequest { group_id: text(&user.name), topics });
+    let commit = commit_request(&user.name, ("", -1), &topic, 2);
     user.kafka((8, &commit), |it| it.topics[0].partitions[0].error_code);
-    let topic = build!(OffsetFetchRequestTopic { name: text(&topic), partition_indexes: vec![0] });
-    let look = build!(OffsetFetchRequest { group_id: text(&user.name), topics: Some(vec![topic]) });
+    let look = committed_request(&user.name, &topic);
     let found = user.kafka((7, &look), |it| match it.error_code {
         0 => it.topics[0].partitions[0].error_code,
         code => code,

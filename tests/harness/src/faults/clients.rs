@@ -140,18 +140,20 @@ impl Clients {
         });
     }
 
+    /// Gives a check of whether so many more records have been published by then, and so many acked.
+    pub fn progress_check(&self, records: usize) -> impl Fn() -> bool {
+        let before = self.progress();
+        move || self.progress().iter().zip(before).all(|(now, before)| *now >= before + records)
+    }
+
     /// How many records have been published, and how many acked.
     pub fn progress(&self) -> [usize; 2] {
         let history = self.history();
         [history.acknowledged.len(), history.settled.len()]
     }
 
-    /// Waits until so many more records have been published, and so many acked.
     pub(super) fn await_progress(&self, records: usize) {
-        let before = self.progress();
-        eventually("the clients get on", || {
-            self.progress().iter().zip(before).all(|(now, before)| *now >= before + records)
-        });
+        eventually("the clients get on", self.progress_check(records));
     }
 
     fn call(&self, method: &str, path: &str, body: &Value) -> Outcome {
