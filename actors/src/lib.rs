@@ -10,6 +10,7 @@
 //! ├─ ledger       keeps the quota accounts true
 //! ├─ audit        stores audit events and counts
 //! ├─ janitor      retention
+//! ├─ transactions aborts those that have timed out, and finishes those that were interrupted
 //! ├─ compactor    keeps the last record of each key, and removes what lies behind held records
 //! ├─ eraser       removes the bytes of deleted records, and finishes erasures
 //! ├─ archiver     moves segments to the archive, and deletes them there
@@ -47,6 +48,7 @@ mod signals;
 mod subscription;
 mod supervision;
 mod throttle;
+mod transactions;
 mod watchers;
 mod webhook;
 
@@ -88,4 +90,5 @@ pub use signals::Listener;
 pub use subscription::{Census, Delivery, DeliveryId, Subscription};
 pub use supervision::Component;
 pub use throttle::THROTTLE_NAP;
+pub use transactions::{Confirmation, Home, ProducerInfo, Transactions};
 pub use watchers::Watch;

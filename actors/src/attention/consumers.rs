@@ -75,7 +75,7 @@ impl Query for LookAtQueue {
             has_entries,
             // A replica's workers are at its source.
             has_work: !source.spec().is_replica
-                && (queue.floor(source) < source.end_offset() || has_entries),
+                && (queue.floor(source) < source.stable_end() || has_entries),
             in_flight: queue.entries().in_flight(),
             dead_letters: state
                 .partition(key.dead_letters())
@@ -125,7 +125,8 @@ impl Query for LookAtCursor {
         let applied = shard.applied();
         let it = applied.state.partition(key)?;
         let is_behind = |next: &Offset| {
-            *next.max(&it.first_offset()) < it.visible_end() && !it.spec().is_replica
+            *next.max(&it.first_offset()) < it.visible_end().min(it.stable_end())
+                && !it.spec().is_replica
         };
         Ok(it.cursor(self.0).map(|cursor| CursorActivity {
             partition: key.partition,

@@ -61,6 +61,18 @@ impl Broker {
         tokio::spawn(share_spending(Arc::downgrade(&self.0), Arc::clone(cluster)));
     }
 
+    /// Waits until so many replicas have synced all that this node knows the shard to have committed.
+    pub(crate) async fn await_copies(
+        &self,
+        shard: ShardId,
+        copies: u32,
+    ) -> Result<(), BrokerError> {
+        match self.delegate(shard, &[shard], || Rpc::AwaitCopies(shard, copies)).await? {
+            Some(()) => Ok(()),
+            None => Ok(self.cluster().joined()?.await_copies(shard, copies as usize).await?),
+        }
+    }
+
     pub fn is_clustered(&self) -> bool {
         self.cluster().joined().is_ok()
     }
@@ -90,6 +102,36 @@ impl<'a> ClusterHandle<'a> {
     pub fn leader_name(self, shard: ShardId) -> Option<Name> {
         let leader = self.joined().ok()?.leader(shard)?;
         self.broker.with_catalog(|it| Some(it.cluster()?.nodes.get(&leader)?.name.clone()))
+    }
+
+    /// Its broker id for Kafka's clients.
+    pub fn node_number(self) -> u32 {
+        let Ok(me) = self.joined().map(|it| it.node()) else { return 1 };
+        self.broker.with_catalog(|it| Some(it.cluster()?.nodes.get(&me)?.number)).unwrap_or(0)
+    }
+
+    /// The term of the shard's leader, as far as this node knows. It is 0 on one node.
+    pub fn term(self, shard: ShardId) -> u64 {
+        self.joined().map_or(0, |it| it.term(shard))
+    }
+
+    /// Those of `shards` that this node leads. For what clients gather from all nodes, so it fails
+    /// while one has no leader.
+    pub(crate) fn led_among(
+        self,
+        shards: impl Iterator<Item = ShardId>,
+    ) -> Result<BTreeSet<ShardId>, BrokerError> {
+        let mut own = BTreeSet::new();
+        for shard in shards {
+            let is_led = self.broker.core().leader_term(shard).is_some();
+            let is_elsewhere =
+                |it: &Arc<Cluster>| it.leader(shard).is_some_and(|node| node != it.node());
+            if !is_led && !self.joined().is_ok_and(is_elsewhere) {
+                return Err(super::rpc::changing_leader().into());
+            }
+            own.extend(is_led.then_some(shard));
+        }
+        Ok(own)
     }
 
     pub fn shard_ids(self) -> Vec<ShardId> {

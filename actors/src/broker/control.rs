@@ -7,7 +7,7 @@ use super::{Broker, rpc::Rpc};
 use crate::{BrokerError, Component, Restartable, control::ControlMessage};
 
 impl Broker {
-    pub const SYSTEM_ACTORS: [&str; 10] = [
+    pub const SYSTEM_ACTORS: [&str; 11] = [
         "archiver",
         "audit",
         "catalog",
@@ -18,6 +18,7 @@ impl Broker {
         "janitor",
         "ledger",
         "scrubber",
+        "transactions",
     ];
 }
 
@@ -83,6 +84,7 @@ impl Controls<'_> {
             Restartable::System("control") => inner.control.reset().await,
             Restartable::System("indexer") => inner.indexer.reset().await,
             Restartable::System("janitor") => inner.janitor.reset().await,
+            Restartable::System("transactions") => inner.transactions.reset().await,
             Restartable::System(_) => inner.ledger.reset().await,
             Restartable::Defined(Subject::Stream(name)) => {
                 let stream = self.broker.stream(&name)?;
@@ -97,8 +99,16 @@ impl Controls<'_> {
                 let (tenant, group) =
                     (&stream.name.tenant, self.broker.groups().get(&stream, &name)?);
                 self.broker.group_mailbox(tenant, &group.name).reset().await;
-                if inner.coordinators.describe_one(tenant).is_some_and(|it| it.state == "parked") {
-                    inner.coordinators.get(tenant.clone(), String::new).reset().await;
+                if self.broker.speaks_kafka() {
+                    let (shard, key) = self.broker.home_of(tenant, name.as_str()).await?;
+                    let charge = (key.tenant, shard);
+                    if inner
+                        .coordinators
+                        .describe_one(&charge)
+                        .is_some_and(|it| it.state == "parked")
+                    {
+                        self.broker.coordinator_mailbox(charge).reset().await;
+                    }
                 }
                 self.broker.kafka_groups().dismiss(&stream, &name).await?;
             }

@@ -262,7 +262,7 @@ impl Query for FlowProgress {
             };
             return Ok((lag, FlowTotals::default(), 0));
         };
-        let end = range.map_or(source.end_offset(), |(_, end)| end);
+        let end = range.map_or(source.stable_end(), |(_, end)| end);
         let removed = source.first_offset().min(end).since(cursor.next_offset);
         let released = source.released(&cursor.skipped).count_within(Offset(0)..end);
         let totals = cursor.totals + FlowTotals { lost: removed, ..FlowTotals::default() };
@@ -285,7 +285,7 @@ impl Query for GetFlowCursor {
     fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
         let applied = shard.applied();
         let it = applied.state.partition(key)?;
-        Ok((it.flow(self.0).cloned(), it.first_offset(), it.end_offset()))
+        Ok((it.flow(self.0).cloned(), it.first_offset(), it.stable_end()))
     }
 }
 

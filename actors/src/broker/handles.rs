@@ -29,4 +29,5 @@ handles! {
     storage: Storage,
     streams: Streams,
     subscriptions: Subscriptions,
+    transactions: Transactions,
 }

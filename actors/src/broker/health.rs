@@ -101,6 +101,10 @@ impl Monitor<'_> {
     }
 
     /// The actors that exist now.
+    pub fn disk_usage(self) -> mq_store::DiskUsage {
+        self.broker.core().store.disk_usage()
+    }
+
     pub fn components(self) -> Vec<Component> {
         let inner = &self.broker.0;
         let mut all = vec![
@@ -110,6 +114,7 @@ impl Monitor<'_> {
             inner.ledger.describe(),
             inner.audit.describe(),
             inner.janitor.describe(),
+            inner.transactions.describe(),
             inner.compactor.describe(),
             inner.eraser.describe(),
             inner.archiver.describe(),

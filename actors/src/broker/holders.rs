@@ -66,6 +66,7 @@ fn target_of(catalog: &Catalog, stream: &StreamDef, consumer: Consumer) -> Optio
         }
         Consumer::Flow(id) => catalog.flow_by_id(id)?.target(),
         Consumer::Quarantine => format!("quarantine:{name}"),
+        Consumer::Transaction => format!("transactions:{name}"),
     })
 }
 

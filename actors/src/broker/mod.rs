@@ -65,7 +65,7 @@ use crate::{
     core::Core,
     erasure::Eraser,
     flow::FlowActors,
-    groups::{CoordinatorActor, GroupActor},
+    groups::{Charge, CoordinatorActor, GroupActor},
     indexer::Indexer,
     janitor::Janitor,
     ledger::LedgerActor,
@@ -76,6 +76,7 @@ use crate::{
     signals::SignalHub,
     subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
+    transactions::Sweeper,
     watchers::Watchers,
     webhook::Webhooks,
 };
@@ -109,6 +110,7 @@ struct Inner {
     ledger: Arc<Mailbox<LedgerActor>>,
     audit: Arc<Mailbox<AuditActor>>,
     janitor: Arc<Mailbox<Janitor>>,
+    transactions: Arc<Mailbox<Sweeper>>,
     compactor: Arc<Mailbox<Compactor>>,
     eraser: Arc<Mailbox<Eraser>>,
     archiver: Arc<Mailbox<Archiver>>,
@@ -118,8 +120,7 @@ struct Inner {
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
     flows: FlowActors,
-    /// By tenant.
-    coordinators: Registry<Name, CoordinatorActor>,
+    coordinators: Registry<Charge, CoordinatorActor>,
     speaks_kafka: bool,
     self_test: Mutex<Option<mq_model::TestResult>>,
     warnings: tokio::sync::Mutex<(Option<std::time::Instant>, Vec<Warning>)>,
@@ -244,6 +245,7 @@ impl Broker {
             ledger: Mailbox::start("ledger", &core, &root),
             audit: Mailbox::start("audit", &core, &root),
             janitor: Mailbox::start("janitor", &core, &root),
+            transactions: Mailbox::start("transactions", &core, &root),
             compactor: Mailbox::start("compactor", &core, &root),
             eraser: Mailbox::start("eraser", &core, &root),
             archiver: Mailbox::start("archiver", &core, &root),
@@ -305,8 +307,11 @@ impl Broker {
         self.0.groups.get((tenant.clone(), group.clone()), || format!("group:{group}"))
     }
 
-    pub(crate) fn coordinator_mailbox(&self, tenant: &Name) -> Arc<Mailbox<CoordinatorActor>> {
-        self.0.coordinators.get(tenant.clone(), || format!("coordinator:{tenant}"))
+    pub(crate) fn coordinator_mailbox(&self, charge: Charge) -> Arc<Mailbox<CoordinatorActor>> {
+        self.0.coordinators.get(charge, || {
+            let tenant = self.with_catalog(|it| it.tenants().find(|it| it.id == charge.0).cloned());
+            format!("coordinator:{}", tenant.map_or(Name::default_tenant(), |it| it.name.clone()))
+        })
     }
 
     pub(crate) fn is_stopping(&self) -> bool {

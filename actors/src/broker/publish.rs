@@ -66,6 +66,12 @@ impl Broker {
         }
         for PartitionBatch { partition, append } in &mut batches {
             let place = stream.locate(*partition)?;
+            if let Some((cluster, copies)) =
+                self.0.core.cluster.as_ref().zip(stream.config.extra_copies())
+                && cluster.voters_up(place.0) < copies as usize
+            {
+                return Err(Refusal::TooFewReplicas(copies).into());
+            }
             if stream.config.max_bytes < SMALL_STREAM_BYTES {
                 // The append itself says whether it fits, and may be a retry that needs no room.
                 let _ = Box::pin(self.find_room(place, append)).await;
@@ -177,6 +183,7 @@ impl Broker {
                 self.clone(),
             )
         });
+        let copies = stream.config.extra_copies().filter(|_| self.is_clustered());
         async move {
             let (outcome, mailbox, place, broker) = started?;
             let mut outcome = outcome.await;
@@ -187,7 +194,13 @@ impl Broker {
                 outcome = submit(&mailbox, place, append.clone(), durability, memory.clone()).await;
             }
             match outcome {
-                Ok(Reply::Appended(appended)) => Ok(appended),
+                Ok(Reply::Appended(appended)) => {
+                    if let Some(copies) = copies {
+                        let copied = Box::pin(broker.await_copies(place.0, copies)).await;
+                        copied.map_err(|it| StoreError::OutcomeUnknown(it.to_string()))?;
+                    }
+                    Ok(appended)
+                }
                 Ok(_) => Err(BrokerError::unanswered()),
                 Err(error) => Err(Box::pin(broker.with_holders(error, place)).await),
             }

@@ -67,6 +67,7 @@ fn entries_from(partition: &Partition, from: Offset, count: usize) -> Vec<Quaran
         .chain(
             partition
                 .quarantined_from(from)
+                .take_while(|it| *it < partition.stable_end())
                 .take(count)
                 .map(|it| entry(it..it.plus(1), Cause::Detour(None), Timestamp(0))),
         )

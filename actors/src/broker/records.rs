@@ -1,6 +1,8 @@
 //! Reading records.
 
 use std::{
+    cmp::Reverse,
+    collections::BTreeSet,
     ops::{ControlFlow, Range},
     sync::Arc,
     time::Duration,
@@ -26,6 +28,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub enum Start {
     First,
+    /// Before any open transaction, so that a reader gets its records if it commits.
     End,
     Offset(Offset),
     /// The first record that was stored at or after this time.
@@ -43,6 +46,8 @@ pub struct ReadOptions {
     /// Who reads. Quarantined records that a group skips are noted, and delivered to it once they
     /// are released.
     pub reader: Reader,
+    /// For a subscription: the only partitions to deliver from.
+    pub partitions: Option<Arc<BTreeSet<u32>>>,
     /// Grows by twice what is read: once for the records, and once for the answer made from them.
     #[serde(skip)]
     pub memory: Reservation,
@@ -80,6 +85,15 @@ impl Records<'_> {
         self.broker.core().ask(stream.locate(partition)?, FindByRecordTime(time)).await
     }
 
+    /// The first of the records that have the latest time, by their producers where those gave one.
+    pub async fn find_latest(
+        self,
+        stream: &StreamDef,
+        partition: u32,
+    ) -> Result<Option<(Offset, Timestamp)>, BrokerError> {
+        self.broker.core().ask(stream.locate(partition)?, FindLatest).await
+    }
+
     /// Resolves `start` in one partition, or in all.
     pub(crate) async fn resolve_each(
         self,
@@ -101,7 +115,7 @@ impl Records<'_> {
         }
         let pick = |(partition, it): (u32, Bounds)| match start {
             Start::Offset(offset) => Ok(it.check_within(offset).map(|()| (partition, offset))?),
-            Start::End => Ok((partition, it.end_offset)),
+            Start::End => Ok((partition, it.stable_end)),
             _ => Ok((partition, it.first_offset)),
         };
         let bounds = core.ask_all(places, GetBounds).await?;
@@ -242,6 +256,33 @@ impl Query for FindByRecordTime {
             }
         }
         Ok(found)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FindLatest;
+
+impl Query for FindLatest {
+    type Key = PartitionKey;
+    type Answer = Option<(Offset, Timestamp)>;
+    const BLOCKS: bool = true;
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let mut segments = Vec::from(shard.applied().state.partition(key)?.segments().clone());
+        segments.sort_by_key(|it| Reverse(it.latest_time));
+        // A segment's latest record may be gone, so the next ones may have to be read too.
+        let mut best = None;
+        for segment in segments {
+            if best >= Some((segment.latest_time, Reverse(segment.base_offset))) {
+                break;
+            }
+            shard.visit(key, segment.base_offset..segment.end_offset, |seen| {
+                let own = (seen.record.producer_time.unwrap_or(seen.time), Reverse(seen.offset));
+                best = best.max((seen.visibility == Visibility::Visible).then_some(own));
+                ControlFlow::Continue(())
+            })?;
+        }
+        Ok(best.map(|(time, Reverse(offset))| (offset, time)))
     }
 }
 

@@ -29,6 +29,8 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         broker.expire_flows().await;
         broker.wake_flows();
         inner.indexer.nudge(());
+        inner.transactions.nudge(());
+        broker.kafka_groups().wake_coordinators();
         inner.compactor.nudge(());
         inner.eraser.nudge(broker.clone());
         inner.archiver.nudge(());
@@ -118,13 +120,14 @@ impl Broker {
                 let (key, Ok(source)) = (queue.key(), state.partition(queue.key().source)) else {
                     continue;
                 };
-                // A queue has to move past filtered and hidden records, or it would keep them from
-                // being removed.
-                let has_hidden = source.segments().back().is_some_and(|it| it.hidden > 0);
+                // A queue has to move past filtered, hidden and aborted records, or it would keep
+                // them from being removed.
+                let has_hidden = source.segments().back().is_some_and(|it| it.hidden > 0)
+                    || source.has_aborted();
                 looked.extend(
                     (!queue.config().filter.matches_all()
                         || has_hidden && queue.entries().is_empty())
-                    .then(|| (key, (queue.floor(source), source.end_offset()))),
+                    .then(|| (key, (queue.floor(source), source.stable_end()))),
                 );
                 if looked.get(&key) != before.get(&key) || has_overdue_work(queue, source, now) {
                     due.push((key.source.stream, key.subscription));

@@ -40,7 +40,8 @@ pub(crate) enum Rpc {
     Report(Box<FlowDef>),
     PollWorker(Box<FlowDef>),
     Coordinate(Name, Name, mq_model::coordination::Call),
-    Readers(StreamName, (String, String)),
+    Readers(ShardId, StreamName, (String, String)),
+    AwaitCopies(ShardId, u32),
     // These go to any replica.
     /// A query's name, and the query with its keys.
     Query(ShardId, String, Bytes),

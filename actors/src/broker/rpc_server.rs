@@ -64,9 +64,10 @@ impl Broker {
             }
             Rpc::Wipes => answer!(NodeWipes::of(core)),
             Rpc::Refusals => answer!(Ok(core.refusals.recent())),
-            Rpc::Readers(stream, client) => {
-                answer!(self.kafka_groups().readers(stream, client).await)
+            Rpc::Readers(shard, stream, client) => {
+                answer!(self.kafka_groups().readers(shard, stream, client).await)
             }
+            Rpc::AwaitCopies(shard, copies) => answer!(self.await_copies(shard, copies).await),
             Rpc::Group(id, group, rpc) => match rpc {
                 GroupRpc::Poll { consumer, start, options } => {
                     let options = ReadOptions { memory, ..options };

@@ -280,6 +280,9 @@ impl Query for ListUnsettled {
     }
 }
 
+/// A list has up to 10,000 keys.
+const SHOWN_KEY_BYTES: usize = 64 * limits::KIB as usize;
+
 fn read_labels(
     shard: &Shard,
     (stream, key): (&StreamDef, QueueKey),
@@ -297,7 +300,9 @@ fn read_labels(
                 let Some(record) = stored.as_ref().map(StoredRecord::content) else { continue };
                 let by_place =
                     || stream.id_seed.message_id(it.partition, it.entry.origin).to_string();
-                let key = record.key.map(|key| String::from_utf8_lossy(key).into_owned());
+                let key = record.key.map(|key| {
+                    String::from_utf8_lossy(&key[..key.len().min(SHOWN_KEY_BYTES)]).into_owned()
+                });
                 it.labels = Some((record.message_id.map_or_else(by_place, str::to_owned), key));
             }
         }

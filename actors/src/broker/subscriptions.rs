@@ -93,6 +93,7 @@ impl Broker {
                     consumer,
                     max_records,
                     max_bytes,
+                    partitions: options.partitions.clone(),
                     deadline,
                     memory: options.memory.clone(),
                     answer,

@@ -82,7 +82,7 @@ impl Copier<'_> {
         }
         let look = self.core.with_partition(self.place, |it| {
             let cursor = it.flow(self.def.id)?;
-            Some((cursor.clone(), it.end_offset()))
+            Some((cursor.clone(), it.stable_end()))
         });
         let Ok(Some((stored, mut end_offset))) = look else { return Ok(false) };
         let (mut cursor, mut outcome) = (stored.clone(), Ok(()));
@@ -180,8 +180,8 @@ impl Copier<'_> {
             let largest = catalog
                 .stream_by_id(to)
                 .filter(rewrites)
-                .map(|it| it.config.max_record_bytes + MIB / 4);
-            largest.map_or(usize::MAX, |bytes| (limits::REQUEST_BYTES / bytes) as usize)
+                .map(|it| 2 * it.config.max_record_bytes + MIB / 4);
+            largest.map_or(usize::MAX, |bytes| (limits::REQUEST_BYTES / bytes).max(1) as usize)
         })
     }
 

@@ -74,7 +74,7 @@ impl<B: Behavior<Message = FlowMessage>> CopyLoop<B> {
         let mut may_rest = def.role.only_follows();
         let has_passed_all = |source: &Partition| {
             source.flow(def.id).is_some_and(|it| {
-                it.plan.is_none() && it.skipped.is_empty() && it.next_offset >= source.end_offset()
+                it.plan.is_none() && it.skipped.is_empty() && it.next_offset >= source.stable_end()
             })
         };
         for name in def.reads() {

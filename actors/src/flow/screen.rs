@@ -14,7 +14,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use jsonschema::{PatternOptions, Validator};
 use mq_model::{
     Check, Detour, FlowDef, Hop, Offset, OnFailure, PartitionBatch, Refusal, Step, StreamDef,
-    Webhook, check_labels,
+    Webhook,
     format::{Headers, Payload, Record},
     limits,
 };
@@ -344,7 +344,7 @@ impl Screen {
             rewritten.payload.as_bytes().len(),
             to.config.max_record_bytes,
         );
-        size.and(check_labels(&rewritten))
+        size.and(to.config.check_labels(&rewritten))
             .map_err(|refusal| format!("the webhook's rewrite is refused: {refusal}"))?;
         self.counts.rewritten.fetch_add(1, Relaxed);
         let old = std::mem::take(rewrite);

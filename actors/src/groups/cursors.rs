@@ -100,16 +100,31 @@ impl Groups<'_> {
         })
     }
 
-    /// It is the default in a partition that is still being created.
+    /// Also says whether an open transaction may still move it. Both are the defaults in a partition
+    /// that is still being created.
     pub async fn stored_cursor(
         self,
         stream: &StreamDef,
         group: &GroupDef,
         partition: u32,
-    ) -> Result<Cursor, BrokerError> {
-        match self.broker.core().ask(stream.locate(partition)?, GetCursor(group.id)).await {
-            Err(error) if crate::query::is_missing(&error) => Ok(Cursor::default()),
-            other => Ok(other?.0),
+    ) -> Result<(Cursor, bool), BrokerError> {
+        match self.broker.core().ask(stream.locate(partition)?, GetCommit(group.id)).await {
+            Err(error) if crate::query::is_missing(&error) => Ok(Default::default()),
+            other => other,
         }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GetCommit(GroupId);
+
+impl Query for GetCommit {
+    type Key = PartitionKey;
+    type Answer = (Cursor, bool);
+
+    fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
+        let applied = shard.applied();
+        let it = applied.state.partition(key)?;
+        Ok((it.cursor(self.0).cloned().unwrap_or_default(), it.has_pending_commit(self.0)))
     }
 }

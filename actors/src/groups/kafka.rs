@@ -1,11 +1,13 @@
 //! The members that a group has through Kafka's protocol.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
 use mq_model::{
-    Command, GroupDef, Name, PartitionCommand, Refusal, ShardId, StreamDef, StreamName,
-    coordination::{Call, CallReply, CallResult, Description, MemberView},
+    AuditEntry, Command, GroupDef, Name, PartitionCommand, Refusal, ShardId, StreamDef, StreamName,
+    TenantId,
+    coordination::{Call, CallReply, CallResult, Description, MemberView, Protocol},
+    transaction::CoordinatorKey,
 };
 
 use super::{Member, coordinator::CoordinatorMessage};
@@ -65,25 +67,60 @@ impl KafkaGroups<'_> {
         }) {
             return Ok(FetchControl::default());
         }
-        let readers = self.readers(stream.name.clone(), client()).await?.into_iter();
+        let (tenant, client) = (self.tenant_id(&stream.name.tenant)?, client());
+        let identity = self.broker.identity().await?;
+        let shards = self.broker.with_catalog(|catalog| {
+            let keys =
+                catalog.groups(stream.id).map(|it| CoordinatorKey::of(tenant, it.name.as_str()));
+            BTreeSet::from_iter(keys.map(|key| identity.shard_of(key)))
+        });
+        let ask = |shard| self.readers(shard, stream.name.clone(), client.clone());
+        let readers = try_join_all(shards.into_iter().map(ask)).await?.into_iter().flatten();
         let known = readers.filter_map(|(name, partitions)| {
             Some((self.broker.groups().get(stream, &name).ok()?, partitions))
         });
         Ok(FetchControl(known.collect()))
     }
 
+    fn tenant_id(self, tenant: &Name) -> Result<TenantId, Refusal> {
+        self.broker.with_catalog(|it| it.tenant(tenant).map(|it| it.id))
+    }
+
     pub(crate) async fn readers(
         self,
+        shard: ShardId,
         stream: StreamName,
         client: (String, String),
     ) -> Result<Vec<(Name, Vec<u32>)>, BrokerError> {
-        let rpc = || Rpc::Readers(stream.clone(), client.clone());
-        if let Some(readers) = self.broker.delegate(ShardId::CATALOG, &[], rpc).await? {
+        let rpc = || Rpc::Readers(shard, stream.clone(), client.clone());
+        if let Some(readers) = self.broker.delegate(shard, &[], rpc).await? {
             return Ok(readers);
         }
-        let StreamName { tenant, name } = stream;
-        let mailbox = self.broker.coordinator_mailbox(&tenant);
-        mailbox.ask(0, |answer| CoordinatorMessage::Readers(name, client, answer)).await
+        let charge = (self.tenant_id(&stream.tenant)?, shard);
+        let message = |answer| (charge, CoordinatorMessage::Readers(stream.name, client, answer));
+        self.broker.coordinator_mailbox(charge).ask(0, message).await
+    }
+
+    /// Stored members' sessions run out only while their coordinator runs.
+    pub(crate) fn wake_coordinators(self) {
+        for shard in self.broker.core().led_shards() {
+            let tenants = Vec::from_iter(shard.applied().state.tenants_with_saved_groups());
+            for charge in tenants.into_iter().map(|tenant| (tenant, shard.id())) {
+                self.broker.coordinator_mailbox(charge).nudge((charge, CoordinatorMessage::Tick));
+            }
+        }
+    }
+
+    /// Makes a group's cursor as new.
+    pub async fn forget_commit(
+        self,
+        stream: &StreamDef,
+        (group, partition): (&GroupDef, u32),
+        event: AuditEntry,
+    ) -> Result<(), BrokerError> {
+        let (shard, key) = stream.locate(partition)?;
+        let forget = Command::Partition(key, PartitionCommand::ForgetCommit { group: group.id });
+        self.broker.core().propose_audited(shard, forget, event).await.map(drop)
     }
 
     /// Passes partitions to a Kafka member, which fences the commits that others have under way.
@@ -143,14 +180,14 @@ impl KafkaGroups<'_> {
         group: &Name,
         call: Call,
     ) -> Result<CallResult, BrokerError> {
+        let (shard, key) = self.broker.home_of(tenant, group.as_str()).await?;
         let rpc = || Rpc::Coordinate(tenant.clone(), group.clone(), call.clone());
-        if let Some(call_result) = self.broker.delegate(ShardId::CATALOG, &[], rpc).await? {
+        if let Some(call_result) = self.broker.delegate(shard, &[], rpc).await? {
             return Ok(call_result);
         }
-        let mailbox = self.broker.coordinator_mailbox(tenant);
-        mailbox
-            .ask(call.bytes(), |answer| CoordinatorMessage::Call(group.clone(), call, answer))
-            .await
+        let (charge, bytes) = ((key.tenant, shard), call.bytes());
+        let message = |answer| (charge, CoordinatorMessage::Call(group.clone(), call, answer));
+        self.broker.coordinator_mailbox(charge).ask(bytes, message).await
     }
 
     pub async fn describe(self, tenant: &Name, group: &Name) -> Result<Description, BrokerError> {
@@ -160,16 +197,24 @@ impl KafkaGroups<'_> {
         }
     }
 
-    /// The groups that have members, or `None` if another node is the coordinator.
+    /// The groups that this node coordinates: those that have members, and those among `others`.
     pub async fn list(
         self,
         tenant: &Name,
-    ) -> Result<Option<BTreeMap<Name, Description>>, BrokerError> {
-        if self.broker.core().leader_term(ShardId::CATALOG).is_none() {
-            return Ok(None);
+        others: impl IntoIterator<Item = Name>,
+    ) -> Result<BTreeMap<Name, Description>, BrokerError> {
+        let (tenant, identity) = (self.tenant_id(tenant)?, self.broker.identity().await?);
+        let own = self.broker.cluster().led_among(identity.coordinators())?;
+        let is_own =
+            |it: &Name| own.contains(&identity.shard_of(CoordinatorKey::of(tenant, it.as_str())));
+        let mut all = BTreeMap::from_iter(
+            others.into_iter().filter(is_own).map(|it| (it, Description::default())),
+        );
+        for charge in own.into_iter().map(|shard| (tenant, shard)) {
+            let mailbox = self.broker.coordinator_mailbox(charge);
+            all.extend(mailbox.ask(0, |answer| (charge, CoordinatorMessage::List(answer))).await?);
         }
-        let mailbox = self.broker.coordinator_mailbox(tenant);
-        mailbox.ask(0, CoordinatorMessage::List).await.map(Some)
+        Ok(all)
     }
 
     /// The group's members that read `stream`.
@@ -178,11 +223,12 @@ impl KafkaGroups<'_> {
         stream: &StreamDef,
         group: &Name,
     ) -> Result<Vec<Member>, BrokerError> {
-        if !self.broker.speaks_kafka() {
+        if !self.broker.speaks_kafka() || self.broker.core().identity().is_none() {
             return Ok(Vec::new());
         }
-        let (name, members) =
-            (&stream.name.name, self.describe(&stream.name.tenant, group).await?.members);
+        let (name, group) = (&stream.name.name, self.describe(&stream.name.tenant, group).await?);
+        // A share group's members are a subscription's workers.
+        let members = if group.kind == Protocol::Share { Vec::new() } else { group.members };
         let describe = |it: MemberView| Member {
             partitions: it
                 .share

@@ -17,7 +17,10 @@ use mq_model::{
 };
 
 use self::message::{GroupMessage, GroupRef, Renewal};
-pub(crate) use self::{actor::GroupActor, coordinator::CoordinatorActor};
+pub(crate) use self::{
+    actor::GroupActor,
+    coordinator::{Charge, CoordinatorActor},
+};
 pub use self::{
     cursors::{CursorInfo, GroupProgress},
     kafka::{FetchControl, KafkaGroups},

@@ -144,7 +144,7 @@ impl Groups<'_> {
             let group = self.get(stream, name)?;
             let page = match throttles.room(group.id.0, group.control).min(options.max_records) {
                 0 => {
-                    let Bounds { first_offset, end_offset, .. } =
+                    let Bounds { first_offset, stable_end: end_offset, .. } =
                         self.broker.records().bounds(stream, partition).await?;
                     Page { next_offset: from, first_offset, end_offset, ..Page::default() }
                 }

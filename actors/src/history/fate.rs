@@ -6,6 +6,7 @@ use mq_model::{
     Cleanup, Control, FlowDef, GroupDef, Pause, Role, Timestamp,
     format::Record,
     history::{Cause, Change, Scope},
+    transaction::AbortReason,
 };
 use serde::{Deserialize, Serialize};
 
@@ -73,6 +74,17 @@ impl Outcome {
             Cause::Erasure => ("erased", "An erasure removed"),
             Cause::Discard => ("discarded", "An operator discarded"),
             Cause::Seek => ("before_start", "A seek moved past"),
+            Cause::Abort(reason) => {
+                let why = match reason {
+                    AbortReason::Producer => "Its producer aborted its transaction",
+                    AbortReason::Fenced => {
+                        "A new producer took its transactional id, which aborted its transaction"
+                    }
+                    AbortReason::Timeout => "Its transaction timed out",
+                    AbortReason::Operator => "An operator aborted its transaction",
+                };
+                return Self::new("aborted", at, format!("{why}, so nobody gets it."));
+            }
         };
         Self::new(fate, at, format!("{verb} {what}{when}."))
     }
@@ -165,8 +177,15 @@ impl Messages<'_> {
         let quarantined = quarantined.filter(|_| copy.record.is_some());
         let quarantined =
             quarantined.map(|(at, reason)| Outcome::waiting("quarantined", at, reason));
-        let for_all = copy
-            .is_set_aside
+        let undecided = self.broker.core().with_partition(copy.place, |it| {
+            let open = it.transaction_before(location.offset).filter(|_| copy.record.is_some())?;
+            let place = if open.records.contains(location.offset) { "in" } else { "behind" };
+            let reason = format!("It is {place} transaction '{}', which is still open.", open.name);
+            Some(Outcome::waiting("transaction", copy.stored_at, reason).until(open.deadline))
+        })?;
+        let quarantined = undecided.clone().or(quarantined);
+        let is_aborted = matches!(copy.removal(), Some((.., Cause::Abort(_))));
+        let for_all = (copy.is_set_aside || is_aborted)
             .then(|| quarantined.clone().unwrap_or_else(|| copy.gone(" from quarantine")));
         let groups =
             self.broker.groups().list(stream, None, if copy.is_test { 0 } else { usize::MAX });
@@ -195,7 +214,7 @@ impl Messages<'_> {
             add(format!("group:{}/{}", stream.name, group.name), outcome);
         }
         for it in subscriptions.iter().filter(|it| !copy.is_test || it.def.config.include_test) {
-            let outcome = match &for_all {
+            let outcome = match for_all.as_ref().or(undecided.as_ref()) {
                 Some(outcome) => Some(outcome.clone()),
                 None => self.fate_in_queue(copy, it, quarantined.as_ref()).await,
             };

@@ -28,6 +28,8 @@ pub struct Search {
     /// How many of the first results to leave out.
     pub skipped: usize,
     pub include_test: bool,
+    /// Those of open transactions too. It is for a trace, which shows no content.
+    pub include_open: bool,
     pub max_records: usize,
     pub max_bytes: u64,
 }
@@ -77,6 +79,7 @@ impl Search {
         let record = &seen.record;
         (self.include_test || !record.hidden)
             && seen.visibility != Visibility::Redelivery
+            && (self.include_open || seen.visibility != Visibility::Open)
             && self
                 .message_id
                 .as_deref()

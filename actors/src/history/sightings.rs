@@ -83,8 +83,12 @@ impl Query for FindSightings {
         shard: &Shard,
         places: Self::Key,
     ) -> Result<Self::Answer, StoreError> {
-        let search =
-            Search { message_id: Some(self.0.clone()), include_test: true, ..Search::default() };
+        let search = Search {
+            message_id: Some(self.0.clone()),
+            include_test: true,
+            include_open: true,
+            ..Search::default()
+        };
         let (mut stored, mut removed) = (Vec::new(), Vec::new());
         for order @ (_, _, index, partition, offset) in
             search.find(shard, &places, MAX_COPIES)?.into_iter().take(MAX_COPIES)

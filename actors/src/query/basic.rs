@@ -1,7 +1,7 @@
 //! The queries that many parts of the broker use.
 
 use bytes::Bytes;
-use mq_model::{Offset, PartitionKey, Refusal, Target, Timestamp, Trim, format::BatchBody};
+use mq_model::{Offset, PartitionKey, Reader, Refusal, Target, Timestamp, Trim, format::BatchBody};
 use mq_store::{Shard, StoreError, StoredRecord};
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,11 @@ use crate::core::Core;
 pub struct Bounds {
     pub first_offset: Offset,
     pub end_offset: Offset,
-    /// As those two, without the hidden records at either edge. Otherwise a consumer would wait for
+    /// Where the first open transaction begins, or the end.
+    pub stable_end: Offset,
+    /// The first record that this site has on its own disks.
+    pub first_local: Offset,
+    /// As the first two, without the hidden records at either edge. Otherwise a consumer would wait for
     /// an end that it can't reach, or seem to have missed records that it can't see.
     pub visible: (Offset, Offset),
     pub(crate) keyed_end: Offset,
@@ -23,6 +27,19 @@ pub struct Bounds {
 }
 
 impl Bounds {
+    /// As `visible`, up to where `reader` has to stop.
+    pub fn visible_to(&self, reader: Reader) -> (Offset, Offset) {
+        let (first, end) = self.visible;
+        (
+            first,
+            if reader == Reader::KafkaUncommitted {
+                end
+            } else {
+                end.min(self.stable_end).max(first)
+            },
+        )
+    }
+
     pub fn check_within(&self, offset: Offset) -> Result<(), Refusal> {
         let end = self.end_offset;
         if offset > end { Err(Refusal::OffsetOutOfRange { offset, end }) } else { Ok(()) }
@@ -56,9 +73,16 @@ impl Query for GetBounds {
     fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
         let applied = shard.applied();
         let it = applied.state.partition(key)?;
+        let archived = it.segments().partition_point(|it| it.is_archived());
         Ok(Bounds {
             first_offset: it.first_offset(),
             end_offset: it.end_offset(),
+            stable_end: it.stable_end(),
+            first_local: it
+                .segments()
+                .get(archived)
+                .map_or(it.end_offset(), |it| it.base_offset)
+                .max(it.first_offset()),
             visible: (it.visible_start(), it.visible_end().max(it.visible_start())),
             keyed_end: it.keyed_end(),
             records: it.records(),

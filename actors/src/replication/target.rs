@@ -6,7 +6,6 @@ use futures_util::future::join_all;
 use mq_model::{
     Author, CatalogCommand, Command, Hop, Name, Offset, PartitionKey, Positions, Refusal, Replica,
     Scope, Steering, StorageCommand, StreamConfig, StreamDef, StreamName, StreamPatch, Subject,
-    check_labels,
     format::{Payload, Placed, Record},
     limits,
     queue::{QueueConfig, QueuePatch},
@@ -352,5 +351,7 @@ fn check_record(stream: &StreamDef, record: &Record<'_>) -> Result<(), Refusal> 
             .try_for_each(|name| Name::check("hop", name.as_str()))?;
     }
     // A tap or a trace may have added a header to those that a publisher may send.
-    check_labels(&Record { headers: Default::default(), ..*record })
+    // Its key may be from when the stream took larger records.
+    let largest = StreamConfig { max_record_bytes: limits::RECORD_BYTES, ..stream.config.clone() };
+    largest.check_labels(&Record { headers: Default::default(), ..*record })
 }

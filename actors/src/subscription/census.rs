@@ -98,11 +98,13 @@ impl Census {
         self.dead_letters += queue.dead_letter_count(letters);
         let mut oldest = self.count_entries(queue.entries());
         let (progress, first_offset) = (queue.progress(), source.first_offset());
-        let mut unclear = Vec::new();
-        for (segment, spans) in source.lanes() {
+        let (end, mut unclear) = (source.stable_end(), Vec::new());
+        for (segment, spans) in source.lanes().take_while(|(it, _)| it.base_offset < end) {
             let mut to_read = Vec::new();
-            let has_erased =
-                source.erased().overlaps(segment.base_offset.max(first_offset)..segment.end_offset);
+            let has_unseen = segment.end_offset > end
+                || !source
+                    .gone_in(segment.base_offset.max(first_offset)..segment.end_offset)
+                    .is_empty();
             for (span, untaken) in
                 spans.iter().filter_map(|span| Some((span, progress.untaken(span)?)))
             {
@@ -110,7 +112,7 @@ impl Census {
                     (progress.count(span, first_offset..span.end_offset).0, span.least.due <= now)
                 };
                 let summary = summarise(span, &progress, first_offset, now)
-                    .filter(|_| filter.matches_all() && !has_erased);
+                    .filter(|_| filter.matches_all() && !has_unseen);
                 match summary.or_else(|| segment.is_archived().then(estimate)) {
                     Some((records, false)) => self.delayed += records,
                     Some((0, true)) => {}
@@ -118,7 +120,7 @@ impl Census {
                         self.ready += records;
                         oldest.push(untaken.start.max(first_offset));
                     }
-                    None => to_read.push((span.lane, untaken)),
+                    None => to_read.push((span.lane, untaken.start.min(end)..untaken.end.min(end))),
                 }
             }
             unclear.push(to_read);

@@ -127,7 +127,12 @@ impl SubscriptionActor {
                 .for_each(|it| keys.add(it.key.source.partition, &it.busy_keys));
         }
         let mut turns = BTreeMap::<_, Vec<_>>::new();
-        for it in self.remote.queues.iter().filter(|it| it.priority.is_some()) {
+        for it in self
+            .remote
+            .queues
+            .iter()
+            .filter(|it| it.priority.is_some() && self.looks_at(it.key.source.partition))
+        {
             turns
                 .entry(Some(subscription.queue(it.key.source.partition)?.0))
                 .or_default()
@@ -172,6 +177,7 @@ impl SubscriptionActor {
     ) -> Result<Findings, BrokerError> {
         let own = self
             .own_queues(subscription)
+            .filter(|(_, key)| self.looks_at(key.source.partition))
             .map(|(shard, key)| Ok((self.core.store.shard(shard)?, key)));
         let own = own.collect::<Result<Vec<_>, StoreError>>()?;
         // Handing the runtime's work to another thread costs more than a search of what is cached.
@@ -232,7 +238,8 @@ impl SubscriptionActor {
     ) {
         let Subscription { stream, def } = subscription;
         // Keys and throttles span the partitions, so only the actor can see to them.
-        let needs_actor = def.config.ordered_by_key || def.control.per_second.is_some();
+        let needs_actor =
+            def.config.ordered_by_key || def.control.per_second.is_some() || self.has_selective;
         if needs_actor || self.core.cluster.is_some() || wants.iter().all(|it| *it == 0) {
             return;
         }

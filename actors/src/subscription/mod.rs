@@ -12,12 +12,13 @@ mod delays;
 mod hands;
 pub(crate) mod remote;
 mod search;
+mod selective;
 mod standby;
 mod upkeep;
 mod view;
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -115,6 +116,7 @@ pub(crate) struct Request {
     pub consumer: Arc<str>,
     pub max_records: usize,
     pub max_bytes: u64,
+    pub partitions: Option<Arc<BTreeSet<u32>>>,
     pub deadline: Instant,
     pub memory: Reservation,
     pub answer: Answer<Vec<Delivery>>,
@@ -158,6 +160,10 @@ pub(crate) struct SubscriptionActor {
     /// A random number that changes with that, for the windows that other nodes keep.
     epoch: u64,
     remote: Remote,
+    /// Whether a waiter may want only some partitions.
+    has_selective: bool,
+    /// The only ones that searches look at just now.
+    partitions: Option<Arc<BTreeSet<u32>>>,
 }
 
 impl Behavior for SubscriptionActor {
@@ -182,6 +188,8 @@ impl Behavior for SubscriptionActor {
             term: None,
             epoch: 0,
             remote: Remote::default(),
+            has_selective: false,
+            partitions: None,
         }
     }
 
@@ -191,6 +199,7 @@ impl Behavior for SubscriptionActor {
                 self.acks.extend(acks);
                 self.sweep_at = self.sweep_at.min(request.deadline);
                 self.note_consumer(&request.consumer);
+                self.has_selective |= request.partitions.is_some();
                 self.waiting.push_back((request, permit));
                 self.queue_dispatch(ids);
             }
@@ -325,6 +334,9 @@ impl SubscriptionActor {
         &mut self,
         subscription: &Subscription,
     ) -> Result<Option<Findings>, BrokerError> {
+        if self.has_selective {
+            return Box::pin(self.serve_by_partitions(subscription)).await.map(Some);
+        }
         let leasing = self.standby.take_back(&mut self.waiting);
         if leasing.records > 0 {
             // Under a steady load some always are. Waiting for them would end the standby.

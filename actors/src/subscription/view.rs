@@ -40,6 +40,8 @@ pub(super) struct View<'a> {
     settled: Vec<(Slot, u64, Offset)>,
     /// Only delays that end by this time are sure to be complete.
     last_time: Timestamp,
+    /// From here on, records wait for an open transaction. Its end wakes the subscription.
+    open_from: Option<Offset>,
     room_entries: usize,
     /// That room, with the entries that it had.
     most_entries: usize,
@@ -88,7 +90,8 @@ impl<'a> View<'a> {
             ready: ready.collect(),
             settled: entries.settled().take(wanted).filter_map(held).collect(),
             config: queue.config().clone(),
-            last_time: source.last_time(),
+            last_time: source.stable_time(),
+            open_from: Some(source.stable_end()).filter(|it| *it < source.end_offset()),
             holds: source.holds().clone(),
             room_entries: queue.room(),
             most_entries: queue.room() + entries.len(),
@@ -259,6 +262,10 @@ impl<'a> View<'a> {
         let spans = self.spans.remove(&lane).unwrap_or_default();
         let mut untaken: Vec<_> =
             spans.iter().filter_map(|it| self.progress.untaken(&it.span)).collect();
+        untaken
+            .iter_mut()
+            .for_each(|it| it.end = self.open_from.map_or(it.end, |end| end.min(it.end)));
+        untaken.retain(|it| !it.is_empty());
         untaken.sort_by_key(|range| range.start);
         let has_expired =
             spans.iter().any(|it| it.span.first_expiry.is_some_and(|at| at <= tally.now));
@@ -372,6 +379,7 @@ impl<'a> View<'a> {
             Some(due) if due > tally.now => {
                 tally.findings.next_due = earliest(tally.findings.next_due, due)
             }
+            Some(due) if due > due_by && self.open_from.is_some() => {}
             Some(due) if due > due_by => {
                 tally.findings.behind_the_clock.insert(self.partition());
             }

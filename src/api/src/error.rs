@@ -40,6 +40,7 @@ codes! {
     MessageNotFound = "message_not_found" 404,
     NotQuarantined = "not_quarantined" 404,
     ErasureNotFound = "erasure_not_found" 404,
+    TransactionNotFound = "transaction_not_found" 404,
     MetricsDisabled = "metrics_disabled" 404,
     MethodNotAllowed = "method_not_allowed" 405,
     RequestTimeout = "request_timeout" 408,
@@ -62,6 +63,10 @@ codes! {
     PolicyMismatch = "policy_mismatch" 409,
     Gap = "gap" 409,
     Fenced = "fenced" 409,
+    /// The transaction is not open.
+    TransactionConflict = "transaction_conflict" 409,
+    /// A transaction was to settle a delivery whose lease has ended.
+    StaleDelivery = "stale_delivery" 409,
     /// A session stores nothing behind a batch that has failed.
     EarlierBatchFailed = "earlier_batch_failed" 409,
     /// `If-Match` or `If-None-Match` does not hold, or more would be removed than was allowed.

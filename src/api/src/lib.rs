@@ -34,6 +34,7 @@ mod signal;
 mod storage;
 mod stream;
 mod subscription;
+mod transaction;
 
 pub use access::{
     Action, Grant, GrantInfo, Identity, KeyInfo, KeyList, KeyRequest, PRINCIPAL_HEADER,
@@ -112,6 +113,10 @@ pub use stream::{
 pub use subscription::{
     ConsumerInfo, JournalEvent, JournalPage, JournalQuery, StartAt, SubscriptionInfo,
     SubscriptionList, SubscriptionSettings,
+};
+pub use transaction::{
+    SettleAction, TransactionInfo, TransactionList, TransactionPublish, TransactionReceipt,
+    TransactionRequest, TransactionSettle, TransactionState, TransactionStream,
 };
 
 /// A time on the wire: RFC 3339, in UTC.

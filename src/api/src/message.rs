@@ -159,7 +159,7 @@ responses! {
         pub partition: u32,
         pub offset: u64,
         /// `delayed`, `paused`, `throttled`, `filtered_out`, `behind_key`, `no_consumer`, `backlog`,
-        /// `in_flight`, `retrying`, `held`, `quarantined` or `awaiting_reply`.
+        /// `in_flight`, `retrying`, `held`, `quarantined`, `transaction` or `awaiting_reply`.
         pub reason: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub until: Option<DateTime<Utc>>,

@@ -159,6 +159,9 @@ responses! {
         /// Those whose unfinished records are kept against the limits, the largest first.
         #[serde(default)]
         pub holders: Vec<Holder>,
+        /// The topic configs that were given through Kafka's protocol, and have no setting above.
+        #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+        pub kafka_configs: std::collections::BTreeMap<String, String>,
     }
 
     pub struct Holder {

@@ -43,6 +43,7 @@ mod socket;
 mod storage;
 mod subscription;
 mod tail;
+mod transactions;
 mod transport;
 mod worker;
 

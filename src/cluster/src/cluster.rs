@@ -283,6 +283,11 @@ impl Cluster {
         self.handle(shard)?.with_replica(ask).await
     }
 
+    /// The shard's latest term that this node has heard of.
+    pub fn term(&self, shard: ShardId) -> u64 {
+        self.handle(shard).map_or(0, |it| it.with_view(|view| view.term))
+    }
+
     /// The other nodes that are up.
     pub fn others(&self) -> Vec<NodeId> {
         self.net

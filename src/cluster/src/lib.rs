@@ -7,6 +7,7 @@
 mod admission;
 mod backup;
 mod cluster;
+mod copies;
 mod group;
 mod handle;
 mod leases;

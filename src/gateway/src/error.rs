@@ -27,7 +27,7 @@ impl Error {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
-            Refusal::Invalid(_) => ErrorCode::InvalidRequest,
+            Refusal::Invalid(_) | Refusal::TimeOutOfRange(_) => ErrorCode::InvalidRequest,
             Refusal::TooLarge(_) => ErrorCode::PayloadTooLarge,
             Refusal::StreamNotFound(_) | Refusal::StreamDeleted => ErrorCode::StreamNotFound,
             Refusal::GroupNotFound(_) => ErrorCode::GroupNotFound,
@@ -39,6 +39,12 @@ impl From<Refusal> for Error {
             Refusal::PrincipalNotFound(_) => ErrorCode::PrincipalNotFound,
             Refusal::PrincipalAmbiguous(_) => ErrorCode::PrincipalConflict,
             Refusal::Repartitioned | Refusal::DedupMoved => ErrorCode::Unavailable,
+            Refusal::IdInTransaction | Refusal::TooFewReplicas(_) => ErrorCode::Unavailable,
+            Refusal::UnknownProducer | Refusal::TransactionNotFound => {
+                ErrorCode::TransactionNotFound
+            }
+            Refusal::NoTransaction => ErrorCode::TransactionConflict,
+            Refusal::StaleDelivery => ErrorCode::StaleDelivery,
             Refusal::EarlierBatchFailed => ErrorCode::EarlierBatchFailed,
             Refusal::PreconditionFailed(_) => ErrorCode::PreconditionFailed,
             Refusal::KeyOrder(_) => ErrorCode::KeyOrderConflict,

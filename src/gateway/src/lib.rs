@@ -19,12 +19,13 @@ mod settings;
 pub mod spans;
 mod stream;
 pub mod text;
+mod transactions;
 mod upload;
 
 pub use self::{
     access::{
-        Admission, Caller, Credential, FileError, Kind, Need, Policy, PrincipalName, SecretFiles,
-        Secrets, format_key_id, new_key, operations, parse_key_id, tls,
+        Admission, Caller, Credential, FileError, Kind, Need, Policy, PrincipalName, Scram,
+        ScramHash, SecretFiles, Secrets, format_key_id, new_key, operations, parse_key_id, tls,
     },
     admin::PurgeRequest,
     append::{AppendSession, Batch, Receipt, Records, Stored},
@@ -36,5 +37,6 @@ pub use self::{
     session::{Scope, Session},
     settings::{AuthMode, Settings},
     stream::OpenStream,
+    transactions::{SingleTransaction, TransactionReceipt, TransactionalProducer},
     upload::{Received, Upload},
 };

@@ -44,6 +44,21 @@ impl Caller {
         }
     }
 
+    /// For one of the streams in its request's body, in the same tenant and trace.
+    pub(crate) fn open_other(
+        &self,
+        policy: &'static Policy,
+        name: &Name,
+    ) -> Result<OpenStream, Error> {
+        let scope = Scope {
+            tenant: self.named_tenant.clone(),
+            traceparent: self.traceparent.clone(),
+            tracestate: self.tracestate.clone(),
+            ..Scope::of_stream(name)
+        };
+        Ok(self.session().authorize(policy, scope)?.open_stream()?)
+    }
+
     /// The stream that it was authorized for.
     pub(crate) fn stream_name(&self) -> Result<StreamName, Refusal> {
         Ok(StreamName { tenant: self.tenant().clone(), name: Name::new("stream", &self.on_path)? })

@@ -80,6 +80,10 @@ async fn name_in_path(parts: &mut Parts, kind: &str) -> Result<Name, ApiError> {
     Ok(Name::new(kind, &text_in_path(parts, kind).await?)?)
 }
 
+async fn group_in_path(parts: &mut Parts, kind: &str) -> Result<Name, ApiError> {
+    Ok(Name::of_group(&text_in_path(parts, kind).await?)?)
+}
+
 /// The `{stream}` of a path, in the caller's tenant.
 pub struct StreamPath(pub StreamName);
 
@@ -109,11 +113,22 @@ macro_rules! path_part {
     };
 }
 
-path_part!(GroupPath(StreamPath: StreamName, "group": Name = name_in_path));
+path_part!(GroupPath(StreamPath: StreamName, "group": Name = group_in_path));
 path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
 path_part!(MessagePath(Tenant: Name, "message": String = text_in_path));
 path_part!(ErasurePath(StreamPath: StreamName, "erasure": String = text_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
+
+/// The `{transaction}` of a path.
+pub struct TransactionPath(pub String);
+
+impl<S: Sync> FromRequestParts<S> for TransactionPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        text_in_path(parts, "transaction").await.map(Self)
+    }
+}
 
 /// The `{record}` of a path.
 pub struct RecordPath(pub String);

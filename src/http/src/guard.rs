@@ -182,7 +182,10 @@ fn read_scope<'a>(
         }
         let shown = match part {
             // Subjects are without number, and what is given as a key's id may be the key.
-            "subject" | "message" => "*",
+            "subject" | "message" | "transaction" => "*",
+            "group" => Name::of_group(text)
+                .map_err(|refusal| flaw.get_or_insert(refusal))
+                .map_or("?", |_| text),
             "record"
                 if text.len() <= 32 && text.bytes().all(|it| it.is_ascii_digit() || it == b':') =>
             {

@@ -54,9 +54,9 @@ policies! {
     "subscription.seek", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/seek";
     "subscription.journal", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/journal";
     "delivery.list", Look, OnPath(&[Consume, Observe]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/deliveries";
-    "delivery.receive", Waiting, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/receive";
+    RECEIVE => "POST /v1/streams/{stream}/subscriptions/{subscription}/receive";
     "delivery.consume", Waiting, OnPath(&[Consume]) => "GET /v1/streams/{stream}/subscriptions/{subscription}/consume";
-    "delivery.ack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/ack";
+    SETTLE => "POST /v1/streams/{stream}/subscriptions/{subscription}/ack";
     "delivery.nack", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/nack";
     "delivery.extend", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/extend";
     "delivery.release", Traffic, OnPath(&[Consume]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/release";
@@ -124,6 +124,11 @@ policies! {
     "quarantine.release_at", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine";
     "quarantine.release", Operation, OnPath(&[Manage]) => "DELETE /v1/streams/{stream}/quarantine/{record}";
     "quarantine.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/quarantine/{record}/discard";
+
+    "transaction.commit", Traffic, Somewhere(&[Publish, Consume]) => "POST /v1/transactions";
+    "transaction.list", Look, Somewhere(ANY) => "GET /v1/transactions";
+    "transaction.show", Look, Somewhere(ANY) => "GET /v1/transactions/{transaction}";
+    "transaction.abort", Operation, Somewhere(&[Manage]) => "POST /v1/transactions/{transaction}/abort";
 
     "erasure.start", Definition, OnPath(&[Purge]) => "POST /v1/streams/{stream}/erasures";
     "erasure.list", Look, OnPath(&[Observe, Manage, Purge]) => "GET /v1/streams/{stream}/erasures";

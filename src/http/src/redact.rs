@@ -76,7 +76,7 @@ impl Redactor {
         let Some((kind, names)) = target.split_once(':') else { return target.to_owned() };
         let is_partition = |index: usize| kind == "stream" && index > 0;
         let names: Vec<_> = names
-            .split('/')
+            .splitn(2, '/')
             .enumerate()
             .map(|(index, it)| if is_partition(index) { it.to_owned() } else { self.name(it) })
             .collect();
@@ -84,7 +84,8 @@ impl Redactor {
     }
 
     pub fn metrics(&mut self, text: &str) -> String {
-        // Only label values are quoted, so every second piece is one.
+        // Only label values are quoted, so every second piece is one. No name has control characters.
+        let text = text.replace(r"\\", "\u{1}").replace("\\\"", "\u{2}");
         let mut pieces: Vec<String> = text.split('"').map(str::to_owned).collect();
         for pair in pieces.chunks_exact_mut(2) {
             let label = pair[0].trim_end_matches('=').rsplit(['{', ',']).next().unwrap_or_default();
@@ -94,7 +95,7 @@ impl Redactor {
                 pair[1] = self.target(&pair[1]);
             }
         }
-        pieces.join("\"")
+        pieces.join("\"").replace('\u{1}', r"\\").replace('\u{2}', "\\\"")
     }
 
     pub fn summary(self) -> Value {

@@ -100,7 +100,7 @@ async fn read(
         };
         let reply = conversation.take(frame).await?;
         replies.send((reply, permit)).map_err(|_| End::Gone)?;
-        if conversation.stage == Stage::Refused {
+        if matches!(conversation.stage, Stage::Refused) {
             return Err(End::Refused("it failed to sign in".into()));
         }
     }

@@ -12,21 +12,24 @@ use kafka_protocol::{
 use mq_actors::memory::{Reservation, SMALL_BYTES};
 use mq_api::build;
 use mq_gateway::{Caller, Error, Policy, Received, Scope, Session, spans};
+use mq_model::PrincipalId;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::{
-    Settings,
+    Settings, acls,
     apis::{self, Api},
     configs,
     connection::End,
     fetch, groups, metadata, offsets, produce,
     reader::Reader,
+    replicas,
     request::Request,
     sasl::Stage,
     shape::{Field, MOST_ELEMENTS, Walk},
-    topics,
-    unstored::Unstored,
+    share,
+    state::ConnectionState,
+    topics, transactions, unserved,
 };
 
 /// About what an element of a request takes once it is decoded and answered.
@@ -39,11 +42,13 @@ pub struct Conversation {
     pub session: Session,
     settings: Arc<Settings>,
     pub stage: Stage,
-    pub unstored: Unstored,
+    /// Whom it has signed in as. It may sign in again only as the same.
+    pub principal: Option<PrincipalId>,
+    state: Arc<ConnectionState>,
 }
 
 /// The parts of a request that are needed to encode its answer.
-struct Envelope {
+pub struct Envelope {
     session: Session,
     version: i16,
     correlation_id: i32,
@@ -68,7 +73,7 @@ impl Envelope {
         Ok(self.session.connection.hold(frame))
     }
 
-    fn now(self, response: impl Encodable + HeaderVersion) -> Reply {
+    pub fn now(self, response: impl Encodable + HeaderVersion) -> Reply {
         ready(self.seal(response)).boxed()
     }
 
@@ -96,7 +101,13 @@ fn check_shape(frame: &[u8], api: &Api, version: i16) -> Option<usize> {
 
 impl Conversation {
     pub fn new(session: Session, settings: Arc<Settings>) -> Self {
-        Self { stage: Stage::Start, session, settings, unstored: Unstored::default() }
+        Self {
+            stage: Stage::Start,
+            session,
+            settings,
+            principal: None,
+            state: ConnectionState::new().into(),
+        }
     }
 
     /// Starts a request. Those that change something take effect in the order of these calls.
@@ -104,9 +115,11 @@ impl Conversation {
         &mut self,
         Received { bytes: mut frame, memory }: Received,
     ) -> Result<Reply, End> {
-        if self.stage == Stage::AwaitsBareToken {
-            self.sign_in(&frame).await.map_err(|failure| End::Refused(failure.message))?;
-            return Ok(ready(Ok(Bytes::from_static(&[0; 4]))).boxed());
+        if let Stage::Exchanging { is_bare: true, .. } = self.stage {
+            let answer =
+                self.step(&frame).await.map_err(|failure| End::Refused(failure.message))?;
+            let length = (answer.len() as u32).to_be_bytes();
+            return Ok(ready(Ok([&length, answer.as_bytes()].concat().into())).boxed());
         }
         let mut start = Reader(&frame);
         let ((key, version), correlation_id) = start
@@ -114,10 +127,14 @@ impl Conversation {
             .zip(start.i16())
             .zip(start.i32())
             .ok_or_else(|| malformed("it has no header"))?;
-        let api =
-            apis::find(key).ok_or_else(|| End::Refused(format!("API {key} is not served")))?;
-        crate::failure::count(&self.session, api.name, None);
         let session = self.session.clone();
+        let Some(api) = apis::find(key) else {
+            crate::failure::count(&self.session, "other", Some(Code::UnsupportedVersion.code()));
+            let envelope = Envelope { session, version, correlation_id, _memory: memory };
+            return unserved::refuse(key, version, envelope)
+                .ok_or_else(|| End::Refused(format!("API {key} is not served")));
+        };
+        crate::failure::count(&self.session, api.name, None);
         if !api.versions.contains(&version) {
             let mut response = apis::versions();
             response.error_code = Code::UnsupportedVersion.code();
@@ -134,7 +151,10 @@ impl Conversation {
             malformed(format_args!("it is cut short, or has over {MOST_ELEMENTS} elements"))
         })?;
         // Small requests that end soon, such as commits, are always taken.
-        let may_wait = matches!(api.key, ApiKey::Fetch | ApiKey::JoinGroup | ApiKey::SyncGroup);
+        let may_wait = matches!(
+            api.key,
+            ApiKey::Fetch | ApiKey::ShareFetch | ApiKey::JoinGroup | ApiKey::SyncGroup
+        );
         if may_wait || elements * ELEMENT_BYTES > SMALL_BYTES {
             memory
                 .await_room(elements * ELEMENT_BYTES)
@@ -145,7 +165,7 @@ impl Conversation {
         let header = RequestHeader::decode(&mut frame, api.key.request_header_version(version))
             .map_err(malformed)?;
         let envelope = Envelope { session, version, correlation_id, _memory: memory.clone() };
-        match (api.key, self.stage) {
+        match (api.key, &self.stage) {
             (ApiKey::ApiVersions, _) => Ok(envelope.now(apis::versions())),
             (ApiKey::SaslHandshake, _) => {
                 Ok(envelope.now(self.shake_hands(&decode(frame, version)?, version)))
@@ -153,7 +173,9 @@ impl Conversation {
             (ApiKey::SaslAuthenticate, _) => {
                 Ok(envelope.now(self.authenticate(&decode(frame, version)?).await))
             }
-            (_, Stage::AwaitsToken) => Err(End::Refused("it has not finished signing in".into())),
+            (_, Stage::Exchanging { .. }) => {
+                Err(End::Refused("it has not finished signing in".into()))
+            }
             _ => {
                 let span = spans::request(&self.session.gateway, &api.policy, &Scope::default());
                 let served = async {
@@ -168,7 +190,8 @@ impl Conversation {
                         api,
                         version,
                         client_id: header.client_id.unwrap_or_default(),
-                        unstored: self.unstored.clone(),
+                        state: Arc::clone(&self.state),
+                        topic_names: Default::default(),
                         memory,
                     };
                     serve(request, frame, envelope).await
@@ -193,12 +216,12 @@ async fn serve(request: Request, body: Bytes, envelope: Envelope) -> Result<Repl
     let version = request.version;
     macro_rules! in_turn {
         ($handler:path) => {
-            envelope.now(Box::pin($handler(&request, decode(body, version)?)).await)
+            envelope.now($handler(&request, decode(body, version)?).boxed().await)
         };
     }
     Ok(match request.api.key {
         ApiKey::Produce => {
-            let stored = Box::pin(produce::start(request, decode(body, version)?)).await.finish();
+            let stored = produce::start(request, decode(body, version)?).boxed().await.finish();
             stored
                 .map(|answer| answer?.map_or(Ok(Bytes::new()), |response| envelope.seal(response)))
                 .in_current_span()
@@ -207,15 +230,7 @@ async fn serve(request: Request, body: Bytes, envelope: Envelope) -> Result<Repl
         ApiKey::Fetch => envelope.later(fetch::fetch(request, decode(body, version)?)),
         ApiKey::JoinGroup => envelope.later(groups::join(request, decode(body, version)?)),
         ApiKey::SyncGroup => envelope.later(groups::sync(request, decode(body, version)?)),
-        ApiKey::InitProducerId => {
-            envelope.now(produce::init_producer(&request, &decode(body, version)?))
-        }
-        ApiKey::FindCoordinator => {
-            envelope.now(metadata::find_coordinator(&request, &decode(body, version)?))
-        }
-        ApiKey::DescribeCluster => {
-            envelope.now(metadata::describe_cluster(&request, &decode(body, version)?))
-        }
+        ApiKey::ShareFetch => envelope.later(share::fetch(request, decode(body, version)?)),
         ApiKey::DescribeConfigs => {
             envelope.now(configs::describe(&request, decode(body, version)?))
         }
@@ -234,6 +249,28 @@ async fn serve(request: Request, body: Bytes, envelope: Envelope) -> Result<Repl
         ApiKey::CreatePartitions => in_turn!(topics::add_partitions),
         ApiKey::AlterConfigs => in_turn!(configs::replace),
         ApiKey::IncrementalAlterConfigs => in_turn!(configs::alter),
+        ApiKey::FindCoordinator => in_turn!(metadata::find_coordinator),
+        ApiKey::DescribeCluster => in_turn!(metadata::describe_cluster),
+        ApiKey::OffsetForLeaderEpoch => in_turn!(offsets::for_leader_epoch),
+        ApiKey::InitProducerId => in_turn!(transactions::init_producer),
+        ApiKey::AddPartitionsToTxn => in_turn!(transactions::add_partitions),
+        ApiKey::AddOffsetsToTxn => in_turn!(transactions::add_offsets),
+        ApiKey::EndTxn => in_turn!(transactions::end),
+        ApiKey::ListTransactions => in_turn!(transactions::list),
+        ApiKey::DescribeTransactions => in_turn!(transactions::describe),
+        ApiKey::DescribeProducers => in_turn!(transactions::describe_producers),
+        ApiKey::TxnOffsetCommit => in_turn!(groups::commit_in_transaction),
+        ApiKey::OffsetDelete => in_turn!(groups::delete_offsets),
+        ApiKey::ConsumerGroupHeartbeat => in_turn!(groups::consumer_heartbeat),
+        ApiKey::ConsumerGroupDescribe => in_turn!(groups::describe_consumers),
+        ApiKey::ShareGroupHeartbeat => in_turn!(groups::share_heartbeat),
+        ApiKey::ShareGroupDescribe => in_turn!(groups::describe_shares),
+        ApiKey::ShareAcknowledge => in_turn!(share::acknowledge),
+        ApiKey::DescribeAcls => in_turn!(acls::describe),
+        ApiKey::CreateAcls => in_turn!(acls::create),
+        ApiKey::DeleteAcls => in_turn!(acls::delete),
+        ApiKey::DescribeLogDirs => in_turn!(replicas::log_dirs),
+        ApiKey::ListPartitionReassignments => in_turn!(replicas::reassignments),
         other => return Err(End::Refused(format!("{other:?} has no handler"))),
     })
 }

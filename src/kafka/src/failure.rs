@@ -2,7 +2,7 @@
 //! retry or stop.
 
 use kafka_protocol::ResponseError as Code;
-use mq_actors::BrokerError;
+use mq_actors::{BrokerError, StoreError};
 use mq_api::ErrorCode;
 use mq_gateway::{Error, RequestCount, Session};
 use mq_model::Refusal;
@@ -15,6 +15,8 @@ pub const RETRY_LATER: Code = Code::NotEnoughReplicas;
 pub struct Failure {
     pub code: Code,
     pub message: String,
+    /// For a batch: the records that are at fault, by their indexes, and why.
+    pub records: Vec<(i32, String)>,
 }
 
 pub type Outcome<T> = Result<T, Failure>;
@@ -34,14 +36,7 @@ pub fn count(session: &Session, api: &'static str, error: Option<i16>) {
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         // Goes through `Error`, which shortens a long message.
-        Self { code, message: Error::invalid(message).0.message }
-    }
-
-    pub fn no_transactions() -> Self {
-        Self::new(
-            Code::TransactionalIdAuthorizationFailed,
-            "mq has no transactions; leave transactional.id unset",
-        )
+        Self { code, message: Error::invalid(message).0.message, records: Vec::new() }
     }
 
     /// Replaces the code `from` with `to`, since APIs use different codes for the same failure.
@@ -82,6 +77,8 @@ impl From<Error> for Failure {
             ErrorCode::StreamConfigConflict => Code::TopicAlreadyExists,
             ErrorCode::OffsetConflict => Code::OutOfOrderSequenceNumber,
             ErrorCode::Fenced => Code::InvalidProducerEpoch,
+            ErrorCode::TransactionConflict => Code::InvalidTxnState,
+            ErrorCode::TransactionNotFound => Code::InvalidProducerIdMapping,
             ErrorCode::StreamProtected
             | ErrorCode::KeyOrderConflict
             | ErrorCode::ReplicaReadOnly
@@ -95,13 +92,18 @@ impl From<Error> for Failure {
             ErrorCode::OutcomeUnknown => Code::RequestTimedOut,
             _ => Code::UnknownServerError,
         };
-        Self { code, message: error.message }
+        Self { code, message: error.message, records: Vec::new() }
     }
 }
 
 impl From<BrokerError> for Failure {
     fn from(error: BrokerError) -> Self {
-        Error::from(error).into()
+        match error {
+            BrokerError::Store(StoreError::Refused(it @ Refusal::TooFewReplicas(_))) => {
+                Self::new(RETRY_LATER, it.to_string())
+            }
+            other => Error::from(other).into(),
+        }
     }
 }
 

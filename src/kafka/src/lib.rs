@@ -4,6 +4,7 @@
 //! frame, so [`shape`] checks each frame first. It also drops repeated headers, so [`batch`] reads
 //! and writes the records.
 
+mod acls;
 mod apis;
 mod batch;
 mod configs;
@@ -16,10 +17,15 @@ mod metadata;
 mod offsets;
 mod produce;
 mod reader;
+mod replicas;
 mod request;
 mod sasl;
 mod shape;
+mod share;
+mod state;
 mod topics;
+mod transactions;
+mod unserved;
 mod unstored;
 
 pub use connection::serve;
@@ -29,4 +35,8 @@ pub struct Settings {
     /// The address that clients are told, if not the one that they have reached.
     pub advertise: Option<String>,
     pub auto_creates: bool,
+    /// For a topic whose creator names no number.
+    pub partitions: u32,
+    /// How long a classic group that was empty waits for more members.
+    pub group_delay: std::time::Duration,
 }

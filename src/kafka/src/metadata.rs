@@ -1,4 +1,4 @@
-//! Where things are: the brokers, each partition's leader, and the groups' coordinator.
+//! Where things are: the brokers, each partition's leader, and the coordinators.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use kafka_protocol::{
         BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
         FindCoordinatorResponse, MetadataRequest, MetadataResponse,
         describe_cluster_response::DescribeClusterBroker,
+        find_coordinator_response::Coordinator,
         metadata_request::MetadataRequestTopic,
         metadata_response::{
             MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
@@ -15,12 +16,13 @@ use kafka_protocol::{
     },
     protocol::StrBytes,
 };
-use mq_actors::ClusterStatus;
+use mq_actors::{ClusterStatus, ShardStatus};
 use mq_api::build;
-use mq_model::{Action, NodeId, ShardId, StreamDef};
+use mq_model::{NodeId, ShardId, StreamDef};
 use uuid::Uuid;
 
 use crate::{
+    acls,
     apis::policy,
     failure::{Failure, Outcome},
     request::{Request, distinct, message, to_topic},
@@ -95,8 +97,12 @@ impl Nodes {
         self.leader(ShardId::CATALOG).map_or(self.own, |it| it.node_id)
     }
 
-    fn cluster_id(&self) -> StrBytes {
-        self.cluster.as_ref().map_or("mq".into(), |it| format!("mq-{:016x}", it.cluster).into())
+    pub fn shard(&self, shard: ShardId) -> Option<&ShardStatus> {
+        self.cluster.as_ref()?.shards.get(shard.0 as usize)
+    }
+
+    pub fn number(&self, node: NodeId) -> BrokerId {
+        self.cluster.as_ref().map_or(self.own, |it| number(it, node))
     }
 
     fn partition(&self, partition_index: i32, shard: ShardId) -> MetadataResponsePartition {
@@ -120,6 +126,7 @@ impl Nodes {
             partition_index,
             error_code: leader.map_or(Code::LeaderNotAvailable.code(), |_| 0),
             leader_id: leader.unwrap_or(NOBODY),
+            leader_epoch: self.shard(shard).map_or(0, |it| it.term.try_into().unwrap_or(i32::MAX)),
             replica_nodes: replicas.iter().map(|it| it.0).collect(),
             isr_nodes: those(Some(true)),
             offline_replicas: those(None),
@@ -139,22 +146,10 @@ pub fn topic_id(stream: &StreamDef) -> Uuid {
     Uuid::from_u64_pair(stream.id_seed.0, stream.number)
 }
 
-/// A bit for each of Kafka's operations that the caller's grants amount to.
-fn operations(request: &Request, stream: &StreamDef) -> i32 {
-    let (read, write, create, delete, alter, describe, describe_configs, alter_configs) =
-        (3, 4, 5, 6, 7, 8, 10, 11);
-    let needs = [
-        (read, Action::Consume),
-        (write, Action::Publish),
-        (create, Action::Manage),
-        (delete, Action::Purge),
-        (alter, Action::Manage),
-        (alter_configs, Action::Manage),
-    ];
-    let granted = needs.into_iter().filter(|(_, action)| {
-        request.caller.principal().may(&[*action], stream.name.name.as_str())
-    });
-    granted.map(|(bit, _)| bit).chain([describe, describe_configs]).map(|bit| 1 << bit).sum()
+/// `None` while the first that is asked for can't be stored.
+async fn cluster_id(request: &Request) -> Option<StrBytes> {
+    let identity = request.broker().identity().await.ok()?;
+    Some(format!("mq-{:016x}", identity.cluster_id).into())
 }
 
 async fn find(
@@ -164,15 +159,7 @@ async fn find(
 ) -> Outcome<Arc<StreamDef>> {
     let Some(name) = asked.name.as_ref().filter(|name| !name.is_empty() || asked.topic_id.is_nil())
     else {
-        let found = request.broker().with_catalog(|catalog| {
-            catalog
-                .streams(request.tenant(), None)
-                .find(|it| topic_id(it) == asked.topic_id)
-                .cloned()
-        });
-        return found
-            .filter(|it| request.caller.principal().may(SHOW.need.actions(), it.name.name.as_str()))
-            .ok_or_else(|| Failure::new(Code::UnknownTopicId, "no topic has that id"));
+        return request.topic_by_id(&SHOW, asked.topic_id).map(|it| it.stream);
     };
     match request.topic(&SHOW, name) {
         Err(failure)
@@ -181,7 +168,8 @@ async fn find(
                 && request.caller.principal().may(AUTO_CREATE.need.actions(), name) =>
         {
             let caller = request.authorize(&AUTO_CREATE, name)?;
-            let patch = crate::configs::Settings::default().patch_for_new()?;
+            let mut patch = crate::configs::Settings::default().patch_for_new()?;
+            patch.partitions = Some(request.settings.partitions);
             let created = caller.create_stream(patch, &()).await;
             created.map(|(_, stream)| stream).map_err(|error| {
                 Failure::from(caller.refused(error)).if_passing(Code::LeaderNotAvailable)
@@ -202,7 +190,7 @@ pub async fn metadata(request: &Request, asked: MetadataRequest) -> MetadataResp
                 .map(|(index, shard)| nodes.partition(index, *shard))
                 .collect(),
             topic_authorized_operations: if asked.include_topic_authorized_operations {
-                operations(request, stream)
+                acls::operations_on_topic(request, stream)
             } else {
                 i32::MIN
             },
@@ -230,29 +218,40 @@ pub async fn metadata(request: &Request, asked: MetadataRequest) -> MetadataResp
         }
     }
     build!(MetadataResponse {
-        cluster_id: Some(nodes.cluster_id()),
+        cluster_id: cluster_id(request).await,
+        cluster_authorized_operations: acls::operations_on_cluster(
+            request,
+            asked.include_cluster_authorized_operations
+        ),
         controller_id: nodes.controller(),
         topics,
         brokers: nodes.brokers
     })
 }
 
-pub fn find_coordinator(
+async fn find_one(
     request: &Request,
-    asked: &FindCoordinatorRequest,
-) -> FindCoordinatorResponse {
-    let nodes = Nodes::of(request);
-    let found = match asked.key_type {
-        0 => nodes.leader(ShardId::CATALOG).ok_or_else(|| {
+    nodes: &Nodes,
+    (key, key_type): (StrBytes, i8),
+) -> Coordinator {
+    let found = async {
+        if !matches!(key_type, 0 | 1) {
+            return Err(Failure::new(
+                Code::InvalidRequest,
+                "only groups and transactional ids have a coordinator",
+            ));
+        }
+        let (shard, _) = request.broker().home_of(request.tenant(), &key).await?;
+        nodes.leader(shard).ok_or_else(|| {
             Failure::new(Code::CoordinatorNotAvailable, "the nodes are electing a leader")
-        }),
-        1 => Err(Failure::no_transactions()),
-        _ => Err(Failure::new(Code::InvalidRequest, "only consumer groups have a coordinator")),
+        })
     };
+    let found = found.await.map_err(|it| it.if_passing(Code::CoordinatorNotAvailable));
     let (node_id, host, port) = found
         .as_ref()
         .map_or((NOBODY, StrBytes::new(), -1), |it| (it.node_id, it.host.clone(), it.port));
-    build!(FindCoordinatorResponse {
+    build!(Coordinator {
+        key,
         error_code: request.code(&found),
         error_message: message(&found),
         node_id,
@@ -261,9 +260,25 @@ pub fn find_coordinator(
     })
 }
 
-pub fn describe_cluster(
+pub async fn find_coordinator(
     request: &Request,
-    asked: &DescribeClusterRequest,
+    asked: FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let (nodes, mut coordinators) = (Nodes::of(request), Vec::new());
+    if request.version < 4 {
+        let Coordinator { error_code, error_message, node_id, host, port, .. } =
+            find_one(request, &nodes, (asked.key, asked.key_type)).await;
+        return build!(FindCoordinatorResponse { error_code, error_message, node_id, host, port });
+    }
+    for key in asked.coordinator_keys {
+        coordinators.push(find_one(request, &nodes, (key, asked.key_type)).await);
+    }
+    build!(FindCoordinatorResponse { coordinators })
+}
+
+pub async fn describe_cluster(
+    request: &Request,
+    asked: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
     if asked.endpoint_type != 1 {
         let refusal =
@@ -283,7 +298,11 @@ pub fn describe_cluster(
         })
     };
     build!(DescribeClusterResponse {
-        cluster_id: nodes.cluster_id(),
+        cluster_id: cluster_id(request).await.unwrap_or_default(),
+        cluster_authorized_operations: acls::operations_on_cluster(
+            request,
+            asked.include_cluster_authorized_operations
+        ),
         controller_id: nodes.controller(),
         brokers: nodes.brokers.into_iter().map(describe).collect()
     })

@@ -1,23 +1,23 @@
-//! Produce, and the ids of idempotent producers.
+//! Produce.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use kafka_protocol::{
     ResponseError as Code,
     messages::{
-        InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, ProduceResponse, TopicName,
+        ProduceRequest, ProduceResponse, TopicName,
         produce_request::PartitionProduceData,
-        produce_response::{PartitionProduceResponse, TopicProduceResponse},
+        produce_response::{
+            BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+        },
     },
 };
-use mq_actors::{BrokerError, clock};
+use mq_actors::BrokerError;
 use mq_api::build;
 use mq_model::{
-    NewRecord, Offset, PartitionBatch, Placement, Quota, Sequence, check_labels, limits,
+    Appended, NewRecord, Offset, PartitionBatch, Quota, Refusal, Sequence, Timestamp, limits,
+    transaction::ProducerEpoch,
 };
 use tokio::time::{Instant, sleep};
 
@@ -26,7 +26,6 @@ use crate::{
     batch::Batch,
     connection::End,
     failure::{Failure, Outcome, RETRY_LATER},
-    metadata::Nodes,
     request::{Request, Topic, message, partition_of, to_duration, to_ms},
     unstored::Noted,
 };
@@ -35,11 +34,11 @@ policy!(PUBLISH: PUBLISH_BATCH, "Produce");
 const RATES: [Quota; 2] = [Quota::PublishRecords, Quota::PublishBytes];
 /// A request waits at most this long for a quota or a throttle, which is well within clients' timeouts.
 const LONGEST_HOLD: Duration = Duration::from_secs(4);
-/// A producer id is its time in milliseconds, above a counter and the node's number.
-const ID_TIME_SHIFT: u32 = 20;
+/// An answer names at most so many of a batch's bad records.
+const RECORD_ERRORS: usize = 100;
 
-/// Gives the batch's first offset, and the partition's.
-type Storing = BoxFuture<'static, Outcome<(Offset, Offset)>>;
+/// Gives the batch's first offset, the partition's, and the time that the broker gave its records.
+type Storing = BoxFuture<'static, Outcome<(Offset, Offset, Option<Timestamp>)>>;
 
 /// By its partition's index.
 type PartitionProduce = (i32, Outcome<Storing>);
@@ -54,9 +53,9 @@ pub struct Produced {
 
 pub async fn start(request: Request, asked: ProduceRequest) -> Produced {
     let deadline = Instant::now() + to_duration(asked.timeout_ms).min(LONGEST_HOLD);
-    let allowed = match (asked.acks, asked.transactional_id) {
-        (_, Some(_)) => Err(Failure::no_transactions()),
-        (-1..=1, None) => await_quota(&request, deadline, asked.acks != 0).await,
+    let id = asked.transactional_id.as_ref().map(|it| it.as_str());
+    let allowed = match asked.acks {
+        -1..=1 => await_quota(&request, deadline, asked.acks != 0).await,
         _ => Err(Failure::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all")),
     };
     let (mut room, mut topics) = (limits::REQUEST_BYTES as usize, Vec::new());
@@ -65,11 +64,14 @@ pub async fn start(request: Request, asked: ProduceRequest) -> Produced {
             (allowed.clone().and_then(|()| request.topic(&PUBLISH, &data.name)), Vec::new());
         for part in &data.partition_data {
             let producer = Batch::producer_of(part.records.as_deref().unwrap_or_default());
-            let noted = producer.and_then(|it| request.unstored.note((&data.name, part.index), it));
+            let noted =
+                producer.and_then(|it| request.state.unstored.note((&data.name, part.index), it));
             partitions.push((
                 part.index,
                 match &topic {
-                    Ok(topic) => store(&request, topic, (part, noted), &mut room, deadline).await,
+                    Ok(topic) => {
+                        store(&request, (topic, id), (part, noted), &mut room, deadline).await
+                    }
                     Err(failure) => Err(failure.clone()),
                 },
             ));
@@ -115,17 +117,26 @@ fn convert(
     // The builder expects its bytes to be spread over all partitions. A time takes a few more here.
     let capacity = (batch.bytes() + batch.bytes() / 16) * stream.config.partitions as usize;
     let mut builder = caller.builder(stream, None, capacity)?;
-    let mut bytes = 0;
+    let (mut bytes, mut index, mut refused) = (0, -1, Vec::new());
     batch.for_each(|record| {
         caller.check_reply_to(stream, record.reply_to).map_err(|error| caller.refused(error))?;
-        bytes += record.content_bytes();
-        // Not `MessageTooLarge`: the client would split the batch and resend it forever.
-        check_labels(&record).map_err(|it| Failure::new(Code::InvalidRecord, it.to_string()))?;
-        let pushed = builder.push(&NewRecord { record, partition, expected_offset: None });
-        pushed.map(drop).map_err(|refusal| {
-            Failure::from(refusal).recode(Code::InvalidRequest, Code::InvalidRecord)
-        })
+        (bytes, index) = (bytes + record.content_bytes(), index + 1);
+        let cause = match builder.push(&NewRecord { record, partition, expected_offset: None }) {
+            Ok(_) => return Ok(()),
+            Err(it @ Refusal::TimeOutOfRange(_)) => (Code::InvalidTimestamp, it),
+            // After `MessageTooLarge` a client splits the batch, which would not help with a key or headers.
+            Err(it @ Refusal::TooLarge(_)) if stream.config.check_labels(&record).is_ok() => {
+                return Err(it.into());
+            }
+            Err(other) => (Code::InvalidRecord, other),
+        };
+        refused.extend((refused.len() < RECORD_ERRORS).then_some((index, cause)));
+        Ok(())
     })?;
+    if let Some((_, (code, first))) = refused.first() {
+        let records = refused.iter().map(|(index, (_, it))| (*index, it.to_string())).collect();
+        return Err(Failure { records, ..Failure::new(*code, first.to_string()) });
+    }
     let mut batches = builder.finish();
     for PartitionBatch { append, .. } in &mut batches {
         // The answer has one offset for the batch, so no record of it can be left out as a repeat.
@@ -134,16 +145,18 @@ fn convert(
             producer,
             epoch,
             first,
-            predates_stream: (producer >> ID_TIME_SHIFT).cast_signed() < stream.created_at.0,
+            predates_stream: request.broker().transactions().birth_of(producer) < stream.created_at,
             follows_another,
         });
+        let producer = batch.producer.filter(|_| batch.is_transactional);
+        append.transaction = producer.map(|(id, epoch, _)| ProducerEpoch { id, epoch });
     }
     Ok((batches, bytes))
 }
 
 async fn store(
     request: &Request,
-    topic: &Topic,
+    (topic, transactional_id): (&Topic, Option<&str>),
     (part, noted): (&PartitionProduceData, Option<Noted>),
     room: &mut usize,
     deadline: Instant,
@@ -153,16 +166,39 @@ async fn store(
     let (batches, bytes) =
         convert(request, topic, (part, noted.as_ref().is_some_and(|it| it.follows_another)), room)?;
     let partition = partition_of(topic, part.index)?;
+    let transaction = batches.first().and_then(|it| it.append.transaction);
+    let transaction = match (transaction, transactional_id) {
+        (Some(producer), Some(id)) => Some(caller.as_producer(id, producer, None).await?),
+        (Some(_), None) => {
+            return Err(Failure::new(
+                Code::InvalidRecord,
+                "a transaction's batch needs a transactional id",
+            ));
+        }
+        (None, _) => None,
+    };
     let sizes = (bytes, part.records.as_ref().map_or(0, |it| it.len()));
     let appended = caller.append_encoded(&stream, batches, sizes, &request.memory).await;
     let appended =
         appended.map_err(|it| unsplit(it).recode(Code::InvalidRequest, Code::InvalidRecord))?;
-    let finish = move |placement: Result<Placement, _>| {
-        noted.filter(|_| placement.is_ok()).inspect(Noted::is_stored);
+    let finish = move |appended: Result<Appended, _>| {
+        noted.filter(|_| appended.is_ok()).inspect(Noted::is_stored);
         async move {
-            let offset = placement.map_err(unsplit)?.offset;
-            let bounds = broker.records().bounds(&stream, partition).await;
-            Ok((offset, bounds.map(|it| it.first_offset).unwrap_or_default()))
+            let mut appended = appended.map_err(unsplit);
+            // The partition knows only that nothing is open. Clients recover from a fence, and not from that.
+            if let (Err(failure), Some(producer)) = (&mut appended, transaction)
+                && failure.code == Code::InvalidTxnState
+                && Box::pin(producer.is_fenced()).await?
+            {
+                *failure = Refusal::StaleEpoch.into();
+            }
+            let (appended, bounds) = (appended?, broker.records().bounds(&stream, partition).await);
+            let time = appended.time.filter(|_| stream.config.topic.has_append_time());
+            Ok((
+                appended.placement(0).offset,
+                bounds.map(|it| it.first_offset).unwrap_or_default(),
+                time,
+            ))
         }
     };
     Ok(appended.then(finish).boxed())
@@ -180,9 +216,19 @@ impl Produced {
             let mut partition_responses = Vec::new();
             for (index, storing) in partitions {
                 let outcome = async { storing?.await }.await;
-                let (base_offset, log_start_offset) = outcome
-                    .as_ref()
-                    .map_or((-1, -1), |(base, first)| (base.0 as i64, first.0 as i64));
+                let (base_offset, log_start_offset, log_append_time_ms) =
+                    outcome.as_ref().map_or((-1, -1, -1), |(base, first, time)| {
+                        (base.0 as i64, first.0 as i64, time.map_or(-1, |it| it.0))
+                    });
+                let record_errors =
+                    outcome.as_ref().err().into_iter().flat_map(|it| &it.records).map(
+                        |(index, cause)| {
+                            build!(BatchIndexAndErrorMessage {
+                                batch_index: *index,
+                                batch_index_error_message: Some(cause.clone().into())
+                            })
+                        },
+                    );
                 let error_code = self.request.code(&outcome);
                 if let (Err(failure), false) = (&outcome, self.is_answered) {
                     // With acks=0, a closed connection is the only way to tell the client.
@@ -193,6 +239,8 @@ impl Produced {
                     error_code,
                     base_offset,
                     log_start_offset,
+                    log_append_time_ms,
+                    record_errors: record_errors.collect(),
                     error_message: message(&outcome)
                 }));
             }
@@ -202,18 +250,4 @@ impl Produced {
             .is_answered
             .then(|| build!(ProduceResponse { responses, throttle_time_ms: to_ms(self.throttle) })))
     }
-}
-
-/// Each call gives a new id, as Kafka does without transactions.
-pub fn init_producer(request: &Request, asked: &InitProducerIdRequest) -> InitProducerIdResponse {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    if asked.transactional_id.is_some() {
-        return build!(InitProducerIdResponse {
-            error_code: request.code::<()>(&Err(Failure::no_transactions())),
-            producer_epoch: -1
-        });
-    }
-    LAST.fetch_max(clock::now().0.cast_unsigned() << ID_TIME_SHIFT, Relaxed);
-    let id = LAST.fetch_add(256, Relaxed) | u64::from(Nodes::of(request).own.0 as u8);
-    build!(InitProducerIdResponse { producer_id: id.cast_signed().into() })
 }

@@ -24,7 +24,7 @@ use crate::{
     configs::{self, Settings},
     failure::{Failure, Outcome},
     metadata::topic_id,
-    request::{Request, Topic, audit_invalid, distinct, message},
+    request::{Request, Topic, audit_invalid, distinct, message, to_topic},
 };
 
 policy!(CREATE: STREAM_CREATE, "CreateTopics");
@@ -82,8 +82,14 @@ fn check_new(
             ));
         }
     };
-    let partitions =
-        check_partitions(if asked.num_partitions == -1 { 1 } else { asked.num_partitions }, 1)?;
+    let partitions = check_partitions(
+        if asked.num_partitions == -1 {
+            request.settings.partitions as i32
+        } else {
+            asked.num_partitions
+        },
+        1,
+    )?;
     let mut settings = Settings::default();
     asked.configs.iter().try_for_each(|it| settings.set(&it.name, it.value.as_deref()))?;
     let patch = StreamPatch {
@@ -93,7 +99,7 @@ fn check_new(
     };
     let config = StreamConfig::created(&patch).map_err(configs::invalid)?;
     let detail =
-        json!({"partitions": partitions, "replicas": replicas, "configs": settings.changed()});
+        json!({"partitions": partitions, "replicas": replicas, "configs": settings.given()});
     Ok((patch, config, detail))
 }
 
@@ -154,8 +160,20 @@ pub async fn create(request: &Request, asked: CreateTopicsRequest) -> CreateTopi
 }
 
 pub async fn delete(request: &Request, asked: DeleteTopicsRequest) -> DeleteTopicsResponse {
-    let mut responses = Vec::new();
-    for (name, checked) in once_each(asked.topic_names, TopicName::clone) {
+    let (mut responses, mut named) =
+        (Vec::new(), Vec::from_iter(asked.topic_names.into_iter().map(|it| (it, Uuid::nil()))));
+    for it in asked.topics {
+        match it.name.map_or_else(|| request.name_of(it.topic_id).map(|it| to_topic(&it)), Ok) {
+            Ok(name) => named.push((name, it.topic_id)),
+            unknown => responses.push(build!(DeletableTopicResult {
+                name: None,
+                topic_id: it.topic_id,
+                error_code: request.code(&unknown),
+                error_message: message(&unknown)
+            })),
+        }
+    }
+    for ((name, topic_id), checked) in once_each(named, |it| it.0.clone()) {
         let deleted = async {
             let caller = checked.and_then(|()| request.authorize(&DELETE, &name))?;
             Ok(caller.delete_stream().await.map_err(|error| caller.refused(error))?)
@@ -163,6 +181,7 @@ pub async fn delete(request: &Request, asked: DeleteTopicsRequest) -> DeleteTopi
         let outcome = deleted.await.map_err(|it: Failure| it.if_passing(Code::NotController));
         responses.push(build!(DeletableTopicResult {
             name: Some(name),
+            topic_id,
             error_code: request.code(&outcome),
             error_message: message(&outcome)
         }));

@@ -12,9 +12,11 @@ use crate::{
     Append, Appended, AuditEntry, AuditLog, Author, CatalogCommand, Compaction, Conversation,
     Erase, Fence, FlowCursor, FlowId, GroupId, Hold, KafkaCommit, ObjectId, Offset, OffsetSet,
     Origin, PartitionKey, PartitionSpec, Positions, Reader, Redeliver, Replacement, Replicated,
-    RequestKey, RewriteCause, Segment, SpilledEntry, SubscriptionId, Trim,
+    RequestKey, RewriteCause, SavedGroup, Segment, SpilledEntry, SubscriptionId, TransactionStep,
+    Trim,
     format::{BatchBody, BatchHeader, Malformed},
     queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
+    transaction::{CoordinatorKey, Identity, TransactionCommand, TransactionReply},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +60,17 @@ pub enum Command {
     /// The catalog's shard has these events of the outbox.
     ForgetEvents {
         through: u64,
+    },
+    /// In the catalog's shard. Only the first has an effect.
+    Identify(Identity),
+    /// For a transaction's coordinator.
+    Transaction(CoordinatorKey, TransactionCommand),
+    InTransaction(PartitionKey, TransactionStep),
+    /// Stores a Kafka group's members, or that it has none, if it still has the version that it `replaces`.
+    SaveGroup {
+        key: CoordinatorKey,
+        replaces: Option<u64>,
+        group: Option<SavedGroup>,
     },
 }
 
@@ -108,6 +121,10 @@ pub enum PartitionCommand {
         generation: u64,
     },
     DropCursor {
+        group: GroupId,
+    },
+    /// Makes a cursor as new.
+    ForgetCommit {
         group: GroupId,
     },
     /// It starts at the first record, or at `start` but no later than the end.
@@ -235,6 +252,7 @@ pub enum Reply {
     Queue(QueueReply),
     /// The command had been overtaken by another, and changed nothing.
     Outdated,
+    Transaction(TransactionReply),
 }
 
 /// What the store has to do to its files because of a command. A segment is named by its
@@ -253,6 +271,8 @@ pub enum Effect {
         key: PartitionKey,
         segment: Segment,
     },
+    /// A transaction has ended there, so readers may go on.
+    Decided(PartitionKey),
     /// The log files so far hold records that have been deleted.
     WipeLog,
     SpillDedup(Vec<SpilledEntry>),

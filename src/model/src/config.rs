@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Refusal, format::Record, limits};
+use crate::{Name, Refusal, TopicConfigs, format::Record, limits};
 
 /// How safe a record must be before it is acknowledged, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,11 +53,13 @@ macro_rules! settings {
             /// Neither `max_bytes` nor `when_full` has been given.
             #[serde(default)]
             pub has_default_size: bool,
+            #[serde(default)]
+            pub topic: TopicConfigs,
         }
 
         impl Default for StreamConfig {
             fn default() -> Self {
-                Self { $($field: $default,)+ has_default_size: true }
+                Self { $($field: $default,)+ has_default_size: true, topic: TopicConfigs::default() }
             }
         }
 
@@ -65,6 +67,9 @@ macro_rules! settings {
         #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         pub struct StreamPatch {
             $(#[serde(default)] pub $field: Option<$type>,)+
+            /// They replace all that the stream has.
+            #[serde(default)]
+            pub topic: Option<TopicConfigs>,
         }
 
         impl StreamConfig {
@@ -73,6 +78,7 @@ macro_rules! settings {
                 Self {
                     $($field: patch.$field.unwrap_or(self.$field),)+
                     has_default_size: self.has_default_size && keeps_size,
+                    topic: patch.topic.as_ref().unwrap_or(&self.topic).clone(),
                 }
             }
 
@@ -118,6 +124,26 @@ impl StreamConfig {
             )),
             false => Ok(()),
         }
+    }
+
+    /// Checks the sizes of all but the payload.
+    pub fn check_labels(&self, record: &Record<'_>) -> Result<(), Refusal> {
+        let most = self.max_record_bytes.max(limits::HEADERS_BYTES);
+        Refusal::check_size("key", record.key.map_or(0, <[u8]>::len), most)?;
+        if !record.headers.is_empty() {
+            Refusal::check_size("headers", record.headers.content_bytes(), most)?;
+        }
+        if let Some(id) = record.message_id {
+            Refusal::check_label("message_id", id.as_bytes())?;
+        }
+        for (field, label) in [
+            ("type", record.record_type),
+            ("correlation_id", record.correlation_id),
+            ("reply_to", record.reply_to),
+        ] {
+            Refusal::check_size(field, label.map_or(0, str::len), limits::LABEL_BYTES)?;
+        }
+        Ok(())
     }
 
     /// The settings of a new stream.
@@ -213,6 +239,12 @@ impl StreamConfig {
         Ok(self)
     }
 
+    /// How many replicas must have a record before it is acknowledged, if that is more than a majority.
+    pub fn extra_copies(&self) -> Option<u32> {
+        let wanted = self.topic.min_insync_replicas().min(self.replicas.into()) as u32;
+        Some(wanted).filter(|it| *it > self.replicas / 2 + 1)
+    }
+
     /// The size at which a segment is closed. Disk is freed a segment at a time, so a small
     /// stream gets small segments.
     pub fn roll_bytes(&self) -> u64 {
@@ -221,6 +253,10 @@ impl StreamConfig {
 
     /// The age at which a segment is closed, so that a slow stream frees disk too.
     pub(crate) fn roll_ms(&self) -> u64 {
-        (self.max_age_ms / 8).max(1000)
+        // Compaction waits for a segment's last record to be old enough, so it must not grow for ever.
+        let lag_ms = Some(self.topic.min_compaction_lag_ms()).filter(|it| *it > 0);
+        let for_compaction = lag_ms
+            .map_or(u64::MAX, |it| it.min(self.topic.max_compaction_lag_ms().saturating_sub(it)));
+        (self.max_age_ms / 8).min(for_compaction).max(1000).min(self.topic.segment_ms())
     }
 }

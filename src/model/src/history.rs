@@ -64,6 +64,7 @@ pub enum Cause {
     /// From quarantine, or from the dead letters.
     Discard,
     Seek,
+    Abort(crate::transaction::AbortReason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -33,6 +33,8 @@ mod runs;
 mod shard;
 mod subject;
 mod term;
+mod topic_config;
+pub mod transaction;
 
 pub use audit::{AuditEntry, AuditHead, AuditLog, Author, Chains};
 pub use catalog::{
@@ -40,8 +42,8 @@ pub use catalog::{
     Credentials, Detour, ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint,
     FlowDef, FlowKind, GroupDef, KeyDef, KeyPlacement, Layout, NewFlow, NodeDef, OnFailure, Pause,
     Precondition, PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds, QueuePurge, Replay,
-    Replica, Role, Routes, Rule, Selector, Standing, Steering, StreamDef, Subject, SubscriptionDef,
-    Tap, TenantDef, Test, TestResult, TestStatus, Webhook, grants_for,
+    Replica, Role, Routes, Rule, ScramKeys, Selector, Standing, Steering, StreamDef, Subject,
+    SubscriptionDef, Tap, TenantDef, Test, TestResult, TestStatus, Webhook, grants_for,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply, StorageCommand};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};
@@ -60,19 +62,21 @@ pub use name::{Name, StreamName};
 pub use offset_set::OffsetSet;
 pub use partition::{
     Append, Appended, Compaction, Conversation, Cursor, Damage, Erase, Fate, Fence, FlowCursor,
-    FlowTotals, Hold, Holds, KafkaCommit, Marks, ObjectId, Origin, Partition, PartitionSpec, Place,
-    Placement, Plan, PlanPart, Positions, Reader, Redeliver, Replacement, Replicated, RequestKey,
-    RewriteCause, Segment, Sequence, Target, Trim, Visibility,
+    FlowTotals, Hold, Holds, KafkaCommit, Marks, ObjectId, OpenTransaction, Origin, Partition,
+    PartitionSpec, PendingCommit, PendingSettlement, Place, Placement, Plan, PlanPart, Positions,
+    ProducerState, Reader, Redeliver, Replacement, Replicated, RequestKey, RewriteCause, Segment,
+    Sequence, Target, TransactionStep, Trim, Visibility,
 };
 pub use partitioner::partition_for;
-pub use publish::{
-    NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, TRACESTATE, check_labels,
-};
+pub use publish::{NewRecord, PartitionBatch, Producer, PublishBuilder, TRACEPARENT, TRACESTATE};
 pub use quota::{Excess, Holder, Quota, Quotas};
 pub use reconcile::{reconcile, reconcile_flow};
 pub use refusal::Refusal;
 pub use row::{Row, RowChange, RowKey};
 pub use runs::Runs;
-pub use shard::{Consumer, Floor, Format, Needs, Retention, ShardState};
+pub use shard::{
+    Consumer, Floor, Format, Needs, Retention, SavedGroup, ShardState, TransactionTotals,
+};
 pub use subject::Pattern;
 pub use term::Term;
+pub use topic_config::TopicConfigs;

@@ -15,8 +15,8 @@ pub const COMMAND_BYTES: u64 = REQUEST_BYTES + 7 * MIB;
 pub const BATCH_RECORDS: usize = 10_000;
 pub const DEFAULT_RECORD_BYTES: u64 = MIB;
 pub const RECORD_BYTES: u64 = 16 * MIB;
+/// A key, or all headers, may be this large, or as large as the stream lets a payload be.
 pub const HEADERS_BYTES: u64 = 64 * KIB;
-pub const KEY_BYTES: u64 = 64 * KIB;
 /// For `message_id`, `type`, `correlation_id`, `reply_to`, and producer and consumer ids.
 pub const LABEL_BYTES: u64 = KIB;
 pub const JSON_DEPTH: usize = 128;
@@ -66,10 +66,18 @@ pub const FLOWS_PER_KIND: usize = 1000;
 pub const CONVERSATIONS: usize = 100_000;
 /// Records of one partition that operators have in quarantine.
 pub const HELD_RECORDS: u64 = 1000;
-/// Holds of one partition, discarded ones included, and also its damaged ranges.
+/// Holds of one partition, discarded ones included, and also its damaged and its aborted ranges.
 pub const MARKS: usize = 10_000;
 /// Idempotent Kafka producers that one partition knows.
 pub const PRODUCERS: usize = 1000;
+
+pub const TRANSACTION_PARTITIONS: usize = 10_000;
+/// Kafka's own default for the longest timeout.
+pub const TRANSACTION_MS: u64 = 15 * 60 * 1000;
+/// One tenant's, in one shard.
+pub const TRANSACTIONAL_IDS: usize = 10_000;
+/// An id that is not used for so long is forgotten.
+pub const TRANSACTIONAL_ID_MS: u64 = 7 * DAY_MS;
 
 /// Erasures that are under way, and also finished ones that are remembered.
 pub const ERASURES: usize = 10_000;

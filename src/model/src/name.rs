@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Refusal, limits};
 
-/// 1 to 249 characters of `A-Z a-z 0-9 . _ -`, and not `.` or `..`. Safe to print as it is.
+/// 1 to 249 characters of `A-Z a-z 0-9 . _ -`, and not `.` or `..`. Safe to print as it is, unless
+/// it is [a group's](Self::of_group).
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Name(Arc<str>);
@@ -15,6 +16,18 @@ impl Name {
     /// Checks `text`. `kind` says what it names, for the refusal.
     pub fn new(kind: &str, text: &str) -> Result<Self, Refusal> {
         Self::check(kind, text).map(|()| Self(text.into()))
+    }
+
+    /// A group's name is any text that a URL's path can carry, since Kafka's group ids are.
+    pub fn of_group(text: &str) -> Result<Self, Refusal> {
+        Refusal::check_label("the group's name", text.as_bytes())
+            .map_err(|it| Refusal::Invalid(it.to_string()))?;
+        match matches!(text, "." | "..") || text.contains(char::is_control) {
+            true => Err(Refusal::Invalid(format!(
+                "the group's name is {text:?}; use any text without control characters, other than . and .."
+            ))),
+            false => Ok(Self(text.into())),
+        }
     }
 
     pub fn check(kind: &str, text: &str) -> Result<(), Refusal> {

@@ -17,6 +17,10 @@ impl OffsetSet {
         self.0.is_empty()
     }
 
+    pub fn range_count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn contains(&self, offset: Offset) -> bool {
         self.0.contains(&offset)
     }

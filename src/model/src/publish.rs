@@ -117,7 +117,16 @@ impl<'a> PublishBuilder<'a> {
 
     /// As [`Self::push`], for a record whose first try may be known to have gone to `stored_in`.
     pub fn push_to(&mut self, stored_in: Option<u32>, new: &NewRecord<'_>) -> Result<u32, Refusal> {
-        let record = &new.record;
+        let mut record = &new.record;
+        let untimed;
+        if let Some(time) = record.producer_time.filter(|_| !self.config.topic.0.is_empty()) {
+            if self.config.topic.has_append_time() {
+                untimed = Record { producer_time: None, ..*record };
+                record = &untimed;
+            } else {
+                self.config.topic.check_time(time, self.now)?;
+            }
+        }
         self.check_sizes(record)?;
         self.check_schedule(record)?;
         self.config.check_key(record)?;
@@ -204,7 +213,7 @@ impl<'a> PublishBuilder<'a> {
                 limits::RECORD_BYTES
             )));
         }
-        check_labels(record)
+        self.config.check_labels(record)
     }
 
     fn check_schedule(&self, record: &Record<'_>) -> Result<(), Refusal> {
@@ -229,23 +238,4 @@ impl<'a> PublishBuilder<'a> {
             None => Ok(()),
         }
     }
-}
-
-/// Checks the sizes of all but the payload.
-pub fn check_labels(record: &Record<'_>) -> Result<(), Refusal> {
-    Refusal::check_size("key", record.key.map_or(0, <[u8]>::len), limits::KEY_BYTES)?;
-    if !record.headers.is_empty() {
-        Refusal::check_size("headers", record.headers.content_bytes(), limits::HEADERS_BYTES)?;
-    }
-    if let Some(id) = record.message_id {
-        Refusal::check_label("message_id", id.as_bytes())?;
-    }
-    for (field, label) in [
-        ("type", record.record_type),
-        ("correlation_id", record.correlation_id),
-        ("reply_to", record.reply_to),
-    ] {
-        Refusal::check_size(field, label.map_or(0, str::len), limits::LABEL_BYTES)?;
-    }
-    Ok(())
 }

@@ -131,8 +131,24 @@ pub enum Refusal {
         "the batch starts at sequence {given}, and the producer's next is {expected}; send the earlier batches first"
     )]
     OutOfSequence { expected: u32, given: u32 },
-    #[error("the producer has since written with a later epoch")]
+    #[error("the producer has been fenced: a newer one has its id, or its transaction was aborted")]
     StaleEpoch,
+    #[error("the transactional id has no such producer; start it again")]
+    UnknownProducer,
+    #[error("no transaction is open for this, or it has ended in the other way")]
+    NoTransaction,
+    #[error("no transaction has that id; list them")]
+    TransactionNotFound,
+    #[error("an open transaction has that message_id; nothing was stored, so retry")]
+    IdInTransaction,
+    #[error("a delivery's lease has ended, or it has been settled; nothing was stored or settled")]
+    StaleDelivery,
+    #[error(
+        "the stream's min.insync.replicas is {0}, and fewer replicas are up; retry later, or lower that"
+    )]
+    TooFewReplicas(u32),
+    #[error("{0}")]
+    TimeOutOfRange(String),
     /// Things are not as the caller saw them.
     #[error("{0}")]
     PreconditionFailed(String),

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     AuditEntry, AuditHead, Conversation, Cursor, Damage, Erasure, FlowCursor, FlowDef, FlowId,
-    GroupDef, GroupId, Hold, LaneSpan, ObjectId, Offset, OffsetSet, Origin, PartitionKey,
-    PrincipalDef, PrincipalId, RequestKey, Segment, StreamDef, StreamId, SubscriptionDef,
-    SubscriptionId, TenantDef, TenantId,
+    GroupDef, GroupId, Hold, LaneSpan, ObjectId, Offset, OffsetSet, OpenTransaction, Origin,
+    PartitionKey, PrincipalDef, PrincipalId, RequestKey, SavedGroup, Segment, StreamDef, StreamId,
+    SubscriptionDef, SubscriptionId, TenantDef, TenantId, TransactionTotals,
     format::Malformed,
     partition::PartitionHead,
     queue::{Entry, QueueHead, QueueKey, Slot},
     shard::ShardSettings,
+    transaction::{CoordinatorKey, Transaction},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +47,11 @@ pub enum RowKey {
     Redeliveries(PartitionKey),
     Erasure(StreamId, u64),
     Outbox(u64),
+    OpenTransaction(PartitionKey, u64),
+    Aborted(PartitionKey),
+    Transaction(CoordinatorKey),
+    TransactionTotals(TenantId),
+    SavedGroup(CoordinatorKey),
 }
 
 impl RowKey {
@@ -69,6 +75,11 @@ impl RowKey {
             Self::Redeliveries(key) => (27, &[key.stream.0, key.partition.into()]),
             Self::Erasure(stream, id) => (28, &[stream.0, id]),
             Self::Outbox(number) => (29, &[number]),
+            Self::OpenTransaction(key, id) => (30, &[key.stream.0, key.partition.into(), id]),
+            Self::Aborted(key) => (31, &[key.stream.0, key.partition.into()]),
+            Self::Transaction(key) => (32, &[key.tenant.0, key.hash]),
+            Self::TransactionTotals(tenant) => (33, &[tenant.0]),
+            Self::SavedGroup(key) => (34, &[key.tenant.0, key.hash]),
             Self::Producer(key, id) => (25, &[key.stream.0, key.partition.into(), id]),
             Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
             Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
@@ -135,6 +146,11 @@ pub enum Row {
     Redeliveries(PartitionKey, std::collections::BTreeMap<Offset, Offset>),
     Erasure(Box<Erasure>),
     Outbox(u64, AuditEntry),
+    OpenTransaction(PartitionKey, Box<OpenTransaction>),
+    Aborted(PartitionKey, OffsetSet),
+    Transaction(Box<Transaction>),
+    TransactionTotals(TenantId, TransactionTotals),
+    SavedGroup(CoordinatorKey, SavedGroup),
 }
 
 impl Row {

@@ -155,6 +155,7 @@ impl Cluster {
             broker.start(&[
                 format!("--cluster-listen={}", broker.cluster_address()),
                 format!("--kafka-listen={}:9092", broker.address),
+                "--kafka-group-delay=0s".into(),
                 format!("--peers={peers}"),
                 format!("--data-shards={data_shards}"),
                 "--archive=/outside/archive".into(),

@@ -35,6 +35,7 @@ impl Broker {
 
     pub fn speak_kafka(&mut self) {
         self.set_flag("kafka-listen", self.kafka_address());
+        self.set_flag("kafka-group-delay", "0s");
     }
 
     /// Launches it with a Kafka listener.

@@ -33,6 +33,7 @@ mod status;
 mod stream;
 mod subscription;
 mod tenant;
+mod transaction;
 mod work;
 
 use std::io::{IsTerminal, Write};
@@ -83,6 +84,9 @@ enum Command {
     /// List, redrive and discard a subscription's dead letters
     #[command(subcommand, visible_alias = "dead-letters")]
     DeadLetter(dead_letter::DeadLetterCommand),
+    /// Publish and settle all or nothing, and list and abort open transactions
+    #[command(subcommand, visible_alias = "transactions")]
+    Transaction(transaction::TransactionCommand),
     /// Copy records from one stream to others, by rules
     #[command(subcommand, visible_alias = "routers")]
     Router(router::RouterCommand),
@@ -187,6 +191,7 @@ impl Cli {
             Command::Subscription(command) => command.run(&client, output).await,
             Command::Work(command) => command.run(&client, output).await,
             Command::DeadLetter(command) => command.run(&client, output).await,
+            Command::Transaction(command) => command.run(&client, output).await,
             Command::Router(command) => command.run(&client, output).await,
             Command::Signal(command) => command.run(&client, output).await,
             Command::Trace(command) => command.run(&client, output).await,

@@ -62,6 +62,9 @@ pub async fn of_records(caller: &Caller) -> Result<(), Error> {
         "key.",
         "audit.",
         "proxy.request",
+        "transaction.commit",
+        "transaction.show",
+        "transaction.abort",
     ]
     .iter()
     .any(|start| policy.action.starts_with(start));

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use mq_actors::clock;
 use mq_api::ErrorCode;
-use mq_model::{Name, PrincipalDef, Refusal};
+use mq_model::{Name, PrincipalDef, Refusal, Timestamp};
 
 use super::keys::Presented;
 use crate::{AuthMode, Connection, Error, Gateway};
@@ -17,8 +17,8 @@ static ADMIN: LazyLock<Arc<PrincipalDef>> =
 /// A principal as a proxy or the trust file names it: `tenant/name`, or only its name.
 #[derive(Clone, Debug)]
 pub struct PrincipalName {
-    tenant: Option<Name>,
-    name: Name,
+    pub(super) tenant: Option<Name>,
+    pub(super) name: Name,
 }
 
 impl PrincipalName {
@@ -48,13 +48,23 @@ impl Credential {
     pub fn new(key: Option<&[u8]>, asserted: Option<PrincipalName>) -> Self {
         Self { key: key.map(Presented::new), asserted }
     }
+
+    pub(super) fn of(key: Presented) -> Self {
+        Self { key: Some(key), asserted: None }
+    }
+
+    /// When its key runs out, if `principal` has that and it does.
+    pub fn expires_at(&self, principal: &PrincipalDef) -> Option<Timestamp> {
+        principal.keys.iter().find(|it| Some(it.id) == self.key.and_then(|key| key.id))?.expires_at
+    }
+
     pub(crate) fn identify(
         &self,
         gateway: &Gateway,
         connection: &Connection,
     ) -> Result<Arc<PrincipalDef>, Error> {
         let is_admin = |key: &Presented| {
-            gateway.secrets.current().admin_key.is_some_and(|hash| key.matches(&hash))
+            gateway.secrets.current().admin_key.as_ref().is_some_and(|(hash, _)| key.matches(hash))
         };
         match gateway.settings.auth_mode {
             AuthMode::InsecureLocal => Ok(Arc::clone(&LOCAL)),

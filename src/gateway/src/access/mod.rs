@@ -7,6 +7,7 @@ mod keys;
 pub mod operations;
 mod policy;
 mod requests;
+mod scram;
 mod secrets;
 pub mod tls;
 mod traffic;
@@ -17,6 +18,7 @@ pub use self::{
     identify::{Credential, PrincipalName},
     keys::{format_key_id, new_key, parse_key_id},
     policy::{Kind, Need, Policy},
+    scram::{Scram, ScramHash, scram_keys},
     secrets::{FileError, SecretFiles, Secrets},
     traffic::Admission,
     trust::Certificate,

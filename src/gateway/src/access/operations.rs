@@ -49,6 +49,9 @@ operations! {
     /// For a protocol in which a commit is also the only way to seek.
     GROUP_COMMIT_OR_SEEK = "group.commit", Traffic, &[Consume, Manage];
 
+    RECEIVE = "delivery.receive", Waiting, &[Consume];
+    SETTLE = "delivery.ack", Traffic, &[Consume];
+
     SUBSCRIPTION_SHOW = "subscription.show", Look, VIEW_GRANTS;
     SUBSCRIPTION_PUT = "subscription.put", Definition, &[Manage];
     SUBSCRIPTION_DELETE = "subscription.delete", Definition, &[Manage];

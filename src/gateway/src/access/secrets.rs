@@ -8,11 +8,13 @@ use std::{
     },
 };
 
+use mq_model::ScramKeys;
 use parking_lot::{Mutex, RwLock};
 use sha2::{Digest, Sha256};
 
 use super::{
     keys::Presented,
+    scram::{ADMIN_NAME, scram_keys},
     tls::{self, Tls},
     trust::Trust,
 };
@@ -41,7 +43,7 @@ pub struct FileError {
 }
 
 pub struct Loaded {
-    pub admin_key: Option<[u8; 32]>,
+    pub admin_key: Option<([u8; 32], ScramKeys)>,
     pub trust: Trust,
     pub tls: Option<Tls>,
     pub peer_tls: Option<mq_actors::PeerTls>,
@@ -146,7 +148,7 @@ fn load(files: &SecretFiles) -> Result<Loaded, FileError> {
     })
 }
 
-fn parse_admin_key(bytes: Vec<u8>) -> Result<[u8; 32], String> {
+fn parse_admin_key(bytes: Vec<u8>) -> Result<([u8; 32], ScramKeys), String> {
     let key = bytes.trim_ascii();
     if key.is_empty() || !key.iter().all(u8::is_ascii_graphic) {
         return Err("it must hold one line of printable ASCII without spaces, such as `openssl rand -hex 32` prints".to_owned());
@@ -156,5 +158,5 @@ fn parse_admin_key(bytes: Vec<u8>) -> Result<[u8; 32], String> {
             "the administrator's key is short enough to guess; make one with `openssl rand -hex 32`"
         );
     }
-    Ok(Presented::new(key).hash)
+    Ok((Presented::new(key).hash, scram_keys(ADMIN_NAME, key)))
 }

@@ -37,6 +37,11 @@ impl Admission {
         Ok(())
     }
 
+    /// Undoes [`Self::give_back_all`].
+    pub(crate) fn keep_all(&mut self) {
+        self.unused = (0, 0);
+    }
+
     pub fn give_back_all(&mut self) {
         self.unused = (self.records, self.bytes);
     }
@@ -113,6 +118,7 @@ impl Caller {
             filter: None,
             include_hidden: false,
             reader: Reader::Plain,
+            partitions: None,
             memory: self.connection.reserve(Direction::Out),
         })
     }

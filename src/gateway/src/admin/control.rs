@@ -23,7 +23,7 @@ fn parse_target(tenant: &Name, target: &str) -> Result<(Subject, bool), Error> {
         FlowKind::ALL.into_iter().find(|it| it.as_str() == kind),
     ) {
         ("stream", None, _) => Subject::Stream(stream(rest)?),
-        ("group", Some((of, name)), _) => Subject::Group(stream(of)?, Name::new("group", name)?),
+        ("group", Some((of, name)), _) => Subject::Group(stream(of)?, Name::of_group(name)?),
         ("subscription" | "dead-letters", Some((of, name)), _) => {
             Subject::Subscription(stream(of)?, Name::new("subscription", name)?)
         }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use mq_actors::clock;
 use mq_api::{ErrorCode, KeyRequest};
 use mq_model::{
-    AccessCommand, KeyDef, Name, PrincipalDef, PrincipalPatch, Quotas, Refusal, Timestamp,
+    AccessCommand, Grant, KeyDef, Name, Precondition, PrincipalDef, PrincipalPatch, Quotas,
+    Refusal, Timestamp,
 };
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Caller, Error, new_key, parse_key_id};
+use crate::{Caller, Error, access::scram_keys, new_key, parse_key_id};
 
 impl Caller {
     /// Whether an administrator's lists include `tenant` and its principals.
@@ -84,6 +85,40 @@ impl Caller {
         Ok((created, self.broker().with_catalog(|it| it.principal(&tenant, name).cloned())?))
     }
 
+    /// Changes the grants of a principal in its own tenant, creating it if needed.
+    pub async fn edit_grants(
+        &self,
+        name: &Name,
+        edit: impl Fn(&mut Vec<Grant>),
+    ) -> Result<(), Error> {
+        loop {
+            let known =
+                self.broker().with_catalog(|it| it.principal(self.tenant(), name).cloned()).ok();
+            let mut grants = known.as_ref().map(|it| it.grants.clone()).unwrap_or_default();
+            edit(&mut grants);
+            let shown = grants
+                .iter()
+                .map(|it| json!({"action": it.action.as_str(), "streams": it.scope.to_string()}));
+            let detail = json!({"grants": Value::from_iter(shown)});
+            let mut by =
+                self.author_as((self.policy.action, &format!("principal:{name}")), None, &detail);
+            by.preconditions = vec![known.map_or(Precondition::Differs(None), |it| {
+                Precondition::Matches(Some(vec![it.version]))
+            })];
+            let patch = PrincipalPatch { grants: Some(grants), ..PrincipalPatch::default() };
+            let put = AccessCommand::PutPrincipal {
+                tenant: self.tenant().clone(),
+                name: name.clone(),
+                patch,
+            };
+            match self.broker().access().change(put, by).await.map_err(Error::from) {
+                // Another change has come first, and this node has it now.
+                Err(Error(it)) if it.code == ErrorCode::PreconditionFailed => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+
     pub async fn delete_principal(&self, name: Name) -> Result<(), Error> {
         let tenant = self.find_principal(&name)?.tenant.clone();
         let delete = AccessCommand::DeletePrincipal { tenant: tenant.clone(), name };
@@ -114,7 +149,8 @@ impl Caller {
         let (id, hash, secret) = new_key().map_err(|error| {
             Error::new(ErrorCode::Unavailable, format!("the system gave no random bytes: {error}"))
         })?;
-        let key = KeyDef { id, hash, created_at: now, expires_at };
+        let scram = Some(scram_keys(principal.as_str(), secret.as_bytes()));
+        let key = KeyDef { id, hash, created_at: now, expires_at, scram };
         let detail = detail(&key);
         let add = AccessCommand::AddKey { tenant: tenant.clone(), principal, key: key.clone() };
         self.change_access(&tenant, add, &detail).await.map(|_| (key, secret))

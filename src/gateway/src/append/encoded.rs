@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use mq_actors::{BrokerError, memory::Reservation};
-use mq_model::{Durability, PartitionBatch, Placement, Refusal, StreamDef};
+use mq_model::{Appended, Durability, PartitionBatch, Refusal, StreamDef};
 
 use super::stored_bytes;
 use crate::Caller;
 
 impl Caller {
-    /// Proposes a batch from [`Self::builder`], and gives the place of its first record later.
+    /// Proposes a batch from [`Self::builder`], and gives its place later.
     /// `sizes` are those of its records as they were given, and of the batch as it arrived.
     pub async fn append_encoded(
         &self,
@@ -18,7 +18,7 @@ impl Caller {
         batches: Vec<PartitionBatch>,
         (content_bytes, sent_bytes): (usize, usize),
         memory: &Reservation,
-    ) -> Result<impl Future<Output = Result<Placement, BrokerError>> + use<>, BrokerError> {
+    ) -> Result<impl Future<Output = Result<Appended, BrokerError>> + use<>, BrokerError> {
         let records = batches.iter().map(|it| it.append.body.records as usize).sum();
         let bytes = stored_bytes(&batches);
         let note = |error: &BrokerError| {
@@ -41,11 +41,10 @@ impl Caller {
         Ok(async move {
             let appended =
                 appended.await.inspect_err(|it| broker.monitor().note_refused_publish(id, it));
-            let placement = appended.map(|it| it.placement(0));
-            if !placement.as_ref().is_ok_and(|it| !it.duplicate) {
+            if !appended.as_ref().is_ok_and(|it| !it.placement(0).duplicate) {
                 admission.give_back_all();
             }
-            placement
+            appended
         })
     }
 }

@@ -14,6 +14,7 @@ use mq_model::{
     format::BatchHeader,
 };
 
+pub(crate) use self::publish::Publish;
 pub use self::session::AppendSession;
 use crate::{Admission, Caller, Error};
 
@@ -80,6 +81,12 @@ pub struct Stored {
 impl Stored {
     pub fn is_whole(&self) -> bool {
         self.receipts.iter().all(|it| it.outcome.is_ok())
+    }
+
+    /// For a batch that is of no use unless it is whole.
+    pub(crate) fn or_any_error(self) -> Result<Self, Error> {
+        let failure = self.receipts.iter().find_map(|it| it.outcome.clone().err());
+        failure.map_or(Ok(self), |it| Err(it.into()))
     }
 
     /// A batch that no partition took is a plain error. That must not claim more than is known.

@@ -15,7 +15,7 @@ use crate::{Admission, Caller, Error};
 
 const RETRY_DEADLINE: Duration = Duration::from_secs(3);
 
-pub(super) struct Publish<'a, R> {
+pub(crate) struct Publish<'a, R> {
     router: Router<'a, R>,
     admission: Admission,
     receipts: Vec<Receipt>,
@@ -24,7 +24,7 @@ pub(super) struct Publish<'a, R> {
 }
 
 /// A partition's part of a batch.
-pub(super) struct Proposed<F> {
+pub(crate) struct Proposed<F> {
     appended: F,
     indexes: Vec<usize>,
     quarantined: Vec<u32>,
@@ -74,6 +74,14 @@ impl<'a, R: Records> Publish<'a, R> {
         }
     }
 
+    /// For a batch that may never be proposed, and then costs nothing. It fails if the screening has refused it.
+    pub fn hold_back(&mut self, stream: &StreamDef) -> Result<(), BrokerError> {
+        self.admission.give_back_all();
+        let refusal =
+            self.receipts[0].outcome.clone().err().filter(|_| self.ready.batches.is_empty());
+        refusal.inspect(|it| self.router.caller.note_refused(stream, it)).map_or(Ok(()), Err)
+    }
+
     /// None, if the screening has refused the batch.
     pub fn parts(&mut self) -> &mut [PartitionBatch] {
         &mut self.ready.batches
@@ -83,6 +91,7 @@ impl<'a, R: Records> Publish<'a, R> {
         &mut self,
         stream: &StreamDef,
     ) -> Vec<Proposed<impl Future<Output = Result<Appended, BrokerError>> + use<R>>> {
+        self.admission.keep_all();
         let (Routed { batches, indexes }, Router { caller, batch }) =
             (std::mem::take(&mut self.ready), &self.router);
         let propose = |(part, indexes): (PartitionBatch, _)| Proposed {

@@ -92,6 +92,19 @@ impl Settlement {
         let stale =
             Vec::from_iter(settled.stale.into_iter().map(|it| std::mem::take(&mut self.texts[it])));
         let accepted = (self.texts.len() - stale.len()) as u64;
+        Ok(build!(SettleResponse { accepted: self.count(caller, accepted), stale }))
+    }
+
+    pub(crate) fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    pub(crate) fn ids(&self) -> &[DeliveryId] {
+        &self.ids
+    }
+
+    /// Counts so many of its deliveries as the caller's traffic, and gives that number.
+    pub(crate) fn count(&self, caller: &Caller, accepted: u64) -> u64 {
         let action = match self.verdict {
             Verdict::Ack => "delivery.ack",
             Verdict::Nack { .. } => "delivery.nack",
@@ -100,7 +113,7 @@ impl Settlement {
             Verdict::Reject { .. } => "delivery.reject",
         };
         caller.count_as(action, accepted, 0);
-        Ok(build!(SettleResponse { accepted, stale }))
+        accepted
     }
 }
 

@@ -52,16 +52,19 @@ impl Caller {
         all
     }
 
-    /// The groups that the caller may view, with or without members. `None` if another node is the
-    /// coordinator.
-    pub async fn list_groups(&self) -> Result<Option<BTreeMap<Name, Description>>, Error> {
-        let Some(mut all) = self.broker().kafka_groups().list(self.tenant()).await? else {
-            return Ok(None);
-        };
+    /// Of the groups that this node coordinates, those that the caller may view, with or without members.
+    pub async fn list_groups(&self) -> Result<BTreeMap<Name, Description>, Error> {
+        let stored = self.stored_groups();
+        let mut all =
+            self.broker().kafka_groups().list(self.tenant(), stored.keys().cloned()).await?;
         let may_view = self.principal().may_somewhere(VIEW_GRANTS);
-        all.retain(|_, group| may_view && self.covers_members(group, VIEW_GRANTS));
-        self.stored_groups().into_keys().for_each(|name| _ = all.entry(name).or_default());
-        Ok(Some(all))
+        all.retain(|name, group| {
+            if !self.covers_members(group, VIEW_GRANTS) {
+                *group = Description::default();
+            }
+            may_view && !group.members.is_empty() || stored.contains_key(name)
+        });
+        Ok(all)
     }
 
     /// Deletes a group from all the streams that have it, unless it has members of any protocol.
@@ -95,6 +98,21 @@ impl Caller {
 }
 
 impl OpenStream {
+    /// Makes a group's cursor in one partition as new, unless the group has members on this stream.
+    pub async fn forget_commit(&self, name: &Name, partition: u32) -> Result<(), Error> {
+        let (broker, Ok(group)) = (self.broker(), self.group(name)) else { return Ok(()) };
+        if !broker.groups().all_members(&self.stream, &group).await?.is_empty() {
+            return Err(Error::new(
+                ErrorCode::GroupConflict,
+                "the group has members that read the stream",
+            ));
+        }
+        let target = format!("group:{}/{name}", self.stream.name);
+        let detail = serde_json::json!({"partition": partition});
+        let event = self.caller.author_as(("group.forget_offset", &target), None, &detail).event;
+        Ok(broker.kafka_groups().forget_commit(&self.stream, (&group, partition), event).await?)
+    }
+
     /// Creates the group if needed, so that it holds records from when a member joins. It is
     /// refused while the group has members that poll, since both would get the same records.
     ///

@@ -98,13 +98,12 @@ impl OpenStream {
             (None, None) => {}
         }
         let (broker, stream) = (self.broker(), &self.stream);
-        // A new group holds records, so a commit that is out of range must not leave one behind.
-        let is_new = self.group(name).is_err();
-        if is_new {
-            broker.cluster().catch_up(&[stream.locate(commit.partition)?.0]).await?;
-        }
-        // Kafka's commits don't wait for this node to catch up, so otherwise only the shard checks them.
-        if is_new || commit.kafka.is_none() {
+        // A new group holds records, so a commit that is refused must not leave one behind.
+        let place = stream.locate(commit.partition)?;
+        if commit.kafka.is_none() {
+            if self.group(name).is_err() {
+                broker.cluster().catch_up(&[place.0]).await?;
+            }
             let offset = Start::Offset(commit.next_offset);
             broker.records().resolve(stream, commit.partition, offset).await?;
         }

@@ -22,7 +22,7 @@ const RATES: [Quota; 1] = [Quota::ReadBytes];
 const PAGE_RECORDS: usize = 4096;
 
 /// Writes one partition's records in a protocol's format. A fetch's limits count these bytes.
-pub trait Encoder: Default {
+pub trait Encoder {
     /// How many bytes it has written.
     fn written(&self) -> usize;
 
@@ -44,6 +44,8 @@ pub struct PartitionFetch<E> {
     pub records: E,
     /// The partition's start and end as a consumer sees them, when it was last read.
     pub visible: (Offset, Offset),
+    /// That end, or where the first open transaction begins.
+    pub stable_end: Offset,
     next: Offset,
     /// The consumer's position once it has taken `records`.
     reached: Offset,
@@ -54,6 +56,7 @@ pub struct PartitionFetch<E> {
 /// A fetch as a whole. It holds the memory of its records until it is dropped.
 pub struct Fetch {
     caller: Caller,
+    reader: Reader,
     deadline: Instant,
     /// How long until the caller is within its read quota again, if it is over.
     debt: Result<Option<Duration>, Error>,
@@ -63,14 +66,20 @@ pub struct Fetch {
 }
 
 impl<E: Encoder> PartitionFetch<E> {
-    pub fn new(open: OpenStream, partition: u32, from: Offset, max_bytes: usize) -> Self {
-        let (next, reached, records) = (from, from, E::default());
+    pub fn new(
+        open: OpenStream,
+        partition: u32,
+        (from, max_bytes): (Offset, usize),
+        records: E,
+    ) -> Self {
+        let (next, reached) = (from, from);
         Self {
             open,
             partition,
             from,
             records,
             visible: (Offset(0), from),
+            stable_end: from,
             next,
             reached,
             limit: max_bytes,
@@ -83,8 +92,8 @@ impl<E: Encoder> PartitionFetch<E> {
         let (broker, OpenStream { caller, stream }) = (self.open.broker(), &self.open);
         let bounds = broker.records().bounds(stream, self.partition).await?;
         bounds.check_within(self.next)?;
-        let (first, visible_end) = bounds.visible;
-        self.visible = bounds.visible;
+        let (first, visible_end) = bounds.visible_to(fetch.reader);
+        (self.visible, self.stable_end) = (bounds.visible, bounds.visible_to(Reader::Kafka).1);
         let removed =
             || Error::new(ErrorCode::OffsetOutOfRange, "retention has removed that offset");
         if self.next < first && self.records.written() == 0 {
@@ -106,7 +115,8 @@ impl<E: Encoder> PartitionFetch<E> {
                 wait: Duration::ZERO,
                 filter: None,
                 include_hidden: false,
-                reader: Reader::Kafka,
+                reader: fetch.reader,
+                partitions: None,
                 memory: fetch.memory.clone(),
             };
             let page = broker.records().read(stream, self.partition, self.next, &options).await?;
@@ -130,6 +140,9 @@ impl<E: Encoder> PartitionFetch<E> {
                 page.records[..taken].last().map_or(self.reached, |it| it.offset.plus(1));
             // Records may have come since the bounds were read.
             self.visible.1 = self.visible.1.max(self.reached);
+            if fetch.reader == Reader::Kafka {
+                self.stable_end = self.stable_end.max(self.reached);
+            }
             if self.next >= visible_end && self.reached < visible_end {
                 self.records.skip_through(Offset(visible_end.0 - 1));
                 self.reached = visible_end;
@@ -143,11 +156,12 @@ impl<E: Encoder> PartitionFetch<E> {
 
 impl Fetch {
     /// The wait and the size are cut to the broker's limits and the caller's quota.
-    pub fn new(caller: &Caller, max_wait: Duration, max_bytes: u64) -> Self {
+    pub fn new(caller: &Caller, reader: Reader, max_wait: Duration, max_bytes: u64) -> Self {
         let debt = caller.debt(&RATES).map_err(|refusal| caller.refused(refusal));
         let limit = max_bytes.min(limits::PAGE_BYTES).min(caller.read_rate().unwrap_or(u64::MAX));
         Self {
             caller: caller.clone(),
+            reader,
             deadline: Instant::now() + max_wait.min(Duration::from_millis(limits::WAIT_MS)),
             debt: debt.map(|debt| debt.map(|(time, _)| time)),
             bytes: 0,

@@ -34,11 +34,6 @@ impl Caller {
 }
 
 impl OpenStream {
-    /// The start and the end of a partition as a consumer sees them.
-    pub async fn visible_range(&self, partition: u32) -> Result<(Offset, Offset), Error> {
-        Ok(self.broker().records().bounds(&self.stream, partition).await?.visible)
-    }
-
     /// Reads one page and charges for it. Also says whether the group is paused.
     pub async fn read(
         &self,
@@ -51,7 +46,7 @@ impl OpenStream {
         // Resolved first, so that a read that is refused creates no group.
         let mut from =
             broker.records().resolve(stream, partition, start.unwrap_or(Start::First)).await?;
-        let Some(name) = group.map(|name| Name::new("group", name)).transpose()? else {
+        let Some(name) = group.map(Name::of_group).transpose()? else {
             return Ok((self.caller.read_page(stream, partition, from, options).await?, false));
         };
         let group = self.use_group(&name).await?;

@@ -9,7 +9,7 @@ pub fn to_filter(filter: mq_api::Filter) -> Result<Filter, Refusal> {
     Refusal::check_size(
         "the filter's key",
         filter.key.as_ref().map_or(0, String::len),
-        limits::KEY_BYTES,
+        limits::HEADERS_BYTES,
     )?;
     let record_type = filter.record_type.map(|text| Pattern::new("the filter's type", text));
     Ok(Filter { record_type: record_type.transpose()?, key: filter.key, headers })

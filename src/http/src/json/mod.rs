@@ -8,7 +8,7 @@ mod record_out;
 pub use self::{
     filter::{from_filter, to_filter},
     parse::{count_values, nearest, parse, parse_body, parse_filter, parse_query},
-    record_in::{BatchIn, RecordIn, Scratch},
+    record_in::{BatchIn, RecordIn, Scratch, TransactionIn},
     record_out::{JsonWriter, to_time},
 };
 

@@ -6,7 +6,7 @@ use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use mq_api::{DurabilityMode, ProducerSequence, Time};
+use mq_api::{DurabilityMode, ProducerSequence, Time, TransactionSettle};
 use mq_model::{
     NewRecord, Offset, Refusal, Timestamp,
     format::{Delay, Headers, Payload, Record},
@@ -59,6 +59,29 @@ pub struct BatchIn<'a> {
     pub durability_mode: Option<DurabilityMode>,
     #[serde(default, deserialize_with = "mq_api::object")]
     pub producer: Option<ProducerSequence>,
+}
+
+impl<'a> BatchIn<'a> {
+    pub fn of(records: Vec<RecordIn<'a>>) -> Self {
+        Self { records, durability_mode: None, producer: None }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TransactionIn<'a> {
+    #[serde(borrow, default)]
+    pub publish: Vec<PublishIn<'a>>,
+    #[serde(default)]
+    pub settle: Vec<TransactionSettle>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+pub struct PublishIn<'a> {
+    pub stream: String,
+    #[serde(borrow, deserialize_with = "bounded")]
+    pub records: Vec<RecordIn<'a>>,
 }
 
 fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
@@ -214,10 +237,8 @@ fn decode_base64<'a>(encoded: &str, buffer: &'a mut Vec<u8>) -> Result<&'a [u8],
 }
 
 fn decode_headers<'a>(json: &str, buffer: &'a mut Vec<u8>) -> Result<Headers<'a>, Refusal> {
-    // No way of writing headers in JSON is more than twelve times their size, spaces aside.
-    if json.len() as u64 > 12 * limits::HEADERS_BYTES {
-        Refusal::check_size("headers", json.len(), limits::HEADERS_BYTES)?;
-    }
+    // Tiny headers take many times their size once they are parsed.
+    Refusal::check_size("the JSON of headers", json.len(), limits::DEFAULT_RECORD_BYTES)?;
     let Ok(headers) = serde_json::from_str::<BTreeMap<Text<'_>, Option<Text<'_>>>>(json) else {
         return invalid("headers must be an object of strings, as in {\"attempt\": \"1\"}");
     };

@@ -4,6 +4,7 @@ mod flows;
 mod node;
 mod page;
 mod tenants;
+mod transactions;
 
 use mq_actors::Broker;
 use mq_model::{Action, Name, PrincipalDef, Scope};

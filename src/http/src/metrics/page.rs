@@ -7,7 +7,6 @@ use std::{
 
 use mq_actors::Latencies;
 
-/// A value is a checked name or the broker's own text, so none needs escaping.
 pub type Labels<'a> = [(&'static str, &'a str)];
 
 /// The lines of each family.
@@ -60,7 +59,9 @@ pub fn number(value: f64) -> String {
 }
 
 fn sample(lines: &mut String, name: &str, suffix: &str, labels: &Labels<'_>, value: impl Display) {
-    let labels: Vec<_> = labels.iter().map(|(label, text)| format!("{label}=\"{text}\"")).collect();
+    let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let labels: Vec<_> =
+        labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escaped(text))).collect();
     let labels =
         if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
     let _ = writeln!(lines, "{name}{suffix}{labels} {value}");

@@ -46,6 +46,9 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
         );
     }
     add_tenants(page, broker, &tenants[..tenants.len().min(limit)]).await;
+    for tenant in tenants.iter().take(limit) {
+        super::transactions::add(page, broker, &tenant.name).await;
+    }
     let listed = &streams[..streams.len().min(limit)];
     for (stream, partitions) in listed.iter().zip(broker.streams().partitions_of_each(listed).await)
     {

@@ -181,7 +181,7 @@ pub fn from_wire(request: ApplyRequest, mut bodies: Bytes) -> Result<Shipment, A
         .collect::<Result<_, _>>()?;
     Refusal::check_range("the number of sites", via.len() as u64, 1..=MAX_SITES)?;
     let group = |(name, it): (String, GroupSettings)| {
-        Ok((Name::new("group", &name)?, it.lease_ms.unwrap_or(limits::DEFAULT_LEASE_MS)))
+        Ok((Name::of_group(&name)?, it.lease_ms.unwrap_or(limits::DEFAULT_LEASE_MS)))
     };
     let queue = |(name, it): (String, _)| {
         Ok((Name::new("subscription", &name)?, subscriptions::to_patch(it)?))
@@ -303,7 +303,7 @@ fn positions_from_wire(it: ShippedPositions) -> Result<(u32, Positions), Refusal
                 .skipped
                 .into_iter()
                 .flatten()
-                .map(|(name, runs)| Ok((Name::new("group", &name)?, runs_from_wire(runs)?)))
+                .map(|(name, runs)| Ok((Name::of_group(&name)?, runs_from_wire(runs)?)))
                 .collect::<Result<_, Refusal>>()?,
             backlogs: it
                 .backlogs

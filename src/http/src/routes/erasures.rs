@@ -66,7 +66,7 @@ fn select(request: &EraseRequest) -> Answer<Selected> {
         }
         _ => return Err(ApiError::invalid("give exactly one of key, key_base64 and message_id")),
     };
-    Refusal::check_size("key", key.len(), limits::KEY_BYTES)?;
+    Refusal::check_size("key", key.len(), limits::RECORD_BYTES)?;
     Ok(Selected::Key(key))
 }
 

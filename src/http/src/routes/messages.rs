@@ -70,6 +70,7 @@ pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer
         key: query.key,
         to,
         include_test: room.include_hidden,
+        include_open: false,
         max_records: room.max_records,
         max_bytes: room.max_bytes,
     };

@@ -36,6 +36,7 @@ pub mod streams;
 pub mod subscriptions;
 mod tail;
 mod tenants;
+mod transactions;
 
 use axum::{
     Router,
@@ -159,6 +160,9 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(quarantine::discard_quarantined))
         .routes(routes!(erasures::list_erasures, erasures::erase))
         .routes(routes!(erasures::get_erasure))
+        .routes(routes!(transactions::list_transactions, transactions::transact))
+        .routes(routes!(transactions::get_transaction))
+        .routes(routes!(transactions::abort_transaction))
         .routes(routes!(tenants::list_tenants))
         .routes(routes!(tenants::get_tenant, tenants::put_tenant, tenants::delete_tenant))
         .routes(routes!(principals::whoami))
@@ -224,7 +228,8 @@ fn list_page<T>(
         .page
         .as_deref()
         .filter(|page| !page.is_empty())
-        .map(|page| Name::new("page", page))
+        // A group's name can be anything that another can.
+        .map(Name::of_group)
         .transpose();
     let after = after.map_err(|_| ApiError::invalid(NOT_A_PAGE))?;
     let size = page_size(query.max_records)?;

@@ -76,23 +76,27 @@ fn add_policy(policy: &Policy, operation: &mut Operation) {
 }
 
 fn add_common_parts(path: &str, operation: &mut Operation) {
-    let name = ObjectBuilder::new()
-        .schema_type(Type::String)
-        .pattern(Some("^[A-Za-z0-9._-]{1,249}$"))
-        .build();
+    let name = |called: &str| {
+        let pattern = match called {
+            "group" => r"^[^\x00-\x1f\x7f-\x9f]{1,1024}$",
+            _ => "^[A-Za-z0-9._-]{1,249}$",
+        };
+        ObjectBuilder::new().schema_type(Type::String).pattern(Some(pattern)).build()
+    };
     let parameter = |called: &str, place, required| {
         ParameterBuilder::new()
             .name(called)
             .parameter_in(place)
             .required(required)
-            .schema(Some(name.clone()))
+            .schema(Some(name(called)))
             .build()
             .into()
     };
     let parameters = operation.parameters.get_or_insert_default();
     let in_path = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
     // These parameters are not names, and their routes document them.
-    let in_path = in_path.filter(|called| !matches!(*called, "subject" | "message" | "record"));
+    let in_path = in_path
+        .filter(|called| !matches!(*called, "subject" | "message" | "record" | "transaction"));
     parameters
         .splice(0..0, in_path.map(|called| parameter(called, ParameterIn::Path, Required::True)));
     if path.starts_with("/v1/") && !path.ends_with(".json") {

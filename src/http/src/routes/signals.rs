@@ -11,7 +11,7 @@ use mq_actors::{
 };
 use mq_api::{ErrorCode, NewSignal, SignalReceipt, build};
 use mq_gateway::{Caller, Received};
-use mq_model::{Name, Pattern, Refusal, check_labels, limits};
+use mq_model::{Name, Pattern, Refusal, StreamConfig, limits};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -89,7 +89,8 @@ pub async fn send_signal(
         content.payload.as_bytes().len(),
         limits::DEFAULT_RECORD_BYTES,
     )?;
-    check_labels(&content)?;
+    StreamConfig { max_record_bytes: limits::HEADERS_BYTES, ..StreamConfig::default() }
+        .check_labels(&content)?;
 
     body.memory.await_room(0).await?;
     let _admission = caller.admit(1, content.content_bytes(), 0)?;

@@ -83,6 +83,7 @@ pub fn to_patch(settings: StreamSettings) -> StreamPatch {
     let tiering = settings.tiering.unwrap_or_default();
     let retention = settings.retention.unwrap_or_default();
     StreamPatch {
+        topic: None,
         partitions: settings.partitions,
         max_age_ms: retention.max_age_ms,
         max_bytes: retention.max_bytes,
@@ -138,6 +139,7 @@ async fn describe(broker: &Broker, stream: &StreamDef) -> Answer<StreamInfo> {
         replicas: config.replicas,
         protected: config.protected,
         tombstone_grace_ms: config.tombstone_grace_ms,
+        kafka_configs: config.topic.0.as_ref().clone(),
         tiering: build!(api::Tiering {
             enabled: config.is_tiered,
             max_age_ms: config.local_age_ms

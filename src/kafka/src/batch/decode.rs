@@ -18,12 +18,14 @@ const MOST_RECORDS: i32 = 100_000;
 const MOST_HEADERS: i64 = 10_000;
 const CODEC: i16 = 0b111;
 const ZSTD: i16 = 4;
-const TRANSACTIONAL_OR_CONTROL: i16 = 0b11_0000;
+const TRANSACTIONAL: i16 = 0b1_0000;
+const CONTROL: i16 = 0b10_0000;
 
 #[derive(Debug)]
 pub struct Batch<'a> {
     /// The id, the epoch and the first sequence of an idempotent producer.
     pub producer: Option<(u64, u16, u32)>,
+    pub is_transactional: bool,
     base_time: i64,
     count: i32,
     records: Cow<'a, [u8]>,
@@ -61,8 +63,11 @@ impl<'a> Batch<'a> {
             () if end < bytes.len() => {
                 return Err(invalid("a partition takes one batch in a request"));
             }
-            () if attributes & TRANSACTIONAL_OR_CONTROL != 0 => {
-                return Err(invalid("mq has no transactions"));
+            () if attributes & CONTROL != 0 => {
+                return Err(invalid("a client can't write control records"));
+            }
+            () if attributes & TRANSACTIONAL != 0 && producer < 0 => {
+                return Err(invalid("a transaction's batch needs a producer id"));
             }
             () if count < 1 || last_delta != count - 1 => {
                 return Err(invalid("the batch's count and its last offset do not agree"));
@@ -89,7 +94,13 @@ impl<'a> Batch<'a> {
             codec => Cow::from(decompress(codec, body, *room).inspect_err(|_| *room = 0)?),
         };
         *room = room.saturating_sub(records.len());
-        Ok(Self { producer: Self::producer_of(header), base_time, count, records })
+        Ok(Self {
+            producer: Self::producer_of(header),
+            is_transactional: attributes & TRANSACTIONAL != 0,
+            base_time,
+            count,
+            records,
+        })
     }
 
     /// What [`Self::producer`] will be, from the header alone.

@@ -1,6 +1,7 @@
 //! Describing and altering configs.
 
 mod settings;
+mod table;
 
 pub use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
 use kafka_protocol::{
@@ -16,8 +17,8 @@ use mq_api::build;
 use mq_model::{StreamConfig, limits};
 use serde_json::json;
 
-use self::settings::CLEANUP_POLICY;
 pub use self::settings::{Settings, invalid};
+use self::table::{CONFIGS, Values, items};
 use crate::{
     apis::policy,
     failure::{Failure, Outcome},
@@ -29,48 +30,56 @@ policy!(UPDATE: STREAM_UPDATE, "AlterConfigs");
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const GROUP: i8 = 32;
 const SET_ON_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
 
-fn entry(name: &'static str, value: String, config_source: i8, read_only: bool) -> Entry {
-    let (boolean, string, long, list) = (1, 2, 5, 7);
-    let config_type = match () {
-        () if name == CLEANUP_POLICY => list,
-        () if value.parse::<bool>().is_ok() => boolean,
-        () if value.parse::<i64>().is_ok() => long,
-        () => string,
-    };
+fn entry(
+    (name, values): (&'static str, Values),
+    value: String,
+    config_source: i8,
+    read_only: bool,
+) -> Entry {
     build!(Entry {
         name: name.into(),
         value: Some(value.into()),
         config_source,
         read_only,
-        config_type,
+        config_type: values.code(),
         documentation: None
     })
 }
 
 pub fn entries(config: &StreamConfig) -> Vec<Entry> {
     let settings = Settings::of(config);
-    let changed = settings.changed();
-    let own = settings.0.into_iter().map(|(name, value)| {
-        entry(name, value, if changed.contains_key(name) { SET_ON_TOPIC } else { DEFAULT }, false)
-    });
-    own.chain([entry("min.insync.replicas", (config.replicas / 2 + 1).to_string(), DEFAULT, true)])
-        .collect()
+    let describe = |&(name, values, _): &(&'static str, Values, _)| {
+        let source = if settings.given().contains_key(name) { SET_ON_TOPIC } else { DEFAULT };
+        match (name, source) {
+            ("min.insync.replicas", DEFAULT) => {
+                entry((name, values), (config.replicas / 2 + 1).to_string(), source, false)
+            }
+            _ => entry((name, values), settings.value(name), source, false),
+        }
+    };
+    CONFIGS.iter().map(describe).collect()
 }
 
 fn broker_entries(request: &Request) -> Vec<Entry> {
     let defaults = StreamConfig::default();
     let values = [
         ("auto.create.topics.enable", request.settings.auto_creates.to_string()),
+        ("group.initial.rebalance.delay.ms", request.settings.group_delay.as_millis().to_string()),
         ("log.retention.bytes", "-1".to_owned()),
         ("log.retention.ms", defaults.max_age_ms.to_string()),
         ("message.max.bytes", defaults.max_record_bytes.to_string()),
-        ("num.partitions", defaults.partitions.to_string()),
+        ("num.partitions", request.settings.partitions.to_string()),
         ("socket.request.max.bytes", limits::REQUEST_BYTES.to_string()),
+        ("transaction.max.timeout.ms", limits::TRANSACTION_MS.to_string()),
     ];
-    values.map(|(name, value)| entry(name, value, DEFAULT, true)).into()
+    let kind = |value: &str| {
+        if value.parse::<bool>().is_ok() { Values::Boolean } else { Values::Whole(-1, i64::MAX) }
+    };
+    values.map(|(name, value)| entry((name, kind(&value)), value, DEFAULT, true)).into()
 }
 
 pub fn describe(request: &Request, asked: DescribeConfigsRequest) -> DescribeConfigsResponse {
@@ -119,7 +128,7 @@ async fn apply(
     let checked = edited(&stream.config).and_then(|settings| {
         let patch = settings.patch(&stream.config)?;
         stream.config.patched(&patch).map_err(invalid)?;
-        Ok((patch, json!({"configs": settings.changed()})))
+        Ok((patch, json!({"configs": settings.given()})))
     });
     let (patch, detail) = audit_invalid(&caller, validate_only, checked)?;
     if !validate_only {
@@ -165,23 +174,28 @@ fn edit(
     match (*config_operation, value.as_deref()) {
         (DELETE, _) => settings.set(name, None),
         (SET, Some(value)) => settings.set(name, Some(value)),
-        (operation @ (APPEND | SUBTRACT), Some(value)) if name.as_str() == CLEANUP_POLICY => {
-            let (own, given) = (settings.policies(), value.splitn(3, ',').map(str::trim).collect());
-            let list =
-                Vec::from_iter(if operation == APPEND { &own | &given } else { &own - &given })
-                    .join(",");
-            // A longer list is never valid, and is refused here so that repeated edits can't grow
-            // it.
-            if list.len() > "compact,delete".len() {
-                Err(invalid("cleanup.policy must be delete, compact or both"))
-            } else {
-                settings.set(name, Some(&list))
-            }
+        (operation @ (APPEND | SUBTRACT), Some(value)) => {
+            let (_, values @ (Values::SomeOf(_) | Values::List), _) = table::find(name)? else {
+                return Err(invalid(format_args!("{name} is not a list")));
+            };
+            let (own, given) = (settings.value(name), values.check(name, value)?);
+            let kept = items(&own).filter(|it| items(&given).all(|other| other != *it));
+            let list = Vec::from_iter(kept.chain(items(&given).filter(|_| operation == APPEND)));
+            settings.set(name, Some(&list.join(",")))
         }
-        (APPEND | SUBTRACT, Some(_)) => Err(invalid("only cleanup.policy is a list")),
         _ => Err(Failure::new(
             Code::InvalidRequest,
             "an operation is set, append or subtract with a value, or delete",
+        )),
+    }
+}
+
+/// Share consumers are often told to set this first, and it is what a new subscription does.
+fn check_group_config(config: &AlterableConfig) -> Outcome<()> {
+    match (config.name.as_str(), config.value.as_deref()) {
+        ("share.auto.offset.reset", Some("earliest")) => Ok(()),
+        _ => Err(invalid(
+            "a share group has the settings of its subscriptions; change those with `mq cli subscription`",
         )),
     }
 }
@@ -197,7 +211,10 @@ pub async fn alter(
             it.configs.iter().try_for_each(|it| edit(&mut settings, it)).map(|()| settings)
         };
         let resource = (it.resource_type, it.resource_name.as_str());
-        let outcome = apply(request, resource, asked.validate_only, edited).await;
+        let outcome = match it.resource_type {
+            GROUP => it.configs.iter().try_for_each(check_group_config),
+            _ => apply(request, resource, asked.validate_only, edited).await,
+        };
         responses.push(build!(incremental_alter_configs_response::AlterConfigsResourceResponse {
             error_code: request.code(&outcome),
             error_message: message(&outcome),

@@ -1,18 +1,17 @@
-//! Listing, describing and deleting groups.
+//! Listing and deleting groups.
+
+use std::collections::BTreeSet;
 
 use kafka_protocol::{
     ResponseError as Code,
     messages::{
-        DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
-        GroupId, ListGroupsRequest, ListGroupsResponse,
-        delete_groups_response::DeletableGroupResult,
-        describe_groups_response::{DescribedGroup, DescribedGroupMember},
-        list_groups_response::ListedGroup,
+        DeleteGroupsRequest, DeleteGroupsResponse, GroupId, ListGroupsRequest, ListGroupsResponse,
+        delete_groups_response::DeletableGroupResult, list_groups_response::ListedGroup,
     },
 };
 use mq_api::build;
-use mq_gateway::{StoredGroups, operations::VIEW_GRANTS};
-use mq_model::coordination::{Description, MemberView, Phase};
+use mq_gateway::StoredGroups;
+use mq_model::coordination::{Description, Phase, Protocol};
 
 use super::group_failure;
 use crate::{
@@ -23,83 +22,51 @@ use crate::{
 
 policy!(DELETE: GROUP_DELETE, "DeleteGroups");
 
-fn state(phase: Phase) -> &'static str {
+pub(super) fn state(phase: Phase) -> &'static str {
     match phase {
         Phase::Empty => "Empty",
         Phase::Gathering => "PreparingRebalance",
         Phase::Dealing => "CompletingRebalance",
         Phase::Stable => "Stable",
+        Phase::Reconciling => "Reconciling",
     }
 }
 
 /// A group without members is shown as a consumer group.
-fn protocol_type(group: &Description) -> String {
+pub(super) fn protocol_type(group: &Description) -> String {
     if group.members.is_empty() { "consumer".to_owned() } else { group.protocol_type.clone() }
 }
 
-/// Clients ask every node and merge the answers, so only the coordinator lists any groups.
+fn kind(group: &Description) -> &'static str {
+    match group.kind {
+        Protocol::Classic => "classic",
+        Protocol::Consumer => "consumer",
+        Protocol::Share => "share",
+    }
+}
+
+/// Clients ask every node and merge the answers, so each lists the groups that it coordinates.
 pub async fn list(request: &Request, asked: ListGroupsRequest) -> ListGroupsResponse {
     let listed = request.caller.list_groups().await;
     let outcome = listed.map_err(|it| Failure::from(it).if_passing(Code::CoordinatorNotAvailable));
-    let Ok(Some(all)) = outcome else {
-        return build!(ListGroupsResponse { error_code: request.code(&outcome) });
+    let [states, kinds] = [asked.states_filter, asked.types_filter]
+        .map(|all| BTreeSet::from_iter(all.iter().map(|it| it.to_ascii_lowercase())));
+    let is_in = |filter: &BTreeSet<String>, word: &str| {
+        filter.is_empty() || filter.contains(&word.to_ascii_lowercase())
     };
-    let wanted: Vec<_> = [Phase::Empty, Phase::Gathering, Phase::Dealing, Phase::Stable]
-        .into_iter()
-        .filter(|phase| {
-            asked.states_filter.is_empty()
-                || asked.states_filter.iter().any(|it| it.eq_ignore_ascii_case(state(*phase)))
-        })
-        .collect();
-    let groups = all.iter().filter(|(_, it)| wanted.contains(&it.phase)).map(|(name, it)| {
+    let wanted = outcome
+        .iter()
+        .flatten()
+        .filter(|(_, it)| is_in(&states, state(it.phase)) && is_in(&kinds, kind(it)));
+    let groups = wanted.map(|(name, it)| {
         build!(ListedGroup {
             group_id: GroupId(name.to_string().into()),
             protocol_type: protocol_type(it).into(),
-            group_state: state(it.phase).into()
+            group_state: state(it.phase).into(),
+            group_type: kind(it).into(),
         })
     });
-    build!(ListGroupsResponse { groups: groups.collect() })
-}
-
-async fn describe_one(
-    request: &Request,
-    id: &str,
-    stored: &StoredGroups,
-) -> Outcome<DescribedGroup> {
-    let name = request.group(id, VIEW_GRANTS)?;
-    let group = request.inspect(&name, VIEW_GRANTS).await?;
-    if group.members.is_empty() && !stored.contains_key(&name) {
-        return Ok(build!(DescribedGroup { group_state: "Dead".into() }));
-    }
-    // During a rebalance the members' metadata and assignments are out of date, and are left out.
-    let is_stable = group.phase == Phase::Stable;
-    let describe = |it: MemberView| {
-        build!(DescribedGroupMember {
-            member_id: it.who.member.into(),
-            group_instance_id: it.who.instance.map(Into::into),
-            client_id: it.client.0.into(),
-            client_host: it.client.1.into(),
-            member_metadata: if is_stable { it.metadata } else { Default::default() },
-            member_assignment: if is_stable { it.share.encoded } else { Default::default() },
-        })
-    };
-    Ok(build!(DescribedGroup {
-        group_state: state(group.phase).into(),
-        protocol_type: protocol_type(&group).into(),
-        protocol_data: if is_stable { group.protocol.into() } else { Default::default() },
-        members: group.members.into_iter().map(describe).collect(),
-    }))
-}
-
-pub async fn describe(request: &Request, asked: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    let (stored, mut groups) = (request.caller.stored_groups(), Vec::new());
-    for id in distinct(asked.groups, GroupId::clone) {
-        let outcome = describe_one(request, &id, &stored).await;
-        let (error_code, mut group) = (request.code(&outcome), outcome.unwrap_or_default());
-        (group.error_code, group.group_id) = (error_code, id);
-        groups.push(group);
-    }
-    build!(DescribeGroupsResponse { groups })
+    build!(ListGroupsResponse { error_code: request.code(&outcome), groups: groups.collect() })
 }
 
 async fn delete_one(request: &Request, id: &str, stored: &StoredGroups) -> Outcome<()> {

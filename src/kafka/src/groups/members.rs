@@ -1,4 +1,4 @@
-//! Joining a group, getting a share of its partitions, staying and leaving.
+//! The classic protocol: joining a group, getting a share of its partitions, staying and leaving.
 
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
@@ -20,8 +20,8 @@ use mq_model::{
 use uuid::Uuid;
 
 use super::{
+    assignments::{list_in, to_share},
     group_failure, identity,
-    shares::{list_in, to_share},
 };
 use crate::{
     apis::policy,
@@ -31,7 +31,7 @@ use crate::{
 };
 
 policy!(TAKE_SHARE: GROUP_POLL, "SyncGroup");
-const CONSUME: &[Action] = &[Action::Consume];
+pub(super) const CONSUME: &[Action] = &[Action::Consume];
 const SESSION_MS: RangeInclusive<i32> = 1000..=30 * 60 * 1000;
 const MOST_PROTOCOLS: usize = 16;
 const CONSUMER: &str = "consumer";
@@ -42,7 +42,7 @@ const STREAMS_PROTOCOL: &str = "stream";
 
 /// Admits a member to the group on one stream. `None` if the stream or the group can't be used,
 /// which the member learns when it fetches or commits.
-async fn open(
+pub(super) async fn open(
     request: &Request,
     stream: &Name,
     group: &Name,
@@ -51,6 +51,17 @@ async fn open(
     let admitted = topic.admit_kafka_member(group).await;
     let def = admitted.map_err(|error| group_failure(error, Code::InconsistentGroupProtocol))?;
     Ok(def.map(|def| (topic, def)))
+}
+
+/// The member reads its offsets next, so no earlier owner's commit may land after this.
+pub(super) async fn claim(
+    request: &Request,
+    (stream, partitions): (&Name, &[u32]),
+    group: &Name,
+) -> Outcome<()> {
+    let Some((topic, def)) = open(request, stream, group).await? else { return Ok(()) };
+    let claimed = request.broker().kafka_groups().claim(&topic.stream, &def, partitions).await;
+    claimed.map_err(|it| Failure::new(Code::NotCoordinator, it.to_string()))
 }
 
 async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<CallResult> {
@@ -96,6 +107,7 @@ async fn try_join(request: &Request, asked: &JoinGroupRequest) -> Outcome<CallRe
             .collect(),
         client: request.client(),
         streams,
+        first_wait_ms: request.settings.group_delay.as_millis() as u64,
     };
     request.try_call(&group, Call::Join(Box::new(join))).await
 }
@@ -172,17 +184,11 @@ async fn try_sync(request: &Request, asked: SyncGroupRequest) -> Outcome<CallRep
     };
     let call_reply = request.call(&group, call).await?;
     if let CallReply::Dealt { protocol_type, share, .. } = &call_reply {
-        // Claims the partitions. The member reads its offsets next, so no earlier owner's commit
-        // may land after this.
         for (name, partitions) in share.partitions.iter().filter(|_| protocol_type == CONSUMER) {
-            let opened = open(request, name, &group).await;
-            let opened = opened.map_err(|it| {
+            let claimed = claim(request, (name, partitions), &group).await;
+            claimed.map_err(|it| {
                 it.recode(Code::InconsistentGroupProtocol, Code::RebalanceInProgress)
             })?;
-            if let Some((topic, def)) = opened {
-                let claimed = broker.kafka_groups().claim(&topic.stream, &def, partitions).await;
-                claimed.map_err(|it| Failure::new(Code::NotCoordinator, it.to_string()))?;
-            }
         }
     }
     Ok(call_reply)

@@ -1,9 +1,12 @@
 //! Consumer groups. A Kafka group is the mq groups of its name on all of a tenant's streams.
 
 mod admin;
-mod cursors;
+mod assignments;
+mod commits;
+mod describe;
+mod heartbeats;
 mod members;
-mod shares;
+mod offsets;
 
 use kafka_protocol::{ResponseError as Code, protocol::StrBytes};
 use mq_api::ErrorCode;
@@ -14,9 +17,12 @@ use mq_model::{
 };
 
 pub use self::{
-    admin::{delete, describe, list},
-    cursors::{commit, committed},
+    admin::{delete, list},
+    commits::{commit, commit_in_transaction},
+    describe::{describe, describe_consumers, describe_shares},
+    heartbeats::{consumer_heartbeat, share_heartbeat},
     members::{heartbeat, join, leave, sync},
+    offsets::{committed, delete_offsets},
 };
 use crate::{
     failure::{Failure, Outcome},
@@ -36,6 +42,15 @@ impl From<Fault> for Failure {
             Fault::FencedInstance => Code::FencedInstanceId,
             Fault::InconsistentProtocol => Code::InconsistentGroupProtocol,
             Fault::IdRequired(_) => Code::MemberIdRequired,
+            Fault::FencedEpoch => Code::FencedMemberEpoch,
+            Fault::StaleEpoch => Code::StaleMemberEpoch,
+            Fault::UnreleasedInstance => Code::UnreleasedInstanceId,
+            Fault::OtherProtocol => {
+                return Self::new(
+                    Code::GroupIdNotFound,
+                    "the group's members use another protocol; stop them all first, or use another group",
+                );
+            }
             Fault::Full => Code::GroupMaxSizeReached,
         };
         Self::new(code, "")
@@ -54,10 +69,10 @@ fn group_failure(error: Error, conflict: Code) -> Failure {
 
 impl Request {
     /// Parses a group's id, for a caller that has one of `grants` on some stream.
-    fn group(&self, id: &str, grants: &[Action]) -> Outcome<Name> {
+    pub fn group(&self, id: &str, grants: &[Action]) -> Outcome<Name> {
         let denied = |error: Error| Failure::new(Code::GroupAuthorizationFailed, error.0.message);
         self.caller.require_group_grant(grants).map_err(denied)?;
-        Name::new("group", id)
+        Name::of_group(id)
             .map_err(|refusal| Failure::new(Code::InvalidGroupId, refusal.to_string()))
     }
 

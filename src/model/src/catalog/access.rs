@@ -34,7 +34,14 @@ pub struct KeyDef {
     pub hash: [u8; 32],
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
+    /// A key from an earlier release has none.
+    #[serde(default)]
+    pub scram: Option<ScramKeys>,
 }
+
+/// What checks a key by SCRAM: with SHA-256 and with SHA-512, the stored key and the server's key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ScramKeys(pub [(bytes::Bytes, bytes::Bytes); 2]);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrincipalDef {

@@ -24,7 +24,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, TenantDef},
+    access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, ScramKeys, TenantDef},
     cluster::{ClusterCommand, ClusterMap, NodeDef, Standing},
     control::{Control, Pause, PurgeBounds, QueuePurge, Steering, Subject},
     erasures::{ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint, Selector},

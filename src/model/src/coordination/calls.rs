@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::Assignor;
 use crate::Name;
 
 /// What a name or a protocol is taken to weigh beside its own bytes.
@@ -35,6 +36,8 @@ pub struct Join {
     pub client: (String, String),
     /// Those that it has subscribed to and may consume.
     pub streams: BTreeSet<Name>,
+    /// How long a group that was empty waits for more members after this one.
+    pub first_wait_ms: u64,
 }
 
 impl Join {
@@ -70,8 +73,60 @@ impl Share {
     }
 }
 
+/// The two halves of the id that Kafka's clients know a stream by.
+pub type TopicId = (u64, u64);
+pub type TopicPartitions = BTreeSet<(TopicId, u32)>;
+
+/// What a member says when it joins by a heartbeat, and again only when that changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interests {
+    pub topics: BTreeSet<String>,
+    pub pattern: Option<String>,
+    pub assignor: Option<Assignor>,
+    pub rack: Option<String>,
+    pub rebalance_ms: u64,
+}
+
+/// A heartbeat in a consumer or share group.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Beat {
+    pub who: Identity,
+    /// 0 to join, -1 to leave, and -2 for a static member that will be back.
+    pub epoch: i32,
+    pub is_share: bool,
+    pub client: (String, String),
+    pub interests: Interests,
+    /// What its interests come to now, each with how many partitions may be assigned.
+    pub streams: BTreeMap<TopicId, (Name, u32)>,
+    /// What it has, if that has changed.
+    pub owned: Option<TopicPartitions>,
+}
+
+impl Beat {
+    pub(super) fn bytes_of(
+        interests: &Interests,
+        streams: &BTreeMap<TopicId, (Name, u32)>,
+    ) -> usize {
+        let texts = interests.topics.iter().chain(&interests.pattern).chain(&interests.rack);
+        let ids = crate::limits::LABEL_BYTES as usize;
+        ids + texts.map(|it| it.len() + ITEM_BYTES).sum::<usize>() + ITEM_BYTES * streams.len()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assigned {
+    pub epoch: i32,
+    /// `None` if the member knows them.
+    pub partitions: Option<TopicPartitions>,
+    /// Whether it has all its target, and nothing else.
+    pub is_settled: bool,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Call {
+    Beat(Box<Beat>),
+    /// Those of the member with this id.
+    Interests(String),
     Join(Box<Join>),
     Sync {
         who: Identity,
@@ -95,6 +150,9 @@ impl Call {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Join(join) => join.bytes(),
+            Self::Beat(beat) if beat.epoch >= 0 => {
+                beat.client.0.len() + Beat::bytes_of(&beat.interests, &beat.streams)
+            }
             Self::Sync { shares, .. } => shares.values().map(Share::bytes).sum(),
             _ => 0,
         }
@@ -108,9 +166,19 @@ pub enum Phase {
     Gathering,
     Dealing,
     Stable,
+    /// Members of a consumer group are moving to their targets.
+    Reconciling,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    #[default]
+    Classic,
+    Consumer,
+    Share,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemberView {
     pub who: Identity,
     pub client: (String, String),
@@ -118,10 +186,16 @@ pub struct MemberView {
     pub metadata: Bytes,
     pub share: Share,
     pub remaining_ms: u64,
+    pub epoch: i32,
+    /// These two are not known of a classic member.
+    pub interests: Interests,
+    pub target: Vec<(Name, Vec<u32>)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
+    pub kind: Protocol,
+    pub epoch: i32,
     pub phase: Phase,
     pub protocol_type: String,
     pub protocol: String,
@@ -145,6 +219,8 @@ pub enum CallReply {
     Joined(Joined),
     Dealt { protocol_type: String, protocol: String, share: Share },
     Described(Description),
+    Assigned(Assigned),
+    Interests(Interests),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -156,6 +232,11 @@ pub enum Fault {
     InconsistentProtocol,
     IdRequired(String),
     Full,
+    /// Its members speak another of the three.
+    OtherProtocol,
+    FencedEpoch,
+    StaleEpoch,
+    UnreleasedInstance,
 }
 
 pub type CallResult = Result<CallReply, Fault>;

@@ -1,9 +1,12 @@
 //! Joining, and the gathering of all members for a new generation.
 
-use super::{Answers, CallReply, Coordinator, Fault, Join, Joined, Member, Phase, Share, Ticket};
+use super::{
+    Answers, CallReply, Fault, Join, Joined, Phase, Share, Ticket,
+    classic::{ClassicGroup, Member},
+};
 use crate::limits;
 
-impl Coordinator {
+impl ClassicGroup {
     /// Gives `None` if the answer comes when the group has gathered.
     pub(super) fn join(
         &mut self,
@@ -33,6 +36,11 @@ impl Coordinator {
             return Err(Fault::IdRequired(join.fresh_id));
         }
         self.promised.remove(&join.who.member);
+        self.has_changed = true;
+        // Members that start together get one assignment, so each newcomer prolongs the first wait.
+        if former.is_none() && (self.members.is_empty() || self.now_ms < self.open_until_ms) {
+            self.open_until_ms = self.now_ms + join.first_wait_ms;
+        }
 
         let (id, old) =
             (join.who.member.clone(), former.as_ref().and_then(|id| self.members.remove(id)));
@@ -88,7 +96,7 @@ impl Coordinator {
         agrees.then_some(()).ok_or(Fault::InconsistentProtocol)
     }
 
-    fn patience_ms(&self) -> u64 {
+    pub(super) fn patience_ms(&self) -> u64 {
         self.members.values().map(|it| it.join.rebalance_ms).max().unwrap_or(0)
     }
 
@@ -97,6 +105,7 @@ impl Coordinator {
             let syncs = self.members.values_mut().filter_map(|it| it.stop_waiting(self.now_ms));
             out.extend(syncs.map(|ticket| (ticket, Err(Fault::Rebalancing))));
             (self.phase, self.deadline_ms) = (Phase::Gathering, self.now_ms + self.patience_ms());
+            self.has_changed = true;
         }
     }
 
@@ -108,7 +117,8 @@ impl Coordinator {
         if self.members.is_empty() {
             self.phase = Phase::Empty;
         }
-        if self.phase != Phase::Gathering || self.members.values().any(is_awaited) {
+        let is_open = self.now_ms < self.open_until_ms && !is_overdue;
+        if self.phase != Phase::Gathering || is_open || self.members.values().any(is_awaited) {
             return;
         }
         let present: Vec<_> = self
@@ -122,6 +132,7 @@ impl Coordinator {
         };
         (self.leader, self.protocol) = (leader.clone(), self.vote());
         self.generation = self.generation % i32::MAX + 1;
+        (self.open_until_ms, self.has_changed) = (0, true);
         (self.phase, self.deadline_ms) = (Phase::Dealing, self.now_ms + self.patience_ms());
         for id in present {
             let ticket = self.members.get_mut(&id).and_then(|it| it.stop_waiting(self.now_ms));

@@ -1,241 +1,96 @@
-//! The membership of a Kafka consumer group, by Kafka's classic protocol.
+//! The membership of a Kafka group, by whichever protocol its members speak.
 //!
-//! Members join, one of them deals the partitions, and all fetch their shares. Any change starts that round again:
-//!
-//! ```text
-//! Stable ── a member comes, goes or changes ──▶ Gathering ── all have joined ──▶ Dealing ── the leader syncs ──▶ Stable
-//! ```
-//!
-//! Each call has a ticket, and is answered under it exactly once, at once or later. None of this is durable.
+//! Each call has a ticket, and is answered under it exactly once, at once or later. Whoever runs a
+//! coordinator saves it when it has changed, and sends its answers only after that.
 
+mod assignors;
 mod calls;
+mod classic;
+mod heartbeats;
 mod join;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-pub use self::calls::{
-    Call, CallReply, CallResult, Description, Fault, Identity, Join, Joined, MemberView, Phase,
-    Share,
+pub use self::{
+    assignors::Assignor,
+    calls::{
+        Assigned, Beat, Call, CallReply, CallResult, Description, Fault, Identity, Interests, Join,
+        Joined, MemberView, Phase, Protocol, Share, TopicId, TopicPartitions,
+    },
 };
-
+use self::{classic::ClassicGroup, heartbeats::HeartbeatGroup};
 use crate::Name;
 
 pub type Ticket = u64;
 pub type Answers = Vec<(Ticket, CallResult)>;
 
-#[derive(Debug)]
-struct Member {
-    join: Join,
-    share: Share,
-    heard_ms: u64,
-    /// Its join while the group gathers, or its sync while the leader deals.
-    waiting: Option<Ticket>,
-}
-
-#[derive(Debug, Default)]
+/// At most one of the two has members.
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Coordinator {
-    phase: Phase,
-    generation: i32,
-    protocol: String,
-    leader: String,
-    members: BTreeMap<String, Member>,
-    /// Ids that have been given out and not used yet, each with its end.
-    promised: BTreeMap<String, u64>,
-    /// Until when the phase waits.
-    deadline_ms: u64,
-    now_ms: u64,
+    classic: ClassicGroup,
+    modern: HeartbeatGroup,
 }
 
 impl Coordinator {
+    /// Its members get whole new sessions. If it can't be read, they join again.
+    pub fn restore(saved: &[u8], now_ms: u64) -> Self {
+        let mut group: Self = rmp_serde::from_slice(saved).unwrap_or_default();
+        group.classic.resume(now_ms);
+        group.modern.resume(now_ms);
+        group
+    }
+
+    /// `None` if it has no members.
+    pub fn save(&self) -> Option<Bytes> {
+        let mut bytes = Vec::new();
+        crate::row::encode_into(self, &mut bytes);
+        (self.classic.has_members() || self.modern.has_members()).then(|| bytes.into())
+    }
+
+    /// Whether it has to be saved again since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.classic.has_changed) | std::mem::take(&mut self.modern.has_changed)
+    }
+
     /// Whether it is as good as new.
     pub fn is_blank(&self) -> bool {
-        self.members.is_empty() && self.promised.is_empty()
+        self.classic.is_blank() && !self.modern.has_members()
     }
 
     /// About the memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.members.values().map(|it| it.join.bytes() + it.share.bytes()).sum::<usize>()
-            + 512 * self.promised.len()
+        self.classic.bytes() + self.modern.bytes()
     }
 
     pub fn handle(&mut self, now_ms: u64, ticket: Ticket, call: Call, out: &mut Answers) {
-        self.now_ms = now_ms;
-        let call_result = match call {
-            Call::Join(join) => self.join(*join, ticket, out).transpose(),
-            Call::Sync { who, generation, protocol, shares } => {
-                self.sync((&who, generation), &protocol, shares, ticket, out).transpose()
+        match call {
+            Call::Beat(_) if self.classic.has_members() => {
+                out.push((ticket, Err(Fault::OtherProtocol)))
             }
-            Call::Heartbeat(who, generation) => Some(self.hear(&who, generation, Phase::Gathering)),
-            // A consumer that picks its own partitions may commit, unless the group deals them.
-            Call::MayCommit(who, ..0) if who.member.is_empty() && self.members.is_empty() => {
-                Some(Ok(CallReply::Done))
+            Call::Join(_) if self.modern.has_members() => {
+                out.push((ticket, Err(Fault::InconsistentProtocol)))
             }
-            Call::MayCommit(who, generation) => Some(self.hear(&who, generation, Phase::Dealing)),
-            Call::Leave(who) => Some(self.leave(&who, out)),
-            Call::Describe => Some(Ok(CallReply::Described(self.describe()))),
-            Call::Rebalance => {
-                if !self.members.is_empty() {
-                    self.start_gathering(out);
-                }
-                Some(Ok(CallReply::Done))
-            }
-            Call::Dismiss => {
-                self.remove(|_, _| true, out);
-                Some(Ok(CallReply::Done))
-            }
-        };
-        out.extend(call_result.map(|call_result| (ticket, call_result)));
+            Call::Beat(_) => out.push((ticket, self.modern.handle(now_ms, call))),
+            _ if self.modern.has_members() => out.push((ticket, self.modern.handle(now_ms, call))),
+            _ => self.classic.handle(now_ms, ticket, call, out),
+        }
     }
 
     pub fn tick(&mut self, now_ms: u64, out: &mut Answers) {
-        self.now_ms = now_ms;
-        self.promised.retain(|_, end_ms| *end_ms > now_ms);
-        let (overdue, leader) =
-            ((now_ms >= self.deadline_ms).then_some(self.phase), self.leader.clone());
-        let is_gone = |id: &str, it: &Member| {
-            let is_late = match overdue {
-                Some(Phase::Gathering) => it.join.who.instance.is_none(),
-                Some(Phase::Dealing) => id == leader,
-                _ => false,
-            };
-            it.waiting.is_none() && (is_late || now_ms >= it.heard_ms + it.join.session_ms)
-        };
-        self.remove(is_gone, out);
-        self.finish_gathering(out);
-    }
-
-    fn holder_of(&self, instance: &str) -> Option<&String> {
-        self.members
-            .iter()
-            .find(|(_, it)| it.join.who.instance.as_deref() == Some(instance))
-            .map(|(id, _)| id)
-    }
-
-    fn member(&mut self, who: &Identity) -> Result<&mut Member, Fault> {
-        let is_own = self
-            .members
-            .get(&who.member)
-            .is_some_and(|it| who.instance.is_none() || it.join.who == *who);
-        match who.instance.as_deref() {
-            _ if is_own => self.members.get_mut(&who.member).ok_or(Fault::UnknownMember),
-            Some(instance) if self.holder_of(instance).is_some() => Err(Fault::FencedInstance),
-            _ => Err(Fault::UnknownMember),
-        }
-    }
-
-    /// Renews a member's session. In the phase `busy`, it is told to join again.
-    fn hear(&mut self, who: &Identity, generation: i32, busy: Phase) -> CallResult {
-        let (now_ms, is_current) = (self.now_ms, generation == self.generation);
-        let member = self.member(who)?;
-        if !is_current {
-            return Err(Fault::IllegalGeneration);
-        }
-        member.heard_ms = now_ms;
-        if self.phase == busy { Err(Fault::Rebalancing) } else { Ok(CallReply::Done) }
-    }
-
-    fn sync(
-        &mut self,
-        (who, generation): (&Identity, i32),
-        (protocol_type, protocol): &(Option<String>, Option<String>),
-        mut shares: BTreeMap<String, Share>,
-        ticket: Ticket,
-        out: &mut Answers,
-    ) -> Result<Option<CallReply>, Fault> {
-        self.hear(who, generation, Phase::Gathering)?;
-        let differs =
-            |given: &Option<String>, own: &str| given.as_ref().is_some_and(|it| it != own);
-        if differs(protocol_type, self.protocol_type()) || differs(protocol, &self.protocol) {
-            return Err(Fault::InconsistentProtocol);
-        }
-        if self.phase == Phase::Stable {
-            return Ok(self.members.get(&who.member).map(|it| it.dealt(&self.protocol)));
-        }
-        out.extend(
-            self.member(who)?
-                .waiting
-                .replace(ticket)
-                .map(|earlier| (earlier, Err(Fault::Rebalancing))),
-        );
-        if who.member == self.leader {
-            self.phase = Phase::Stable;
-            for (id, member) in &mut self.members {
-                member.share = shares.remove(id).unwrap_or_default();
-                out.extend(
-                    member
-                        .stop_waiting(self.now_ms)
-                        .map(|ticket| (ticket, Ok(member.dealt(&self.protocol)))),
-                );
-            }
-        }
-        Ok(None)
-    }
-
-    /// An operator names a static member by its instance alone.
-    fn leave(&mut self, who: &Identity, out: &mut Answers) -> CallResult {
-        let id = match &who.instance {
-            Some(instance) if who.member.is_empty() => {
-                self.holder_of(instance).ok_or(Fault::UnknownMember)?.clone()
-            }
-            _ if self.promised.remove(&who.member).is_some() => return Ok(CallReply::Done),
-            _ => self.member(who)?.join.who.member.clone(),
-        };
-        self.remove(|other, _| other == id, out);
-        Ok(CallReply::Done)
-    }
-
-    fn remove(&mut self, is_gone: impl Fn(&str, &Member) -> bool, out: &mut Answers) {
-        let before = self.members.len();
-        let tickets =
-            self.members.extract_if(.., |id, it| is_gone(id, it)).filter_map(|(_, it)| it.waiting);
-        out.extend(tickets.map(|ticket| (ticket, Err(Fault::UnknownMember))));
-        if self.members.len() < before {
-            self.start_gathering(out);
-            self.finish_gathering(out);
-        }
-    }
-
-    fn protocol_type(&self) -> &str {
-        self.members.values().next().map_or("", |it| &it.join.protocol_type)
+        self.classic.tick(now_ms, out);
+        self.modern.tick(now_ms);
     }
 
     /// The partitions of `stream` that have been dealt to members with that client id and host.
     pub fn partitions_of(&self, client: &(String, String), stream: &Name) -> Vec<u32> {
-        let members = self.members.values().filter(|it| it.join.client == *client);
-        let shares = members.flat_map(|it| &it.share.partitions).filter(|(of, _)| of == stream);
-        shares.flat_map(|(_, partitions)| partitions.iter().copied()).collect()
+        [self.classic.partitions_of(client, stream), self.modern.partitions_of(client, stream)]
+            .concat()
     }
 
     pub fn describe(&self) -> Description {
-        let (protocol_type, protocol) = (self.protocol_type().to_owned(), self.protocol.clone());
-        Description { phase: self.phase, protocol_type, protocol, members: self.views() }
-    }
-
-    fn views(&self) -> Vec<MemberView> {
-        let view = |it: &Member| MemberView {
-            who: it.join.who.clone(),
-            client: it.join.client.clone(),
-            streams: it.join.streams.clone(),
-            metadata: it.join.metadata(&self.protocol).cloned().unwrap_or_default(),
-            share: it.share.clone(),
-            remaining_ms: (it.heard_ms + it.join.session_ms).saturating_sub(self.now_ms),
-        };
-        self.members.values().map(view).collect()
-    }
-}
-
-impl Member {
-    fn stop_waiting(&mut self, now_ms: u64) -> Option<Ticket> {
-        self.waiting.take().inspect(|_| self.heard_ms = now_ms)
-    }
-
-    fn dealt(&self, protocol: &str) -> CallReply {
-        CallReply::Dealt {
-            protocol_type: self.join.protocol_type.clone(),
-            protocol: protocol.to_owned(),
-            share: self.share.clone(),
-        }
+        if self.modern.has_members() { self.modern.describe() } else { self.classic.describe() }
     }
 }

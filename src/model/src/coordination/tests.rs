@@ -112,8 +112,12 @@ fn after_any_turmoil_every_call_is_answered_once_and_all_members_get_distinct_sh
         let shares: BTreeSet<_> =
             clients.iter().filter_map(|it| Some(it.share.clone()?.encoded)).collect();
         let expected =
-            (0..5).map(|number| format!("{}/{number}", group.generation).into()).collect();
-        assert_eq!((group.phase, open.len(), shares), (Phase::Stable, 0, expected), "seed {seed}");
+            (0..5).map(|number| format!("{}/{number}", group.classic.generation).into()).collect();
+        assert_eq!(
+            (group.classic.phase, open.len(), shares),
+            (Phase::Stable, 0, expected),
+            "seed {seed}"
+        );
     }
 }
 

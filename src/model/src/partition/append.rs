@@ -9,6 +9,7 @@ use crate::{
     DedupEntry, DedupKey, Fate, KeyPlacement, Offset, Origin, Recalled, Refusal, RowKey, Timestamp,
     WhenFull, Window,
     format::{BatchBody, Placed},
+    transaction::ProducerEpoch,
 };
 
 /// A tag is needed only for the moment between two commands. If one is lost, a batch is sent again.
@@ -39,6 +40,9 @@ pub struct Append {
     /// A random number, if another batch follows it.
     #[serde(default)]
     pub tag: Option<u64>,
+    /// Whose open transaction it is part of.
+    #[serde(default)]
+    pub transaction: Option<ProducerEpoch>,
     /// Who chose the partition of its keys. The catalog notes that before the batch is proposed.
     #[serde(skip)]
     pub keys: KeyPlacement,
@@ -53,6 +57,9 @@ pub struct Appended {
     duplicates: Vec<(u32, Offset)>,
     /// Whether the whole batch had been applied before.
     is_retry: bool,
+    /// When it was stored, unless it is a retry.
+    #[serde(default)]
+    pub time: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +117,8 @@ impl Partition {
         if append.origin.is_some_and(|origin| self.fate_of(origin).is_some()) {
             return Ok(Appended { is_retry: true, ..Appended::default() });
         }
+        append.transaction.map_or(Ok(()), |it| self.check_transaction(it))?;
+        self.check_ids_are_decided(&append)?;
         self.check_recalled(&append)?;
         if let Some(first_try) = self.find_first_try(now, &append)? {
             return Ok(first_try);
@@ -126,6 +135,9 @@ impl Partition {
         }
         self.check_expected_offsets(&append, &appended)?;
         self.check_room(body.stored_bytes(), held_bytes)?;
+        if append.releases.is_some_and(|it| self.marks.open.contains(it)) {
+            return Err(Refusal::NotQuarantined);
+        }
         append.releases.map_or(Ok(()), |offset| self.end_quarantine(offset, changes))?;
         for Placement { offset, .. } in
             append.quarantined.iter().map(|it| appended.placement(*it)).filter(|it| !it.duplicate)
@@ -133,7 +145,11 @@ impl Partition {
             self.quarantine(offset, changes);
         }
 
-        self.remember(&append, &appended, now.max(self.head.last_time));
+        let time = now.max(self.head.last_time);
+        self.remember(&append, &appended, time);
+        if let Some(producer) = append.transaction {
+            self.add_to_transaction((producer, time), body.records, changes);
+        }
         if let Some(sequence) = append.sequence {
             self.note_sequence(now, sequence, body.records, changes);
         }
@@ -141,7 +157,7 @@ impl Partition {
             self.end_plan(origin, Fate::Arrived, changes);
         }
         self.store(now, body, changes);
-        Ok(appended)
+        Ok(Appended { time: Some(time), ..appended })
     }
 
     /// Appends without any check.
@@ -175,6 +191,7 @@ impl Partition {
             base_offset: first.offset,
             duplicates: duplicates.collect(),
             is_retry: true,
+            time: None,
         }))
     }
 
@@ -246,7 +263,11 @@ impl Partition {
         if self.head.spec.config.dedup_window_ms > 0 {
             for (index, key) in append.message_ids.iter().copied() {
                 if let Placement { offset, duplicate: false } = appended.placement(index) {
-                    self.message_ids.insert(DedupEntry { key, offset, time });
+                    let entry = DedupEntry { key, offset, time };
+                    match append.transaction.and_then(|it| self.transactions.get_mut(&it.id)) {
+                        Some(transaction) => drop(transaction.message_ids.insert(key.id(), entry)),
+                        None => self.message_ids.insert(entry),
+                    }
                 }
             }
         }

@@ -1,11 +1,13 @@
 //! A group's place in a partition, and the fence that guards it.
 
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Partition, Reader};
 use crate::{Cleanup, Consumer, Format, GroupId, Offset, OffsetSet, Refusal, RowKey, Timestamp};
+
+static NO_OFFSETS: LazyLock<OffsetSet> = LazyLock::new(OffsetSet::default);
 
 /// A member of a group, at one generation of the group's assignment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +47,7 @@ pub struct Cursor {
     pub lost_at: Timestamp,
 }
 
-/// Kafka's members are not stored. So a commit notes the epoch, then has its member checked by the
+/// Kafka's members are in another shard. So a commit notes the epoch, then has its member checked by the
 /// coordinator, and counts only if the partition has not passed on in between.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KafkaFence {
@@ -70,7 +72,8 @@ impl Cursor {
     }
 
     pub(super) fn is_read_by(&self, group: GroupId, reader: Reader) -> bool {
-        reader == Reader::Group(group) || reader == Reader::Kafka && self.kafka.is_in_use
+        reader == Reader::Group(group)
+            || matches!(reader, Reader::Kafka | Reader::KafkaUncommitted) && self.kafka.is_in_use
     }
 
     /// Fences the commits of Kafka's members that are under way.
@@ -96,12 +99,13 @@ impl Partition {
         known.unwrap_or(self.head.first_offset)
     }
 
-    /// The flows that hold records, and with `acked` the groups: what is ahead of each, and what it has skipped.
+    /// The flows that hold records, open transactions, and with `acked` the groups: what is ahead of each, and what it has skipped.
     pub(crate) fn cursors_of(
         &self,
         cleanup: Cleanup,
     ) -> impl Iterator<Item = (Consumer, Range<Offset>, &OffsetSet)> {
         let endless = Offset(u64::MAX);
+        let undecided = (self.stable_end() < self.end_offset()).then(|| self.stable_end()..endless);
         let flows = self.flows.iter().filter(|(_, it)| !it.is_passive);
         let groups = self.cursors.iter().filter(move |_| cleanup == Cleanup::Acked);
         flows
@@ -111,6 +115,7 @@ impl Partition {
             .chain(groups.map(move |(id, it)| {
                 (Consumer::Group(*id), self.resume_offset(*id)..endless, &it.skipped)
             }))
+            .chain(undecided.map(|it| (Consumer::Transaction, it, &*NO_OFFSETS)))
     }
 
     /// The records that retention removed before the group had committed them.
@@ -200,13 +205,30 @@ impl Partition {
         (cursor.owner, cursor.kafka.is_in_use) = (None, true);
     }
 
-    pub(super) fn commit(
-        &mut self,
+    pub(super) fn drop_cursor(&mut self, group: GroupId, changes: &mut Changes<'_>) {
+        self.cursors.remove(&group);
+        self.revise(changes.dirty);
+        self.forget_redeliveries(|_, _| false, changes);
+        self.drop_pending_commits(group, changes);
+        changes.dirty.insert(RowKey::Cursor(self.key, group));
+    }
+
+    /// The fences stay, since a commit from before may still be under way.
+    pub(super) fn forget_commit(&mut self, group: GroupId, changes: &mut Changes<'_>) {
+        let Some(old) = self.cursor(group).cloned() else { return };
+        self.drop_cursor(group, changes);
+        self.open_cursor(group, changes);
+        let (format, cursor) = (changes.format, self.cursor_mut(group, changes));
+        (cursor.generation, cursor.kafka) = (old.generation, old.kafka);
+        (cursor.consumed, cursor.moved_at) = (old.consumed, old.moved_at);
+        cursor.fence_kafka(false, format);
+    }
+
+    pub(crate) fn check_fences(
+        &self,
         group: GroupId,
-        next_offset: Offset,
         (fence, kafka): (Option<&Fence>, Option<KafkaCommit>),
-        changes: &mut Changes<'_>,
-    ) -> Result<&mut Cursor, Refusal> {
+    ) -> Result<(), Refusal> {
         let admits = |fence: &Fence| {
             self.cursor(group).is_some_and(|cursor| {
                 cursor.owner.as_ref() == Some(&fence.consumer)
@@ -216,10 +238,24 @@ impl Partition {
         let known = self.cursor(group).map(|it| it.kafka).unwrap_or_default();
         let is_current =
             |it: KafkaCommit| it.epoch == known.epoch && !(it.is_member && known.was_moved);
-        if !fence.is_none_or(admits) || !kafka.is_none_or(is_current) {
-            return Err(Refusal::Fenced { partition: self.key.partition });
+        match fence.is_none_or(admits) && kafka.is_none_or(is_current) {
+            true => Ok(()),
+            false => Err(Refusal::Fenced { partition: self.key.partition }),
         }
-        self.check_within(next_offset)?;
+    }
+
+    pub(super) fn commit(
+        &mut self,
+        group: GroupId,
+        next_offset: Offset,
+        (fence, kafka): (Option<&Fence>, Option<KafkaCommit>),
+        changes: &mut Changes<'_>,
+    ) -> Result<&mut Cursor, Refusal> {
+        self.check_fences(group, (fence, kafka))?;
+        // A migration commits a Kafka group's offsets before it has copied the records.
+        if kafka.is_none() {
+            self.check_within(next_offset)?;
+        }
         let (passed, format) = (self.resume_offset(group)..next_offset, changes.format);
         let held = self.holds().open().filter(|_| format >= Format::V2);
         let held =
@@ -242,6 +278,7 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) -> Result<(), Refusal> {
         self.check_within(next_offset)?;
+        self.drop_pending_commits(group, changes);
         // It will read these in their place.
         self.cursor_mut(group, changes).skipped.remove(next_offset..Offset(u64::MAX));
         let (format, cursor) = (changes.format, self.move_cursor(group, next_offset, changes));

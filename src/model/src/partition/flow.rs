@@ -170,7 +170,7 @@ impl Partition {
         changes: &mut Changes<'_>,
     ) {
         let next_offset =
-            start.map_or(self.head.first_offset, |start| start.min(self.head.end_offset));
+            start.map_or(self.head.first_offset, |start| start.min(self.stable_end()));
         self.flows.entry(flow).or_insert(FlowCursor {
             next_offset,
             is_passive,

@@ -11,7 +11,9 @@ mod quarantine;
 mod redelivery;
 mod replica;
 mod retention;
+mod rows;
 mod segment;
+mod transactions;
 mod visibility;
 
 use std::{
@@ -32,12 +34,13 @@ pub use self::{
     replica::{Positions, Replicated},
     retention::{Target, Trim},
     segment::{Compaction, ObjectId, Place, Replacement, RewriteCause, Segment},
+    transactions::{OpenTransaction, PendingCommit, PendingSettlement, TransactionStep},
     visibility::{Erase, Marks, Reader, Visibility},
 };
 use crate::{
     Effect, FlowId, Format, GroupId, IdSeed, LaneSpan, Offset, PartitionCommand, PartitionKey,
-    Refusal, Reply, Row, RowKey, StreamConfig, StreamDef, StreamName, Timestamp,
-    dedup::DedupWindow, queue::QueueKey,
+    Refusal, Reply, RowKey, StreamConfig, StreamDef, StreamName, Timestamp, dedup::DedupWindow,
+    queue::QueueKey,
 };
 
 /// The partition's copy of what the catalog says, since a shard can't read another while applying.
@@ -138,6 +141,8 @@ pub struct Partition {
     damage: BTreeMap<Offset, Damage>,
     conversations: BTreeMap<RequestKey, Conversation>,
     producers: BTreeMap<u64, ProducerState>,
+    /// By their producers.
+    transactions: BTreeMap<u64, OpenTransaction>,
     message_ids: DedupWindow,
     producer_batches: DedupWindow,
 }
@@ -179,6 +184,7 @@ impl Partition {
             conversations: BTreeMap::new(),
             segment_bytes: 0,
             producers: BTreeMap::new(),
+            transactions: BTreeMap::new(),
             cursors: BTreeMap::new(),
             message_ids: DedupWindow::default(),
             producer_batches: DedupWindow::default(),
@@ -332,12 +338,8 @@ impl Partition {
             }
             PartitionCommand::Discard(offset) => self.end_quarantine(offset, changes)?,
             PartitionCommand::DropFlow { flow } => self.drop_flow(flow, changes),
-            PartitionCommand::DropCursor { group } => {
-                self.cursors.remove(&group);
-                self.revise(changes.dirty);
-                self.forget_redeliveries(|_, _| false, changes);
-                changes.dirty.insert(RowKey::Cursor(self.key, group));
-            }
+            PartitionCommand::DropCursor { group } => self.drop_cursor(group, changes),
+            PartitionCommand::ForgetCommit { group } => self.forget_commit(group, changes),
         }
         Ok(Reply::Done)
     }
@@ -358,62 +360,5 @@ impl Partition {
         while self.remove_oldest_segment(changes) {}
         changes.dirty.extend(self.row_keys());
         changes.effects.push(Effect::WipeLog);
-    }
-
-    pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
-        match key {
-            RowKey::Erased(_) => {
-                (!self.erased().is_empty()).then(|| Row::Erased(self.key, self.erased().clone()))
-            }
-            RowKey::Redeliveries(_) => Some(&*self.marks.redeliveries)
-                .filter(|it| !it.is_empty())
-                .map(|it| Row::Redeliveries(self.key, it.clone())),
-            RowKey::Hold(_, start) => {
-                Some(Row::Hold(self.key, start, self.marks.holds.0.get(&start)?.clone()))
-            }
-            RowKey::Damage(_, start) => {
-                Some(Row::Damage(self.key, start, *self.damage.get(&start)?))
-            }
-            RowKey::Segment(_, base) => {
-                let found = self.segments.binary_search_by_key(&base, |it| it.base_offset).ok()?;
-                Some(Row::Segment(self.key, self.segments[found], self.lanes[found].clone()))
-            }
-            RowKey::Cursor(_, group) => {
-                Some(Row::Cursor(self.key, group, self.cursor(group)?.clone()))
-            }
-            RowKey::Producer(_, id) => {
-                Some(Row::Producer(self.key, id, self.producers.get(&id)?.clone()))
-            }
-            RowKey::Flow(_, flow) => Some(Row::Flow(self.key, flow, self.flow(flow)?.clone())),
-            RowKey::Origin(_, flow, source) => self.origin_row(flow, source),
-            RowKey::Quarantine(_, word) => {
-                Some(Row::Quarantine(self.key, word, *self.marks.set_aside.get(&word)?))
-            }
-            RowKey::Conversation(_, request) => {
-                Some(Row::Conversation(self.key, request, self.conversation(request)?.clone()))
-            }
-            _ => Some(Row::Partition(self.key, self.head.clone())),
-        }
-    }
-
-    pub(crate) fn row_keys(&self) -> impl Iterator<Item = RowKey> {
-        let key = self.key;
-        [RowKey::Partition(key), RowKey::Erased(key), RowKey::Redeliveries(key)]
-            .into_iter()
-            .chain(
-                self.segments.iter().map(move |segment| RowKey::Segment(key, segment.base_offset)),
-            )
-            .chain(self.cursors.keys().map(move |group| RowKey::Cursor(key, *group)))
-            .chain(self.marks.set_aside.keys().map(move |word| RowKey::Quarantine(key, *word)))
-            .chain(self.marks.holds.0.keys().map(move |start| RowKey::Hold(key, *start)))
-            .chain(self.damage.keys().map(move |start| RowKey::Damage(key, *start)))
-            .chain(
-                self.conversations.keys().map(move |request| RowKey::Conversation(key, *request)),
-            )
-            .chain(self.producers.keys().map(move |id| RowKey::Producer(key, *id)))
-            .chain(self.flows.keys().map(move |flow| RowKey::Flow(key, *flow)))
-            .chain(
-                self.origins.keys().map(move |(flow, source)| RowKey::Origin(key, *flow, *source)),
-            )
     }
 }

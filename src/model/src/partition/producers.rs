@@ -36,15 +36,15 @@ fn batch_key(producer: u64, epoch: u16, (first, records): (u32, u32)) -> DedupKe
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProducerState {
-    epoch: u16,
-    last_time: Timestamp,
+    pub epoch: u16,
+    pub last_time: Timestamp,
     /// The first number, the length and the offset of each recent batch.
     recent: Vec<(u32, u32, Offset)>,
 }
 
 impl ProducerState {
     /// Numbers start again after the highest that Kafka's signed 32 bits hold.
-    fn next(&self) -> u32 {
+    pub fn next(&self) -> u32 {
         self.recent
             .last()
             .map_or(0, |(first, records, _)| first.wrapping_add(*records) & (u32::MAX >> 1))
@@ -52,6 +52,10 @@ impl ProducerState {
 }
 
 impl Partition {
+    pub fn producers(&self) -> impl Iterator<Item = (u64, &ProducerState)> {
+        self.producers.iter().map(|(id, it)| (*id, it))
+    }
+
     pub(super) fn may_have_forgotten(&self, producer: u64) -> bool {
         producer <= self.head.forgotten_producer
     }

@@ -82,6 +82,13 @@ impl Partition {
         Ok(())
     }
 
+    pub(super) fn end_quarantines(&mut self, range: Range<Offset>, changes: &mut Changes<'_>) {
+        let set_aside = self.quarantined_from(range.start).take_while(|it| *it < range.end);
+        for offset in Vec::from_iter(set_aside) {
+            let _ = self.end_quarantine(offset, changes);
+        }
+    }
+
     pub(super) fn forget_removed_quarantine(&mut self, changes: &mut Changes<'_>) {
         let removed = Arc::make_mut(&mut self.marks.set_aside)
             .extract_if(..self.head.first_offset.0 / WORD_BITS, |_, _| true);

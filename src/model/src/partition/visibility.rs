@@ -18,6 +18,8 @@ pub enum Visibility {
     SetAside,
     /// A copy of a released record, for the groups that had skipped that.
     Redelivery,
+    /// Its transaction has not ended. Only a trace sees it.
+    Open,
     /// Nobody sees it, though its bytes may still be there.
     Gone,
 }
@@ -30,6 +32,8 @@ pub enum Reader {
     Group(GroupId),
     /// A fetch names no group, so it may be for any that has Kafka members.
     Kafka,
+    /// As that, for a consumer that has asked for the records of open and aborted transactions too.
+    KafkaUncommitted,
 }
 
 /// What a partition knows of its records beyond their bytes. A copy costs nothing.
@@ -40,6 +44,10 @@ pub struct Marks {
     pub(super) set_aside: Arc<BTreeMap<u64, u64>>,
     /// Those whose bytes have still to be removed from their segments.
     pub(super) erased: Arc<OffsetSet>,
+    /// Those of open transactions.
+    pub(super) open: Arc<OffsetSet>,
+    /// Those of aborted ones that are still in their segments.
+    pub(super) aborted: Arc<OffsetSet>,
     /// The offset of each redelivery, and of its original.
     pub(super) redeliveries: Arc<BTreeMap<Offset, Offset>>,
 }
@@ -73,7 +81,8 @@ impl Visibility {
 impl Marks {
     pub fn visibility(&self, offset: Offset, record: &Record<'_>) -> Visibility {
         match self.holds.covering(offset) {
-            _ if self.erased.contains(offset) => Visibility::Gone,
+            _ if self.erased.contains(offset) || self.aborted.contains(offset) => Visibility::Gone,
+            _ if self.open.contains(offset) => Visibility::Open,
             Some(hold) if hold.is_discarded => Visibility::Gone,
             _ if record.quarantined => match self.redeliveries.contains_key(&offset) {
                 true => Visibility::Redelivery,
@@ -95,6 +104,9 @@ impl Partition {
     /// Without the redeliveries that are for others.
     pub fn marks_for(&self, reader: Reader) -> Marks {
         let mut marks = self.marks.clone();
+        if reader == Reader::KafkaUncommitted {
+            (marks.open, marks.aborted) = Default::default();
+        }
         if !marks.redeliveries.is_empty() {
             let is_owed = |original: Offset| {
                 self.cursors
@@ -110,16 +122,23 @@ impl Partition {
         &self.marks.erased
     }
 
+    /// The records in `range` that are erased or aborted, and still in their segments.
+    pub fn gone_in(&self, range: Range<Offset>) -> OffsetSet {
+        self.marks.erased.within(range.clone()).chain(self.marks.aborted.within(range)).collect()
+    }
+
+    /// Where `reader` has to stop.
+    pub fn end_for(&self, reader: Reader) -> Offset {
+        if reader == Reader::KafkaUncommitted { self.end_offset() } else { self.stable_end() }
+    }
+
     /// Hides records at once. The store then writes their segments anew, and gives up its old log files.
     pub(crate) fn erase(&mut self, offsets: &OffsetSet, changes: &mut Changes<'_>) {
         let stored = self.segments.front().map(|it| it.base_offset..self.head.end_offset);
         for range in offsets.within(stored.unwrap_or_default()) {
             Arc::make_mut(&mut self.marks.erased).insert(range.clone());
             self.forget_skips(range.clone(), changes);
-            let set_aside = self.quarantined_from(range.start).take_while(|it| *it < range.end);
-            for offset in Vec::from_iter(set_aside) {
-                let _ = self.end_quarantine(offset, changes);
-            }
+            self.end_quarantines(range, changes);
         }
         let is_erased = |it: &Range<Offset>| {
             let stored = it.start.max(self.head.first_offset).min(it.end)..it.end;
@@ -135,6 +154,10 @@ impl Partition {
 
     /// Their bytes are in no segment any more.
     pub(super) fn forget_erased(&mut self, range: Range<Offset>, changes: &mut Changes<'_>) {
+        if self.marks.aborted.overlaps(range.clone()) {
+            Arc::make_mut(&mut self.marks.aborted).remove(range.clone());
+            changes.dirty.insert(RowKey::Aborted(self.key));
+        }
         if self.marks.erased.overlaps(range.clone()) {
             Arc::make_mut(&mut self.marks.erased).remove(range);
             changes.dirty.insert(RowKey::Erased(self.key));

@@ -3,10 +3,13 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{Entry, EventKind, Events, Queue, QueueReply, Slot, State, Verdict};
-use crate::Timestamp;
+use crate::{Refusal, Timestamp, limits};
 
 /// A clock that goes back by more than this has been stepped.
 const CLOCK_STEP_MS: u64 = 1000;
+
+/// It is set in the token of a lease that a transaction has locked.
+const LOCKED: u64 = 1 << 63;
 
 impl Queue {
     /// Whether a command at `now` would change some entry by time alone.
@@ -144,9 +147,53 @@ impl Queue {
 
     /// Whether `token` is that of a lease that is on `slot` now.
     pub fn is_leased(&self, slot: Slot, token: u64) -> bool {
-        self.entries.get(slot).is_some_and(
-            |it| matches!(it.state, State::Leased { token: held, .. } if held == token),
-        )
+        token & LOCKED == 0 && self.lease_end(slot, token).is_some()
+    }
+
+    fn lease_end(&self, slot: Slot, token: u64) -> Option<Timestamp> {
+        match self.entries.get(slot)?.state {
+            State::Leased { token: held, until, .. } if held == token => Some(until),
+            _ => None,
+        }
+    }
+
+    /// Keeps all of these leases from ending until they are unlocked, or none.
+    pub(crate) fn lock_leases(
+        &mut self,
+        now: Timestamp,
+        deliveries: &[(Slot, u64)],
+    ) -> Result<(), Refusal> {
+        let is_live = |&(slot, token): &(Slot, u64)| {
+            self.is_leased(slot, token) && self.lease_end(slot, token) > Some(now)
+        };
+        if !deliveries.iter().all(is_live) {
+            return Err(Refusal::StaleDelivery);
+        }
+        self.toggle_locks(deliveries.iter().copied(), |until| until.plus_ms(limits::CENTURY_MS));
+        Ok(())
+    }
+
+    /// Unless they `may_end` when they would have, they must be settled next.
+    pub(crate) fn unlock_leases(&mut self, deliveries: &[(Slot, u64)], may_end: bool) {
+        let locked = deliveries.iter().map(|(slot, token)| (*slot, token | LOCKED));
+        self.toggle_locks(locked, |until| {
+            until.minus_ms(if may_end { limits::CENTURY_MS } else { 0 })
+        });
+    }
+
+    fn toggle_locks(
+        &mut self,
+        deliveries: impl Iterator<Item = (Slot, u64)>,
+        shift: impl Fn(Timestamp) -> Timestamp,
+    ) {
+        for (slot, held) in deliveries {
+            let entry = self.lease_end(slot, held).and_then(|_| self.entries.remove(slot));
+            let Some(mut entry) = entry else { continue };
+            if let State::Leased { token, until, .. } = &mut entry.state {
+                (*token, *until) = (held ^ LOCKED, shift(*until));
+            }
+            self.entries.insert(slot, entry);
+        }
     }
 
     pub(crate) fn settle(

@@ -19,6 +19,8 @@ pub enum Consumer {
     Group(GroupId),
     /// It stands for whoever gets the records once they are released.
     Quarantine,
+    /// It keeps its undecided records, and those that wait behind them.
+    Transaction,
 }
 
 /// The first record that a consumer needs.

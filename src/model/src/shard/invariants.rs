@@ -6,24 +6,24 @@ use crate::{Command, Offset, PartitionKey, queue::QueueKey};
 
 /// What a command concerns, with the numbers there that never fall.
 pub(super) enum Before {
-    Partition(PartitionKey, [Offset; 2]),
+    Partition(PartitionKey, [Offset; 3]),
     Queue(QueueKey, [u64; 4]),
 }
 
 impl ShardState {
     pub(super) fn before(&self, command: &Command) -> Option<Before> {
         match command {
-            Command::Partition(key, _) | Command::Storage(key, _) => {
-                Some(Before::Partition(*key, self.bounds(*key)?))
-            }
+            Command::Partition(key, _)
+            | Command::Storage(key, _)
+            | Command::InTransaction(key, _) => Some(Before::Partition(*key, self.bounds(*key)?)),
             Command::Queue(key, _) => Some(Before::Queue(*key, self.totals(*key)?)),
             Command::Audited(command, _) => self.before(command),
             _ => None,
         }
     }
 
-    fn bounds(&self, key: PartitionKey) -> Option<[Offset; 2]> {
-        self.partitions.get(&key).map(|it| [it.first_offset(), it.end_offset()])
+    fn bounds(&self, key: PartitionKey) -> Option<[Offset; 3]> {
+        self.partitions.get(&key).map(|it| [it.first_offset(), it.stable_end(), it.end_offset()])
     }
 
     fn totals(&self, key: QueueKey) -> Option<[u64; 4]> {
@@ -33,9 +33,10 @@ impl ShardState {
 
     pub(super) fn check_invariants(&self, before: Before, is_refused: bool) {
         match before {
-            Before::Partition(key, [first, end]) => {
+            Before::Partition(key, [first, stable, end]) => {
                 let it = &self.partitions[&key];
                 assert!(first <= it.first_offset(), "removed records stay removed");
+                assert!(stable <= it.stable_end(), "a decided record stays decided");
                 assert!(end <= it.end_offset(), "no offset is given twice");
                 assert!(!is_refused || end == it.end_offset(), "a refused command stores nothing");
                 assert!(it.first_offset().max(it.visible_end()) <= it.end_offset());

@@ -4,11 +4,13 @@ mod audit;
 mod history;
 mod holders;
 mod invariants;
+mod memberships;
 mod queues;
 mod retention;
 mod rows;
 mod salvage;
 mod storage;
+mod transactions;
 mod upgrade;
 
 use std::{
@@ -20,16 +22,19 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     holders::{Consumer, Floor, Needs},
+    memberships::SavedGroup,
     retention::Retention,
+    transactions::TransactionTotals,
     upgrade::Format,
 };
 use crate::{
     AuditEntry, AuditHead, Catalog, Command, Effect, ObjectId, Partition, PartitionCommand,
-    PartitionKey, PartitionSpec, Refusal, Reply, RowKey, Timestamp, Window,
+    PartitionKey, PartitionSpec, Refusal, Reply, RowKey, TenantId, Timestamp, Window,
     history::Cause,
     limits,
     partition::Changes,
     queue::{Queue, QueueKey},
+    transaction::{CoordinatorKey, Identity, Transaction},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +47,8 @@ pub struct ShardSettings {
     /// The number of the last event that went into the outbox.
     #[serde(default)]
     last_event: u64,
+    #[serde(default)]
+    identity: Option<Identity>,
 }
 
 impl Default for ShardSettings {
@@ -51,6 +58,7 @@ impl Default for ShardSettings {
             dedup_evicted: 0,
             format: Format::V1,
             last_event: 0,
+            identity: None,
         }
     }
 }
@@ -66,6 +74,9 @@ pub struct ShardState {
     garbage: BTreeSet<ObjectId>,
     /// Audit events on their way to the catalog's shard.
     outbox: BTreeMap<u64, AuditEntry>,
+    transactions: BTreeMap<CoordinatorKey, Transaction>,
+    transaction_totals: BTreeMap<TenantId, TransactionTotals>,
+    saved_groups: BTreeMap<CoordinatorKey, SavedGroup>,
     dedup_entries: usize,
     /// In a cluster, what Raft has to save together with the rest.
     consensus: Option<bytes::Bytes>,
@@ -90,6 +101,11 @@ impl ShardState {
         self.partitions
             .range((first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded))
             .map(|(_, partition)| partition)
+    }
+
+    /// Only the catalog's shard has one.
+    pub fn identity(&self) -> Option<Identity> {
+        self.settings.identity
     }
 
     pub fn dedup_entries(&self) -> usize {
@@ -162,6 +178,17 @@ impl ShardState {
                 self.audit_once(now, log, writer, events, effects)
             }
             Command::ForgetEvents { through } => self.forget_events(through),
+            Command::Identify(identity) => {
+                self.settings.identity.get_or_insert(identity);
+                self.dirty.insert(RowKey::Settings);
+            }
+            Command::Transaction(key, command) => return self.coordinate(now, key, command),
+            Command::InTransaction(key, step) => {
+                return self.step_transaction(now, key, step, effects);
+            }
+            Command::SaveGroup { key, replaces, group } => {
+                return Ok(self.save_group(key, replaces, group));
+            }
             Command::SetDedupLimit { entries } => {
                 self.dirty.insert(RowKey::Settings);
                 self.settings.dedup_limit = entries;

@@ -39,7 +39,7 @@ impl ShardState {
         from_end: bool,
     ) -> Result<Reply, Refusal> {
         let source = self.partition(key.source)?;
-        let start = if from_end { source.end_offset() } else { source.first_offset() };
+        let start = if from_end { source.stable_end() } else { source.first_offset() };
         let spec = PartitionSpec {
             owner: Some(key),
             is_paused: false,

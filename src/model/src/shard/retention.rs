@@ -49,7 +49,7 @@ impl ShardState {
         let floors = self.floors(partition, config.cleanup);
         let consumes = |it: &Floor| match it.consumer {
             Consumer::Flow(id) => partition.flow(id).is_some_and(|it| it.end.is_none()),
-            other => other != Consumer::Quarantine,
+            other => !matches!(other, Consumer::Quarantine | Consumer::Transaction),
         };
         let empties = config.cleanup == Cleanup::Acked && floors.iter().any(consumes);
         let consumed = floors.iter().map(|it| it.offset).min().filter(|_| empties);

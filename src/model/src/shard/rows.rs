@@ -63,6 +63,13 @@ impl ShardState {
                 self.garbage.contains(&object).then_some(Row::Garbage(object))
             }
             RowKey::Outbox(number) => Some(Row::Outbox(number, self.outbox.get(&number)?.clone())),
+            RowKey::Transaction(key) => {
+                Some(Row::Transaction(self.transaction(key)?.clone().into()))
+            }
+            RowKey::TransactionTotals(tenant) => {
+                Some(Row::TransactionTotals(tenant, *self.transaction_totals.get(&tenant)?))
+            }
+            RowKey::SavedGroup(key) => Some(Row::SavedGroup(key, self.saved_group(key)?.clone())),
             RowKey::Audit => Some(Row::Audit(self.audit.clone())),
             RowKey::Consensus => self.consensus.clone().map(Row::Consensus),
             RowKey::CatalogCounter
@@ -81,6 +88,8 @@ impl ShardState {
             | RowKey::Producer(of, _)
             | RowKey::Hold(of, _)
             | RowKey::Erased(of)
+            | RowKey::Aborted(of)
+            | RowKey::OpenTransaction(of, _)
             | RowKey::Redeliveries(of)
             | RowKey::Damage(of, _)
             | RowKey::Quarantine(of, _)
@@ -101,6 +110,9 @@ impl ShardState {
             .chain(self.queues.values().flat_map(Queue::row_keys))
             .chain(self.garbage().map(RowKey::Garbage))
             .chain(self.outbox.keys().copied().map(RowKey::Outbox))
+            .chain(self.transactions.keys().copied().map(RowKey::Transaction))
+            .chain(self.transaction_totals.keys().copied().map(RowKey::TransactionTotals))
+            .chain(self.saved_groups.keys().copied().map(RowKey::SavedGroup))
             .filter_map(|key| Some((key, self.row(key)?)))
     }
 
@@ -112,6 +124,11 @@ impl ShardState {
                 self.settings = settings;
             }
             Row::Outbox(number, event) => drop(self.outbox.insert(number, event)),
+            Row::Transaction(it) => drop(self.transactions.insert(it.id.key, *it)),
+            Row::TransactionTotals(tenant, it) => drop(self.transaction_totals.insert(tenant, it)),
+            Row::SavedGroup(key, group) => drop(self.saved_groups.insert(key, group)),
+            Row::OpenTransaction(key, it) => self.restored(key)?.set_transaction(*it),
+            Row::Aborted(key, offsets) => self.restored(key)?.restore_aborted(offsets),
             Row::Erasure(erasure) => self.catalog.set_erasure(*erasure),
             Row::Erased(key, offsets) => self.restored(key)?.restore_erased(offsets),
             Row::Redeliveries(key, copies) => self.restored(key)?.restore_redeliveries(copies),

@@ -26,14 +26,14 @@ impl ShardState {
         }
     }
 
-    /// Compaction stops here: it takes no record from a delivery or a copy that has begun.
+    /// Compaction stops here: it takes no record from a delivery or a copy that has begun, or from an open transaction.
     pub fn compaction_limit(&self, partition: &Partition) -> Offset {
         let taken = self
             .queues_of(partition.key())
             .filter_map(|queue| queue.entries().from(Slot(0)).next())
             .filter(|(slot, _)| !slot.is_redriven());
         let planned = partition.flows().filter(|it| it.plan.is_some()).map(|it| it.next_offset);
-        taken.map(|(slot, _)| slot.offset()).chain(planned).fold(partition.end_offset(), Ord::min)
+        taken.map(|(slot, _)| slot.offset()).chain(planned).fold(partition.stable_end(), Ord::min)
     }
 
     fn may_compact(&self, partition: &Partition, new: &Replacement) -> bool {

@@ -51,6 +51,12 @@ pub struct ServeArgs {
     #[arg(long, env = "MQ_KAFKA_AUTO_CREATE", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new())]
     pub(super) kafka_auto_create: Option<bool>,
+    /// How many partitions a Kafka topic gets if its creator names no number [default: 1]
+    #[arg(long, env = "MQ_KAFKA_PARTITIONS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(mq_model::limits::PARTITIONS)))]
+    pub(super) kafka_partitions: Option<u32>,
+    /// How long a new Kafka group waits for more members before its first assignment [default: 3s]
+    #[arg(long, env = "MQ_KAFKA_GROUP_DELAY", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub(super) kafka_group_delay: Option<std::time::Duration>,
     /// This node's name [default: node-1]
     #[arg(long, env = "MQ_NODE_ID", value_name = "ID", value_parser = |text: &str| Name::new("node", text))]
     pub(super) node_id: Option<Name>,

@@ -39,6 +39,8 @@ pub fn describe(config: &Config, redactor: &mut Redactor) -> Value {
         "keep_command_log": store.keep_command_log,
         "log_level": config.log_level.to_string(),
         "kafka_listen": config.kafka_listen.map(|it| redactor.text(it)),
+        "kafka_partitions": config.kafka.partitions,
+        "kafka_group_delay_ms": config.kafka.group_delay.as_millis() as u64,
         "kafka_auto_create": config.kafka.auto_creates,
     })
 }

@@ -89,6 +89,8 @@ impl ServeArgs {
                 advertise: given!(kafka_advertise),
                 auto_creates: given!(kafka_auto_create)
                     .unwrap_or(auth_mode == AuthMode::InsecureLocal),
+                partitions: given!(kafka_partitions).unwrap_or(1),
+                group_delay: given!(kafka_group_delay).unwrap_or(std::time::Duration::from_secs(3)),
             },
             node_id: name_or(given!(node_id), "node-1"),
             site: name_or(given!(site), DEFAULT_SITE),

@@ -33,12 +33,17 @@ pub struct Compacted {
     pub freed_bytes: u64,
 }
 
-/// Compaction ends here, so that nothing is taken from under a delivery or from a quarantine.
-fn limit_of(state: &ShardState, partition: &Partition) -> Offset {
+/// Compaction ends here, so that nothing is taken from under a delivery or from a quarantine,
+/// and no record goes before the stream's least lag.
+fn limit_of(state: &ShardState, partition: &Partition, now: Timestamp) -> Offset {
+    let lag_ms = partition.spec().config.topic.min_compaction_lag_ms();
+    let young = partition.segments().iter().find(|it| now.ms_since(it.last_time) < lag_ms);
     let held = partition.holds().open().map(|(range, _)| range.start);
     let damaged =
         partition.damage().iter().filter(|(_, it)| !it.is_discarded).map(|(start, _)| *start);
-    held.chain(damaged).fold(state.compaction_limit(partition), Ord::min)
+    held.chain(damaged)
+        .chain(young.map(|it| it.base_offset))
+        .fold(state.compaction_limit(partition), Ord::min)
 }
 
 /// It is due once there is half as much new as old, or the new is a day old, or a tombstone's grace is over.
@@ -47,11 +52,12 @@ pub fn is_compaction_due(state: &ShardState, partition: &Partition, now: Timesta
     if config.cleanup != Cleanup::Compact {
         return false;
     }
-    let limit = limit_of(state, partition);
+    let limit = limit_of(state, partition, now);
+    let longest_ms = config.topic.max_compaction_lag_ms().min(DAY_MS);
     let is_ripe = |it: &Segment| {
         partition.is_closed(it)
             || now.ms_since(it.last_time) >= PAUSE_MS
-            || now.ms_since(it.first_time) >= OPEN_MS
+            || now.ms_since(it.first_time) >= OPEN_MS.min(longest_ms)
     };
     let (old, new): (Vec<&Segment>, Vec<_>) = partition
         .segments()
@@ -61,7 +67,7 @@ pub fn is_compaction_due(state: &ShardState, partition: &Partition, now: Timesta
     let [old_bytes, new_bytes] =
         [&old, &new].map(|segments| segments.iter().map(|it| it.bytes).sum::<u64>());
     new.first().is_some_and(|first| {
-        old_bytes <= SMALL_BYTES.max(2 * new_bytes) || now.ms_since(first.first_time) >= DAY_MS
+        old_bytes <= SMALL_BYTES.max(2 * new_bytes) || now.ms_since(first.first_time) >= longest_ms
     }) || !old.is_empty()
         && done.oldest_tombstone.is_some_and(|at| now.ms_since(at) >= config.tombstone_grace_ms)
 }
@@ -91,7 +97,7 @@ impl Shard {
 
         self.commit(Command::Storage(key, StorageCommand::Seal))?;
         let end = self.look(key, |state, it| {
-            let limit = limit_of(state, it);
+            let limit = limit_of(state, it, clock::now());
             it.segments()
                 .iter()
                 .take_while(|segment| it.is_closed(segment) && segment.end_offset <= limit)

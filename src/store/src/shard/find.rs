@@ -305,9 +305,15 @@ impl Shard {
 
     /// How many records from `offset` on consumers get.
     pub fn visible_from(&self, key: PartitionKey, offset: Offset) -> Result<u64, StoreError> {
-        let erased =
-            self.look(key, |_, it| Vec::from_iter(it.erased().within(offset..it.end_offset())))?;
-        let mut count = self.stored_from(key, offset)?;
+        let (erased, open_from) = self.look(key, |_, it| {
+            let end = it.stable_end().max(offset);
+            (
+                Vec::from_iter(it.gone_in(offset..end).ranges()),
+                Some(end).filter(|end| *end < it.end_offset()),
+            )
+        })?;
+        let waiting = open_from.map_or(Ok(0), |it| self.stored_from(key, it))?;
+        let mut count = self.stored_from(key, offset)?.saturating_sub(waiting);
         // Until their segments have been rewritten, those count them.
         for near in erased.chunk_by(|first, second| second.start.since(first.end) <= NEAR_RECORDS) {
             self.visit_stored(key, near[0].start..near[near.len() - 1].end, |seen| {

@@ -35,7 +35,7 @@ pub struct Upcoming<'a> {
     pub key: PartitionKey,
     /// The time of the commit.
     pub time: Timestamp,
-    /// `None` if the commit has commands that give out offsets by rules of their own.
+    /// `None` if the commit has commands that give out offsets by rules of their own, or a transaction's records.
     bodies: Option<Vec<&'a BatchBody>>,
     /// What is left of [`SHOWN_BYTES`].
     room_bytes: &'a Cell<u64>,
@@ -59,7 +59,8 @@ impl Upcoming<'_> {
         let (partition, tail) =
             (applied.state.partition(self.key).ok()?, applied.tails.of(self.key));
         let stored = &tail[tail.partition_point(|it| it.header.end_offset() <= from)..];
-        let bodies = self.bodies.as_deref()?;
+        let is_stable = partition.stable_end() == partition.end_offset();
+        let bodies = self.bodies.as_deref().filter(|_| is_stable)?;
         let bytes = stored.iter().map(|it| it.header.batch_bytes()).sum::<u64>()
             + bodies.iter().map(|it| it.stored_bytes()).sum::<u64>();
         self.room_bytes.set(self.room_bytes.get().checked_sub(bytes)?);
@@ -127,7 +128,9 @@ impl Piggybacks {
             let (_, bodies) =
                 concerned.entry(key).or_insert_with(|| (all.clone(), Some(Vec::new())));
             match (command, bodies.as_mut()) {
-                (Command::Partition(_, PartitionCommand::Append(append)), Some(bodies)) => {
+                (Command::Partition(_, PartitionCommand::Append(append)), Some(bodies))
+                    if append.transaction.is_none() =>
+                {
                     bodies.push(&append.body)
                 }
                 _ => *bodies = None,

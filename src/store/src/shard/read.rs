@@ -67,6 +67,7 @@ pub struct Page {
     pub bytes: u64,
     pub next_offset: Offset,
     pub first_offset: Offset,
+    /// Where the partition ends for its reader, which is before any open transaction.
     pub end_offset: Offset,
     /// Offsets passed over because retention removed their records, or they are damaged or held.
     pub skipped_records: u64,
@@ -87,6 +88,9 @@ impl Page {
         for (offset, record, place) in records_of(batch) {
             if offset < self.next_offset {
                 continue;
+            }
+            if offset >= self.end_offset {
+                return ControlFlow::Break(());
             }
             self.skip_to(offset.min(expired_end));
             let visibility = marks.visibility(offset, &record);
@@ -121,8 +125,9 @@ impl Page {
                 return ControlFlow::Break(());
             }
         }
-        self.skip_to(batch.header.end_offset().min(expired_end));
-        self.next_offset = self.next_offset.max(batch.header.end_offset());
+        let end = batch.header.end_offset().min(self.end_offset);
+        self.skip_to(end.min(expired_end));
+        self.next_offset = self.next_offset.max(end);
         ControlFlow::Continue(())
     }
 
@@ -175,7 +180,11 @@ impl Shard {
     }
 
     fn read_page(&self, request: &ReadRequest) -> Result<Page, StoreError> {
-        self.applied().state.partition(request.key)?.check_within(request.from)?;
+        self.look(request.key, |_, it| match request.reader {
+            // Its offset may have been committed before the records have come.
+            Reader::Group(group) if it.resume_offset(group) == request.from => Ok(()),
+            _ => it.check_within(request.from),
+        })??;
         let mut page = Page { next_offset: request.from, ..Page::default() };
         let mut scanned_bytes = 0;
         loop {
@@ -193,7 +202,9 @@ impl Shard {
             let flow =
                 self.scan(request.key, view.source, &Target::offset(page.next_offset), |found| {
                     match found {
-                        _ if scanned_bytes >= SCAN_BYTES => ControlFlow::Break(()),
+                        _ if scanned_bytes >= SCAN_BYTES || page.next_offset >= page.end_offset => {
+                            ControlFlow::Break(())
+                        }
                         Found::Batch(batch) if batch.header.end_offset() <= page.next_offset => {
                             ControlFlow::Continue(())
                         }
@@ -202,9 +213,10 @@ impl Shard {
                             page.take_from(&batch, request, (&view.marks, view.expired_end))
                         }
                         Found::Damaged { offsets, .. } => {
-                            if offsets.end > page.next_offset {
-                                page.damaged.push(page.next_offset..offsets.end);
-                                page.skip_to(offsets.end);
+                            let end = offsets.end.min(page.end_offset);
+                            if end > page.next_offset {
+                                page.damaged.push(page.next_offset..end);
+                                page.skip_to(end);
                             }
                             ControlFlow::Continue(())
                         }
@@ -311,7 +323,7 @@ impl Shard {
             visible_start: partition.visible_start(),
             expired_end: partition.expired_end(),
             first_offset: partition.first_offset(),
-            end_offset: partition.end_offset(),
+            end_offset: reader.map_or(partition.end_offset(), |it| partition.end_for(it)),
         })
     }
 

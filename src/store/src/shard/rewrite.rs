@@ -196,7 +196,7 @@ impl Shard {
     ) -> Result<Option<(Replacement, OffsetSet, OffsetSet)>, StoreError> {
         let last = run[run.len() - 1];
         let (spec, first_offset, erased) = self.look(key, |_, it| {
-            let erased = it.erased().within(id.base_offset..last.end_offset).collect();
+            let erased = it.gone_in(id.base_offset..last.end_offset);
             (it.spec().clone(), it.first_offset().max(id.base_offset), erased)
         })?;
         let segment = Segment { is_sealed: true, ..Segment::new(id.base_offset, id.generation) };

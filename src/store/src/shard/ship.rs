@@ -30,7 +30,7 @@ impl Shard {
     ) -> Result<Packed, StoreError> {
         let (mut packer, mut packed, received_us) =
             (Packer::default(), Packed::default(), clock::now_us());
-        let (end, mut time) = self.look(key, |_, it| (it.end_offset(), it.last_time()))?;
+        let (end, mut time) = self.look(key, |_, it| (it.stable_end(), it.stable_time()))?;
         let visited = self.visit(key, from..end, |seen| {
             // The replica's groups are put back before the original instead.
             if seen.visibility == Visibility::Redelivery {

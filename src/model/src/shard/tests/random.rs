@@ -217,7 +217,13 @@ fn random_access_command(rng: &mut fastrand::Rng) -> AccessCommand {
         _ => AccessCommand::AddKey {
             tenant,
             principal: name,
-            key: KeyDef { id, hash: [7; 32], created_at: Timestamp(0), expires_at: None },
+            key: KeyDef {
+                id,
+                hash: [7; 32],
+                scram: None,
+                created_at: Timestamp(0),
+                expires_at: None,
+            },
         },
     }
 }
