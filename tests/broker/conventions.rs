@@ -5,7 +5,7 @@ use std::{
     net::TcpStream,
 };
 
-use mq_harness::{Broker, assert_has, column};
+use mq_harness::{Broker, assert_has, column, kafka_transactions::Producer};
 use serde_json::{Value, json};
 
 #[test]
@@ -104,9 +104,9 @@ fn each_limit_is_refused_by_name_and_the_size_below_it_is_taken() {
     broker.publish("large", sized(16 << 20)).is(201);
 
     let with_header = |bytes: usize| json!({"payload": 1, "headers": {"h": "x".repeat(bytes - 1)}});
-    broker.publish("s", with_header(64 << 10)).is(201);
+    broker.publish("s", with_header((1 << 20) - 16)).is(201);
     assert_has(
-        &broker.publish("s", with_header((64 << 10) + 1)).fails(413, "payload_too_large"),
+        &broker.publish("s", with_header((1 << 20) + 1)).fails(413, "payload_too_large"),
         &["headers"],
     );
 
@@ -238,7 +238,7 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
 fn every_documented_route_answers_as_the_document_says() {
     let cluster = mq_harness::Cluster::start(3, &[]);
 
-    let broker = Broker::start();
+    let broker = Broker::stopped(&[]).with_kafka();
     let document = broker.get("/v1/openapi.json").is(200);
     let record = json!({"payload": {"a": 1}, "key": "k", "type": "t", "message_id": "m", "correlation_id": "c", "reply_to": "r",
         "headers": {"h": "v"}, "priority": 1, "delay_ms": 1, "ttl_ms": 100_000, "partition": 0, "expected_offset": 0});
@@ -274,6 +274,15 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("post", "promote") => json!({"stream": format!("{stream}.sink")}),
                 ("post", "apply") => shipment(&format!("{stream}.sink")),
                 ("post", "quarantine") => json!({"offset": 0}),
+                ("post", "transactions") => {
+                    json!({"publish": [{"stream": stream, "records": [{"payload": 1}]}]})
+                }
+                ("get", "{transaction}") | ("post", "abort") => {
+                    let mut kafka = broker.kafka();
+                    let started = kafka.call(4, &Producer::init_request(&stream, 60_000));
+                    kafka.call(3, &Producer::of(&stream, &started).add_request(&stream, 0));
+                    json!({})
+                }
                 ("post", "erasures") => json!({"key": "k"}),
                 ("get", "{erasure}") => {
                     broker.post(&format!("{stream}/erasures"), json!({"key": "k"})).is(202)
@@ -302,6 +311,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{erasure}", &*erasure),
                 ("{stream}", &*stream),
                 ("{router}", &stream),
+                ("{transaction}", &stream),
                 ("{group}", "g"),
                 ("{subscription}", "q"),
                 ("{subject}", "a"),

@@ -77,5 +77,6 @@ mod tail;
 mod taps;
 mod text_files;
 mod tracing;
+mod transactions;
 mod walkthrough;
 mod workers;

@@ -298,14 +298,20 @@ fn quotas_pauses_throttles_and_detours_hold_and_a_retry_is_stored_once() {
 }
 
 #[test]
-fn a_commit_that_is_out_of_range_creates_no_group() {
+fn a_commit_creates_its_group() {
     in_every_protocol(|Case { broker, mut client, .. }| {
         assert_eq!(client.publish(0, &order()), Ok(0));
-        assert_eq!(client.commit(2), Err(Refused::Invalid));
         broker.get("s/groups/g").fails(404, "group_not_found");
         assert_eq!(client.commit(1), Ok(()));
         assert_eq!(broker.get("s/groups/g").is(200)["partitions"][0]["next_offset"], 1);
     });
+}
+
+#[test]
+fn a_commit_over_http_that_is_out_of_range_creates_no_group() {
+    let broker = Broker::with_stream(json!({}));
+    broker.post("s/groups/g/commit", json!({"next_offset": 2})).fails(400, "offset_out_of_range");
+    broker.get("s/groups/g").fails(404, "group_not_found");
 }
 
 #[test]

@@ -6,18 +6,30 @@ use std::{
     process::{Command, Stdio},
 };
 
-use mq_harness::{ADMIN_KEY, Authority, Broker, Cluster, Finished, assert_has, eventually, run};
+use mq_harness::{
+    ADMIN_KEY, Authority, Broker, Cluster, Finished, assert_has, eventually, payloads_of, run,
+};
 use serde_json::json;
 
 const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
-fn script(name: &str, bootstrap: impl ToString) -> Command {
+pub const JAVA: &str = "WithJava";
+
+pub fn script(name: &str, bootstrap: impl ToString) -> Command {
     let tools = PathBuf::from(std::env::var("MQ_TEST_KAFKA_CLIENTS").expect("run .ci/interop"));
-    let mut command =
-        Command::new(if name.ends_with(".py") { tools.join("bin/python") } else { "node".into() });
-    command
-        .arg(format!("{}/tests/interop/clients/{name}", env!("CARGO_MANIFEST_DIR")))
-        .arg(bootstrap.to_string());
+    let mut command = Command::new(match name {
+        JAVA => "java".into(),
+        "with_kafkajs.cjs" => "node".into(),
+        "with_quixstreams.py" => tools.join("quixstreams/bin/python"),
+        _ => tools.join("bin/python"),
+    });
+    match name {
+        JAVA => command
+            .args(["-XX:TieredStopAtLevel=1", "-Dslf4j.internal.verbosity=ERROR", name])
+            .env("CLASSPATH", format!("{0}/java:{0}/java/*", tools.display())),
+        _ => command.arg(format!("{}/tests/interop/clients/{name}", env!("CARGO_MANIFEST_DIR"))),
+    };
+    command.arg(bootstrap.to_string());
     command
         .env("NODE_PATH", tools.join("node_modules"))
         .env("PYTHONDONTWRITEBYTECODE", "1")
@@ -25,7 +37,7 @@ fn script(name: &str, bootstrap: impl ToString) -> Command {
     command
 }
 
-fn kcat(broker: &Broker, line: &str, input: &str) -> Finished {
+pub fn kcat(broker: &Broker, line: &str, input: &str) -> Finished {
     let mut command = Command::new("timeout");
     command
         .args(["60", "kcat", "-q", "-b", &broker.kafka_address().to_string()])
@@ -54,6 +66,34 @@ fn produces_consumes_and_resumes(name: &str) {
 #[test]
 fn confluent_kafka() {
     produces_consumes_and_resumes("with_confluent.py");
+}
+
+#[test]
+fn java() {
+    produces_consumes_and_resumes(JAVA);
+}
+
+#[test]
+fn librdkafka_shares_a_pattern_by_the_consumer_protocol() {
+    let broker = Broker::stopped(&[]).with_kafka();
+    let mut client = script("with_confluent.py", broker.kafka_address());
+    run(client.arg("rebalance_on_the_broker"), b"").text();
+    assert_eq!(broker.get("x-a/groups/team%2Fapp:%201").is(200)["lag"], 0);
+}
+
+#[test]
+fn java_aborts_fences_and_describes_transactions() {
+    let broker = Broker::stopped(&[]).with_kafka();
+    run(script(JAVA, broker.kafka_address()).arg("transact"), b"").text();
+}
+
+#[test]
+fn a_java_share_consumer_retries_and_dead_letters_through_a_subscription() {
+    let broker = Broker::stopped(&[]).with_kafka();
+    run(script(JAVA, broker.kafka_address()).arg("share"), b"").text();
+    let queue = broker.queue("s", "workers");
+    assert_eq!(queue.counts(["ready", "in_flight"]), [0, 0]);
+    assert_eq!(payloads_of(&queue.dead_letters()), json!(["2"]));
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod cluster_faults;
 mod curl;
+mod exactly_once;
 mod full_disk;
 mod kafka;
 mod power_cut;

@@ -35,7 +35,10 @@ fn a_stranger_gets_only_the_versions_and_one_try_at_a_key() {
         broker.kafka().call(1, &build!(SaslHandshakeRequest { mechanism: "GSSAPI".into() }));
     assert_eq!(
         (other.error_code, other.mechanisms),
-        (Code::UnsupportedSaslMechanism.code(), vec!["PLAIN".into()])
+        (
+            Code::UnsupportedSaslMechanism.code(),
+            ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"].map(text).into()
+        )
     );
     assert_eq!(
         broker.kafka().call(2, &SaslAuthenticateRequest::default()).error_code,
@@ -172,4 +175,80 @@ fn a_rate_throttles_and_loses_nothing_and_stored_bytes_refuse() {
     assert_eq!(kafka.produce("s", 0, values(&["a"])), Ok(1000));
     broker.set_quotas("tenants/default", json!({"stored_bytes": 1000}));
     assert_eq!(kafka.produce("s", 0, values(&["a"])), Err(Code::PolicyViolation.code()));
+}
+
+/// Allows an operation on the topic `s`.
+pub fn acl(user: &str, operation: i8) -> create_acls_request::AclCreation {
+    build!(create_acls_request::AclCreation {
+        resource_type: 2,
+        resource_name: text("s"),
+        resource_pattern_type: 3,
+        principal: text(&format!("User:{user}")),
+        host: text("*"),
+        operation,
+        permission_type: 3
+    })
+}
+
+#[test]
+fn acls_are_a_view_of_the_grants_which_only_an_administrator_has() {
+    const WRITE: i8 = 4;
+    let broker = guarded();
+    broker.create_all(&["s"]);
+    let ((mut app, _), mut admin) =
+        (client(&broker, "default", "app", &["consume:s*"]), broker.kafka());
+    admin.sign_in(ADMIN_KEY);
+    let create = |kafka: &mut Kafka, acl| {
+        kafka.call(3, &build!(CreateAclsRequest { creations: vec![acl] })).results[0].error_code
+    };
+    assert_eq!(create(&mut app, acl("app", WRITE)), Code::ClusterAuthorizationFailed.code());
+    assert_eq!(
+        create(&mut admin, acl("app", WRITE).with_permission_type(2)),
+        Code::InvalidRequest.code()
+    );
+    assert_eq!(create(&mut admin, acl("app", WRITE)), 0);
+    assert_eq!(app.produce("s", 0, values(&["a"])), Ok(0));
+    let events = broker.audit("action=principal.put");
+    assert_has(&events.last().unwrap().to_string(), &["KAFKA CreateAcls", "mq.admin"]);
+
+    let any = build!(DescribeAclsRequest {
+        resource_type_filter: 1,
+        resource_name_filter: None,
+        pattern_type_filter: 1,
+        principal_filter: Some(text("User:app")),
+        host_filter: None,
+        operation: 1,
+        permission_type: 1
+    });
+    let found = admin.call(3, &any).resources;
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|it| (it.pattern_type, it.acls[0].operation))),
+        [(3, WRITE), (4, 3)]
+    );
+    assert_eq!(app.call(3, &any).error_code, Code::ClusterAuthorizationFailed.code());
+    let filters = vec![build!(delete_acls_request::DeleteAclsFilter {
+        resource_type_filter: 2,
+        resource_name_filter: Some(text("s")),
+        pattern_type_filter: 3,
+        principal_filter: None,
+        host_filter: None,
+        operation: WRITE,
+        permission_type: 1
+    })];
+    assert_eq!(
+        admin.call(3, &build!(DeleteAclsRequest { filters })).filter_results[0].matching_acls.len(),
+        1
+    );
+    assert_eq!(app.produce("s", 0, values(&["b"])), Err(Code::TopicAuthorizationFailed.code()));
+}
+
+#[test]
+fn a_connection_signs_in_again_with_a_new_key_but_only_as_the_same_principal() {
+    let broker = guarded();
+    broker.create_all(&["s"]);
+    let (mut kafka, old) = client(&broker, "default", "app", &["publish:s"]);
+    assert_eq!(kafka.sign_in(&broker.new_key("app", json!({}))[0]).error_code, 0);
+    assert!(broker.call("DELETE", &format!("/v1/principals/app/keys/{old}"), "").status < 300);
+    assert_eq!(kafka.produce("s", 0, values(&["a"])), Ok(0));
+    assert_eq!(kafka.sign_in(ADMIN_KEY).error_code, Code::SaslAuthenticationFailed.code());
 }

@@ -151,7 +151,7 @@ fn configs_are_the_streams_settings() {
         alter(&[(0, "retention.bytes", "-1"), (0, "retention.ms", "5000")]),
         "delete 5000 -1"
     );
-    assert_eq!(alter(&[(2, "cleanup.policy", "compact")]), "compact,delete 5000 -1");
+    assert_eq!(alter(&[(2, "cleanup.policy", "compact")]), "delete,compact 5000 -1");
     assert_eq!(
         alter(&[(3, "cleanup.policy", "delete"), (1, "retention.bytes", "")]),
         "compact -1 -1"

@@ -97,7 +97,7 @@ fn test_messages_that_retention_has_removed_put_no_offset_out_of_range() {
 fn what_splitting_a_batch_would_not_help_is_not_called_too_large() {
     let (_broker, mut kafka) =
         start(json!({"when_full": "reject", "retention": {"max_bytes": 100_000}}));
-    let headers = [(text("h"), Some("x".repeat(70_000).into()))].into_iter().collect();
+    let headers = [(text("h"), Some("x".repeat(1 << 20).into()))].into_iter().collect();
     let refused = kafka.produce("s", 0, batch([record("a"), Record { headers, ..record("b") }]));
     assert_eq!(refused, Err(Code::InvalidRecord.code()));
     assert_eq!(

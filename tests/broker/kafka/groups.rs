@@ -81,7 +81,6 @@ fn a_rebalance_fences_the_old_generation_and_http_shows_the_members_cursors_and_
         ((&*one, 1), 3, Code::IllegalGeneration),
         (("nobody", 2), 3, Code::UnknownMemberId),
         (("", -1), 3, Code::UnknownMemberId),
-        ((&two, 2), 4, Code::OffsetOutOfRange),
     ] {
         assert_eq!(commit(&mut first, who, "s", offset), code.code());
     }
@@ -98,7 +97,7 @@ fn a_rebalance_fences_the_old_generation_and_http_shows_the_members_cursors_and_
 
     broker.crash_and_restart();
     let mut kafka = broker.kafka();
-    assert_eq!(heartbeat(&mut kafka, (&two, 2)), Code::UnknownMemberId.code());
+    assert_eq!(heartbeat(&mut kafka, (&two, 2)), 0);
     let all = kafka
         .call(7, &build!(OffsetFetchRequest { group_id: text("g"), topics: None }))
         .topics

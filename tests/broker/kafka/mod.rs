@@ -2,10 +2,13 @@
 
 mod access;
 mod admin;
+mod configs;
 mod expectations;
 mod fences;
 mod groups;
+mod heartbeats;
 mod records;
+mod samples;
 mod wire;
 
 use kafka_protocol::{

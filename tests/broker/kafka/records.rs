@@ -124,18 +124,7 @@ fn each_refusal_has_the_code_that_makes_a_client_retry_or_stop() {
     }
     let request = produce_request("s", 0, good);
     let code = |it: ProduceResponse| it.responses[0].partition_responses[0].error_code;
-    assert_eq!(
-        code(kafka.call(3, &request.clone().with_acks(2))),
-        Code::InvalidRequiredAcks.code()
-    );
-    let no_transactions = [
-        code(kafka.call(3, &request.with_transactional_id(Some(text("t"))))),
-        kafka
-            .call(4, &build!(InitProducerIdRequest { transactional_id: Some(text("t")) }))
-            .error_code,
-        kafka.call(3, &build!(FindCoordinatorRequest { key_type: 1 })).error_code,
-    ];
-    assert_eq!(no_transactions, [Code::TransactionalIdAuthorizationFailed.code(); 3]);
+    assert_eq!(code(kafka.call(3, &request.with_acks(2))), Code::InvalidRequiredAcks.code());
     assert_eq!(broker.payloads("s"), json!([]));
     assert_has(
         &broker.get("/metrics").text,

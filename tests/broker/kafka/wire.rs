@@ -2,135 +2,9 @@
 
 use std::{io::Write, net::Shutdown};
 
-use kafka_protocol::messages::{
-    leave_group_request::MemberIdentity, sync_group_request::SyncGroupRequestAssignment,
-};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use super::{admin::*, *};
-
-/// A request, and a check of its answer.
-type Sample = (Vec<u8>, Box<dyn Fn(bytes::Bytes) -> bool>);
-
-fn sample<R: kafka_protocol::protocol::Request + 'static>(
-    version: i16,
-    request: R,
-    is_right: fn(R::Response) -> bool,
-) -> Sample {
-    (
-        encode(version, 7, &request),
-        Box::new(move |frame| {
-            Some(decode::<R>(version, frame)).is_some_and(|(id, it)| id == 7 && is_right(it))
-        }),
-    )
-}
-
-fn sample_of(key: ApiKey, v: i16) -> Sample {
-    const UNKNOWN_MEMBER: i16 = 25;
-    let new = format!("new-{v}");
-    match key {
-        ApiKey::Produce => sample(v, produce_request("s", 0, values(&["a", "b"])), |it| {
-            it.responses[0].partition_responses[0].base_offset >= 0
-        }),
-        ApiKey::Fetch => sample(v, fetch_request("s", &[1]), |it| {
-            records_in(&it.responses[0].partitions[0])[0].offset == 1
-        }),
-        ApiKey::ListOffsets => {
-            sample(v, offsets_request("s", 1), |it| it.topics[0].partitions[0].timestamp == 1000)
-        }
-        ApiKey::Metadata => sample(v, metadata_request(&["s"]), |it| {
-            it.topics[0].partitions[0].leader_id == it.brokers[0].node_id
-        }),
-        ApiKey::OffsetCommit => sample(v, commit_request("g", ("", -1), "s", 1), |it| {
-            it.topics[0].partitions[0].error_code == 0
-        }),
-        ApiKey::OffsetFetch => sample(v, committed_request("g", "s"), |it| {
-            it.topics[0].partitions[0].committed_offset == 1
-        }),
-        ApiKey::FindCoordinator => {
-            sample(v, build!(FindCoordinatorRequest { key: "g".into() }), |it| it.port == 9092)
-        }
-        ApiKey::JoinGroup => sample(v, join_request(&new, "", "s"), |it| !it.member_id.is_empty()),
-        ApiKey::Heartbeat => sample(v, build!(HeartbeatRequest { group_id: text("g") }), |it| {
-            it.error_code == UNKNOWN_MEMBER
-        }),
-        ApiKey::LeaveGroup => {
-            let request = build!(LeaveGroupRequest {
-                group_id: text("g"),
-                members: vec![MemberIdentity::default(); usize::from(v >= 3)]
-            });
-            sample(v, request, |it| {
-                it.members.first().map_or(it.error_code, |it| it.error_code) == UNKNOWN_MEMBER
-            })
-        }
-        ApiKey::SyncGroup => {
-            let assignments = vec![build!(SyncGroupRequestAssignment {
-                assignment: consumer_bytes("s", Some(&[0]))
-            })];
-            sample(v, build!(SyncGroupRequest { group_id: text("g"), assignments }), |it| {
-                it.error_code == UNKNOWN_MEMBER
-            })
-        }
-        ApiKey::DescribeGroups => {
-            sample(v, build!(DescribeGroupsRequest { groups: vec![text("new-0")] }), |it| {
-                it.groups[0].members.len() == 1
-            })
-        }
-        ApiKey::ListGroups => {
-            sample(v, ListGroupsRequest::default(), |it| it.groups[0].group_id.as_str() == "g")
-        }
-        ApiKey::SaslHandshake => {
-            sample(v, build!(SaslHandshakeRequest { mechanism: "PLAIN".into() }), |it| {
-                it.error_code == 0
-            })
-        }
-        ApiKey::SaslAuthenticate => sample(v, SaslAuthenticateRequest::default(), |it| {
-            it.error_code == Code::IllegalSaslState.code()
-        }),
-        ApiKey::ApiVersions => {
-            sample(v, ApiVersionsRequest::default(), |it| it.api_keys.len() == 26)
-        }
-        ApiKey::CreateTopics => sample(v, topic(&new, (1, 1), &[("retention.ms", "-1")]), |it| {
-            it.topics[0].error_code == 0
-        }),
-        ApiKey::DeleteTopics => sample(
-            v,
-            build!(DeleteTopicsRequest { topic_names: vec![text(&format!("new-{}", v + 1))] }),
-            |it| it.responses[0].error_code == 0,
-        ),
-        ApiKey::DeleteRecords => {
-            sample(v, purge_request("s", 1), |it| it.topics[0].partitions[0].low_watermark == 1)
-        }
-        ApiKey::InitProducerId => {
-            sample(v, build!(InitProducerIdRequest { transactional_id: None }), |it| {
-                it.producer_id.0 > 0
-            })
-        }
-        ApiKey::DescribeConfigs => {
-            sample(v, describe_request("s"), |it| it.results[0].configs.len() == 10)
-        }
-        ApiKey::AlterConfigs => {
-            sample(v, replace_request("s"), |it| it.responses[0].error_code == 0)
-        }
-        ApiKey::IncrementalAlterConfigs => {
-            sample(v, alter_request("s", &[(0, "segment.bytes", "65536")]), |it| {
-                it.responses[0].error_code == 0
-            })
-        }
-        ApiKey::CreatePartitions => {
-            sample(v, grow_request("s", i32::from(v) + 2), |it| it.results[0].error_code == 0)
-        }
-        ApiKey::DeleteGroups => {
-            sample(v, build!(DeleteGroupsRequest { groups_names: vec![text("none")] }), |it| {
-                it.results[0].error_code == Code::GroupIdNotFound.code()
-            })
-        }
-        ApiKey::DescribeCluster => sample(v, DescribeClusterRequest::default(), |it| {
-            it.controller_id == it.brokers[0].broker_id
-        }),
-        other => panic!("{other:?} is advertised and has no sample"),
-    }
-}
+use super::{samples::sample_of, *};
 
 /// All that the broker advertises, but for the versions of Produce that it only claims.
 fn advertised(kafka: &mut Kafka) -> Vec<(ApiKey, i16)> {
@@ -164,7 +38,9 @@ fn every_advertised_version_is_served_and_in_the_manual_and_no_other_is() {
             }
         }
     }
-    kafka.send(0, &AddPartitionsToTxnRequest::default());
+    let unserved = kafka.call(0, &DescribeQuorumRequest::default());
+    assert_eq!(unserved.error_code, Code::UnsupportedVersion.code());
+    kafka.send(1, &WriteTxnMarkersRequest::default());
     assert_eq!(kafka.receive_frame(), None);
 }
 

@@ -12,6 +12,7 @@ mod files;
 mod flows;
 mod hook;
 pub mod kafka;
+pub mod kafka_transactions;
 mod local_cluster;
 mod manual;
 mod queue;

@@ -7,14 +7,7 @@ import sys
 import time
 from typing import Any
 
-from confluent_kafka import (
-    Consumer,
-    KafkaError,
-    KafkaException,
-    Message,
-    Producer,
-    TopicPartition,
-)
+from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
 from confluent_kafka.admin import (
     AdminClient,
     AlterConfigOpType,
@@ -62,12 +55,11 @@ def first() -> None:
 
 def second() -> None:
     consume(range(60, 100))
-    try:
-        Producer(BASE | {"transactional.id": "t"}).init_transactions(30)
-    except KafkaException as refusal:
-        assert refusal.args[0].fatal(), refusal
-    else:
-        raise AssertionError("a transaction began")
+
+
+def settle(consumers: list[Consumer], share: int) -> None:
+    while any(len(it.assignment()) != share for it in consumers):
+        assert [it.poll(0.05) for it in consumers] == [None] * len(consumers)
 
 
 def rebalance() -> None:
@@ -81,10 +73,6 @@ def rebalance() -> None:
         consumer = Consumer(GROUP | own | {"group.id": "shared"})
         consumer.subscribe(["a", "b"], on_revoke=lambda _, gone: revoked.extend(gone))
         return consumer
-
-    def settle(consumers: list[Consumer], share: int) -> None:
-        while any(len(it.assignment()) != share for it in consumers):
-            assert [it.poll(0.05) for it in consumers] == [None] * len(consumers)
 
     one = member("one")
     settle([one], 4)
@@ -100,6 +88,49 @@ def rebalance() -> None:
     assert sorted(it.group_instance_id for it in group.members) == ["one", "two"]
     one.close()
     two.close()
+
+
+def rebalance_on_the_broker() -> None:
+    """With the consumer protocol of KIP-848, and a pattern."""
+    admin = AdminClient(BASE)
+    for created in admin.create_topics([NewTopic(f"x-{name}", 2) for name in "ab"]).values():
+        created.result()
+
+    def member() -> Consumer:
+        consumer = Consumer(GROUP | {"group.id": "team/app: 1", "group.protocol": "consumer"})
+        consumer.subscribe(["^x-.*"])
+        return consumer
+
+    one = member()
+    settle([one], 4)
+    two = member()
+    settle([one, two], 2)
+    assert not set(one.assignment()) & set(two.assignment())
+    two.close()
+    settle([one], 4)
+    produce("x-a", range(10), {})
+    assert sorted(take(one, 10)) == list(range(10))
+    one.commit(asynchronous=False)
+    one.close()
+
+
+def transform() -> None:
+    """Copies `in` to `out` until it is killed, and says when a transaction is open."""
+    # After a new bootstrap, this librdkafka sends its offsets to a handle that it has dropped.
+    producer = Producer(BASE | {"transactional.id": "app", "metadata.recovery.strategy": "none"})
+    producer.init_transactions()
+    consumer = Consumer(GROUP | {"enable.auto.commit": False, "group.instance.id": "only"})
+    consumer.subscribe(["in"])
+    while True:
+        if messages := consumer.consume(50, 0.1):
+            producer.begin_transaction()
+            for message in messages:
+                producer.produce("out", message.value(), message.value())
+            producer.flush()
+            print("open", flush=True)
+            positions = consumer.position(consumer.assignment())
+            producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+            producer.commit_transaction()
 
 
 def administer() -> None:
@@ -128,6 +159,9 @@ def administer() -> None:
 def sign_in() -> None:
     sasl = {"security.protocol": "sasl_plaintext", "sasl.mechanism": "PLAIN", "sasl.username": "u"}
     produce("s", range(3), sasl | {"sasl.password": os.environ["KEY"]})
+    for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512"):
+        scram = {"sasl.mechanism": mechanism, "sasl.username": "mq.admin"}
+        produce("s", range(3), sasl | scram | {"sasl.password": os.environ["KEY"]})
     errors: list[KafkaError] = []
     stranger = Producer(BASE | sasl | {"sasl.password": "wrong", "error_cb": errors.append})
     while not any("API key is wrong" in it.str() for it in errors):

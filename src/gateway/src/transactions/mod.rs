@@ -70,8 +70,18 @@ impl Caller {
         }
         Refusal::check_range("the transaction's timeout", timeout_ms, 1..=limits::TRANSACTION_MS)?;
         let home = self.find_transactional_id(id).await?;
-        if transactions.get(home).await?.is_some_and(|it| !self.covers_transaction(&it, GRANTS)) {
-            return Err(self.deny_transaction("publish or consume"));
+        // One who only reads its streams must not be able to fence their producer.
+        let may_take_over = |it: &Transaction| {
+            let streams = self.streams_in(it);
+            let writes = |(it, _): &(Arc<StreamDef>, _)| {
+                principal.may(&[Action::Publish], it.name.name.as_str())
+            };
+            let is_own = it.owner.principal.0 == principal.id;
+            self.covers_transaction(it, GRANTS)
+                && (is_own || streams.is_empty() || streams.iter().any(writes))
+        };
+        if transactions.get(home).await?.is_some_and(|it| !may_take_over(&it)) {
+            return Err(self.deny_transaction("publish"));
         }
         let owner = Owner {
             name: id.into(),

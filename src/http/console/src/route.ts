@@ -50,8 +50,8 @@ export function refine(query: Query): void {
 
 /** Splits a target such as `subscription:orders/mail`. */
 export function parseTarget(target: string): { kind: string; stream: string; name: string } {
-  const [kind = "", rest = ""] = target.split(":");
-  const [stream = "", name = stream] = rest.split("/");
+  const [kind = "", rest = ""] = target.split(/:(.*)/s);
+  const [stream = "", name = stream] = rest.split(/\/(.*)/s);
   return { kind, stream, name };
 }
 

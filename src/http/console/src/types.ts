@@ -117,6 +117,14 @@ export interface Erasure {
   pending: { target: string; reason: string }[];
   unreached: { target: string; reason: string }[];
 }
+export interface Transaction {
+  id: string;
+  state: string;
+  principal: string;
+  started_at: string | null;
+  aborted_by?: string;
+  streams: { stream: string }[];
+}
 export interface Message {
   stream?: string;
   partition: number;

@@ -206,7 +206,7 @@ test("the demo has a poison message to trace, and every page shows it without a 
     "consumers",
     "cluster",
     "streams/shop.orders/segments",
-    ...["supervision", "probes", "replication", "tenants", "principals"].map((tab) => `control/${tab}`),
+    ...["supervision", "probes", "replication", "transactions", "tenants", "principals"].map((tab) => `control/${tab}`),
   ]) {
     await page.goto(`${demo.url}/console#/${view}`);
     await page.locator("main .contents").first().waitFor({ state: "attached" });

@@ -19,6 +19,9 @@ export function launchBrowser(): Promise<Browser> {
   return chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 }
 
+/** A loopback address that nothing else uses. */
+export const privateHost = (): string => `127.${randomInt(1, 255)}.${randomInt(255)}.${randomInt(1, 255)}`;
+
 export class Broker {
   url = "";
   private process?: ChildProcess;
@@ -63,9 +66,9 @@ export class Broker {
     this.process?.kill(name);
   }
 
-  /** Three nodes, on a loopback address that nothing else uses. */
+  /** Three nodes. */
   static cluster(): Promise<Broker[]> {
-    const host = `127.${randomInt(1, 255)}.${randomInt(255)}.${randomInt(1, 255)}`;
+    const host = privateHost();
     const peers = [9111, 9112, 9113].map((port) => `${host}:${port}`);
     return Promise.all(
       peers.map((own, number) => {

@@ -3,13 +3,14 @@
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
 import type { Browser, Page } from "playwright-core";
-import { ADMIN_KEY, Broker, launchBrowser, watch } from "./harness";
+import { ADMIN_KEY, Broker, launchBrowser, privateHost, watch } from "./harness";
 
+export const KAFKA_HOST = privateHost();
 export const broker = new Broker();
 export let browser: Browser;
 
 before(async () => {
-  [browser] = await Promise.all([launchBrowser(), broker.serve()]);
+  [browser] = await Promise.all([launchBrowser(), broker.serve(["--kafka-listen", `${KAFKA_HOST}:9092`])]);
 });
 after(() => Promise.all([browser.close(), broker.remove()]));
 

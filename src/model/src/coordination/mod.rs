@@ -6,6 +6,8 @@
 mod assignors;
 mod calls;
 mod classic;
+#[cfg(test)]
+mod heartbeat_tests;
 mod heartbeats;
 mod join;
 #[cfg(test)]

@@ -9,12 +9,15 @@ use mq_harness::kafka::{
     record, records_in,
 };
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use super::User;
 
 /// The errors that a fault explains, and after which a client tries again.
-const TEMPORARY: [Code; 7] = [
+const TEMPORARY: [Code; 9] = [
     Code::NotLeaderOrFollower,
     Code::RequestTimedOut,
     Code::NotEnoughReplicas,
@@ -22,28 +25,55 @@ const TEMPORARY: [Code; 7] = [
     Code::NotCoordinator,
     Code::CoordinatorNotAvailable,
     Code::CoordinatorLoadInProgress,
+    Code::ConcurrentTransactions,
+    Code::UnstableOffsetCommit,
 ];
 
 impl User<'_> {
     /// Sends `request` until the answer's `code` is no error.
     #[track_caller]
-    fn kafka<R: Request>(
+    pub(super) fn kafka<R: Request>(
         &self,
-        (version, request): (i16, &R),
+        request: (i16, &R),
         code: fn(&R::Response) -> i16,
     ) -> R::Response {
+        self.kafka_unless(&[], request, code).expect("no error ends it")
+    }
+
+    /// `None` after one of the `final_errors`.
+    #[track_caller]
+    pub(super) fn kafka_unless<R: Request>(
+        &self,
+        final_errors: &[Code],
+        (version, request): (i16, &R),
+        code: fn(&R::Response) -> i16,
+    ) -> Option<R::Response> {
         let frame = encode(version, 1, request);
+        let frame = [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat();
+        let call = async |socket: &mut TcpStream| {
+            socket.write_all(&frame).await.ok()?;
+            let mut answer = vec![0; socket.read_u32().await.ok()? as usize];
+            socket.read_exact(&mut answer).await.ok()?;
+            Some(decode::<R>(version, answer.into()).1)
+        };
         self.until(&format!("Kafka's request {} succeeds", R::KEY), || {
-            let answer = self.connected(9092, async |mut socket| {
-                let length = (frame.len() as u32).to_be_bytes();
-                socket.write_all(&[&length[..], &frame].concat()).await.ok()?;
-                let mut answer = vec![0; socket.read_u32().await.ok()? as usize];
-                socket.read_exact(&mut answer).await.ok()?;
-                Some(decode::<R>(version, answer.into()).1)
-            })?;
-            let Some(error) = Code::try_from_code(code(&answer)) else { return Some(answer) };
-            assert!(TEMPORARY.contains(&error), "{}: request {}: {error}", self.name, R::KEY);
-            None
+            let answer =
+                self.connected(9092, async |mut socket| match call(&mut socket).await? {
+                    // A transaction's end is taken only from a connection that is known to be alive.
+                    first if code(&first) == Code::CoordinatorLoadInProgress.code() => {
+                        call(&mut socket).await
+                    }
+                    first => Some(first),
+                })?;
+            let Some(error) = Code::try_from_code(code(&answer)) else { return Some(Some(answer)) };
+            let is_final = final_errors.contains(&error);
+            assert!(
+                is_final || TEMPORARY.contains(&error),
+                "{}: request {}: {error}",
+                self.name,
+                R::KEY
+            );
+            is_final.then_some(None)
         })
     }
 }

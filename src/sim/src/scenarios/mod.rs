@@ -5,6 +5,7 @@ mod kafka;
 mod queues;
 mod sessions;
 mod storage;
+mod transactions;
 
 use std::{
     cell::RefCell,
@@ -43,6 +44,8 @@ const ALL: &[(&str, Scenario)] = &[
     ("priority", queues::priority),
     ("session", sessions::publish_and_work),
     ("kafka", kafka::produce_and_commit),
+    ("transact", transactions::over_kafka),
+    ("atomic", transactions::in_one_call),
     ("audit", storage::audit),
     ("switch", flows::change_detour),
     ("pause", flows::pause_router),

@@ -4,11 +4,13 @@ import { Audit } from "./control-audit";
 import { Probes, ReplicationStatus, Supervision } from "./control-health";
 import { Principals } from "./control-principals";
 import { Tenants } from "./control-tenants";
+import { Transactions } from "./control-transactions";
 
 const TABS: Record<string, () => JSX.Element> = {
   supervision: Supervision,
   probes: Probes,
   replication: ReplicationStatus,
+  transactions: Transactions,
   tenants: Tenants,
   principals: Principals,
   audit: Audit,

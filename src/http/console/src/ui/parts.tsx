@@ -10,14 +10,14 @@ import type { Page } from "../types";
 type Children = { children?: ComponentChildren };
 
 const TONES: [string, RegExp][] = [
-  ["good", /^(ok|running|enabled|acked|passed|drained|done|finished|leader|up)$/],
+  ["good", /^(ok|running|enabled|acked|committed|passed|drained|done|finished|leader|up)$/],
   [
     "bad",
     /^(critical|failing|dead|failed|held|stalled|conflict|parked|missing|corrupt|damaged|denied|dead_lettered|rejected|lost|down|leaderless|unavailable)$/,
   ],
   [
     "warn",
-    /^(warning|purged|discarded|erased|degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up|starting)$/,
+    /^(warning|purged|discarded|erased|aborted|degraded|paused|throttled|retrying|restarting|late|nacked|lease_expired|expired|quarantined|quota_exceeded|no_consumer|under_replicated|draining|leaving|catching_up|starting)$/,
   ],
 ];
 

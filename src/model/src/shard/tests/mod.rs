@@ -1,4 +1,5 @@
 pub(super) mod random;
+mod transactions;
 
 use super::*;
 use crate::{

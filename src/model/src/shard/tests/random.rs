@@ -1,6 +1,6 @@
 //! Random commands of every kind, and what must hold after any sequence of them.
 
-use super::*;
+use super::{transactions::random_transaction_command, *};
 
 /// A command for one of the three streams from `oldest`, which moves on when that one is dropped.
 pub(in crate::shard) fn random_command(
@@ -18,7 +18,7 @@ pub(in crate::shard) fn random_command(
     let by = Author { principal: PrincipalId(rng.u64(..20)), ..Author::default() };
     let on_catalog = |command| Command::Catalog(command, by);
     let (flow, request) = (FlowId(1), (FlowId(1), 0, offset));
-    match rng.u8(..70) {
+    match rng.u8(..82) {
         60.. if state.format() == Format::V1 => {
             if rng.u8(..10) == 0 {
                 Command::Upgrade
@@ -26,6 +26,7 @@ pub(in crate::shard) fn random_command(
                 Command::Ping
             }
         }
+        70.. => random_transaction_command(rng, state, (stream, offset)),
         60.. => random_storage_command(rng, state, key(stream), offset),
         59 if rng.bool() => {
             let pause = crate::Pause { at: crate::Timestamp(1), by: group_name, reason: None };
