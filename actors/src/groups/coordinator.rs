@@ -112,7 +112,7 @@ impl Behavior for CoordinatorActor {
                 drop(answer.send(Err(is_elsewhere())))
             }
             CoordinatorMessage::Call(_, call, answer)
-                if call.bytes() > MEMBERS_BYTES.saturating_sub(self.bytes) =>
+                if call.bytes() > room_for(&call).saturating_sub(self.bytes) =>
             {
                 drop(answer.send(Ok(Err(Fault::Full))));
             }
@@ -231,5 +231,13 @@ impl CoordinatorActor {
             self.load(Some(&name));
         }
         self.touched.insert(name);
+    }
+}
+
+/// Those who are members already go on when no more may join.
+fn room_for(call: &Call) -> usize {
+    match call {
+        Call::Beat(beat) if beat.epoch > 0 => 2 * MEMBERS_BYTES,
+        _ => MEMBERS_BYTES,
     }
 }

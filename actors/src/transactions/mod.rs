@@ -226,10 +226,13 @@ impl Transactions<'_> {
     pub async fn commit_offset(
         self,
         (shard, key): (ShardId, PartitionKey),
-        (producer, group): (ProducerEpoch, GroupId),
+        (transaction, group): ((ProducerEpoch, u64), GroupId),
         commit: PendingCommit,
     ) -> Result<(), BrokerError> {
-        let step = TransactionStep::Commit(producer, group, commit);
+        if faults::strikes("catch-commit") {
+            faults::hold("stall-caught-commit").await;
+        }
+        let step = TransactionStep::Commit(transaction, group, commit);
         self.broker.core().propose(shard, Command::InTransaction(key, step)).await.map(drop)
     }
 
@@ -270,6 +273,7 @@ impl Transactions<'_> {
     ) -> Result<Confirmation, BrokerError> {
         let core = self.broker.core();
         faults::crash("transaction-written");
+        faults::hold("stall-transaction-written").await;
         Ok(match core.coordinate(home, TransactionCommand::End { by, commits }).await? {
             TransactionReply::Ending(transaction) => {
                 drop(core.tell_partitions(home, &transaction).await);

@@ -15,6 +15,7 @@ use crate::{Name, PartitionKey, PrincipalId, Refusal, ShardId, TenantId, Timesta
 
 /// Kafka's epochs are signed, and an abort needs one more.
 const LAST_EPOCH: u16 = i16::MAX as u16 - 1;
+const NO_CONNECTION: u64 = u64::MAX;
 
 /// Finds the stored state of a transactional id, or of a group's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -257,7 +258,11 @@ impl Transaction {
             TransactionCommand::Abort { .. } => return Err(Refusal::NoTransaction),
             TransactionCommand::Complete { number } => match self.state {
                 TransactionState::Ending(decision) if number == self.id.number => {
-                    self.state = TransactionState::Ended(decision)
+                    self.state = TransactionState::Ended(decision);
+                    // Its producer may have given up on offsets that are still on their way.
+                    if decision != Decision::Commit {
+                        self.offsets_connection = Some(NO_CONNECTION);
+                    }
                 }
                 _ => return Ok(self.reply()),
             },

@@ -208,8 +208,9 @@ fn acls_are_a_view_of_the_grants_which_only_an_administrator_has() {
     );
     assert_eq!(create(&mut admin, acl("app", WRITE)), 0);
     assert_eq!(app.produce("s", 0, values(&["a"])), Ok(0));
-    let events = broker.audit("action=principal.put");
-    assert_has(&events.last().unwrap().to_string(), &["KAFKA CreateAcls", "mq.admin"]);
+    let events =
+        broker.audit("action=principal.put").into_iter().filter(|it| it["principal"] == "mq.admin");
+    assert_eq!(events.filter(|it| it["route"] == "KAFKA CreateAcls").count(), 1);
 
     let any = build!(DescribeAclsRequest {
         resource_type_filter: 1,

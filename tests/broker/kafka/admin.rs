@@ -154,7 +154,7 @@ fn configs_are_the_streams_settings() {
     assert_eq!(alter(&[(2, "cleanup.policy", "compact")]), "delete,compact 5000 -1");
     assert_eq!(
         alter(&[(3, "cleanup.policy", "delete"), (1, "retention.bytes", "")]),
-        "compact -1 -1"
+        "compact 5000 -1"
     );
     let settings = || ["cleanup", "when_full"].map(|field| broker.get("s").is(200)[field].take());
     assert_eq!(settings(), ["compact", "reject"]);

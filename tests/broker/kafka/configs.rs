@@ -176,3 +176,15 @@ fn the_record_with_the_latest_timestamp_is_found() {
     let found = kafka.call(7, &offsets_request("s", -3)).topics.remove(0).partitions.remove(0);
     assert_eq!((found.offset, found.timestamp), (1, 9));
 }
+
+#[test]
+fn endless_retention_is_kept_through_a_change_of_policy() {
+    for policy in ["compact", "compact,delete"] {
+        let (broker, mut kafka) = start_with(&[("cleanup.policy", policy), ("retention.ms", "-1")]);
+        let all = kafka.call(4, &describe_request("s")).results.remove(0).configs;
+        let value = |name: &str| all.iter().find(|it| *it.name == *name).unwrap().value.as_deref();
+        assert_eq!([value("cleanup.policy"), value("retention.ms")], [Some(policy), Some("-1")]);
+        kafka.call(1, &alter_request("s", &[(0, "cleanup.policy", "delete")]));
+        assert!(broker.get("s").is(200)["retention"]["max_age_ms"].as_u64().unwrap() > 1 << 40);
+    }
+}

@@ -137,6 +137,16 @@ fn a_group_of_any_name_works_in_the_api_and_the_cli_and_may_commit_past_the_end(
         assert_has(&broker.cli(&["group", "show", "s", name]).text(), &[name]);
         broker.steer("pause", &format!("group:s/{name}"));
     }
+    let exported = broker.write("all.toml", broker.cli(&["definitions", "export"]).text());
+    assert_has(&std::fs::read_to_string(&exported).unwrap(), &["team/app"]);
+    broker.cli(&["definitions", "plan", &exported]).text();
+    let site = Broker::with(&["--site", "b"]);
+    broker.define(
+        "replication/bindings/b",
+        json!({"stream": "s", "target_site": "b", "target_url": site.url}),
+    );
+    broker.fill("s", 0, ["a"]);
+    eventually("the other site has the group", || site.get("s/groups/team%2Fapp").status == 200);
     assert_has(&broker.get("/metrics").text, &[r#"group="my \"group\"""#]);
     assert_eq!(
         kafka.call(0, &delete_offsets_request("team/app")).topics[0].partitions[0].error_code,
@@ -219,4 +229,18 @@ fn a_share_group_is_a_subscription_with_its_retries_dead_letters_and_trace() {
     // What it holds is free as soon as its connection ends.
     drop(kafka);
     assert_eq!(payloads_of(&queue.wait()), json!(["d"]));
+}
+
+#[test]
+fn records_that_come_after_a_share_fetch_was_answered_go_back_without_using_an_attempt() {
+    let (broker, mut kafka) = start(json!({}));
+    broker.create_all(&["late"]);
+    let queues = ["s", "late"].map(|it| broker.subscribe(it, "q", json!({"lease_ms": 600_000})));
+    broker.fill("s", 0, ["a"]);
+    let ids = kafka.call(12, &metadata_request(&["s", "late"])).topics;
+    let mut request = share_fetch_request(ids[0].topic_id, 0, &[]).with_max_wait_ms(5000);
+    request.topics.extend(share_fetch_request(ids[1].topic_id, 0, &[]).topics);
+    assert_eq!(kafka.call(1, &request).error_code, 0);
+    broker.fill("late", 0, ["b"]);
+    assert_eq!(queues[1].wait()[0]["attempt"], 1);
 }

@@ -38,6 +38,7 @@ fn open_and_aborted_records_reach_no_reader_and_the_trace_says_why() {
     await_copies(json!(["before"]));
     assert_eq!(payloads_of(&queue.receive(9)), json!(["before"]));
     assert_eq!(column(&poll(), "payload"), json!(["before"]));
+    assert_eq!(queue.counts(["ready"]), [0]);
     let waiting = fates(&broker, "undone");
     assert!(waiting.as_array().unwrap().len() >= 2);
     for fate in waiting.as_array().unwrap() {
@@ -52,7 +53,9 @@ fn open_and_aborted_records_reach_no_reader_and_the_trace_says_why() {
     for fate in fates(&broker, "undone").as_array().unwrap() {
         assert_eq!(fate["fate"], "aborted", "{fate}");
     }
-    assert_eq!(broker.get("s").is(200)["records"], 2);
+    client.transact("s", "last", false);
+    assert_eq!(queue.counts(["ready", "in_flight", "lost"]), [0, 2, 0]);
+    broker.until("routers/r", "lag", 0);
 }
 
 #[test]
@@ -198,4 +201,30 @@ fn a_backup_and_an_archive_keep_what_is_open_and_what_is_aborted_apart() {
     assert_eq!(committed(&restored, "s"), vec![long("c"); 4]);
     Client::new(&restored, "t").transact("s", "next", true);
     assert_eq!(committed(&restored, "s"), [vec![long("c"); 4], vec!["next".into()]].concat());
+}
+
+#[test]
+fn an_aborted_record_with_a_delay_holds_back_no_removal() {
+    let mut broker = Broker::with_stream(json!({"cleanup": "acked"}));
+    broker.subscribe("s", "q", json!({}));
+    let publish = [json!({"stream": "s", "records": [{"payload": "aborted", "delay_ms": 1}]})];
+    broker
+        .crash_at("transaction-written", ("POST", "/v1/transactions", json!({"publish": publish})));
+    broker.fill("s", 0, ["job"]);
+    broker.set_clock_minutes(1);
+    let queue = broker.queue("s", "q");
+    assert_eq!(queue.settle("ack", &queue.wait()), 1);
+    broker.until("streams/s", "records", 0);
+    assert_eq!(queue.counts(["ready", "delayed"]), [0, 0]);
+}
+
+#[test]
+fn compaction_frees_the_room_of_aborted_records_and_no_lag_counts_them() {
+    let (broker, mut client) = start(json!({"cleanup": "compact"}));
+    broker.call("PUT", "s/groups/g", "").is(201);
+    client.transact("s", "aborted", false);
+    client.transact("s", "kept", true);
+    assert_eq!(broker.get("s/groups/g").is(200)["lag"], 1);
+    broker.post("s/compact", "").is(200);
+    assert_eq!(broker.get("s").is(200)["records"], 1);
 }

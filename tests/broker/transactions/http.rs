@@ -106,3 +106,20 @@ async fn the_sdk_settles_and_publishes_in_one_call() {
         .await
         .unwrap();
 }
+
+#[test]
+fn a_quarantine_that_comes_before_the_commit_does_not_undo_its_ack() {
+    let broker = Broker::with_streams(&["in", "a", "b"]);
+    let queue = broker.subscribe("in", "q", json!({}));
+    broker.fill("in", 0, ["job"]);
+    let (request, stall) =
+        (work(&queue.receive(1)), broker.inject("stall-transaction-written", ""));
+    std::thread::scope(|scope| {
+        scope.spawn(|| broker.post("/v1/transactions", &request).is(201));
+        broker.until("streams/b", "records", 1);
+        broker.post("in/quarantine", json!({"offset": 0})).is(201);
+        std::fs::remove_file(stall).unwrap();
+    });
+    broker.call("DELETE", "in/quarantine/0:0", "").is(200);
+    assert_eq!((queue.receive(1), queue.counts(["acked"])), (json!([]), [1]));
+}

@@ -136,6 +136,7 @@ fn a_transactional_id_is_safe_from_other_principals_and_tenants() {
         )
     };
     let (_, mut owner) = sign_in("default", "owner", "publish:s");
+    assert_ne!(sign_in("default", "early", "consume:x").0, 0);
     owner.write("s", "a");
     assert_eq!(
         sign_in("default", "reader", "consume:s").0,
@@ -151,4 +152,29 @@ fn a_transactional_id_is_safe_from_other_principals_and_tenants() {
     assert_ne!(stranger.end(false), 0);
     assert_eq!(owner.end(true), 0);
     assert_eq!(read(&broker, "s"), json!(["a"]));
+}
+
+#[test]
+fn offsets_that_were_held_up_do_not_land_in_the_next_transaction() {
+    for is_in_the_broker in [true, false] {
+        let (broker, mut client) = start(json!({}));
+        client.commit_offset("s", 1);
+        let late = client.producer.commit_request("g", "s", 100);
+        let mut old = std::mem::replace(&mut client.kafka, broker.kafka());
+        let stall = broker.inject("stall-caught-commit", "");
+        if is_in_the_broker {
+            let catch = broker.inject("catch-commit", "");
+            old.send(3, &late);
+            eventually("the coordinator has let it pass", || !catch.exists());
+        }
+        assert_eq!(client.end(false), 0);
+        client.write("s", "next");
+        std::fs::remove_file(stall).unwrap();
+        if !is_in_the_broker {
+            old.send(3, &late);
+        }
+        assert_ne!(old.receive::<TxnOffsetCommitRequest>(3).topics[0].partitions[0].error_code, 0);
+        assert_eq!(client.end(true), 0);
+        assert_eq!(stable_offset(&broker, "s"), Ok(-1));
+    }
 }

@@ -77,8 +77,9 @@ impl Caller {
                 principal.may(&[Action::Publish], it.name.name.as_str())
             };
             let is_own = it.owner.principal.0 == principal.id;
+            let is_unused = streams.is_empty() && principal.may_somewhere(&[Action::Publish]);
             self.covers_transaction(it, GRANTS)
-                && (is_own || streams.is_empty() || streams.iter().any(writes))
+                && (is_own || is_unused || streams.iter().any(writes))
         };
         if transactions.get(home).await?.is_some_and(|it| !may_take_over(&it)) {
             return Err(self.deny_transaction("publish"));
@@ -151,9 +152,10 @@ impl TransactionalProducer {
         Ok(broker.transactions().add((self.home, &self.name), self.by, places, connection).await?)
     }
 
-    /// Moves a group's cursor when the transaction commits. The partition must have been added.
+    /// Moves a group's cursor when transaction `number` commits. The partition must have been added.
     pub async fn commit_offset(
         &self,
+        number: u64,
         (open, partition): (&OpenStream, u32),
         group: &Name,
         commit: PendingCommit,
@@ -163,7 +165,7 @@ impl TransactionalProducer {
         if !open.broker().groups().members(&open.stream, &group).await?.is_empty() {
             return Err(Refusal::Fenced { partition }.into());
         }
-        transactions.commit_offset(place, (self.by.producer, group.id), commit).await?;
+        transactions.commit_offset(place, ((self.by.producer, number), group.id), commit).await?;
         open.caller.count(1, 0);
         Ok(())
     }

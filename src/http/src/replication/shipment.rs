@@ -192,8 +192,7 @@ pub fn from_wire(request: ApplyRequest, mut bodies: Bytes) -> Result<Shipment, A
             all.len() as u64,
             0..=limits::GROUPS_PER_STREAM as u64,
         )?;
-        let sorted: Result<BTreeSet<_>, _> =
-            all.iter().map(|name| Name::new("consumer", name)).collect();
+        let sorted: Result<BTreeSet<_>, _> = all.iter().map(|name| Name::of_group(name)).collect();
         sorted.map(Vec::from_iter)
     };
     let consumers =
@@ -264,7 +263,7 @@ fn part_from_wire(part: ShippedPartition, bodies: &mut Bytes) -> Result<ShippedP
 fn positions_from_wire(it: ShippedPositions) -> Result<(u32, Positions), Refusal> {
     let by_name = |all: BTreeMap<String, u64>| {
         all.into_iter()
-            .map(|(name, offset)| Ok((Name::new("consumer", &name)?, Offset(offset))))
+            .map(|(name, offset)| Ok((Name::of_group(&name)?, Offset(offset))))
             .collect::<Result<Vec<_>, Refusal>>()
     };
     let (mut holds, mut least) = (BTreeMap::new(), 0);

@@ -17,7 +17,9 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, String>
 }
 
 pub fn check_name(kind: &str, name: &str) -> Result<(), String> {
-    Name::check(kind, name).map_err(|refusal| refusal.to_string())
+    let checked =
+        if kind == "group" { Name::of_group(name).map(drop) } else { Name::check(kind, name) };
+    checked.map_err(|refusal| refusal.to_string())
 }
 
 /// Gives the settings as the SDK would send them.

@@ -160,7 +160,11 @@ impl Settings {
         };
         // A default is stored too, since tools ask whether a config is set on the topic.
         let is_told = |name: &str, text: &String| {
-            shown(&new, name).as_ref() == Some(text) && Self::default().value(name) != *text
+            // Compaction alone shows as no age limit, whatever the retention is.
+            let is_ambiguous = name == "retention.ms" && new.cleanup == Cleanup::Compact;
+            shown(&new, name).as_ref() == Some(text)
+                && Self::default().value(name) != *text
+                && !is_ambiguous
         };
         let stored = self.0.iter().filter(|(name, text)| !is_told(name, text));
         Ok(StreamPatch {

@@ -58,7 +58,7 @@ struct Committer<'a> {
     group: Name,
     who: Identity,
     generation: i32,
-    transaction: Option<&'a TransactionalProducer>,
+    transaction: Option<(&'a TransactionalProducer, u64)>,
 }
 
 /// One partition's commit.
@@ -105,8 +105,9 @@ impl<'a> PartitionCommit<'a> {
             let (next_offset, note) = (Offset(self.offset.cast_unsigned()), self.note.to_owned());
             let kafka = KafkaCommit { epoch: self.epoch, is_member: !by.who.member.is_empty() };
             let outcome = match by.transaction {
-                Some(it) => {
+                Some((it, number)) => {
                     it.commit_offset(
+                        number,
                         (topic, partition),
                         &by.group,
                         PendingCommit { next_offset, note, kafka },
@@ -252,10 +253,10 @@ pub async fn commit_in_transaction(
         let named = (asked.transactional_id.as_str(), asked.producer_id, asked.producer_epoch);
         let producer = Producer::of(request, named, i16::MAX).await?;
         let places = Vec::from_iter(parts.iter().filter_map(|it| it.checked().ok()));
-        producer.confirm(producer.inner.add(&places, Some(request.state.id)).await)?;
+        let number = producer.confirm(producer.inner.add(&places, Some(request.state.id)).await)?;
         let (who, generation) =
             (identity(&asked.member_id, &asked.group_instance_id), asked.generation_id);
-        let by = Committer { group, who, generation, transaction: Some(&producer.inner) };
+        let by = Committer { group, who, generation, transaction: Some((&producer.inner, number)) };
         let outcome = commit_all(request, &by, &mut parts).await;
         outcome.map_err(|it| it.recode(Code::StaleMemberEpoch, Code::IllegalGeneration))
     };

@@ -1,5 +1,6 @@
 //! Share groups (KIP-932). One is the subscriptions of its name, and its members are their workers.
 
+mod queue;
 mod session;
 
 use std::collections::BTreeMap;

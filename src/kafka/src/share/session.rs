@@ -14,19 +14,14 @@ use futures_util::{
     future::{join_all, poll_fn},
 };
 use kafka_protocol::ResponseError as Code;
-use mq_actors::{Delivery, DeliveryId, ReadOptions, Subscription};
+use mq_actors::{Delivery, ReadOptions};
 use mq_api::ErrorCode;
-use mq_gateway::{
-    Caller, Error,
-    consume::{IdText, Leased, Settlement},
-};
-use mq_model::{Hop, Name, Offset, StreamDef, limits, queue::Verdict};
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, sleep_until},
-};
+use mq_gateway::Error;
+use mq_model::{Name, Offset, StreamDef, limits, queue::Verdict};
+use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
+use super::queue::{Queue, not_held, settle, to_verdict};
 use crate::{
     apis::policy,
     failure::{Failure, Outcome},
@@ -40,14 +35,13 @@ pub const FINAL_EPOCH: i32 = -1;
 const MOST_PARTITIONS: usize = 4096;
 /// A request for records may outlast its fetch, so it is kept short.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// For the other topics to answer too, so that the quickest does not starve them.
+const GRACE: Duration = Duration::from_millis(20);
 
 /// A topic's id, and a partition.
 pub type Place = (Uuid, i32);
 /// Offsets, with one verdict for all or one for each.
 pub type Acknowledged<'a> = (RangeInclusive<i64>, &'a [i8]);
-
-/// With when the answer came, and what keeps its memory.
-type Received = (Result<Leased, Error>, Instant, ReadOptions);
 
 pub struct Fetched {
     pub stream: Arc<StreamDef>,
@@ -56,142 +50,12 @@ pub struct Fetched {
     pub deliveries: BTreeMap<u32, Vec<(Offset, Delivery)>>,
 }
 
-/// The session's part in one topic.
-struct Queue {
-    caller: Caller,
-    subscription: Subscription,
-    /// By partition and offset, each with its end.
-    leases: BTreeMap<(u32, Offset), (DeliveryId, Instant)>,
-    /// A fetch is answered once any topic has records. The others go on waiting, for the next.
-    receiving: Option<JoinHandle<Received>>,
-}
-
 pub struct ShareSession {
     group: Name,
     member: String,
     next_epoch: i32,
     places: BTreeSet<Place>,
     queues: HashMap<Uuid, Queue>,
-}
-
-fn to_verdict(kind: i8) -> Outcome<Verdict> {
-    match kind {
-        1 => Ok(Verdict::Ack),
-        0 | 2 => Ok(Verdict::Nack {
-            reason: Some("released by a share consumer".into()),
-            delay_ms: None,
-        }),
-        3 => Ok(Verdict::Reject { reason: Some("rejected by a share consumer".into()) }),
-        _ => Err(Failure::new(
-            Code::InvalidRequest,
-            "an acknowledgement accepts, releases or rejects",
-        )),
-    }
-}
-
-fn not_held() -> Failure {
-    Failure::new(
-        Code::InvalidRecordState,
-        "a record is not this member's: its lease has ended, or it is settled",
-    )
-}
-
-async fn settle(
-    caller: &Caller,
-    subscription: &Subscription,
-    verdict: Verdict,
-    ids: &[DeliveryId],
-) -> Outcome<()> {
-    let mut is_stale = false;
-    for ids in ids.chunks(limits::BATCH_RECORDS) {
-        let settlement = Settlement::new(
-            verdict.clone(),
-            ids.iter().map(|it| IdText(*it).to_string()).collect(),
-        )?;
-        is_stale |= !caller.settle(subscription, settlement).await?.stale.is_empty();
-    }
-    if is_stale { Err(not_held()) } else { Ok(()) }
-}
-
-impl Queue {
-    /// Takes out the leases that `batches` are about, by their kind of acknowledgement. Says whether all were there.
-    fn take(
-        &mut self,
-        partition: u32,
-        batches: &[Acknowledged<'_>],
-    ) -> Outcome<(BTreeMap<i8, Vec<DeliveryId>>, bool)> {
-        let width = |it: &RangeInclusive<i64>| it.end().abs_diff(*it.start()).saturating_add(1);
-        for (offsets, kinds) in batches {
-            if offsets.is_empty()
-                || *offsets.start() < 0
-                || ![1, width(offsets)].contains(&(kinds.len() as u64))
-            {
-                return Err(Failure::new(
-                    Code::InvalidRequest,
-                    "a range of offsets needs one acknowledgement, or one for each",
-                ));
-            }
-            kinds.iter().try_for_each(|it| to_verdict(*it).map(drop))?;
-        }
-        let (mut by_kind, mut is_whole) = (BTreeMap::<_, Vec<_>>::new(), true);
-        for (offsets, kinds) in batches {
-            let [first, last] =
-                [offsets.start(), offsets.end()].map(|it| Offset(it.cast_unsigned()));
-            let mut found = 0;
-            for ((_, offset), (id, _)) in
-                self.leases.extract_if((partition, first)..=(partition, last), |_, _| true)
-            {
-                by_kind
-                    .entry(*kinds.get(offset.since(first) as usize).unwrap_or(&kinds[0]))
-                    .or_default()
-                    .push(id);
-                found += 1;
-            }
-            is_whole &= found == width(offsets);
-        }
-        Ok((by_kind, is_whole))
-    }
-
-    /// Notes the leases of an answer. One that has waited here until they have ended is dropped.
-    fn keep(&mut self, Leased { deliveries, lease_ms, .. }: Leased, at: Instant) -> Fetched {
-        let (until, now, mut by_partition) =
-            (at + Duration::from_millis(lease_ms), Instant::now(), BTreeMap::<_, Vec<_>>::new());
-        self.leases.retain(|_, (_, until)| *until > now);
-        for delivery in deliveries.into_iter().filter(|_| until > now) {
-            // A redriven record is read from its dead letter.
-            let origin = delivery
-                .id
-                .slot
-                .is_redriven()
-                .then(|| Hop::all_of(&delivery.record.content()).pop());
-            let offset = origin.flatten().map_or(delivery.record.offset, |it| it.offset);
-            self.leases.insert((delivery.id.partition, offset), (delivery.id, until));
-            by_partition.entry(delivery.id.partition).or_default().push((offset, delivery));
-        }
-        Fetched {
-            stream: Arc::clone(&self.subscription.stream),
-            lease_ms,
-            deliveries: by_partition,
-        }
-    }
-
-    /// Ends its leases with `verdict`. If that fails, they run out.
-    async fn end(self, verdict: Verdict) {
-        let Self { caller, subscription, leases, receiving } = self;
-        let ids = Vec::from_iter(leases.into_values().map(|(id, _)| id));
-        let _ = settle(&caller, &subscription, verdict, &ids).await;
-        tokio::spawn(async move {
-            let unsent = receiving?.await.ok()?.0.ok()?.deliveries;
-            settle(
-                &caller,
-                &subscription,
-                Verdict::Release,
-                &Vec::from_iter(unsent.iter().map(|it| it.id)),
-            )
-            .await
-            .ok()
-        });
-    }
 }
 
 impl ShareSession {
@@ -319,23 +183,7 @@ impl ShareSession {
             partitions: (!is_all).then(|| wanted.into()),
             ..options
         };
-        queue.receiving.get_or_insert_with(|| {
-            tokio::spawn(async move {
-                let received = async {
-                    caller.catch_up().await?;
-                    caller
-                        .receive(
-                            &subscription,
-                            &member,
-                            Settlement::new(Verdict::Ack, Vec::new())?,
-                            &options,
-                        )
-                        .await?
-                        .1
-                };
-                (received.await, Instant::now(), options)
-            })
-        });
+        queue.start_receiving(member, options);
         Ok(())
     }
 
@@ -349,6 +197,17 @@ impl ShareSession {
         let (wait, topics) =
             (wait.min(LONGEST_WAIT), BTreeSet::from_iter(self.places.iter().map(|it| it.0)));
         let (deadline, mut answers) = (Instant::now() + wait, Vec::new());
+        // What has come while nobody fetched may have gone back since.
+        for queue in self.queues.values_mut() {
+            let Some(done) = queue.receiving.as_mut().filter(|it| it.is_finished()) else {
+                continue;
+            };
+            let kept = done.now_or_never().and_then(Result::ok).filter(|it| it.lock().is_some());
+            queue.receiving = kept.map(|it| tokio::spawn(async { it }));
+        }
+        let is_idle =
+            |topic: &&Uuid| self.queues.get(topic).is_none_or(|it| it.receiving.is_none());
+        let fresh = BTreeSet::from_iter(topics.iter().filter(is_idle).copied());
         for &topic in &topics {
             let started = self.start_receiving(request, topic, limits, wait);
             answers.extend(started.err().map(|failure| (topic, Err(failure))));
@@ -358,7 +217,10 @@ impl ShareSession {
         {
             tokio::spawn(queue.end(Verdict::Release));
         }
-        let failures = answers.len();
+        let is_busy = |queues: &HashMap<Uuid, Queue>, among: &BTreeSet<Uuid>| {
+            queues.iter().any(|(topic, it)| it.receiving.is_some() && among.contains(topic))
+        };
+        let (failures, mut grace) = (answers.len(), None);
         poll_fn(|context| {
             for (topic, queue) in self.queues.iter_mut().filter(|(topic, _)| topics.contains(topic))
             {
@@ -368,22 +230,24 @@ impl ShareSession {
                     continue;
                 };
                 queue.receiving = None;
-                match done {
-                    Ok((Ok(leased), at, _)) if !leased.deliveries.is_empty() => {
+                match done.ok().and_then(|it| it.lock().take()) {
+                    Some((Ok(leased), at, _)) if !leased.deliveries.is_empty() => {
                         answers.push((*topic, Ok(queue.keep(leased, at))))
                     }
-                    Ok((Err(Error(it)), ..)) if it.code == ErrorCode::Forbidden => {
+                    Some((Err(Error(it)), ..)) if it.code == ErrorCode::Forbidden => {
                         answers.push((*topic, Err(Error(it).into())))
                     }
                     // Whatever else has failed is tried again by the next fetch.
                     _ => {}
                 }
             }
-            let is_waiting = self
-                .queues
-                .iter()
-                .any(|(topic, it)| it.receiving.is_some() && topics.contains(topic));
-            if answers.len() == failures && is_waiting { Poll::Pending } else { Poll::Ready(()) }
+            match answers.len() > failures {
+                false if is_busy(&self.queues, &topics) => Poll::Pending,
+                true if is_busy(&self.queues, &fresh) => {
+                    grace.get_or_insert_with(|| sleep(GRACE).boxed()).poll_unpin(context)
+                }
+                _ => Poll::Ready(()),
+            }
         })
         .await;
         if answers.is_empty() {

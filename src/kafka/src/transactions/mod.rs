@@ -78,13 +78,13 @@ impl<'a> Producer<'a> {
         Ok(Self { request, id: producer.id, inner, fenced_from })
     }
 
-    /// Notes which transaction the coordinator's answer was about.
-    pub fn confirm(&self, answer: Result<Confirmation, Error>) -> Outcome<()> {
+    /// Notes and gives the number of the transaction that the coordinator's answer was about.
+    pub fn confirm(&self, answer: Result<Confirmation, Error>) -> Outcome<u64> {
         let Confirmation { number, is_taken } =
             answer.map_err(|it| coordinator_failure(self.request, it, self.fenced_from))?;
         self.request.state.transactions.set(self.id, number);
         match is_taken {
-            true => Ok(()),
+            true => Ok(number),
             false => Err(Failure::new(
                 Code::CoordinatorLoadInProgress,
                 "this may be for an earlier transaction; send it again",
@@ -145,7 +145,7 @@ pub async fn add_partitions(
             2,
         )
         .await?;
-        producer.confirm(producer.inner.add(&places, None).await)
+        producer.confirm(producer.inner.add(&places, None).await).map(drop)
     };
     let (outcome, mut places) = (added.await, places.iter());
     let results = named.iter().map(|it| {

@@ -151,7 +151,10 @@ impl Call {
         match self {
             Self::Join(join) => join.bytes(),
             Self::Beat(beat) if beat.epoch >= 0 => {
-                beat.client.0.len() + Beat::bytes_of(&beat.interests, &beat.streams)
+                let partitions: usize =
+                    beat.streams.values().map(|(_, count)| *count as usize).sum();
+                let own = if beat.epoch == 0 && beat.is_share { 64 * partitions } else { 0 };
+                beat.client.0.len() + Beat::bytes_of(&beat.interests, &beat.streams) + own
             }
             Self::Sync { shares, .. } => shares.values().map(Share::bytes).sum(),
             _ => 0,

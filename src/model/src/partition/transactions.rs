@@ -16,8 +16,13 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TransactionStep {
-    Begin { id: TransactionRef, name: Arc<str>, deadline: Timestamp },
-    Commit(ProducerEpoch, GroupId, PendingCommit),
+    Begin {
+        id: TransactionRef,
+        name: Arc<str>,
+        deadline: Timestamp,
+    },
+    /// With the transaction's number.
+    Commit((ProducerEpoch, u64), GroupId, PendingCommit),
     Settle(ProducerEpoch, PendingSettlement),
     End(TransactionRef, Decision),
 }
@@ -184,6 +189,14 @@ impl Partition {
             changes.dirty.insert(RowKey::Aborted(self.key));
             self.forget_skips(range.clone(), changes);
             self.end_quarantines(range, changes);
+        }
+        // A delayed lane's cursor passes only records that are taken, so these would hold it for good.
+        let delayed = self.lanes().flat_map(|(_, spans)| spans).filter(|it| it.lane.is_delayed);
+        let among_delayed = OffsetSet::from_iter(
+            delayed.flat_map(|it| records.within(it.first_offset..it.end_offset)),
+        );
+        if !among_delayed.is_empty() {
+            self.erase(&among_delayed, changes);
         }
         // Rewriting their segments is what lets the partition forget them.
         if self.marks.aborted.range_count() > limits::MARKS {

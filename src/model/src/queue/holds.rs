@@ -1,6 +1,6 @@
 //! Records that an operator holds. A queue that meets one sets it aside, and has it again on release.
 
-use super::{Entry, EventKind, Events, Queue, Slot, State, Take};
+use super::{Entry, EventKind, Events, Queue, Slot, State, Take, leases::LOCKED};
 use crate::{Format, Holds, Offset, Timestamp};
 
 impl Queue {
@@ -32,6 +32,8 @@ impl Queue {
                 .take_while(|(slot, _)| *slot < Slot::in_stream(hold.end_offset));
             let held: Vec<_> = held
                 .filter(|(_, it)| !matches!(it.state, State::Dead | State::Settled))
+                // A transaction that has locked its lease must be able to settle it.
+                .filter(|(_, it)| !matches!(it.state, State::Leased { token, .. } if token & LOCKED != 0))
                 .map(|(slot, _)| slot)
                 .collect();
             for slot in held {

@@ -9,7 +9,7 @@ use crate::{Refusal, Timestamp, limits};
 const CLOCK_STEP_MS: u64 = 1000;
 
 /// It is set in the token of a lease that a transaction has locked.
-const LOCKED: u64 = 1 << 63;
+pub(super) const LOCKED: u64 = 1 << 63;
 
 impl Queue {
     /// Whether a command at `now` would change some entry by time alone.

@@ -105,9 +105,13 @@ impl ShardState {
                     self.dirty.insert(RowKey::OpenTransaction(key, id.producer.id));
                 }
             }
-            TransactionStep::Commit(producer, group, commit) => {
+            TransactionStep::Commit((producer, number), group, commit) => {
                 partition.check_fences(group, (None, Some(commit.kafka)))?;
-                partition.transaction_mut(producer, changes)?.commits.insert(group, commit);
+                let transaction = partition.transaction_mut(producer, changes)?;
+                if transaction.id.number != number {
+                    return Err(Refusal::NoTransaction);
+                }
+                transaction.commits.insert(group, commit);
             }
             TransactionStep::Settle(producer, settlement) => {
                 let queue = QueueKey { source: key, subscription: settlement.subscription };

@@ -216,6 +216,11 @@ impl Pass<'_> {
 
     fn removes_any(&mut self, segment: &Segment) -> Result<bool, StoreError> {
         let (shard, key) = (self.shard, self.key);
+        if shard
+            .look(key, |_, it| !it.gone_in(segment.base_offset..segment.end_offset).is_empty())?
+        {
+            return Ok(true);
+        }
         let visited = shard.visit(key, segment.base_offset..segment.end_offset, |seen| {
             if self.keeps(seen) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;

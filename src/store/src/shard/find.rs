@@ -305,15 +305,21 @@ impl Shard {
 
     /// How many records from `offset` on consumers get.
     pub fn visible_from(&self, key: PartitionKey, offset: Offset) -> Result<u64, StoreError> {
-        let (erased, open_from) = self.look(key, |_, it| {
-            let end = it.stable_end().max(offset);
-            (
-                Vec::from_iter(it.gone_in(offset..end).ranges()),
-                Some(end).filter(|end| *end < it.end_offset()),
-            )
+        let (counted, erased, open_from) = self.look(key, |_, it| {
+            let (from, end) = (offset.max(it.first_offset()), it.stable_end().max(offset));
+            let (gone, mut counted, mut to_read) = (it.gone_in(from.min(end)..end), 0, Vec::new());
+            for segment in it.segments().iter().filter(|_| !gone.is_empty()) {
+                let offsets = segment.base_offset..segment.end_offset;
+                let visible = u64::from(segment.records - segment.hidden);
+                match visible == offsets.end.since(offsets.start) || segment.is_archived() {
+                    true => counted += gone.count_within(offsets),
+                    false => to_read.extend(gone.within(offsets)),
+                }
+            }
+            (counted, to_read, Some(end).filter(|end| *end < it.end_offset()))
         })?;
         let waiting = open_from.map_or(Ok(0), |it| self.stored_from(key, it))?;
-        let mut count = self.stored_from(key, offset)?.saturating_sub(waiting);
+        let mut count = self.stored_from(key, offset)?.saturating_sub(waiting + counted);
         // Until their segments have been rewritten, those count them.
         for near in erased.chunk_by(|first, second| second.start.since(first.end) <= NEAR_RECORDS) {
             self.visit_stored(key, near[0].start..near[near.len() - 1].end, |seen| {

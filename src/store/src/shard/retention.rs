@@ -310,7 +310,11 @@ impl Shard {
             if !may_read {
                 return Ok(None);
             }
-            let (mut all, mut removed) = (0, 0);
+            // The visit leaves out aborted records, which a rewrite drops too.
+            let offsets = base_offset..segment.end_offset;
+            let gone = self.look(key, |_, it| it.gone_in(offsets.clone()).count_within(offsets))?;
+            let mut removed = segment.bytes * gone / u64::from(segment.records.max(1));
+            let mut all = removed;
             self.visit(key, base_offset..segment.end_offset, |seen| {
                 all += seen.stored_bytes();
                 removed += if kept.keeps(seen) { 0 } else { seen.stored_bytes() };

@@ -47,7 +47,7 @@ pub(super) fn random_transaction_command(
         7 => {
             let kafka = KafkaCommit { epoch: 0, is_member: false };
             TransactionStep::Commit(
-                producer,
+                (producer, id.number),
                 GroupId(1),
                 PendingCommit { next_offset, note: String::new(), kafka },
             )
