@@ -188,3 +188,31 @@ fn endless_retention_is_kept_through_a_change_of_policy() {
         assert!(broker.get("s").is(200)["retention"]["max_age_ms"].as_u64().unwrap() > 1 << 40);
     }
 }
+
+#[test]
+fn a_topic_without_a_number_gets_the_brokers_default_partitions() {
+    let broker = Broker::stopped(&["--kafka-partitions", "3"]).with_kafka();
+    let mut kafka = broker.kafka();
+    assert_eq!(kafka.call(12, &metadata_request(&["asked-for"])).topics[0].partitions.len(), 3);
+    assert_eq!(kafka.call(7, &topic("created", (-1, -1), &[])).topics[0].num_partitions, 3);
+}
+
+#[test]
+fn a_new_leader_has_a_new_epoch_and_fences_fetches_with_the_old_one() {
+    let mut cluster = Cluster::with_kafka();
+    let leader = cluster.leader_of("s");
+    let mut kafka = cluster[(leader + 1) % 3].kafka();
+    let epoch = |kafka: &mut Kafka| {
+        kafka.call(12, &metadata_request(&["s"])).topics[0].partitions[0].leader_epoch
+    };
+    let mut request = fetch_request("s", &[0]);
+    let old = epoch(&mut kafka);
+    request.topics[0].partitions[0].current_leader_epoch = old;
+    assert_eq!(kafka.call(12, &request).responses[0].partitions[0].error_code, 0);
+    cluster[leader].kill();
+    eventually("it is fenced", || {
+        kafka.call(12, &request).responses[0].partitions[0].error_code
+            == Code::FencedLeaderEpoch.code()
+    });
+    assert!(epoch(&mut kafka) > old);
+}

@@ -87,7 +87,7 @@ impl User<'_> {
 pub fn in_one_call(user: &User<'_>) -> Option<()> {
     let [source, a, b] = ["in", "a", "b"].map(|role| user.stream(role, json!({})));
     let queue = format!("{source}/subscriptions/q");
-    user.define(&queue, json!({"lease_ms": 3000, "max_attempts": 1000}))?;
+    user.define(&queue, json!({"lease_ms": 3000, "max_deliveries": 1000}))?;
     user.fill(&source, 0..2);
     user.until("all jobs are done", || {
         let asked = json!({"consumer_id": "c", "max_records": 1});
