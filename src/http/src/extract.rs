@@ -119,27 +119,24 @@ path_part!(MessagePath(Tenant: Name, "message": String = text_in_path));
 path_part!(ErasurePath(StreamPath: StreamName, "erasure": String = text_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
 
-/// The `{transaction}` of a path.
-pub struct TransactionPath(pub String);
+/// A part of the path that is any text.
+macro_rules! text_part {
+    ($name:ident($kind:literal)) => {
+        #[doc = concat!("The `{", $kind, "}` of a path.")]
+        pub struct $name(pub String);
 
-impl<S: Sync> FromRequestParts<S> for TransactionPath {
-    type Rejection = ApiError;
+        impl<S: Sync> FromRequestParts<S> for $name {
+            type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        text_in_path(parts, "transaction").await.map(Self)
-    }
+            async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+                text_in_path(parts, $kind).await.map(Self)
+            }
+        }
+    };
 }
 
-/// The `{record}` of a path.
-pub struct RecordPath(pub String);
-
-impl<S: Sync> FromRequestParts<S> for RecordPath {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        text_in_path(parts, "record").await.map(Self)
-    }
-}
+text_part!(RecordPath("record"));
+text_part!(TransactionPath("transaction"));
 
 /// The only name in a path.
 macro_rules! path_name {

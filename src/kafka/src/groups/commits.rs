@@ -183,20 +183,34 @@ fn codes(
     Vec::from_iter(parts.into_iter().map(code)).into_iter()
 }
 
+// The two requests that commit have the same fields, in types that share no trait.
+macro_rules! parts_of {
+    ($asked:ident, $topics:expr) => {
+        Vec::from_iter($asked.topics.iter().zip($topics).flat_map(|(it, topic)| {
+            it.partitions.iter().map(move |it| {
+                let (index, offset) = (it.partition_index, it.committed_offset);
+                PartitionCommit::new(topic, index, offset, &it.committed_metadata)
+            })
+        }))
+    };
+}
+
+macro_rules! answer {
+    ($asked:ident, $codes:ident, $response:ident, $topic:ident, $partition:ident) => {{
+        let mut parts = $codes.map(|(partition_index, error_code)| {
+            build!($partition { partition_index, error_code })
+        });
+        let topics = $asked.topics.iter().map(|it| {
+            let partitions = parts.by_ref().take(it.partitions.len()).collect();
+            build!($topic { name: it.name.clone(), partitions })
+        });
+        build!($response { topics: topics.collect() })
+    }};
+}
+
 pub async fn commit(request: &Request, asked: OffsetCommitRequest) -> OffsetCommitResponse {
     let topics = Vec::from_iter(asked.topics.iter().map(|it| request.topic(&COMMIT, &it.name)));
-    let mut parts = Vec::new();
-    for (it, topic) in asked.topics.iter().zip(&topics) {
-        let all = it.partitions.iter();
-        parts.extend(all.map(|it| {
-            PartitionCommit::new(
-                topic,
-                it.partition_index,
-                it.committed_offset,
-                &it.committed_metadata,
-            )
-        }));
-    }
+    let mut parts = parts_of!(asked, &topics);
     let rest = match request.group(&asked.group_id, COMMIT.need.actions()) {
         Ok(group) => {
             let (who, generation) = (
@@ -215,18 +229,14 @@ pub async fn commit(request: &Request, asked: OffsetCommitRequest) -> OffsetComm
             Err(failure)
         }
     };
-    let mut codes = codes(request, parts, rest);
-    let topics = asked.topics.iter().map(|it| {
-        let partitions =
-            codes.by_ref().take(it.partitions.len()).map(|(partition_index, error_code)| {
-                build!(OffsetCommitResponsePartition { partition_index, error_code })
-            });
-        build!(OffsetCommitResponseTopic {
-            name: it.name.clone(),
-            partitions: partitions.collect()
-        })
-    });
-    build!(OffsetCommitResponse { topics: topics.collect() })
+    let codes = codes(request, parts, rest);
+    answer!(
+        asked,
+        codes,
+        OffsetCommitResponse,
+        OffsetCommitResponseTopic,
+        OffsetCommitResponsePartition
+    )
 }
 
 pub async fn commit_in_transaction(
@@ -236,18 +246,7 @@ pub async fn commit_in_transaction(
     let topics = Vec::from_iter(
         asked.topics.iter().map(|it| request.topic(&COMMIT_IN_TRANSACTION, &it.name)),
     );
-    let mut parts = Vec::new();
-    for (it, topic) in asked.topics.iter().zip(&topics) {
-        let all = it.partitions.iter();
-        parts.extend(all.map(|it| {
-            PartitionCommit::new(
-                topic,
-                it.partition_index,
-                it.committed_offset,
-                &it.committed_metadata,
-            )
-        }));
-    }
+    let mut parts = parts_of!(asked, &topics);
     let committed = async {
         let group = request.group(&asked.group_id, COMMIT.need.actions())?;
         let named = (asked.transactional_id.as_str(), asked.producer_id, asked.producer_epoch);
@@ -265,16 +264,12 @@ pub async fn commit_in_transaction(
     for failure in parts.iter_mut().filter_map(|it| it.outcome.as_mut()?.as_mut().err()) {
         *failure = failure.clone().recode(Code::InvalidTxnState, Code::InvalidProducerEpoch);
     }
-    let mut codes = codes(request, parts, rest);
-    let topics = asked.topics.iter().map(|it| {
-        let partitions =
-            codes.by_ref().take(it.partitions.len()).map(|(partition_index, error_code)| {
-                build!(TxnOffsetCommitResponsePartition { partition_index, error_code })
-            });
-        build!(TxnOffsetCommitResponseTopic {
-            name: it.name.clone(),
-            partitions: partitions.collect()
-        })
-    });
-    build!(TxnOffsetCommitResponse { topics: topics.collect() })
+    let codes = codes(request, parts, rest);
+    answer!(
+        asked,
+        codes,
+        TxnOffsetCommitResponse,
+        TxnOffsetCommitResponseTopic,
+        TxnOffsetCommitResponsePartition
+    )
 }
