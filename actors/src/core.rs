@@ -46,6 +46,7 @@ pub(crate) struct Core {
     pub hiding: tokio::sync::Mutex<()>,
     /// For the searches of subscriptions whose actor is on another node.
     pub windows: crate::subscription::remote::WindowCache,
+    pub lengths: crate::subscription::length::LengthCache,
 }
 
 impl Core {

@@ -45,6 +45,25 @@ impl BrokerError {
         }
     }
 
+    pub fn is_outcome_unknown(&self) -> bool {
+        matches!(self, Self::Store(StoreError::OutcomeUnknown(_)))
+    }
+
+    /// Whether the same publish may be taken later.
+    pub fn may_pass(&self) -> bool {
+        let Self::Store(StoreError::Refused(refusal)) = self else { return true };
+        matches!(
+            refusal,
+            Refusal::Paused(_)
+                | Refusal::Throttled(..)
+                | Refusal::StreamFull { .. }
+                | Refusal::QueueFull(_)
+                | Refusal::StreamDeleted
+                | Refusal::Repartitioned
+                | Refusal::TooFewReplicas(_)
+        )
+    }
+
     /// For a request that was accepted and then dropped without an answer.
     pub(crate) fn unanswered() -> Self {
         StoreError::OutcomeUnknown("the component that had the request crashed".into()).into()

@@ -16,13 +16,14 @@
 //! ├─ archiver     moves segments to the archive, and deletes them there
 //! ├─ scrubber     looks for damage
 //! ├─ streams      an actor for each partition that is being published to
-//! ├─ consumers    an actor for each consumer group and subscription in use, and for a tenant's Kafka groups
+//! ├─ consumers    an actor for each consumer group and subscription in use, a tenant's Kafka groups, and a dead-letter exchange's queue
 //! └─ flows        an actor for each router, tap, detour, proxy, probe, replay and binding
 //! ```
 //!
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
 //! through an actor.
 
+mod amqp;
 mod attention;
 mod audit;
 mod broker;
@@ -54,6 +55,7 @@ mod webhook;
 
 pub use core::Settled;
 
+pub use amqp::{Amqp, Forwarding};
 pub use attention::Concern;
 pub use audit::{Activity, AuditFilter, AuditPage, AuditQuery, ChainEnd, Counts};
 pub use broker::{
@@ -87,7 +89,7 @@ pub use replication::{
     ShippedPart, Uplink, WorkerStatus,
 };
 pub use signals::Listener;
-pub use subscription::{Census, Delivery, DeliveryId, Subscription};
+pub use subscription::{Census, Delivery, DeliveryId, Subscription, length::Length};
 pub use supervision::Component;
 pub use throttle::THROTTLE_NAP;
 pub use transactions::{Confirmation, Home, ProducerInfo, Transactions};

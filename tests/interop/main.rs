@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod amqp;
 mod cluster_faults;
 mod curl;
 mod exactly_once;

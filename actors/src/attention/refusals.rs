@@ -53,6 +53,7 @@ impl Refusals {
 fn cause_of(error: &BrokerError) -> Option<(String, bool)> {
     Some(match error {
         BrokerError::Store(StoreError::Refused(refusal)) => match refusal {
+            Refusal::QueueFull(_) => ("the queue was at its length limit".into(), false),
             Refusal::StreamFull { .. } => ("the stream was full".into(), false),
             Refusal::Paused(_) => ("the stream was paused".into(), false),
             Refusal::Replica(_) => ("the stream is a replica".into(), false),

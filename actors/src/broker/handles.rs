@@ -14,6 +14,7 @@ macro_rules! handles {
 
 handles! {
     access: Access,
+    amqp: Amqp,
     audit: Audit,
     cluster: ClusterHandle,
     control: Controls,

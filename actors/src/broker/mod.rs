@@ -119,6 +119,7 @@ struct Inner {
     /// By tenant and name.
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
+    amqp: crate::amqp::State,
     flows: FlowActors,
     coordinators: Registry<Charge, CoordinatorActor>,
     speaks_kafka: bool,
@@ -174,6 +175,9 @@ impl Broker {
         if let Err(error) = self.finish_changes().await {
             tracing::warn!(%error, "a change to the catalog could not be finished yet");
         }
+        if !self.is_clustered() {
+            self.amqp().clear_up().await;
+        }
         self.balance().await;
         tokio::spawn(rounds::run(Arc::downgrade(&self.0), options.scrub));
         if !options.self_probe_interval.is_zero() {
@@ -228,6 +232,7 @@ impl Broker {
             hiding: Default::default(),
             refusals: Default::default(),
             windows: Default::default(),
+            lengths: Default::default(),
         };
         Self::supervise(Arc::new(core), serving).await.map_err(|error| not_opened(&options, error))
     }
@@ -253,6 +258,7 @@ impl Broker {
             partitions: Registry::new(&core, root.branch().await?),
             groups: Registry::new(&core, consumers.clone()),
             coordinators: Registry::new(&core, consumers.clone()),
+            amqp: crate::amqp::State::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
             flows: FlowActors::new(&core, root.branch().await?),
             self_test: Mutex::default(),
@@ -297,6 +303,10 @@ impl Broker {
 
     pub(crate) fn core(&self) -> &Arc<Core> {
         &self.0.core
+    }
+
+    pub(crate) fn amqp_state(&self) -> &crate::amqp::State {
+        &self.0.amqp
     }
 
     pub(crate) fn speaks_kafka(&self) -> bool {

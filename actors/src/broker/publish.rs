@@ -4,7 +4,8 @@ use std::{collections::HashSet, sync::Arc};
 
 use mq_model::{
     Append, Appended, Author, CatalogCommand, DedupKey, Durability, KeyPlacement, PartitionBatch,
-    PartitionKey, Recalled, Refusal, Reply, ShardId, Steering, StreamDef, Subject, Window, limits,
+    PartitionKey, Recalled, Refusal, Reply, ShardId, Steering, StreamDef, Subject, Window,
+    amqp::Overflow, limits,
 };
 use mq_store::{Shard, StoreError};
 use serde::{Deserialize, Serialize};
@@ -47,6 +48,12 @@ impl Broker {
                 stream.control,
                 batches.iter().map(|it| it.append.body.records as usize).sum(),
             ),
+        }
+        if stream
+            .queue_settings()
+            .is_some_and(|it| it.has_limit() && it.overflow != Overflow::DropHead)
+        {
+            Box::pin(self.amqp().check_room(stream, &batches)).await?;
         }
         let keys = batches.iter().fold(stream.keys, |keys, it| keys.with(it.append.keys));
         if keys != stream.keys {

@@ -1,7 +1,7 @@
 //! The broker's only recurring timer. It is outside the actors, so that it outlasts their restarts.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Weak,
     time::{Duration, Instant},
 };
@@ -17,7 +17,7 @@ use crate::{Activity, ScrubOptions, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
-/// For each queue with a filter, its floor and its source's end when its lanes were last looked at.
+/// For each queue with a filter or a limit, its floor and its source's end when its lanes were last looked at.
 type Looked = HashMap<QueueKey, (Offset, Offset)>;
 
 pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
@@ -27,6 +27,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         let _ = broker.finish_changes().await;
         looked = broker.start_upkeep(&looked);
         broker.expire_flows().await;
+        broker.amqp().start_round();
         broker.wake_flows();
         inner.indexer.nudge(());
         inner.transactions.nudge(());
@@ -54,6 +55,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
             .sweep(|id| inner.core.with_catalog(|catalog| catalog.flow_by_id(*id).is_none()));
         inner.core.tend_watches();
         inner.core.windows.forget_idle();
+        inner.core.lengths.forget(|id| inner.core.stream(id).is_err());
         inner.created.lock().retain(|id, _| inner.core.stream(*id).is_ok());
         inner.signals.forget_departed();
         drop(broker);
@@ -114,6 +116,13 @@ impl Broker {
     fn start_upkeep(&self, before: &Looked) -> Looked {
         let (core, now) = (&self.0.core, clock::now());
         let (mut looked, mut due) = (Looked::new(), Vec::new());
+        // Any protocol, and any flow, can make these too long.
+        let limited = self.with_catalog(|catalog| {
+            let streams = catalog
+                .all_streams()
+                .filter(|it| it.queue_settings().is_some_and(|it| it.has_limit()));
+            HashSet::<_>::from_iter(streams.map(|it| it.id))
+        });
         for shard in core.led_shards() {
             let state = &shard.applied().state;
             for queue in state.queues() {
@@ -126,6 +135,7 @@ impl Broker {
                     || source.has_aborted();
                 looked.extend(
                     (!queue.config().filter.matches_all()
+                        || limited.contains(&key.source.stream)
                         || has_hidden && queue.entries().is_empty())
                     .then(|| (key, (queue.floor(source), source.stable_end()))),
                 );
@@ -137,7 +147,7 @@ impl Broker {
         due.sort();
         due.dedup();
         for subscription in due.into_iter().filter_map(|ids| core.subscription(ids).ok()) {
-            if core.leader_term(subscription.stream.home()).is_some() {
+            if core.leader_term(subscription.stream.home()).is_some() && !subscription.forwards() {
                 drop(self.ask_upkeep(&subscription));
             } else {
                 let broker = self.clone();

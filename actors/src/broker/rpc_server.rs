@@ -103,6 +103,12 @@ impl Broker {
                 answer!(self.kafka_groups().call(&tenant, &group, call).await)
             }
             Rpc::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
+            Rpc::Interrupt(ids, consumer) => {
+                answer!(self.interrupt(&core.subscription(ids)?, &consumer).await)
+            }
+            Rpc::Reply(tenant, address, reply) => {
+                answer!(Ok(self.amqp().reply_here(&tenant, &address, &reply).await))
+            }
             Rpc::Seek(ids, offsets, event) => {
                 answer!(
                     self.subscriptions()

@@ -177,7 +177,27 @@ impl Broker {
     ) -> Result<Vec<Arc<str>>, BrokerError> {
         match self.delegate_for(&subscription.stream, || Rpc::Upkeep(subscription.ids())).await? {
             Some(consumers) => Ok(consumers),
-            None => self.ask_upkeep(subscription).await,
+            None => {
+                let consumers = self.ask_upkeep(subscription).await?;
+                if subscription.forwards() {
+                    self.amqp().forward_dead(subscription).await;
+                }
+                Ok(consumers)
+            }
+        }
+    }
+
+    /// Has the requests of `consumer` that are waiting answered now.
+    pub async fn interrupt(
+        &self,
+        subscription: &Subscription,
+        consumer: &str,
+    ) -> Result<(), BrokerError> {
+        let rpc = || Rpc::Interrupt(subscription.ids(), consumer.into());
+        let message = |answer| SubscriptionMessage::Interrupt(consumer.into(), answer);
+        match self.delegate_for(&subscription.stream, rpc).await? {
+            Some(()) => Ok(()),
+            None => self.ask_subscription(subscription, message).await,
         }
     }
 

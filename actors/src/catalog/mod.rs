@@ -1,5 +1,6 @@
-//! The catalog's actor. It makes one change at a time, and answers once the data shards agree.
+//! The catalog's actor. It makes one change at a time, or one group of AMQP's, and answers once the data shards agree.
 
+mod amqp;
 pub(crate) mod checks;
 pub(crate) mod reconcile;
 
@@ -22,10 +23,14 @@ const IDLE_BYTES: u64 = 256 * KIB;
 
 pub(crate) enum CatalogMessage {
     /// Answers with the stream as it is after the change.
-    Change(Box<CatalogCommand>, Author, Answer<(Reply, Option<Arc<StreamDef>>)>),
+    Change(Box<CatalogCommand>, Author, Changed),
     /// Finishes whatever a crash or a failure has left half done.
     CatchUp(Answer<()>),
+    /// Makes the changes to queues and exchanges that have gathered.
+    CommitAmqp,
 }
+
+type Changed = Answer<(Reply, Option<Arc<StreamDef>>)>;
 
 pub(crate) struct CatalogActor {
     core: Arc<Core>,
@@ -34,20 +39,26 @@ pub(crate) struct CatalogActor {
     /// The term in which it last caught up. In a new term, the previous leader may have left a
     /// change half done.
     term: Option<u64>,
+    myself: Address<Self>,
+    gathered: Vec<amqp::Change>,
 }
 
 impl Behavior for CatalogActor {
     type Message = CatalogMessage;
 
-    fn start(core: Arc<Core>, _: Address<Self>) -> Self {
-        Self { core, is_behind: true, term: None }
+    fn start(core: Arc<Core>, myself: Address<Self>) -> Self {
+        Self { core, is_behind: true, term: None, myself, gathered: Vec::new() }
     }
 
-    async fn handle(&mut self, message: CatalogMessage, _permit: Permit) {
+    async fn handle(&mut self, message: CatalogMessage, permit: Permit) {
         match message {
-            CatalogMessage::Change(command, by, answer) => {
-                drop(answer.send(self.change(*command, by).await))
-            }
+            CatalogMessage::Change(command, by, answer) => match *command {
+                CatalogCommand::Amqp(command) => {
+                    self.gather(amqp::Change { command, by, answer, permit })
+                }
+                command => drop(answer.send(self.change(command, by).await)),
+            },
+            CatalogMessage::CommitAmqp => self.commit_gathered().await,
             CatalogMessage::CatchUp(answer) => drop(answer.send(self.catch_up().await)),
         }
     }
@@ -137,14 +148,18 @@ impl CatalogActor {
         };
         let had = stream.map_or(0, |it| it.config.partitions);
         let added = patch.partitions.unwrap_or(1).saturating_sub(had) as usize;
-        if let Some(cluster) = self.core.cluster.as_ref().filter(|_| added > 0) {
-            // In steps of four, so that the partitions that each has count too.
-            let busyness = |shard| {
-                (cluster.write_rate(shard) / IDLE_BYTES).checked_ilog(4).map_or(0, |it| it + 1)
-            };
-            *shard_order = self.core.with_catalog(|it| it.shard_order(stream, busyness));
+        if added > 0 {
+            *shard_order = self.shard_order(stream);
             shard_order.truncate(added);
         }
+    }
+
+    fn shard_order(&self, stream: Option<&StreamDef>) -> Vec<ShardId> {
+        let Some(cluster) = &self.core.cluster else { return Vec::new() };
+        // In steps of four, so that the partitions that each has count too.
+        let busyness =
+            |shard| (cluster.write_rate(shard) / IDLE_BYTES).checked_ilog(4).map_or(0, |it| it + 1);
+        self.core.with_catalog(|it| it.shard_order(stream, busyness))
     }
 
     async fn open_flow(&mut self, def: &FlowDef) -> Result<(), BrokerError> {

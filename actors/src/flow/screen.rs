@@ -14,7 +14,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use jsonschema::{PatternOptions, Validator};
 use mq_model::{
     Check, Detour, FlowDef, Hop, Offset, OnFailure, PartitionBatch, Refusal, Step, StreamDef,
-    Webhook,
+    Webhook, amqp,
     format::{Headers, Payload, Record},
     limits,
 };
@@ -206,8 +206,11 @@ impl Screen {
                 by: None,
             });
             let kept = if quarantined { *record } else { rewrite.of(record, &mut buffer) };
-            let index =
-                rebuilt.push(&Record { hops: Some(&Hop::encode(&hops)), quarantined, ..kept });
+            let envelope = (kept.headers != record.headers)
+                .then(|| amqp::after_rewrite(record, kept.headers))
+                .flatten();
+            let (hops, envelope) = (Hop::encode(&hops), envelope.as_deref().or(kept.envelope));
+            let index = rebuilt.push(&Record { hops: Some(&hops), envelope, quarantined, ..kept });
             batch.append.quarantined.extend((quarantined && !record.hidden).then_some(index));
             if rebuilt.bytes() as u64 > *room {
                 return Err(Refusal::TooLarge(format!(

@@ -165,6 +165,16 @@ fn ending(copy: &Copy, queue: &Queue, at: Timestamp, kind: EventKind) -> Option<
     let letter = letter.map(|(_, at, cause)| Outcome::removed(cause, at, "its dead letter", ""));
     Some(match kind {
         EventKind::Expired => expired(Some(at)),
+        EventKind::Overflowed => Outcome::new(
+            "overflowed",
+            at,
+            "It was dropped from the head of a queue that was too long.",
+        ),
+        EventKind::Forwarded => Outcome::new(
+            "forwarded",
+            at,
+            "It was given up on, and went to the queue's dead-letter exchange.",
+        ),
         EventKind::Purged => Outcome::removed(Cause::Purge, at, "it", UNFINISHED),
         EventKind::Erased => Outcome::removed(Cause::Erasure, at, "it", UNFINISHED),
         EventKind::Discarded => Outcome::removed(Cause::Discard, at, "it", ""),

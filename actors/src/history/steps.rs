@@ -178,6 +178,7 @@ impl Collector {
             depth += usize::from(hop.step.is_copy());
             let (step, kind, reason) = match &hop.step {
                 Step::Routed => ("routed", "router", None),
+                Step::Exchanged => ("routed", "exchange", None),
                 Step::Tapped => ("tapped", "tap", None),
                 Step::Replayed => ("replayed", "replay", None),
                 Step::Forwarded | Step::Returned => ("proxied", "proxy", None),

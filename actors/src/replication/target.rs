@@ -341,7 +341,7 @@ fn check_record(stream: &StreamDef, record: &Record<'_>) -> Result<(), Refusal> 
         Payload::Json(json) => serde_json::from_slice::<&serde_json::value::RawValue>(json).is_ok(),
         Payload::Null | Payload::Bytes(_) => true,
     };
-    if !is_whole || record.priority > Some(limits::HIGHEST_PRIORITY) {
+    if !is_whole || record.priority > Some(limits::HIGHEST_PRIORITY) && record.envelope.is_none() {
         return Err(Refusal::Invalid("it is not a record that mq would store".into()));
     }
     for hop in Hop::all_of(record) {

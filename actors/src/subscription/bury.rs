@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::Subscription;
 use crate::{core::Core, query::Query};
 
-const BATCH_RECORDS: usize = 1000;
-const BATCH_BYTES: u64 = MIB;
+pub(crate) const BATCH_RECORDS: usize = 1000;
+pub(crate) const BATCH_BYTES: u64 = MIB;
 
 /// Whether a queue has records that are to become dead letters now.
 pub(super) fn has_dead(queue: &Queue, state: &ShardState) -> bool {
@@ -23,7 +23,10 @@ pub(super) fn has_dead(queue: &Queue, state: &ShardState) -> bool {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Bury;
+pub(crate) struct Bury {
+    /// In order. Without them, it buries all that are dead.
+    pub only: Option<Vec<Slot>>,
+}
 
 impl Query for Bury {
     type Key = QueueKey;
@@ -37,7 +40,12 @@ impl Query for Bury {
                 let state = &shard.applied().state;
                 let (queue, log) = (state.queue(key)?, state.partition(key.dead_letters())?);
                 let entry = |slot| Some((slot, queue.entries().get(slot)?.into_owned()));
-                Vec::from_iter(queue.next_to_bury(log).take(BATCH_RECORDS).filter_map(entry))
+                let is_meant = |slot: &Slot| {
+                    self.only.as_ref().is_none_or(|it| it.binary_search(slot).is_ok())
+                };
+                Vec::from_iter(
+                    queue.next_to_bury(log).filter(is_meant).take(BATCH_RECORDS).filter_map(entry),
+                )
             };
             if dead.is_empty() {
                 return Ok(());

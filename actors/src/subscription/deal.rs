@@ -111,7 +111,7 @@ impl SubscriptionActor {
         }
     }
 
-    async fn search_all(
+    pub(super) async fn search_all(
         &mut self,
         subscription: &Subscription,
         room: Search,
@@ -272,7 +272,7 @@ impl SubscriptionActor {
         let Subscription { def, .. } = subscription;
         self.core.throttles.charge(def.id.0, def.control, findings.candidates.len());
         self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
-        let hands = Hands::deal(&mut self.waiting, wants, findings);
+        let hands = Hands::deal(subscription, &mut self.waiting, wants, findings);
         let (core, mut proposed) = (Arc::clone(&self.core), Vec::new());
         let has_commands = !self.acks.is_empty() || !findings.takes.is_empty();
         let shards = if has_commands && core.cluster.is_none() {

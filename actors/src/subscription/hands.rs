@@ -1,7 +1,7 @@
 //! Dealing the records that were found to those who wait, and answering them after the commit.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -29,19 +29,26 @@ impl Hands {
     /// Deals out the candidates, and adds the leases to the takes. `wants` are those of the first
     /// waiters. Whoever gets a record is taken out of both.
     pub fn deal(
+        subscription: &Subscription,
         waiting: &mut VecDeque<Waiter>,
         wants: &mut Vec<usize>,
         findings: &mut Findings,
     ) -> Self {
+        let takes_turns = subscription.queue_def().is_some();
+        let shares = match takes_turns {
+            true => even_shares(waiting, wants, findings.candidates.len()),
+            false => wants.clone(),
+        };
         let mut candidates = std::mem::take(&mut findings.candidates).into_iter().peekable();
-        let (mut hands, mut index) = (Vec::new(), 0);
-        while index < wants.len() && candidates.peek().is_some() {
-            if wants[index] == 0 {
+        let (mut hands, mut index) = (Vec::<(Waiter, _)>::new(), 0);
+        for share in shares {
+            if share == 0 || candidates.peek().is_none() {
                 index += 1;
                 continue;
             }
             let Some(waiter) = waiting.remove(index) else { break };
-            let hand = Vec::from_iter(candidates.by_ref().take(wants.remove(index)));
+            wants.remove(index);
+            let hand = Vec::from_iter(candidates.by_ref().take(share));
             let bytes: u64 = hand.iter().map(|it| it.record.stored_bytes()).sum();
             waiter.0.memory.resize(2 * bytes as usize);
             for run in hand.chunk_by(|first, second| first.partition == second.partition) {
@@ -50,6 +57,15 @@ impl Hands {
                 take.leases.push((Arc::clone(&waiter.0.consumer), slots));
             }
             hands.push((waiter, hand));
+        }
+        if takes_turns {
+            // A consumer may have a second request, which must not come before the others' turns.
+            let was_served =
+                |waiter: &Waiter| hands.iter().any(|(it, _)| it.0.consumer == waiter.0.consumer);
+            let mut rest = Vec::from_iter(waiting.drain(..wants.len()).zip(wants.drain(..)));
+            rest.sort_by_cached_key(|(waiter, _)| was_served(waiter));
+            wants.extend(rest.iter().map(|(_, want)| *want));
+            rest.into_iter().rev().for_each(|(waiter, _)| waiting.push_front(waiter));
         }
         Self(hands)
     }
@@ -92,5 +108,25 @@ impl Hands {
             }
         }
         unserved
+    }
+}
+
+/// Shares `records` among the consumers of the first waiters, as RabbitMQ's round robin would.
+fn even_shares(waiting: &VecDeque<Waiter>, wants: &[usize], mut records: usize) -> Vec<usize> {
+    let mut shares = vec![0; wants.len()];
+    loop {
+        let mut seen = HashSet::new();
+        let is_next = |index: &usize| {
+            shares[*index] < wants[*index] && seen.insert(&waiting[*index].0.consumer)
+        };
+        let open = Vec::from_iter((0..wants.len()).filter(is_next));
+        if open.is_empty() || records == 0 {
+            return shares;
+        }
+        let each = (records / open.len()).max(1);
+        for index in open {
+            let more = each.min(wants[index] - shares[index]).min(records);
+            (shares[index], records) = (shares[index] + more, records - more);
+        }
     }
 }

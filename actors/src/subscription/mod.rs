@@ -10,6 +10,7 @@ pub(crate) mod census;
 mod deal;
 mod delays;
 mod hands;
+pub(crate) mod length;
 pub(crate) mod remote;
 mod search;
 mod selective;
@@ -26,7 +27,9 @@ use std::{
 use futures_util::future::{join_all, try_join_all};
 use mq_model::{
     AuditEntry, Command, Offset, ShardId, ShardState, StreamDef, StreamId, SubscriptionDef,
-    SubscriptionId, limits,
+    SubscriptionId,
+    amqp::{self, QueueDef},
+    limits,
     queue::{Queue, QueueCommand, QueueKey, Slot, Verdict},
 };
 use mq_store::{StoredRecord, clock};
@@ -69,6 +72,16 @@ impl Subscription {
     /// With the partitions that its stream has now.
     pub fn refreshed(&self, broker: &crate::Broker) -> Self {
         broker.core().subscription(self.ids()).unwrap_or_else(|_| self.clone())
+    }
+
+    /// If this is the subscription of an AMQP queue.
+    pub fn queue_def(&self) -> Option<&QueueDef> {
+        self.stream.queue.as_deref().filter(|_| self.def.name.as_str() == amqp::SUBSCRIPTION)
+    }
+
+    /// Whether its dead records go to an exchange.
+    pub(crate) fn forwards(&self) -> bool {
+        self.queue_def().is_some_and(|it| it.settings.dead_letter_exchange.is_some())
     }
 
     pub(crate) fn ids(&self) -> (StreamId, SubscriptionId) {
@@ -134,6 +147,8 @@ pub(crate) enum SubscriptionMessage {
     /// Answers with the consumers that have asked lately.
     Upkeep(Answer<Vec<Arc<str>>>),
     Seek(Vec<(u32, Offset)>, AuditEntry, Answer<()>),
+    /// Answers a consumer's requests now.
+    Interrupt(String, Answer<()>),
 }
 
 pub(crate) type Addressed = ((StreamId, SubscriptionId), SubscriptionMessage);
@@ -212,6 +227,14 @@ impl Behavior for SubscriptionActor {
                         .for_each(|(request, _)| drop(request.answer.send(Err(error.clone()))));
                 }
                 self.acks.clear();
+            }
+            SubscriptionMessage::Interrupt(consumer, answer) => {
+                self.end_standby(ids).await;
+                let (own, others) =
+                    self.waiting.drain(..).partition(|(it, _)| *it.consumer == consumer);
+                self.waiting = others;
+                own.into_iter().for_each(|(it, _): Waiter| drop(it.answer.send(Ok(Vec::new()))));
+                drop(answer.send(Ok(())))
             }
             SubscriptionMessage::Upkeep(answer) => {
                 self.end_standby(ids).await;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use mq_model::{
-    ShardId, ShardState, SubscriptionId, Timestamp, limits,
+    ShardId, ShardState, SubscriptionId, Timestamp,
     queue::{Queue, QueueKey},
 };
 use mq_store::{Shard, StoreError, clock};
@@ -48,7 +48,7 @@ pub(super) fn highest_priority(queue: &Queue, state: &ShardState) -> Option<u8> 
     let untaken = spans
         .filter(|it| progress.untaken(it).is_some())
         .map(|it| progress.lane_of(it.lane).priority);
-    let ready = (0..=limits::HIGHEST_PRIORITY).filter(|it| entries.ready(*it).next().is_some());
+    let ready = entries.ready_priorities().filter(|it| entries.ready(*it).next().is_some());
     untaken.chain(ready).chain(entries.settled().next().map(|_| 0)).max()
 }
 

@@ -1,6 +1,6 @@
 //! Finds the records that a subscription should deliver next. It reads, and changes nothing.
 //!
-//! Priorities go from 9 to 0 across all partitions. Within one, retries come first, then delayed
+//! Priorities go from the highest down, across all partitions. Within one, retries come first, then delayed
 //! records that are due, and then the rest in the order of their offsets.
 
 use std::{
@@ -12,7 +12,7 @@ use std::{
 
 use bytes::BytesMut;
 use mq_model::{
-    Lane, Timestamp, limits,
+    Lane, Timestamp,
     queue::{Queue, QueueKey, Slot, State, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord, clock};
@@ -217,7 +217,8 @@ impl Search {
             keys: std::mem::take(keys),
             arena: BytesMut::new(),
         };
-        for priority in (0..=limits::HIGHEST_PRIORITY).rev() {
+        let priorities = BTreeSet::from_iter(views.iter().flat_map(View::priorities).chain([0]));
+        for priority in priorities.into_iter().rev() {
             views.iter_mut().try_for_each(|view| view.offer_ready(priority, &mut tally))?;
             views
                 .iter_mut()

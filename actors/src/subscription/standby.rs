@@ -14,7 +14,7 @@ use std::{
 
 use bytes::BytesMut;
 use mq_model::{
-    Command, LaneKey, Reply, Timestamp, Visibility, limits,
+    Command, LaneKey, Reply, Timestamp, Visibility,
     queue::{Found, QueueCommand, QueueKey, QueueReply, Slot, Take},
 };
 use mq_store::{Piggyback, Proposal, Upcoming};
@@ -142,7 +142,7 @@ impl Piggyback for Standby {
             offer.wants.clear();
             return None;
         };
-        let hands = Hands::deal(&mut offer.waiting, &mut offer.wants, &mut findings);
+        let hands = Hands::deal(&subscription, &mut offer.waiting, &mut offer.wants, &mut findings);
         if findings.has_more {
             offer.wants.clear();
         }
@@ -167,7 +167,7 @@ fn find(offer: &Offer, key: QueueKey, upcoming: &Upcoming<'_>) -> Option<Finding
     let (queue, source) =
         (applied.state.queue(key).ok()?, applied.state.partition(key.source).ok()?);
     let has_ready =
-        (0..=limits::HIGHEST_PRIORITY).any(|it| queue.entries().ready(it).next().is_some());
+        queue.entries().ready_priorities().any(|it| queue.entries().ready(it).next().is_some());
     if has_ready || queue.needs_tick(now) || offer.next_due.is_some_and(|due| due <= now) {
         return None;
     }

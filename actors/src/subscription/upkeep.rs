@@ -33,6 +33,9 @@ impl SubscriptionActor {
     }
 
     async fn bury(&mut self, subscription: &Subscription) -> Result<(), BrokerError> {
+        if subscription.forwards() {
+            return Ok(());
+        }
         let own = self.queues(subscription, |queue, state| {
             bury::has_dead(queue, state).then_some(queue.key())
         });
@@ -42,7 +45,7 @@ impl SubscriptionActor {
             .map(|key| subscription.queue(key.source.partition))
             .collect::<Result<Vec<_>, _>>()?;
         if !places.is_empty() {
-            self.core.ask_existing(places, bury::Bury).await?;
+            self.core.ask_existing(places, bury::Bury { only: None }).await?;
             self.survey(subscription).await?;
         }
         Ok(())
@@ -57,6 +60,7 @@ impl SubscriptionActor {
         self.let_time_pass(&subscription).await?;
         let mut findings = self.search(&subscription, &[], &Cursors::new()).await?;
         self.lease_now(&subscription, Vec::new(), &mut findings).await?;
+        self.drop_overflow(&subscription).await?;
         // For the expired records that it has just found.
         self.let_time_pass(&subscription).await?;
         self.last_seen.retain(|_, at| at.elapsed() < CONSUMER_MEMORY);

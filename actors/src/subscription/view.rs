@@ -9,7 +9,6 @@ use bytes::BytesMut;
 use mq_model::{
     Holds, Lane, LaneKey, Offset, Schedule, Timestamp,
     format::Record,
-    limits,
     queue::{Found, Progress, QueueConfig, QueueKey, Slot, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord};
@@ -81,7 +80,7 @@ impl<'a> View<'a> {
                 keys.allows(it.key, key.source.partition) && !source.holds().has(it.origin)
             })
         };
-        let ready = (0..=limits::HIGHEST_PRIORITY).map(|priority| {
+        let ready = entries.ready_priorities().map(|priority| {
             (priority, entries.ready(priority).filter(is_free).take(wanted).collect())
         });
         let held =
@@ -118,6 +117,11 @@ impl<'a> View<'a> {
 
     pub fn partition(&self) -> u32 {
         self.key.source.partition
+    }
+
+    /// Those at which it may have something.
+    pub fn priorities(&self) -> impl Iterator<Item = u8> {
+        self.spans.keys().map(|it| it.priority).chain(self.ready.keys().copied())
     }
 
     pub fn offer_ready(&mut self, priority: u8, tally: &mut Tally) -> Result<(), StoreError> {

@@ -41,6 +41,7 @@ codes! {
     NotQuarantined = "not_quarantined" 404,
     ErasureNotFound = "erasure_not_found" 404,
     TransactionNotFound = "transaction_not_found" 404,
+    ExchangeNotFound = "exchange_not_found" 404,
     MetricsDisabled = "metrics_disabled" 404,
     MethodNotAllowed = "method_not_allowed" 405,
     RequestTimeout = "request_timeout" 408,
@@ -54,6 +55,10 @@ codes! {
     GroupConflict = "group_conflict" 409,
     /// The records of a key would lie in two partitions.
     KeyOrderConflict = "key_order_conflict" 409,
+    /// A queue or an exchange exists, and is not as it was declared now.
+    DeclarationConflict = "declaration_conflict" 409,
+    /// The queue is exclusive to an AMQP connection.
+    QueueLocked = "queue_locked" 409,
     NodeConflict = "node_conflict" 409,
     NotClustered = "not_clustered" 409,
     StillDamaged = "still_damaged" 409,
@@ -89,6 +94,8 @@ codes! {
     OutcomeUnknown = "outcome_unknown" 503,
     QueuePersistenceError = "queue_persistence_error" 503,
     StreamFull = "stream_full" 507,
+    /// The queue is at its `x-max-length` or `x-max-length-bytes`.
+    QueueFull = "queue_full" 507,
     WriteNotAllowed = "write_not_allowed" 507,
     #[default]
     Unknown = "unknown" 500,

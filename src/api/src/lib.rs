@@ -17,6 +17,7 @@ mod dead_letter;
 mod delivery;
 mod erasure;
 mod error;
+mod exchange;
 mod flow;
 mod group;
 mod health;
@@ -62,6 +63,10 @@ pub use erasure::{
     EraseRequest, ErasedIn, ErasureInfo, ErasureKind, ErasureList, ErasureState, ErasureTarget,
 };
 pub use error::{ErrorBody, ErrorCode, ErrorDetail, QuotaExcess};
+pub use exchange::{
+    Arguments, ExchangeBinding, ExchangeBindingInfo, ExchangeBindingList, ExchangeInfo,
+    ExchangeList, ExchangeSettings, QueueInfo, QueueList, QueueSettings,
+};
 pub use flow::{
     DetourInfo, DetourList, DetourSettings, DetourStep, OnFailure, ProxyInfo, ProxyList,
     ProxyReply, ProxySettings, ReplayInfo, ReplayList, ReplayRequest, TapInfo, TapList,
@@ -79,7 +84,7 @@ pub use message::{
     Fate, GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
     Trace, TraceQuery, Waiting,
 };
-pub use overview::{Link, Overview, OverviewQuery, StreamFigures};
+pub use overview::{ExchangeRoute, Link, Overview, OverviewQuery, StreamFigures};
 pub use probe::{ProbeInfo, ProbeList, ProbeSettings, TestResult, TestStatus};
 pub use publish::{
     BatchReceipt, BatchRequest, ProducerSequence, PublishReceipt, PublishRequest, RecordReceipt,

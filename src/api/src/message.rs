@@ -103,7 +103,7 @@ responses! {
         pub partition: u32,
         pub offset: u64,
         /// For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`,
-        /// `expired`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the
+        /// `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the
         /// history has ended, `settled` or `removed`.
         pub fate: String,
         /// When that happened, or since when it has been so. `null` if that is not stored any more.

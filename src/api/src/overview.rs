@@ -36,6 +36,16 @@ responses! {
         /// At most 1,000, those that need attention first.
         pub links: Vec<Link>,
         pub unlisted_links: u64,
+        /// The ways through AMQP's exchanges, at most 1,000.
+        #[serde(default)]
+        pub exchange_routes: Vec<ExchangeRoute>,
+    }
+
+    /// Bindings, an alternate exchange, or a queue's dead-letter exchange.
+    pub struct ExchangeRoute {
+        /// Each is `exchange:NAME` or `stream:NAME`.
+        pub from: String,
+        pub to: String,
     }
 
     pub struct StreamFigures {

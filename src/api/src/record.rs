@@ -157,6 +157,10 @@ words! {
         Rejected = "rejected",
         LeaseExpired = "lease_expired",
         Expired = "expired",
+        /// It made room in an AMQP queue that was too long.
+        Overflowed = "overflowed",
+        /// It went to an AMQP queue's dead-letter exchange.
+        DeadLetterForwarded = "dead_letter_forwarded",
         DeadLettered = "dead_lettered",
         Redriven = "redriven",
         Discarded = "discarded",

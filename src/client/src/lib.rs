@@ -30,6 +30,7 @@ mod cluster;
 mod consumer;
 mod error;
 mod events;
+mod exchanges;
 mod group;
 mod leaders;
 mod management;

@@ -25,6 +25,9 @@ pub struct Counters {
     pub read_records: AtomicU64,
     pub publish_sessions: AtomicU64,
     pub consume_sessions: AtomicU64,
+    pub amqp_connections: AtomicU64,
+    pub amqp_blocked_connections: AtomicU64,
+    pub unroutable_messages: AtomicU64,
     /// Of the protocols that have numbered error codes.
     pub requests: Mutex<BTreeMap<RequestCount, u64>>,
 }

@@ -6,8 +6,8 @@
 
 mod access;
 mod admin;
+pub mod amqp;
 mod append;
-
 mod connection;
 pub mod consume;
 mod error;

@@ -135,6 +135,8 @@ macro_rules! text_part {
     };
 }
 
+text_part!(ExchangePath("exchange"));
+text_part!(QueuePath("queue"));
 text_part!(RecordPath("record"));
 text_part!(TransactionPath("transaction"));
 

@@ -180,6 +180,7 @@ fn read_scope<'a>(
         if matches!(part, "stream" | "subject") {
             text.clone_into(&mut resource);
         }
+        let amqp_name;
         let shown = match part {
             // Subjects are without number, and what is given as a key's id may be the key.
             "subject" | "message" | "transaction" => "*",
@@ -192,13 +193,17 @@ fn read_scope<'a>(
                 text
             }
             "record" => "?",
+            "exchange" | "queue" => {
+                amqp_name = mq_model::amqp::stream_name(text);
+                amqp_name.as_str()
+            }
             "key" if text.len() > 16 || parse_key_id(text).is_none() => "?",
             _ => Name::check(part, text)
                 .map_err(|refusal| flaw.get_or_insert(refusal))
                 .map_or("?", |()| text),
         };
         names.extend([if names.is_empty() { ":" } else { "/" }, shown]);
-        kind = part;
+        kind = if part == "queue" { "stream" } else { part };
     }
     let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let tenant = text(TENANT_HEADER).map(|name| Name::new("tenant", &name)).transpose();

@@ -72,6 +72,18 @@ policies! {
     "signal.send", Traffic, OnPath(&[Publish]) => "POST /v1/signals/{subject}";
     "signal.listen", Waiting, OnPath(&[Consume]) => "GET /v1/signals/{subject}";
 
+    "exchange.list", Look, Somewhere(ANY) => "GET /v1/exchanges";
+    "exchange.show", Look, Somewhere(ANY) => "GET /v1/exchanges/{exchange}";
+    "exchange.declare", Definition, Somewhere(&[Manage]) => "PUT /v1/exchanges/{exchange}";
+    "exchange.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/exchanges/{exchange}";
+    "exchange.bindings", Look, Somewhere(ANY) => "GET /v1/exchanges/{exchange}/bindings";
+    "exchange.bind", Definition, Somewhere(&[Manage]) => "POST /v1/exchanges/{exchange}/bind";
+    "exchange.unbind", Definition, Somewhere(&[Manage]) => "POST /v1/exchanges/{exchange}/unbind";
+    "queue.list", Look, Somewhere(ANY) => "GET /v1/queues";
+    "queue.show", Look, Somewhere(ANY) => "GET /v1/queues/{queue}";
+    "queue.declare", Definition, Somewhere(&[Manage]) => "PUT /v1/queues/{queue}";
+    "queue.delete", Definition, Somewhere(&[Manage, Purge]) => "DELETE /v1/queues/{queue}";
+
     "tap.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/taps";
     "tap.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/taps/{tap}";
     "tap.put", Definition, Somewhere(&[Manage]) => "PUT /v1/taps/{tap}";

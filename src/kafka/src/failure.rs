@@ -86,6 +86,7 @@ impl From<Error> for Failure {
             ErrorCode::Paused
             | ErrorCode::Throttled
             | ErrorCode::Overloaded
+            | ErrorCode::QueueFull
             | ErrorCode::StreamFull => RETRY_LATER,
             ErrorCode::WriteNotAllowed => Code::KafkaStorageError,
             ErrorCode::Unavailable => Code::NotLeaderOrFollower,

@@ -23,9 +23,9 @@ impl DedupKey {
         Self { id: [id as u64, (id >> 64) as u64], content }
     }
 
-    /// For a record that has a message id.
+    /// For a record that has a message id. In AMQP, two messages with one id are two messages.
     pub fn of(record: &Record<'_>) -> Option<Self> {
-        let id = xxh3_128(record.message_id?.as_bytes());
+        let id = xxh3_128(record.message_id.filter(|_| record.envelope.is_none())?.as_bytes());
         Some(Self::new(id, xxh3_64_with_seed(record.payload.as_bytes(), record.payload.kind())))
     }
 

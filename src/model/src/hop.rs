@@ -32,6 +32,8 @@ pub enum Step {
     },
     /// From quarantine.
     Released,
+    /// It died in a queue, and that queue's dead-letter exchange routed it.
+    Exchanged,
 }
 
 impl Step {

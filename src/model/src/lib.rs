@@ -3,6 +3,7 @@
 //! Nothing here reads a clock, draws a random number or does IO. Applying the same commands in
 //! the same order gives the same state, which is what recovery and replication rest on.
 
+pub mod amqp;
 mod audit;
 mod catalog;
 mod command;

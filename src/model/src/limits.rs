@@ -83,3 +83,9 @@ pub const TRANSACTIONAL_ID_MS: u64 = 7 * DAY_MS;
 pub const ERASURES: usize = 10_000;
 /// With the catalog's, their numbers fit in a byte.
 pub const DATA_SHARDS: u32 = 255;
+
+/// In one tenant.
+pub const EXCHANGES: usize = 100_000;
+pub const BINDINGS: usize = 200_000;
+/// The arguments of a queue, an exchange or a binding.
+pub const ARGUMENTS_BYTES: u64 = 4 * KIB;

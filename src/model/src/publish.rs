@@ -50,6 +50,7 @@ pub struct PublishBuilder<'a> {
     sender: Option<Sender<'a>>,
     traceparent: Option<&'a str>,
     tracestate: Option<&'a str>,
+    queue_ttl_ms: Option<u64>,
     headers: Vec<u8>,
     batches: BTreeMap<u32, Draft>,
 }
@@ -90,6 +91,7 @@ impl<'a> PublishBuilder<'a> {
             sender: None,
             traceparent: None,
             tracestate: None,
+            queue_ttl_ms: None,
             headers: Vec::new(),
             batches: BTreeMap::new(),
         })
@@ -103,6 +105,11 @@ impl<'a> PublishBuilder<'a> {
     /// Each record gets `traceparent` as a header, unless it has its own.
     pub fn sent_by(self, sender: Sender<'a>, traceparent: Option<&'a str>) -> Self {
         Self { sender: Some(sender), traceparent, ..self }
+    }
+
+    /// The `x-message-ttl` of a stream that is a queue. AMQP's own messages have it already.
+    pub fn with_queue_ttl(self, queue_ttl_ms: Option<u64>) -> Self {
+        Self { queue_ttl_ms, ..self }
     }
 
     /// A producer's batch needs its stream's layout, or for a retry that of its first try.
@@ -126,6 +133,14 @@ impl<'a> PublishBuilder<'a> {
             } else {
                 self.config.topic.check_time(time, self.now)?;
             }
+        }
+        let limited;
+        if let Some(ttl_ms) = self.queue_ttl_ms.filter(|_| record.envelope.is_none()) {
+            let delay_ms = record.due_at(self.now).map_or(0, |it| it.ms_since(self.now));
+            let most = ttl_ms.max(1).saturating_add(delay_ms);
+            limited =
+                Record { ttl_ms: Some(record.ttl_ms.map_or(most, |it| it.min(most))), ..*record };
+            record = &limited;
         }
         self.check_sizes(record)?;
         self.check_schedule(record)?;
@@ -217,7 +232,8 @@ impl<'a> PublishBuilder<'a> {
     }
 
     fn check_schedule(&self, record: &Record<'_>) -> Result<(), Refusal> {
-        if let Some(priority) = record.priority {
+        // An AMQP queue says how many priorities it has.
+        if let Some(priority) = record.priority.filter(|_| record.envelope.is_none()) {
             Refusal::check_range("priority", priority.into(), 0..=limits::HIGHEST_PRIORITY.into())?;
         }
         if let Some(ttl_ms) = record.ttl_ms {

@@ -149,12 +149,38 @@ pub enum Refusal {
     TooFewReplicas(u32),
     #[error("{0}")]
     TimeOutOfRange(String),
+    #[error("no exchange '{0}'; check the name, or declare it first")]
+    ExchangeNotFound(String),
+    #[error("no queue '{0}'; check the name, or declare it first")]
+    QueueNotFound(String),
+    #[error("unknown exchange type '{0}'; use direct, fanout, topic, headers or x-delayed-message")]
+    UnknownExchangeType(String),
+    /// A queue or an exchange exists, and is not as it was declared now.
+    #[error("{0}")]
+    Inequivalent(String),
+    #[error(
+        "cannot obtain exclusive access to locked queue '{0}'; it is another connection's, or was declared otherwise"
+    )]
+    QueueLocked(String),
+    /// No grant would allow it.
+    #[error("{0}")]
+    Reserved(String),
+    #[error("the cluster took this node for dead, and has ended its connections; connect again")]
+    Disconnected,
+    #[error(
+        "queue '{0}' is at its x-max-length or x-max-length-bytes; retry once its consumers have caught up"
+    )]
+    QueueFull(String),
     /// Things are not as the caller saw them.
     #[error("{0}")]
     PreconditionFailed(String),
 }
 
 impl Refusal {
+    pub fn on_default_exchange() -> Self {
+        Self::Reserved("operation not permitted on the default exchange".into())
+    }
+
     pub fn promoted(stream: &Name) -> Self {
         Self::StreamMismatch(format!(
             "stream '{stream}' has been promoted at the target, and no longer takes its old source's records; delete the binding, and publish to the target"

@@ -9,6 +9,7 @@ use crate::{
     GroupDef, GroupId, Hold, LaneSpan, ObjectId, Offset, OffsetSet, OpenTransaction, Origin,
     PartitionKey, PrincipalDef, PrincipalId, RequestKey, SavedGroup, Segment, StreamDef, StreamId,
     SubscriptionDef, SubscriptionId, TenantDef, TenantId, TransactionTotals,
+    catalog::amqp::{AmqpRow, RowId},
     format::Malformed,
     partition::PartitionHead,
     queue::{Entry, QueueHead, QueueKey, Slot},
@@ -52,6 +53,7 @@ pub enum RowKey {
     Transaction(CoordinatorKey),
     TransactionTotals(TenantId),
     SavedGroup(CoordinatorKey),
+    Amqp(RowId),
 }
 
 impl RowKey {
@@ -80,6 +82,7 @@ impl RowKey {
             Self::Transaction(key) => (32, &[key.tenant.0, key.hash]),
             Self::TransactionTotals(tenant) => (33, &[tenant.0]),
             Self::SavedGroup(key) => (34, &[key.tenant.0, key.hash]),
+            Self::Amqp([high, low]) => (35, &[high, low]),
             Self::Producer(key, id) => (25, &[key.stream.0, key.partition.into(), id]),
             Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
             Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
@@ -151,6 +154,7 @@ pub enum Row {
     Transaction(Box<Transaction>),
     TransactionTotals(TenantId, TransactionTotals),
     SavedGroup(CoordinatorKey, SavedGroup),
+    Amqp(AmqpRow),
 }
 
 impl Row {

@@ -36,6 +36,7 @@ pub enum Port {
     Api,
     Admin,
     Kafka,
+    Amqp,
 }
 
 /// What the connections of all ports share.
@@ -45,7 +46,7 @@ pub struct Services {
     pub secrets: Arc<Secrets>,
     pub counters: Arc<Counters>,
     pub memory: Arc<Budget>,
-    /// Set once the broker can serve. Kafka's clients wait for that.
+    /// Set once the broker can serve. Kafka's and AMQP's clients wait for that.
     pub gateway: SetOnce<Arc<Gateway>>,
     /// The room for connections, on all ports but the administrative one.
     room: Arc<Semaphore>,
@@ -206,7 +207,7 @@ async fn serve_tls(
 
 async fn speak(mut socket: impl Socket, connection: Connection, port: Port, services: &Services) {
     let connection = Arc::new(connection);
-    if port != Port::Kafka {
+    if matches!(port, Port::Api | Port::Admin) {
         return mq_http::serve(&mut socket, &connection, &services.http).await;
     }
     let Some(gateway) = connection.stopping.run_until_cancelled(services.gateway.wait()).await
@@ -215,7 +216,10 @@ async fn speak(mut socket: impl Socket, connection: Connection, port: Port, serv
     };
     let session =
         Session { gateway: Arc::clone(gateway), connection, credential: Credential::default() };
-    mq_kafka::serve(&mut socket, session, Arc::clone(&services.kafka)).await;
+    match port {
+        Port::Amqp => mq_amqp::serve(&mut socket, session).await,
+        _ => mq_kafka::serve(&mut socket, session, Arc::clone(&services.kafka)).await,
+    }
 }
 
 /// Closing with bytes unread resets the connection, and a client that was still sending a refused

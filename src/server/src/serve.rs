@@ -24,6 +24,7 @@ use crate::{
 
 /// Together these keep a shutdown within the 10 s that service managers commonly allow.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
+const LEAVE_DEADLINE: Duration = Duration::from_millis(500);
 const SYNC_DEADLINE: Duration = Duration::from_secs(5);
 /// A node of a cluster goes on serving for at least this long, while its clients move to others.
 const FAREWELL: Duration = Duration::from_millis(300);
@@ -114,6 +115,8 @@ async fn run(
         config.admin_listen.map(|it| listen("--admin-listen", it, Port::Admin)).transpose()?;
     let kafka_listener =
         config.kafka_listen.map(|it| listen("--kafka-listen", it, Port::Kafka)).transpose()?;
+    let amqp_listener =
+        config.amqp_listen.map(|it| listen("--amqp-listen", it, Port::Amqp)).transpose()?;
     let mut stop = pin!(stop);
     let cluster = config.cluster_options(
         listener.address(),
@@ -159,13 +162,16 @@ async fn run(
     };
     let (version, console) =
         (env!("CARGO_PKG_VERSION"), url(admin_listener.as_ref().unwrap_or(&listener)));
-    let kafka = kafka_listener
-        .as_ref()
-        .map(|it| format!("Kafka clients can connect to {}\n", it.address()))
-        .unwrap_or_default();
+    let others =
+        [("Kafka", &kafka_listener), ("AMQP", &amqp_listener)].map(|(protocol, listener)| {
+            listener
+                .as_ref()
+                .map(|it| format!("{protocol} clients can connect to {}\n", it.address()))
+        });
+    let others = String::from_iter(others.into_iter().flatten());
     let _ = io::stdout().write_all(
         format!(
-            "mq {version} is listening on {}\nIts console is at {console}/console\n{kafka}",
+            "mq {version} is listening on {}\nIts console is at {console}/console\n{others}",
             url(&listener)
         )
         .as_bytes(),
@@ -178,12 +184,18 @@ async fn run(
         tokio::join!(broker.cluster().hand_over(), tokio::time::sleep(FAREWELL));
     }
     let drained = futures_util::future::join_all(
-        [listener].into_iter().chain(admin_listener).chain(kafka_listener).map(Listener::stop),
+        [listener]
+            .into_iter()
+            .chain(admin_listener)
+            .chain(kafka_listener)
+            .chain(amqp_listener)
+            .map(Listener::stop),
     );
     broker.end_waits();
     if tokio::time::timeout(DRAIN_DEADLINE, drained).await.is_err() {
         tracing::warn!("some clients did not finish in time and were cut off");
     }
+    let _ = tokio::time::timeout(LEAVE_DEADLINE, broker.amqp().leave()).await;
     let closed = tokio::time::timeout(SYNC_DEADLINE, broker.shut_down()).await;
     closed.unwrap_or_else(|_| {
         Err(StoreError::Unavailable("the disk did not answer in time".into()))

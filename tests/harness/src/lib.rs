@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod access;
+pub mod amqp;
 mod api;
 mod broker;
 mod cluster;

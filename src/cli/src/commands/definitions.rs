@@ -8,7 +8,7 @@ use mq_client::Client;
 
 use super::confirm;
 use crate::{
-    definitions::{File, Live, Plan, Pruning},
+    definitions::{File, Import, Live, Plan, Pruning},
     output::{self, Output},
 };
 
@@ -30,6 +30,14 @@ pub enum DefinitionsCommand {
         /// Fail if it would change anything
         #[arg(long)]
         check: bool,
+    },
+    /// Create what RabbitMQ's exported definitions have, and name what can't be carried over
+    Import {
+        /// The JSON that `rabbitmqctl export_definitions` writes, or - for standard input
+        file: PathBuf,
+        /// Only show what would be created
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Make the broker agree with a file
     Apply {
@@ -84,6 +92,23 @@ impl DefinitionsCommand {
                 output.show(&plan, |plan| plan.describe(false))?;
                 ensure!(!check || plan.changes.is_empty(), "the broker differs from the file");
                 Ok(())
+            }
+            Self::Import { file, dry_run } => {
+                let live = Live::load(client).await?;
+                let Import { file, left_out } = Import::read(&file, &live)?;
+                let plan = Plan::new(file, &live, Pruning::default())?.without_extras();
+                if !dry_run {
+                    plan.apply(client).await?;
+                }
+                output.show(
+                    &serde_json::json!({"changes": plan.changes, "left_out": left_out}),
+                    |_| {
+                        let lines = left_out
+                            .iter()
+                            .map(|it| format!("! not carried over: {}\n", output::printable(it)));
+                        String::from_iter(lines) + &plan.describe(!dry_run)
+                    },
+                )
             }
             Self::Apply { source, yes } => {
                 let plan = source.plan(client).await?;

@@ -7,11 +7,13 @@ mod consume;
 mod control;
 mod detour;
 mod erase;
+mod exchange;
 mod flow;
 mod message;
 mod probe;
 mod proxy;
 mod quarantine;
+mod queue;
 mod replay;
 mod replication;
 mod storage;
@@ -43,6 +45,7 @@ use clap::{Args, Subcommand};
 use mq_client::ListQuery;
 
 use self::define::define;
+pub use self::exchange::all_bindings;
 use crate::{
     output::{self, Output},
     target::Target,
@@ -90,6 +93,12 @@ enum Command {
     /// Copy records from one stream to others, by rules
     #[command(subcommand, visible_alias = "routers")]
     Router(router::RouterCommand),
+    /// Create AMQP exchanges, and bind queues and streams to them
+    #[command(subcommand, visible_alias = "exchanges")]
+    Exchange(exchange::ExchangeCommand),
+    /// Create, list, show and delete AMQP queues
+    #[command(subcommand, visible_alias = "queues")]
+    Queue(queue::QueueCommand),
     /// Send and listen for live messages that are not stored
     #[command(subcommand, visible_alias = "signals")]
     Signal(signal::SignalCommand),
@@ -193,6 +202,8 @@ impl Cli {
             Command::DeadLetter(command) => command.run(&client, output).await,
             Command::Transaction(command) => command.run(&client, output).await,
             Command::Router(command) => command.run(&client, output).await,
+            Command::Exchange(command) => command.run(&client, output).await,
+            Command::Queue(command) => command.run(&client, output).await,
             Command::Signal(command) => command.run(&client, output).await,
             Command::Trace(command) => command.run(&client, output).await,
             Command::Message(command) => command.run(&client, output, self.target.reason).await,

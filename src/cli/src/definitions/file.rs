@@ -18,11 +18,17 @@ struct Document {
     #[serde(skip_serializing_if = "Option::is_none")]
     principals: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    queues: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     streams: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     subscriptions: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exchanges: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bindings: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     routers: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -37,13 +43,16 @@ struct Document {
 
 impl Document {
     /// In the order of [`Kind::ALL`].
-    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 10] {
+    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 13] {
         [
             &mut self.tenants,
             &mut self.principals,
+            &mut self.queues,
             &mut self.streams,
             &mut self.groups,
             &mut self.subscriptions,
+            &mut self.exchanges,
+            &mut self.bindings,
             &mut self.routers,
             &mut self.taps,
             &mut self.detours,
@@ -55,7 +64,8 @@ impl Document {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(expecting = "a table with a name")]
-struct Entry {
+pub(super) struct Entry {
+    /// For a binding, that of the exchange that it leads from.
     name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<String>,
@@ -72,14 +82,16 @@ pub struct File {
     pub lists_groups: bool,
 }
 
+/// `-` is standard input.
+pub(super) fn read<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
+    let bytes = if path == "-" { text::read(io::stdin()) } else { text::read_file(path) };
+    bytes.map_err(Error::from).and_then(parse).with_context(|| format!("cannot use {path:?}"))
+}
+
 impl File {
     /// An entry without a tenant is in `tenant`.
     pub fn read(path: &Path, tenant: &str) -> Result<Self> {
-        let read = || {
-            let bytes = if path == "-" { text::read(io::stdin()) } else { text::read_file(path) };
-            Self::parse(bytes?, tenant)
-        };
-        read().with_context(|| format!("cannot use {path:?}"))
+        read(path, |bytes| Self::parse(bytes, tenant))
     }
 
     fn parse(mut bytes: Vec<u8>, tenant: &str) -> Result<Self> {
@@ -115,7 +127,11 @@ impl File {
                     || **field == "replicas" && info[**field] == 1)
             };
             document.sections()[id.kind as usize].get_or_insert_default().push(Entry {
-                name: id.name.clone(),
+                name: info["source"]
+                    .as_str()
+                    .filter(|_| id.kind == Kind::Binding)
+                    .unwrap_or(&id.name)
+                    .to_owned(),
                 tenant: Some(id.tenant.clone())
                     .filter(|tenant| id.kind != Kind::Tenant && tenant != DEFAULT_TENANT),
                 stream: id.stream.clone(),
@@ -137,7 +153,12 @@ impl File {
 }
 
 impl Entry {
-    fn check(self, kind: Kind, default_tenant: &str) -> Result<(Id, Value), String> {
+    pub(super) fn new(tenant: Option<&str>, name: &str, settings: Value) -> Self {
+        let settings = settings.as_object().cloned().unwrap_or_default();
+        Self { name: name.into(), tenant: tenant.map(Into::into), stream: None, settings }
+    }
+
+    pub(super) fn check(self, kind: Kind, default_tenant: &str) -> Result<(Id, Value), String> {
         let Self { name, tenant, mut stream, mut settings } = self;
         if kind > Kind::Router {
             settings.extend(stream.take().map(|stream| ("stream".to_owned(), stream.into())));
@@ -172,23 +193,28 @@ impl Entry {
                 "the file holds no secrets; leave {field} out, and use `mq cli key create`"
             ));
         }
-        let check = [
-            checks::tenant,
-            checks::principal,
-            checks::stream,
-            checks::group,
-            checks::subscription,
-            checks::router,
-            checks::tap,
-            checks::detour,
-            checks::proxy,
-            checks::probe,
-        ][kind as usize];
         let mut settings = Value::from(settings);
         units::to_numbers(&mut settings)?;
-        let mut settings = check(&settings)?;
+        let mut settings = match kind {
+            Kind::Tenant => checks::tenant(&settings),
+            Kind::Principal => checks::principal(&settings),
+            Kind::Queue => checks::queue(&name, &settings),
+            Kind::Stream => checks::stream(&settings),
+            Kind::Group => checks::group(&settings),
+            Kind::Subscription => checks::subscription(&settings),
+            Kind::Exchange => checks::exchange(&name, &settings),
+            Kind::Binding => checks::binding(&settings),
+            Kind::Router => checks::router(&settings),
+            Kind::Tap => checks::tap(&settings),
+            Kind::Detour => checks::detour(&settings),
+            Kind::Proxy => checks::proxy(&settings),
+            Kind::Probe => checks::probe(&settings),
+        }?;
         complete(kind, &name, &mut settings);
-        Ok((Id { kind, tenant, stream, name }, settings))
+        match kind {
+            Kind::Binding => Ok((Id::of_binding(&tenant, &settings), settings)),
+            _ => Ok((Id { kind, tenant, stream, name }, settings)),
+        }
     }
 }
 
@@ -206,6 +232,11 @@ fn complete(kind: Kind, name: &str, settings: &mut Value) {
             "expect_stream": settings["stream"], "deadline_ms": 5000, "interval_ms": 60_000,
             "payload": null, "expect_payload": null, "type": null, "key": null, "headers": {}, "webhook": null,
         }),
+        Kind::Queue => json!({"durable": true, "auto_delete": false, "arguments": {}}),
+        Kind::Exchange => {
+            json!({"type": "direct", "durable": true, "auto_delete": false, "internal": false, "arguments": {}})
+        }
+        Kind::Binding => json!({"source": name, "routing_key": "", "arguments": {}}),
         Kind::Stream | Kind::Group => json!({}),
     };
     fill(settings, &blanks);

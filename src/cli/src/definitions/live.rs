@@ -1,12 +1,17 @@
 //! The resources on a broker, as far as the caller may see them.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use mq_client::{Action, Client, Identity};
+use mq_client::{Action, Client, ErrorCode, ExchangeBinding, Identity};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Id, Kind, Resources};
-use crate::{commands::all_pages, removal::Removal};
+use crate::{
+    commands::{all_bindings, all_pages},
+    removal::Removal,
+};
 
 #[derive(Debug)]
 pub struct Live {
@@ -37,7 +42,40 @@ impl Live {
         Ok(live)
     }
 
+    /// Gives the streams of exclusive and auto-delete queues. Those are their clients' own, and no definitions.
+    async fn load_amqp(&mut self, client: &Client, tenant: &str) -> Result<BTreeSet<String>> {
+        let queues =
+            all_pages(async |query| client.queues(query).await.map(|it| (it.queues, it.next_page)))
+                .await?;
+        let (temporary, lasting): (Vec<_>, Vec<_>) = queues
+            .into_iter()
+            .partition(|it| it.exclusive || it.auto_delete || it.name.starts_with("amq."));
+        lasting.iter().try_for_each(|it| self.add(Kind::Queue, tenant, it))?;
+        for exchange in all_pages(async |query| {
+            client.exchanges(query).await.map(|it| (it.exchanges, it.next_page))
+        })
+        .await?
+        {
+            if !exchange.built_in {
+                self.add(Kind::Exchange, tenant, &exchange)?;
+            }
+            let bindings = if exchange.bindings > 0 {
+                all_bindings(client, &exchange.name).await?
+            } else {
+                Vec::new()
+            };
+            for binding in bindings.iter().filter(|it| {
+                !it.temporary && !it.queue.as_ref().is_some_and(|it| it.starts_with("amq."))
+            }) {
+                let info = serde_json::to_value(binding)?;
+                self.resources.insert(Id::of_binding(tenant, &info), info);
+            }
+        }
+        Ok(temporary.into_iter().map(|it| it.stream).collect())
+    }
+
     async fn load_tenant(&mut self, client: &Client, tenant: &str) -> Result<()> {
+        let temporary = self.load_amqp(client, tenant).await?;
         let routers = all_pages(async |query| {
             client.routers(query).await.map(|it| (it.routers, it.next_page))
         })
@@ -69,6 +107,9 @@ impl Live {
         })
         .await?
         {
+            if temporary.contains(&stream.name) {
+                continue;
+            }
             let groups = all_pages(async |query| {
                 client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
             })
@@ -116,6 +157,12 @@ impl Live {
                 .is_some_and(|stream| stream["cleanup"] == "acked");
         let backlog = ["lag", "ready", "in_flight", "delayed"].map(|field| count(info, field));
         let removals = [
+            Removal::of(
+                count(info, "ready") + count(info, "delayed") + count(info, "in_flight"),
+                "message",
+                |it| it,
+            )
+            .filter(|_| id.kind == Kind::Queue),
             Removal::of(count(info, "records"), "record", |it| it)
                 .filter(|_| id.kind == Kind::Stream),
             Removal::of(dead_letters, "dead letter", |it| it),
@@ -145,6 +192,12 @@ pub(super) fn typed<T: DeserializeOwned>(settings: &Value) -> Result<T> {
     Ok(serde_json::from_str(&settings.to_string())?)
 }
 
+/// With the exchange that it leads from.
+fn to_binding(info: &Value) -> Result<(&str, ExchangeBinding)> {
+    let fields = Kind::Binding.settings().iter().map(|it| (*it, info[it].clone()));
+    Ok((info["source"].as_str().unwrap_or_default(), typed(&fields.collect())?))
+}
+
 pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool) -> Result<()> {
     let (name, stream) = (&id.name, id.stream.as_deref().unwrap_or_default());
     let tenant = client.in_tenant(&id.tenant)?;
@@ -155,6 +208,12 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Stream => drop(tenant.create_stream(name, &typed(settings)?).await?),
         Kind::Group => drop(tenant.group(stream, name).put(&typed(settings)?).await?),
         Kind::Subscription => drop(tenant.subscription(stream, name).put(&typed(settings)?).await?),
+        Kind::Queue => drop(tenant.declare_queue(name, &typed(settings)?).await?),
+        Kind::Exchange => drop(tenant.declare_exchange(name, &typed(settings)?).await?),
+        Kind::Binding => {
+            let (source, binding) = to_binding(settings)?;
+            tenant.bind(source, &binding).await?
+        }
         Kind::Router => drop(tenant.put_router(name, &typed(settings)?).await?),
         Kind::Tap => drop(tenant.put_tap(name, &typed(settings)?).await?),
         Kind::Detour => drop(tenant.put_detour(name, &typed(settings)?).await?),
@@ -164,10 +223,10 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
     Ok(())
 }
 
-pub(super) async fn delete(client: &Client, id: &Id) -> Result<()> {
+pub(super) async fn delete(client: &Client, id: &Id, info: &Value) -> Result<()> {
     let (name, stream) = (&id.name, id.stream.as_deref().unwrap_or_default());
     let tenant = client.in_tenant(&id.tenant)?;
-    Ok(match id.kind {
+    let outcome = match id.kind {
         Kind::Tenant => client.delete_tenant(name).await,
         Kind::Principal => tenant.delete_principal(name).await,
         Kind::Stream => tenant.delete_stream(name).await,
@@ -178,5 +237,17 @@ pub(super) async fn delete(client: &Client, id: &Id) -> Result<()> {
         Kind::Detour => tenant.delete_detour(name).await,
         Kind::Proxy => tenant.delete_proxy(name).await,
         Kind::Probe => tenant.delete_probe(name).await,
-    }?)
+        Kind::Queue => tenant.delete_queue(name).await,
+        Kind::Exchange => tenant.delete_exchange(name).await,
+        Kind::Binding => {
+            let (source, binding) = to_binding(info)?;
+            tenant.unbind(source, &binding).await
+        }
+    };
+    // A queue goes with its stream, and an auto-delete exchange with its last binding.
+    let is_gone = |error: &mq_client::Error| {
+        matches!(id.kind, Kind::Queue | Kind::Exchange | Kind::Binding)
+            && matches!(error.code(), Some(ErrorCode::StreamNotFound | ErrorCode::ExchangeNotFound))
+    };
+    Ok(outcome.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?)
 }

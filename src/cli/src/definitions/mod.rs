@@ -3,6 +3,7 @@
 mod file;
 mod live;
 mod plan;
+mod rabbitmq;
 mod units;
 
 use std::{collections::BTreeMap, fmt};
@@ -14,6 +15,7 @@ pub use self::{
     file::File,
     live::Live,
     plan::{Plan, Pruning},
+    rabbitmq::Import,
 };
 
 pub const DEFAULT_TENANT: &str = "default";
@@ -24,9 +26,12 @@ pub const DEFAULT_TENANT: &str = "default";
 pub enum Kind {
     Tenant,
     Principal,
+    Queue,
     Stream,
     Group,
     Subscription,
+    Exchange,
+    Binding,
     Router,
     Tap,
     Detour,
@@ -35,12 +40,15 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 13] = [
         Self::Tenant,
         Self::Principal,
+        Self::Queue,
         Self::Stream,
         Self::Group,
         Self::Subscription,
+        Self::Exchange,
+        Self::Binding,
         Self::Router,
         Self::Tap,
         Self::Detour,
@@ -52,9 +60,12 @@ impl Kind {
         [
             "tenant",
             "principal",
+            "queue",
             "stream",
             "group",
             "subscription",
+            "exchange",
+            "binding",
             "router",
             "tap",
             "detour",
@@ -86,6 +97,9 @@ impl Kind {
                 "tombstone_grace_ms",
                 "tiering",
             ],
+            Self::Queue => &["durable", "auto_delete", "arguments"],
+            Self::Exchange => &["type", "durable", "auto_delete", "internal", "arguments"],
+            Self::Binding => &["queue", "exchange", "routing_key", "arguments"],
             Self::Group => &["lease_ms"],
             Self::Subscription => &[
                 "start",
@@ -137,8 +151,39 @@ impl Id {
         Self { kind, tenant: tenant.to_owned(), stream: None, name: name.to_owned() }
     }
 
+    /// A binding has no name, so all that it consists of stands for one.
+    fn of_binding(tenant: &str, settings: &Value) -> Self {
+        let (kind, text) =
+            (if settings["queue"].is_string() { "queue" } else { "exchange" }, |field: &str| {
+                settings[field].to_string()
+            });
+        let arguments =
+            Some(text("arguments")).filter(|it| it != "{}").map(|it| format!(" with {it}"));
+        let name = format!(
+            "from {} to {kind} {} by {}{}",
+            text("source"),
+            text(kind),
+            text("routing_key"),
+            arguments.unwrap_or_default()
+        );
+        Self::of(Kind::Binding, tenant, &name)
+    }
+
+    /// The stream of a queue, and its subscription.
+    fn parts_of_queue(&self) -> [Self; 2] {
+        let stream = mq_http::definitions::stream_of_queue(&self.name);
+        let subscription = Self {
+            stream: Some(stream.clone()),
+            ..Self::of(Kind::Subscription, &self.tenant, "amqp")
+        };
+        [Self::of(Kind::Stream, &self.tenant, &stream), subscription]
+    }
+
     /// The stream that it is part of, or that it reads.
     pub fn source(&self, settings: &Value) -> Option<Self> {
+        if matches!(self.kind, Kind::Queue | Kind::Binding) {
+            return None;
+        }
         self.stream
             .as_deref()
             .or(["source", "stream", "request_stream"]

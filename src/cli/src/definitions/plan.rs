@@ -13,7 +13,7 @@ use crate::{
     removal::{self, Removal},
 };
 
-#[derive(Clone, Copy, Debug, clap::Args)]
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
 pub struct Pruning {
     /// Delete what the file does not have, records included, in the tenants that it names
     #[arg(long)]
@@ -47,6 +47,9 @@ pub struct Change {
     removes: Vec<Removal>,
     #[serde(skip)]
     settings: Value,
+    /// Its queue is declared first, so it exists by the time that it is to be created.
+    #[serde(skip)]
+    is_made_by_queue: bool,
     /// Of the definition that an update was planned from.
     #[serde(skip)]
     etag: Option<String>,
@@ -62,12 +65,17 @@ pub struct Plan {
 impl Plan {
     pub fn new(file: File, live: &Live, pruning: Pruning) -> Result<Self> {
         let mut plan = Self::default();
+        let queues = file.resources.iter().filter(|(id, _)| id.kind == Kind::Queue);
+        let of_queues = BTreeSet::from_iter(queues.flat_map(|(id, settings)| {
+            let is_log = settings["arguments"]["x-queue-type"] == "stream";
+            id.parts_of_queue().into_iter().take(if is_log { 1 } else { 2 })
+        }));
         for (id, settings) in &file.resources {
             let (exists, fields) = live
                 .resources
                 .get(id)
                 .map_or((false, BTreeMap::new()), |info| (true, differences(settings, info)));
-            check(id, settings, &fields, &file, live, pruning)
+            check((id, settings), &fields, (&file, &of_queues), live, pruning)
                 .with_context(|| format!("cannot define {id}"))?;
             if !exists || !fields.is_empty() {
                 let action = if exists { Verb::Update } else { Verb::Create };
@@ -76,6 +84,7 @@ impl Plan {
                     id: id.clone(),
                     fields,
                     removes: Vec::new(),
+                    is_made_by_queue: of_queues.contains(id),
                     settings: settings.clone(),
                     etag: live
                         .resources
@@ -85,13 +94,18 @@ impl Plan {
                 });
             }
         }
-        plan.add_extras(&file, live, pruning)?;
+        plan.add_extras((&file, &of_queues), live, pruning)?;
         // An old flow goes first, since it could form a cycle with a new one.
         plan.changes.sort_by_key(|it| it.action != Verb::Delete || it.id.kind < Kind::Router);
         Ok(plan)
     }
 
-    fn add_extras(&mut self, file: &File, live: &Live, pruning: Pruning) -> Result<()> {
+    fn add_extras(
+        &mut self,
+        (file, of_queues): (&File, &BTreeSet<Id>),
+        live: &Live,
+        pruning: Pruning,
+    ) -> Result<()> {
         let mut named: BTreeSet<_> = file.resources.keys().map(|id| &id.tenant).collect();
         named.extend(named.is_empty().then_some(&live.me.tenant));
         for (id, info) in
@@ -99,6 +113,9 @@ impl Plan {
         {
             let is_named = named.contains(&id.tenant);
             let is_spared = match id.kind {
+                _ if of_queues.contains(id) => true,
+                // A stream that is in the file stays, and so does the queue that it is.
+                Kind::Queue => file.resources.contains_key(&id.parts_of_queue()[0]),
                 Kind::Tenant => is_named || id.name == DEFAULT_TENANT,
                 Kind::Principal => id.name == live.me.principal,
                 Kind::Group if !file.lists_groups => true,
@@ -124,7 +141,8 @@ impl Plan {
                         id: id.clone(),
                         fields: BTreeMap::new(),
                         removes: Vec::new(),
-                        settings: Value::Null,
+                        is_made_by_queue: false,
+                        settings: info.clone(),
                         etag: None,
                     });
                 }
@@ -156,14 +174,22 @@ impl Plan {
         Ok(())
     }
 
+    /// For a file that is not meant to be all there is.
+    pub fn without_extras(self) -> Self {
+        Self { kept: Vec::new(), ..self }
+    }
+
     pub fn removes_records(&self) -> bool {
         self.changes.iter().any(|it| !it.removes.is_empty())
     }
 
     pub async fn apply(&self, client: &Client) -> Result<()> {
-        for (done, Change { action, id, settings, etag, .. }) in self.changes.iter().enumerate() {
+        for (done, Change { action, id, settings, etag, is_made_by_queue, .. }) in
+            self.changes.iter().enumerate()
+        {
             let outcome = match action {
-                Verb::Delete => live::delete(client, id).await,
+                Verb::Delete => live::delete(client, id, settings).await,
+                Verb::Create if *is_made_by_queue => live::put(client, id, settings, true).await,
                 Verb::Create => live::put(&client.if_absent()?, id, settings, false).await,
                 Verb::Update => {
                     live::put(&client.if_match(etag.as_deref().unwrap_or("*"))?, id, settings, true)
@@ -228,10 +254,9 @@ fn differences(settings: &Value, info: &Value) -> BTreeMap<String, Difference> {
 
 /// Finds what the broker would refuse, before anything is changed.
 fn check(
-    id: &Id,
-    settings: &Value,
+    (id, settings): (&Id, &Value),
     fields: &BTreeMap<String, Difference>,
-    file: &File,
+    (file, of_queues): (&File, &BTreeSet<Id>),
     live: &Live,
     pruning: Pruning,
 ) -> Result<()> {
@@ -240,7 +265,9 @@ fn check(
         || live.resources.contains_key(&tenant)
         || file.resources.contains_key(&tenant);
     ensure!(is_known, "{tenant} is not in the file, and does not exist or is not yours");
-    if let Some(source) = id.source(settings).filter(|source| !file.resources.contains_key(source))
+    if let Some(source) = id
+        .source(settings)
+        .filter(|source| !file.resources.contains_key(source) && !of_queues.contains(source))
     {
         ensure!(
             live.resources.contains_key(&source) && !pruning.prune,
@@ -254,6 +281,13 @@ fn check(
         && let Some(other) = live.resources.keys().chain(file.resources.keys()).find(is_namesake)
     {
         bail!("there is a {other}; names are unique across tenants, and a principal can't move");
+    }
+    if let Some(field) =
+        fields.keys().next().filter(|_| matches!(id.kind, Kind::Queue | Kind::Exchange))
+    {
+        bail!(
+            "it exists with another value for {field}, which is fixed at creation; delete it first, or give it another name"
+        );
     }
     ensure!(
         !fields.contains_key("ordered_by_key"),

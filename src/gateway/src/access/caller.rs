@@ -152,6 +152,20 @@ impl Caller {
         }
     }
 
+    pub(crate) fn require_any(
+        &self,
+        actions: &'static [Action],
+        stream: &Name,
+    ) -> Result<(), Error> {
+        match self.principal().may(actions, stream.as_str()) {
+            true => Ok(()),
+            false => Err(forbidden(
+                self.principal(),
+                format_args!("{} on \"{stream}\"", Need::OnPath(actions)),
+            )),
+        }
+    }
+
     /// A proxy checks this again when it forwards. Here the requester can be told.
     pub fn check_reply_to<'a>(
         &self,

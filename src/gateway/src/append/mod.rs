@@ -134,6 +134,7 @@ impl Caller {
     ) -> Result<PublishBuilder<'a>, Refusal> {
         let turn = self.gateway.broker.next_turn();
         Ok(PublishBuilder::new(&stream.config, clock::now(), producer, turn, bytes)?
+            .with_queue_ttl(stream.queue_settings().and_then(|it| it.message_ttl_ms))
             .with_tracestate(self.tracestate.as_deref())
             .sent_by(self.as_sender(), self.traceparent.as_deref()))
     }

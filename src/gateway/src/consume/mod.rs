@@ -50,6 +50,7 @@ fn parse_id(text: &str) -> DeliveryId {
 pub struct Settlement {
     verdict: Verdict,
     ids: Vec<DeliveryId>,
+    /// The ids as they were given, if they were given as text.
     texts: Vec<String>,
 }
 
@@ -74,6 +75,16 @@ impl Settlement {
         Ok(Self { verdict, ids: texts.iter().map(|text| parse_id(text)).collect(), texts })
     }
 
+    pub(crate) fn of(verdict: Verdict, ids: Vec<DeliveryId>) -> Self {
+        Self { verdict, ids, texts: Vec::new() }
+    }
+
+    fn take_text(&mut self, index: usize) -> String {
+        self.texts
+            .get_mut(index)
+            .map_or_else(|| IdText(self.ids[index]).to_string(), std::mem::take)
+    }
+
     fn answer(
         mut self,
         caller: &Caller,
@@ -85,13 +96,12 @@ impl Settlement {
                 0 => String::new(),
                 count => format!(" and {count} more"),
             };
-            let what = format!("the change to delivery {}{others}", self.texts[failed[0]]);
+            let what = format!("the change to delivery {}{others}", self.take_text(failed[0]));
             return Err(not_stored(subscription, &what, error));
         }
         settled.stale.sort_unstable();
-        let stale =
-            Vec::from_iter(settled.stale.into_iter().map(|it| std::mem::take(&mut self.texts[it])));
-        let accepted = (self.texts.len() - stale.len()) as u64;
+        let stale = Vec::from_iter(settled.stale.into_iter().map(|it| self.take_text(it)));
+        let accepted = (self.ids.len() - stale.len()) as u64;
         Ok(build!(SettleResponse { accepted: self.count(caller, accepted), stale }))
     }
 

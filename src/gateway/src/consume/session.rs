@@ -17,6 +17,7 @@ use mq_actors::{DeliveryId, Subscription, memory::Reservation};
 use mq_api::{ErrorCode, SettleResponse};
 use mq_model::{Refusal, limits, queue::Verdict};
 use tokio::{task::JoinHandle, time::Instant};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{
@@ -29,6 +30,8 @@ use crate::{Caller, Error};
 const WAIT: Duration = Duration::from_secs(20);
 /// Between two tries that gave nothing.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const INTERRUPT_PAUSE: Duration = Duration::from_millis(10);
+const INTERRUPTS: u32 = 200;
 /// No more is read from a worker that has this many settlements unanswered.
 const OPEN_SETTLEMENTS: usize = 64;
 /// A shorter list of leases is not worth sifting.
@@ -53,6 +56,8 @@ pub struct ConsumeSession {
     worker: Arc<Worker>,
     /// What has not been asked for yet.
     credit: u64,
+    /// What those that are open have asked for.
+    asked: u64,
     /// How many requests for deliveries are open, in `waiting` or with one of `settling`.
     requests: usize,
     /// Whether the last one got less than it asked for.
@@ -73,6 +78,7 @@ struct Worker {
     caller: Caller,
     subscription: Subscription,
     consumer: String,
+    stopped: CancellationToken,
 }
 
 impl Worker {
@@ -88,7 +94,8 @@ impl Worker {
     }
 
     async fn wait_for_deliveries(&self, records: usize) -> Leasing {
-        self.caller.wait_to_read().await;
+        let turn = self.stopped.run_until_cancelled(self.caller.wait_to_read()).await;
+        turn.ok_or_else(nothing_leased)?;
         let (caller, subscription) = self.refreshed().await?;
         caller.catch_up().await?;
         let options = caller.read_options(records, WAIT)?;
@@ -116,6 +123,10 @@ impl Worker {
     }
 }
 
+fn nothing_leased() -> Error {
+    Error::new(ErrorCode::Unavailable, "nothing was leased")
+}
+
 fn may_pass(error: &Error) -> bool {
     matches!(error.0.code.status(), 429 | 503 | 507)
 }
@@ -125,8 +136,14 @@ impl ConsumeSession {
         // An attempt is used, or a record that makes its worker crash would come for ever.
         let reason = Some("the worker's connection was lost".into());
         Self {
-            worker: Arc::new(Worker { caller, subscription, consumer }),
+            worker: Arc::new(Worker {
+                caller,
+                subscription,
+                consumer,
+                stopped: CancellationToken::new(),
+            }),
             credit: 0,
+            asked: 0,
             requests: 0,
             is_caught_up: false,
             waiting: Vec::new(),
@@ -137,6 +154,21 @@ impl ConsumeSession {
             sifting: None,
             last_verdict: Some(Verdict::Nack { reason, delay_ms: Some(0) }),
         }
+    }
+
+    /// For a protocol that keeps its own list of what its worker holds. It must end with [`Self::stop`].
+    pub(crate) fn without_leases(mut self) -> Self {
+        self.last_verdict = None;
+        self
+    }
+
+    /// How many more it may give, with those that it has asked for already. Those can't be taken back.
+    pub(crate) fn set_credit(&mut self, records: u64) {
+        let unsent = self.ready.iter().map(|it| match it {
+            Event::Deliveries(leased, _) => leased.deliveries.len() as u64,
+            Event::Settled(_) => 0,
+        });
+        self.credit = records.saturating_sub(self.asked + unsent.sum::<u64>());
     }
 
     pub fn add_credit(&mut self, records: u32) {
@@ -161,6 +193,7 @@ impl ConsumeSession {
         };
         let records = Some(records.min(limits::PAGE_RECORDS.into())).filter(|it| *it > 0)?;
         (self.credit, self.requests) = (self.credit - records, self.requests + 1);
+        self.asked += records;
         Some(records as usize)
     }
 
@@ -182,8 +215,7 @@ impl ConsumeSession {
                 Err(error) => (Err(error), None),
             };
             drop(memory);
-            let nothing = || Err(Error::new(ErrorCode::Unavailable, "nothing was leased"));
-            (answer, records.map(|asked| (asked, leasing.unwrap_or_else(nothing))))
+            (answer, records.map(|asked| (asked, leasing.unwrap_or_else(|| Err(nothing_leased())))))
         };
         self.settling.push_back(settled.instrument(span).boxed());
     }
@@ -200,7 +232,10 @@ impl ConsumeSession {
                     let (started, leasing) =
                         (Instant::now(), worker.wait_for_deliveries(records).await);
                     if !leasing.as_ref().is_ok_and(|(it, _)| !it.deliveries.is_empty()) {
-                        tokio::time::sleep_until(started + RETRY_PAUSE).await;
+                        worker
+                            .stopped
+                            .run_until_cancelled(tokio::time::sleep_until(started + RETRY_PAUSE))
+                            .await;
                     }
                     (records, leasing)
                 };
@@ -218,10 +253,13 @@ impl ConsumeSession {
             };
             let got = leasing.as_ref().map_or(0, |(it, _)| it.deliveries.len());
             self.credit = self.credit.saturating_add(asked.saturating_sub(got) as u64);
+            self.asked -= asked as u64;
             (self.requests, self.is_caught_up) = (self.requests - 1, got < asked);
             match leasing {
                 Ok((leased, memory)) if got > 0 => {
-                    self.note_leases(&leased);
+                    if self.last_verdict.is_some() {
+                        self.note_leases(&leased);
+                    }
                     self.ready.push_back(Event::Deliveries(leased, memory));
                 }
                 Err(error) if !may_pass(&error) => return Err(error),
@@ -264,6 +302,34 @@ impl ConsumeSession {
     pub async fn keep_leases(mut self) -> Vec<Result<SettleResponse, Error>> {
         self.last_verdict = None;
         self.end().await
+    }
+
+    /// As [`Self::keep_leases`], but it has its requests answered. One that is merely dropped may still lease a record.
+    pub(crate) async fn stop(mut self) {
+        let worker = Arc::clone(&self.worker);
+        worker.stopped.cancel();
+        // A request may still be on its way to the subscription.
+        let interrupt = async {
+            for _ in 0..INTERRUPTS {
+                let _ =
+                    worker.caller.broker().interrupt(&worker.subscription, &worker.consumer).await;
+                tokio::time::sleep(INTERRUPT_PAUSE).await;
+            }
+        };
+        let answered = async {
+            while !self.waiting.is_empty() {
+                let (_, leasing) =
+                    poll_fn(|context| Self::poll_waiting(&mut self.waiting, context)).await;
+                self.ready
+                    .extend(leasing.map(|(leased, memory)| Event::Deliveries(leased, memory)));
+            }
+        };
+        tokio::select! {
+            biased;
+            () = answered => {}
+            _ = tokio::time::timeout(INTERRUPTS * 2 * INTERRUPT_PAUSE, interrupt) => {}
+        }
+        self.keep_leases().await;
     }
 
     /// Finishes the settlements under way, releases what the worker never got, and ends the other leases.

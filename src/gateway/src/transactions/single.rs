@@ -92,20 +92,32 @@ impl Caller {
         transaction: SingleTransaction<'_, impl Records>,
     ) -> Result<TransactionReceipt, Error> {
         transaction.check()?;
-        let (broker, mut partitions) = (self.broker(), Partitions::new());
         let mut settlements = Vec::new();
         for (stream, name, settlement) in transaction.settlements {
             let OpenStream { caller, stream } = self.open_other(&SETTLE_IN, &stream)?;
-            for id in settlement.ids() {
-                partitions.insert(stream.locate(id.partition).map_err(|_| Refusal::StaleDelivery)?);
-            }
-            settlements.push((caller, broker.subscription(stream, &name)?, settlement));
+            settlements.push((caller, self.broker().subscription(stream, &name)?, settlement));
         }
         let streams =
             transaction.batches.iter().map(|(name, _)| self.open_other(&PUBLISH_IN, name));
         let streams = streams.collect::<Result<Vec<_>, _>>()?;
+        let batches = Vec::from_iter(transaction.batches.into_iter().map(|(_, batch)| batch));
+        self.commit_together((&streams, batches), settlements).await
+    }
+
+    /// The grants have been checked. Each stream is named once, and has the batch in its place.
+    pub(crate) async fn commit_together(
+        &self,
+        (streams, batches): (&[OpenStream], Vec<Batch<'_, impl Records>>),
+        settlements: Vec<(Caller, Subscription, Settlement)>,
+    ) -> Result<TransactionReceipt, Error> {
+        let (broker, mut partitions) = (self.broker(), Partitions::new());
+        for (_, Subscription { stream, .. }, settlement) in &settlements {
+            for id in settlement.ids() {
+                partitions.insert(stream.locate(id.partition).map_err(|_| Refusal::StaleDelivery)?);
+            }
+        }
         let mut publishes = Vec::new();
-        for (OpenStream { caller, stream }, (_, batch)) in streams.iter().zip(transaction.batches) {
+        for (OpenStream { caller, stream }, batch) in streams.iter().zip(batches) {
             broker.await_partitions(stream).await;
             let batch = Batch { durability: Durability::Quorum, ..batch };
             let mut publish = Publish::prepare(caller, stream, batch).await?;

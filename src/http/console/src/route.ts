@@ -51,6 +51,7 @@ export function refine(query: Query): void {
 /** Splits a target such as `subscription:orders/mail`. */
 export function parseTarget(target: string): { kind: string; stream: string; name: string } {
   const [kind = "", rest = ""] = target.split(/:(.*)/s);
+  if (kind === "exchange") return { kind, stream: "", name: rest };
   const [stream = "", name = stream] = rest.split(/\/(.*)/s);
   return { kind, stream, name };
 }

@@ -86,6 +86,33 @@ export interface Overview {
   streams: StreamFigures[];
   links: Link[];
   unlisted_links: number;
+  exchange_routes: ExchangeRoute[];
+}
+export interface ExchangeRoute {
+  from: string;
+  to: string;
+}
+export interface Exchange {
+  name: string;
+  type: string;
+  arguments: Record<string, unknown>;
+  built_in: boolean;
+  bindings: number;
+}
+export interface ExchangeBinding {
+  queue: string | null;
+  exchange: string | null;
+  routing_key: string;
+  arguments: Record<string, unknown>;
+}
+export interface AmqpQueue {
+  name: string;
+  stream: string;
+  type: string;
+  arguments: Record<string, unknown>;
+  consumers: number;
+  ready: number;
+  in_flight: number;
 }
 export interface Stream {
   etag: string;

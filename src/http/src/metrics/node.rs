@@ -157,6 +157,17 @@ pub fn add_process(page: &mut Page, app: &App) {
             "Open sessions of workers.",
             counters.consume_sessions.load(Relaxed),
         ),
+        ("mq_amqp_connections", "Open AMQP connections.", counters.amqp_connections.load(Relaxed)),
+        (
+            "mq_amqp_blocked_connections",
+            "Those with messages that can't be stored yet.",
+            counters.amqp_blocked_connections.load(Relaxed),
+        ),
+        (
+            "mq_amqp_unroutable_messages_total",
+            "Messages that no queue was bound for.",
+            counters.unroutable_messages.load(Relaxed),
+        ),
         ("mq_memory_budget_bytes", "What clients may make the broker hold.", memory.limit_bytes),
         ("mq_memory_used_bytes", "What they make it hold now.", memory.used_bytes),
         ("mq_memory_refusals_total", "Requests that found no room in that.", memory.refusals),

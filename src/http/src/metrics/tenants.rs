@@ -48,6 +48,12 @@ pub async fn add(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>, limit: u
     add_tenants(page, broker, &tenants[..tenants.len().min(limit)]).await;
     for tenant in tenants.iter().take(limit) {
         super::transactions::add(page, broker, &tenant.name).await;
+        let ((exchanges, bindings), labels) = (
+            broker.with_catalog(|it| it.count_exchanges(&tenant.name)),
+            [("tenant", tenant.name.as_str())],
+        );
+        page.add("mq_exchanges", "AMQP exchanges, without the built-in ones.", &labels, exchanges);
+        page.add("mq_exchange_bindings", "The bindings of all exchanges.", &labels, bindings);
     }
     let listed = &streams[..streams.len().min(limit)];
     for (stream, partitions) in listed.iter().zip(broker.streams().partitions_of_each(listed).await)

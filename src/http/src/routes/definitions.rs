@@ -1,14 +1,18 @@
 //! The checks that the routes make of a definition, for a file that has not been sent yet.
 
 use mq_api::{
-    DetourSettings, GroupSettings, PrincipalSettings, ProbeSettings, ProxySettings, RouterSettings,
-    StreamSettings, SubscriptionSettings, TapSettings, TenantSettings,
+    DetourSettings, ExchangeBinding, ExchangeSettings, GroupSettings, PrincipalSettings,
+    ProbeSettings, ProxySettings, QueueSettings, RouterSettings, StreamSettings,
+    SubscriptionSettings, TapSettings, TenantSettings,
 };
-use mq_model::{Name, Refusal, StreamConfig, limits, queue::QueueConfig};
+use mq_model::{Name, Refusal, StreamConfig, amqp, limits, queue::QueueConfig};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Answer, detours, principals, probes, proxies, routers, streams, subscriptions, taps};
+use super::{
+    Answer, detours, exchanges, principals, probes, proxies, queues, routers, streams,
+    subscriptions, taps,
+};
 use crate::json;
 
 /// Parses JSON with the API's leniency and its messages. `what` names it.
@@ -17,8 +21,16 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, String>
 }
 
 pub fn check_name(kind: &str, name: &str) -> Result<(), String> {
-    let checked =
-        if kind == "group" { Name::of_group(name).map(drop) } else { Name::check(kind, name) };
+    let checked = match kind {
+        "group" => Name::of_group(name).map(drop),
+        "queue" => queues::to_def(name, &QueueSettings::default()).map(drop),
+        "exchange" if name.starts_with(amqp::RESERVED_PREFIX) => {
+            return Err("names that start with amq. are the broker's own".into());
+        }
+        "exchange" | "binding" => Refusal::check_label("the name", name.as_bytes())
+            .and(amqp::check_short("the name", name)),
+        _ => Name::check(kind, name),
+    };
     checked.map_err(|refusal| refusal.to_string())
 }
 
@@ -84,4 +96,23 @@ pub fn proxy(settings: &Value) -> Result<Value, String> {
 
 pub fn probe(settings: &Value) -> Result<Value, String> {
     checked(settings, |it: ProbeSettings| Ok(probes::to_draft(&it).map(drop)?))
+}
+
+/// The name of the stream that is this queue.
+pub fn stream_of_queue(name: &str) -> String {
+    amqp::stream_name(name).to_string()
+}
+
+pub fn queue(name: &str, settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: QueueSettings| Ok(queues::to_def(name, &it)?.check_kind()?))
+}
+
+pub fn exchange(name: &str, settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: ExchangeSettings| {
+        Ok(exchanges::to_def(Name::default_tenant(), name, &it).map(drop)?)
+    })
+}
+
+pub fn binding(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: ExchangeBinding| Ok(exchanges::to_binding("", &it).map(drop)?))
 }

@@ -8,11 +8,13 @@ mod components;
 mod control;
 mod detours;
 mod erasures;
+mod exchanges;
 mod flows;
 mod messages;
 mod probes;
 mod proxies;
 mod quarantine;
+mod queues;
 mod replays;
 pub mod replication;
 mod storage;
@@ -106,6 +108,17 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(routers::list_routers))
         .routes(routes!(routers::get_router, routers::put_router, routers::delete_router))
         .routes(routes!(signals::send_signal, signals::listen))
+        .routes(routes!(exchanges::list_exchanges))
+        .routes(routes!(
+            exchanges::get_exchange,
+            exchanges::put_exchange,
+            exchanges::delete_exchange
+        ))
+        .routes(routes!(exchanges::list_exchange_bindings))
+        .routes(routes!(exchanges::bind))
+        .routes(routes!(exchanges::unbind))
+        .routes(routes!(queues::list_queues))
+        .routes(routes!(queues::get_queue, queues::put_queue, queues::delete_queue))
         .routes(routes!(taps::list_taps))
         .routes(routes!(taps::get_tap, taps::put_tap, taps::delete_tap))
         .routes(routes!(detours::list_detours))
@@ -248,6 +261,13 @@ fn list_page<T>(
 fn page_index(page: Option<&str>) -> Answer<usize> {
     let start = page.filter(|it| !it.is_empty()).map_or(Ok(0), str::parse);
     start.map_err(|_| ApiError::invalid(NOT_A_PAGE))
+}
+
+/// One page of a list that is paged by position, and its `next_page`.
+fn page_by_position<T>(query: &ListQuery, all: Vec<T>) -> Answer<(Vec<T>, Option<String>)> {
+    let (start, size) = (page_index(query.page.as_deref())?, page_size(query.max_records)?);
+    let next_page = Some(start.saturating_add(size)).filter(|end| *end < all.len());
+    Ok((all.into_iter().skip(start).take(size).collect(), next_page.map(|it| it.to_string())))
 }
 
 fn is_sought(query: &ListQuery, name: &str) -> bool {

@@ -78,6 +78,7 @@ fn add_policy(policy: &Policy, operation: &mut Operation) {
 fn add_common_parts(path: &str, operation: &mut Operation) {
     let name = |called: &str| {
         let pattern = match called {
+            "exchange" | "queue" => "^.{1,255}$",
             "group" => r"^[^\x00-\x1f\x7f-\x9f]{1,1024}$",
             _ => "^[A-Za-z0-9._-]{1,249}$",
         };

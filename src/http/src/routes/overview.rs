@@ -12,7 +12,7 @@ use mq_api::{Link, Overview, OverviewQuery, StreamFigures, build};
 use mq_gateway::Caller;
 use mq_model::{Action, Catalog, FlowDef, FlowKind, GroupDef, Name, Role, StreamDef, StreamName};
 
-use super::{Answer, State, attention, components::state_of, flows, has_part};
+use super::{Answer, State, attention, components::state_of, exchanges, flows, has_part};
 use crate::{extract::Query, json::to_time};
 
 const LISTED_LINKS: usize = 1000;
@@ -218,8 +218,12 @@ pub async fn overview(
     });
     let unlisted_links = listed.drain(LISTED_LINKS.min(listed.len())..).count() as u64;
     let focus = centres.iter().flatten().take(PAUSED_STREAMS);
-    let named: BTreeSet<_> =
+    let mut named: BTreeSet<_> =
         listed.iter().flat_map(Reader::streams).chain(focus).cloned().collect();
+    let exchange_routes =
+        broker.with_catalog(|it| exchanges::routes(it, &caller, centres.as_ref().map(|_| &named)));
+    let ends = exchange_routes.iter().flat_map(|it| [&it.from, &it.to]);
+    named.extend(ends.filter_map(|it| Name::new("stream", it.strip_prefix("stream:")?).ok()));
     let mut links: Vec<Link> =
         stream::iter(listed).map(|reader| describe(broker, reader)).buffered(8).collect().await;
     let states = concerns.iter().filter(|it| attention::is_state(&it.kind));
@@ -236,7 +240,8 @@ pub async fn overview(
         seconds_until_full,
         attention: attention::page(&concerns, 0, LISTED_CONCERNS),
         links,
-        unlisted_links
+        unlisted_links,
+        exchange_routes
     });
     let mut others = Vec::new();
     for (stream, partitions) in

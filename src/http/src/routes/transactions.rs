@@ -13,7 +13,7 @@ use mq_model::{
 };
 
 use super::{
-    Answer, is_sought, json_response, page_index, page_size,
+    Answer, is_sought, json_response, page_by_position,
     publish::{to_batch, write_receipts},
 };
 use crate::{
@@ -118,15 +118,12 @@ pub async fn list_transactions(
     caller: Caller,
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<TransactionList>> {
-    let (start, size) = (page_index(query.page.as_deref())?, page_size(query.max_records)?);
     let mut all = caller.transactions(false).await?;
     all.retain(|it| is_sought(&query, &it.owner.name));
     all.sort_by_key(|it| (!it.is_under_way(), it.is_under_way().then_some(it.started_at)));
-    let end = start.saturating_add(size);
-    Ok(Json(build!(TransactionList {
-        transactions: all.iter().skip(start).take(size).map(|it| describe(&caller, it)).collect(),
-        next_page: (end < all.len()).then(|| end.to_string()),
-    })))
+    let (page, next_page) = page_by_position(&query, all)?;
+    let transactions = page.iter().map(|it| describe(&caller, it)).collect();
+    Ok(Json(build!(TransactionList { transactions, next_page })))
 }
 
 /// Describe a transactional id's latest transaction.

@@ -345,6 +345,7 @@ impl Catalog {
         let contents = [
             ("streams", self.streams(name, None).next().is_some()),
             ("routers or other flows", self.flows().any(|it| it.tenant == *name)),
+            ("exchanges or their bindings", self.topology.has_definitions(name)),
             ("principals", self.principals().any(|it| it.tenant == *name)),
         ];
         if let Some((what, _)) = contents.into_iter().find(|(_, has_any)| *has_any) {

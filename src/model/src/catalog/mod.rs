@@ -1,6 +1,7 @@
 //! The catalog: what has been defined, and in which shard each partition lives.
 
 mod access;
+pub(crate) mod amqp;
 mod cluster;
 mod control;
 mod erasures;
@@ -102,6 +103,7 @@ pub enum CatalogCommand {
     Cluster(ClusterCommand),
     StartErasure(Box<Erasure>),
     NoteErasure((StreamId, u64), ErasureProgress),
+    Amqp(Box<amqp::AmqpCommand>),
 }
 
 impl CatalogCommand {
@@ -135,6 +137,7 @@ impl CatalogCommand {
             | Self::Access(_)
             | Self::StartErasure(_)
             | Self::NoteErasure(..)
+            | Self::Amqp(_)
             | Self::Cluster(_) => None,
         }
     }
@@ -159,6 +162,7 @@ pub struct Catalog {
     access: access::Access,
     cluster: Option<ClusterMap>,
     erasures: BTreeMap<(StreamId, u64), Arc<Erasure>>,
+    topology: amqp::Topology,
     format: Format,
 }
 
@@ -239,6 +243,7 @@ impl Catalog {
                 let shards = (data_shards, &*shard_order);
                 self.patch_stream(now, (&name, patch), (shards, keyed_ends), dirty)
             }
+            CatalogCommand::Amqp(command) => self.change_amqp(now, *command, by, dirty),
             CatalogCommand::Access(command) => self.change_access(now, command, by, dirty),
             CatalogCommand::Cluster(command) => self.change_cluster(command, dirty),
             CatalogCommand::DeleteStream { name } => self.delete_stream(&name, dirty),
@@ -298,6 +303,7 @@ impl Catalog {
     pub(crate) fn set_stream(&mut self, mut def: StreamDef) {
         def.number = number_or_id(def.number, def.id.0);
         self.ids.insert(def.name.clone(), def.id);
+        self.topology.note_stream(&def);
         let old = self.entries.remove(&def.id).map(|entry| (entry.groups, entry.subscriptions));
         let (groups, subscriptions) = old.unwrap_or_default();
         self.entries.insert(def.id, Entry { def: Arc::new(def), groups, subscriptions });
@@ -317,6 +323,7 @@ impl Catalog {
             RowKey::Erasure(stream, id) => {
                 Some(Row::Erasure(Box::new(Erasure::clone(self.erasure((stream, id)).ok()?))))
             }
+            RowKey::Amqp(id) => self.topology.row(id).map(Row::Amqp),
             RowKey::Cluster => self.cluster.clone().map(Row::Cluster),
             RowKey::Stream(id) => Some(Row::Stream(StreamDef::clone(self.stream_by_id(id)?))),
             RowKey::Group(stream, id) => {
@@ -349,6 +356,7 @@ impl Catalog {
         [RowKey::CatalogCounter, RowKey::Cluster]
             .into_iter()
             .chain(streams)
+            .chain(self.topology.row_keys())
             .chain(self.erasures.keys().map(|(stream, id)| RowKey::Erasure(*stream, *id)))
             .chain(self.flows().map(|def| RowKey::FlowDef(def.id)))
             .chain(self.tenants().map(|def| RowKey::Tenant(def.id)))

@@ -1,10 +1,10 @@
 //! Streams' definitions, and the shards of their partitions.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Control, KeyPlacement, Replica};
+use super::{Catalog, Control, KeyPlacement, Replica, amqp::QueueDef};
 use crate::{
     Format, IdSeed, Offset, PartitionKey, PrincipalId, Quota, Refusal, Reply, RowKey, ShardId,
     StreamConfig, StreamId, StreamName, StreamPatch, Timestamp, Trim,
@@ -43,6 +43,9 @@ pub struct StreamDef {
     pub version: u64,
     #[serde(default)]
     pub pause: Option<super::Pause>,
+    /// If it has been declared as an AMQP queue.
+    #[serde(default)]
+    pub queue: Option<Arc<QueueDef>>,
 }
 
 impl StreamDef {
@@ -79,7 +82,7 @@ impl StreamDef {
 }
 
 /// How many data shards there are, and in a cluster the order in which they get partitions.
-type Shards<'a> = (u32, &'a [ShardId]);
+pub(super) type Shards<'a> = (u32, &'a [ShardId]);
 
 impl Catalog {
     /// In a cluster, the shards in the order in which they should get new partitions of `stream`: first
@@ -145,6 +148,7 @@ impl Catalog {
             moved_keys_end: Vec::new(),
             version: 0,
             pause: None,
+            queue: None,
         };
         def.place_partitions(shards);
         self.set_stream(def);
@@ -179,11 +183,12 @@ impl Catalog {
         name: &StreamName,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
-        let def = self.stream(name)?;
+        let def = Arc::clone(self.stream(name)?);
         if def.config.protected {
             return Err(Refusal::Protected(name.name.clone()));
         }
         let (id, replicas) = (def.id, def.config.replicas);
+        self.forget_queue(&def, dirty);
         dirty.insert(RowKey::Stream(id));
         dirty.extend(self.groups(id).map(|group| RowKey::Group(id, group.id)));
         dirty.extend(self.subscriptions(id).map(|def| RowKey::Subscription(id, def.id)));

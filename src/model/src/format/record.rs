@@ -28,7 +28,8 @@ const HOPS: u64 = 1 << 13;
 const HIDDEN: u64 = 1 << 14;
 /// Consumers pass over it. The partition's [`crate::Marks`] say why. It has no field.
 const QUARANTINED: u64 = 1 << 15;
-const KNOWN: u64 = (1 << 16) - 1;
+const ENVELOPE: u64 = 1 << 16;
+const KNOWN: u64 = (1 << 17) - 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Payload<'a> {
@@ -133,6 +134,8 @@ pub struct Record<'a> {
     pub producer_time: Option<Timestamp>,
     /// For a copy: where it has been, with the source position of each step.
     pub hops: Option<&'a [u8]>,
+    /// For an AMQP message: its exchange and its other properties. See [`crate::amqp`].
+    pub envelope: Option<&'a [u8]>,
     /// A test message, which consumers get only if they ask.
     pub hidden: bool,
     /// No consumer gets it.
@@ -188,6 +191,7 @@ impl<'a> Record<'a> {
             | strings.iter().map(|(bit, field)| bit_if(field.is_some(), *bit)).sum::<u64>()
             | numbers.iter().map(|(bit, field)| bit_if(field.is_some(), *bit)).sum::<u64>()
             | bit_if(self.hops.is_some(), HOPS)
+            | bit_if(self.envelope.is_some(), ENVELOPE)
             | bit_if(self.hidden, HIDDEN)
             | bit_if(self.quarantined, QUARANTINED);
 
@@ -199,7 +203,7 @@ impl<'a> Record<'a> {
                 .filter_map(|field| field.1)
                 .for_each(|bytes| varint::put_bytes(out, bytes));
             numbers.iter().filter_map(|field| field.1).for_each(|number| varint::put(out, number));
-            self.hops.into_iter().for_each(|hops| varint::put_bytes(out, hops));
+            self.hops.into_iter().chain(self.envelope).for_each(|it| varint::put_bytes(out, it));
         }
         if self.payload != Payload::Null {
             varint::put_bytes(out, self.payload.as_bytes());
@@ -249,6 +253,7 @@ impl<'a> Record<'a> {
             ttl_ms: field!(TTL_MS, varint::take),
             producer_time: field!(PRODUCER_TIME, varint::take).map(time),
             hops: field!(HOPS, varint::take_bytes),
+            envelope: field!(ENVELOPE, varint::take_bytes),
             hidden: flags & HIDDEN != 0,
             quarantined: flags & QUARANTINED != 0,
         })

@@ -22,6 +22,7 @@ fn random_record<'a>(rng: &mut fastrand::Rng, headers: Headers<'a>) -> Record<'a
         ttl_ms: rng.bool().then(|| rng.u64(..)),
         producer_time: rng.bool().then(|| Timestamp(rng.i64(..))),
         hops: hops.map(str::as_bytes),
+        envelope: rng.bool().then_some(b"envelope"),
         hidden: rng.bool(),
         quarantined: false,
     }

@@ -359,6 +359,6 @@ impl Partition {
     pub(crate) fn remove(mut self, changes: &mut Changes<'_>) {
         while self.remove_oldest_segment(changes) {}
         changes.dirty.extend(self.row_keys());
-        changes.effects.push(Effect::WipeLog);
+        changes.effects.extend((self.head.end_offset > Offset(0)).then_some(Effect::WipeLog));
     }
 }

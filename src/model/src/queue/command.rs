@@ -25,6 +25,12 @@ pub enum QueueCommand {
         slots: Vec<Slot>,
         copies: BatchBody,
     },
+    /// Drops dead entries whose records a dead-letter exchange has taken.
+    Forwarded {
+        slots: Vec<Slot>,
+    },
+    /// Gives up all records but those in flight.
+    PurgeWaiting,
     Redrive {
         letters: Vec<Letter>,
         per_second: Option<u32>,
@@ -72,6 +78,9 @@ pub struct Take {
     /// offset that was expected. If it ends elsewhere, this does nothing.
     #[serde(default)]
     pub expected_end: Option<Offset>,
+    /// Records at the head of a queue that is too long. Those that are ready are given up.
+    #[serde(default)]
+    pub overflow: Vec<Slot>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,6 +41,7 @@ pub struct QueueConfig {
     #[serde(default)]
     pub holds_records: bool,
     #[serde(default)]
+    /// It also goes for those that overflow an AMQP queue.
     pub dead_letter_expired: bool,
 }
 

@@ -59,17 +59,18 @@ impl Queue {
         redriven.chain(self.entries.dead().take_while(move |_| has_none && !is_full))
     }
 
-    pub(crate) fn are_dead(&self, slots: &[Slot]) -> bool {
+    pub fn are_dead(&self, slots: &[Slot]) -> bool {
         slots
             .iter()
             .all(|slot| self.entries.get(*slot).is_some_and(|entry| entry.state == State::Dead))
     }
 
-    pub(crate) fn bury(&mut self, slots: &[Slot], events: &mut Events) {
+    /// `kind` says where their records have gone.
+    pub(crate) fn bury(&mut self, slots: &[Slot], kind: EventKind, events: &mut Events) {
         for slot in slots {
             let Some(entry) = self.entries.remove(*slot) else { continue };
             self.head.totals.dead_lettered += 1;
-            events.add(EventKind::DeadLettered, &entry, None);
+            events.add(kind, &entry, None);
             self.retire(*slot, entry);
         }
     }

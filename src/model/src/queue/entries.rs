@@ -146,6 +146,18 @@ impl Entries {
         slots.map(|(_, slot)| *slot).filter(|slot| self.can_lease(*slot))
     }
 
+    /// The priorities of those that are ready, from the highest.
+    pub fn ready_priorities(&self) -> impl Iterator<Item = u8> {
+        let at_most =
+            |priority| self.ready.range((Reverse(priority), Slot(0))..).next().map(|it| it.0.0);
+        std::iter::successors(at_most(u8::MAX), move |last| at_most(last.checked_sub(1)?))
+    }
+
+    /// Whether or not their keys are free.
+    pub fn all_ready(&self) -> impl ExactSizeIterator<Item = Slot> {
+        self.ready.iter().map(|(_, slot)| *slot)
+    }
+
     pub fn dead(&self) -> impl Iterator<Item = Slot> {
         self.dead.iter().copied()
     }

@@ -24,6 +24,10 @@ pub enum EventKind {
     Purged,
     Quarantined,
     Erased,
+    /// It made room in a queue that was too long.
+    Overflowed,
+    /// To a dead-letter exchange.
+    Forwarded,
 }
 
 impl EventKind {
@@ -43,6 +47,8 @@ impl EventKind {
             Self::Purged => "purged",
             Self::Quarantined => "quarantined",
             Self::Erased => "erased",
+            Self::Overflowed => "overflowed",
+            Self::Forwarded => "dead_letter_forwarded",
         }
     }
 }
@@ -70,8 +76,13 @@ pub(crate) struct Events(pub Vec<Event>);
 
 impl Events {
     pub(super) fn add(&mut self, kind: EventKind, entry: &Entry, consumer: Option<&Arc<str>>) {
-        let has_reason =
-            matches!(kind, EventKind::Nacked | EventKind::Rejected | EventKind::DeadLettered);
+        let has_reason = matches!(
+            kind,
+            EventKind::Nacked
+                | EventKind::Rejected
+                | EventKind::DeadLettered
+                | EventKind::Forwarded
+        );
         let (attempt, reason) = (entry.attempts, entry.reason.as_ref().filter(|_| has_reason));
         let is_alike = |it: &Event| {
             (it.kind, it.attempt, it.consumer.as_ref(), it.reason.as_ref())

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::{collections::BTreeMap, ops::Range};
 
 use super::{Behind, Entry, EventKind, Events, Found, Queue, QueueReply, Slot, State, Take};
-use crate::{Lane, LaneKey, LaneSpan, Offset, Partition, Schedule, Timestamp, format::Record};
+use crate::{
+    Lane, LaneKey, LaneSpan, Offset, Partition, Schedule, Timestamp, amqp::Reason, format::Record,
+};
 
 /// How far a queue has got in each lane. It is a copy, so that it can be used without a lock.
 #[derive(Clone, Debug)]
@@ -167,7 +169,28 @@ impl Queue {
         for (lane, key) in take.cursors {
             self.head.cursors.insert(lane, key.max(progress.cursor(lane)));
         }
-        self.lease(now, take.leases, fresh, events)
+        let reply = self.lease(now, take.leases, fresh, events);
+        take.overflow.into_iter().for_each(|slot| self.overflow(now, slot, events));
+        reply
+    }
+
+    fn overflow(&mut self, now: Timestamp, slot: Slot, events: &mut Events) {
+        let is_ready = self.entries.get(slot).is_some_and(|it| it.state == State::Ready);
+        if let Some(entry) = is_ready.then(|| self.entries.remove(slot)).flatten() {
+            events.add(EventKind::Overflowed, &entry, None);
+            self.give_up(now, slot, entry, Reason::MaxLength);
+        }
+    }
+
+    /// For a record that nobody has failed at, and that the queue has no time or no room for.
+    pub(super) fn give_up(&mut self, now: Timestamp, slot: Slot, entry: Entry, reason: Reason) {
+        let reason = Some(reason.as_str().into());
+        match self.head.config.dead_letter_expired {
+            true => {
+                self.entries.insert(slot, Entry { state: State::Dead, since: now, reason, ..entry })
+            }
+            false => self.retire(slot, entry),
+        }
     }
 
     fn admit(&mut self, now: Timestamp, found: Found, behind: Option<Behind>, events: &mut Events) {

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{Entry, EventKind, Events, Queue, QueueReply, Slot, State, Verdict};
-use crate::{Refusal, Timestamp, limits};
+use crate::{Refusal, Timestamp, amqp::Reason, limits};
 
 /// A clock that goes back by more than this has been stepped.
 const CLOCK_STEP_MS: u64 = 1000;
@@ -74,13 +74,7 @@ impl Queue {
         }
         self.head.totals.expired += 1;
         events.add(EventKind::Expired, &entry, None);
-        if self.head.config.dead_letter_expired {
-            let reason = Some("expired".into());
-            return self
-                .entries
-                .insert(slot, Entry { state: State::Dead, since: now, reason, ..entry });
-        }
-        self.retire(slot, entry);
+        self.give_up(now, slot, entry, Reason::Expired);
     }
 
     fn fail_attempt(

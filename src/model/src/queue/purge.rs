@@ -26,11 +26,32 @@ impl Queue {
         if number <= self.head.purges {
             return OffsetSet::default();
         }
-        (self.head.purges, self.head.start) = (number, self.head.start.max(backlog));
+        self.head.purges = number;
+        self.give_up_before(backlog, |_| false, events);
+        let letters = (dead_letters.start.0..dead_letters.end.0).map(Offset);
+        let purged: OffsetSet = letters.filter(|letter| !self.is_cleared(*letter)).collect();
+        purged.offsets().for_each(|letter| self.mark_cleared(letter));
+        purged
+    }
+
+    /// The records in the stream that are leased or dead.
+    pub(crate) fn in_hand(&self) -> OffsetSet {
+        let entries = self.entries.from(Slot(0));
+        let held = entries.filter(|(_, it)| matches!(it.state, State::Leased { .. } | State::Dead));
+        held.map(|(_, it)| it.origin).collect()
+    }
+
+    pub(crate) fn give_up_before(
+        &mut self,
+        backlog: Offset,
+        keeps: impl Fn(&State) -> bool,
+        events: &mut Events,
+    ) {
+        self.head.start = self.head.start.max(backlog);
         let purged = self
             .entries
             .from(Slot(0))
-            .filter(|(_, it)| it.origin < backlog && it.state != State::Dead);
+            .filter(|(_, it)| it.origin < backlog && it.state != State::Dead && !keeps(&it.state));
         for slot in purged.map(|(slot, _)| slot).collect::<Vec<_>>() {
             let Some(mut entry) = self.entries.remove(slot) else { continue };
             if entry.state != State::Settled {
@@ -40,10 +61,6 @@ impl Queue {
             self.retire(slot, entry);
         }
         self.drop_set_aside_before(backlog, EventKind::Purged, events);
-        let letters = (dead_letters.start.0..dead_letters.end.0).map(Offset);
-        let purged: OffsetSet = letters.filter(|letter| !self.is_cleared(*letter)).collect();
-        purged.offsets().for_each(|letter| self.mark_cleared(letter));
-        purged
     }
 
     /// Gives up erased records of the stream. It is no loss, and their leases become stale.

@@ -23,9 +23,16 @@ impl ShardState {
         effects: &mut Vec<Effect>,
     ) -> Result<Reply, Refusal> {
         let (mut changed, is_audited) = (BTreeSet::new(), command.is_audited());
+        let (log, only_if_deleting) = match &command {
+            CatalogCommand::Amqp(command) => self.catalog.audit_log_of(command),
+            _ => (AuditLog::Changes, false),
+        };
         let reply = self.catalog.apply(now, command, &by, &mut changed);
-        if reply.is_ok() && !changed.is_empty() && is_audited {
-            self.audit(now, AuditLog::Changes, &[by.event], effects);
+        let counts = |key: &RowKey| {
+            !only_if_deleting || matches!(key, RowKey::Stream(id) if self.catalog.has_deleted(*id))
+        };
+        if reply.is_ok() && is_audited && changed.iter().any(counts) {
+            self.audit(now, log, &[by.event], effects);
         }
         self.dirty.extend(changed);
         reply

@@ -218,7 +218,9 @@ impl ShardState {
 /// The events of a journal that end a record's life in a queue other than by an ack, or begin a new one.
 /// `letter` is the offset of the next dead letter.
 pub(super) fn outcomes(key: QueueKey, journal: &[queue::Event], mut letter: Offset) -> Vec<Event> {
-    use EventKind::{DeadLettered, Discarded, Erased, Expired, Lost, Purged, Redriven};
+    use EventKind::{
+        DeadLettered, Discarded, Erased, Expired, Forwarded, Lost, Overflowed, Purged, Redriven,
+    };
     let (scope, mut events) = (Scope::Subscription(key.subscription), Vec::new());
     for event in journal {
         let mut change = |offsets: &Range<Offset>| match event.kind {
@@ -227,7 +229,7 @@ pub(super) fn outcomes(key: QueueKey, journal: &[queue::Event], mut letter: Offs
                 letter = letter.plus(offsets.end.since(offsets.start));
                 Some(Change::DeadLettered(first))
             }
-            Discarded | Erased | Expired | Lost | Purged | Redriven => {
+            Discarded | Erased | Expired | Forwarded | Lost | Overflowed | Purged | Redriven => {
                 Some(Change::Journal(event.kind))
             }
             _ => None,

@@ -9,7 +9,9 @@ use crate::{
     format::{BatchBody, BodyBuilder, Payload, Record},
     history::Cause,
     partition::Changes,
-    queue::{Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply, Take},
+    queue::{
+        EventKind, Events, Queue, QueueCommand, QueueConfig, QueueKey, QueueReply, State, Take,
+    },
 };
 
 fn queues_of(source: PartitionKey) -> std::ops::RangeInclusive<QueueKey> {
@@ -111,6 +113,12 @@ impl ShardState {
             QueueCommand::Purge { number, backlog, .. } if number > self.queue(key)?.purges() => {
                 passed(backlog, Cause::Purge)
             }
+            QueueCommand::PurgeWaiting => {
+                let end = self.partition(key.source)?.stable_end();
+                let mut waiting = OffsetSet::from(vec![Offset(0)..end]);
+                self.queue(key)?.in_hand().ranges().for_each(|it| waiting.remove(it));
+                self.given_up(key, (&waiting, &[]), Cause::Purge)
+            }
             _ => Vec::new(),
         };
         let is_purge = matches!(command, QueueCommand::Purge { .. });
@@ -139,10 +147,18 @@ impl ShardState {
                 reply = queue.settle(now, &verdict, &deliveries, &mut events)
             }
             QueueCommand::Bury { slots, copies } if queue.are_dead(&slots) => {
-                queue.bury(&slots, &mut events);
+                queue.bury(&slots, EventKind::DeadLettered, &mut events);
                 buried = Some(copies);
             }
             QueueCommand::Bury { .. } => {}
+            QueueCommand::Forwarded { mut slots } => {
+                slots.retain(|it| queue.are_dead(&[*it]));
+                queue.bury(&slots, EventKind::Forwarded, &mut events);
+            }
+            QueueCommand::PurgeWaiting => {
+                let is_leased = |it: &State| matches!(it, State::Leased { .. });
+                queue.give_up_before(source.stable_end(), is_leased, &mut events);
+            }
             QueueCommand::Redrive { letters: chosen, per_second } => {
                 reply = count(&queue.clear(now, chosen, letters, Some(per_second), &mut events));
                 needs_more = Some(key.dead_letters());

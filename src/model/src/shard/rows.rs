@@ -73,6 +73,7 @@ impl ShardState {
             RowKey::Audit => Some(Row::Audit(self.audit.clone())),
             RowKey::Consensus => self.consensus.clone().map(Row::Consensus),
             RowKey::CatalogCounter
+            | RowKey::Amqp(_)
             | RowKey::Cluster
             | RowKey::Erasure(..)
             | RowKey::Tenant(_)
@@ -138,6 +139,7 @@ impl ShardState {
             Row::Subscription(stream, def) => self.catalog.set_subscription(stream, def),
             Row::Tenant(def) => self.catalog.set_tenant(def),
             Row::Principal(def) => self.catalog.set_principal(def),
+            Row::Amqp(row) => self.catalog.restore_amqp(row),
             Row::Cluster(map) => self.catalog.set_cluster(map),
             Row::Consensus(bytes) => self.consensus = Some(bytes),
             Row::Producer(key, id, state) => self.restored(key)?.set_producer(id, state),

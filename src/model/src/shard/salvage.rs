@@ -107,6 +107,7 @@ impl ShardState {
                         moved_keys_end: Vec::new(),
                         version: 0,
                         pause: None,
+                        queue: None,
                     }
                 }
             };

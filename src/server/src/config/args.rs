@@ -41,6 +41,9 @@ pub struct ServeArgs {
     /// Serve the administrative routes only on this address, and all others there too
     #[arg(long, env = "MQ_ADMIN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) admin_listen: Option<SocketAddr>,
+    /// Serve RabbitMQ's clients, which speak AMQP 0-9-1, on this address
+    #[arg(long, env = "MQ_AMQP_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    pub(super) amqp_listen: Option<SocketAddr>,
     /// Serve Kafka clients on this address
     #[arg(long, env = "MQ_KAFKA_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) kafka_listen: Option<SocketAddr>,

@@ -38,6 +38,7 @@ pub fn describe(config: &Config, redactor: &mut Redactor) -> Value {
         "dedup_entries": config.broker.dedup_entries,
         "keep_command_log": store.keep_command_log,
         "log_level": config.log_level.to_string(),
+        "amqp_listen": config.amqp_listen.map(|it| redactor.text(it)),
         "kafka_listen": config.kafka_listen.map(|it| redactor.text(it)),
         "kafka_partitions": config.kafka.partitions,
         "kafka_group_delay_ms": config.kafka.group_delay.as_millis() as u64,

@@ -22,6 +22,7 @@ use crate::ServeError;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
+    pub amqp_listen: Option<SocketAddr>,
     pub kafka_listen: Option<SocketAddr>,
     pub kafka: mq_kafka::Settings,
     pub listen: SocketAddr,
@@ -84,6 +85,7 @@ impl ServeArgs {
         let config = Config {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9101).into()),
             admin_listen: given!(admin_listen),
+            amqp_listen: given!(amqp_listen),
             kafka_listen: given!(kafka_listen),
             kafka: mq_kafka::Settings {
                 advertise: given!(kafka_advertise),
@@ -191,6 +193,7 @@ impl Config {
             .into_iter()
             .chain(self.admin_listen)
             .chain(self.kafka_listen)
+            .chain(self.amqp_listen)
             .find(|it| !it.ip().to_canonical().is_loopback());
         let (mode, files, is_loopback) = (self.auth_mode, &self.files, public.is_none());
         let mtls_files = [files.tls_client_ca.is_some(), files.trust.is_some()];
@@ -212,6 +215,9 @@ impl Config {
             }
             _ if (mode == AuthMode::TrustedHeader) == self.trusted_proxies.is_empty() => {
                 "--auth-mode trusted-header and --trusted-proxies go together; give both"
+            }
+            AuthMode::TrustedHeader if self.amqp_listen.is_some() => {
+                "AMQP has no header to trust; use --amqp-listen with --auth-mode api-key or mtls"
             }
             AuthMode::TrustedHeader if self.kafka_listen.is_some() => {
                 "Kafka's protocol has no header to trust; use --kafka-listen with --auth-mode api-key or mtls"

@@ -1,5 +1,6 @@
 import type { JSX } from "preact";
 import { Header, Tabs } from "../ui/parts";
+import { Exchanges, Queues } from "./control-amqp";
 import { Audit } from "./control-audit";
 import { Probes, ReplicationStatus, Supervision } from "./control-health";
 import { Principals } from "./control-principals";
@@ -11,6 +12,8 @@ const TABS: Record<string, () => JSX.Element> = {
   probes: Probes,
   replication: ReplicationStatus,
   transactions: Transactions,
+  exchanges: Exchanges,
+  queues: Queues,
   tenants: Tenants,
   principals: Principals,
   audit: Audit,

@@ -1,7 +1,7 @@
 // Lays the flows out from left to right.
 
 import { graphlib, layout } from "@dagrejs/dagre";
-import type { Link } from "../types";
+import type { ExchangeRoute, Link } from "../types";
 
 export const BOX = { width: 168, height: 54 };
 
@@ -14,7 +14,7 @@ export interface Layout {
   height: number;
   /** By target. */
   boxes: Map<string, Point>;
-  /** Each belongs to a link. */
+  /** Each belongs to a link or an exchange. */
   edges: { id: string; target: string; path: string }[];
 }
 
@@ -26,9 +26,10 @@ function ends({ target, stream, to }: Link): [string, string][] {
   return [own, ...to.map((next): [string, string] => [target, next])];
 }
 
-export function arrange(streams: string[], links: Link[]): Layout {
+export function arrange(streams: string[], links: Link[], routes: ExchangeRoute[]): Layout {
   const graph = new graphlib.Graph().setGraph({ rankdir: "LR", nodesep: 18, ranksep: 38, marginx: 18, marginy: 18 });
   const edges = links.flatMap((link) => ends(link).map(([from, to]) => ({ from, to, target: link.target })));
+  edges.push(...routes.map((it) => ({ ...it, target: it.from.startsWith("exchange:") ? it.from : it.to })));
   for (const id of [...edges.flatMap((it) => [it.from, it.to]), ...streams.map((name) => `stream:${name}`)])
     graph.setNode(id, { ...BOX });
   for (const { from, to } of edges) graph.setEdge(from, to, {});

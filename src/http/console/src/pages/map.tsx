@@ -8,6 +8,7 @@ import { href, hrefOf, parseTarget, route } from "../route";
 import type { Link, Tap } from "../types";
 import { Action } from "../ui/dialog";
 import { Badge, Card, Empty, Filters, Header, Load, Problem, StreamFilter, toneOf } from "../ui/parts";
+import { Bindings } from "./control-amqp";
 import { arrange, BOX } from "./map-layout";
 
 const DRAWN_LINKS = 120;
@@ -82,10 +83,11 @@ function Box({
 
 function Graph({ pulse, links }: { pulse: Pulse; links: Link[] }): JSX.Element {
   const linked = new Set(pulse.links.flatMap((it) => [`stream:${it.stream}`, ...it.to]));
+  const routes = pulse.exchange_routes.slice(0, DRAWN_LINKS);
   const alone = pulse.streams.map((it) => it.name).filter((name) => !linked.has(`stream:${name}`));
   const { width, height, boxes, edges } = useMemo(
-    () => arrange(alone, links),
-    [JSON.stringify([alone, links.map((it) => [it.target, it.stream, it.to])])],
+    () => arrange(alone, links, routes),
+    [JSON.stringify([alone, routes, links.map((it) => [it.target, it.stream, it.to])])],
   );
   const names = shorten(
     [...boxes.keys()].map((it) => parseTarget(it).name),
@@ -140,6 +142,12 @@ function Selection({ node, pulse }: { node: Node; pulse: Pulse }): JSX.Element {
   const [perSecond, targets] = [pulse.rates.get(node.target), pulse.links.map((it) => it.target)];
   const { target, kind, name, stream, state, lag, link } = node;
   const plural = PLURALS[kind];
+  if (kind === "exchange")
+    return (
+      <div class="pinned">
+        <Bindings exchange={name} />
+      </div>
+    );
   const actions = state && (
     <>
       <Switch target={target} isOff={/paused|disabled/.test(state)} />
@@ -192,7 +200,7 @@ export function MapPage(): JSX.Element {
             <>
               {selected && <Selection node={describe(selected, pulse)} pulse={pulse} />}
               <Card>
-                {pulse.streams.length || links.length ? (
+                {pulse.streams.length || links.length || pulse.exchange_routes.length ? (
                   <Graph pulse={pulse} links={links.slice(0, DRAWN_LINKS)} />
                 ) : stream ? (
                   <Empty>Nothing has that in its name.</Empty>
