@@ -200,13 +200,8 @@ impl Channel {
         let (client, source) = (&self.shared.client, source.as_str());
         let caller =
             client.enter(if is_bound { &BIND } else { &UNBIND }, "exchange", source).await?;
-        if let (BindTo::Queue(name), false) = (to, source.is_empty())
-            && let Ok(stream) = caller.queue(name)
-        {
-            stream.check_owner(Some(client.id))?;
-        }
         let changed = caller
-            .set_binding(NewBinding { source, to, key, arguments: to_table(arguments)? }, is_bound)
+            .set_binding(NewBinding { source, to, key, arguments: to_table(arguments)? }, is_bound, Some(client.id))
             .await
             .map(drop);
         if is_bound { recorded(&caller, changed) } else { unless_missing(&caller, changed) }

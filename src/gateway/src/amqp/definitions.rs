@@ -9,7 +9,7 @@ use mq_model::{
     Action::{self, Consume, Manage, Publish},
     Author, Refusal, StreamDef,
     amqp::{
-        AmqpCommand, Destination, ExchangeBinding, ExchangeDef, QueueDef, QueueKind, Table, Value,
+        AmqpCommand, Client, Destination, ExchangeBinding, ExchangeDef, QueueDef, QueueKind, Table, Value,
         stream_name,
     },
 };
@@ -133,10 +133,15 @@ impl Caller {
     }
 
     /// Says whether it was created, or removed. Nothing is changed if it is as asked already.
-    pub async fn set_binding(&self, new: NewBinding<'_>, is_bound: bool) -> Result<bool, Error> {
+    /// An AMQP `client` can't change those of another's exclusive queue.
+    pub async fn set_binding(&self, new: NewBinding<'_>, is_bound: bool, client: Option<Client>) -> Result<bool, Error> {
         let (source, to) = (new.source, new.to);
         let binding = self.to_binding(new)?;
-        if self.broker().with_catalog(|it| it.has_binding(&binding)) == is_bound {
+        let exists = self.broker().with_catalog(|it| it.has_binding(&binding));
+        if let (BindTo::Queue(name), Some(_), true) = (to, client, exists || is_bound) {
+            self.queue(name)?.check_owner(client)?;
+        }
+        if exists == is_bound {
             return Ok(false);
         }
         let (field, name, grants): (_, _, &[Action]) = match to {

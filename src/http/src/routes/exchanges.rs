@@ -234,7 +234,7 @@ pub async fn bind(
     _: NoQuery,
     JsonBody(binding): JsonBody<ExchangeBinding>,
 ) -> Answer<StatusCode> {
-    caller.set_binding(to_binding(&name, &binding)?, true).await?;
+    caller.set_binding(to_binding(&name, &binding)?, true, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -247,7 +247,7 @@ pub async fn unbind(
     _: NoQuery,
     JsonBody(binding): JsonBody<ExchangeBinding>,
 ) -> Answer<StatusCode> {
-    match caller.set_binding(to_binding(&name, &binding)?, false).await? {
+    match caller.set_binding(to_binding(&name, &binding)?, false, None).await? {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(crate::error::ApiError::new(
             mq_api::ErrorCode::BindingNotFound,
