@@ -13,11 +13,11 @@ as_root() {
 }
 
 # Usage: install_debian COMMAND:PACKAGE...
-# Installs each package whose command is missing, without starting its service.
+# Installs each package whose command, or whose file if that is a path, is missing, without starting its service.
 install_debian() {
     local pair missing=() policy=/usr/sbin/policy-rc.d status=0
     for pair in "$@"; do
-        command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+        [[ $pair == /* && -e ${pair%%:*} ]] || command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     ((${#missing[@]})) || return 0
     command -v apt-get >/dev/null || die "install ${missing[*]}, then run this again"

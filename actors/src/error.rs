@@ -49,6 +49,12 @@ impl BrokerError {
         matches!(self, Self::Store(StoreError::OutcomeUnknown(_)))
     }
 
+    /// As [`Self::may_pass`], for one that can wait until consumers have brought a stored size below its quota.
+    pub fn may_find_room(&self) -> bool {
+        self.may_pass()
+            || matches!(self, Self::Store(StoreError::Refused(Refusal::QuotaExceeded(it))) if it.requested <= it.limit)
+    }
+
     /// Whether the same publish may be taken later.
     pub fn may_pass(&self) -> bool {
         let Self::Store(StoreError::Refused(refusal)) = self else { return true };

@@ -283,6 +283,13 @@ fn every_documented_route_answers_as_the_document_says() {
                     kafka.call(3, &Producer::of(&stream, &started).add_request(&stream, 0));
                     json!({})
                 }
+                _ if path.starts_with("/v1/exchanges/") || path.starts_with("/v1/queues/") => {
+                    broker.define(&format!("exchanges/{stream}"), json!({}));
+                    broker.define(&format!("queues/{stream}"), json!({}));
+                    let binding = json!({"queue": stream});
+                    broker.post(&format!("/v1/exchanges/{stream}/bind"), &binding).is(204);
+                    if method == "post" { binding } else { json!({}) }
+                }
                 ("post", "erasures") => json!({"key": "k"}),
                 ("get", "{erasure}") => {
                     broker.post(&format!("{stream}/erasures"), json!({"key": "k"})).is(202)
@@ -311,6 +318,8 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{erasure}", &*erasure),
                 ("{stream}", &*stream),
                 ("{router}", &stream),
+                ("{exchange}", &stream),
+                ("{queue}", &stream),
                 ("{transaction}", &stream),
                 ("{group}", "g"),
                 ("{subscription}", "q"),

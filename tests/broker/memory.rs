@@ -20,7 +20,9 @@ impl Watched {
     }
 
     fn with(args: &[&str], settings: Value) -> Self {
-        let broker = Broker::stopped(args).with_kafka();
+        let mut broker = Broker::stopped(args);
+        broker.speak_amqp();
+        let broker = broker.with_kafka();
         broker.create("s", settings);
         Self { idle_bytes: broker.memory_bytes("VmHWM"), broker }
     }
@@ -314,4 +316,76 @@ fn an_idle_broker_gives_back_what_a_burst_took() {
         }
     });
     eventually("it is given back", || broker.memory_bytes("RssAnon") < idle + 40 * MIB as u64);
+}
+
+fn amqp_queues(it: &Watched, count: usize) -> mq_harness::amqp::Amqp {
+    let mut amqp = it.broker.amqp();
+    for name in (0..count).map(|number| format!("q{number}")) {
+        amqp.queue(&name, json!({}));
+        amqp.bind("amq.fanout", &name, "", json!({})).unwrap();
+    }
+    amqp
+}
+
+#[test]
+fn amqp_consumers_that_never_read_share_one_budget_and_lose_nothing() {
+    let it = Watched::with(&["--memory-budget", "32MiB"], json!({}));
+    let mut amqp = amqp_queues(&it, 12);
+    let stuck = Vec::from_iter((0..12).map(|number| {
+        let mut consumer = it.broker.amqp();
+        consumer.consume(&format!("q{number}"), "c", json!({})).unwrap();
+        consumer
+    }));
+    for _ in 0..24 {
+        assert_eq!(amqp.publish(("amq.fanout", ""), &"x".repeat(MIB), json!({})), Ok(true));
+    }
+    it.await_eviction();
+    drop(stuck);
+    (0..12).for_each(|number| amqp.await_ready(&format!("q{number}"), 24));
+    amqp.close();
+    it.await_all_given_back();
+    it.assert_peak_within(200);
+}
+
+#[test]
+fn amqp_publishers_that_fall_silent_inside_a_message_or_a_transaction_share_one_budget() {
+    let it = Watched::with(&["--memory-budget", "32MiB"], json!({}));
+    let mut amqp = amqp_queues(&it, 1);
+    let body = vec![0; 5 * MIB];
+    let stuck = Vec::from_iter((0..40).map(|number| {
+        let mut publisher = it.broker.amqp();
+        publisher.open_channel(false).unwrap();
+        publisher.call(mq_harness::method!(Tx, tx, Select {})).unwrap();
+        let frames = publisher.message(("", "q0"), &body, &[0, 0], false);
+        publisher.write(&frames[..frames.len() - number % 2]);
+        publisher
+    }));
+    it.await_eviction();
+    amqp.fill("q0", ["another is served"]);
+    drop((stuck, amqp));
+    it.await_all_given_back();
+    it.assert_peak_within(100);
+}
+
+#[test]
+fn amqp_publishers_are_blocked_and_not_closed_while_memory_is_short() {
+    let it = Watched::with(&["--memory-budget", "32MiB"], json!({}));
+    let mut amqp = amqp_queues(&it, 1);
+    it.broker.steer("pause", "stream:q0");
+    std::thread::scope(|scope| {
+        for bytes in [100_000, 3 * MIB].repeat(4) {
+            let (mut publisher, count) = (it.broker.amqp(), 12 * MIB / bytes);
+            scope.spawn(move || {
+                let frames = publisher.message(("", "q0"), &vec![0; bytes], &[0, 0], false);
+                (0..count).for_each(|_| publisher.write(&frames));
+                while publisher.event(&["ack"]).unwrap()["tag"] != count {}
+            });
+        }
+        eventually("they have waited in vain", || it.broker.metric("mq_memory_refusals_total") > 0);
+        it.broker.steer("resume", "stream:q0");
+    });
+    assert_eq!(
+        (amqp.counts("q0"), it.broker.metric("mq_memory_evictions_total")),
+        (Ok((516, 0)), 0)
+    );
 }

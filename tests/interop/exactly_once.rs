@@ -11,7 +11,10 @@ use std::{
 use mq_harness::{Broker, Cluster};
 use serde_json::json;
 
-use crate::kafka::{JAVA, kcat, script};
+use crate::{
+    kafka::{JAVA, kcat},
+    scripts::script,
+};
 
 const RECORDS: usize = 3000;
 

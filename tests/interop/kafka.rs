@@ -2,7 +2,6 @@
 
 use std::{
     io::{BufRead, BufReader},
-    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -11,31 +10,11 @@ use mq_harness::{
 };
 use serde_json::json;
 
+use crate::scripts::script;
+
 const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
 pub const JAVA: &str = "WithJava";
-
-pub fn script(name: &str, bootstrap: impl ToString) -> Command {
-    let tools = PathBuf::from(std::env::var("MQ_TEST_KAFKA_CLIENTS").expect("run .ci/interop"));
-    let mut command = Command::new(match name {
-        JAVA => "java".into(),
-        "with_kafkajs.cjs" => "node".into(),
-        "with_quixstreams.py" => tools.join("quixstreams/bin/python"),
-        _ => tools.join("bin/python"),
-    });
-    match name {
-        JAVA => command
-            .args(["-XX:TieredStopAtLevel=1", "-Dslf4j.internal.verbosity=ERROR", name])
-            .env("CLASSPATH", format!("{0}/java:{0}/java/*", tools.display())),
-        _ => command.arg(format!("{}/tests/interop/clients/{name}", env!("CARGO_MANIFEST_DIR"))),
-    };
-    command.arg(bootstrap.to_string());
-    command
-        .env("NODE_PATH", tools.join("node_modules"))
-        .env("PYTHONDONTWRITEBYTECODE", "1")
-        .env("KEY", ADMIN_KEY);
-    command
-}
 
 pub fn kcat(broker: &Broker, line: &str, input: &str) -> Finished {
     let mut command = Command::new("timeout");

@@ -12,4 +12,5 @@ mod power_cut;
 mod promtool;
 mod runbooks;
 mod s3;
+mod scripts;
 mod volume;

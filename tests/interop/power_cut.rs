@@ -130,3 +130,32 @@ fn power_cuts_amid_compaction_leave_each_keys_last_record() {
         assert_eq!(site.0.health()["storage"]["problems"], json!([]), "round {round}");
     }
 }
+
+#[test]
+fn power_cuts_take_no_confirmed_amqp_message_and_no_binding() {
+    let start = |volume: &Volume| {
+        let mut broker = Broker::stopped(&[]);
+        broker.data_dir = volume.path("data");
+        broker.with_amqp()
+    };
+    let mut volume = Volume::new(256);
+    for round in 0..4 {
+        let mut broker = start(&volume);
+        let (mut amqp, queue) = (broker.amqp(), format!("q{round}"));
+        amqp.queue(&queue, json!({"durable": round % 2 == 0}));
+        amqp.bind("amq.fanout", &queue, "", json!({})).unwrap();
+        (0..2000).for_each(|it| amqp.post(("amq.fanout", ""), &format!("{round}-{it}"), json!({})));
+        let confirmed = amqp.event(&["ack"]).unwrap()["tag"].as_u64().unwrap();
+        broker.kill();
+        volume = volume.after_power_cut();
+        let broker = start(&volume);
+        let mut amqp = broker.amqp();
+        for earlier in (0..=round).map(|it| format!("q{it}")) {
+            let count = amqp.counts(&earlier).unwrap().0 as usize;
+            amqp.consume(&earlier, &earlier, json!({})).unwrap();
+            let bodies = mq_harness::column(&amqp.deliveries(count), "body");
+            let has = |it| bodies.as_array().unwrap().contains(&json!(format!("{round}-{it}")));
+            assert!((0..confirmed).all(has), "{earlier} in round {round}");
+        }
+    }
+}

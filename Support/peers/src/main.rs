@@ -7,6 +7,7 @@ mod kafka;
 mod limits;
 mod nats;
 mod nodes;
+mod queues;
 mod rabbit;
 mod redis;
 
@@ -26,6 +27,8 @@ enum Comparison {
     Clusters(cluster::Args),
     /// Clusters of mq that differ in size
     Growth(cluster::Args),
+    /// The memory that many AMQP queues take in one broker, which is running
+    Queues(queues::Args),
 }
 
 #[derive(Debug, clap::Args)]
@@ -35,6 +38,9 @@ struct Args {
     /// Its Kafka listener
     #[arg(long)]
     kafka: String,
+    /// Its AMQP listener
+    #[arg(long)]
+    amqp: String,
     /// A directory on the disk that the brokers use
     #[arg(long)]
     work: std::path::PathBuf,
@@ -63,6 +69,9 @@ struct Args {
     /// Measure only this
     #[arg(long)]
     only: Option<Job>,
+    /// Measure only with the AMQP client
+    #[arg(long)]
+    amqp_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -73,12 +82,13 @@ enum Job {
     Latency,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Broker {
     Mq,
     MqHttp,
     MqSpread,
     MqKafka,
+    MqAmqp,
     BareHttp,
     JetStream,
     Redis,
@@ -110,7 +120,11 @@ const CONTESTS: &[Contest] = &[
     (Job::Drain, (4, 100, 100), &[Broker::Mq, Broker::MqHttp, Broker::JetStream, Broker::RabbitMq]),
     (Job::Replay, (1, 10_000, 100), &[Broker::Mq, Broker::MqHttp, Broker::JetStream]),
     (Job::Latency, (4, 1000, 100), &[Broker::Mq, Broker::MqHttp, Broker::RabbitMq]),
+    (Job::Publish, (4, 100, 100), AMQP),
+    (Job::Drain, (4, 100, 100), AMQP),
+    (Job::Latency, (4, 1000, 100), AMQP),
 ];
+const AMQP: &[Broker] = &[Broker::MqAmqp, Broker::RabbitMq];
 const OFFERED_PER_SECOND: u32 = 10_000;
 
 impl Broker {
@@ -120,6 +134,7 @@ impl Broker {
             Self::MqHttp => "mq, plain HTTP",
             Self::MqSpread => "mq, HTTP, 1,000 streams",
             Self::MqKafka => "mq, from librdkafka",
+            Self::MqAmqp => "mq, AMQP",
             Self::BareHttp => "HTTP alone",
             Self::JetStream => "JetStream, not synced",
             Self::Redis => "Redis Streams",
@@ -131,6 +146,7 @@ impl Broker {
         let mq = MqTarget { sessions: matches!(self, Self::Mq), ..mq_target(&args.mq)? };
         let (rounds, never) =
             (args.backlog.div_ceil(load.batch as u64), std::future::pending::<()>());
+        let amqp = if self == Self::MqAmqp { &args.amqp } else { &args.rabbit };
         match (self, job) {
             (Self::Mq | Self::MqHttp, Job::Publish) => mq.measure(load, never).await,
             (Self::Mq | Self::MqHttp, Job::Drain) => {
@@ -160,9 +176,12 @@ impl Broker {
                 nats::measure_replay(&args.nats, load, 2 * rounds).await
             }
             (Self::Redis, Job::Publish) => redis::measure(&args.redis, load).await,
-            (Self::RabbitMq, Job::Drain) => rabbit::measure_drain(&args.rabbit, load, rounds).await,
-            (Self::RabbitMq, Job::Latency) => {
-                rabbit::measure_latency(&args.rabbit, load, OFFERED_PER_SECOND).await
+            (Self::MqAmqp | Self::RabbitMq, Job::Publish) => rabbit::measure(amqp, load).await,
+            (Self::MqAmqp | Self::RabbitMq, Job::Drain) => {
+                rabbit::measure_drain(amqp, load, rounds).await
+            }
+            (Self::MqAmqp | Self::RabbitMq, Job::Latency) => {
+                rabbit::measure_latency(amqp, load, OFFERED_PER_SECOND).await
             }
             _ => bail!("there is no client for {job:?} on {self:?}"),
         }
@@ -224,6 +243,7 @@ async fn main() -> Result<()> {
     let args = match Comparison::parse() {
         Comparison::Nodes(args) => args,
         Comparison::Growth(args) => return growth::compare(&args).await,
+        Comparison::Queues(args) => return queues::measure(&args).await,
         Comparison::Clusters(args) => return cluster::compare(&args).await,
     };
     let (mut table, mut panels) = (Table::new(), Vec::new());
@@ -235,9 +255,10 @@ async fn main() -> Result<()> {
         "p99 ms",
         "mq is",
     ]);
-    for &(job, (connections, batch, record_bytes), brokers) in
-        CONTESTS.iter().filter(|(job, ..)| args.only.is_none_or(|only| only == *job))
-    {
+    let is_chosen = |(job, _, brokers): &&Contest| {
+        args.only.is_none_or(|only| only == *job) && (!args.amqp_only || *brokers == AMQP)
+    };
+    for &(job, (connections, batch, record_bytes), brokers) in CONTESTS.iter().filter(is_chosen) {
         // A short run meets too few of the stalls that make the tail.
         let seconds = if job == Job::Latency { args.latency_seconds } else { args.seconds };
         let (warm_up, duration) = (Duration::from_millis(500), Duration::from_secs(seconds));
@@ -245,6 +266,7 @@ async fn main() -> Result<()> {
             Job::Latency => format!("Latency at {OFFERED_PER_SECOND}/s"),
             _ => format!("{job:?} {connections} × {batch} × {record_bytes} B"),
         };
+        let title = if brokers == AMQP { format!("AMQP: {title}") } else { title };
         eprintln!("measuring: {title}");
         let reports = medians(
             &args,

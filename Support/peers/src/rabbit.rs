@@ -1,7 +1,7 @@
-//! A RabbitMQ quorum queue, over just enough AMQP 0-9-1: filled with confirms, drained with acks.
+//! A quorum queue of RabbitMQ or of mq, over just enough AMQP 0-9-1: filled with confirms, drained with acks.
 
 use anyhow::{Result, bail, ensure};
-use mq_bench::{Load, Receiver, Report, Sender, Wire, Worker};
+use mq_bench::{Load, Publisher, Receiver, Report, Sender, Wire, Worker};
 
 /// As a short string, which starts with its length.
 const QUEUE: &[u8] = b"\x05bench";
@@ -55,7 +55,7 @@ fn message(payload: &str) -> Vec<u8> {
     .concat()
 }
 
-struct Rabbit {
+pub struct Rabbit {
     wire: Wire,
     sent: u64,
     batch: usize,
@@ -64,7 +64,7 @@ struct Rabbit {
 }
 
 impl Rabbit {
-    async fn connect(address: &str, batch: usize) -> Result<Self> {
+    pub async fn connect(address: &str, batch: usize) -> Result<Self> {
         let mut rabbit = Self { wire: Wire::connect(address).await?, batch, sent: 0, received: 0 };
         rabbit.wire.send(b"AMQP\0\0\x09\x01").await?;
         rabbit.next_method().await?;
@@ -86,7 +86,7 @@ impl Rabbit {
         let payload = &self.wire.take(length + 1).await?[..length];
         let is_closing =
             kind == METHOD_FRAME && [CLOSE, CHANNEL_CLOSE].iter().any(|it| payload.starts_with(it));
-        ensure!(!is_closing, "RabbitMQ said {}", payload.escape_ascii());
+        ensure!(!is_closing, "the broker said {}", payload.escape_ascii());
         Ok((kind, payload))
     }
 
@@ -94,7 +94,7 @@ impl Rabbit {
         let (kind, payload) = self.next_frame().await?;
         match payload.split_first_chunk() {
             Some((method, arguments)) if kind == METHOD_FRAME => Ok((*method, arguments.to_vec())),
-            _ => bail!("RabbitMQ sent a frame of type {kind} where a method was due"),
+            _ => bail!("the broker sent a frame of type {kind} where a method was due"),
         }
     }
 
@@ -111,6 +111,17 @@ impl Rabbit {
         Ok(u32::from_be_bytes(reply[QUEUE.len()..][..4].try_into()?))
     }
 
+    /// A classic queue, which is durable unless it is exclusive. `name` is a short string.
+    pub async fn declare_classic(&mut self, name: &[u8], is_exclusive: bool) -> Result<()> {
+        self.call(DECLARE, &[RESERVED, name, &[if is_exclusive { 4 } else { 2 }], NO_TABLE])
+            .await
+            .map(drop)
+    }
+
+    pub async fn delete(&mut self, name: &[u8]) -> Result<()> {
+        self.call(DELETE, &[RESERVED, name, &[0]]).await.map(drop)
+    }
+
     /// `messages` holds `count` of them.
     async fn publish(&mut self, messages: &[u8], count: u64) -> Result<()> {
         if self.sent == 0 {
@@ -120,7 +131,7 @@ impl Rabbit {
         self.sent += count;
         loop {
             let (method, arguments) = self.next_method().await?;
-            ensure!(method == ACK, "RabbitMQ did not confirm a publish");
+            ensure!(method == ACK, "the broker did not confirm a publish");
             if u64::from_be_bytes(arguments[..8].try_into()?) == self.sent {
                 return Ok(());
             }
@@ -142,7 +153,7 @@ impl Rabbit {
     async fn next_body(&mut self) -> Result<&[u8]> {
         ensure!(
             self.next_frame().await?.1.starts_with(&DELIVER),
-            "RabbitMQ sent something else than a delivery"
+            "the broker sent something else than a delivery"
         );
         ensure!(self.next_frame().await?.0 == HEADER_FRAME, "a delivery has no header");
         self.received += 1;
@@ -155,7 +166,29 @@ impl Rabbit {
     }
 }
 
-/// With a prefetch of one batch, each ack makes RabbitMQ push the next.
+/// With the frames of one round.
+struct Confirming(Rabbit, Vec<u8>);
+
+impl Publisher for Confirming {
+    async fn publish(&mut self) -> Result<()> {
+        self.0.publish(&self.1, self.0.batch as u64).await
+    }
+}
+
+pub async fn measure(address: &str, load: &Load) -> Result<Report> {
+    let (mut admin, mut publishers) = (Rabbit::connect(address, 0).await?, Vec::new());
+    admin.declare().await?;
+    for _ in 0..load.connections {
+        let round = message(&load.payload()).repeat(load.batch);
+        publishers.push(Confirming(Rabbit::connect(address, load.batch).await?, round));
+    }
+    let report = mq_bench::run(load, publishers).await?;
+    let has_all = async || Ok(u64::from(admin.declare().await?) == report.records);
+    crate::wait_until("the queue has all that was confirmed", has_all).await?;
+    admin.delete(QUEUE).await.map(|()| report)
+}
+
+/// With a prefetch of one batch, each ack makes the broker push the next.
 impl Worker for Rabbit {
     async fn next_round(&mut self) -> Result<()> {
         if self.received == 0 {
@@ -188,9 +221,9 @@ pub async fn measure_drain(address: &str, load: &Load, rounds: u64) -> Result<Re
     crate::sync_disks()?;
     let report = mq_bench::drain(load, rounds, workers).await?;
     // The workers have hung up, so whatever they had not acknowledged would be ready again.
-    crate::wait_until("RabbitMQ's queue is empty", async || Ok(admin.declare().await? == 0))
+    crate::wait_until("the broker's queue is empty", async || Ok(admin.declare().await? == 0))
         .await?;
-    admin.call(DELETE, &[RESERVED, QUEUE, &[0]]).await?;
+    admin.delete(QUEUE).await?;
     Ok(report)
 }
 
@@ -204,7 +237,7 @@ impl Sender for Rabbit {
     }
 }
 
-/// It acknowledges a tenth of its prefetch at a time, so RabbitMQ never waits for that.
+/// It acknowledges a tenth of its prefetch at a time, so the broker never waits for that.
 impl Receiver for Rabbit {
     async fn receive(&mut self) -> Result<&[u8]> {
         if self.received > 0 && self.received.is_multiple_of(self.batch as u64 / 10) {
@@ -226,5 +259,5 @@ pub async fn measure_latency(address: &str, load: &Load, per_second: u32) -> Res
         senders.push(Rabbit::connect(address, 0).await?);
     }
     let report = mq_bench::latency(load, per_second, senders, consumer).await?;
-    admin.call(DELETE, &[RESERVED, QUEUE, &[0]]).await.map(|_| report)
+    admin.delete(QUEUE).await.map(|()| report)
 }

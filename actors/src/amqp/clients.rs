@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use mq_model::{
-    Author, Command, NodeId, Refusal, ShardId,
+    Author, Command, NodeId, Refusal, ShardId, StreamDef,
     amqp::{AmqpCommand, Client, Incarnation},
     queue::{Queue, QueueCommand, Slot, State, Verdict},
 };
@@ -158,18 +158,19 @@ impl Amqp<'_> {
             });
             Vec::from_iter(streams.filter(|it| catalog.has_expired(it.id, now)).cloned())
         });
-        let expire = |stream: &Arc<mq_model::StreamDef>| {
-            let activity = Activity::of_broker(
-                "queue.expire",
-                Some(&stream.name.tenant),
-                format!("stream:{}", stream.name),
-            );
-            let by = Author {
-                event: activity.to_entry(now, &serde_json::json!({})),
-                ..Author::default()
-            };
-            self.change(AmqpCommand::Expire(stream.id), by)
+        let expire = async |stream: &Arc<StreamDef>| {
+            // A worker of another protocol may be in the middle of a long poll.
+            if let Some(subscription) = self.subscription(stream) {
+                let workers = self.broker.upkeep(&subscription).await?;
+                if workers.iter().any(|it| Client::incarnation_of(it).is_none()) {
+                    return self.change(AmqpCommand::Touch(stream.id), Author::default()).await;
+                }
+            }
+            let target = format!("stream:{}", stream.name);
+            let activity = Activity::of_broker("queue.expire", Some(&stream.name.tenant), target);
+            let event = activity.to_entry(now, &serde_json::json!({}));
+            self.change(AmqpCommand::Expire(stream.id), Author { event, ..Author::default() }).await
         };
-        join_all(Vec::from_iter(expired.iter().map(expire))).await;
+        join_all(Vec::from_iter(expired.iter().map(|it| expire(it).boxed()))).await;
     }
 }

@@ -10,7 +10,8 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use mq_model::{
-    Command, Durability, Hop, NewRecord, PublishBuilder, ShardId, Step, StreamDef, StreamId,
+    Command, Durability, Hop, NewRecord, Offset, PublishBuilder, ShardId, Step, StreamDef,
+    StreamId,
     amqp::{self, DeadLetter, Reason},
     format::{Record, Sender},
     queue::{Entry, QueueCommand, QueueKey, Slot},
@@ -194,7 +195,7 @@ impl Amqp<'_> {
                 for (index, result) in results {
                     match result {
                         Ok(()) => drop(outcomes[index].stored_in.insert(stream.id)),
-                        Err(error) => outcomes[index].is_waiting |= error.may_pass(),
+                        Err(error) => outcomes[index].is_waiting |= error.may_find_room(),
                     }
                 }
             }
@@ -208,17 +209,14 @@ impl Amqp<'_> {
         indexes: &[usize],
     ) -> Vec<(usize, Result<(), BrokerError>)> {
         let together = self.store_letters(stream, letters, indexes).await;
-        // One that is refused for what it is, or for which alone there is no room, must not stop the rest.
-        let is_particular = |it: &BrokerError| {
-            !it.may_pass() || *it == mq_model::Refusal::QueueFull(stream.queue_name().into()).into()
-        };
-        if indexes.len() == 1 || !together.as_ref().is_err_and(is_particular) {
+        // One that is refused for what it is must not stop the rest.
+        if indexes.len() == 1 || !together.as_ref().is_err_and(|it| !it.may_find_room()) {
             return indexes.iter().map(|index| (*index, together.clone())).collect();
         }
         let mut results = Vec::<(_, Result<_, BrokerError>)>::new();
         for index in indexes {
             let result = match results.last() {
-                Some((_, Err(error))) if error.may_pass() => Err(error.clone()),
+                Some((_, Err(error))) if error.may_find_room() => Err(error.clone()),
                 _ => self.store_letters(stream, letters, &[*index]).await,
             };
             results.push((*index, result));
@@ -243,6 +241,9 @@ impl Amqp<'_> {
                 .push(&NewRecord { record: Record { ttl_ms, ..record }, ..NewRecord::default() })?;
         }
         let batches = self.broker.screen(stream, builder.finish(), Arrival::Copy).await?;
+        let tenant = self.broker.with_catalog(|it| it.tenant(&stream.name.tenant).cloned())?;
+        let bytes = batches.iter().map(|it| it.append.body.bytes.len() as u64).sum();
+        self.broker.core().ledger.check_room(&tenant, bytes)?;
         let publish =
             |batch| self.broker.publish(stream, batch, Durability::Quorum, Default::default());
         try_join_all(batches.into_iter().map(publish)).await.map(drop)
@@ -258,6 +259,7 @@ impl Amqp<'_> {
 }
 
 /// The first dead entries of a queue, each with its record unless that can't be read.
+/// One that is in quarantine waits for its release.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ListDead;
 
@@ -267,14 +269,18 @@ impl Query for ListDead {
     const BLOCKS: bool = true;
 
     fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
-        let mut dead = {
-            let applied = shard.applied();
-            let entries = applied.state.queue(key)?.entries();
+        let dead = {
+            let state = &shard.applied().state;
+            let (entries, holds) =
+                (state.queue(key)?.entries(), state.partition(key.source)?.holds());
+            // Those that were redriven come first, as they do when they are buried.
+            let first = entries.dead_from(Slot::redriven(Offset(0))).next().unwrap_or(Slot(0));
             let entry = |slot| Some((slot, entries.get(slot)?.into_owned()));
-            Vec::from_iter(entries.dead().take(BATCH_RECORDS).filter_map(entry))
+            let free =
+                entries.dead_from(first).filter_map(entry).filter(|it| !holds.has(it.1.origin));
+            Vec::from_iter(free.take(BATCH_RECORDS))
         };
         let Some(&(first, _)) = dead.first() else { return Ok(Vec::new()) };
-        dead.retain(|(slot, _)| slot.is_redriven() == first.is_redriven());
         let offsets = Vec::from_iter(dead.iter().map(|(slot, _)| slot.offset()));
         let records = shard.fetch(key.home_of(first), &offsets, BATCH_BYTES)?;
         Ok(dead

@@ -108,7 +108,8 @@ impl Amqp<'_> {
         length::measure(self.broker.core(), subscription).await
     }
 
-    /// Refuses records that would make a queue too long. Publishers at the same moment can overshoot.
+    /// Refuses records for a queue that is at its limit. A batch may overshoot, or one that is larger
+    /// than the limit would never be taken.
     pub(crate) async fn check_room(
         self,
         stream: &Arc<StreamDef>,
@@ -118,14 +119,13 @@ impl Amqp<'_> {
         else {
             return Ok(());
         };
-        let records =
-            batches.iter().flat_map(|it| it.append.body.checked_records()).flatten().flatten();
-        let counted = records.filter(|(_, it)| !it.hidden && it.delay.is_none());
-        let added = counted.fold((0, 0), |(count, bytes), (_, it)| {
-            (count + 1, bytes + it.payload.as_bytes().len() as u64)
-        });
+        let first = (batches.iter().flat_map(|it| it.append.body.checked_records()).flatten().flatten())
+.find(|(_, it)| !it.hidden && it.delay.is_none());
+let Some(least) = first.map(|(_, it)| u64::from(!it.payload.as_bytes().is_empty())) else {
+            return Ok(());
+        };
         let (count, bytes) = self.length(&subscription).await?;
-        match added.0 > 0 && settings.is_over((count + added.0, bytes + added.1)) {
+        match settings.is_over((count + 1, bytes + least)) {
             true => Err(Refusal::QueueFull(stream.queue_name().into()).into()),
             false => Ok(()),
         }

@@ -162,17 +162,24 @@ impl Erasures<'_> {
         (has_found, progress, outcome)
     }
 
-    /// Waits for copies in progress, since a flow may have read a record before it was hidden.
+    /// Waits for copies in progress, since a flow or a dead-letter exchange may have read a record before it was hidden.
     async fn await_copiers(self, erasure: &Erasure) -> Result<(), BrokerError> {
-        let copiers = self.broker.with_catalog(|catalog| {
+        let (copiers, queues) = self.broker.with_catalog(|catalog| {
             let reach = catalog.reach_of(erasure);
             let flows = catalog.flows().filter(|it| {
                 it.tenant == erasure.stream.tenant
                     && it.kind() != FlowKind::Replication
                     && it.reads().any(|name| reach.contains(name))
             });
-            Vec::from_iter(flows.cloned())
+            let streams = catalog.streams(&erasure.stream.tenant, None);
+            let queues = streams.filter(|it| it.queue.is_some() && reach.contains(&it.name.name));
+            (Vec::from_iter(flows.cloned()), Vec::from_iter(queues.cloned()))
         });
+        for queue in queues {
+            if let Some(it) = self.broker.amqp().subscription(&queue).filter(|it| it.forwards()) {
+                self.broker.upkeep(&it).await?;
+            }
+        }
         let reports = join_all(copiers.iter().map(|def| self.broker.flows().report(def))).await;
         reports.into_iter().try_for_each(BrokerError::check_in_force)
     }

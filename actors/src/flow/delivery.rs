@@ -268,6 +268,12 @@ impl Copier<'_> {
         );
         size.map_err(|refusal| refusal.within("raise its max_record_bytes"))?;
         to.config.check_key(&record)?;
+        // A queue's TTL counts from when the copy is due there, and a record's from when it was stored.
+        let (now, due) = (clock::now(), record.due_at(stored.time).unwrap_or(stored.time));
+        let age_ms = if step == Step::Replayed { 0 } else { due.max(now).ms_since(stored.time) };
+        let most_ms =
+            to.queue_settings().and_then(|it| it.message_ttl_ms).map(|ms| age_ms + ms.max(1));
+        let record = Record { ttl_ms: record.ttl_ms.into_iter().chain(most_ms).min(), ..record };
         let (component, stream, partition) =
             (self.def.name.clone(), self.source.name.name.clone(), self.place.1.partition);
         let hop = Hop {
@@ -279,7 +285,7 @@ impl Copier<'_> {
             stored_at: stored.time,
             by: by.clone(),
         };
-        hop.copy(record, Hop::all_of(&record), self.source.id_seed, clock::now(), body);
+        hop.copy(record, Hop::all_of(&record), self.source.id_seed, now, body);
         Ok(())
     }
 }

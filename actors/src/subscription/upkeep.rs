@@ -26,16 +26,15 @@ impl SubscriptionActor {
             self.survey(subscription).await?;
         }
         // On a full disk the dead stay as they are, which holds up nothing but their keys.
-        if let Err(error) = self.bury(subscription).await {
+        if !subscription.forwards()
+            && let Err(error) = self.bury(subscription).await
+        {
             tracing::debug!(%error, subscription = %subscription.def.name, "dead letters could not be stored yet");
         }
         Ok(())
     }
 
     async fn bury(&mut self, subscription: &Subscription) -> Result<(), BrokerError> {
-        if subscription.forwards() {
-            return Ok(());
-        }
         let own = self.queues(subscription, |queue, state| {
             bury::has_dead(queue, state).then_some(queue.key())
         });

@@ -38,6 +38,8 @@ const COMMAND_BYTES: usize = 128;
 /// The buffer grows from the one to the other while reads fill it.
 const READ_BYTES: (usize, usize) = (4 * KIB as usize, 256 * KIB as usize);
 const QUEUED_WRITES: usize = 8;
+/// A shorter wait is not worth a notice.
+pub const BLOCKED_AFTER: Duration = Duration::from_millis(100);
 
 const CLOSE: MethodId = (10, 50);
 const CLOSE_OK: MethodId = (10, 51);
@@ -81,6 +83,20 @@ impl Shared {
         };
         if self.terms.takes_blocked_notices {
             self.send(&notice).await;
+        }
+    }
+
+    async fn await_memory(self: &Arc<Self>, bytes: usize) {
+        let next = self.client.session.connection.reserve(Direction::In);
+        if timeout(BLOCKED_AFTER, next.await_room(bytes)).await.is_err() {
+            let shared = Arc::clone(self);
+            // It has a task of its own, so that the notice is taken back however the connection ends.
+            let blocked = tokio::spawn(async move {
+                shared.set_blocked(Some("low on memory")).await;
+                while next.await_room(bytes).await.is_err() && !shared.gone.is_cancelled() {}
+                shared.set_blocked(None).await;
+            });
+            let _ = blocked.await;
         }
     }
 
@@ -235,7 +251,6 @@ impl Reader {
     async fn read(&mut self, input: &mut (impl AsyncRead + Unpin), buffer: &mut BytesMut) -> End {
         let connection = Arc::clone(&self.shared.client.session.connection);
         let (partial, mut read_bytes) = (connection.reserve(Direction::In), READ_BYTES.0);
-        partial.set_awaits_client(true);
         // A peer is dead after two intervals, and its last heartbeat may have been a little late.
         let silence = self.shared.terms.heartbeat.map_or(Duration::MAX, |it| it * 5 / 2);
         loop {
@@ -253,7 +268,10 @@ impl Reader {
             // A buffer that small is the connection's own.
             partial.resize(buffer.capacity().saturating_sub(2 * READ_BYTES.0));
             let offered = buffer.capacity() - buffer.len();
-            match timeout(silence, input.read_buf(buffer)).await {
+            partial.set_awaits_client(true);
+            let outcome = timeout(silence, input.read_buf(buffer)).await;
+            partial.set_awaits_client(false);
+            match outcome {
                 Ok(Ok(count @ 1..)) if count == offered => {
                     read_bytes = (4 * read_bytes).min(READ_BYTES.1)
                 }
@@ -340,12 +358,17 @@ impl Reader {
                 }
             }
         };
+        let is_large = matches!(&command, Some(Command::Publish(it)) if it.memory.is_some());
         match self.unsent.last_mut().filter(|(to, _)| to.same_channel(&channel.batches)) {
             Some((_, commands)) => commands.extend(command),
             None => self.unsent.push((channel.batches.clone(), Vec::from_iter(command))),
         }
         if matches!(method, Some(CHANNEL_CLOSE | CHANNEL_CLOSE_OK)) {
             self.channels.remove(&number);
+        }
+        if is_large {
+            // The next body may have to wait for the memory that this one holds.
+            self.hand_over().await;
         }
         Ok(())
     }
@@ -374,6 +397,11 @@ impl Reader {
         let size = bytes + count * COMMAND_BYTES;
         let weight = (size + large.sum::<usize>() / 2).min(BACKLOG_BYTES) as u32;
         memory.add(size + bytes);
+        let must_wait = self.room.available_permits() < weight as usize
+            || has_messages && !connection.reserve(Direction::In).has_room(bytes);
+        // A client that the broker does not read from is not slow.
+        let unfinished = || self.channels.values().filter(|_| must_wait).map(|it| &it.assembler);
+        unfinished().for_each(|it| it.set_awaits_client(false));
         let Ok(room) = Arc::clone(&self.room).acquire_many_owned(weight).await.map(Arc::new) else {
             return;
         };
@@ -382,16 +410,9 @@ impl Reader {
                 channel.send(Batch { commands, memory: memory.clone(), room: Arc::clone(&room) });
         }
         drop((memory, room));
-        let next = connection.reserve(Direction::In);
-        if has_messages && next.await_room(bytes).await.is_err() {
-            let shared = Arc::clone(&self.shared);
-            // It has a task of its own, so that the notice is taken back however the connection ends.
-            let blocked = tokio::spawn(async move {
-                shared.set_blocked(Some("low on memory")).await;
-                while next.await_room(bytes).await.is_err() && !shared.gone.is_cancelled() {}
-                shared.set_blocked(None).await;
-            });
-            let _ = blocked.await;
+        if has_messages {
+            self.shared.await_memory(bytes).await;
         }
+        unfinished().for_each(|it| it.set_awaits_client(true));
     }
 }

@@ -156,6 +156,12 @@ impl Assembler {
         Ok(Step::Incomplete)
     }
 
+    pub fn set_awaits_client(&self, awaits: bool) {
+        if let Stage::Body(.., Some(upload)) = &self.stage {
+            upload.set_awaits_client(awaits);
+        }
+    }
+
     /// Stops sharing the buffer that its header was read into, which it could otherwise keep for long.
     /// Gives what it holds then.
     pub fn detach(&mut self) -> usize {

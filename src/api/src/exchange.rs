@@ -44,6 +44,9 @@ requests! {
         /// Default true. It lasts either way, but a client has to declare it with the same value.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub durable: Option<bool>,
+        /// Refuse unless a stream of its name exists already, and so would outlast it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub adopted: Option<bool>,
         /// It is deleted with the last of its AMQP consumers.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub auto_delete: Option<bool>,
@@ -55,7 +58,7 @@ requests! {
 
 setters!(ExchangeSettings { durable: bool, auto_delete: bool, internal: bool, arguments: Arguments; exchange_type: String });
 setters!(ExchangeBinding { arguments: Arguments; queue: String, exchange: String, routing_key: String });
-setters!(QueueSettings { durable: bool, auto_delete: bool, arguments: Arguments });
+setters!(QueueSettings { durable: bool, adopted: bool, auto_delete: bool, arguments: Arguments });
 
 responses! {
     pub struct ExchangeInfo {

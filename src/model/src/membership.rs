@@ -156,7 +156,7 @@ mod tests {
         group.renew("slow", 100).unwrap();
         group.settle(0, 1);
         group.renew("live", 500).unwrap();
-        assert_eq!(group.settle(99, 1), []);
+        assert_eq!(group.settle(99, 1), [0_u32; 0]);
         assert_eq!(group.settle(100, 1), [0]);
         assert_eq!(group.owner(0), Some("live"));
     }

@@ -134,13 +134,12 @@ impl<'a> PublishBuilder<'a> {
                 self.config.topic.check_time(time, self.now)?;
             }
         }
-        let limited;
+        let (limited, sent) = (&mut None, record);
         if let Some(ttl_ms) = self.queue_ttl_ms.filter(|_| record.envelope.is_none()) {
             let delay_ms = record.due_at(self.now).map_or(0, |it| it.ms_since(self.now));
             let most = ttl_ms.max(1).saturating_add(delay_ms);
-            limited =
-                Record { ttl_ms: Some(record.ttl_ms.map_or(most, |it| it.min(most))), ..*record };
-            record = &limited;
+            let ttl_ms = Some(record.ttl_ms.map_or(most, |it| it.min(most)));
+            record = limited.insert(Record { ttl_ms, ..*record });
         }
         self.check_sizes(record)?;
         self.check_schedule(record)?;
@@ -153,15 +152,16 @@ impl<'a> PublishBuilder<'a> {
                 epoch: 0,
                 sequence,
             });
+            let is_changed = self.traceparent.is_some() || self.queue_ttl_ms.is_some();
             let as_sent =
-                stamp.and(self.traceparent).map(|_| BodyBuilder::new(stamp, self.capacity_bytes));
+                stamp.filter(|_| is_changed).map(|_| BodyBuilder::new(stamp, self.capacity_bytes));
             Draft {
                 body: BodyBuilder::sent_by(self.sender, stamp, self.capacity_bytes),
                 as_sent,
                 append: Append::default(),
             }
         });
-        as_sent.as_mut().map(|body| body.push(record));
+        as_sent.as_mut().map(|body| body.push(sent));
         let index = match self.traceparent.filter(|_| record.headers.get(TRACEPARENT).is_none()) {
             Some(trace) => {
                 let headers = record.headers.iter().chain([(TRACEPARENT, Some(trace.as_bytes()))]);

@@ -154,6 +154,7 @@ impl Cluster {
         for broker in self.iter_mut().filter(|it| !it.is_running()) {
             broker.start(&[
                 format!("--cluster-listen={}", broker.cluster_address()),
+                format!("--amqp-listen={}:5672", broker.address),
                 format!("--kafka-listen={}:9092", broker.address),
                 "--kafka-group-delay=0s".into(),
                 format!("--peers={peers}"),

@@ -63,6 +63,9 @@ pub struct Consumers {
     pub unacked: u64,
     /// Those that may need a new order.
     pub changed: BTreeSet<u64>,
+    /// They get no credit while the client is behind with reading. What they have fetched is always
+    /// taken from them, since only the channel keeps leases alive.
+    is_stalled: bool,
     replies: Option<(u64, Arc<str>)>,
     pub events: mpsc::Receiver<Event>,
     event_sender: mpsc::Sender<Event>,
@@ -78,6 +81,7 @@ impl Default for Consumers {
             last_number: 0,
             unacked: 0,
             changed,
+            is_stalled: false,
             replies: None,
             events,
             event_sender,
@@ -249,14 +253,15 @@ impl Channel {
 
     /// Tells the consumers for which anything has changed how far they may fetch, and what to store.
     pub(super) fn give_credit(&mut self) {
-        let all = &mut self.consumers;
-        if self.prefetch.take_shared_change(all.unacked) {
+        let (all, is_stalled) = (&mut self.consumers, !self.outbox.is_empty());
+        let was_stalled = std::mem::replace(&mut all.is_stalled, is_stalled);
+        if self.prefetch.take_shared_change(all.unacked) || was_stalled != is_stalled {
             all.changed.extend(all.running.keys());
         }
         for number in std::mem::take(&mut all.changed) {
             let Some(consumer) = all.running.get_mut(&number) else { continue };
-            let limit =
-                consumer.fetched + self.prefetch.room(consumer, all.unacked).unwrap_or(WINDOW);
+            let room = self.prefetch.room(consumer, all.unacked).unwrap_or(WINDOW);
+            let limit = consumer.fetched + if is_stalled { 0 } else { room };
             let order = Order { limit, ..std::mem::take(&mut consumer.order) };
             if std::mem::replace(&mut consumer.sent_limit, limit) != limit
                 || !order.acks.is_empty()

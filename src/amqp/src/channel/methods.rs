@@ -68,7 +68,7 @@ impl Channel {
     }
 
     pub(super) async fn handle(&mut self, method: AMQPClass) -> Result<(), End> {
-        if matches!(method, AMQPClass::Channel(channel::AMQPMethod::Close(_))) {
+        if is_close(&method) {
             return Err(End::ByClient);
         }
         let id = (method.get_amqp_class_id(), method.get_amqp_method_id());
@@ -201,7 +201,11 @@ impl Channel {
         let caller =
             client.enter(if is_bound { &BIND } else { &UNBIND }, "exchange", source).await?;
         let changed = caller
-            .set_binding(NewBinding { source, to, key, arguments: to_table(arguments)? }, is_bound, Some(client.id))
+            .set_binding(
+                NewBinding { source, to, key, arguments: to_table(arguments)? },
+                is_bound,
+                Some(client.id),
+            )
             .await
             .map(drop);
         if is_bound { recorded(&caller, changed) } else { unless_missing(&caller, changed) }
@@ -328,6 +332,10 @@ impl Channel {
         };
         recorded(caller, caller.declare_queue(def).await)
     }
+}
+
+pub fn is_close(method: &AMQPClass) -> bool {
+    matches!(method, AMQPClass::Channel(channel::AMQPMethod::Close(_)))
 }
 
 fn not_for_clients() -> Failure {

@@ -158,7 +158,8 @@ impl Channel {
     /// After the broker's close, all is ignored but the client's own.
     async fn skip_to_close(&mut self, input: &mut mpsc::UnboundedReceiver<Batch>) {
         let is_close = |it: Command| matches!(it, Command::Method(payload) if frames::method_id(&payload) == CHANNEL_CLOSE);
-        let mut has_closed = self.commands.drain(..).flat_map(|it| it.0).any(is_close);
+        let mut has_closed = self.commands.drain(..).flat_map(|it| it.0).any(is_close)
+            || self.next_method.as_ref().is_some_and(methods::is_close);
         while !has_closed && let Some(batch) = input.recv().await {
             has_closed = batch.commands.into_iter().any(is_close);
         }
@@ -200,7 +201,7 @@ impl Channel {
                     Some(it) => self.commands.push_back((it.commands.into_iter(), it.memory, it.room)),
                     None => is_open = false,
                 },
-                Some(event) = self.consumers.events.recv(), if is_open && self.outbox.is_empty() => self.take_event(event).await?,
+                Some(event) = self.consumers.events.recv(), if is_open => self.take_event(event).await?,
                 Some(()) = OptionFuture::from(wake_at.map(sleep_until)) => self.keep_time()?,
             }
         }

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{Channel, Done, unacked::Marked};
 use crate::{
-    connection::Shared,
+    connection::{BLOCKED_AFTER, Shared},
     content::{PUBLISH, Publish},
     failure::{Code, Failure, MethodId, Outcome},
     output::method,
@@ -26,8 +26,7 @@ use crate::{
 
 const COMMIT: MethodId = (90, 20);
 const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
-/// A shorter wait is not worth a notice.
-const BLOCKED_AFTER: Duration = Duration::from_millis(100);
+
 /// Once its connection has gone, a message is tried for this long.
 const LAST_TRIES: Duration = Duration::from_secs(2);
 
@@ -146,6 +145,10 @@ impl Channel {
         Publish { mut message, is_mandatory, memory }: Publish,
     ) -> Outcome<()> {
         self.screen(&mut message)?;
+        if self.unstored.is_none() {
+            // What was settled before it must not wait for it, nor for a run of others behind it.
+            self.start_settling();
+        }
         let unstored = match &mut self.unstored {
             Some(unstored) => unstored,
             None => self

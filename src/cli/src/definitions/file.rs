@@ -124,6 +124,7 @@ impl File {
             let is_kept = |field: &&&str| {
                 !(info[**field].is_null()
                     || info[**field] == json!({})
+                    || **field == "adopted" && info[**field] == false
                     || **field == "replicas" && info[**field] == 1)
             };
             document.sections()[id.kind as usize].get_or_insert_default().push(Entry {

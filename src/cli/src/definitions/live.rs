@@ -75,6 +75,10 @@ impl Live {
     }
 
     async fn load_tenant(&mut self, client: &Client, tenant: &str) -> Result<()> {
+        // Before the queues, or a temporary one that is declared in between would look like a plain stream.
+        let list =
+            async |query: &_| client.streams(query).await.map(|it| (it.streams, it.next_page));
+        let streams = all_pages(list).await?;
         let temporary = self.load_amqp(client, tenant).await?;
         let routers = all_pages(async |query| {
             client.routers(query).await.map(|it| (it.routers, it.next_page))
@@ -102,23 +106,15 @@ impl Live {
             all_pages(async |query| client.probes(query).await.map(|it| (it.probes, it.next_page)))
                 .await?;
         probes.iter().try_for_each(|it| self.add(Kind::Probe, tenant, it))?;
-        for stream in all_pages(async |query| {
-            client.streams(query).await.map(|it| (it.streams, it.next_page))
-        })
-        .await?
-        {
-            if temporary.contains(&stream.name) {
-                continue;
-            }
+        for stream in streams.into_iter().filter(|it| !temporary.contains(&it.name)) {
             let groups = all_pages(async |query| {
                 client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
             })
             .await;
-            // Skip a stream that the caller may only publish to, since it can't manage that.
-            if groups.as_ref().is_err_and(|error| {
-                error.downcast_ref().and_then(mq_client::Error::code)
-                    == Some(mq_client::ErrorCode::Forbidden)
-            }) {
+            // Skip a stream that has gone since, or that the caller may only publish to and so can't manage.
+            let code =
+                groups.as_ref().err().and_then(|it| it.downcast_ref::<mq_client::Error>()?.code());
+            if matches!(code, Some(ErrorCode::Forbidden | ErrorCode::StreamNotFound)) {
                 continue;
             }
             // A replica and its consumers are defined by their source.

@@ -97,7 +97,7 @@ impl Kind {
                 "tombstone_grace_ms",
                 "tiering",
             ],
-            Self::Queue => &["durable", "auto_delete", "arguments"],
+            Self::Queue => &["durable", "auto_delete", "adopted", "arguments"],
             Self::Exchange => &["type", "durable", "auto_delete", "internal", "arguments"],
             Self::Binding => &["queue", "exchange", "routing_key", "arguments"],
             Self::Group => &["lease_ms"],

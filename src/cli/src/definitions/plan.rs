@@ -68,7 +68,8 @@ impl Plan {
         let queues = file.resources.iter().filter(|(id, _)| id.kind == Kind::Queue);
         let of_queues = BTreeSet::from_iter(queues.flat_map(|(id, settings)| {
             let is_log = settings["arguments"]["x-queue-type"] == "stream";
-            id.parts_of_queue().into_iter().take(if is_log { 1 } else { 2 })
+            let parts = id.parts_of_queue().into_iter().take(if is_log { 1 } else { 2 });
+            parts.skip(usize::from(settings["adopted"] == true))
         }));
         for (id, settings) in &file.resources {
             let (exists, fields) = live
@@ -96,7 +97,12 @@ impl Plan {
         }
         plan.add_extras((&file, &of_queues), live, pruning)?;
         // An old flow goes first, since it could form a cycle with a new one.
-        plan.changes.sort_by_key(|it| it.action != Verb::Delete || it.id.kind < Kind::Router);
+        plan.changes.sort_by_key(|it| match (it.action, it.id.kind) {
+            (Verb::Delete, kind) => (if kind < Kind::Router { 2 } else { 0 }, Kind::Tenant),
+            // After the stream that it adopts.
+            (_, Kind::Queue) if it.settings["adopted"] == true => (1, Kind::Group),
+            (_, kind) => (1, kind),
+        });
         Ok(plan)
     }
 
@@ -108,14 +114,17 @@ impl Plan {
     ) -> Result<()> {
         let mut named: BTreeSet<_> = file.resources.keys().map(|id| &id.tenant).collect();
         named.extend(named.is_empty().then_some(&live.me.tenant));
+        // A stream that is in the file stays, and so does the queue that a client has made of it.
+        let queues = live.resources.keys().filter(|id| id.kind == Kind::Queue);
+        let queues = queues.map(|id| (id.clone(), id.parts_of_queue()));
+        let kept = queues.filter(|(_, [stream, _])| file.resources.contains_key(stream));
+        let kept = BTreeSet::from_iter(kept.flat_map(|(id, [_, subscription])| [id, subscription]));
         for (id, info) in
             live.resources.iter().rev().filter(|(id, _)| !file.resources.contains_key(id))
         {
             let is_named = named.contains(&id.tenant);
             let is_spared = match id.kind {
-                _ if of_queues.contains(id) => true,
-                // A stream that is in the file stays, and so does the queue that it is.
-                Kind::Queue => file.resources.contains_key(&id.parts_of_queue()[0]),
+                _ if of_queues.contains(id) || kept.contains(id) => true,
                 Kind::Tenant => is_named || id.name == DEFAULT_TENANT,
                 Kind::Principal => id.name == live.me.principal,
                 Kind::Group if !file.lists_groups => true,

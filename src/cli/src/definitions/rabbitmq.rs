@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::{DEFAULT_TENANT, File, Id, Kind, Live, Resources, file};
@@ -58,20 +58,25 @@ impl Import {
             );
             let file = File { resources: Resources::new(), lists_groups: false };
             let mut import = Self { file, left_out: Vec::new() };
-            import.add_all(&export, live);
-            Ok(import)
+            import.add_all(&export, live).map(|()| import)
         })
     }
 
-    fn add_all(&mut self, export: &Value, live: &Live) {
+    fn add_all(&mut self, export: &Value, live: &Live) -> Result<()> {
         let section = |name: &str| export[name].as_array().into_iter().flatten();
         let tenant = |entry: &Value, field: &str| match entry[field].as_str() {
             None => live.me.tenant.clone(),
             Some("/") => DEFAULT_TENANT.to_owned(),
             Some(host) => host.strip_prefix('/').unwrap_or(host).to_owned(),
         };
+        let mut hosts = BTreeMap::new();
         for host in section("vhosts") {
             let (name, label) = (tenant(host, "name"), format!("virtual host {}", host["name"]));
+            if let Some(other) = hosts.insert(name.clone(), &host["name"]) {
+                bail!(
+                    "{label} and {other} would both be the tenant {name}; rename one in the file"
+                );
+            }
             if name != live.me.tenant
                 && !live.resources.contains_key(&Id::of(Kind::Tenant, &name, &name))
             {
@@ -150,6 +155,7 @@ impl Import {
                 "there is no such setting",
             );
         }
+        Ok(())
     }
 
     fn leave_out(&mut self, what: impl AsRef<str>, why: impl AsRef<str>) {

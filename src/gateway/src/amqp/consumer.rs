@@ -1,6 +1,6 @@
 //! A consumer: of a queue, of a stream's log, or of direct replies.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -37,8 +37,13 @@ pub enum Fetched {
 type Reading = BoxFuture<'static, Result<(Page, Reservation), Error>>;
 
 enum Source {
-    Queue(OpenQueue, Box<ConsumeSession>),
-    Log { stream: Arc<StreamDef>, next: Offset, reading: Option<Reading> },
+    /// With the acks that the session has not answered yet.
+    Queue(OpenQueue, Box<ConsumeSession>, VecDeque<Vec<DeliveryId>>),
+    Log {
+        stream: Arc<StreamDef>,
+        next: Offset,
+        reading: Option<Reading>,
+    },
     Replies(Arc<str>, Listener),
 }
 
@@ -104,7 +109,7 @@ impl AmqpClient {
         Ok(self.consumer(
             caller,
             Some(def),
-            Source::Queue(queue.clone(), session.without_leases().into()),
+            Source::Queue(queue.clone(), session.without_leases().into(), VecDeque::new()),
         ))
     }
 
@@ -170,13 +175,20 @@ impl Source {
     /// It loses nothing if it is cancelled.
     async fn next(&mut self, caller: &Caller, credit: u64) -> Result<Option<Fetched>, Error> {
         match self {
-            Self::Queue(_, session) => {
+            Self::Queue(queue, session, acks) => {
                 session.set_credit(credit);
                 Ok(match session.next().await? {
                     Event::Deliveries(leased, memory) => {
                         Some(Fetched::Leased(leased.deliveries, memory))
                     }
-                    Event::Settled(_) => None,
+                    Event::Settled(answer) => {
+                        // The client won't send them again.
+                        if let Some(ids) = acks.pop_front().filter(|_| answer.is_err()) {
+                            let queue = queue.clone();
+                            tokio::spawn(async move { queue.settle(Verdict::Ack, ids).await });
+                        }
+                        None
+                    }
                 })
             }
             _ if credit == 0 => std::future::pending().await,
@@ -213,17 +225,18 @@ impl Consumer {
     }
 
     pub fn can_take_acks(&self) -> bool {
-        !matches!(&self.source, Source::Queue(_, session) if !session.can_take_more())
+        !matches!(&self.source, Source::Queue(_, session, _) if !session.can_take_more())
     }
 
     /// They are stored while [`Self::next`] runs, with its next leases if it can. If it `is_idle`, and that
     /// may not run for long, they are stored now.
     pub async fn ack(&mut self, ids: Vec<DeliveryId>, is_idle: bool) {
         match &mut self.source {
-            Source::Queue(queue, _) if is_idle => queue.settle(Verdict::Ack, ids).await,
-            Source::Queue(_, session) => {
+            Source::Queue(queue, ..) if is_idle => queue.settle(Verdict::Ack, ids).await,
+            Source::Queue(_, session, acks) => {
                 session.set_credit(if self.is_active { self.credit } else { 0 });
                 for ids in ids.chunks(limits::BATCH_RECORDS) {
+                    acks.push_back(ids.into());
                     session
                         .settle(Settlement::of(Verdict::Ack, ids.into()), Reservation::default());
                 }
@@ -234,7 +247,7 @@ impl Consumer {
 
     /// For deliveries that the client never got.
     pub async fn release(&mut self, ids: Vec<DeliveryId>) {
-        if let Source::Queue(queue, _) = &self.source {
+        if let Source::Queue(queue, ..) = &self.source {
             queue.settle(Verdict::Release, ids).await;
         }
     }
@@ -247,7 +260,7 @@ impl Consumer {
                 .stream_by_id(def.stream)
                 .filter(|_| catalog.has_consumer(def.client, def.number))?;
             let has_subscription = match &self.source {
-                Source::Queue(it, _) => {
+                Source::Queue(it, ..) => {
                     catalog.subscription_by_id(def.stream, it.subscription.def.id).is_some()
                 }
                 _ => true,
@@ -289,8 +302,10 @@ impl Consumer {
     /// Stores its acks, and gives back what it has not handed over. The future that it gives takes it off its
     /// queue, which lets the next consumer in or deletes an auto-delete queue.
     pub async fn stop(self) -> BoxFuture<'static, ()> {
-        if let Source::Queue(_, session) = self.source {
-            session.stop().await;
+        if let Source::Queue(queue, session, acks) = self.source {
+            let failed = acks.into_iter().zip(session.stop().await).filter(|it| it.1.is_err());
+            let failed = failed.flat_map(|it| it.0).collect();
+            queue.settle(Verdict::Ack, failed).await;
         }
         let is_registered = |it: &ConsumerDef| {
             self.client.broker().with_catalog(|catalog| catalog.has_consumer(it.client, it.number))

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use mq_actors::clock;
 use mq_model::{
-    Action::{self, Consume, Manage, Publish},
+    Action::{Consume, Manage, Publish},
     Author, Refusal, StreamDef,
     amqp::{
-        AmqpCommand, Client, Destination, ExchangeBinding, ExchangeDef, QueueDef, QueueKind, Table, Value,
-        stream_name,
+        AmqpCommand, Client, Destination, ExchangeBinding, ExchangeDef, QueueDef, QueueKind, Table,
+        Value, stream_name,
     },
 };
 use serde_json::json;
@@ -134,7 +134,12 @@ impl Caller {
 
     /// Says whether it was created, or removed. Nothing is changed if it is as asked already.
     /// An AMQP `client` can't change those of another's exclusive queue.
-    pub async fn set_binding(&self, new: NewBinding<'_>, is_bound: bool, client: Option<Client>) -> Result<bool, Error> {
+    pub async fn set_binding(
+        &self,
+        new: NewBinding<'_>,
+        is_bound: bool,
+        client: Option<Client>,
+    ) -> Result<bool, Error> {
         let (source, to) = (new.source, new.to);
         let binding = self.to_binding(new)?;
         let exists = self.broker().with_catalog(|it| it.has_binding(&binding));
@@ -144,13 +149,12 @@ impl Caller {
         if exists == is_bound {
             return Ok(false);
         }
-        let (field, name, grants): (_, _, &[Action]) = match to {
-            // Who may make a queue may fill it, as a subscriber does with its own.
-            BindTo::Queue(name) => ("queue", name, &[Manage]),
-            BindTo::Exchange(name) => ("exchange", name, &[Manage, Publish]),
+        let (field, name) = match to {
+            BindTo::Queue(name) => ("queue", name),
+            BindTo::Exchange(name) => ("exchange", name),
         };
         self.require(Consume, &stream_name(source))?;
-        grants.iter().try_for_each(|it| self.require(*it, &stream_name(name)))?;
+        [Manage, Publish].into_iter().try_for_each(|it| self.require(it, &stream_name(name)))?;
         let detail = json!({"source": source, field: name, "routing_key": binding.key});
         let (action, command) = match is_bound {
             true => ("exchange.bind", AmqpCommand::Bind(binding)),
@@ -182,7 +186,7 @@ impl Caller {
     }
 
     /// Keeps a queue with `x-expires` from expiring.
-    pub(super) async fn touch(&self, stream: &StreamDef) -> Result<(), Error> {
+    pub(crate) async fn touch(&self, stream: &StreamDef) -> Result<(), Error> {
         if stream.queue.as_ref().is_some_and(|it| it.needs_touch(clock::now())) {
             self.broker().amqp().change(AmqpCommand::Touch(stream.id), Author::default()).await?;
         }

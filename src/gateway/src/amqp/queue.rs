@@ -62,7 +62,6 @@ impl AmqpClient {
         queue: &OpenQueue,
     ) -> Result<Option<(Delivery, u64, Reservation)>, Error> {
         let OpenQueue { caller, subscription } = queue;
-        caller.touch(&subscription.stream).await?;
         caller.wait_to_read().await;
         caller.catch_up().await?;
         let (options, no_acks) =

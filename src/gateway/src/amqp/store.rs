@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use mq_actors::{
-    Broker, BrokerError, DeliveryId, Forwarding, StoreError,
+    Broker, BrokerError, DeliveryId, Forwarding,
     memory::{Direction, Reservation},
 };
 use mq_api::ErrorCode;
@@ -19,7 +19,7 @@ use super::{
     OpenQueue, Outcome, Round,
     publish::{Destination, Entry, encode_reply},
 };
-use crate::{Batch, Error, OpenStream, Records, consume::Settlement};
+use crate::{Batch, Caller, Error, OpenStream, Records, consume::Settlement};
 
 const QUEUES_AT_ONCE: usize = 256;
 /// What a record is taken to have beyond its message's bytes.
@@ -76,13 +76,14 @@ struct Tried {
     /// The messages that were not stored, and won't be.
     failed: Vec<(usize, Outcome)>,
     /// Why some have to wait.
-    obstacle: Option<BrokerError>,
+    obstacle: Option<Error>,
 }
 
-/// A stored size that is over its quota comes down as consumers go on.
-fn may_pass(error: &BrokerError) -> bool {
-    error.may_pass()
-        || matches!(error, BrokerError::Store(StoreError::Refused(Refusal::QuotaExceeded(it))) if it.requested <= it.limit)
+/// The publisher may have a grant only on an exchange, and then learns nothing of its queues.
+fn conceal(Error(error): &mut Error, caller: &Caller, stream: &StreamDef) {
+    if !caller.may_see(stream.queue_name()) {
+        error.message = format!("a queue that the exchange leads to refuses: {}", error.code);
+    }
 }
 
 /// What the tries of a round share.
@@ -109,13 +110,18 @@ impl<'a> Storing<'a> {
             let Ok(stream) = self.broker.refreshed(&to.stream) else { break };
             to.stream = stream;
             if let Err(error) = self.try_batch(to, memory, &mut tried).await {
-                tried.obstacle = Some(error);
+                tried.obstacle = Some(error.into());
             }
         }
         if tried.obstacle.is_none() {
             to.entries.clear();
         }
         self.broker.amqp().enforce_limit(&to.stream).await;
+        let refusals = tried.failed.iter_mut().filter_map(|(_, outcome)| match outcome {
+            Outcome::Refused(error) => Some(error),
+            _ => None,
+        });
+        refusals.chain(&mut tried.obstacle).for_each(|it| conceal(it, &to.caller, &to.stream));
         tried
     }
 
@@ -201,7 +207,7 @@ impl<'a> Storing<'a> {
         for (entries, proposed) in proposed {
             let Err(error) = async { proposed?.await }.await else { continue };
             let is_told = self.is_confirmed && error.is_outcome_unknown();
-            if may_pass(&error) && !is_told {
+            if error.may_find_room() && !is_told {
                 outcome = Err(error);
             } else if is_told || entries.len() == 1 {
                 tried.failed.extend(
@@ -266,7 +272,7 @@ impl Round {
         }
         self.destinations.retain(|_, it| !it.entries.is_empty());
         self.send_replies().await;
-        obstacle.map(Into::into)
+        obstacle
     }
 
     /// Stores all messages and settles all deliveries, or does neither. It gives the reason if that has to wait.
@@ -309,9 +315,10 @@ impl Round {
             });
         }
         if !batches.is_empty() || !settlements.is_empty() {
-            match self.caller.commit_together((&streams, batches), settlements).boxed().await {
-                Err(error) if must_wait(&error) => return Ok(Some(error)),
-                outcome => drop(outcome?),
+            let committed = self.caller.commit_together((&streams, batches), settlements);
+            if let Err(mut error) = committed.boxed().await {
+                streams.iter().for_each(|it| conceal(&mut error, &it.caller, &it.stream));
+                return if must_wait(&error) { Ok(Some(error)) } else { Err(error) };
             }
         }
         for open in &streams {

@@ -174,6 +174,10 @@ impl Caller {
         options: &ReadOptions,
     ) -> Result<(SettleResponse, Result<Leased, Error>), Error> {
         debug_assert_eq!(acks.verdict, Verdict::Ack);
+        if subscription.stream.queue.is_some() {
+            // If this fails, the next call tries again.
+            let _ = Box::pin(self.touch(&subscription.stream)).await;
+        }
         let broker = &self.gateway.broker;
         let (settled, received) = broker.receive(subscription, consumer, &acks.ids, options).await;
         let acks = acks.answer(self, subscription, settled)?;

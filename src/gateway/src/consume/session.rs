@@ -305,7 +305,7 @@ impl ConsumeSession {
     }
 
     /// As [`Self::keep_leases`], but it has its requests answered. One that is merely dropped may still lease a record.
-    pub(crate) async fn stop(mut self) {
+    pub(crate) async fn stop(mut self) -> Vec<Result<SettleResponse, Error>> {
         let worker = Arc::clone(&self.worker);
         worker.stopped.cancel();
         // A request may still be on its way to the subscription.
@@ -329,7 +329,7 @@ impl ConsumeSession {
             () = answered => {}
             _ = tokio::time::timeout(INTERRUPTS * 2 * INTERRUPT_PAUSE, interrupt) => {}
         }
-        self.keep_leases().await;
+        self.keep_leases().await
     }
 
     /// Finishes the settlements under way, releases what the worker never got, and ends the other leases.

@@ -225,7 +225,7 @@ pub async fn list_exchange_bindings(
 
 /// Bind a queue, a stream or another exchange to an exchange.
 ///
-/// The caller needs `consume` on the exchange and `manage` on what is bound, and also `publish` on that if it is an exchange.
+/// The caller needs `consume` on the exchange and both `manage` and `publish` on what is bound.
 #[utoipa::path(post, path = "/v1/exchanges/{exchange}/bind", tag = "amqp", request_body = ExchangeBinding,
     responses((status = 204, description = "It is bound")))]
 pub async fn bind(

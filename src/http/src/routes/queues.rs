@@ -89,6 +89,9 @@ pub async fn put_queue(
     _: NoQuery,
     JsonBody(settings): JsonBody<QueueSettings>,
 ) -> Answer<(StatusCode, Json<QueueInfo>)> {
+    if settings.adopted == Some(true) {
+        caller.queue(&name)?;
+    }
     let (is_new, stream) = caller.declare_queue(to_def(&name, &settings)?).await?;
     Ok((put_status(is_new), Json(describe(&caller, stream).await?)))
 }

@@ -197,7 +197,7 @@ impl QueueSettings {
     }
 
     pub(crate) fn has_retention(&self) -> bool {
-        self.max_age_ms.or(self.max_bytes).is_some()
+        self.max_age_ms.or(self.max_bytes).or(self.message_ttl_ms).is_some()
     }
 
     /// Whether so many ready messages, with bodies of so many bytes, are too many.

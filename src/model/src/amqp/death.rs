@@ -181,16 +181,12 @@ impl<'a> DeadLetter<'a> {
         };
         let of_stream = QueueSettings::of_stream();
         let (priority, ttl_ms) = settings.unwrap_or(&of_stream).schedule((priority, None), None);
-        // A key that is not the routing key is the producer's own, and stays.
-        let is_routing_key = record.key.is_some()
-            && Envelope::of(record).is_some_and(|it| it.routing_key.is_empty());
-        let key = match is_routing_key {
-            true => Some(envelope.routing_key.as_bytes()).filter(|it| !it.is_empty()),
-            false => record.key,
-        };
-        let is_key = key == Some(envelope.routing_key.as_bytes());
-        let routing_key = if is_key { "" } else { envelope.routing_key };
-        let envelope = Envelope { routing_key, trail: &trail.encode(), ..*envelope }.encode(buffer);
-        Record { key, priority, ttl_ms, delay: None, envelope: Some(envelope), ..*record }
+        // It keeps its key, by which an erasure finds it.
+        let is_routed_by_key = record.key == Some(envelope.routing_key.as_bytes());
+        let routing_key = if is_routed_by_key { "" } else { envelope.routing_key };
+        let envelope =
+            Envelope { is_routed_by_key, routing_key, trail: &trail.encode(), ..*envelope }
+                .encode(buffer);
+        Record { priority, ttl_ms, delay: None, envelope: Some(envelope), ..*record }
     }
 }

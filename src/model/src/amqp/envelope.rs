@@ -1,7 +1,7 @@
 //! What a record keeps of an AMQP message beyond its own fields, and the way back to a message.
 //!
 //! ```text
-//! envelope := has_id:u8 exchange:bytes routing_key:bytes types:bytes trail:bytes properties
+//! envelope := flags:u8 exchange:bytes routing_key:bytes types:bytes trail:bytes properties
 //! ```
 //!
 //! Nothing that a record's own field holds is here a second time, so what a detour rewrites is gone.
@@ -22,8 +22,12 @@ use crate::{
 pub(super) struct Envelope<'a> {
     /// Whether its publisher gave it a message id. A copy has one in any case.
     pub has_id: bool,
+    /// Whether the record's key is its routing key.
+    pub is_routed_by_key: bool,
+    /// Whether it was published in another protocol, and has a key of its own if it has any.
+    pub is_foreign: bool,
     pub exchange: &'a str,
-    /// Empty if it is the record's key.
+    /// Empty if it is routed by its key.
     pub routing_key: &'a str,
     /// A table of the headers that are not strings, in their order.
     pub types: &'a [u8],
@@ -39,8 +43,11 @@ impl<'a> Envelope<'a> {
     }
 
     fn decode(mut input: &'a [u8]) -> Result<Self, Malformed> {
+        let [flags] = take_array(&mut input)?;
         Ok(Self {
-            has_id: take_array(&mut input)? != [0],
+            has_id: flags & 1 != 0,
+            is_routed_by_key: flags & 2 != 0,
+            is_foreign: flags & 4 != 0,
             exchange: varint::take_text(&mut input).and_then(check_length)?,
             routing_key: varint::take_text(&mut input).and_then(check_length)?,
             types: varint::take_bytes(&mut input)?,
@@ -52,7 +59,8 @@ impl<'a> Envelope<'a> {
     /// Replaces what `out` held.
     pub fn encode<'b>(&self, out: &'b mut Vec<u8>) -> &'b [u8] {
         out.clear();
-        out.push(self.has_id.into());
+        let flags = [self.is_foreign, self.is_routed_by_key, self.has_id];
+        out.push(flags.into_iter().fold(0, |all, it| all << 1 | u8::from(it)));
         for part in [self.exchange.as_bytes(), self.routing_key.as_bytes(), self.types, self.trail]
         {
             varint::put_bytes(out, part);
@@ -70,13 +78,21 @@ impl<'a> Envelope<'a> {
             };
             let properties =
                 Properties { content_type, delivery_mode: Some(&[2]), ..Properties::default() };
-            let routing_key = if key_as_text(record).is_some() { "" } else { queue };
-            Self { has_id: true, routing_key, properties, ..Self::default() }
+            let is_routed_by_key = key_as_text(record).is_some();
+            let routing_key = if is_routed_by_key { "" } else { queue };
+            Self {
+                has_id: true,
+                is_routed_by_key,
+                is_foreign: true,
+                routing_key,
+                properties,
+                ..Self::default()
+            }
         })
     }
 
     pub fn routing_key(&self, record: &Record<'a>) -> &'a str {
-        key_as_text(record).filter(|_| self.routing_key.is_empty()).unwrap_or(self.routing_key)
+        key_as_text(record).filter(|_| self.is_routed_by_key).unwrap_or(self.routing_key)
     }
 
     /// Writes a record's headers as a table, without those that `skips` names.
@@ -189,10 +205,8 @@ impl<'a> Outgoing<'a> {
             properties.timestamp = Some(&seconds);
             properties.priority = record.priority.as_ref().map(std::slice::from_ref);
         }
-        let is_key_shown = envelope.routing_key.is_empty() && key_as_text(record).is_some();
-        added.extend(
-            record.key.filter(|_| !is_key_shown).map(|it| ("x-mq-key", Value::Bytes(it.into()))),
-        );
+        let own_key = record.key.filter(|_| envelope.is_foreign && !envelope.is_routed_by_key);
+        added.extend(own_key.map(|it| ("x-mq-key", Value::Bytes(it.into()))));
         added.extend((record.payload == Payload::Null).then_some(("x-mq-null", Value::Bool(true))));
         if !envelope.trail.is_empty() {
             added.extend(Trail::decode(envelope.trail).headers());

@@ -187,6 +187,8 @@ impl Message {
         };
         let rest = Envelope {
             has_id: record.message_id.is_some(),
+            is_routed_by_key: key.is_some(),
+            is_foreign: false,
             exchange: &self.exchange,
             routing_key: if key.is_some() { "" } else { &self.routing_key },
             types,

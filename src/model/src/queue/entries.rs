@@ -162,7 +162,7 @@ impl Entries {
         self.dead.iter().copied()
     }
 
-    pub(super) fn dead_from(&self, slot: Slot) -> impl Iterator<Item = Slot> {
+    pub fn dead_from(&self, slot: Slot) -> impl Iterator<Item = Slot> {
         self.dead.range(slot..).copied()
     }
 

@@ -1,5 +1,6 @@
 //! Short uses of each durable feature, which run beside the steady load and check their own outcome.
 
+mod amqp;
 mod flows;
 mod kafka;
 mod queues;
@@ -44,6 +45,7 @@ const ALL: &[(&str, Scenario)] = &[
     ("priority", queues::priority),
     ("session", sessions::publish_and_work),
     ("kafka", kafka::produce_and_commit),
+    ("amqp", amqp::confirm_and_reject),
     ("transact", transactions::over_kafka),
     ("atomic", transactions::in_one_call),
     ("audit", storage::audit),
@@ -165,11 +167,15 @@ impl User<'_> {
         }
     }
 
+    fn any_node(&self, port: u16) -> SocketAddr {
+        let url = self.of.clients.any_node().url;
+        let api: SocketAddr = url.trim_start_matches("http://").parse().expect("an address");
+        (api.ip(), port).into()
+    }
+
     /// Runs `work` on a new connection to a port of any node. `None` if a fault was in the way.
     fn connected<T>(&self, port: u16, work: impl AsyncFnOnce(TcpStream) -> Option<T>) -> Option<T> {
-        let url = self.of.clients.any_node().url;
-        let address: SocketAddr = url.trim_start_matches("http://").parse().expect("an address");
-        let attempt = async { work(TcpStream::connect((address.ip(), port)).await.ok()?).await };
+        let attempt = async { work(TcpStream::connect(self.any_node(port)).await.ok()?).await };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let limited = async { tokio::time::timeout(Duration::from_secs(3), attempt).await };
         runtime.expect("it starts").block_on(limited).ok()?

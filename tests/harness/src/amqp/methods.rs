@@ -1,5 +1,7 @@
 //! The calls that most tests make.
 
+use std::io::{Read, Write};
+
 use amq_protocol::protocol::{AMQPClass, queue};
 use serde_json::{Value, json};
 
@@ -11,7 +13,7 @@ fn flag(settings: &mut Value, name: &str) -> Option<bool> {
     settings.as_object_mut()?.remove(name)?.as_bool()
 }
 
-impl Amqp {
+impl<S: Read + Write> Amqp<S> {
     /// `settings` has its arguments, and `passive`, `durable`, `exclusive` and `auto_delete`.
     /// Gives its name, and how many messages and consumers it has.
     pub fn declare(&mut self, name: &str, mut settings: Value) -> Outcome<(String, u32, u32)> {

@@ -63,8 +63,8 @@ impl Default for Login<'_> {
     }
 }
 
-pub struct Amqp {
-    pub socket: BufReader<TcpStream>,
+pub struct Amqp<S = TcpStream> {
+    pub socket: BufReader<S>,
     /// The one that calls go to.
     pub channel: u16,
     last_channel: u16,
@@ -91,6 +91,12 @@ impl Amqp {
         let socket = TcpStream::connect(address).map_err(|_| Closed::default())?;
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_nodelay(true).unwrap();
+        Self::over(socket, login)
+    }
+}
+
+impl<S: Read + Write> Amqp<S> {
+    pub fn over(socket: S, login: Login<'_>) -> Outcome<Self> {
         let (events, properties, body) = Default::default();
         let frame_max = login.frame_max as usize;
         let mut amqp = Self {

@@ -5,7 +5,7 @@ mod exchanges;
 mod queues;
 mod routing;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

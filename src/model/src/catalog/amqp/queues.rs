@@ -150,7 +150,9 @@ impl Catalog {
             None if def.is_temporary() || def.settings.expires_ms.is_some() => {
                 conflict("which exists and would be deleted with it; choose another name")
             }
-            None if def.settings.has_retention() => conflict("which has a retention of its own"),
+            None if def.settings.has_retention() => {
+                conflict("whose other consumers would lose records by its TTL or retention")
+            }
             None => def.check_kind().map(|()| false),
         }
     }
@@ -249,6 +251,8 @@ impl Catalog {
         let is_over = |it: &Arc<QueueDef>| {
             it.settings.expires_ms.is_some_and(|ms| now.ms_since(it.used_at) >= ms + ms / 10)
         };
-        queue.is_some_and(is_over) && self.consumer_count(id) == 0
+        let has_others = self.groups(id).next().is_some()
+            || self.subscriptions(id).any(|it| it.name.as_str() != amqp::SUBSCRIPTION);
+        queue.is_some_and(is_over) && self.consumer_count(id) == 0 && !has_others
     }
 }

@@ -18,7 +18,7 @@ pub(in crate::shard) fn random_command(
     let by = Author { principal: PrincipalId(rng.u64(..20)), ..Author::default() };
     let on_catalog = |command| Command::Catalog(command, by);
     let (flow, request) = (FlowId(1), (FlowId(1), 0, offset));
-    match rng.u8(..82) {
+    match rng.u8(..92) {
         60.. if state.format() == Format::V1 => {
             if rng.u8(..10) == 0 {
                 Command::Upgrade
@@ -26,6 +26,7 @@ pub(in crate::shard) fn random_command(
                 Command::Ping
             }
         }
+        82.. => on_catalog(crate::catalog::amqp::tests::random_amqp_command(rng, state.catalog())),
         70.. => random_transaction_command(rng, state, (stream, offset)),
         60.. => random_storage_command(rng, state, key(stream), offset),
         59 if rng.bool() => {
