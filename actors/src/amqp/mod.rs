@@ -119,9 +119,10 @@ impl Amqp<'_> {
         else {
             return Ok(());
         };
-        let first = (batches.iter().flat_map(|it| it.append.body.checked_records()).flatten().flatten())
-.find(|(_, it)| !it.hidden && it.delay.is_none());
-let Some(least) = first.map(|(_, it)| u64::from(!it.payload.as_bytes().is_empty())) else {
+        let first =
+            (batches.iter().flat_map(|it| it.append.body.checked_records()).flatten().flatten())
+                .find(|(_, it)| !it.hidden && it.delay.is_none());
+        let Some(least) = first.map(|(_, it)| u64::from(!it.payload.as_bytes().is_empty())) else {
             return Ok(());
         };
         let (count, bytes) = self.length(&subscription).await?;

@@ -308,6 +308,11 @@ impl Reader {
     }
 
     async fn take_frame(&mut self, frame: Frame) -> Outcome<()> {
+        if self.channels.get(&frame.channel).is_some_and(|it| it.assembler.starts_upload(&frame)) {
+            // It may have to wait for the memory that those before it hold, and must not be half done
+            // while they wait.
+            self.hand_over().await;
+        }
         let (number, connection) = (frame.channel, &self.shared.client.session.connection);
         let method = (frame.kind == METHOD).then(|| frames::method_id(&frame.payload));
         let refuse =
@@ -358,17 +363,12 @@ impl Reader {
                 }
             }
         };
-        let is_large = matches!(&command, Some(Command::Publish(it)) if it.memory.is_some());
         match self.unsent.last_mut().filter(|(to, _)| to.same_channel(&channel.batches)) {
             Some((_, commands)) => commands.extend(command),
             None => self.unsent.push((channel.batches.clone(), Vec::from_iter(command))),
         }
         if matches!(method, Some(CHANNEL_CLOSE | CHANNEL_CLOSE_OK)) {
             self.channels.remove(&number);
-        }
-        if is_large {
-            // The next body may have to wait for the memory that this one holds.
-            self.hand_over().await;
         }
         Ok(())
     }
@@ -397,11 +397,6 @@ impl Reader {
         let size = bytes + count * COMMAND_BYTES;
         let weight = (size + large.sum::<usize>() / 2).min(BACKLOG_BYTES) as u32;
         memory.add(size + bytes);
-        let must_wait = self.room.available_permits() < weight as usize
-            || has_messages && !connection.reserve(Direction::In).has_room(bytes);
-        // A client that the broker does not read from is not slow.
-        let unfinished = || self.channels.values().filter(|_| must_wait).map(|it| &it.assembler);
-        unfinished().for_each(|it| it.set_awaits_client(false));
         let Ok(room) = Arc::clone(&self.room).acquire_many_owned(weight).await.map(Arc::new) else {
             return;
         };
@@ -413,6 +408,5 @@ impl Reader {
         if has_messages {
             self.shared.await_memory(bytes).await;
         }
-        unfinished().for_each(|it| it.set_awaits_client(true));
     }
 }

@@ -156,10 +156,9 @@ impl Assembler {
         Ok(Step::Incomplete)
     }
 
-    pub fn set_awaits_client(&self, awaits: bool) {
-        if let Stage::Body(.., Some(upload)) = &self.stage {
-            upload.set_awaits_client(awaits);
-        }
+    /// Whether this is the first of several frames of a body.
+    pub fn starts_upload(&self, frame: &Frame) -> bool {
+        matches!(self.stage, Stage::Body(_, missing, None) if (frame.payload.len() as u64) < missing)
     }
 
     /// Stops sharing the buffer that its header was read into, which it could otherwise keep for long.

@@ -114,11 +114,6 @@ impl Upload {
         Ok(&mut self.bytes[start..])
     }
 
-    /// For a pause that is the broker's doing.
-    pub fn set_awaits_client(&self, awaits: bool) {
-        self.memory.set_awaits_client(awaits);
-    }
-
     pub fn finish(self) -> Received {
         self.memory.set_awaits_client(false);
         Received { bytes: self.bytes.into(), memory: self.memory }

@@ -170,7 +170,8 @@ impl Row {
 }
 
 /// A row's new value, or `None` if it is gone.
-pub type RowChange = (RowKey, Option<Row>);
+/// It is boxed since rows are large, and with temporary queues most changes are removals.
+pub type RowChange = (RowKey, Option<Box<Row>>);
 
 pub(crate) fn encode_into(value: &impl Serialize, out: &mut Vec<u8>) {
     rmp_serde::encode::write(out, value).expect("plain data encodes into memory");

@@ -65,7 +65,7 @@ fn an_export_rebuilds_the_lasting_exchanges_queues_and_bindings_and_pruning_spar
     let own = amqp.queue("", json!({"exclusive": true}));
     ["q", "a b", &own]
         .iter()
-        .for_each(|it| amqp.bind("x", it, "", json!({"n": 1, "any": null})).unwrap());
+        .for_each(|it| amqp.bind("x", it, "", json!({"n": 1, "any": "thing"})).unwrap());
     amqp.bind_exchange("amq.topic", "x", "#", NONE).unwrap();
     broker.create("s", json!({}));
     amqp.get("s", true).unwrap();

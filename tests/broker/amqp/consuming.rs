@@ -1,6 +1,6 @@
 //! Deliveries, their settlement, and prefetch.
 
-use mq_harness::amqp::{encode_properties, method_frame};
+use mq_harness::amqp::method_frame;
 
 use super::*;
 
@@ -134,7 +134,7 @@ fn a_single_active_consumer_gets_all_and_the_next_goes_on_where_it_stopped() {
 #[test]
 fn a_delivery_outlasts_its_lease_but_not_the_consumer_timeout() {
     let (broker, mut amqp) = with_queue(json!({"x-consumer-timeout": 8000}));
-    broker.call("PATCH", "q/subscriptions/amqp", json!({"lease_ms": 3000})).is(200);
+    broker.call("PUT", "q/subscriptions/amqp", json!({"lease_ms": 3000})).is(200);
     amqp.publish(("", "q"), "slow", json!({"message_id": "m"})).unwrap();
     amqp.consume("q", "c", NONE).unwrap();
     assert_has(&refused(&mut amqp, Amqp::answer), &["406", "timed out"]);
@@ -154,10 +154,11 @@ fn an_ack_does_not_wait_for_a_publish_behind_it_nor_fail_with_it() {
     amqp.write(&[ack(1), amqp.message(("", "out"), b"", &[0, 0], false)].concat());
     broker.until("queues/q", "in_flight", 1);
     broker.steer("resume", "stream:out");
+    assert_eq!(amqp.confirm(), Ok(true));
 
-    let too_large = encode_properties(&json!({"headers": {"h": "x".repeat(100_000)}}));
+    broker.call("PATCH", "out", json!({"max_record_bytes": 10})).is(200);
     let close = method_frame(1, &method!(Channel, channel, Close { reply_code: 200 }));
-    amqp.write(&[ack(2), amqp.message(("", "out"), b"", &too_large, false), close].concat());
+    amqp.write(&[ack(2), amqp.message(("", "out"), &[0; 11], &[0, 0], false), close].concat());
     assert_eq!(code(amqp.answer()), 406);
     assert_eq!(amqp.answer().unwrap().0, method!(Channel, channel, CloseOk {}));
     assert_eq!(broker.queue("q", "amqp").counts(["ready", "in_flight"]), [0, 0]);
@@ -168,7 +169,7 @@ fn an_ack_that_cannot_be_stored_at_first_is_tried_again() {
     let (broker, mut amqp) = with_queue(NONE);
     amqp.fill("q", ["a"]);
     amqp.consume("q", "c", NONE).unwrap();
-    broker.call("PATCH", "q/subscriptions/amqp", json!({"lease_ms": 600_000})).is(200);
+    broker.call("PUT", "q/subscriptions/amqp", json!({"lease_ms": 600_000})).is(200);
     let tag = amqp.deliveries(1)[0]["tag"].take();
     broker.fail_next_sync();
     amqp.ack(&tag, false);
@@ -179,7 +180,7 @@ fn an_ack_that_cannot_be_stored_at_first_is_tried_again() {
 #[test]
 fn a_consumer_that_reads_more_slowly_than_a_lease_lasts_gets_each_message_once() {
     let (broker, mut amqp) = with_queue(NONE);
-    broker.call("PATCH", "q/subscriptions/amqp", json!({"lease_ms": 4000})).is(200);
+    broker.call("PUT", "q/subscriptions/amqp", json!({"lease_ms": 4000})).is(200);
     amqp.queue("clock", json!({"x-message-ttl": 6000}));
     let mut slow = broker.amqp();
     slow.consume("q", "c", NONE).unwrap();
@@ -187,9 +188,10 @@ fn a_consumer_that_reads_more_slowly_than_a_lease_lasts_gets_each_message_once()
     amqp.fill("clock", ["a lease and a half"]);
     amqp.await_ready("clock", 0);
     for _ in 0..40 {
-        let tag = slow.deliveries(1)[0]["tag"].take();
-        slow.ack(&tag, false);
+        let delivery = slow.deliveries(1)[0].take();
+        assert_eq!(delivery["redelivered"], false);
+        slow.ack(&delivery["tag"], false);
     }
     broker.until("streams/q/subscriptions/amqp", "acked", 40);
-    assert_eq!(broker.show("streams/q/subscriptions/amqp")["redelivered"], 0);
+    assert_eq!((slow.sync(), slow.events.len()), (Ok(()), 0));
 }

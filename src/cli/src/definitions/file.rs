@@ -148,7 +148,8 @@ impl File {
         Ok(if as_json {
             serde_json::to_string_pretty(&document)? + "\n"
         } else {
-            toml::to_string(&document)?
+            toml::to_string(&document)
+                .context("TOML can't hold an argument that is null; export with --json")?
         })
     }
 }

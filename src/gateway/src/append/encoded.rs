@@ -26,7 +26,9 @@ impl Caller {
             self.refused(error.clone());
         };
         // A compressed batch is far larger than what was reserved for it.
-        memory.grow(bytes.saturating_sub(sent_bytes)).await?;
+        if bytes > sent_bytes {
+            memory.grow(bytes - sent_bytes).await?;
+        }
         let admitted = self.admit_on_credit(records, content_bytes, bytes);
         let mut admission = admitted.map_err(BrokerError::from).inspect_err(note)?;
         let screened = self.screen(stream, batches, (&mut admission, memory)).await;

@@ -30,7 +30,10 @@ impl ShardState {
 
     /// The rows that changed since the last call.
     pub fn take_row_changes(&mut self) -> Vec<RowChange> {
-        std::mem::take(&mut self.dirty).into_iter().map(|key| (key, self.row(key))).collect()
+        std::mem::take(&mut self.dirty)
+            .into_iter()
+            .map(|key| (key, self.row(key).map(Box::new)))
+            .collect()
     }
 
     /// What the dedup windows gained and lost since the last call, or with `whole` all of them.

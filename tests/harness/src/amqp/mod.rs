@@ -90,7 +90,7 @@ impl Amqp {
     pub fn connect(address: SocketAddr, login: Login<'_>) -> Outcome<Self> {
         let socket = TcpStream::connect(address).map_err(|_| Closed::default())?;
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_nodelay(true).unwrap();
+        socket.set_write_timeout(Some(PATIENCE)).and(socket.set_nodelay(true)).unwrap();
         Self::over(socket, login)
     }
 }
