@@ -24,11 +24,12 @@ pub type Length = (u64, u64);
 
 /// A lane in a segment, by that segment's base offset and generation.
 type Stretch = (Offset, u32, Lane);
+type Stretches = HashMap<Stretch, (Offset, Length)>;
 
 /// The lengths of stretches that nothing has been taken from, each up to an offset. So a long
 /// queue is read only at its two ends.
 #[derive(Default)]
-pub(crate) struct LengthCache(Mutex<HashMap<PartitionKey, HashMap<Stretch, (Offset, Length)>>>);
+pub(crate) struct LengthCache(Mutex<HashMap<PartitionKey, Stretches>>);
 
 impl LengthCache {
     pub fn forget(&self, is_gone: impl Fn(StreamId) -> bool) {

@@ -3,6 +3,7 @@
 use mq_harness::{kafka, payloads_of};
 
 use super::*;
+use crate::tracing::{collector, spans_until};
 
 #[test]
 fn a_record_crosses_between_amqp_http_and_kafka_with_its_labels() {
@@ -70,7 +71,7 @@ fn a_queue_keeps_what_is_unacked_however_old_and_takes_all_of_a_stream_that_grow
     amqp.consume("q", "c", NONE).unwrap();
     assert_eq!(bodies(&amqp.deliveries(1)), json!(["old"]));
     broker.call("PATCH", "q", json!({"partitions": 3})).is(200);
-    (0..3).for_each(|partition| _ = broker.fill("q", partition, ["new"]));
+    (0..3).for_each(|partition| broker.fill("q", partition, ["new"]));
     amqp.fill("q", ["new"]);
     assert_eq!(bodies(&amqp.deliveries(4)), json!(vec!["new"; 4]));
     amqp.ack(&json!(5), true);
@@ -169,4 +170,22 @@ fn a_queue_does_not_expire_under_consumers_of_other_protocols() {
     amqp.queue("idle", json!({"x-expires": 2500}));
     eventually("the unused one expires", || broker.get("idle").status == 404);
     assert_eq!(["q", "read"].map(|it| broker.get(it).status), [200; 2]);
+}
+
+#[test]
+fn a_publish_has_a_span_and_a_delivery_joins_its_publishers_trace() {
+    let (url, exports) = collector();
+    let mut broker = Broker::stopped(&["--otlp-endpoint", &url]);
+    broker.speak_amqp();
+    let mut command = broker.command();
+    command.env("OTEL_BSP_SCHEDULE_DELAY", "20");
+    broker.launch_as(command);
+    let mut amqp = broker.amqp();
+    amqp.queue("q", NONE);
+    let trace = format!("00-{}-{}-01", "11".repeat(16), "22".repeat(8));
+    amqp.publish(("", "q"), "m", json!({"headers": {"traceparent": trace}})).unwrap();
+    spans_until(&exports, "basic.publish");
+    amqp.consume("q", "c", NONE).unwrap();
+    let delivery = spans_until(&exports, "deliver").into_iter().find(|it| it.name == "deliver");
+    assert_eq!(delivery.unwrap().trace_id, [0x11; 16]);
 }

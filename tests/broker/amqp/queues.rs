@@ -130,18 +130,17 @@ fn a_stream_queue_keeps_what_is_acked_and_each_consumer_starts_at_its_offset() {
     amqp.fill("q", 0..3);
     assert_has(&refused(&mut amqp, |it| it.consume("q", "c", NONE)), &["406", "prefetch"]);
     amqp.qos(2, false);
-    let mut end = 3;
-    for (offset, first) in [
+    let starts = [
         (json!("first"), 0),
         (json!(1), 1),
         (json!("1h"), 0),
         (json!("last"), 5),
         (json!("next"), 7),
-    ] {
+    ];
+    for (last, (offset, first)) in (3..).zip(starts) {
         amqp.consume("q", "c", json!({"x-stream-offset": offset})).unwrap();
-        amqp.fill("q", [end]);
-        end += 1;
-        for expected in first..end {
+        amqp.fill("q", [last]);
+        for expected in first..=last {
             let got = amqp.deliveries(1)[0].take();
             assert_eq!(
                 [&got["body"], &got["properties"]["headers"]["x-stream-offset"]],

@@ -5,8 +5,9 @@ use mq_harness::{Authority, Broker, Cluster, run};
 use crate::scripts::script;
 
 fn play(name: &str, broker: &Broker, scene: &str) {
-    run(script(name, broker.amqp_address()).arg(scene).current_dir(broker.scratch.path()), b"")
-        .text();
+    let mut command = script(name, broker.amqp_address());
+    command.arg(scene).env("CERTIFIED_HOST", broker.address.ip().to_string());
+    run(command.current_dir(broker.scratch.path()), b"").text();
 }
 
 /// Each script's `first` publishes 100 messages and acks 60. Its `second` must get just the rest.
@@ -44,7 +45,7 @@ fn java() {
 fn celery_has_results_countdowns_retries_and_control_and_outlives_a_worker() {
     let broker = Broker::stopped(&[]).with_amqp();
     play("with_celery.py", &broker, "classic");
-    assert_eq!(broker.metric("mq_amqp_errors_total"), 0);
+    assert!(!broker.get("/metrics").text.contains("mq_amqp_errors_total{"));
 }
 
 #[test]

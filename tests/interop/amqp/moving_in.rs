@@ -1,7 +1,9 @@
 //! From a running RabbitMQ to mq: its definitions, and then a live queue.
 
+use std::collections::BTreeMap;
+
 use mq_harness::{Broker, assert_has, column};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::rabbit::Rabbit;
 
@@ -48,19 +50,13 @@ fn its_export_is_imported_and_its_shovel_moves_a_live_queue_through_a_crash() {
     publish(100..200);
     broker.crash_and_restart();
     publish(200..300);
-    let (mut new, mut moved) = (broker.amqp(), Vec::new());
+    let (mut new, mut moved) = (broker.amqp(), BTreeMap::new());
     new.consume("jobs", "c", json!({})).unwrap();
     // What was on its way at the crash may come twice.
     while moved.len() < 300 {
         let message = column(&new.deliveries(1), "properties")[0].take();
-        if !moved.contains(&message) {
-            moved.push(message);
-        }
+        moved.insert(message["headers"]["n"].as_u64().unwrap(), message["message_id"].clone());
     }
-    moved.sort_by_key(|it| it["headers"]["n"].as_u64());
-    assert_eq!(
-        column(&moved.into(), "message_id"),
-        Value::from_iter((0..300).map(|it| it.to_string()))
-    );
+    assert!(moved.into_iter().eq((0..300).map(|it| (it, json!(it.to_string())))));
     old.await_ready("jobs", 0);
 }

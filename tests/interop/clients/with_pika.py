@@ -79,8 +79,7 @@ def features() -> None:
 
 def sign_in(credentials: object, context: ssl.SSLContext) -> None:
     host, port = sys.argv[1].split(":")
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    options = pika.SSLOptions(context, host)
+    options = pika.SSLOptions(context, os.environ["CERTIFIED_HOST"])
     parameters = pika.ConnectionParameters(host, int(port), credentials=credentials, ssl_options=options)
     with pika.BlockingConnection(parameters) as connection:
         channel = connection.channel()

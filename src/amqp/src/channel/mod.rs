@@ -266,7 +266,10 @@ impl Channel {
 
     async fn take(&mut self, command: Command) -> Outcome<()> {
         let payload = match command {
-            Command::Open => return Ok(self.send(&method!(Channel, channel, OpenOk {}))),
+            Command::Open => {
+                self.send(&method!(Channel, channel, OpenOk {}));
+                return Ok(());
+            }
             Command::Fail(failure) => return Err(failure),
             Command::Publish(publish) => {
                 return self.add_message(publish).await.map_err(|it| it.during(PUBLISH));

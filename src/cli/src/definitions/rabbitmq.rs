@@ -97,9 +97,9 @@ impl Import {
         for it in section("queues") {
             let mut settings = pick(it, Kind::Queue.settings());
             // It is the default, and its clients may not give it.
-            settings["arguments"]
-                .as_object_mut()
-                .map(|all| all.retain(|name, value| name != "x-queue-type" || value != "classic"));
+            if let Some(all) = settings["arguments"].as_object_mut() {
+                all.retain(|name, value| name != "x-queue-type" || value != "classic");
+            }
             match it["auto_delete"] == true || text(it, "name").starts_with("amq.") {
                 true => self
                     .leave_out(label("queue", it), "it is temporary, and its client declares it"),

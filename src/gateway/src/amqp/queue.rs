@@ -9,6 +9,7 @@ use mq_model::{
     limits,
     queue::Verdict,
 };
+use tracing::Instrument;
 
 use super::AmqpClient;
 use crate::{Caller, Error, consume::Settlement};
@@ -67,8 +68,13 @@ impl AmqpClient {
         let (options, no_acks) =
             (caller.read_options(1, Duration::ZERO)?, Settlement::of(Verdict::Ack, Vec::new()));
         let holder = self.id.lease_holder(self.next_number(), "get");
-        let Some(delivery) =
-            caller.receive(subscription, &holder, no_acks, &options).await?.1?.deliveries.pop()
+        let Some(delivery) = caller
+            .receive(subscription, &holder, no_acks, &options)
+            .instrument(caller.span())
+            .await?
+            .1?
+            .deliveries
+            .pop()
         else {
             return Ok(None);
         };

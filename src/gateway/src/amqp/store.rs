@@ -14,6 +14,7 @@ use mq_model::{
     format::Record,
     queue::Verdict,
 };
+use tracing::Instrument;
 
 use super::{
     OpenQueue, Outcome, Round,
@@ -257,9 +258,10 @@ impl Round {
             is_confirmed,
         };
         let mut memory = Some(memory);
-        let tries = Vec::from_iter(
-            self.destinations.values_mut().map(|it| storing.try_queue(it, memory.take()).boxed()),
-        );
+        let tries = Vec::from_iter(self.destinations.values_mut().map(|it| {
+            let span = it.caller.span();
+            storing.try_queue(it, memory.take()).instrument(span).boxed()
+        }));
         let (all, mut obstacle) =
             (stream::iter(tries).buffer_unordered(QUEUES_AT_ONCE).collect::<Vec<_>>().await, None);
         for tried in all {
@@ -316,7 +318,7 @@ impl Round {
         }
         if !batches.is_empty() || !settlements.is_empty() {
             let committed = self.caller.commit_together((&streams, batches), settlements);
-            if let Err(mut error) = committed.boxed().await {
+            if let Err(mut error) = committed.instrument(self.caller.span()).boxed().await {
                 streams.iter().for_each(|it| conceal(&mut error, &it.caller, &it.stream));
                 return if must_wait(&error) { Ok(Some(error)) } else { Err(error) };
             }

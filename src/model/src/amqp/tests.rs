@@ -164,7 +164,7 @@ fn a_header_that_is_rewritten_loses_its_type_and_its_old_value() {
     let message = Message { properties: bytes.into(), ..random_message(&mut Rng::with_seed(0)) };
     let (record, mut encoded) = (message.to_record(None, None, &mut buffers).unwrap(), Vec::new());
     let pairs = [("pin", Some(&b"***"[..])), ("tries", Some(b"7"))];
-    let headers = Headers::encode(pairs.into_iter(), &mut encoded);
+    let headers = Headers::encode(pairs, &mut encoded);
     let envelope = after_rewrite(&record, headers).unwrap();
     assert!(!envelope.windows(2).any(|it| it == 4242_u16.to_be_bytes()));
     let properties = properties_of(Record { headers, envelope: Some(&envelope), ..record });

@@ -49,7 +49,11 @@ export function Exchanges(): JSX.Element {
                 id={(it) => it.name}
                 empty={<Empty command="mq cli exchange create NAME">There is none that you may see.</Empty>}
                 columns={[
-                  ["Exchange", (it) => <a href={href(["control", "exchanges"], { page, select: it.name })}>{it.name}</a>, "wrap"],
+                  [
+                    "Exchange",
+                    (it) => <a href={href(["control", "exchanges"], { page, select: it.name })}>{it.name}</a>,
+                    "wrap",
+                  ],
                   ["Type", (it) => it.type],
                   ["Arguments", (it) => listed(it.arguments), "fill mono wrap"],
                   ["Bindings", (it) => count(it.bindings), "number"],

@@ -28,6 +28,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "the catalog's command boxes all of it")]
 pub enum AmqpCommand {
     DeclareExchange(ExchangeDef),
     DeleteExchange {
