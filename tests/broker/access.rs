@@ -125,7 +125,10 @@ fn no_route_lets_one_tenants_administrator_see_or_change_another() {
     for (method, path, _) in &routes {
         intruder.call(method, path, "{}").fails(403, "forbidden");
         let is_its_own = path.starts_with("/v1/signals")
-            || method == "PUT" && path == "/v1/streams/victim"
+            || method == "PUT"
+                && ["streams", "queues", "exchanges"]
+                    .iter()
+                    .any(|it| *path == format!("/v1/{it}/victim"))
             || path.starts_with("/v1/principals/");
         if path.contains("victim") && !is_its_own {
             let answer = neighbour.call(method, path, "{}");

@@ -55,6 +55,26 @@ fn a_tap_that_cannot_deliver_holds_up_nothing_and_counts_what_it_missed() {
 }
 
 #[test]
+fn a_tap_that_is_a_moment_behind_a_worker_misses_nothing() {
+    let broker = Broker::with_streams(&["seen"]);
+    broker.create("s", json!({"cleanup": "acked"}));
+    let queue = broker.subscribe("s", "q", json!({}));
+    broker.define("taps/t", json!({"stream": "s", "to_stream": "seen"}));
+    for number in 1..=2 {
+        broker.steer("pause", "tap:t");
+        // The broker's clock stays within the tap's grace however long this takes.
+        broker.set_clock_minutes(10 * number);
+        broker.fill("s", 0, [number]);
+        broker.set_clock_minutes(10 * number - 5);
+        queue.settle("ack", &queue.wait());
+        broker.await_retention();
+        broker.steer("resume", "tap:t");
+        broker.until("streams/s", "records", 0);
+    }
+    assert_eq!(broker.payloads("seen"), json!([1, 2]));
+}
+
+#[test]
 fn a_tap_copies_exactly_once_through_crashes_and_then_expires() {
     let mut broker = Broker::with_streams(&["s", "copy"]);
     broker.define("taps/t", json!({"stream": "s", "to_stream": "copy", "expires_in_ms": 600_000}));

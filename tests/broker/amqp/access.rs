@@ -58,6 +58,7 @@ fn a_worker_needs_only_consume_and_stops_when_it_loses_that() {
     ] {
         assert_has(&refusal, &["403 ACCESS_REFUSED"]);
     }
+    assert_has(&refused(&mut worker, |it| it.declare("", NONE)), &["the grant manage on"]);
     worker.consume("q", "c", NONE).unwrap();
     admin.fill("q", ["held"]);
     worker.deliveries(1);

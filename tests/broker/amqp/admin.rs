@@ -96,7 +96,8 @@ fn an_import_names_what_it_cannot_carry_over_and_can_be_repeated() {
     let export = json!({
         "rabbit_version": "4.2.5",
         "vhosts": [{"name": "/"}, {"name": "no such tenant"}],
-        "queues": [queue("q", json!({"x-queue-type": "classic"})), queue("odd", json!({"x-message-deduplication": true}))],
+        "queues": [queue("q", json!({"x-queue-type": "classic"})), queue("odd", json!({"x-message-deduplication": true})), {"name": "by-default", "vhost": "/", "type": "quorum"}],
+    "users": [{"name": "app"}], "permissions": [{"user": "app", "vhost": "/", "write": "^amq\\.default$"}],
         "exchanges": [{"name": "x", "vhost": "/", "type": "direct"}, {"name": "ring", "vhost": "/", "type": "x-consistent-hash"}],
         "bindings": [binding("q"), binding("odd")],
         "policies": [{"name": "short", "vhost": "/", "pattern": ".*", "definition": {"max-length": 5}}],
@@ -113,10 +114,12 @@ fn an_import_names_what_it_cannot_carry_over_and_can_be_repeated() {
             "x-consistent-hash",
             "to \"odd\"",
             "policy \"short\"",
-            "Made 3 changes",
+            "grant publish on its queues",
+            "Made 5 changes",
         ],
     );
     assert_has(&import(), &["No changes"]);
+    assert_eq!(broker.show("queues/by-default")["type"], "quorum");
     let mut amqp = broker.amqp();
     amqp.queue("q", NONE);
     amqp.publish(("x", "k"), "m", NONE).unwrap();

@@ -133,13 +133,14 @@ fn a_single_active_consumer_gets_all_and_the_next_goes_on_where_it_stopped() {
 
 #[test]
 fn a_delivery_outlasts_its_lease_but_not_the_consumer_timeout() {
-    let (broker, mut amqp) = with_queue(json!({"x-consumer-timeout": 8000}));
+    let (broker, mut amqp) = with_queue(json!({"x-consumer-timeout": 7000}));
     broker.call("PUT", "q/subscriptions/amqp", json!({"lease_ms": 3000})).is(200);
     amqp.publish(("", "q"), "slow", json!({"message_id": "m"})).unwrap();
     amqp.consume("q", "c", NONE).unwrap();
     assert_has(&refused(&mut amqp, Amqp::answer), &["406", "timed out"]);
     assert_eq!(marked(&Value::from_iter(amqp.events.drain(..))), "slow");
     assert_eq!(marked(&amqp.drain("q")), "slow!");
+    assert!(!broker.steps("m").contains("lease_expired"));
 }
 
 #[test]

@@ -39,7 +39,14 @@ fn a_record_crosses_between_amqp_http_and_kafka_with_its_labels() {
     let fetched = kafka::records_in(&broker.kafka().fetch("s", 2)).pop().unwrap();
     assert_eq!([fetched.key.unwrap(), fetched.value.unwrap()], ["eu", "from AMQP"]);
 
+    assert_has(
+        &broker.call("DELETE", "s/subscriptions/amqp", "").fails(400, "invalid_request"),
+        &["queue delete"],
+    );
     amqp.delete("s", false, false).unwrap();
+    amqp.queue("s", json!({"x-message-ttl": 600_000}));
+    amqp.delete("s", false, false).unwrap();
+    broker.subscribe("s", "billing", json!({}));
     assert_eq!(broker.show("streams/s")["records"], 3, "a stream that was there before stays");
     for harmful in
         [json!({"exclusive": true}), json!({"x-message-ttl": 1}), json!({"x-expires": 1})]

@@ -41,7 +41,7 @@ fn an_argument_that_differs_or_cannot_be_honoured_is_refused_by_name() {
         (
             "new",
             json!({"x-queue-type": "stream", "x-message-ttl": 1}),
-            "a stream queue can't honour it",
+            "a stream queue has no such argument",
         ),
     ] {
         assert_has(&refused(&mut amqp, |it| it.declare(name, settings)), &["406", expected]);

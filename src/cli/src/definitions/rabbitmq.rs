@@ -96,8 +96,13 @@ impl Import {
             |kind: &str, it: &Value| format!("{kind} {} in {}", it["name"], tenant(it, "vhost"));
         for it in section("queues") {
             let mut settings = pick(it, Kind::Queue.settings());
+            if matches!(text(it, "type"), "quorum" | "stream")
+                && (settings["arguments"].is_object() || settings["arguments"].is_null())
+            {
+                settings["arguments"]["x-queue-type"] = it["type"].clone();
+            }
             // It is the default, and its clients may not give it.
-            if let Some(all) = settings["arguments"].as_object_mut() {
+            if let Some(all) = settings.get_mut("arguments").and_then(Value::as_object_mut) {
                 all.retain(|name, value| name != "x-queue-type" || value != "classic");
             }
             match it["auto_delete"] == true || text(it, "name").starts_with("amq.") {
@@ -132,7 +137,7 @@ impl Import {
             self.leave_out(
                 label("policy", it),
                 format!(
-                    "there are no policies; declare its queues with the arguments for {}",
+                    "there are no policies; declare its queues with x- arguments for {}",
                     it["definition"]
                 ),
             );
@@ -212,6 +217,10 @@ impl Import {
             ("read", &["consume"]),
         ] {
             match to_scope(text(allowed, permission)) {
+                Some(scope) if scope == "amq.default" => self.leave_out(
+                    format!("the {permission} permission of {label}"),
+                    "the default exchange takes no grant; grant publish on its queues",
+                ),
                 Some(scope) => grants.extend(
                     actions
                         .iter()

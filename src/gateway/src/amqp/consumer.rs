@@ -259,19 +259,11 @@ impl Consumer {
             let stream = catalog
                 .stream_by_id(def.stream)
                 .filter(|_| catalog.has_consumer(def.client, def.number))?;
-            let has_subscription = match &self.source {
-                Source::Queue(it, ..) => {
-                    catalog.subscription_by_id(def.stream, it.subscription.def.id).is_some()
-                }
-                _ => true,
-            };
             let is_first = catalog
                 .consumers(def.stream)
                 .next()
                 .is_some_and(|it| (it.client, it.number) == (def.client, def.number));
-            has_subscription.then_some(
-                is_first || !stream.queue_settings().is_some_and(|it| it.is_single_active),
-            )
+            Some(is_first || !stream.queue_settings().is_some_and(|it| it.is_single_active))
         });
         if is_active.ok_or(Refusal::StreamDeleted)? && !std::mem::replace(&mut self.is_active, true)
         {

@@ -170,9 +170,8 @@ impl Caller {
     /// Says whether it was created.
     pub async fn declare_queue(&self, def: QueueDef) -> Result<(bool, Arc<StreamDef>), Error> {
         let (name, tenant) = (Arc::clone(&def.name), self.tenant());
-        self.require_any(ANY_GRANT, &stream_name(&name))?;
         let mut is_new = false;
-        if !self.broker().with_catalog(|it| it.is_declared(tenant, &def))? {
+        if !self.may_see(&name) || !self.broker().with_catalog(|it| it.is_declared(tenant, &def))? {
             self.require(Manage, &stream_name(&name))?;
             if let Some(exchange) = &def.settings.dead_letter_exchange {
                 self.require_forwarding(&name, exchange, def.settings.dead_letter_key.as_deref())?;

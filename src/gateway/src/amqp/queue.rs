@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use mq_actors::{Delivery, DeliveryId, Subscription, memory::Reservation};
 use mq_model::{
     StreamDef,
-    amqp::{QueueDef, QueueKind, Table},
+    amqp::{QueueDef, QueueKind, TIMEOUT_MARGIN_MS, Table},
     limits,
     queue::Verdict,
 };
@@ -47,11 +47,8 @@ impl AmqpClient {
             return Ok(None);
         }
         if self.broker().amqp().subscription(&stream).is_none() {
-            let new = || QueueDef::new(stream.queue_name(), Table::new());
-            stream = caller
-                .declare_queue(stream.queue.as_deref().cloned().map_or_else(new, Ok)?)
-                .await?
-                .1;
+            stream =
+                caller.declare_queue(QueueDef::new(stream.queue_name(), Table::new())?).await?.1;
         }
         let subscription = self.broker().subscription(stream, &mq_model::amqp::subscription())?;
         Ok(Some(OpenQueue { caller: caller.clone(), subscription }))
@@ -107,6 +104,7 @@ impl OpenQueue {
     /// How long a lease lasts, and how long it can be kept by extending it.
     pub fn lease_times(&self) -> (Duration, Duration) {
         let config = &self.subscription.refreshed(self.caller.broker()).def.config;
-        (Duration::from_millis(config.lease_ms), Duration::from_millis(config.max_processing_ms))
+        let longest_ms = config.max_processing_ms.saturating_sub(TIMEOUT_MARGIN_MS);
+        (Duration::from_millis(config.lease_ms), Duration::from_millis(longest_ms))
     }
 }

@@ -4,13 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{Table, Value};
 use crate::{
-    Cleanup, Refusal, StreamPatch,
+    Cleanup, Refusal, StreamConfig, StreamPatch,
     limits::{self, CENTURY_MS, DAY_MS, MIB},
     queue::QueuePatch,
 };
 
 /// RabbitMQ's default, for a quorum queue.
 const DELIVERY_LIMIT: u64 = 20;
+/// A consumer's channel is closed this long before its lease can be extended no further. Otherwise
+/// it could get the message again first, and use up another attempt.
+pub const TIMEOUT_MARGIN_MS: u64 = 5000;
 /// RabbitMQ keeps none, so the oldest may go.
 const DEAD_LETTER_BYTES: u64 = 256 * MIB;
 
@@ -181,7 +184,7 @@ impl QueueSettings {
                 one_of(&["balanced", "client-local", "min-masters", "least-leaders", "random"])?
             }
             (_, kind) => {
-                return Err(format!("a {} queue can't honour it; leave it out", kind.as_str()));
+                return Err(format!("a {} queue has no such argument", kind.as_str()));
             }
         }
         Ok(())
@@ -196,8 +199,10 @@ impl QueueSettings {
         self.max_length.or(self.max_length_bytes).is_some()
     }
 
-    pub(crate) fn has_retention(&self) -> bool {
-        self.max_age_ms.or(self.max_bytes).or(self.message_ttl_ms).is_some()
+    /// Whether it asks for another retention than `config` has.
+    pub(crate) fn differs_from(&self, config: &StreamConfig) -> bool {
+        self.max_age_ms.is_some_and(|it| it != config.max_age_ms)
+            || self.max_bytes.is_some_and(|it| it != config.max_bytes)
     }
 
     /// Whether so many ready messages, with bodies of so many bytes, are too many.
@@ -227,7 +232,7 @@ impl QueueSettings {
         let deliveries = self.delivery_limit.and_then(|it| u32::try_from(it + 1).ok());
         QueuePatch {
             max_deliveries: Some(deliveries.unwrap_or(u32::MAX)),
-            max_processing_ms: self.consumer_timeout_ms,
+            max_processing_ms: self.consumer_timeout_ms.map(|ms| ms + TIMEOUT_MARGIN_MS),
             max_in_flight: Some(limits::IN_FLIGHT),
             prefetch: Some(limits::IN_FLIGHT),
             dead_letters: (None, Some(DEAD_LETTER_BYTES)),

@@ -14,7 +14,7 @@ mod value;
 use sha2::{Digest, Sha256};
 
 pub use self::{
-    arguments::{Overflow, QueueKind, QueueSettings, parse_age},
+    arguments::{Overflow, QueueKind, QueueSettings, TIMEOUT_MARGIN_MS, parse_age},
     death::{DeadLetter, Reason},
     envelope::{Outgoing, after_rewrite},
     message::{Buffers, Message, Routing},

@@ -254,6 +254,7 @@ impl Catalog {
                 self.put_subscription(&Arc::clone(self.stream(&stream)?), name, *patch, by, dirty)
             }
             CatalogCommand::DeleteSubscription { stream, name } => {
+                Self::check_not_of_queue(self.stream(&stream)?, &name)?;
                 self.delete_subscription(self.stream(&stream)?.id, &name, dirty)
             }
             CatalogCommand::PutFlow(new) => self.put_flow(now, *new, dirty),

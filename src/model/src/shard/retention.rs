@@ -6,6 +6,9 @@ use crate::{
     StreamConfig, Target, Timestamp, history::Cause, partition::Changes,
 };
 
+/// An acked record waits this long for a tap, which a quick worker would otherwise outrun.
+const TAP_GRACE_MS: u64 = 5000;
+
 /// What retention may do to a partition now.
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
@@ -52,7 +55,10 @@ impl ShardState {
             other => !matches!(other, Consumer::Quarantine | Consumer::Transaction),
         };
         let empties = config.cleanup == Cleanup::Acked && floors.iter().any(consumes);
-        let consumed = floors.iter().map(|it| it.offset).min().filter(|_| empties);
+        let is_recent = now.ms_since(partition.first_time()) < TAP_GRACE_MS;
+        let taps =
+            partition.flows().filter(|it| it.is_passive && is_recent).map(|it| it.next_offset);
+        let consumed = floors.iter().map(|it| it.offset).chain(taps).min().filter(|_| empties);
         let passed = consumed.or(cleared).unwrap_or(first);
         // A delayed record's age counts from when it is due.
         let spans = partition.lanes().flat_map(|(_, spans)| spans);

@@ -8,8 +8,8 @@ use super::{
     AmqpRow, Catalog, Client, Destination, check_arguments, check_same, check_same_arguments,
 };
 use crate::{
-    IdSeed, Name, PrincipalId, Quota, Refusal, Reply, RowKey, StreamDef, StreamId, StreamName,
-    Timestamp,
+    FlowKind, IdSeed, Name, PrincipalId, Quota, Refusal, Reply, RowKey, StreamDef, StreamId,
+    StreamName, Timestamp,
     amqp::{self, QueueKind, QueueSettings, Table},
     catalog::streams::Shards,
 };
@@ -130,7 +130,7 @@ impl Catalog {
             .ok_or_else(|| Refusal::QueueNotFound(name.into()))
     }
 
-    /// Whether the queue is there, as given and whole. It is refused if another is.
+    /// Whether the queue is there as given. It is refused if another is.
     pub fn is_declared(&self, tenant: &Name, def: &QueueDef) -> Result<bool, Refusal> {
         let Ok(stream) = self.stream(&def.stream(tenant)) else {
             return def.check_kind().map(|()| false);
@@ -143,15 +143,15 @@ impl Catalog {
         };
         match &stream.queue {
             Some(existing) if existing.name != def.name => conflict("which is another queue"),
-            Some(existing) => existing.check_same(def).map(|()| {
-                def.settings.kind == QueueKind::Stream
-                    || self.subscription(stream.id, &amqp::subscription()).is_ok()
-            }),
+            Some(existing) => existing.check_same(def).map(|()| true),
             None if def.is_temporary() || def.settings.expires_ms.is_some() => {
                 conflict("which exists and would be deleted with it; choose another name")
             }
-            None if def.settings.has_retention() => {
-                conflict("whose other consumers would lose records by its TTL or retention")
+            None if def.settings.differs_from(&stream.config) => {
+                conflict("whose retention differs; change that first")
+            }
+            None if def.settings.message_ttl_ms.is_some() && self.has_other_consumers(stream) => {
+                conflict("whose other consumers would lose records by its TTL")
             }
             None => def.check_kind().map(|()| false),
         }
@@ -186,7 +186,7 @@ impl Catalog {
             self.put_subscription(&stream, subscription, def.settings.subscription(), by, dirty)?;
         }
         let is_adopted = existing.is_some();
-        stream.queue.get_or_insert_with(|| QueueDef { is_adopted, used_at: now, ..def }.into());
+        stream.queue = Some(QueueDef { is_adopted, used_at: now, ..def }.into());
         dirty.insert(RowKey::Stream(stream.id));
         self.set_stream(stream);
         Ok(Reply::Created)
@@ -243,16 +243,39 @@ impl Catalog {
         }
     }
 
+    fn has_other_consumers(&self, stream: &StreamDef) -> bool {
+        let StreamName { tenant, name } = &stream.name;
+        self.groups(stream.id).next().is_some()
+            || self.subscriptions(stream.id).any(|it| it.name.as_str() != amqp::SUBSCRIPTION)
+            || self.flows().any(|it| {
+                it.kind() == FlowKind::Router && (&it.tenant, &it.routes.source) == (tenant, name)
+            })
+    }
+
+    /// A queue's subscription goes only with the queue.
+    pub(in crate::catalog) fn check_not_of_queue(
+        stream: &StreamDef,
+        subscription: &Name,
+    ) -> Result<(), Refusal> {
+        let is_queue = stream.queue_settings().is_some_and(|it| it.kind != QueueKind::Stream);
+        match is_queue && subscription.as_str() == amqp::SUBSCRIPTION {
+            true => Err(Refusal::Invalid(format!(
+                "this subscription is the AMQP queue '{}'; remove it with `mq cli queue delete`",
+                stream.queue_name()
+            ))),
+            false => Ok(()),
+        }
+    }
+
     pub fn has_expired(&self, id: StreamId, now: Timestamp) -> bool {
-        let queue = self
-            .stream_by_id(id)
-            .filter(|it| !it.config.protected)
-            .and_then(|it| it.queue.as_ref());
+        let Some(stream) = self.stream_by_id(id).filter(|it| !it.config.protected) else {
+            return false;
+        };
         let is_over = |it: &Arc<QueueDef>| {
             it.settings.expires_ms.is_some_and(|ms| now.ms_since(it.used_at) >= ms + ms / 10)
         };
-        let has_others = self.groups(id).next().is_some()
-            || self.subscriptions(id).any(|it| it.name.as_str() != amqp::SUBSCRIPTION);
-        queue.is_some_and(is_over) && self.consumer_count(id) == 0 && !has_others
+        stream.queue.as_ref().is_some_and(is_over)
+            && self.consumer_count(id) == 0
+            && !self.has_other_consumers(stream)
     }
 }
