@@ -65,6 +65,19 @@ install_kafka_jars() {
     rm -r "$1/python"
 }
 
+# Usage: install_sdks DIRECTORY
+# Builds the wheel and the npm package, and installs them there as a user would.
+install_sdks() {
+    local sources
+    sources=$(cd "${BASH_SOURCE[0]%/*}/../src/sdk" && pwd)
+    install_debian npm:npm
+    install_python "$1" pip
+    "$1/bin/pip" wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$1" "$sources/python" >&2
+    install_python "$1" "$1"/mq_client-*.whl
+    (cd "$sources/typescript" && npm ci --no-audit --no-fund && npm pack --silent --pack-destination "$1") >&2
+    npm install --silent --no-audit --no-fund --prefix "$1" "$1"/mq-client-*.tgz >&2
+}
+
 is_listening() {
     (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null
 }

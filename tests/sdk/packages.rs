@@ -1,0 +1,78 @@
+//! The Python and TypeScript packages as they are installed.
+
+use std::{fs, path::Path, process::Command};
+
+use mq_harness::{ADMIN_KEY, Broker, run};
+use serde_json::json;
+
+use crate::driver::{Driver, script};
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/sdk");
+
+#[test]
+fn the_examples_in_the_readmes_run() {
+    for (sdk, language, extension) in [("python", "python", "py"), ("typescript", "js", "mjs")] {
+        let readme = fs::read_to_string(format!("{SOURCES}/{sdk}/README.md")).unwrap();
+        let examples =
+            Vec::from_iter(readme.split("```").filter_map(|it| it.strip_prefix(language)));
+        assert!(!examples.is_empty());
+        for example in examples {
+            let broker = Broker::start();
+            let text = example.replace("127.0.0.1:9101", &broker.address.to_string());
+            let program = Driver::start(script(extension, &text));
+            assert_eq!(program.line(), "sending to ops@example.com");
+            program.stop();
+            assert_eq!(broker.show("streams/mail/subscriptions/send")["acked"], 1);
+        }
+    }
+}
+
+#[test]
+fn the_generated_calls_are_those_of_the_brokers_document() {
+    let (broker, fresh) = (Broker::start(), tempfile::tempdir().unwrap());
+    let generator = fresh.path().join("generate.py");
+    fs::copy(format!("{SOURCES}/generate.py"), &generator).unwrap();
+    let files = [
+        "python/src/mq_client/api.py",
+        "python/src/mq_client/types.py",
+        "typescript/src/api.ts",
+        "typescript/src/types.ts",
+    ];
+    files
+        .iter()
+        .for_each(|it| fs::create_dir_all(fresh.path().join(it).parent().unwrap()).unwrap());
+    run(Command::new("python3").arg(generator), broker.get("/v1/openapi.json").text.as_bytes())
+        .text();
+    for file in files {
+        let [old, new] =
+            [Path::new(SOURCES), fresh.path()].map(|it| fs::read(it.join(file)).unwrap());
+        assert!(old == new, "{file} is out of date; see src/sdk/generate.py");
+    }
+}
+
+#[test]
+fn a_page_publishes_and_tails_with_a_key_and_resumes_after_a_crash() {
+    let mut broker = Broker::with_keys(&[]);
+    broker.create("s", json!({}));
+    let mut command = script("mjs", include_str!("drivers/browser.mjs"));
+    command.arg(&broker.url).env("KEY", ADMIN_KEY);
+    let page = Driver::start(command);
+    assert_eq!([page.next(), page.next()], [json!({"from": "a page é"}), json!([0, 255])]);
+    broker.crash_and_restart();
+    broker.fill("s", 0, ["last"]);
+    assert_eq!(page.finish(), json!(["last"]));
+}
+
+#[test]
+fn python_flushes_when_the_program_ends_and_takes_bytes_delays_and_ttls() {
+    let broker = Broker::with_stream(json!({}));
+    let program = "import sys, datetime, mq_client
+producer = mq_client.Client(sys.argv[1]).producer('s')
+producer.send(b'\\xff', delay=1.5, ttl=datetime.timedelta(hours=1))";
+    run(script("py", program).arg(&broker.url), b"").text();
+    let record = broker.read_all("s", 0).0[0].take();
+    assert_eq!(
+        json!([record["payload_base64"], record["delay_ms"], record["ttl_ms"]]),
+        json!(["/w==", 1500, 3_600_000])
+    );
+}
