@@ -99,7 +99,7 @@ impl Core {
     /// The shards whose leaders run a flow. One that copies does so for each partition where that is led.
     pub fn runners_of(&self, def: &FlowDef) -> BTreeSet<ShardId> {
         let mut shards = BTreeSet::from([self.home_of(def)]);
-        if !matches!(def.kind(), FlowKind::Probe | FlowKind::Replication) {
+        if !matches!(def.kind(), FlowKind::Probe | FlowKind::Schedule | FlowKind::Replication) {
             self.with_catalog(|catalog| {
                 let sources = def.reads().filter_map(|name| catalog.stream(&def.stream(name)).ok());
                 shards.extend(sources.flat_map(|it| &it.shards));

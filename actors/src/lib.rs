@@ -68,7 +68,7 @@ pub use broker::{
 pub use control::{Purge, PurgeLimit, Purged, Restartable};
 pub use erasure::{Erasures, Selected};
 pub use error::BrokerError;
-pub use flow::{Arrival, DetourCounts, Report, compile_schema};
+pub use flow::{Arrival, DetourCounts, Report, Timetable, compile_schema, job_at};
 pub use groups::{
     Assignment, Commit, CursorInfo, FetchControl, GroupInfo, GroupProgress, Groups, KafkaGroups,
     Member, PollStart, Polled,

@@ -214,6 +214,7 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
         }
         "proxies" => json!({"request_stream": stream, "service_stream": sink, "timeout_ms": 100}),
         "probes" => json!({"stream": stream}),
+        "schedules" => json!({"stream": stream, "cron": "@yearly"}),
         "replication" => {
             let binding = json!({"stream": stream, "target_site": "b", "target_url": broker.url});
             broker.define(&format!("replication/bindings/{stream}"), binding.clone());
@@ -269,7 +270,10 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("post", "request") => json!({"payload": 1}),
                 ("post", "test-messages") => json!({"stream": stream}),
                 ("post", "replays")
-                | ("put", "{tap}" | "{detour}" | "{proxy}" | "{probe}" | "{binding}") => flow,
+                | (
+                    "put",
+                    "{tap}" | "{detour}" | "{proxy}" | "{probe}" | "{schedule}" | "{binding}",
+                ) => flow,
                 ("post", "pause" | "resume") => json!({"stream": stream}),
                 ("post", "promote") => json!({"stream": format!("{stream}.sink")}),
                 ("post", "apply") => shipment(&format!("{stream}.sink")),
@@ -333,6 +337,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{detour}", &stream),
                 ("{proxy}", &stream),
                 ("{probe}", &stream),
+                ("{schedule}", &stream),
                 ("{replay}", &stream),
                 ("{binding}", &stream),
                 ("{node}", if method == "delete" { "n2" } else { "n1" }),

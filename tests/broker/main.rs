@@ -65,6 +65,7 @@ mod retries;
 mod rewrites;
 mod routers;
 mod routers_at_scale;
+mod schedules;
 mod sdk;
 mod seam;
 mod search;

@@ -20,6 +20,7 @@ fn use_everything(api: &Api) {
     api.post("/v1/replays", json!({"stream": "a", "to_stream": "b"})).is(201);
     api.define("probes/p", json!({"stream": "b", "deadline_ms": 25_000}));
     api.until("probes/p", "status", "ok");
+    api.define("schedules/t", json!({"stream": "b", "cron": "@yearly"}));
     api.call("PUT", "/v1/routers/r", json!({"source": "s", "unmatched": "absent"})).is(201);
 }
 

@@ -29,6 +29,7 @@ fn every_definition_honours_both_headers_across_a_crash() {
         ("detours/d", json!({"stream": "s", "steps": [{"log": {}}]})),
         ("proxies/p", json!({"request_stream": "t", "service_stream": "u"})),
         ("probes/p", json!({"stream": "u"})),
+        ("schedules/t", json!({"stream": "u", "cron": "@yearly"})),
         ("replication/bindings/b", binding),
         ("tenants/acme", json!({})),
         ("principals/p", json!({})),

@@ -189,13 +189,17 @@ impl Monitor<'_> {
             Ok(status) => status,
             Err(error) => return Some(Concern::unavailable(&target, &error)),
         };
+        let behind = match def.kind() {
+            FlowKind::Schedule => "It does not fire.".to_owned(),
+            _ => waiting(status.lag),
+        };
         match status.report.obstacle {
             _ if def.kind() == FlowKind::Replay && status.lag == 0 => None,
             _ if def.control.is_paused => {
-                Some(Concern::paused(&target, def.pause.as_ref(), status.lag, &waiting(status.lag)))
+                Some(Concern::paused(&target, def.pause.as_ref(), status.lag, &behind))
             }
             obstacle => {
-                let message = format!("{} It can't go on: {}", waiting(status.lag), obstacle?);
+                let message = format!("{behind} It can't go on: {}", obstacle?);
                 let is_critical = def.kind() != FlowKind::Tap;
                 Some(
                     Concern::warning("held", &target, status.lag, message)

@@ -25,6 +25,8 @@ const REPORT_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default)]
 pub struct FlowStatus {
+    /// The last time that a schedule has fired.
+    pub last_fired: Option<Timestamp>,
     /// Source records that the flow has not processed yet.
     pub lag: u64,
     pub totals: FlowTotals,
@@ -144,6 +146,12 @@ impl Flows<'_> {
         for (lag, totals, conversations) in self.broker.core().ask_existing(places, query).await? {
             (status.lag, status.totals) = (status.lag + lag, status.totals + totals);
             status.conversations += conversations;
+        }
+        if let (Role::Schedule(_), Ok(stream)) =
+            (&def.role, self.broker.stream(&def.stream(&def.routes.source)))
+        {
+            status.last_fired =
+                crate::flow::schedule::last_fired(self.broker.core(), def.id, &stream).await?;
         }
         Ok(FlowStatus { report: self.condition(def).await, ..status })
     }

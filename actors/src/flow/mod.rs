@@ -6,6 +6,7 @@
 //! | Proxy | [`proxy`] | The same, and [`conversation`] |
 //! | Detour | [`detour`] | [`screen`] |
 //! | Probe | [`probe`] | [`test_message`] |
+//! | Schedule | [`schedule`] | [`timetable`] |
 //! | Binding | [`binding`] | [`crate::replication`] |
 
 mod binding;
@@ -18,20 +19,26 @@ mod leadership;
 mod probe;
 mod proxy;
 mod registry;
+pub(crate) mod schedule;
 mod screen;
 pub(crate) mod test_message;
+mod timetable;
 
 use std::{collections::VecDeque, sync::Arc};
 
 use mq_model::{FlowId, TestResult};
 use serde::{Deserialize, Serialize};
 
-pub use self::screen::{Arrival, DetourCounts, compile_schema};
 pub(crate) use self::{
     binding::BindingMessage,
     conversation::correlation_id,
     detour::DetourMessage,
     registry::{FlowActors, FlowMailbox},
+};
+pub use self::{
+    schedule::job_at,
+    screen::{Arrival, DetourCounts, compile_schema},
+    timetable::Timetable,
 };
 use crate::{Broker, core::Answer, replication::WorkerStatus};
 

@@ -7,7 +7,7 @@ use mq_model::{FlowDef, FlowId, FlowKind};
 
 use super::{
     FlowMessage, Report, binding::BindingActor, copy::CopyActor, detour::DetourActor,
-    probe::ProbeActor, proxy::ProxyActor,
+    probe::ProbeActor, proxy::ProxyActor, schedule::ScheduleActor,
 };
 use crate::{
     Broker, BrokerError, Component,
@@ -51,6 +51,7 @@ pub(crate) struct FlowActors {
     proxies: Registry<FlowId, ProxyActor>,
     detours: Registry<FlowId, DetourActor>,
     probes: Registry<FlowId, ProbeActor>,
+    schedules: Registry<FlowId, ScheduleActor>,
     bindings: Registry<FlowId, BindingActor>,
 }
 
@@ -61,6 +62,7 @@ impl FlowActors {
             proxies: Registry::new(core, supervisor.clone()),
             detours: Registry::new(core, supervisor.clone()),
             probes: Registry::new(core, supervisor.clone()),
+            schedules: Registry::new(core, supervisor.clone()),
             bindings: Registry::new(core, supervisor),
         }
     }
@@ -71,6 +73,7 @@ impl FlowActors {
             FlowKind::Router | FlowKind::Tap | FlowKind::Replay => self.copiers.get(def.id, target),
             FlowKind::Proxy => self.proxies.get(def.id, target),
             FlowKind::Probe => self.probes.get(def.id, target),
+            FlowKind::Schedule => self.schedules.get(def.id, target),
             FlowKind::Detour => self.detour(def),
             FlowKind::Replication => self.binding(def),
         }
@@ -92,6 +95,7 @@ impl FlowActors {
             .or_else(|| self.proxies.describe_one(id))
             .or_else(|| self.detours.describe_one(id))
             .or_else(|| self.probes.describe_one(id))
+            .or_else(|| self.schedules.describe_one(id))
             .or_else(|| self.bindings.describe_one(id))
     }
 
@@ -101,6 +105,7 @@ impl FlowActors {
             self.proxies.describe(),
             self.detours.describe(),
             self.probes.describe(),
+            self.schedules.describe(),
             self.bindings.describe(),
         ]
         .concat()
@@ -112,6 +117,7 @@ impl FlowActors {
         self.proxies.sweep(&is_gone);
         self.detours.sweep(&is_gone);
         self.probes.sweep(&is_gone);
+        self.schedules.sweep(&is_gone);
         self.bindings.sweep(&is_gone);
     }
 }

@@ -70,6 +70,7 @@ queries! {
     erasure::scan: ScanShard,
     flow::conversation: AskedAt,
     flow::delivery: FateOf,
+    flow::schedule: LastFired,
     flow::test_message: FindRecord,
     groups::cursors: DescribeCursor,
     groups::cursors: GetCursor,

@@ -33,6 +33,7 @@ codes! {
     DetourNotFound = "detour_not_found" 404,
     ProxyNotFound = "proxy_not_found" 404,
     ProbeNotFound = "probe_not_found" 404,
+    ScheduleNotFound = "schedule_not_found" 404,
     ReplayNotFound = "replay_not_found" 404,
     BindingNotFound = "binding_not_found" 404,
     ReplicationWorkerNotFound = "replication_worker_not_found" 404,

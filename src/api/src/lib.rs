@@ -29,6 +29,7 @@ mod read;
 mod record;
 mod replication;
 mod router;
+mod schedule;
 mod session;
 mod shapes;
 mod signal;
@@ -102,6 +103,7 @@ pub use replication::{
     WorkerList, WorkerRequest, WorkerState,
 };
 pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
+pub use schedule::{Missed, ScheduleInfo, ScheduleList, ScheduleSettings};
 pub use session::{ConsumeSessionQuery, PublishSessionQuery, WorkerEvent, WorkerMessage};
 #[doc(hidden)]
 pub use shapes::object;

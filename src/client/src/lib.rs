@@ -39,6 +39,7 @@ mod options;
 mod producer;
 mod replication;
 mod retry;
+mod schedules;
 mod signals;
 mod socket;
 mod storage;

@@ -57,6 +57,7 @@ impl From<Refusal> for Error {
                 FlowKind::Tap => ErrorCode::TapNotFound,
                 FlowKind::Detour => ErrorCode::DetourNotFound,
                 FlowKind::Proxy => ErrorCode::ProxyNotFound,
+                FlowKind::Schedule => ErrorCode::ScheduleNotFound,
                 FlowKind::Probe => ErrorCode::ProbeNotFound,
                 FlowKind::Replay => ErrorCode::ReplayNotFound,
                 FlowKind::Replication => ErrorCode::BindingNotFound,

@@ -96,6 +96,10 @@ policies! {
     "proxy.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/proxies/{proxy}";
     "proxy.put", Definition, Somewhere(&[Manage]) => "PUT /v1/proxies/{proxy}";
     "proxy.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/proxies/{proxy}";
+    "schedule.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/schedules";
+    "schedule.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/schedules/{schedule}";
+    "schedule.put", Definition, Somewhere(&[Manage]) => "PUT /v1/schedules/{schedule}";
+    "schedule.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/schedules/{schedule}";
     "probe.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes";
     "probe.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes/{probe}";
     "probe.put", Definition, Somewhere(&[Manage]) => "PUT /v1/probes/{probe}";

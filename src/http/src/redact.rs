@@ -6,7 +6,7 @@ use mq_model::{Name, PrincipalDef, Scope};
 use serde_json::{Value, json};
 
 /// The labels of metrics that hold users' names.
-const NAMING_LABELS: [&str; 12] = [
+const NAMING_LABELS: [&str; 13] = [
     "node",
     "binding",
     "tenant",
@@ -18,6 +18,7 @@ const NAMING_LABELS: [&str; 12] = [
     "detour",
     "proxy",
     "probe",
+    "schedule",
     "replay",
 ];
 

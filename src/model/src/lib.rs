@@ -41,10 +41,11 @@ pub use audit::{AuditEntry, AuditHead, AuditLog, Author, Chains};
 pub use catalog::{
     AccessCommand, Binding, Catalog, CatalogCommand, Check, ClusterCommand, ClusterMap, Control,
     Credentials, Detour, ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint,
-    FlowDef, FlowKind, GroupDef, KeyDef, KeyPlacement, Layout, NewFlow, NodeDef, OnFailure, Pause,
-    Precondition, PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds, QueuePurge, Replay,
-    Replica, Role, Routes, Rule, ScramKeys, Selector, Standing, Steering, StreamDef, Subject,
-    SubscriptionDef, Tap, TenantDef, Test, TestResult, TestStatus, Webhook, grants_for,
+    FlowDef, FlowKind, GroupDef, Job, KeyDef, KeyPlacement, Layout, Missed, NewFlow, NodeDef,
+    OnFailure, Pause, Precondition, PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds,
+    QueuePurge, Recurrence, Replay, Replica, Role, Routes, Rule, ScramKeys, Selector, Standing,
+    Steering, StreamDef, Subject, SubscriptionDef, Tap, TenantDef, Test, TestResult, TestStatus,
+    Times, Webhook, grants_for,
 };
 pub use command::{Command, Effect, PartitionCommand, Reply, StorageCommand};
 pub use config::{Cleanup, Durability, StreamConfig, StreamPatch, WhenFull};

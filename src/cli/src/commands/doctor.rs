@@ -134,7 +134,7 @@ impl Report {
     fn check_use(&mut self, resources: &Resources) {
         let read: BTreeSet<Id> = resources
             .iter()
-            .filter(|(id, _)| !matches!(id.kind, Kind::Detour | Kind::Probe))
+            .filter(|(id, _)| !matches!(id.kind, Kind::Detour | Kind::Probe | Kind::Schedule))
             .filter_map(|(id, info)| id.source(info))
             .collect();
         let is_for_replies = |id: &Id| {

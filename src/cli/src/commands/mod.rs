@@ -16,6 +16,7 @@ mod quarantine;
 mod queue;
 mod replay;
 mod replication;
+mod schedule;
 mod storage;
 mod tap;
 
@@ -142,6 +143,9 @@ enum Command {
     /// Send test messages, once or on a schedule
     #[command(subcommand, visible_alias = "probes")]
     Probe(probe::ProbeCommand),
+    /// Publish a record at set times
+    #[command(subcommand, visible_alias = "schedules")]
+    Schedule(schedule::ScheduleCommand),
     /// Copy a range of a stream again
     #[command(subcommand, visible_alias = "replays")]
     Replay(replay::ReplayCommand),
@@ -218,6 +222,7 @@ impl Cli {
             Command::Replication(command) => command.run(&client, output).await,
             Command::Cluster(command) => command.run(&client, output).await,
             Command::Proxy(command) => command.run(&client, output).await,
+            Command::Schedule(command) => command.run(&client, output).await,
             Command::Probe(command) => command.run(&client, output).await,
             Command::Replay(command) => command.run(&client, output).await,
             Command::Tenant(command) => command.run(&client, output).await,

@@ -39,11 +39,13 @@ struct Document {
     proxies: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     probes: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    schedules: Option<Vec<Entry>>,
 }
 
 impl Document {
     /// In the order of [`Kind::ALL`].
-    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 13] {
+    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 14] {
         [
             &mut self.tenants,
             &mut self.principals,
@@ -58,6 +60,7 @@ impl Document {
             &mut self.detours,
             &mut self.proxies,
             &mut self.probes,
+            &mut self.schedules,
         ]
     }
 }
@@ -211,6 +214,7 @@ impl Entry {
             Kind::Detour => checks::detour(&settings),
             Kind::Proxy => checks::proxy(&settings),
             Kind::Probe => checks::probe(&settings),
+            Kind::Schedule => checks::schedule(&settings),
         }?;
         complete(kind, &name, &mut settings);
         match kind {
@@ -233,6 +237,10 @@ fn complete(kind: Kind, name: &str, settings: &mut Value) {
         Kind::Probe => json!({
             "expect_stream": settings["stream"], "deadline_ms": 5000, "interval_ms": 60_000,
             "payload": null, "expect_payload": null, "type": null, "key": null, "headers": {}, "webhook": null,
+        }),
+        Kind::Schedule => json!({
+            "cron": null, "timezone": settings["cron"].is_string().then_some("UTC"), "every_ms": null, "missed": "once",
+            "payload": {}, "type": null, "key": null, "correlation_id": null, "headers": {}, "priority": null, "ttl_ms": null,
         }),
         Kind::Queue => json!({"durable": true, "auto_delete": false, "arguments": {}}),
         Kind::Exchange => {

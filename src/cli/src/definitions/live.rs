@@ -106,6 +106,9 @@ impl Live {
             all_pages(async |query| client.probes(query).await.map(|it| (it.probes, it.next_page)))
                 .await?;
         probes.iter().try_for_each(|it| self.add(Kind::Probe, tenant, it))?;
+        let list =
+            async |query: &_| client.schedules(query).await.map(|it| (it.schedules, it.next_page));
+        all_pages(list).await?.iter().try_for_each(|it| self.add(Kind::Schedule, tenant, it))?;
         for stream in streams.into_iter().filter(|it| !temporary.contains(&it.name)) {
             let groups = all_pages(async |query| {
                 client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
@@ -214,6 +217,7 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Tap => drop(tenant.put_tap(name, &typed(settings)?).await?),
         Kind::Detour => drop(tenant.put_detour(name, &typed(settings)?).await?),
         Kind::Proxy => drop(tenant.put_proxy(name, &typed(settings)?).await?),
+        Kind::Schedule => drop(tenant.put_schedule(name, &typed(settings)?).await?),
         Kind::Probe => drop(tenant.put_probe(name, &typed(settings)?).await?),
     }
     Ok(())
@@ -232,6 +236,7 @@ pub(super) async fn delete(client: &Client, id: &Id, info: &Value) -> Result<()>
         Kind::Tap => tenant.delete_tap(name).await,
         Kind::Detour => tenant.delete_detour(name).await,
         Kind::Proxy => tenant.delete_proxy(name).await,
+        Kind::Schedule => tenant.delete_schedule(name).await,
         Kind::Probe => tenant.delete_probe(name).await,
         Kind::Queue => tenant.delete_queue(name).await,
         Kind::Exchange => tenant.delete_exchange(name).await,

@@ -37,10 +37,11 @@ pub enum Kind {
     Detour,
     Proxy,
     Probe,
+    Schedule,
 }
 
 impl Kind {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Tenant,
         Self::Principal,
         Self::Queue,
@@ -54,6 +55,7 @@ impl Kind {
         Self::Detour,
         Self::Proxy,
         Self::Probe,
+        Self::Schedule,
     ];
 
     fn as_str(self) -> &'static str {
@@ -71,6 +73,7 @@ impl Kind {
             "detour",
             "proxy",
             "probe",
+            "schedule",
         ][self as usize]
     }
 
@@ -121,6 +124,20 @@ impl Kind {
             Self::Tap => &["stream", "to_stream", "filter", "sample", "include_payload"],
             Self::Detour => &["stream", "filter", "steps", "on_failure"],
             Self::Proxy => &["request_stream", "service_stream", "reply_stream", "timeout_ms"],
+            Self::Schedule => &[
+                "stream",
+                "cron",
+                "timezone",
+                "every_ms",
+                "missed",
+                "payload",
+                "type",
+                "key",
+                "correlation_id",
+                "headers",
+                "priority",
+                "ttl_ms",
+            ],
             Self::Probe => &[
                 "stream",
                 "expect_stream",

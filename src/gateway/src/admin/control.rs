@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Caller, Error, PurgeRequest};
 
-const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe:, replay: or replication: and a name";
+const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe:, schedule:, replay: or replication: and a name";
 
 /// Gives the subject, and whether its dead letters are meant.
 fn parse_target(tenant: &Name, target: &str) -> Result<(Subject, bool), Error> {
@@ -140,9 +140,12 @@ impl Caller {
                     "enable and disable are for detours and other flows; use pause or resume",
                 ));
             }
-            (ControlVerb::Throttle, Some(FlowKind::Detour | FlowKind::Probe)) => {
+            (
+                ControlVerb::Throttle,
+                Some(FlowKind::Detour | FlowKind::Probe | FlowKind::Schedule),
+            ) => {
                 return Err(Error::invalid(
-                    "a detour or a probe has no rate of its own; throttle its stream",
+                    "a detour, a probe or a schedule has no rate of its own; throttle its stream",
                 ));
             }
             (ControlVerb::Throttle, _) => steer(Steering::Throttle(per_second)).await?,

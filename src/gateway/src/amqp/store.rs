@@ -111,7 +111,10 @@ impl<'a> Storing<'a> {
             let Ok(stream) = self.broker.refreshed(&to.stream) else { break };
             to.stream = stream;
             if let Err(error) = self.try_batch(to, memory, &mut tried).await {
-                tried.obstacle = Some(error.into());
+                // The catalog still has the queue, so its shard has not heard of it yet.
+                let is_early = error == Refusal::StreamDeleted.into();
+                let early = || Error::new(ErrorCode::Unavailable, "a queue is still being created");
+                tried.obstacle = Some(if is_early { early() } else { error.into() });
             }
         }
         if tried.obstacle.is_none() {

@@ -277,6 +277,18 @@ export interface Component {
   depth: number;
   records_per_second?: number;
 }
+export interface Schedule {
+  name: string;
+  stream: string;
+  cron: string | null;
+  timezone: string | null;
+  every_ms: number | null;
+  state: string;
+  obstacle: string | null;
+  last_time: string | null;
+  next_times: string[];
+}
+
 export interface Probe {
   name: string;
   stream: string;

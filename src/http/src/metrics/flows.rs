@@ -1,4 +1,4 @@
-//! The metrics of routers, taps, detours, proxies, probes, replays and bindings.
+//! The metrics of routers, taps, detours, proxies, probes, schedules, replays and bindings.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -34,6 +34,7 @@ fn add_condition(page: &mut Page, def: &FlowDef, report: &Report) {
         Role::Replication(_) => {
             add("mq_replication_failing", "1 while its last run has failed.", is_held)
         }
+        Role::Schedule(_) => add("mq_schedule_held", "1 while it can't fire.", is_held),
         Role::Tap(_) | Role::Replay(_) | Role::Proxy(_) => {}
         Role::Detour(_) => {
             add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
@@ -143,6 +144,15 @@ async fn add_counts(page: &mut Page, broker: &Broker, def: &FlowDef, status: &Fl
                 &labels,
                 totals.latency_sum_ms as f64 / 1e3,
             );
+        }
+        Role::Schedule(_) => {
+            if let Some(time) = status.last_fired {
+                add(
+                    "mq_schedule_last_timestamp_seconds",
+                    "The last time that has fired.",
+                    time.0.cast_unsigned() / 1000,
+                );
+            }
         }
         Role::Detour(_) | Role::Probe(_) => {}
     }

@@ -2,7 +2,7 @@
 
 use mq_api::{
     DetourSettings, ExchangeBinding, ExchangeSettings, GroupSettings, PrincipalSettings,
-    ProbeSettings, ProxySettings, QueueSettings, RouterSettings, StreamSettings,
+    ProbeSettings, ProxySettings, QueueSettings, RouterSettings, ScheduleSettings, StreamSettings,
     SubscriptionSettings, TapSettings, TenantSettings,
 };
 use mq_model::{Name, Refusal, StreamConfig, amqp, limits, queue::QueueConfig};
@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    Answer, detours, exchanges, principals, probes, proxies, queues, routers, streams,
+    Answer, detours, exchanges, principals, probes, proxies, queues, routers, schedules, streams,
     subscriptions, taps,
 };
 use crate::json;
@@ -96,6 +96,10 @@ pub fn proxy(settings: &Value) -> Result<Value, String> {
 
 pub fn probe(settings: &Value) -> Result<Value, String> {
     checked(settings, |it: ProbeSettings| Ok(probes::to_draft(&it).map(drop)?))
+}
+
+pub fn schedule(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: ScheduleSettings| Ok(schedules::to_draft(&it).map(drop)?))
 }
 
 /// The name of the stream that is this queue.

@@ -12,14 +12,21 @@ use serde::Serialize;
 use super::{Answer, list_page};
 use crate::json::{from_filter, to_filter};
 
-/// The routes that list, describe and delete the flows of a kind. `$describe` makes an `$info`.
+/// The routes that list, describe and delete the flows of a kind. `$describe` makes an `$info`, and
+/// `$conceal` takes out of that what the caller may not see.
 macro_rules! flow_routes {
-    ($kind:ident, $tag:literal, $all:literal, $one:literal, $info:ident, $list:ident { $field:ident }, $describe:ident, [$list_route:ident, $get_route:ident, $delete_route:ident]) => {
+    ($kind:ident, $tag:literal, $all:literal, $one:literal, $info:ident, $list:ident { $field:ident }, $describe:ident, [$list_route:ident, $get_route:ident, $delete_route:ident] $(, $conceal:ident)?) => {
+        fn shown_to(_caller: &Caller, def: &FlowDef, status: &FlowStatus) -> $info {
+            let info = $describe(def, status);
+            $(let info = $conceal(_caller, info);)?
+            info
+        }
+
         /// List those whose stream the caller may observe or manage, by name.
         #[utoipa::path(get, path = $all, tag = $tag, params(ListQuery), responses((status = 200, description = "One page", body = $list)))]
         pub async fn $list_route(caller: Caller, Query(query): Query<ListQuery>) -> Answer<Json<$list>> {
             let (found, next_page) = flows::list(&caller, FlowKind::$kind, &query).await?;
-            Ok(Json(build!($list { $field: found.iter().map(|(def, status)| $describe(def, status)).collect(), next_page })))
+            Ok(Json(build!($list { $field: found.iter().map(|(def, status)| shown_to(&caller, def, status)).collect(), next_page })))
         }
 
         /// Describe it: its settings, its state and its counts.
@@ -27,7 +34,7 @@ macro_rules! flow_routes {
         pub async fn $get_route(caller: Caller, FlowPath(name): FlowPath, _: NoQuery) -> Answer<Tagged<$info>> {
             let def = caller.flow(FlowKind::$kind, &name)?;
             let status = caller.gateway.broker.flows().status(&def).await?;
-            Ok(tagged(def.version, $describe(&def, &status)))
+            Ok(tagged(def.version, shown_to(&caller, &def, &status)))
         }
 
         /// Delete it. The records that it stored stay.

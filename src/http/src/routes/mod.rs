@@ -17,6 +17,7 @@ mod quarantine;
 mod queues;
 mod replays;
 pub mod replication;
+mod schedules;
 mod storage;
 mod taps;
 
@@ -125,6 +126,12 @@ fn documented_routes() -> OpenApiRouter<App> {
         .routes(routes!(detours::get_detour, detours::put_detour, detours::delete_detour))
         .routes(routes!(proxies::list_proxies))
         .routes(routes!(proxies::get_proxy, proxies::put_proxy, proxies::delete_proxy))
+        .routes(routes!(schedules::list_schedules))
+        .routes(routes!(
+            schedules::get_schedule,
+            schedules::put_schedule,
+            schedules::delete_schedule
+        ))
         .routes(routes!(probes::list_probes))
         .routes(routes!(probes::get_probe, probes::put_probe, probes::delete_probe))
         .routes(routes!(proxies::request))

@@ -1,5 +1,5 @@
-//! The catalog's flows: routers, taps, detours, proxies, probes and replays. They name streams, so
-//! one that is made again is treated as before.
+//! The catalog's flows: routers, taps, detours, proxies, probes, replays and schedules. They name
+//! streams, so one that is made again is treated as before.
 
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map},
@@ -120,7 +120,7 @@ impl FlowDef {
 
 fn reads<'a>(routes: &'a Routes, role: &'a Role) -> impl Iterator<Item = &'a Name> {
     let replies = if let Role::Proxy(proxy) = role { Some(&proxy.reply_stream) } else { None };
-    (!matches!(role, Role::Detour(_) | Role::Probe(_)))
+    (!matches!(role, Role::Detour(_) | Role::Probe(_) | Role::Schedule(_)))
         .then_some(&routes.source)
         .into_iter()
         .chain(replies)
@@ -134,6 +134,7 @@ pub fn grants_for<'a>(routes: &'a Routes, role: &'a Role) -> Vec<(Action, &'a Na
         Role::Probe(it) => {
             needed.extend([(Action::Publish, source), (Action::Consume, &it.test.expect_stream)])
         }
+        Role::Schedule(_) => needed.push((Action::Publish, source)),
         Role::Detour(_) => needed.extend([(Action::Consume, source), (Action::Publish, source)]),
         Role::Proxy(it) => needed.extend([
             (Action::Consume, source),
@@ -268,6 +269,12 @@ impl Catalog {
             (&mut role, existing.as_ref().map(|it| &it.role))
         {
             probe.turning_point.clone_from(&old.turning_point);
+        }
+        if let (Role::Schedule(new), Some(old)) = (&mut role, &existing)
+            && let Role::Schedule(recurrence) = &old.role
+            && (&recurrence.times, &old.routes.source) == (&new.times, &routes.source)
+        {
+            new.since = recurrence.since;
         }
         let control = existing
             .as_ref()

@@ -34,8 +34,8 @@ pub use self::{
     keys::{KeyPlacement, Layout},
     replication::{Binding, Credentials, Replica},
     roles::{
-        Check, Detour, FlowKind, OnFailure, Probe, Proxy, Replay, Role, Tap, Test, TestResult,
-        TestStatus, Webhook,
+        Check, Detour, FlowKind, Job, Missed, OnFailure, Probe, Proxy, Recurrence, Replay, Role,
+        Tap, Test, TestResult, TestStatus, Times, Webhook,
     },
     streams::StreamDef,
     subscriptions::SubscriptionDef,

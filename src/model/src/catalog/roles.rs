@@ -13,10 +13,11 @@ pub enum FlowKind {
     Probe,
     Replay,
     Replication,
+    Schedule,
 }
 
 impl FlowKind {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Router,
         Self::Tap,
         Self::Detour,
@@ -24,10 +25,12 @@ impl FlowKind {
         Self::Probe,
         Self::Replay,
         Self::Replication,
+        Self::Schedule,
     ];
 
     pub fn as_str(self) -> &'static str {
-        ["router", "tap", "detour", "proxy", "probe", "replay", "replication"][self as usize]
+        ["router", "tap", "detour", "proxy", "probe", "replay", "replication", "schedule"]
+            [self as usize]
     }
 }
 
@@ -40,6 +43,7 @@ pub enum Role {
     Probe(Box<Probe>),
     Replay(Replay),
     Replication(Box<Binding>),
+    Schedule(Box<Recurrence>),
 }
 
 impl Role {
@@ -57,6 +61,7 @@ impl Role {
             Self::Probe(_) => FlowKind::Probe,
             Self::Replay(_) => FlowKind::Replay,
             Self::Replication(_) => FlowKind::Replication,
+            Self::Schedule(_) => FlowKind::Schedule,
         }
     }
 }
@@ -165,4 +170,39 @@ pub struct Replay {
     /// The start and the end in each partition.
     pub ranges: Vec<(Offset, Offset)>,
     pub is_cancelled: bool,
+}
+
+/// What a schedule publishes to its source, and when.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recurrence {
+    pub times: Times,
+    /// When `times` were set. Only later ones fire.
+    pub since: Timestamp,
+    pub missed: Missed,
+    pub job: Job,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Times {
+    Cron { expression: String, timezone: String },
+    Every { ms: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Missed {
+    Once,
+    CatchUp,
+    Skip,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    /// JSON, in which a string stands for text.
+    pub payload: String,
+    pub record_type: Option<String>,
+    pub key: Option<String>,
+    pub correlation_id: Option<String>,
+    pub headers: Vec<(String, String)>,
+    pub priority: Option<u8>,
+    pub ttl_ms: Option<u64>,
 }

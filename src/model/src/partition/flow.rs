@@ -140,6 +140,11 @@ impl Partition {
         }
     }
 
+    /// The number of the last plan that has ended here.
+    pub fn last_from(&self, flow: FlowId, source: PartitionKey) -> Option<u64> {
+        self.origins.get(&(flow, source)).map(|(sequence, _)| *sequence)
+    }
+
     pub(crate) fn set_origin(&mut self, origin: Origin, fate: Fate) {
         self.origins.insert((origin.flow, origin.source), (origin.sequence, fate));
     }

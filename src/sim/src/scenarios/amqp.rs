@@ -81,7 +81,11 @@ pub fn confirm_and_reject(user: &User<'_>) -> Option<()> {
         user.of.hold_back();
         user.amqp("it is confirmed", |amqp| {
             let is_confirmed = amqp.publish((&exchange, ""), body, json!({"mandatory": true}))?;
-            assert_eq!(amqp.events, [Value::Null; 0], "{}: it was returned", user.name);
+            assert!(
+                amqp.events.iter().all(|it| it["kind"] != "return"),
+                "{}: it was returned",
+                user.name
+            );
             Ok(is_confirmed.then_some(()))
         });
     }

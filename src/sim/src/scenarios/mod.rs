@@ -4,6 +4,7 @@ mod amqp;
 mod flows;
 mod kafka;
 mod queues;
+mod schedules;
 mod sessions;
 mod storage;
 mod transactions;
@@ -43,6 +44,7 @@ const ALL: &[(&str, Scenario)] = &[
     ("order", queues::key_order),
     ("filter", queues::change_filter),
     ("priority", queues::priority),
+    ("schedule", schedules::fire),
     ("session", sessions::publish_and_work),
     ("kafka", kafka::produce_and_commit),
     ("amqp", amqp::confirm_and_reject),

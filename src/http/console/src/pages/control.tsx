@@ -4,12 +4,14 @@ import { Exchanges, Queues } from "./control-amqp";
 import { Audit } from "./control-audit";
 import { Probes, ReplicationStatus, Supervision } from "./control-health";
 import { Principals } from "./control-principals";
+import { Schedules } from "./control-schedules";
 import { Tenants } from "./control-tenants";
 import { Transactions } from "./control-transactions";
 
 const TABS: Record<string, () => JSX.Element> = {
   supervision: Supervision,
   probes: Probes,
+  schedules: Schedules,
   replication: ReplicationStatus,
   transactions: Transactions,
   exchanges: Exchanges,
