@@ -23,7 +23,7 @@ const clients = {
     }
     await producer.close();
     lap();
-    const worker = mq.worker("bench", "q", () => ++handled < count || void worker.stop(), { prefetch: PREFETCH });
+    const worker = mq.worker("bench", "q", () => ++handled < count || worker.stop(), { prefetch: PREFETCH });
     await worker.run();
     lap();
     assert.equal((await mq.api.getSubscription("bench", "q")).acked, count);

@@ -65,14 +65,34 @@ fn a_page_publishes_and_tails_with_a_key_and_resumes_after_a_crash() {
 
 #[test]
 fn python_flushes_when_the_program_ends_and_takes_bytes_delays_and_ttls() {
-    let broker = Broker::with_stream(json!({}));
+    // A name has to be looked up, when Python starts no more threads.
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut broker = Broker::stopped(&[]);
+    broker.set_flag("admin-listen", format!("127.0.0.1:{port}"));
+    broker.launch();
+    broker.create("s", json!({}));
     let program = "import sys, datetime, mq_client
 producer = mq_client.Client(sys.argv[1]).producer('s')
 producer.send(b'\\xff', delay=1.5, ttl=datetime.timedelta(hours=1))";
-    run(script("py", program).arg(&broker.url), b"").text();
+    run(script("py", program).arg(format!("localhost:{port}")), b"").text();
     let record = broker.read_all("s", 0).0[0].take();
     assert_eq!(
         json!([record["payload_base64"], record["delay_ms"], record["ttl_ms"]]),
         json!(["/w==", 1500, 3_600_000])
     );
+}
+
+#[test]
+fn odd_handlers_are_nacked_and_odd_endings_neither_hang_nor_lose() {
+    for (extension, text) in
+        [("py", include_str!("drivers/corners.py")), ("mjs", include_str!("drivers/corners.mjs"))]
+    {
+        let broker = Broker::with_stream(json!({}));
+        let queue = broker.subscribe("s", "q", json!({"max_deliveries": 1}));
+        broker.fill("s", 0, 0..3);
+        let mut command = script(extension, text);
+        command.args([broker.url.clone(), mq_harness::private_address().to_string()]);
+        assert_eq!(Driver::start(command).finish(), json!([]));
+        assert_eq!(queue.counts(["acked", "in_flight"]), [1, 0]);
+    }
 }

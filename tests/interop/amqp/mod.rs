@@ -3,4 +3,5 @@
 mod clients;
 mod differential;
 mod moving_in;
+mod operations;
 mod rabbit;

@@ -356,6 +356,26 @@ export class Api {
     await this.#transport.call("DELETE", `/v1/routers/${segment(router)}`);
   }
 
+  /** List those whose stream the caller may observe or manage, by name. */
+  async listSchedules(query?: { page?: string; search?: string; max_records?: number }): Promise<t.ScheduleList> {
+    return (await this.#transport.call("GET", `/v1/schedules`, { query })) as t.ScheduleList;
+  }
+
+  /** Describe it: its settings, its state and its counts. */
+  async getSchedule(schedule: string): Promise<t.ScheduleInfo> {
+    return (await this.#transport.call("GET", `/v1/schedules/${segment(schedule)}`)) as t.ScheduleInfo;
+  }
+
+  /** Create a schedule, which publishes a record at each of its times, or replace its settings. */
+  async putSchedule(schedule: string, body: t.ScheduleSettings): Promise<t.ScheduleInfo> {
+    return (await this.#transport.call("PUT", `/v1/schedules/${segment(schedule)}`, { body })) as t.ScheduleInfo;
+  }
+
+  /** Delete it. The records that it stored stay. */
+  async deleteSchedule(schedule: string): Promise<void> {
+    await this.#transport.call("DELETE", `/v1/schedules/${segment(schedule)}`);
+  }
+
   /** Send a signal to whoever listens now. */
   async sendSignal(subject: string, body?: t.NewSignal | null): Promise<t.SignalReceipt> {
     return (await this.#transport.call("POST", `/v1/signals/${segment(subject)}`, { body })) as t.SignalReceipt;

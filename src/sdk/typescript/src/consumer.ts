@@ -69,6 +69,8 @@ export class Consumer<T = unknown> implements AsyncIterableIterator<Message<T>> 
       clearInterval(this.#heartbeats);
       // If the lease is lost, the next poll joins again.
       this.#heartbeats = setInterval(() => void this.#post("heartbeat", {}, signal).catch(() => {}), page.lease_ms / 3);
+      // It must not keep Node running. A browser gives a number.
+      (this.#heartbeats as { unref?: () => void }).unref?.();
     }
   }
 

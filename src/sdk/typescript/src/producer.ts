@@ -73,6 +73,8 @@ export class Producer<T = unknown> {
   #connectAt = 0;
   #idle: ReturnType<typeof setTimeout> | undefined;
   #unreported: MqError | undefined;
+  /** All that is queued shares it, so a broker that stays away is not waited for once for each batch. */
+  #backoff: Backoff | undefined;
 
   constructor(transport: Transport, stream: string, connect?: Connect) {
     this.#transport = transport;
@@ -151,7 +153,7 @@ export class Producer<T = unknown> {
         (this.#queue.shift() as () => void)();
       }
     }
-    this.#isRunning = false;
+    [this.#isRunning, this.#backoff] = [false, undefined];
     if (this.#session) this.#idle = setTimeout(() => void this.#disconnect(), IDLE_MS);
   }
 
@@ -208,7 +210,7 @@ export class Producer<T = unknown> {
 
   /** Sends it again while a failure may pass, and the broker would still know a repeat. */
   async #retry(batch: Batch, outcomes: Outcome[]): Promise<Outcome[]> {
-    const backoff = new Backoff(this.#transport.retryForMs);
+    const backoff = (this.#backoff ??= new Backoff(this.#transport.retryForMs));
     const wasSkipped = (it: Outcome) => hasCode(it, "earlier_batch_failed");
     const since = outcomes.every(wasSkipped) ? Date.now() : batch.since;
     let inDoubt: boolean[] = [];
@@ -253,6 +255,7 @@ export class Producer<T = unknown> {
       this.#unreported ??= outcome;
       record.reject(outcome);
     });
+    if (!outcomes.some(isError)) this.#backoff = undefined;
     this.#awaitingRoom.splice(0).forEach((wake) => wake());
   }
 }

@@ -41,6 +41,8 @@ export function encode(payload: unknown, options: RecordOptions, currentTrace: s
   // What is left goes as it is, so that the broker names an option that it does not know.
   const { messageId, correlationId, replyTo, delayMs, deliverAt, ttlMs, traceparent = currentTrace, ...rest } = options;
   if (payload === undefined) throw new TypeError("the payload is undefined; give text, bytes or a JSON value");
+  // JSON would make it null, which deletes its key.
+  if (typeof payload === "number" && !Number.isFinite(payload)) throw new RangeError(`the payload is ${payload}`);
   if (![delayMs, ttlMs].every((it) => it === undefined || Number.isFinite(it))) {
     throw new RangeError("delayMs and ttlMs must be finite numbers");
   }

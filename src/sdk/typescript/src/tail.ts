@@ -1,13 +1,11 @@
 import { createParser, type EventSourceMessage } from "eventsource-parser";
 import { MqError, SkippedError, toError } from "./errors.js";
 import { Message } from "./records.js";
-import { Backoff, segment, type Transport, withQuery } from "./transport.js";
+import { Backoff, segment, SOUND_MS, type Transport, withQuery } from "./transport.js";
 import type { ErrorBody, Filter, Record } from "./types.js";
 
 /** The broker sends a comment every 15 seconds. */
 const SILENCE_MS = 40_000;
-/** After a connection has lasted so long, retries start afresh. */
-const SOUND_MS = 1000;
 
 export interface TailOptions {
   partition?: number;

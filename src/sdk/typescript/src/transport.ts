@@ -4,6 +4,8 @@ import { hasCode, MqError, NoAnswerError, toError, UnreachableError } from "./er
 import type { ErrorBody } from "./types.js";
 
 export const DEFAULT_TARGET = "http://127.0.0.1:9101";
+/** After a connection has lasted so long, retries start afresh. */
+export const SOUND_MS = 1000;
 /** The causes after which nothing can have been sent. */
 const UNREACHED = /^(ECONNREFUSED|EHOSTUNREACH|ENETUNREACH|ENOTFOUND|EAI_AGAIN|UND_ERR_CONNECT_TIMEOUT)$/;
 const UNTRUSTED = /CERT|SSL|TLS|SIGNATURE/;

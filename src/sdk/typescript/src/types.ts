@@ -485,7 +485,7 @@ export interface ErrorBody {
 }
 
 /** What went wrong, for programs to act on. */
-export type ErrorCode = "invalid_request" | "offset_out_of_range" | "unauthenticated" | "forbidden" | "route_not_found" | "tenant_not_found" | "stream_not_found" | "group_not_found" | "subscription_not_found" | "router_not_found" | "principal_not_found" | "key_not_found" | "tap_not_found" | "detour_not_found" | "proxy_not_found" | "probe_not_found" | "replay_not_found" | "binding_not_found" | "replication_worker_not_found" | "node_not_found" | "message_not_found" | "not_quarantined" | "erasure_not_found" | "transaction_not_found" | "exchange_not_found" | "metrics_disabled" | "method_not_allowed" | "request_timeout" | "stream_config_conflict" | "stream_protected" | "duplicate_conflict" | "offset_conflict" | "tenant_not_empty" | "principal_conflict" | "group_conflict" | "key_order_conflict" | "declaration_conflict" | "queue_locked" | "node_conflict" | "not_clustered" | "still_damaged" | "replica_read_only" | "replication_not_configured" | "stream_mismatch" | "policy_mismatch" | "gap" | "fenced" | "transaction_conflict" | "stale_delivery" | "earlier_batch_failed" | "precondition_failed" | "payload_too_large" | "unsupported_encoding" | "upgrade_required" | "slow_listener" | "detour_rejected" | "throttled" | "paused" | "proxy_timeout" | "quota_exceeded" | "audit_storage_error" | "overloaded" | "unavailable" | "outcome_unknown" | "queue_persistence_error" | "stream_full" | "queue_full" | "write_not_allowed" | "unknown";
+export type ErrorCode = "invalid_request" | "offset_out_of_range" | "unauthenticated" | "forbidden" | "route_not_found" | "tenant_not_found" | "stream_not_found" | "group_not_found" | "subscription_not_found" | "router_not_found" | "principal_not_found" | "key_not_found" | "tap_not_found" | "detour_not_found" | "proxy_not_found" | "probe_not_found" | "schedule_not_found" | "replay_not_found" | "binding_not_found" | "replication_worker_not_found" | "node_not_found" | "message_not_found" | "not_quarantined" | "erasure_not_found" | "transaction_not_found" | "exchange_not_found" | "metrics_disabled" | "method_not_allowed" | "request_timeout" | "stream_config_conflict" | "stream_protected" | "duplicate_conflict" | "offset_conflict" | "tenant_not_empty" | "principal_conflict" | "group_conflict" | "key_order_conflict" | "declaration_conflict" | "queue_locked" | "node_conflict" | "not_clustered" | "still_damaged" | "replica_read_only" | "replication_not_configured" | "stream_mismatch" | "policy_mismatch" | "gap" | "fenced" | "transaction_conflict" | "stale_delivery" | "earlier_batch_failed" | "precondition_failed" | "payload_too_large" | "unsupported_encoding" | "upgrade_required" | "slow_listener" | "detour_rejected" | "throttled" | "paused" | "proxy_timeout" | "quota_exceeded" | "audit_storage_error" | "overloaded" | "unavailable" | "outcome_unknown" | "queue_persistence_error" | "stream_full" | "queue_full" | "write_not_allowed" | "unknown";
 
 export interface ErrorDetail {
   code: ErrorCode;
@@ -804,6 +804,9 @@ export interface MessageList {
   /** In the order in which they were stored, or the reverse, each with its `stream`. */
   records: Array<Record>;
 }
+
+/** What a schedule does about times that it is more than a minute late for. */
+export type Missed = "once" | "catch_up" | "skip";
 
 export interface NackRequest {
   /** The wait until the next attempt, instead of the subscription's backoff. */
@@ -1530,6 +1533,58 @@ export interface Rule {
 export interface RuleInfo {
   filter?: Filter;
   to: Array<string>;
+}
+
+export interface ScheduleInfo {
+  correlation_id?: string | null;
+  cron?: string | null;
+  /** For `If-Match`. It changes whenever this is defined anew. */
+  etag: string;
+  every_ms?: number | null;
+  headers: { [name: string]: string };
+  key?: string | null;
+  /** The last time that has fired. */
+  last_time?: string | null;
+  missed: Missed;
+  name: string;
+  /** The next five. The first is in the past while it is behind. */
+  next_times: Array<string>;
+  /** Why it is held. */
+  obstacle?: string | null;
+  /** It and `headers` are left out for a caller who may only observe the stream. */
+  payload?: unknown;
+  priority?: number | null;
+  state: FlowState;
+  stream: string;
+  timezone?: string | null;
+  ttl_ms?: number | null;
+  type?: string | null;
+}
+
+export interface ScheduleList {
+  /** `null` on the last page. */
+  next_page?: string | null;
+  schedules: Array<ScheduleInfo>;
+}
+
+/** It has exactly one of `cron` and `every_ms`. */
+export interface ScheduleSettings {
+  correlation_id?: string | null;
+  /** Five fields, as in `30 2 * * MON-FRI`, or six with the seconds first. */
+  cron?: string | null;
+  /** At least 1 second. It counts from when it is set. */
+  every_ms?: number | null;
+  headers?: { [name: string]: string } | null;
+  key?: string | null;
+  missed?: Missed | null;
+  /** A string or any other JSON value. Default `{}`. */
+  payload?: unknown;
+  priority?: number | null;
+  stream: string;
+  /** For `cron`, as in `Europe/Paris`. Default `UTC`. */
+  timezone?: string | null;
+  ttl_ms?: number | null;
+  type?: string | null;
 }
 
 export interface SchedulerStatus {

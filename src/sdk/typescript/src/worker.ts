@@ -1,6 +1,7 @@
+import { inspect, types } from "node:util";
 import { toError } from "./errors.js";
 import { Message } from "./records.js";
-import { Backoff, type Connect, randomId, segment, type Session, type Transport } from "./transport.js";
+import { Backoff, type Connect, randomId, segment, type Session, SOUND_MS, type Transport } from "./transport.js";
 import type { Delivery as Leased, ErrorBody, WorkerEvent } from "./types.js";
 
 const REASON_CHARS = 250;
@@ -107,12 +108,10 @@ export class Worker<T = unknown> {
     return (this.#run ??= this.#work());
   }
 
-  /** Takes no more records, and waits until the running handlers have ended or their grace is over. */
-  async stop(): Promise<void> {
+  /** Takes no more records. `run` ends once the running handlers have, or their grace is over. */
+  stop(): void {
     this.#stopBy = Math.min(this.#stopBy, performance.now() + this.#options.shutdownGraceMs);
-    this.#write();
-    // Its failure is `run`'s to report.
-    await this.#run?.catch(() => {});
+    this.#writeSoon();
   }
 
   #isDone(): boolean {
@@ -129,11 +128,13 @@ export class Worker<T = unknown> {
     }, TICK_MS);
     try {
       for (let backoff = new Backoff(this.#transport.retryForMs); !this.#isDone();) {
+        let openedAt = Infinity;
         try {
           const session = await this.#connect();
-          backoff = new Backoff(this.#transport.retryForMs);
+          openedAt = performance.now();
           await this.#serve(session);
         } catch (error) {
+          if (performance.now() - openedAt >= SOUND_MS) backoff = new Backoff(this.#transport.retryForMs);
           if (!this.#isDone() && !(await backoff.allowsRetry(error))) throw error;
         }
       }
@@ -187,17 +188,18 @@ export class Worker<T = unknown> {
     const id = delivery.deliveryId;
     try {
       // Even one that throws at once ends in a later turn, so the next does not start inside it.
-      await new Promise((done) => done(this.#handler(delivery)));
+      const result = await new Promise((done) => done(this.#handler(delivery)));
+      if (types.isGeneratorObject(result)) throw new TypeError("the handler is a generator, which nothing runs");
       const last = this.#unsent.at(-1);
       if (last?.verb === "ack" && last.fields.delivery_ids.length < MOST_HELD) last.fields.delivery_ids.push(id);
       else this.#unsent.push({ verb: "ack", fields: { delivery_ids: [id] } });
     } catch (error) {
       const isMeant = error instanceof Retry || error instanceof Reject;
-      const text = isMeant ? error.message : String(error);
+      const text = error instanceof Error ? `${isMeant ? "" : `${error.name}: `}${error.message}` : inspect(error);
       const reason = Buffer.from(text.slice(0, REASON_CHARS)).toString() || undefined;
       const fields = { delivery_ids: [id], reason, delay_ms: error instanceof Retry ? error.delayMs : undefined };
       this.#unsent.push({ verb: error instanceof Reject ? "reject" : "nack", fields });
-      if (!isMeant) this.#options.onError(error, delivery);
+      if (!isMeant) await new Promise((done) => done(this.#options.onError(error, delivery))).catch(console.error);
     } finally {
       this.#running.delete(id);
       this.#startHandlers();

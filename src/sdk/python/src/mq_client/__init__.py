@@ -12,6 +12,7 @@ from ._errors import (
     SkippedError,
     UnreachableError,
 )
+from ._producer import Pending
 from ._records import Delivery, Message, RecordOptions, Stored
 from ._transport import ClientOptions
 from ._worker import Reject, Retry
@@ -32,6 +33,7 @@ __all__ = [
     "MqError",
     "NoAnswerError",
     "NotFoundError",
+    "Pending",
     "Producer",
     "RecordOptions",
     "Reject",

@@ -9,7 +9,7 @@ from ._consumer import Member
 from ._producer import Pipeline
 from ._records import Delivery, Message, RecordOptions, Stored, encode
 from ._transport import DEFAULT_TARGET, ClientOptions, Transport
-from ._worker import ACK, Leases, verdict_of
+from ._worker import ACK, Leases, check_has_run, verdict_of
 from .api import AsyncApi
 
 
@@ -69,6 +69,8 @@ class AsyncConsumer(_Closing):
 
     async def __anext__(self) -> Message:
         while (message := self._member.take()) is None:
+            if self._member.is_closed:
+                raise StopAsyncIteration
             await self._member.poll()
         return message
 
@@ -87,6 +89,7 @@ class AsyncWorker:
 
     def __init__(self, leases: Leases, handler: Callable[[Delivery], Awaitable[object]], concurrency: int) -> None:
         self._leases, self._handler, self._concurrency = leases, handler, concurrency
+        self._has_ended = False
 
     def stop(self) -> None:
         """Takes no more records. `run` ends once the running handlers have, or their grace is over."""
@@ -104,20 +107,19 @@ class AsyncWorker:
             await session
             raise
         finally:
+            self._has_ended = True
             for handler in handlers:
                 handler.cancel()
             await asyncio.gather(*handlers, return_exceptions=True)
 
     async def _handle(self, queue: asyncio.Queue[Delivery]) -> None:
-        task = asyncio.current_task()
-        assert task
-        while not task.cancelling():
+        while not self._has_ended:
             if self._leases.claim(delivery := await queue.get()):
                 try:
-                    await self._handler(delivery)
+                    check_has_run(await self._handler(delivery))
                     self._leases.finish(delivery, ACK)
                 except (Exception, asyncio.CancelledError) as failure:  # noqa: BLE001
-                    if not task.cancelling():
+                    if not self._has_ended:
                         self._leases.finish(delivery, verdict_of(failure, delivery))
 
 

@@ -8,15 +8,15 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, Unpack
 
 from ._consumer import Member
-from ._producer import Pipeline
-from ._records import Delivery, Message, RecordOptions, Stored, encode
+from ._producer import Pending, Pipeline
+from ._records import Delivery, Message, RecordOptions, encode
 from ._transport import DEFAULT_TARGET, ClientOptions, Transport
-from ._worker import ACK, Leases, verdict_of
+from ._worker import ACK, Leases, check_has_run, verdict_of
 from .api import Api
 
 T = TypeVar("T")
@@ -33,9 +33,29 @@ class _Closing:
         self.close()
 
 
+class _Lookups(ThreadPoolExecutor):
+    """Looks names up on the event loop's own thread once the program is ending, when no other may start."""
+
+    def submit(self, call: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        try:
+            return super().submit(call, *arguments, **options)
+        except RuntimeError:
+            done = Future[T]()
+            done.set_result(call(*arguments, **options))
+            return done
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
 class _Background:
     def __init__(self) -> None:
         self.loop, self.pid, self.open_ones = asyncio.new_event_loop(), os.getpid(), set[_Closing]()
+        self.loop.set_default_executor(_Lookups())
         self.thread = threading.Thread(target=self.loop.run_forever, name="mq-client", daemon=True)
         self.thread.start()
 
@@ -47,8 +67,6 @@ class _Background:
 
     def run(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
         self.check()
-        if threading.current_thread() is self.thread:
-            raise RuntimeError("a future's callback can't wait for the client")
         future = asyncio.run_coroutine_threadsafe(work(*arguments), self.loop)
         try:
             return future.result()
@@ -61,16 +79,16 @@ class Producer(_Closing):
 
     def __init__(self, transport: Transport, stream: str, background: _Background) -> None:
         self._transport, self._background = transport, background
-        self._pipeline = Pipeline(transport, stream, background.loop)
+        self._pipeline, self._settled = Pipeline(transport, stream, background.loop), threading.Condition()
         background.open_ones.add(self)
 
-    def send(self, payload: object, **options: Unpack[RecordOptions]) -> Future[Stored]:
+    def send(self, payload: object, **options: Unpack[RecordOptions]) -> Pending:
         """Queues text, bytes or any JSON value, and waits only while the buffer is full.
 
-        Take the `result()` of the future that it gives, or call `flush`.
+        Take the `result()` of what it gives, or call `flush`.
         """
         self._background.check()
-        text, future = encode(payload, options, self._transport.traceparent()), Future[Stored]()
+        text, future = encode(payload, options, self._transport.traceparent()), Pending(self._settled)
         if self._pipeline.is_full():
             self._background.run(self._pipeline.await_room)
         self._pipeline.add((text, future))
@@ -99,6 +117,8 @@ class Consumer(_Closing):
 
     def __next__(self) -> Message:
         while (message := self._member.take()) is None:
+            if self._member.is_closed:
+                raise StopIteration
             self._background.run(self._member.poll)
         return message
 
@@ -141,10 +161,7 @@ class Worker:
         while delivery := queue.get():
             if self._leases.claim(delivery):
                 try:
-                    # Its work would never run, and the record must not be acked for that.
-                    if inspect.iscoroutine(result := self._handler(delivery)):
-                        result.close()
-                        raise TypeError("the handler is async; use AsyncClient")
+                    check_has_run(self._handler(delivery))
                     self._leases.finish(delivery, ACK)
                 except BaseException as failure:  # noqa: BLE001
                     self._leases.finish(delivery, verdict_of(failure, delivery))
@@ -184,7 +201,7 @@ class Client(_Closing):
         return Worker(leases, handler, concurrency, self._background)
 
     def close(self) -> None:
-        """Closes its producers and consumers first. It is also called when the program ends."""
+        """Closes its producers and consumers, and cancels all else. It is also called when the program ends."""
         background = self._background
         atexit.unregister(self.close)
         if background.loop.is_closed() or background.pid != os.getpid():
@@ -194,5 +211,6 @@ class Client(_Closing):
             stack.callback(background.thread.join)
             stack.callback(background.loop.call_soon_threadsafe, background.loop.stop)
             stack.callback(background.run, self._transport.close)
+            stack.callback(background.run, _cancel_others)
             for it in list(background.open_ones):
                 stack.callback(it.close)

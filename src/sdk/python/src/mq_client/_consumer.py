@@ -32,9 +32,11 @@ class Member:
         self._uncommitted: dict[int, _Polled] = {}
         self._lease_ms = 0
         self._heartbeats: asyncio.Task[None] | None = None
+        self._polling: asyncio.Task[None] | None = None
+        self.is_closed = False
 
     def take(self) -> Message | None:
-        if not self._buffer:
+        if self.is_closed or not self._buffer:
             return None
         item = self._buffer.popleft()
         if isinstance(item, SkippedError):
@@ -43,6 +45,15 @@ class Member:
         return item
 
     async def poll(self) -> None:
+        """A poll outlasts a caller who is cancelled, since the next would otherwise start again at the cursor."""
+        if self._polling is None:
+            self._polling = asyncio.create_task(self._poll())
+        await asyncio.wait([polling := self._polling])
+        self._polling = None
+        if not polling.cancelled():
+            polling.result()
+
+    async def _poll(self) -> None:
         request: PollRequest = {**self._request, "wait_ms": _POLL_WAIT_MS, "max_records": 1000}
         page = await self._transport.retrying(partial(self._api.poll, *self._names, request))
         self._request = {"consumer_id": self._id, "after_poll": page["poll_id"]}
@@ -97,8 +108,8 @@ class Member:
             del self._uncommitted[partition]
 
     async def close(self) -> None:
-        if heartbeats := self._heartbeats:
-            self._heartbeats = None
-            heartbeats.cancel()
+        self.is_closed = True
+        for task in filter(None, (self._heartbeats, self._polling)):
+            task.cancel()
         with contextlib.suppress(NotFoundError):
             await self._api.leave(*self._names, {"consumer_id": self._id})

@@ -5,7 +5,6 @@ were under way are then settled one at a time by plain requests, as they are whe
 """
 
 import asyncio
-import concurrent.futures
 import threading
 import time
 import uuid
@@ -17,8 +16,6 @@ from ._records import Stored
 from ._transport import Backoff, Session, Transport, segment
 
 Outcome = Stored | MqError
-Future = asyncio.Future[Stored] | concurrent.futures.Future[Stored]
-Queued = tuple[str, Future]
 
 _BATCH_BYTES = 1 << 20
 _BUFFER_BYTES = 8 << 20
@@ -30,6 +27,37 @@ _LONGEST_RETRY_SECONDS = 8 * 60
 # The broker gives these only after its dedup check, which proves that no earlier try was stored.
 _AFTER_DEDUP = {"duplicate_conflict", "offset_conflict"}
 _OF_ONE_RECORD = _AFTER_DEDUP | {"detour_rejected", "invalid_request", "payload_too_large"}
+
+
+class Pending:
+    """The outcome of one record. It costs far less than a `concurrent.futures.Future`."""
+
+    __slots__ = ("_is_awaited", "_outcome", "_settled")
+
+    def __init__(self, settled: threading.Condition) -> None:
+        self._settled, self._is_awaited = settled, False
+        self._outcome: Outcome | None = None
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def result(self, timeout: float | None = None) -> Stored:
+        """Waits until it is stored, and raises its failure if it is not."""
+        with self._settled:
+            self._is_awaited = True
+            self._settled.wait_for(self.done, timeout)
+        if not isinstance(outcome := self._outcome, Stored):
+            raise outcome or TimeoutError("the record is still on its way")
+        return outcome
+
+    def _set(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        if self._is_awaited:
+            with self._settled:
+                self._settled.notify_all()
+
+
+Queued = tuple[str, asyncio.Future[Stored] | Pending]
 
 
 class _Batch(NamedTuple):
@@ -78,6 +106,8 @@ class Pipeline:
         self._in_flight: deque[_Batch] = deque()
         self._session: Session | None = None
         self._connect_at = 0.0
+        # All that is queued shares it, so a broker that stays away is not waited for once for each batch.
+        self._backoff = Backoff(transport.retry_for)
         self._unreported: MqError | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -144,6 +174,7 @@ class Pipeline:
                     continue
                 self._is_idle = True
             self._wake.clear()
+            self._backoff = Backoff(self._transport.retry_for)
             try:
                 await asyncio.wait_for(self._wake.wait(), _IDLE_SECONDS)
             except TimeoutError:
@@ -171,7 +202,8 @@ class Pipeline:
         if self._session is None and time.monotonic() >= self._connect_at:
             try:
                 self._session = await self._transport.connect(f"{self._path}/publish")
-            except MqError:
+            except Exception:  # noqa: BLE001
+                # A plain request then finds the cause.
                 self._connect_at = time.monotonic() + 1
         batch = self._encode(records)
         if self._session is None:
@@ -214,11 +246,14 @@ class Pipeline:
             answer = await self._transport.send("POST", f"{self._path}/records/batch", batch.body.encode())
         except MqError as error:
             return [error] * len(batch.records)
+        except Exception as cause:  # noqa: BLE001
+            # Such as one from the caller's `traceparent`. The records would otherwise never be settled.
+            return [MqError(f"the batch could not be sent: {cause!r}")] * len(batch.records)
         return _outcomes(answer, len(batch.records))
 
     async def _retry(self, batch: _Batch, outcomes: list[Outcome]) -> list[Outcome]:
         """Sends it again while a failure may pass, and the broker would still know a repeat."""
-        backoff, in_doubt = Backoff(self._transport.retry_for), [False] * len(outcomes)
+        in_doubt = [False] * len(outcomes)
         skipped = [code_of(it) == "earlier_batch_failed" for it in outcomes]
         since, is_untried = time.monotonic() if all(skipped) else batch.since, any(skipped)
         while True:
@@ -228,7 +263,7 @@ class Pipeline:
             ]
             transient = next((it for it in outcomes if isinstance(it, MqError) and it.is_transient), None)
             is_late = time.monotonic() - since >= _LONGEST_RETRY_SECONDS
-            if is_late or not (is_untried or transient and await backoff.allows_retry(transient)):
+            if is_late or not (is_untried or transient and await self._backoff.allows_retry(transient)):
                 break
             is_untried, later = False, await self._post(batch)
             outcomes = [old if isinstance(old, Stored) else new for old, new in zip(outcomes, later, strict=True)]
@@ -259,18 +294,22 @@ class Pipeline:
 
     def _settle(self, records: list[Queued], outcomes: list[Outcome]) -> None:
         freed = 0
+        if isinstance(outcomes[0], Stored):
+            self._backoff = Backoff(self._transport.retry_for)
         for (text, future), outcome in zip(records, outcomes, strict=True):
             freed += len(text) + _RECORD_OVERHEAD_BYTES
-            try:
-                if isinstance(outcome, Stored):
-                    future.set_result(outcome)
-                else:
-                    self._unreported = self._unreported or outcome
-                    future.set_exception(outcome)
-                    # A flush reports it, so asyncio need not.
-                    future.exception()
-            except (asyncio.InvalidStateError, concurrent.futures.InvalidStateError):
-                pass  # Its sender has cancelled it.
+            if not isinstance(outcome, Stored):
+                self._unreported = self._unreported or outcome
+            if isinstance(future, Pending):
+                future._set(outcome)
+            elif future.cancelled():
+                continue
+            elif isinstance(outcome, Stored):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+                # A flush reports it, so asyncio need not.
+                future.exception()
         with self._lock:
             self._bytes -= freed
         self._freed.set()

@@ -89,6 +89,8 @@ class Transport:
         self._headers = {"X-Tenant": options["tenant"]} if options.get("tenant") else {}
         if key := options.get("api_key"):
             self._headers["Authorization"] = f"Bearer {key.strip()}"
+        if not all(it.isascii() and it.isprintable() for it in self._headers.values()):
+            raise ValueError("the API key or the tenant has a character that a header can't hold")
         self._session: aiohttp.ClientSession | None = None
         self.timeout = options.get("timeout", 30)
         self.retry_for = options.get("retry_for", 60)

@@ -1,6 +1,7 @@
 """A worker's side of its session: credit, leases and settlements. Threads or tasks run the handlers."""
 
 import asyncio
+import inspect
 import json
 import logging
 import time
@@ -26,6 +27,8 @@ _MOST_HELD = 10_000
 # The broker pings every 15 seconds.
 _SILENCE_SECONDS = 40
 _RESEND_SECONDS = 0.2
+# After a session has lasted so long, retries start afresh.
+_SOUND_SECONDS = 1
 # With any code but 1000, what the worker holds uses an attempt.
 _BROKEN = 1011
 
@@ -44,6 +47,14 @@ class Retry(Exception):
 
 class Reject(Exception):
     """Raise it in a handler to make the record a dead letter at once."""
+
+
+def check_has_run(result: object) -> None:
+    """A handler that gives one of these has not done its work, so its record must not be acked."""
+    if inspect.iscoroutine(result):
+        result.close()
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("the handler gave a coroutine or a generator, which nothing runs")
 
 
 def verdict_of(failure: BaseException, delivery: Delivery) -> Verdict:
@@ -108,11 +119,14 @@ class Leases:
         self._loop, backoff = asyncio.get_running_loop(), Backoff(self._transport.retry_for)
         try:
             while not self._is_done():
+                opened_at = None
                 try:
                     session = await self._transport.connect(self._path)
-                    backoff = Backoff(self._transport.retry_for)
+                    opened_at = time.monotonic()
                     await self._serve(session, hand_over)
                 except MqError as error:
+                    if opened_at and time.monotonic() - opened_at >= _SOUND_SECONDS:
+                        backoff = Backoff(self._transport.retry_for)
                     if not await backoff.allows_retry(error):
                         raise
         finally:

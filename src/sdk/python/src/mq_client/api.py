@@ -289,6 +289,22 @@ class Api:
         'Delete it. The records that it stored stay.'
         self._call('DELETE', f'/v1/routers/{segment(router)}', {}, None)
 
+    def list_schedules(self, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.ScheduleList:
+        'List those whose stream the caller may observe or manage, by name.'
+        return cast('t.ScheduleList', self._call('GET', '/v1/schedules', {'page': page, 'search': search, 'max_records': max_records}, None))
+
+    def get_schedule(self, schedule: str) -> t.ScheduleInfo:
+        'Describe it: its settings, its state and its counts.'
+        return cast('t.ScheduleInfo', self._call('GET', f'/v1/schedules/{segment(schedule)}', {}, None))
+
+    def put_schedule(self, schedule: str, body: t.ScheduleSettings) -> t.ScheduleInfo:
+        'Create a schedule, which publishes a record at each of its times, or replace its settings.'
+        return cast('t.ScheduleInfo', self._call('PUT', f'/v1/schedules/{segment(schedule)}', {}, body))
+
+    def delete_schedule(self, schedule: str) -> None:
+        'Delete it. The records that it stored stay.'
+        self._call('DELETE', f'/v1/schedules/{segment(schedule)}', {}, None)
+
     def send_signal(self, subject: str, body: t.NewSignal | None = None) -> t.SignalReceipt:
         'Send a signal to whoever listens now.'
         return cast('t.SignalReceipt', self._call('POST', f'/v1/signals/{segment(subject)}', {}, body))
@@ -815,6 +831,22 @@ class AsyncApi:
     async def delete_router(self, router: str) -> None:
         'Delete it. The records that it stored stay.'
         await self._call('DELETE', f'/v1/routers/{segment(router)}', {}, None)
+
+    async def list_schedules(self, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.ScheduleList:
+        'List those whose stream the caller may observe or manage, by name.'
+        return cast('t.ScheduleList', await self._call('GET', '/v1/schedules', {'page': page, 'search': search, 'max_records': max_records}, None))
+
+    async def get_schedule(self, schedule: str) -> t.ScheduleInfo:
+        'Describe it: its settings, its state and its counts.'
+        return cast('t.ScheduleInfo', await self._call('GET', f'/v1/schedules/{segment(schedule)}', {}, None))
+
+    async def put_schedule(self, schedule: str, body: t.ScheduleSettings) -> t.ScheduleInfo:
+        'Create a schedule, which publishes a record at each of its times, or replace its settings.'
+        return cast('t.ScheduleInfo', await self._call('PUT', f'/v1/schedules/{segment(schedule)}', {}, body))
+
+    async def delete_schedule(self, schedule: str) -> None:
+        'Delete it. The records that it stored stay.'
+        await self._call('DELETE', f'/v1/schedules/{segment(schedule)}', {}, None)
 
     async def send_signal(self, subject: str, body: t.NewSignal | None = None) -> t.SignalReceipt:
         'Send a signal to whoever listens now.'

@@ -482,7 +482,7 @@ class ErrorBody(TypedDict):
     'The body of every error. Nothing was stored, unless the code is `outcome_unknown`, `queue_persistence_error` or `proxy_timeout`.'
     error: 'ErrorDetail'
 
-ErrorCode: TypeAlias = Literal["invalid_request", "offset_out_of_range", "unauthenticated", "forbidden", "route_not_found", "tenant_not_found", "stream_not_found", "group_not_found", "subscription_not_found", "router_not_found", "principal_not_found", "key_not_found", "tap_not_found", "detour_not_found", "proxy_not_found", "probe_not_found", "replay_not_found", "binding_not_found", "replication_worker_not_found", "node_not_found", "message_not_found", "not_quarantined", "erasure_not_found", "transaction_not_found", "exchange_not_found", "metrics_disabled", "method_not_allowed", "request_timeout", "stream_config_conflict", "stream_protected", "duplicate_conflict", "offset_conflict", "tenant_not_empty", "principal_conflict", "group_conflict", "key_order_conflict", "declaration_conflict", "queue_locked", "node_conflict", "not_clustered", "still_damaged", "replica_read_only", "replication_not_configured", "stream_mismatch", "policy_mismatch", "gap", "fenced", "transaction_conflict", "stale_delivery", "earlier_batch_failed", "precondition_failed", "payload_too_large", "unsupported_encoding", "upgrade_required", "slow_listener", "detour_rejected", "throttled", "paused", "proxy_timeout", "quota_exceeded", "audit_storage_error", "overloaded", "unavailable", "outcome_unknown", "queue_persistence_error", "stream_full", "queue_full", "write_not_allowed", "unknown"]
+ErrorCode: TypeAlias = Literal["invalid_request", "offset_out_of_range", "unauthenticated", "forbidden", "route_not_found", "tenant_not_found", "stream_not_found", "group_not_found", "subscription_not_found", "router_not_found", "principal_not_found", "key_not_found", "tap_not_found", "detour_not_found", "proxy_not_found", "probe_not_found", "schedule_not_found", "replay_not_found", "binding_not_found", "replication_worker_not_found", "node_not_found", "message_not_found", "not_quarantined", "erasure_not_found", "transaction_not_found", "exchange_not_found", "metrics_disabled", "method_not_allowed", "request_timeout", "stream_config_conflict", "stream_protected", "duplicate_conflict", "offset_conflict", "tenant_not_empty", "principal_conflict", "group_conflict", "key_order_conflict", "declaration_conflict", "queue_locked", "node_conflict", "not_clustered", "still_damaged", "replica_read_only", "replication_not_configured", "stream_mismatch", "policy_mismatch", "gap", "fenced", "transaction_conflict", "stale_delivery", "earlier_batch_failed", "precondition_failed", "payload_too_large", "unsupported_encoding", "upgrade_required", "slow_listener", "detour_rejected", "throttled", "paused", "proxy_timeout", "quota_exceeded", "audit_storage_error", "overloaded", "unavailable", "outcome_unknown", "queue_persistence_error", "stream_full", "queue_full", "write_not_allowed", "unknown"]
 
 
 class ErrorDetail(TypedDict):
@@ -797,6 +797,8 @@ class MessageList(TypedDict):
     '`null` on the last page.'
     records: 'list[Record]'
     'In the order in which they were stored, or the reverse, each with its `stream`.'
+
+Missed: TypeAlias = Literal["once", "catch_up", "skip"]
 
 
 class NackRequest(TypedDict):
@@ -1521,6 +1523,58 @@ class Rule(TypedDict):
 class RuleInfo(TypedDict):
     filter: NotRequired['Filter']
     to: 'list[str]'
+
+
+class ScheduleInfo(TypedDict):
+    correlation_id: NotRequired['str | None']
+    cron: NotRequired['str | None']
+    etag: 'str'
+    'For `If-Match`. It changes whenever this is defined anew.'
+    every_ms: NotRequired['int | None']
+    headers: 'dict[str, str]'
+    key: NotRequired['str | None']
+    last_time: NotRequired['str | None']
+    'The last time that has fired.'
+    missed: 'Missed'
+    name: 'str'
+    next_times: 'list[str]'
+    'The next five. The first is in the past while it is behind.'
+    obstacle: NotRequired['str | None']
+    'Why it is held.'
+    payload: NotRequired['Any']
+    'It and `headers` are left out for a caller who may only observe the stream.'
+    priority: NotRequired['int | None']
+    state: 'FlowState'
+    stream: 'str'
+    timezone: NotRequired['str | None']
+    ttl_ms: NotRequired['int | None']
+    type: NotRequired['str | None']
+
+
+class ScheduleList(TypedDict):
+    next_page: NotRequired['str | None']
+    '`null` on the last page.'
+    schedules: 'list[ScheduleInfo]'
+
+
+class ScheduleSettings(TypedDict):
+    'It has exactly one of `cron` and `every_ms`.'
+    correlation_id: NotRequired['str | None']
+    cron: NotRequired['str | None']
+    'Five fields, as in `30 2 * * MON-FRI`, or six with the seconds first.'
+    every_ms: NotRequired['int | None']
+    'At least 1 second. It counts from when it is set.'
+    headers: NotRequired['dict[str, str] | None']
+    key: NotRequired['str | None']
+    missed: NotRequired['Missed | None']
+    payload: NotRequired['Any']
+    'A string or any other JSON value. Default `{}`.'
+    priority: NotRequired['int | None']
+    stream: 'str'
+    timezone: NotRequired['str | None']
+    'For `cron`, as in `Europe/Paris`. Default `UTC`.'
+    ttl_ms: NotRequired['int | None']
+    type: NotRequired['str | None']
 
 
 class SchedulerStatus(TypedDict):
