@@ -24,7 +24,7 @@ use crate::{
     Arrival, Broker, BrokerError, Subscription,
     core::{Answer, Core},
     query::Query,
-    subscription::bury::{BATCH_BYTES, BATCH_RECORDS, Bury},
+    subscription::bury::{BATCH_BYTES, BATCH_RECORDS, Bury, hop_out},
     supervision::{Address, Behavior, Permit},
 };
 
@@ -86,23 +86,10 @@ impl Forwarder {
         let (mut labels, mut slots) = (Vec::new(), Vec::new());
         for (slot, entry, stored) in &dead {
             let Some(stored) = stored else { continue };
-            let (record, mut hops) = (stored.content(), Hop::all_of(&stored.content()));
-            // One that was redriven is a dead letter, whose last step says where it came from.
-            let (stored_at, by) = match hops.pop_if(|_| slot.is_redriven()) {
-                Some(hop) => (hop.stored_at, hop.by),
-                None => (stored.time, stored.publisher()),
-            };
-            let component = amqp::stream_name(exchange.unwrap_or("amq.default"));
-            let (step, offset) = (Step::Exchanged, entry.origin);
-            let hop = Hop {
-                step,
-                component,
-                stream: stream.name.name.clone(),
-                partition,
-                offset,
-                stored_at,
-                by,
-            };
+            let (record, component) =
+                (stored.content(), amqp::stream_name(exchange.unwrap_or("amq.default")));
+            let (hop, mut hops) =
+                hop_out(subscription, key, (*slot, entry, stored), (Step::Exchanged, component));
             let id = hop.message_id(&record, stream.id_seed);
             hops.push(hop);
             labels.push((record, id, Hop::encode(&hops), reason_of(entry, subscription)));

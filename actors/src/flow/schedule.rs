@@ -9,7 +9,7 @@ use chrono::{DateTime, SecondsFormat};
 use mq_model::{
     Durability, FlowDef, FlowId, Job, Name, NewRecord, Origin, PartitionBatch, PartitionKey,
     PublishBuilder, Recurrence, Refusal, Role, StreamDef, Timestamp,
-    format::{Headers, Payload, Record, Sender},
+    format::{Headers, Record, Sender},
 };
 use mq_store::{Shard, StoreError, clock};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use super::{
     Arrival, FlowMessage, Timetable,
     leadership::{Decision, Leadership, has_grants},
+    screen::to_payload,
 };
 use crate::{
     Broker, BrokerError,
@@ -122,11 +123,9 @@ pub fn job_at(
     let (time, mut buffer) = (time.to_rfc3339_opts(SecondsFormat::AutoSi, true), Vec::new());
     let headers = job.headers.iter().map(|(name, it)| (name.as_str(), it.as_str()));
     let headers = headers.filter(|it| it.0 != TIME_HEADER).chain([(TIME_HEADER, &*time)]);
-    let (id, text) = (format!("{name}@{time}"), serde_json::from_str::<String>(&job.payload));
+    let (id, (bytes, kind)) = (format!("{name}@{time}"), to_payload(&job.payload));
     let record = Record {
-        payload: text
-            .as_ref()
-            .map_or(Payload::Json(job.payload.as_bytes()), |it| Payload::Text(it.as_bytes())),
+        payload: kind(&bytes),
         key: job.key.as_deref().map(str::as_bytes),
         message_id: Some(&id),
         record_type: job.record_type.as_deref(),

@@ -1,12 +1,12 @@
 //! Copies the records that a subscription has given up on to its dead letters.
 
 use mq_model::{
-    Command, Hop, ShardState, Step,
+    Command, Hop, Name, ShardState, Step,
     format::BodyBuilder,
     limits::MIB,
     queue::{Entry, Queue, QueueCommand, QueueKey, Slot, Take},
 };
-use mq_store::{Shard, StoreError, clock};
+use mq_store::{Shard, StoreError, StoredRecord, clock};
 use serde::{Deserialize, Serialize};
 
 use super::Subscription;
@@ -55,6 +55,23 @@ impl Query for Bury {
     }
 }
 
+/// The step by which a dead record leaves its queue, and the steps that it has taken before.
+pub(crate) fn hop_out(
+    subscription: &Subscription,
+    key: QueueKey,
+    (slot, entry, stored): (Slot, &Entry, &StoredRecord),
+    (step, component): (Step, Name),
+) -> (Hop, Vec<Hop>) {
+    let mut earlier = Hop::all_of(&stored.content());
+    // One that was redriven is a dead letter already, and its last step says where it came from.
+    let (stored_at, by) = match earlier.pop_if(|_| slot.is_redriven()) {
+        Some(hop) => (hop.stored_at, hop.by),
+        None => (stored.time, stored.publisher()),
+    };
+    let (stream, partition) = (subscription.stream.name.name.clone(), key.source.partition);
+    (Hop { step, component, stream, partition, offset: entry.origin, stored_at, by }, earlier)
+}
+
 fn copy(
     shard: &Shard,
     subscription: &Subscription,
@@ -71,26 +88,17 @@ fn copy(
             unreadable.push(*slot);
             continue;
         };
-        let record = stored.content();
-        let mut earlier = Hop::all_of(&record);
-        // One that was redriven is a dead letter already, and its last step says where it came from.
-        let (stored_at, by) = match earlier.pop_if(|_| slot.is_redriven()) {
-            Some(hop) => (hop.stored_at, hop.by),
-            None => (stored.time, stored.publisher()),
+        let step = Step::DeadLettered {
+            attempts: entry.attempts,
+            reason: entry.reason.as_deref().unwrap_or_default().to_owned(),
         };
-        let hop = Hop {
-            step: Step::DeadLettered {
-                attempts: entry.attempts,
-                reason: entry.reason.as_deref().unwrap_or_default().to_owned(),
-            },
-            component: subscription.def.name.clone(),
-            stream: subscription.stream.name.name.clone(),
-            partition: key.source.partition,
-            offset: entry.origin,
-            stored_at,
-            by,
-        };
-        hop.copy(record, earlier, subscription.stream.id_seed, clock::now(), &mut copies);
+        let (hop, earlier) = hop_out(
+            subscription,
+            key,
+            (*slot, entry, &stored),
+            (step, subscription.def.name.clone()),
+        );
+        hop.copy(stored.content(), earlier, subscription.stream.id_seed, clock::now(), &mut copies);
         slots.push(*slot);
     }
     Ok(match unreadable.is_empty() {

@@ -50,6 +50,10 @@ pub fn header(text: &str) -> Result<(String, String), String> {
     Ok((name.to_owned(), value.to_owned()))
 }
 
+pub fn json_or_text(text: &str) -> serde_json::Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
+}
+
 #[derive(Debug, Args)]
 pub struct FilterArgs {
     /// Only records of this type; * matches one dotted part and > the rest

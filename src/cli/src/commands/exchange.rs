@@ -9,7 +9,10 @@ use mq_client::{
 use serde_json::{Value, json};
 
 use super::{all_pages, confirm};
-use crate::output::{self, Output};
+use crate::{
+    output::{self, Output},
+    values,
+};
 
 #[derive(Debug, Subcommand)]
 pub enum ExchangeCommand {
@@ -76,7 +79,7 @@ impl ArgumentArgs {
 
 fn argument(text: &str) -> Result<(String, Value), &'static str> {
     let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, as in x-message-ttl=60000")?;
-    Ok((name.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+    Ok((name.trim().into(), values::json_or_text(value)))
 }
 
 #[derive(Debug, Args)]

@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use mq_client::{Client, ProbeSettings, TestStatus, Webhook, build};
-use serde_json::Value;
 
 use super::flow::{Usual, describe};
 use crate::{output::Output, values};
@@ -70,9 +69,8 @@ pub struct Test {
 
 impl Test {
     fn into_settings(self, stream: String, interval_ms: Option<u64>) -> ProbeSettings {
-        let [payload, expect_payload] = [self.payload, self.expect_payload].map(|given| {
-            given.map(|text| serde_json::from_str(&text).unwrap_or(Value::String(text)))
-        });
+        let [payload, expect_payload] = [self.payload, self.expect_payload]
+            .map(|given| given.as_deref().map(values::json_or_text));
         build!(ProbeSettings {
             stream,
             interval_ms,

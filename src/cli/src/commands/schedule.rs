@@ -3,7 +3,6 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{Client, Missed, ScheduleSettings, build};
-use serde_json::Value;
 
 use super::flow::{Usual, describe};
 use crate::{output::Output, values};
@@ -71,9 +70,7 @@ impl ScheduleCommand {
                     timezone: it.timezone,
                     every_ms: it.every,
                     missed: it.missed,
-                    payload: it
-                        .payload
-                        .map(|text| serde_json::from_str(&text).unwrap_or(Value::String(text))),
+                    payload: it.payload.as_deref().map(values::json_or_text),
                     record_type: it.record_type,
                     key: it.key,
                     correlation_id: it.correlation_id,
