@@ -5,26 +5,37 @@
 
 use std::time::{Duration, Instant};
 
-/// Holds one second's worth of its limit, and may be overfilled. One that is never drained limits
+/// Holds its limit, which drains in a second or in a period of its own, and may be overfilled. One that is never drained limits
 /// an amount instead of a rate.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Bucket {
     level: f64,
     limit: Option<u64>,
+    period: Duration,
     drained_at: Option<Instant>,
 }
 
 impl Bucket {
     /// Drains it up to `now`, at `per_second`. A new rate, or none, empties it.
     pub fn drain(&mut self, per_second: Option<u64>, now: Instant) {
-        self.level = match (per_second, self.drained_at) {
-            (Some(rate), Some(at)) if per_second == self.limit => {
-                let seconds = now.saturating_duration_since(at).as_secs_f64();
-                (self.level - rate as f64 * seconds).max(0.0)
+        self.drain_over((per_second, Duration::from_secs(1)), now);
+    }
+
+    /// As [`Self::drain`], at `limit` in each `period`.
+    pub fn drain_over(&mut self, (limit, period): (Option<u64>, Duration), now: Instant) {
+        self.level = match (limit, self.drained_at) {
+            (Some(amount), Some(at)) if (limit, period) == self.rate() => {
+                let periods = now.saturating_duration_since(at).div_duration_f64(period);
+                (self.level - amount as f64 * periods).max(0.0)
             }
             _ => 0.0,
         };
-        (self.limit, self.drained_at) = (per_second, self.drained_at.max(Some(now)));
+        (self.limit, self.period, self.drained_at) =
+            (limit, period, self.drained_at.max(Some(now)));
+    }
+
+    pub fn rate(&self) -> (Option<u64>, Duration) {
+        (self.limit, self.period)
     }
 
     pub fn limit(&self) -> Option<u64> {

@@ -16,8 +16,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::{
-    BrokerError, DeliveryId, Subscription, audit::Tally, ledger::Ledger, replication::Connect,
-    throttle::Throttles, watchers::Watchers, webhook::Webhooks,
+    BrokerError, DeliveryId, PushBody, Subscription,
+    audit::Tally,
+    ledger::Ledger,
+    memory::Budget,
+    replication::Connect,
+    throttle::Throttles,
+    watchers::Watchers,
+    webhook::{AllowList, Webhooks},
 };
 
 /// Where an actor sends its answer.
@@ -41,7 +47,11 @@ pub(crate) struct Core {
     pub throttles: Throttles,
     pub refusals: crate::attention::Refusals,
     pub webhooks: Webhooks,
+    pub mqtt_hosts: AllowList,
     pub connect: Option<Connect>,
+    pub push_body: Option<PushBody>,
+    /// For the records that pushes and bridges hold.
+    pub memory: Arc<Budget>,
     /// Held while the records of an erasure are being hidden.
     pub hiding: tokio::sync::Mutex<()>,
     /// For the searches of subscriptions whose actor is on another node.
@@ -99,7 +109,10 @@ impl Core {
     /// The shards whose leaders run a flow. One that copies does so for each partition where that is led.
     pub fn runners_of(&self, def: &FlowDef) -> BTreeSet<ShardId> {
         let mut shards = BTreeSet::from([self.home_of(def)]);
-        if !matches!(def.kind(), FlowKind::Probe | FlowKind::Schedule | FlowKind::Replication) {
+        if !matches!(
+            def.kind(),
+            FlowKind::Probe | FlowKind::Schedule | FlowKind::Bridge | FlowKind::Replication
+        ) {
             self.with_catalog(|catalog| {
                 let sources = def.reads().filter_map(|name| catalog.stream(&def.stream(name)).ok());
                 shards.extend(sources.flat_map(|it| &it.shards));

@@ -16,8 +16,8 @@
 //! ├─ archiver     moves segments to the archive, and deletes them there
 //! ├─ scrubber     looks for damage
 //! ├─ streams      an actor for each partition that is being published to
-//! ├─ consumers    an actor for each consumer group and subscription in use, a tenant's Kafka groups, and a dead-letter exchange's queue
-//! └─ flows        an actor for each router, tap, detour, proxy, probe, replay and binding
+//! ├─ consumers    an actor for each consumer group and subscription in use, a tenant's Kafka groups, a push, and a dead-letter exchange's queue
+//! └─ flows        an actor for each router, tap, detour, proxy, probe, schedule, bridge, replay and binding
 //! ```
 //!
 //! Durable state lives in the store, so an actor that is restarted loses none. Reads don't pass
@@ -26,6 +26,7 @@
 mod amqp;
 mod attention;
 mod audit;
+mod bridge;
 mod broker;
 mod bucket;
 mod catalog;
@@ -38,10 +39,12 @@ mod groups;
 mod history;
 mod indexer;
 mod janitor;
+mod jobs;
 mod ledger;
 mod maintenance;
 pub mod memory;
 mod partition;
+mod push;
 mod query;
 mod redelivery;
 mod replication;
@@ -58,6 +61,7 @@ pub use core::Settled;
 pub use amqp::{Amqp, Forwarding};
 pub use attention::Concern;
 pub use audit::{Activity, AuditFilter, AuditPage, AuditQuery, ChainEnd, Counts};
+pub use bridge::{BridgeStatus, check_bridge};
 pub use broker::{
     Access, Audit, Broker, BrokerOptions, Cause, Clearing, ClusterHandle, Controls, DeadLetterId,
     DeadLetterShares, FlowStatus, Flows, Health, Holding, JournalPage, ListedSegment, Monitor,
@@ -74,6 +78,7 @@ pub use groups::{
     Member, PollStart, Polled,
 };
 pub use history::{Fate, History, HistoryStep, Hit, Location, Messages, Outcome, Position, Search};
+pub use jobs::{JobStage, Jobs, ListedJob};
 pub use ledger::{Cost, Figures, Payer, Usage};
 pub use maintenance::ScrubOptions;
 pub use mq_cluster::{
@@ -83,6 +88,7 @@ pub use mq_store::{
     AccessKey, ArchiveOptions, Blocker, Compacted, DiskUsage, Finding, FindingKind, Latencies,
     OpenError, Page, StoreError, StoreOptions, StoredRecord, clock, object_name, offline,
 };
+pub use push::{PushBody, new_secret, secret_key};
 pub use query::Bounds;
 pub use replication::{
     Applied, Authors, Connect, HEARTBEAT, Outgoing, SHIPMENT_BYTES, ShipError, Shipment,

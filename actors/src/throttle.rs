@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mq_model::Control;
+use mq_model::{Control, Rate};
 use parking_lot::Mutex;
 
 use crate::bucket::Bucket;
@@ -24,19 +24,21 @@ pub(crate) struct Throttles {
 impl Throttles {
     /// How many records may pass now: none while `control` is paused.
     pub fn room(&self, id: u64, control: Control) -> usize {
-        let rate = match control {
-            Control { is_paused: true, .. } => return 0,
-            Control { per_second: None, .. } => return usize::MAX,
-            Control { per_second: Some(rate), .. } => u64::from(rate),
+        let Rate { records, period_ms } = match control.throttle() {
+            _ if control.is_paused => return 0,
+            None => return usize::MAX,
+            Some(rate) => rate,
         };
-        let mut buckets = self.buckets.lock();
+        let (mut buckets, records) = (self.buckets.lock(), u64::from(records));
         let bucket = buckets.entry(id).or_default();
-        bucket.drain(Some(rate), Instant::now());
-        rate.saturating_sub(bucket.level()) as usize
+        bucket.drain_over((Some(records), Duration::from_millis(period_ms)), Instant::now());
+        // With a whole period's worth at once, twice the limit could pass within one period.
+        let burst = (records * Rate::SECOND_MS / period_ms).clamp(1, records);
+        burst.saturating_sub(bucket.level()) as usize
     }
 
     pub fn charge(&self, id: u64, control: Control, records: usize) {
-        if control.per_second.is_some() {
+        if control.throttle().is_some() {
             self.absorb([(id, records as u64)]);
             *self.unreported.lock().entry(id).or_default() += records as u64;
         }
@@ -59,7 +61,7 @@ impl Throttles {
         self.unreported.lock().retain(|id, _| self.buckets.lock().contains_key(id));
         let now = Instant::now();
         self.buckets.lock().retain(|_, bucket| {
-            bucket.drain(bucket.limit(), now);
+            bucket.drain_over(bucket.rate(), now);
             bucket.level() > 0
         });
     }

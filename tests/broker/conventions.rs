@@ -215,6 +215,7 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
         "proxies" => json!({"request_stream": stream, "service_stream": sink, "timeout_ms": 100}),
         "probes" => json!({"stream": stream}),
         "schedules" => json!({"stream": stream, "cron": "@yearly"}),
+        "bridges" => json!({"url": format!("mqtt://{}", broker.address), "from_stream": stream}),
         "replication" => {
             let binding = json!({"stream": stream, "target_site": "b", "target_url": broker.url});
             broker.define(&format!("replication/bindings/{stream}"), binding.clone());
@@ -239,7 +240,9 @@ fn define_flow(broker: &Broker, path: &str, stream: &str) -> Value {
 fn every_documented_route_answers_as_the_document_says() {
     let cluster = mq_harness::Cluster::start(3, &[]);
 
-    let broker = Broker::stopped(&[]).with_kafka();
+    let mut broker = Broker::stopped(&[]);
+    broker.set_flag("--mqtt-allow", broker.address);
+    let broker = broker.with_kafka();
     let document = broker.get("/v1/openapi.json").is(200);
     let record = json!({"payload": {"a": 1}, "key": "k", "type": "t", "message_id": "m", "correlation_id": "c", "reply_to": "r",
         "headers": {"h": "v"}, "priority": 1, "delay_ms": 1, "ttl_ms": 100_000, "partition": 0, "expected_offset": 0});
@@ -272,7 +275,8 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("post", "replays")
                 | (
                     "put",
-                    "{tap}" | "{detour}" | "{proxy}" | "{probe}" | "{schedule}" | "{binding}",
+                    "{tap}" | "{detour}" | "{proxy}" | "{probe}" | "{schedule}" | "{bridge}"
+                    | "{binding}",
                 ) => flow,
                 ("post", "pause" | "resume") => json!({"stream": stream}),
                 ("post", "promote") => json!({"stream": format!("{stream}.sink")}),
@@ -293,6 +297,10 @@ fn every_documented_route_answers_as_the_document_says() {
                     let binding = json!({"queue": stream});
                     broker.post(&format!("/v1/exchanges/{stream}/bind"), &binding).is(204);
                     if method == "post" { binding } else { json!({}) }
+                }
+                ("post", verb @ ("cancel" | "reschedule")) if path.contains("/jobs/") => {
+                    queue.post("dead-letters/redrive", json!({})).is(200);
+                    if verb == "cancel" { json!({}) } else { json!({"delay_ms": 1000}) }
                 }
                 ("post", "erasures") => json!({"key": "k"}),
                 ("get", "{erasure}") => {
@@ -338,6 +346,7 @@ fn every_documented_route_answers_as_the_document_says() {
                 ("{proxy}", &stream),
                 ("{probe}", &stream),
                 ("{schedule}", &stream),
+                ("{bridge}", &stream),
                 ("{replay}", &stream),
                 ("{binding}", &stream),
                 ("{node}", if method == "delete" { "n2" } else { "n1" }),

@@ -99,10 +99,21 @@ fn neither_streams_nor_strange_requests_add_series_without_bound() {
 
 #[test]
 fn the_rules_the_dashboard_and_the_manual_name_only_metrics_that_exist() {
-    let mut broker = Broker::guarded("api-key", &["--self-probe-interval", "1h"]);
+    let (hook, mqtt) = (mq_harness::Hook::start(|_| None), mq_harness::Mqtt::start());
+    let flags = [
+        "--self-probe-interval",
+        "1h",
+        "--webhook-allow",
+        "127.0.0.1",
+        "--mqtt-allow",
+        "127.0.0.1",
+    ];
+    let mut broker = Broker::guarded("api-key", &flags);
     broker.use_tls(&Authority::new("ca"));
     broker.launch();
     use_everything(&broker);
+    broker.subscribe("a", "push", json!({"push": {"url": hook.url()}}));
+    broker.define("bridges/b", mqtt.bridge(json!({"from_stream": "a"})));
     broker.set_quotas("tenants/default", json!({"streams": 9}));
     let site = Broker::with(&["--site", "b"]);
     broker.define(

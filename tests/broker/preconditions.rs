@@ -18,7 +18,9 @@ fn fill(api: &Api, count: usize) {
 
 #[test]
 fn every_definition_honours_both_headers_across_a_crash() {
-    let mut broker = Broker::with_streams(&["s", "t", "u"]);
+    let (mut broker, mqtt) =
+        (Broker::with(&["--mqtt-allow", "127.0.0.1"]), mq_harness::Mqtt::start());
+    broker.create_all(&["s", "t", "u"]);
     let binding = json!({"stream": "s", "target_site": "b", "target_url": broker.url});
     for (path, settings) in [
         ("streams/new", json!({})),
@@ -30,6 +32,7 @@ fn every_definition_honours_both_headers_across_a_crash() {
         ("proxies/p", json!({"request_stream": "t", "service_stream": "u"})),
         ("probes/p", json!({"stream": "u"})),
         ("schedules/t", json!({"stream": "u", "cron": "@yearly"})),
+        ("bridges/b", mqtt.bridge(json!({"from_stream": "u"}))),
         ("replication/bindings/b", binding),
         ("tenants/acme", json!({})),
         ("principals/p", json!({})),

@@ -188,7 +188,8 @@ impl Monitor<'_> {
             && latest.failed_at >= latest.acked_at
             && (it.failures.1
                 || it.failures.0 >= FAILURES_IN_A_ROW && !is_recent(latest.acked_at, STALL_MS));
-        let census = match is_idle || is_failing || def.control.is_paused {
+        let obstacle = self.broker.subscriptions().push_obstacle(subscription).await;
+        let census = match is_idle || is_failing || obstacle.is_some() || def.control.is_paused {
             true => census(core, subscription).await?,
             false => crate::Census::default(),
         };
@@ -200,6 +201,12 @@ impl Monitor<'_> {
                 census.ready,
                 &waiting(census.ready),
             ));
+        } else if let Some(cause) = obstacle {
+            let records = census.ready + census.retrying + census.in_flight;
+            let message = format!("{} Its push is held back: {cause}", waiting(records));
+            found.push(
+                Concern::warning("held", &target, records, message).critical(records > 0, None),
+            );
         } else if is_failing {
             let records = census.ready + census.retrying + census.in_flight;
             let message = format!(

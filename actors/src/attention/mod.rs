@@ -191,6 +191,7 @@ impl Monitor<'_> {
         };
         let behind = match def.kind() {
             FlowKind::Schedule => "It does not fire.".to_owned(),
+            FlowKind::Bridge if status.lag == 0 => "No message crosses it.".to_owned(),
             _ => waiting(status.lag),
         };
         match status.report.obstacle {

@@ -113,12 +113,11 @@ impl Controls<'_> {
                 self.broker.kafka_groups().dismiss(&stream, &name).await?;
             }
             Restartable::Defined(Subject::Subscription(stream, name)) => {
-                self.broker
-                    .subscription_mailbox(
-                        &self.broker.subscription(self.broker.stream(&stream)?, &name)?,
-                    )
-                    .reset()
-                    .await
+                let subscription = self.broker.subscription(self.broker.stream(&stream)?, &name)?;
+                self.broker.subscription_mailbox(&subscription).reset().await;
+                if subscription.def.push.is_some() {
+                    self.broker.pusher(&subscription).reset().await;
+                }
             }
             Restartable::Defined(Subject::Flow(tenant, kind, name)) => {
                 let def = self.broker.flows().get(&tenant, kind, &name)?;

@@ -4,20 +4,21 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use mq_model::{
-    Author, CatalogCommand, FlowCursor, FlowDef, FlowId, FlowKind, FlowTotals, Name, NewFlow,
-    Offset, PartitionKey, Refusal, Reply, Role, StreamDef, Timestamp,
+    Author, Bridge, CatalogCommand, FlowCursor, FlowDef, FlowId, FlowKind, FlowTotals, Name,
+    NewFlow, Offset, PartitionKey, Refusal, Reply, Role, StreamDef, Timestamp,
 };
 use mq_store::{Shard, StoreError, StoredRecord};
 use serde::{Deserialize, Serialize};
 
 use super::{Broker, rpc::Rpc};
 use crate::{
-    BrokerError, DetourCounts, Report, WorkerStatus,
+    BrokerError, DetourCounts, Report, Subscription, WorkerStatus,
     attention::consumers::StoredAt,
     control::ControlMessage,
     core::Core,
     flow::{BindingMessage, FlowMailbox, correlation_id, test_message::FindRecord},
     query::{Query, is_missing},
+    subscription::census,
 };
 
 /// How long a status waits for the flow's actor. After that it leaves out the actor's report.
@@ -50,6 +51,9 @@ impl Flows<'_> {
     /// returns follow the new definition.
     pub async fn put(self, new: NewFlow, by: Author) -> Result<(bool, Arc<FlowDef>), BrokerError> {
         let (tenant, kind, name) = (new.tenant.clone(), new.role.kind(), new.name.clone());
+        if let Role::Bridge(bridge) = &new.role {
+            self.broker.core().check_mqtt_host(&bridge.server)?;
+        }
         let reply = self.define(CatalogCommand::PutFlow(Box::new(new)), by).await?;
         let def = self.get(&tenant, kind, &name)?;
         self.sync(&def).await?;
@@ -153,7 +157,18 @@ impl Flows<'_> {
             status.last_fired =
                 crate::flow::schedule::last_fired(self.broker.core(), def.id, &stream).await?;
         }
+        if let Some(subscription) = self.subscription_of(def) {
+            let census = census(self.broker.core(), &subscription).await?;
+            status.lag = census.ready + census.in_flight + census.retrying;
+        }
         Ok(FlowStatus { report: self.condition(def).await, ..status })
+    }
+
+    /// The one through which a bridge sends.
+    fn subscription_of(self, def: &FlowDef) -> Option<Subscription> {
+        def.bridge().filter(|it| it.sends())?;
+        let stream = self.broker.stream(&def.stream(&def.routes.source)).ok()?;
+        self.broker.subscription(stream, &Bridge::subscription(&def.name).ok()?).ok()
     }
 
     /// Runs a binding's worker once, unless it is paused.

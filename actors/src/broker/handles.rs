@@ -21,6 +21,7 @@ handles! {
     erasures: Erasures,
     flows: Flows,
     groups: Groups,
+    jobs: Jobs,
     kafka_groups: KafkaGroups,
     messages: Messages,
     monitor: Monitor,

@@ -13,6 +13,7 @@ mod handles;
 mod health;
 pub(crate) mod holders;
 pub(crate) mod publish;
+mod push;
 pub(crate) mod quarantine;
 pub(crate) mod records;
 mod rounds;
@@ -72,13 +73,14 @@ use crate::{
     maintenance::{Archiver, Compactor, ScrubOptions, Scrubber},
     memory::Budget,
     partition::PartitionActor,
+    push::{PushBody, Pusher},
     replication::Connect,
     signals::SignalHub,
     subscription::SubscriptionActor,
     supervision::{Mailbox, Registry, Supervisor},
     transactions::Sweeper,
     watchers::Watchers,
-    webhook::Webhooks,
+    webhook::{AllowList, Webhooks},
 };
 
 #[derive(Clone, Debug)]
@@ -90,10 +92,13 @@ pub struct BrokerOptions {
     pub audit_retention: [Keep; 3],
     /// The hosts that webhooks may reach, each perhaps with a port.
     pub webhook_hosts: Vec<String>,
+    /// The same for bridges.
+    pub mqtt_hosts: Vec<String>,
     /// Zero turns the built-in probe off.
     pub self_probe_interval: std::time::Duration,
     pub scrub: ScrubOptions,
     pub connect: Connect,
+    pub push_body: PushBody,
     pub speaks_kafka: bool,
 }
 
@@ -120,6 +125,7 @@ struct Inner {
     groups: Registry<(Name, Name), GroupActor>,
     subscriptions: Registry<(StreamId, SubscriptionId), SubscriptionActor>,
     amqp: crate::amqp::State,
+    pushers: Registry<(StreamId, SubscriptionId), Pusher>,
     flows: FlowActors,
     coordinators: Registry<Charge, CoordinatorActor>,
     speaks_kafka: bool,
@@ -143,7 +149,8 @@ impl Broker {
         cluster: Option<ClusterOptions>,
         memory: &Arc<Budget>,
     ) -> Result<Self, OpenError> {
-        let broker = Self::open(options.store.clone(), Some(options), cluster).await?;
+        let broker =
+            Self::open(options.store.clone(), Some(options), cluster, Arc::clone(memory)).await?;
         broker
             .0
             .core
@@ -195,7 +202,7 @@ impl Broker {
 
     /// Recovers the data directory, and does nothing by itself: no retention, routing or expiry.
     pub async fn inspect(options: StoreOptions) -> Result<Self, OpenError> {
-        Self::open(options, None, None).await
+        Self::open(options, None, None, Budget::new(0)).await
     }
 
     /// Without `serving`, the broker is opened only for inspection.
@@ -203,6 +210,7 @@ impl Broker {
         options: StoreOptions,
         serving: Option<&BrokerOptions>,
         cluster: Option<ClusterOptions>,
+        memory: Arc<Budget>,
     ) -> Result<Self, OpenError> {
         let watchers = Arc::<Watchers>::default();
         let (store_options, woken) = (options.clone(), Arc::clone(&watchers));
@@ -228,7 +236,10 @@ impl Broker {
             tally,
             throttles,
             webhooks: serving.map(|it| Webhooks::new(it.webhook_hosts.clone())).unwrap_or_default(),
+            mqtt_hosts: AllowList(serving.map(|it| it.mqtt_hosts.clone()).unwrap_or_default()),
             connect: serving.map(|it| it.connect),
+            push_body: serving.map(|it| it.push_body),
+            memory,
             hiding: Default::default(),
             refusals: Default::default(),
             windows: Default::default(),
@@ -259,6 +270,7 @@ impl Broker {
             groups: Registry::new(&core, consumers.clone()),
             coordinators: Registry::new(&core, consumers.clone()),
             amqp: crate::amqp::State::new(&core, consumers.clone()),
+            pushers: Registry::new(&core, consumers.clone()),
             subscriptions: Registry::new(&core, consumers),
             flows: FlowActors::new(&core, root.branch().await?),
             self_test: Mutex::default(),

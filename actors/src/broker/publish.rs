@@ -37,7 +37,7 @@ impl Broker {
         arrival: Arrival,
     ) -> Result<Vec<PartitionBatch>, BrokerError> {
         let (throttles, name) = (&self.0.core.throttles, || stream.name.name.clone());
-        match (throttles.room(stream.id.0, stream.control), stream.control.per_second) {
+        match (throttles.room(stream.id.0, stream.control), stream.control.throttle()) {
             _ if !stream.upstream().is_empty() => return Err(Refusal::Replica(name()).into()),
             (0, Some(rate)) if !stream.control.is_paused => {
                 return Err(Refusal::Throttled(name(), rate).into());

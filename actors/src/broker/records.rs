@@ -53,6 +53,23 @@ pub struct ReadOptions {
     pub memory: Reservation,
 }
 
+impl ReadOptions {
+    /// For a worker of the broker's own.
+    pub(crate) fn of_worker(max_records: usize, wait: Duration, memory: Reservation) -> Self {
+        let (filter, include_hidden, reader, partitions) = Default::default();
+        Self {
+            max_records,
+            max_bytes: mq_model::limits::MIB,
+            wait,
+            filter,
+            include_hidden,
+            reader,
+            partitions,
+            memory,
+        }
+    }
+}
+
 /// Finds offsets in partitions, and reads their records.
 #[derive(Clone, Copy)]
 pub struct Records<'a> {

@@ -17,8 +17,8 @@ use crate::{Activity, ScrubOptions, janitor::Round};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
-/// For each queue with a filter or a limit, its floor and its source's end when its lanes were last looked at.
-type Looked = HashMap<QueueKey, (Offset, Offset)>;
+/// For each queue with a filter or a limit, its floor, its source's end and the revision of its jobs when its lanes were last looked at.
+type Looked = HashMap<QueueKey, (Offset, Offset, u64)>;
 
 pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
     let (mut looked, mut last_time) = (Looked::new(), clock::now());
@@ -29,6 +29,7 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         broker.expire_flows().await;
         broker.amqp().start_round();
         broker.wake_flows();
+        broker.wake_pushers();
         inner.indexer.nudge(());
         inner.transactions.nudge(());
         broker.kafka_groups().wake_coordinators();
@@ -50,6 +51,9 @@ pub(super) async fn run(broker: Weak<Inner>, scrub: ScrubOptions) {
         inner.groups.sweep(|_| false);
         inner.coordinators.sweep(|_| false);
         inner.subscriptions.sweep(|ids| inner.core.subscription(*ids).is_err());
+        inner
+            .pushers
+            .sweep(|ids| !inner.core.subscription(*ids).is_ok_and(|it| it.def.push.is_some()));
         inner
             .flows
             .sweep(|id| inner.core.with_catalog(|catalog| catalog.flow_by_id(*id).is_none()));
@@ -129,15 +133,25 @@ impl Broker {
                 let (key, Ok(source)) = (queue.key(), state.partition(queue.key().source)) else {
                     continue;
                 };
-                // A queue has to move past filtered, hidden and aborted records, or it would keep
+                // A queue has to move past filtered, hidden, aborted and cancelled records, or it would keep
                 // them from being removed.
                 let has_hidden = source.segments().back().is_some_and(|it| it.hidden > 0)
                     || source.has_aborted();
                 looked.extend(
-                    (!queue.config().filter.matches_all()
+                    (!queue.config().selects_all()
+                        || !queue.job_marks().is_empty()
                         || limited.contains(&key.source.stream)
                         || has_hidden && queue.entries().is_empty())
-                    .then(|| (key, (queue.floor(source), source.stable_end()))),
+                    .then(|| {
+                        (
+                            key,
+                            (
+                                queue.floor(source),
+                                source.stable_end(),
+                                queue.job_marks().revision(),
+                            ),
+                        )
+                    }),
                 );
                 if looked.get(&key) != before.get(&key) || has_overdue_work(queue, source, now) {
                     due.push((key.source.stream, key.subscription));

@@ -36,6 +36,7 @@ pub(crate) enum Rpc {
         options: ReadOptions,
     },
     Upkeep((StreamId, SubscriptionId)),
+    PushObstacle((StreamId, SubscriptionId)),
     Interrupt((StreamId, SubscriptionId), String),
     Seek((StreamId, SubscriptionId), Vec<(u32, Offset)>, AuditEntry),
     Report(Box<FlowDef>),

@@ -103,6 +103,9 @@ impl Broker {
                 answer!(self.kafka_groups().call(&tenant, &group, call).await)
             }
             Rpc::Upkeep(ids) => answer!(self.upkeep(&core.subscription(ids)?).await),
+            Rpc::PushObstacle(ids) => {
+                answer!(Ok(self.subscriptions().push_obstacle(&core.subscription(ids)?).await))
+            }
             Rpc::Interrupt(ids, consumer) => {
                 answer!(self.interrupt(&core.subscription(ids)?, &consumer).await)
             }

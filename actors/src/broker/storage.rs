@@ -136,8 +136,8 @@ impl Storage<'_> {
 
 /// Makes a data directory from a backup. Its bindings and webhooks are paused.
 pub fn restore(backup: &Path, root: &Path) -> Result<offline::Report, OpenError> {
-    offline::restore(backup, root, |def| {
-        let activity = Activity::of_broker("control.pause", Some(&def.tenant), def.target());
+    offline::restore(backup, root, |tenant, target| {
+        let activity = Activity::of_broker("control.pause", Some(tenant), target.to_owned());
         let event = activity
             .to_entry(clock::now(), &serde_json::json!({"reason": "restored from a backup"}));
         Author { event, ..Author::default() }

@@ -3,7 +3,8 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use mq_model::{
-    AuditEntry, Author, CatalogCommand, Name, Offset, Refusal, Reply, StreamDef, Timestamp, limits,
+    AuditEntry, Author, CatalogCommand, Name, Offset, PushChange, Refusal, Reply, StreamDef,
+    Timestamp, limits,
     queue::{Entry, Event, QueueKey, QueuePatch, Slot, State},
 };
 use mq_store::{Shard, StoreError, StoredRecord};
@@ -101,16 +102,20 @@ impl Subscriptions<'_> {
         patch: QueuePatch,
         by: Author,
     ) -> Result<(bool, Subscription), BrokerError> {
+        if let Some(PushChange::Set(push)) = &patch.push
+            && let Some(url) = &push.url
+        {
+            self.broker.core().webhooks.check(url)?;
+        }
         let put = CatalogCommand::PutSubscription {
             stream: stream.name.clone(),
             name: name.clone(),
             patch: Box::new(patch),
         };
         let (reply, stream) = self.broker.change(put, by).await?;
-        Ok((
-            reply == Reply::Created,
-            self.broker.subscription(stream.ok_or(Refusal::StreamDeleted)?, name)?,
-        ))
+        let subscription = self.broker.subscription(stream.ok_or(Refusal::StreamDeleted)?, name)?;
+        self.broker.wake_pusher(&subscription);
+        Ok((reply == Reply::Created, subscription))
     }
 
     pub async fn delete(self, subscription: &Subscription, by: Author) -> Result<(), BrokerError> {

@@ -70,8 +70,18 @@ impl CatalogActor {
         mut command: CatalogCommand,
         by: Author,
     ) -> Result<(Reply, Option<Arc<StreamDef>>), BrokerError> {
+        // A bridge has no cursors, but may have a subscription.
+        let of_bridge = match &command {
+            CatalogCommand::PutFlow(it) if it.role.kind() == mq_model::FlowKind::Bridge => {
+                Some(mq_model::StreamName {
+                    tenant: it.tenant.clone(),
+                    name: it.routes.source.clone(),
+                })
+            }
+            _ => None,
+        };
         let (name, is_complete) = (
-            command.stream().cloned(),
+            command.stream().cloned().or(of_bridge),
             matches!(
                 command,
                 CatalogCommand::Access(_)

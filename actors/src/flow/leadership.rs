@@ -1,6 +1,6 @@
 //! Decides whether this node should run a flow now.
 //!
-//! A probe, a schedule or a binding runs where its source's home shard is led. A flow that copies runs on each node
+//! A probe, a schedule, a bridge or a binding runs where its source's home shard is led. A flow that copies runs on each node
 //! that leads some of its source's partitions, for those.
 
 use std::{collections::BTreeMap, sync::Arc};

@@ -7,9 +7,11 @@
 //! | Detour | [`detour`] | [`screen`] |
 //! | Probe | [`probe`] | [`test_message`] |
 //! | Schedule | [`schedule`] | [`timetable`] |
+//! | Bridge | [`bridge`] | [`crate::bridge`] |
 //! | Binding | [`binding`] | [`crate::replication`] |
 
 mod binding;
+mod bridge;
 pub(crate) mod conversation;
 mod copier;
 mod copy;
@@ -59,4 +61,5 @@ pub struct Report {
     /// A probe's last runs, oldest first.
     pub results: VecDeque<TestResult>,
     pub worker: WorkerStatus,
+    pub bridge: crate::BridgeStatus,
 }

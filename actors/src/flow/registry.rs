@@ -6,8 +6,8 @@ use futures_util::{FutureExt, future::BoxFuture};
 use mq_model::{FlowDef, FlowId, FlowKind};
 
 use super::{
-    FlowMessage, Report, binding::BindingActor, copy::CopyActor, detour::DetourActor,
-    probe::ProbeActor, proxy::ProxyActor, schedule::ScheduleActor,
+    FlowMessage, Report, binding::BindingActor, bridge::BridgeActor, copy::CopyActor,
+    detour::DetourActor, probe::ProbeActor, proxy::ProxyActor, schedule::ScheduleActor,
 };
 use crate::{
     Broker, BrokerError, Component,
@@ -52,6 +52,7 @@ pub(crate) struct FlowActors {
     detours: Registry<FlowId, DetourActor>,
     probes: Registry<FlowId, ProbeActor>,
     schedules: Registry<FlowId, ScheduleActor>,
+    bridges: Registry<FlowId, BridgeActor>,
     bindings: Registry<FlowId, BindingActor>,
 }
 
@@ -63,6 +64,7 @@ impl FlowActors {
             detours: Registry::new(core, supervisor.clone()),
             probes: Registry::new(core, supervisor.clone()),
             schedules: Registry::new(core, supervisor.clone()),
+            bridges: Registry::new(core, supervisor.clone()),
             bindings: Registry::new(core, supervisor),
         }
     }
@@ -74,6 +76,7 @@ impl FlowActors {
             FlowKind::Proxy => self.proxies.get(def.id, target),
             FlowKind::Probe => self.probes.get(def.id, target),
             FlowKind::Schedule => self.schedules.get(def.id, target),
+            FlowKind::Bridge => self.bridges.get(def.id, target),
             FlowKind::Detour => self.detour(def),
             FlowKind::Replication => self.binding(def),
         }
@@ -96,6 +99,7 @@ impl FlowActors {
             .or_else(|| self.detours.describe_one(id))
             .or_else(|| self.probes.describe_one(id))
             .or_else(|| self.schedules.describe_one(id))
+            .or_else(|| self.bridges.describe_one(id))
             .or_else(|| self.bindings.describe_one(id))
     }
 
@@ -106,6 +110,7 @@ impl FlowActors {
             self.detours.describe(),
             self.probes.describe(),
             self.schedules.describe(),
+            self.bridges.describe(),
             self.bindings.describe(),
         ]
         .concat()
@@ -118,6 +123,7 @@ impl FlowActors {
         self.detours.sweep(&is_gone);
         self.probes.sweep(&is_gone);
         self.schedules.sweep(&is_gone);
+        self.bridges.sweep(&is_gone);
         self.bindings.sweep(&is_gone);
     }
 }

@@ -29,7 +29,7 @@ impl FetchControl {
     }
 
     pub fn has_throttle(&self) -> bool {
-        self.0.iter().any(|(it, _)| it.control.per_second.is_some())
+        self.0.iter().any(|(it, _)| it.control.throttle().is_some())
     }
 
     /// How many records may be sent now. If the client is in several groups, the loosest throttle

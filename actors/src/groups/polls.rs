@@ -173,7 +173,7 @@ impl Groups<'_> {
                 .changed(
                     group
                         .control
-                        .per_second
+                        .throttle()
                         .map_or(deadline, |_| deadline.min(Instant::now() + THROTTLE_NAP)),
                 )
                 .await;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use mq_model::{
-    Offset, PartitionKey, Refusal, ShardId, StreamDef, SubscriptionId, Term, Timestamp,
+    Name, Offset, PartitionKey, Refusal, ShardId, StreamDef, SubscriptionId, Term, Timestamp,
     history::{Cause, Change, Event, Scope},
     queue,
 };
@@ -105,8 +105,17 @@ impl Copy {
                     let component = format!("subscription:{}/{}", location.stream, def.name);
                     let [consumer, reason] =
                         [&event.consumer, &event.reason].map(|it| it.as_deref().map(str::to_owned));
+                    let is_by_principal = matches!(
+                        event.kind,
+                        queue::EventKind::Cancelled | queue::EventKind::Rescheduled
+                    );
+                    let principal = consumer
+                        .as_deref()
+                        .filter(|_| is_by_principal)
+                        .and_then(|it| Name::new("principal", it).ok());
                     let step = HistoryStep {
-                        consumer,
+                        principal,
+                        consumer: consumer.filter(|_| !is_by_principal),
                         reason,
                         attempt: Some(event.attempt).filter(|it| *it > 0),
                         ..plain(event.kind.as_str(), seen.time, component, location)

@@ -65,6 +65,11 @@ impl Outcome {
         Self { fate: "filtered_out".into(), ..Self::waiting("filtered_out", at, reason) }
     }
 
+    pub(super) fn cancelled(at: Option<Timestamp>, by: Option<&str>) -> Self {
+        let by = by.map(|it| format!(" by {it}")).unwrap_or_default();
+        Self::new("cancelled", at, format!("It was cancelled{by}, so no worker gets it."))
+    }
+
     /// `what` was removed, and `when` ends the sentence.
     pub(super) fn removed(cause: Cause, at: Timestamp, what: &str, when: &str) -> Self {
         let (fate, verb) = match cause {
@@ -107,10 +112,14 @@ impl Outcome {
             _ if !has_consumer => {
                 Self::waiting("no_consumer", since, "Nobody is asking for records here.")
             }
-            (Control { per_second: Some(rate), .. }, _) => {
-                Self::waiting("throttled", since, format!("It is throttled to {rate} a second."))
-            }
-            _ => Self::waiting("backlog", since, "Its consumers have not finished with it yet."),
+            _ => match control.throttle() {
+                Some(rate) => {
+                    Self::waiting("throttled", since, format!("It is throttled to {rate}."))
+                }
+                None => {
+                    Self::waiting("backlog", since, "Its consumers have not finished with it yet.")
+                }
+            },
         }
     }
 }
@@ -203,7 +212,11 @@ impl Messages<'_> {
             )
         };
         let unread = (is_unread && !copy.is_test && copy.record.is_some()).then(unread);
-        if let Some(outcome) = quarantined.clone().or(unread) {
+        let marks =
+            self.broker.core().store.shard(copy.place.0)?.applied().state.job_marks(copy.place.1);
+        let cancelled = (subscriptions.is_empty() && marks.is_cancelled(location.offset))
+            .then(|| Outcome::cancelled(None, None));
+        if let Some(outcome) = cancelled.or(quarantined.clone()).or(unread) {
             add(format!("stream:{}", stream.name), outcome);
         }
         for group in groups {

@@ -129,7 +129,8 @@ fn unfinished(copy: &Copy, queue: &Queue) -> Option<Standing> {
     let holder = progress.key_of(&record).and_then(|key| entries.holder_of(key));
     let holder = holder.filter(|it| it.offset() < offset);
     let is_owed = queue.has_set_aside(offset) || holder.is_some() || progress.is_untaken(&schedule);
-    if !is_owed || !queue.config().selects(&record) {
+    let due = progress.due_at(&schedule);
+    if !is_owed || queue.job_marks().is_cancelled(offset) || !queue.config().selects(&record) {
         return None;
     }
     Some(match holder {
@@ -138,12 +139,10 @@ fn unfinished(copy: &Copy, queue: &Queue) -> Option<Standing> {
             let is_settled = entries.get(slot).is_some_and(|it| it.state == State::Settled);
             Standing::Behind((!is_settled).then(|| slot.offset()))
         }
-        None if schedule.key.due > now => Standing::Known(
-            Outcome::waiting("delayed", stored.time, "It is not due yet.").until(schedule.key.due),
+        None if due > now => Standing::Known(
+            Outcome::waiting("delayed", stored.time, "It is not due yet.").until(due),
         ),
-        None => {
-            Standing::Ready { since: Some(stored.time.max(schedule.key.due)), is_redriven: false }
-        }
+        None => Standing::Ready { since: Some(stored.time.max(due)), is_redriven: false },
     })
 }
 
@@ -165,6 +164,10 @@ fn ending(copy: &Copy, queue: &Queue, at: Timestamp, kind: EventKind) -> Option<
     let letter = letter.map(|(_, at, cause)| Outcome::removed(cause, at, "its dead letter", ""));
     Some(match kind {
         EventKind::Expired => expired(Some(at)),
+        EventKind::Cancelled => {
+            let own = copy.journals.iter().find(|(of, _, it)| (*of, it.kind) == (id, kind));
+            Outcome::cancelled(Some(at), own.and_then(|it| it.2.consumer.as_deref()))
+        }
         EventKind::Overflowed => Outcome::new(
             "overflowed",
             at,
@@ -247,6 +250,10 @@ fn finished(
             Outcome::new("before_start", origin.map(|it| it.1), "The subscription starts after it.")
         }
         _ if last.is_none() && selects == Some(false) => Outcome::filtered_out(copy.stored_at),
+        // The subscription is newer than that.
+        _ if last.is_none() && has_journal && queue.job_marks().is_cancelled(offset) => {
+            Outcome::cancelled(None, None)
+        }
         Some((at, cause)) if !was_redriven => Outcome::removed(cause, at, "it", UNFINISHED),
         _ if last.is_none() && is_replicated => copy.passed_at_source(),
         // It was never delivered, and nothing took it away, so the filter of that time left it out.

@@ -179,6 +179,7 @@ impl Collector {
             let (step, kind, reason) = match &hop.step {
                 Step::Routed => ("routed", "router", None),
                 Step::Exchanged => ("routed", "exchange", None),
+                Step::Bridged => ("bridged", "bridge", None),
                 Step::Tapped => ("tapped", "tap", None),
                 Step::Replayed => ("replayed", "replay", None),
                 Step::Forwarded | Step::Returned => ("proxied", "proxy", None),

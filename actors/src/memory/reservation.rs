@@ -156,6 +156,14 @@ impl Reservation {
         self.0.as_ref().map(|it| it.share.reserve(it.direction)).unwrap_or_default()
     }
 
+    /// Moves up to `bytes` of it to a new one.
+    pub fn split_off(&self, bytes: usize) -> Self {
+        let (part, bytes) = (self.sibling(), bytes.min(self.bytes()));
+        self.subtract(bytes);
+        part.add(bytes);
+        part
+    }
+
     pub(crate) fn shared_bytes(&self) -> usize {
         self.0.as_ref().map_or(0, |it| it.shared_bytes.load(Relaxed) as usize)
     }

@@ -79,6 +79,7 @@ queries! {
     history::search: FindMatches,
     history::search: FetchHits,
     history::sightings: FindSightings,
+    jobs::list: ListJobs,
     ledger::stored: StoredBytes,
     redelivery: CopyReleased,
     replication::pack: Pack,

@@ -18,12 +18,16 @@ const LISTED_RECORDS: usize = 10_000;
 /// A shipment takes partitions until their positions have this many entries, which keeps it well
 /// within the target's limit on JSON values.
 const SHIPPED_ENTRIES: usize = 20_000;
+/// How many blocks of cancelled and rescheduled jobs one partition ships at a time.
+const JOB_BLOCKS: usize = 100;
 
 #[derive(Default)]
 pub(super) struct Told {
     groups: BTreeMap<Name, u64>,
     subscriptions: BTreeMap<Name, QueueConfig>,
     positions: BTreeMap<u32, Positions>,
+    /// By partition, the revision of the last block of jobs.
+    job_revisions: BTreeMap<u32, u64>,
     has_named_consumers: bool,
 }
 
@@ -53,6 +57,7 @@ impl Told {
                 catalog.subscriptions(stream.id).cloned().collect(),
             )
         });
+        let job_revisions = std::mem::take(&mut self.job_revisions);
         let old = std::mem::replace(
             self,
             Self {
@@ -62,6 +67,7 @@ impl Told {
                     .map(|it| (it.name.clone(), it.config.clone()))
                     .collect(),
                 positions: BTreeMap::new(),
+                job_revisions,
                 has_named_consumers: true,
             },
         );
@@ -74,15 +80,22 @@ impl Told {
         shipment.groups = changed(&self.groups, &old.groups);
         shipment.subscriptions = changed(&self.subscriptions, &old.subscriptions);
         let longest = (LISTED_RECORDS / stream.shards.len() / subscriptions.len().max(1)).max(2);
-        let places = stream.partitions().zip(ends).map(|((shard, key), end)| (shard, (key, *end)));
+        let places = stream.partitions().zip(ends).map(|((shard, key), end)| {
+            (shard, (key, *end, self.job_revisions.get(&key.partition).copied().unwrap_or(0)))
+        });
         let all = core
             .ask_available(Vec::from_iter(places), GetPositions { groups, subscriptions, longest });
         self.positions = all.await.into_iter().collect();
+        let shipped = self
+            .positions
+            .iter()
+            .filter_map(|(partition, it)| Some((*partition, it.jobs.last()?.revision)));
+        self.job_revisions.extend(shipped);
         shipment.positions = changed(&self.positions, &old.positions);
     }
 }
 
-/// A partition's positions, as far as the replica's will reach to the offset in the key.
+/// A partition's positions, as far as the replica's will reach to the offset in the key. The jobs are those after its revision.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct GetPositions {
     groups: Vec<GroupDef>,
@@ -92,14 +105,14 @@ pub(crate) struct GetPositions {
 }
 
 impl Query for GetPositions {
-    type Key = (PartitionKey, Offset);
+    type Key = (PartitionKey, Offset, u64);
     type Answer = (u32, Positions);
 
     fn run(
         &self,
         _: &Core,
         shard: &Shard,
-        (key, end): Self::Key,
+        (key, end, revision): Self::Key,
     ) -> Result<Self::Answer, StoreError> {
         let (Self { groups, subscriptions, longest }, applied) = (self, shard.applied());
         let (state, longest) = (&applied.state, *longest);
@@ -134,6 +147,7 @@ impl Query for GetPositions {
             quarantined: (quarantined.len() <= LISTED_RECORDS).then_some(quarantined),
             first_offset: partition.first_offset(),
             backlogs: backlogs.collect(),
+            jobs: state.job_marks(key).changed_after(revision, JOB_BLOCKS),
         };
         Ok((key.partition, positions))
     }
@@ -163,6 +177,7 @@ fn entries(of: &Positions) -> usize {
     of.groups.len()
         + of.subscriptions.len()
         + of.holds.0.len()
+        + of.jobs.iter().map(|it| 1 + it.cancelled.len() + it.new_times.len()).sum::<usize>()
         + of.quarantined.as_ref().map_or(0, Vec::len)
         + backlogs.chain(skipped).sum::<usize>()
 }
@@ -192,8 +207,17 @@ mod tests {
     }
 
     fn empty() -> Positions {
-        let (groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped) =
+        let (groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped, jobs) =
             Default::default();
-        Positions { groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped }
+        Positions {
+            groups,
+            subscriptions,
+            holds,
+            quarantined,
+            first_offset,
+            backlogs,
+            skipped,
+            jobs,
+        }
     }
 }

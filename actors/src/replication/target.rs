@@ -118,6 +118,9 @@ impl Broker {
             }
         }
         for (name, patch) in subscriptions {
+            // A source leaves the first out unless it is set, and has no say in what this site calls.
+            let patch =
+                QueuePatch { fair_by_key: patch.fair_by_key.or(Some(false)), push: None, ..patch };
             let known =
                 self.subscription(Arc::clone(stream), &name).ok().map(|it| it.def.config.clone());
             let differs = |refusal| {
@@ -144,7 +147,16 @@ impl Broker {
         &self,
         stream: &StreamDef,
         partition: u32,
-        Positions { groups, subscriptions, holds, quarantined, first_offset, backlogs, skipped }: Positions,
+        Positions {
+            groups,
+            subscriptions,
+            holds,
+            quarantined,
+            first_offset,
+            backlogs,
+            skipped,
+            jobs,
+        }: Positions,
     ) -> Result<(), BrokerError> {
         let (shard, key) = stream.locate(partition)?;
         let positions = self.with_catalog(|catalog| Positions {
@@ -160,6 +172,7 @@ impl Broker {
                     Some((catalog.subscription(stream.id, name).ok()?.id, *offset))
                 })
                 .collect(),
+            jobs,
             holds,
             quarantined,
             first_offset,

@@ -381,7 +381,7 @@ impl Run<'_> {
         if has_news || is_polled || session.shipped_at.elapsed() >= HEARTBEAT {
             let is_catching_up = bytes >= SHIPMENT_BYTES / 2
                 && rate.is_none()
-                && self.def.control.per_second.is_none();
+                && self.def.control.throttle().is_none();
             let next = OptionFuture::from(is_catching_up.then(|| self.load(&ends, room, true)));
             let (next, shipped) = join(next, self.send(&*session.uplink, shipment)).await;
             session.ends = shipped?;

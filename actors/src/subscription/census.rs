@@ -7,8 +7,8 @@
 use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use mq_model::{
-    Filter, LaneSpan, Offset, Target, Timestamp,
-    queue::{Entries, Progress, QueueKey, Slot, State, Totals},
+    LaneSpan, Offset, Target, Timestamp,
+    queue::{Entries, Progress, QueueConfig, QueueKey, Slot, State, Totals},
 };
 use mq_store::{Shard, StoreError, clock};
 use serde::{Deserialize, Serialize};
@@ -41,13 +41,13 @@ pub(crate) async fn census(
     core: &Arc<Core>,
     subscription: &Subscription,
 ) -> Result<Census, BrokerError> {
-    let count = Count(subscription.def.config.filter.clone());
+    let count = Count(subscription.def.config.clone());
     let parts = core.ask_all(subscription.queues(), count).await?;
     Ok(parts.into_iter().fold(Census::default(), Census::with))
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Count(Filter);
+pub(crate) struct Count(QueueConfig);
 
 impl Query for Count {
     type Key = QueueKey;
@@ -82,7 +82,7 @@ impl Census {
     fn count_queue(
         &mut self,
         shard: &Shard,
-        filter: &Filter,
+        config: &QueueConfig,
         key: QueueKey,
     ) -> Result<(), StoreError> {
         let now = clock::now();
@@ -112,7 +112,7 @@ impl Census {
                     (progress.count(span, first_offset..span.end_offset).0, span.least.due <= now)
                 };
                 let summary = summarise(span, &progress, first_offset, now)
-                    .filter(|_| filter.matches_all() && !has_unseen);
+                    .filter(|_| config.selects_all() && !has_unseen);
                 match summary.or_else(|| segment.is_archived().then(estimate)) {
                     Some((records, false)) => self.delayed += records,
                     Some((0, true)) => {}
@@ -148,10 +148,10 @@ impl Census {
                 let schedule = seen.schedule();
                 let is_counted = to_read.iter().any(|(lane, _)| *lane == schedule.lane)
                     && progress.is_untaken(&schedule);
-                match is_counted && seen.record.is_visible(false) && filter.matches(&seen.record) {
+                match is_counted && seen.record.is_visible(false) && config.selects(&seen.record) {
                     false => {}
                     true if schedule.has_expired(now) => self.totals.expired += 1,
-                    true if schedule.key.due > now => self.delayed += 1,
+                    true if progress.due_at(&schedule) > now => self.delayed += 1,
                     true => {
                         self.ready += 1;
                         first_ready.get_or_insert(seen.offset);

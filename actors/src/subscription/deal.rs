@@ -118,7 +118,8 @@ impl SubscriptionActor {
         ahead: &Cursors,
     ) -> Result<Findings, BrokerError> {
         let mut keys = BusyKeys::new(subscription);
-        if keys.is_needed() {
+        keys.turns.last_key = self.last_key;
+        if BusyKeys::is_needed(subscription) {
             let own = self.queues(subscription, |queue, _| (queue.key(), BusyKeys::of(queue)));
             own.iter().for_each(|(queue, busy)| keys.add(queue.source.partition, busy));
             self.remote
@@ -142,10 +143,10 @@ impl SubscriptionActor {
             return self.search_own(subscription, room, (ahead, &mut keys));
         }
 
-        // With priorities, any shard may have the best records, so each is asked for all that are wanted.
+        // With priorities or turns, any shard may have the best records, so each is asked for all that are wanted.
         let own = self.queues(subscription, highest_priority);
-        let is_ranked =
-            own.into_iter().chain(self.remote.queues.iter().map(|it| it.priority)).max()
+        let is_ranked = subscription.def.config.fair_by_key
+            || own.into_iter().chain(self.remote.queues.iter().map(|it| it.priority)).max()
                 > Some(Some(0));
         let (mut turns, mut findings) = (Vec::from_iter(turns), Findings::default());
         turns.push((None, Vec::new()));
@@ -239,7 +240,7 @@ impl SubscriptionActor {
         let Subscription { stream, def } = subscription;
         // Keys and throttles span the partitions, so only the actor can see to them.
         let needs_actor =
-            def.config.ordered_by_key || def.control.per_second.is_some() || self.has_selective;
+            def.config.goes_by_key() || def.control.throttle().is_some() || self.has_selective;
         if needs_actor || self.core.cluster.is_some() || wants.iter().all(|it| *it == 0) {
             return;
         }
@@ -270,6 +271,8 @@ impl SubscriptionActor {
         findings: &mut Findings,
     ) -> impl Future<Output = (Vec<Waiter>, Option<BrokerError>)> + use<> {
         let Subscription { def, .. } = subscription;
+        self.last_key =
+            findings.candidates.last().and_then(|it| it.turn).map_or(self.last_key, |it| it.key);
         self.core.throttles.charge(def.id.0, def.control, findings.candidates.len());
         self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
         let hands = Hands::deal(subscription, &mut self.waiting, wants, findings);

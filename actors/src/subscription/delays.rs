@@ -114,7 +114,7 @@ impl Window {
         if let Some(range) = untaken.filter(|it| !it.is_empty()) {
             source.shard.visit(source.partition, range, |seen| {
                 let schedule = seen.schedule();
-                if schedule.lane == source.lane && source.progress.is_untaken(&schedule) {
+                if schedule.lane == source.lane && source.progress.is_ahead(&schedule) {
                     self.sorter.insert(schedule.key, seen.place());
                 }
                 ControlFlow::Continue(())

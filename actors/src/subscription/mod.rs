@@ -15,6 +15,7 @@ pub(crate) mod remote;
 mod search;
 mod selective;
 mod standby;
+mod turns;
 mod upkeep;
 mod view;
 
@@ -169,6 +170,8 @@ pub(crate) struct SubscriptionActor {
     windows: Windows,
     ahead: Ahead,
     last_search: Duration,
+    /// In a fair subscription, the key that was served last.
+    last_key: u64,
     last_seen: HashMap<Arc<str>, Instant>,
     /// In which `windows` were filled.
     term: Option<u64>,
@@ -195,6 +198,7 @@ impl Behavior for SubscriptionActor {
             acks: Vec::new(),
             sweep_at: Instant::now(),
             last_search: Duration::MAX,
+            last_key: 0,
             is_dispatch_queued: false,
             alarm: None,
             windows,
@@ -312,7 +316,7 @@ impl SubscriptionActor {
         let next_credit = subscription
             .def
             .control
-            .per_second
+            .throttle()
             .map(|_| clock::now().plus_ms(THROTTLE_NAP.as_millis() as u64));
         let nap_ms = next_deadline
             .into_iter()
@@ -377,7 +381,7 @@ impl SubscriptionActor {
         let (wants, mut found) = (self.wants(subscription, 0), None);
         let has_room_for_all =
             wants.iter().eq(self.waiting.iter().map(|(request, _)| &request.max_records));
-        if has_room_for_all && !subscription.def.config.ordered_by_key {
+        if has_room_for_all && !subscription.def.config.goes_by_key() {
             let findings = self.search(subscription, &wants, &self.ahead.cursors.clone()).await?;
             if Ahead::can_take(&findings, wants.iter().sum()) {
                 self.lease_ahead(subscription, wants, findings);

@@ -22,7 +22,7 @@ use super::{
     ahead::Cursors,
     bury,
     delays::Windows,
-    search::{BusyKeys, Findings, Search},
+    search::{BusyKeys, Findings, KeysAtWork, Search},
 };
 use crate::{BrokerError, core::Core, query::Query};
 
@@ -39,7 +39,7 @@ pub(crate) struct Summary {
     pub next_deadline: Option<Timestamp>,
     /// The highest priority that a search might find, if it might find anything.
     pub priority: Option<u8>,
-    pub busy_keys: Vec<(u64, bool)>,
+    pub busy_keys: KeysAtWork,
 }
 
 pub(super) fn highest_priority(queue: &Queue, state: &ShardState) -> Option<u8> {
@@ -100,7 +100,7 @@ impl Remote {
         }
         let places =
             Vec::from_iter(subscription.queues().filter(|(shard, _)| shards.contains(shard)));
-        let survey = Survey { needs_keys: BusyKeys::new(subscription).is_needed() };
+        let survey = Survey { needs_keys: BusyKeys::is_needed(subscription) };
         Ok(Self { shards, queues: core.ask_existing(places, survey).await? })
     }
 }

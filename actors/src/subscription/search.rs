@@ -13,15 +13,24 @@ use std::{
 use bytes::BytesMut;
 use mq_model::{
     Lane, Timestamp,
+    limits::MIB,
     queue::{Queue, QueueKey, Slot, State, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord, clock};
 use serde::{Deserialize, Serialize};
 
-use super::{Subscription, ahead::Cursors, delays::Windows, view::View};
+use super::{
+    Subscription,
+    ahead::Cursors,
+    delays::Windows,
+    turns::{self, Turn, Turns},
+    view::View,
+};
 
 /// A search that finds little to deliver ends after this many records, and the next goes on.
 const EXAMINED_RECORDS: usize = 100_000;
+/// How much of a fair backlog one search takes on, which is as much as one commit should apply.
+const LOOK_AHEAD: Search = Search { max_records: 10_000, max_bytes: 64 * MIB };
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Search {
@@ -36,6 +45,8 @@ pub(crate) struct Candidate {
     pub record: StoredRecord,
     /// Whether it has no entry yet.
     pub is_new: bool,
+    /// In a fair queue.
+    pub turn: Option<Turn>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -69,15 +80,16 @@ impl Findings {
     }
 
     /// Adds those of other partitions, and keeps the candidates that fit in `room`. With `is_ranked`,
-    /// the higher priorities come first.
+    /// the higher priorities come first, and then the earlier turns.
     pub(super) fn merge(&mut self, other: Self, room: Search, is_ranked: bool) {
         self.candidates.extend(other.candidates);
         self.takes.extend(other.takes);
         self.behind_the_clock.extend(other.behind_the_clock);
         self.next_due = self.next_due.into_iter().chain(other.next_due).min();
         if is_ranked {
-            self.candidates
-                .sort_by_cached_key(|it| Reverse(it.record.content().priority.unwrap_or(0)));
+            self.candidates.sort_by_cached_key(|it| {
+                (Reverse(it.record.content().priority.unwrap_or(0)), it.turn)
+            });
         }
         let mut bytes = 0;
         let fitting = self.candidates.iter().take(room.max_records).take_while(|it| {
@@ -109,58 +121,82 @@ pub(super) struct Tally {
     pub examined: usize,
     pub findings: Findings,
     pub keys: BusyKeys,
+    /// How much more of a fair backlog it may take on.
+    look_ahead: Search,
     arena: BytesMut,
 }
 
-/// Where a key may lie in several partitions: the one in which it is being worked on.
+/// What the partitions of a subscription have to know of each other's keys.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct BusyKeys(Option<HashMap<u64, u32>>);
+pub(crate) struct BusyKeys {
+    /// Where an ordered key may lie in several partitions: the one in which it is being worked on.
+    partitions: Option<HashMap<u64, u32>>,
+    pub turns: Turns,
+}
+
+/// The keys that one queue is working on, each with how many of its records are in flight.
+pub(crate) type KeysAtWork = Vec<(u64, u32)>;
 
 impl BusyKeys {
     /// It has no keys yet.
     pub fn new(Subscription { stream, def }: &Subscription) -> Self {
         let may_be_spread =
             stream.config.partitions > 1 && (stream.keys.by_client || !stream.growth.is_empty());
-        Self((def.config.ordered_by_key && may_be_spread).then(HashMap::new))
+        let partitions = (def.config.ordered_by_key && may_be_spread).then(HashMap::new);
+        Self { partitions, turns: Turns::default() }
     }
 
-    pub fn is_needed(&self) -> bool {
-        self.0.is_some()
+    pub fn is_needed(subscription: &Subscription) -> bool {
+        Self::new(subscription).partitions.is_some()
+            || subscription.def.config.max_in_flight_per_key > 0
     }
 
-    /// The keys that a queue is working on, each with whether it is in flight.
-    pub fn of(queue: &Queue) -> Vec<(u64, bool)> {
+    pub fn of(queue: &Queue) -> KeysAtWork {
+        if !queue.config().ordered_by_key {
+            return queue.entries().leased_keys().collect();
+        }
         let entries = queue.entries().from(Slot(0));
         let busy = entries.filter_map(|(_, entry)| match entry.state {
-            State::Leased { .. } => Some((entry.key?, true)),
-            State::Ready | State::Waiting { .. } if entry.attempts > 0 => Some((entry.key?, false)),
+            State::Leased { .. } => Some((entry.key?, 1)),
+            State::Ready | State::Waiting { .. } if entry.attempts > 0 => Some((entry.key?, 0)),
             _ => None,
         });
         busy.collect()
     }
 
-    pub fn add(&mut self, partition: u32, keys: &[(u64, bool)]) {
-        let Some(busy) = &mut self.0 else { return };
-        for &(key, is_in_flight) in keys {
-            if is_in_flight || !busy.contains_key(&key) {
+    pub fn add(&mut self, partition: u32, keys: &KeysAtWork) {
+        let Some(busy) = &mut self.partitions else { return self.turns.add_in_flight(keys) };
+        for &(key, in_flight) in keys {
+            if in_flight > 0 || !busy.contains_key(&key) {
                 busy.insert(key, partition);
             }
         }
     }
 
     pub fn allows(&self, key: Option<u64>, partition: u32) -> bool {
-        let busy = self.0.as_ref().zip(key).and_then(|(busy, key)| busy.get(&key));
+        let busy = self.partitions.as_ref().zip(key).and_then(|(busy, key)| busy.get(&key));
         busy.is_none_or(|it| *it == partition)
     }
 }
 
 impl Tally {
-    fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.room_records > 0 && self.room_bytes > 0
     }
 
     pub fn is_over(&self) -> bool {
         self.examined >= EXAMINED_RECORDS || !self.has_room() && !self.is_upkeep
+    }
+
+    /// Counts a record that a fair queue takes on, for a later search to offer.
+    pub fn look_at(&mut self, bytes: u64) -> ControlFlow<()> {
+        let Search { max_records, max_bytes } = &mut self.look_ahead;
+        self.findings.has_more = true;
+        if *max_records == 0 || *max_bytes == 0 {
+            return Break(());
+        }
+        (*max_records, *max_bytes) = (*max_records - 1, max_bytes.saturating_sub(bytes));
+        Continue(())
     }
 
     /// The first candidate is taken whatever its size. One whose key is busy elsewhere is left ready.
@@ -179,12 +215,16 @@ impl Tally {
         }
         (self.room_records, self.room_bytes) =
             (self.room_records - 1, self.room_bytes.saturating_sub(bytes));
-        self.keys.0.iter_mut().for_each(|busy| busy.extend(key.map(|key| (key, partition))));
+        self.keys
+            .partitions
+            .iter_mut()
+            .for_each(|busy| busy.extend(key.map(|key| (key, partition))));
         self.findings.candidates.push(Candidate {
             partition,
             slot,
             record: keep(&mut self.arena),
             is_new,
+            turn: None,
         });
         Continue(())
     }
@@ -215,10 +255,12 @@ impl Search {
             examined: 0,
             findings: Findings::default(),
             keys: std::mem::take(keys),
+            look_ahead: LOOK_AHEAD,
             arena: BytesMut::new(),
         };
         let priorities = BTreeSet::from_iter(views.iter().flat_map(View::priorities).chain([0]));
         for priority in priorities.into_iter().rev() {
+            let before = tally.look_ahead.max_records;
             views.iter_mut().try_for_each(|view| view.offer_ready(priority, &mut tally))?;
             views
                 .iter_mut()
@@ -230,6 +272,12 @@ impl Search {
             views.iter_mut().try_for_each(|view| {
                 view.take_plain(Lane { priority, is_delayed: false }, &mut tally)
             })?;
+            if views.iter().any(|it| it.turns.contains_key(&priority)) {
+                turns::offer(&mut views, priority, &mut tally)?;
+            }
+            // What it has just taken on comes before all of a lower priority.
+            tally.room_records =
+                tally.room_records.saturating_sub(before - tally.look_ahead.max_records);
         }
         tally.findings.has_more |= !tally.is_upkeep && tally.is_over();
         *keys = tally.keys;

@@ -189,7 +189,8 @@ fn find(offer: &Offer, key: QueueKey, upcoming: &Upcoming<'_>) -> Option<Finding
         }
         cursors.insert(schedule.lane, schedule.key.next());
         if queue.config().selects(&seen.record) {
-            is_plain &= seen.visibility != Visibility::Held && !schedule.has_expired(now);
+            is_plain &=
+                seen.visibility != Visibility::Held && progress.is_deliverable(&schedule, now);
             arena.reserve(seen.stored_bytes() as usize);
             records.push((schedule, seen.keep_in(&mut arena)));
         }
@@ -234,6 +235,7 @@ fn find(offer: &Offer, key: QueueKey, upcoming: &Upcoming<'_>) -> Option<Finding
         slot: Slot::in_stream(record.offset),
         record,
         is_new: true,
+        turn: None,
     });
     Some(Findings {
         candidates: candidates.collect(),

@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use mq_model::{
     Holds, Lane, LaneKey, Offset, Schedule, Timestamp,
     format::Record,
+    limits,
     queue::{Found, Progress, QueueConfig, QueueKey, Slot, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord};
@@ -17,6 +18,7 @@ use super::{
     ahead::Cursors,
     delays::{Source, Stretch, Windows},
     search::{BusyKeys, Tally},
+    turns::Turn,
 };
 
 /// How many delayed records are read at a time.
@@ -35,6 +37,8 @@ pub(super) struct View<'a> {
     /// By lane: those with records that have not been taken.
     pub spans: BTreeMap<Lane, Vec<Stretch>>,
     ready: BTreeMap<u8, Vec<Slot>>,
+    /// A fair queue has these in the place of `ready`.
+    pub turns: BTreeMap<u8, Vec<(Turn, Slot)>>,
     /// Settled entries, each with its key and the last record behind it.
     settled: Vec<(Slot, u64, Offset)>,
     /// Only delays that end by this time are sure to be complete.
@@ -80,20 +84,32 @@ impl<'a> View<'a> {
                 keys.allows(it.key, key.source.partition) && !source.holds().has(it.origin)
             })
         };
-        let ready = entries.ready_priorities().map(|priority| {
+        let (is_fair, limits) =
+            (queue.config().fair_by_key, (wanted, queue.config().max_in_flight_per_key));
+        let ready = entries.ready_priorities().filter(|_| !is_fair).map(|priority| {
             (priority, entries.ready(priority).filter(is_free).take(wanted).collect())
         });
+        let turns = entries
+            .ready_priorities()
+            .filter(|_| is_fair)
+            .map(|it| (it, keys.turns.next((entries, it), limits, is_free)));
+        let room = if is_fair {
+            limits::FAIR_LOOK_AHEAD.saturating_sub(entries.len())
+        } else {
+            queue.room()
+        };
         let held =
             |slot| entries.get(slot).and_then(|entry| Some((slot, entry.key?, entry.behind?.last)));
         Some(Self {
             ready: ready.collect(),
+            turns: turns.collect(),
             settled: entries.settled().take(wanted).filter_map(held).collect(),
             config: queue.config().clone(),
             last_time: source.stable_time(),
             open_from: Some(source.stable_end()).filter(|it| *it < source.end_offset()),
             holds: source.holds().clone(),
-            room_entries: queue.room(),
-            most_entries: queue.room() + entries.len(),
+            room_entries: room,
+            most_entries: room + entries.len(),
             new_keys: HashSet::new(),
             expired_end: Offset(0),
             take: Take::default(),
@@ -121,15 +137,27 @@ impl<'a> View<'a> {
 
     /// Those at which it may have something.
     pub fn priorities(&self) -> impl Iterator<Item = u8> {
-        self.spans.keys().map(|it| it.priority).chain(self.ready.keys().copied())
+        self.spans
+            .keys()
+            .map(|it| it.priority)
+            .chain(self.ready.keys().chain(self.turns.keys()).copied())
+    }
+
+    pub fn limit_per_key(&self) -> u32 {
+        self.config.max_in_flight_per_key
     }
 
     pub fn offer_ready(&mut self, priority: u8, tally: &mut Tally) -> Result<(), StoreError> {
         let slots = self.ready.remove(&priority).unwrap_or_default();
+        self.offer(&slots, tally)
+    }
+
+    /// For entries that are ready.
+    pub fn offer(&mut self, slots: &[Slot], tally: &mut Tally) -> Result<(), StoreError> {
         for slots in slots.chunk_by(|first, second| first.is_redriven() == second.is_redriven()) {
             let offsets: Vec<_> = slots
                 .iter()
-                .take(if tally.is_over() { 0 } else { tally.room_records })
+                .take(if tally.has_room() { tally.room_records } else { 0 })
                 .map(|it| it.offset())
                 .collect();
             for (slot, record) in slots.iter().zip(self.shard.fetch(
@@ -173,7 +201,9 @@ impl<'a> View<'a> {
                     last_sought = last_sought.max(last);
                 }
                 let key = self.progress.key_of(&seen.record).filter(|_| {
-                    self.config.selects(&seen.record) && seen.offset >= self.progress.start()
+                    self.config.selects(&seen.record)
+                        && seen.offset >= self.progress.start()
+                        && !self.progress.passes_over(seen.offset)
                 });
                 let is_behind = |key: &u64| {
                     sought.get(key).is_some_and(|(slot, last)| {
@@ -183,7 +213,7 @@ impl<'a> View<'a> {
                 if let Some((slot, _)) = key.filter(is_behind).and_then(|key| sought.remove(&key)) {
                     let schedule = seen.schedule();
                     self.take.successors.push((slot, Some(Found { schedule, key })));
-                    if schedule.is_deliverable(tally.now) {
+                    if self.progress.is_deliverable(&schedule, tally.now) {
                         _ = tally.offer(
                             (self.key.source.partition, Slot::in_stream(seen.offset), true),
                             (key, seen.stored_bytes()),
@@ -220,7 +250,7 @@ impl<'a> View<'a> {
         keep: impl FnOnce(&mut BytesMut) -> StoredRecord,
         tally: &mut Tally,
     ) -> ControlFlow<()> {
-        if !self.config.selects(record) {
+        if !self.config.selects(record) || self.progress.passes_over(schedule.key.offset) {
             return Continue(());
         }
         let key = self.progress.key_of(record);
@@ -245,9 +275,17 @@ impl<'a> View<'a> {
         }
         let gets_entry = !is_expired || self.config.dead_letter_expired;
 
-        if gets_entry && !key.is_some_and(is_held) {
+        if gets_entry && self.config.fair_by_key {
             self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
-            if schedule.is_deliverable(tally.now) && !is_quarantined && !tally.is_upkeep {
+            if !tally.is_upkeep {
+                tally.look_at(bytes)?;
+            }
+        } else if gets_entry && !key.is_some_and(is_held) {
+            self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
+            if self.progress.is_deliverable(&schedule, tally.now)
+                && !is_quarantined
+                && !tally.is_upkeep
+            {
                 tally.offer(
                     (self.partition(), Slot::in_stream(schedule.key.offset), true),
                     (key, bytes),

@@ -26,6 +26,9 @@ requests! {
         /// For `throttle`. Without it, or with 0, the throttle is lifted.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub records_per_second: Option<u32>,
+        /// For `throttle`, in the place of `records_per_second`.
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub rate: Option<Throttle>,
         /// For `purge`: the target again.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub confirm: Option<String>,
@@ -46,9 +49,22 @@ requests! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_records: Option<u64>,
     }
+
+    /// So many records in a period, spread evenly over it.
+    pub struct Throttle {
+        /// With 0, the throttle is lifted.
+        pub records: u32,
+        pub period_ms: u64,
+    }
 }
 
-setters!(ControlCommand { records_per_second: u32, dry_run: bool, before_offset: u64, before_time: DateTime<Utc>, partition: u32, end_offsets: Vec<u64>, max_records: u64; reason: String, confirm: String });
+impl Throttle {
+    pub fn new(records: u32, period_ms: u64) -> Self {
+        Self { records, period_ms }
+    }
+}
+
+setters!(ControlCommand { rate: Throttle, records_per_second: u32, dry_run: bool, before_offset: u64, before_time: DateTime<Utc>, partition: u32, end_offsets: Vec<u64>, max_records: u64; reason: String, confirm: String });
 
 impl ControlCommand {
     pub fn new(command: ControlVerb, target: impl Into<String>) -> Self {
@@ -92,9 +108,12 @@ responses! {
         /// `running`, `paused`, `throttled`, `held`, `enabled`, `disabled`, `done`, `cancelled`, `restarting`, `parked`,
         /// or `unavailable` while one of its shards can't be read.
         pub state: String,
-        /// Its throttle.
+        /// Its throttle, if that is by the second.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub records_per_second: Option<u32>,
+        /// Its throttle, whatever the period.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub rate: Option<Throttle>,
         /// Since its actor was last needed.
         pub restarts: u64,
         pub mailbox_depth: u64,

@@ -34,6 +34,7 @@ codes! {
     ProxyNotFound = "proxy_not_found" 404,
     ProbeNotFound = "probe_not_found" 404,
     ScheduleNotFound = "schedule_not_found" 404,
+    BridgeNotFound = "bridge_not_found" 404,
     ReplayNotFound = "replay_not_found" 404,
     BindingNotFound = "binding_not_found" 404,
     ReplicationWorkerNotFound = "replication_worker_not_found" 404,
@@ -73,6 +74,8 @@ codes! {
     TransactionConflict = "transaction_conflict" 409,
     /// A transaction was to settle a delivery whose lease has ended.
     StaleDelivery = "stale_delivery" 409,
+    /// A worker has the job, or it has been finished.
+    TooLate = "too_late" 409,
     /// A session stores nothing behind a batch that has failed.
     EarlierBatchFailed = "earlier_batch_failed" 409,
     /// `If-Match` or `If-None-Match` does not hold, or more would be removed than was allowed.

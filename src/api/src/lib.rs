@@ -11,6 +11,7 @@ mod payload;
 mod access;
 mod attention;
 mod audit;
+mod bridge;
 mod cluster;
 mod control;
 mod dead_letter;
@@ -21,6 +22,7 @@ mod exchange;
 mod flow;
 mod group;
 mod health;
+mod job;
 mod message;
 mod overview;
 mod probe;
@@ -45,12 +47,13 @@ pub use access::{
 };
 pub use attention::{Attention, AttentionQuery, Concern, Severity};
 pub use audit::{AuditChain, AuditEvent, AuditLog, AuditPage, AuditQuery, DiagnosticsQuery};
+pub use bridge::{BridgeInfo, BridgeList, BridgeSettings, MqttVersion};
 pub use cluster::{
     ClusterHealth, ClusterStatus, NewNode, NodeInfo, NodeState, RemoveNodeQuery, ReplicaState,
     STOPPING_HEADER, ShardCount, ShardInfo, ShardReplica, ShardState,
 };
 pub use control::{
-    ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, SitePurge,
+    ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, SitePurge, Throttle,
 };
 pub use dead_letter::{
     DeadLetter, DeadLetterList, DeadLetterQuery, DiscardRequest, DiscardResponse, RedriveRequest,
@@ -81,6 +84,9 @@ pub use health::{
     ActorHealth, Health, HealthStatus, ProbeHealth, Readiness, Release, SecurityHealth,
     StorageHealth, StorageProblem,
 };
+pub use job::{
+    JobChanged, JobInfo, JobList, JobProgress, JobQuery, JobStage, ListedJob, RescheduleRequest,
+};
 pub use message::{
     Fate, GroupProgress, History, HistoryQuery, HistoryStep, MessageList, MessageQuery, NewStep,
     Trace, TraceQuery, Waiting,
@@ -99,8 +105,8 @@ pub use replication::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, PromoteRequest,
     ReplicaInfo, ReplicationCheckpoint, ReplicationControl, ReplicationStatus, SchedulerStatus,
     ShippedBacklog, ShippedBatch, ShippedConsumers, ShippedErasure, ShippedErasureState,
-    ShippedHold, ShippedPartition, ShippedPositions, ShippedPurge, TransportStatus, WorkerError,
-    WorkerList, WorkerRequest, WorkerState,
+    ShippedHold, ShippedJobs, ShippedPartition, ShippedPositions, ShippedPurge, TransportStatus,
+    WorkerError, WorkerList, WorkerRequest, WorkerState,
 };
 pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
 pub use schedule::{Missed, ScheduleInfo, ScheduleList, ScheduleSettings};
@@ -118,8 +124,8 @@ pub use stream::{
     StreamInfo, StreamList, StreamSettings, StreamUpdateQuery, Tiering, TieringSettings, WhenFull,
 };
 pub use subscription::{
-    ConsumerInfo, JournalEvent, JournalPage, JournalQuery, StartAt, SubscriptionInfo,
-    SubscriptionList, SubscriptionSettings,
+    ConsumerInfo, JournalEvent, JournalPage, JournalQuery, PushInfo, PushSettings, StartAt,
+    SubscriptionInfo, SubscriptionList, SubscriptionSettings,
 };
 pub use transaction::{
     SettleAction, TransactionInfo, TransactionList, TransactionPublish, TransactionReceipt,

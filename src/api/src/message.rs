@@ -102,7 +102,7 @@ responses! {
         pub stream: String,
         pub partition: u32,
         pub offset: u64,
-        /// For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`,
+        /// For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`, `cancelled`,
         /// `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the
         /// history has ended, `settled` or `removed`.
         pub fate: String,

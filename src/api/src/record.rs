@@ -163,6 +163,10 @@ words! {
         DeadLetterForwarded = "dead_letter_forwarded",
         DeadLettered = "dead_lettered",
         Redriven = "redriven",
+        Cancelled = "cancelled",
+        Rescheduled = "rescheduled",
+        /// It came from an MQTT broker.
+        Bridged = "bridged",
         Discarded = "discarded",
         /// Retention removed it, or it was damaged, before it was settled.
         Lost = "lost",

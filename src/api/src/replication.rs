@@ -172,6 +172,19 @@ requests! {
         /// By group: the first offset and the end of each run of held records that it has passed.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub skipped: Option<BTreeMap<String, Vec<(u64, u64)>>>,
+        /// Only what has changed.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub jobs: Option<Vec<ShippedJobs>>,
+    }
+
+    /// Which of 64 records are cancelled, and which have a new time.
+    pub struct ShippedJobs {
+        /// Their first offset, divided by 64.
+        pub block: u64,
+        /// A priority, whether its records are delayed, and a bit for each of those.
+        pub cancelled: Vec<(u8, bool, u64)>,
+        /// An offset, its new time in ms, and the later of that and its first time.
+        pub new_times: Vec<(u64, i64, i64)>,
     }
 
     /// The records that a subscription has not finished with.

@@ -43,6 +43,15 @@ requests! {
         /// One record of a key at a time, in order. It is fixed when the subscription is created.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ordered_by_key: Option<bool>,
+        /// Take turns between keys, so that none waits behind another's backlog.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub fair_by_key: Option<bool>,
+        /// With `fair_by_key`. Default 0, which is no limit.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_in_flight_per_key: Option<u32>,
+        /// Post each record to an endpoint. `{}` ends that.
+        #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
+        pub push: Option<PushSettings>,
         /// Deliver test messages too.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub include_test: Option<bool>,
@@ -59,9 +68,36 @@ requests! {
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub journal_retention: Option<RetentionSettings>,
     }
+
+    pub struct PushSettings {
+        /// Its host must be in the broker's `--webhook-allow`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub url: Option<String>,
+        /// `whsec_` and 24 to 64 bytes in base64. Default: a random one, which the answer shows once.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub secret: Option<String>,
+        /// The posts under way at a time. Default 10, at most 1,000.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub concurrency: Option<u32>,
+        /// Default 15 s, at most 30 min.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub timeout_ms: Option<u64>,
+    }
 }
 
-setters!(SubscriptionSettings {
+impl SubscriptionSettings {
+    /// As they may be shown or logged.
+    #[must_use]
+    pub fn without_secrets(&self) -> Self {
+        Self {
+            push: self.push.clone().map(|it| PushSettings { secret: None, ..it }),
+            ..self.clone()
+        }
+    }
+}
+
+setters!(PushSettings { concurrency: u32, timeout_ms: u64; url: String, secret: String });
+setters!(SubscriptionSettings { fair_by_key: bool, max_in_flight_per_key: u32, push: PushSettings,
     start: StartAt, filter: Filter, lease_ms: u64, max_deliveries: u32, max_processing_ms: u64, max_in_flight: u32,
     prefetch: u32, ordered_by_key: bool, include_test: bool, holds_records: bool, dead_letter_expired: bool,
     dead_letter_retention: RetentionSettings, journal_retention: RetentionSettings;
@@ -87,7 +123,7 @@ responses! {
         /// For `If-Match`. It changes whenever this is defined anew.
         #[serde(default)]
         pub etag: String,
-        /// `running`, `paused`, `throttled`, `failing` or `stalled`.
+        /// `running`, `paused`, `throttled`, `held`, `failing` or `stalled`.
         #[serde(default)]
         pub state: String,
         /// Where the dead letters of each partition end, for a redrive or a discard of no later ones.
@@ -120,6 +156,9 @@ responses! {
         pub lost: u64,
         /// Dead letters that `dead_letter_retention` removed.
         pub dead_letters_dropped: u64,
+        /// The jobs that were cancelled while they waited here.
+        #[serde(default)]
+        pub cancelled: u64,
         pub start: StartAt,
         #[serde(default, deserialize_with = "Filter::from_newer")]
         pub filter: Filter,
@@ -130,6 +169,12 @@ responses! {
         pub max_in_flight: u32,
         pub prefetch: u32,
         pub ordered_by_key: bool,
+        #[serde(default)]
+        pub fair_by_key: bool,
+        #[serde(default)]
+        pub max_in_flight_per_key: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub push: Option<PushInfo>,
         pub include_test: bool,
         #[serde(default)]
         pub holds_records: bool,
@@ -137,6 +182,18 @@ responses! {
         pub dead_letter_expired: bool,
         pub dead_letter_retention: Retention,
         pub journal_retention: Retention,
+    }
+
+    pub struct PushInfo {
+        /// A caller who may not manage the stream sees only its origin.
+        pub url: String,
+        pub concurrency: u32,
+        pub timeout_ms: u64,
+        /// Why it is holding back.
+        pub obstacle: Option<String>,
+        /// Only in the answer to the request for which it was drawn.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub secret: Option<String>,
     }
 
     pub struct ConsumerInfo {

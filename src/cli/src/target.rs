@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use crate::values::text_in;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::BoolishValueParser};
 use mq_client::{Client, ClientOptions, PRINCIPAL_HEADER, TENANT_HEADER};
@@ -60,16 +61,10 @@ pub struct Target {
     retry_for: Duration,
 }
 
-fn read(path: &Path) -> Result<String> {
-    File::open(path)
-        .and_then(|file| io::read_to_string(mq_gateway::text::decode(file)))
-        .with_context(|| format!("cannot read {path:?}"))
-}
-
 impl Target {
     fn key(&self) -> Result<Option<String>> {
         let key =
-            self.api_key_file.as_deref().map(read).transpose()?.or_else(|| self.api_key.clone());
+            self.api_key_file.as_deref().map(text_in).transpose()?.or_else(|| self.api_key.clone());
         Ok(key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()))
     }
 
@@ -81,15 +76,17 @@ impl Target {
             options = options.api_key(key);
         }
         if let Some(path) = &self.ca_cert {
-            options = options.ca_certificates(read(path)?);
+            options = options.ca_certificates(text_in(path)?);
         }
         ensure!(
             self.client_key.is_none() || self.client_cert.is_some(),
             "--client-key needs --client-cert"
         );
         if let Some(path) = &self.client_cert {
-            options = options
-                .client_certificate(read(path)?, read(self.client_key.as_ref().unwrap_or(path))?);
+            options = options.client_certificate(
+                text_in(path)?,
+                text_in(self.client_key.as_ref().unwrap_or(path))?,
+            );
         }
         if let Some(principal) = &self.as_principal {
             options = options.trusted_header(&self.trusted_header, principal);

@@ -1,7 +1,8 @@
 //! Values as people type them.
 
-use std::time::Duration;
+use std::{fs::File, io, path::Path, time::Duration};
 
+use anyhow::Context;
 use chrono::{NaiveDate, NaiveTime, TimeDelta, Utc};
 use clap::Args;
 use mq_client::{Filter, SeekRequest, SeekTo, Time, build};
@@ -48,6 +49,12 @@ pub fn future_time(text: &str) -> Result<Time, String> {
 pub fn header(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("give a header as NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
+}
+
+pub fn text_in(path: &Path) -> anyhow::Result<String> {
+    File::open(path)
+        .and_then(|file| io::read_to_string(mq_gateway::text::decode(file)))
+        .with_context(|| format!("cannot read {path:?}"))
 }
 
 pub fn json_or_text(text: &str) -> serde_json::Value {

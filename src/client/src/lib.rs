@@ -25,6 +25,7 @@
 //! ```
 
 mod admin;
+mod bridges;
 mod client;
 mod cluster;
 mod consumer;
@@ -32,6 +33,7 @@ mod error;
 mod events;
 mod exchanges;
 mod group;
+mod jobs;
 mod leaders;
 mod management;
 mod nodes;

@@ -25,6 +25,6 @@ pub use self::{
     front::Front,
     json::nearest,
     redact::Redactor,
-    routes::{definitions, parse_peer},
+    routes::{definitions, parse_peer, push::push_body},
     serve::{NOT_TLS, serve},
 };

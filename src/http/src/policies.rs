@@ -65,6 +65,11 @@ policies! {
     "dead_letter.redrive", Operation, OnPath(&[Manage]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/dead-letters/redrive";
     "dead_letter.discard", Operation, OnPath(&[Purge]) => "POST /v1/streams/{stream}/subscriptions/{subscription}/dead-letters/discard";
 
+    "job.list", Look, OnPath(LOOK) => "GET /v1/streams/{stream}/jobs";
+    "job.show", Look, OnPath(&[Observe, Publish, Consume, Manage]) => "GET /v1/streams/{stream}/jobs/{message}";
+    "job.cancel", Traffic, OnPath(&[Publish, Manage]) => "POST /v1/streams/{stream}/jobs/{message}/cancel";
+    "job.reschedule", Traffic, OnPath(&[Publish, Manage]) => "POST /v1/streams/{stream}/jobs/{message}/reschedule";
+
     "router.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/routers";
     "router.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/routers/{router}";
     "router.put", Definition, Somewhere(&[Manage]) => "PUT /v1/routers/{router}";
@@ -100,6 +105,10 @@ policies! {
     "schedule.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/schedules/{schedule}";
     "schedule.put", Definition, Somewhere(&[Manage]) => "PUT /v1/schedules/{schedule}";
     "schedule.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/schedules/{schedule}";
+    "bridge.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/bridges";
+    "bridge.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/bridges/{bridge}";
+    "bridge.put", Definition, Somewhere(&[Manage]) => "PUT /v1/bridges/{bridge}";
+    "bridge.delete", Definition, Somewhere(&[Manage]) => "DELETE /v1/bridges/{bridge}";
     "probe.list", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes";
     "probe.show", Look, Somewhere(&[Observe, Manage]) => "GET /v1/probes/{probe}";
     "probe.put", Definition, Somewhere(&[Manage]) => "PUT /v1/probes/{probe}";

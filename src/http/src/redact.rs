@@ -6,7 +6,7 @@ use mq_model::{Name, PrincipalDef, Scope};
 use serde_json::{Value, json};
 
 /// The labels of metrics that hold users' names.
-const NAMING_LABELS: [&str; 13] = [
+const NAMING_LABELS: [&str; 14] = [
     "node",
     "binding",
     "tenant",
@@ -19,6 +19,7 @@ const NAMING_LABELS: [&str; 13] = [
     "proxy",
     "probe",
     "schedule",
+    "bridge",
     "replay",
 ];
 

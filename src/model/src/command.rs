@@ -15,7 +15,7 @@ use crate::{
     RequestKey, RewriteCause, SavedGroup, Segment, SpilledEntry, SubscriptionId, TransactionStep,
     Trim,
     format::{BatchBody, BatchHeader, Malformed},
-    queue::{QueueCommand, QueueConfig, QueueKey, QueueReply},
+    queue::{JobChange, QueueCommand, QueueConfig, QueueKey, QueueReply},
     transaction::{CoordinatorKey, Identity, TransactionCommand, TransactionReply},
 };
 
@@ -72,6 +72,7 @@ pub enum Command {
         replaces: Option<u64>,
         group: Option<SavedGroup>,
     },
+    Job(PartitionKey, Box<JobChange>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,6 +167,9 @@ pub enum StorageCommand {
         /// For the history: the records that compaction or retention has left out are among these.
         #[serde(default)]
         removed: OffsetSet,
+        /// Exactly those of [`crate::ShardState::marked_jobs`] that it has left out.
+        #[serde(default)]
+        removed_jobs: OffsetSet,
     },
     Erase(Erase),
     Compacted(Compaction),
@@ -271,8 +275,8 @@ pub enum Effect {
         key: PartitionKey,
         segment: Segment,
     },
-    /// A transaction has ended there, so readers may go on.
-    Decided(PartitionKey),
+    /// Those who wait for it may go on, although it has no new record: a transaction has ended there, for one.
+    Wake(PartitionKey),
     /// The log files so far hold records that have been deleted.
     WipeLog,
     SpillDedup(Vec<SpilledEntry>),

@@ -34,12 +34,14 @@ pub enum Step {
     Released,
     /// It died in a queue, and that queue's dead-letter exchange routed it.
     Exchanged,
+    /// It came from an MQTT broker.
+    Bridged,
 }
 
 impl Step {
     /// Whether it made a copy. The others happen on the way into a stream, before there is an offset.
     pub fn is_copy(&self) -> bool {
-        !matches!(self, Self::Detoured { .. } | Self::Quarantined { .. })
+        !matches!(self, Self::Detoured { .. } | Self::Quarantined { .. } | Self::Bridged)
     }
 }
 
@@ -61,6 +63,10 @@ impl Hop {
     /// A record's steps, oldest first.
     pub fn all_of(record: &Record<'_>) -> Vec<Self> {
         record.hops.and_then(|hops| rmp_serde::from_slice(hops).ok()).unwrap_or_default()
+    }
+
+    pub fn has_bridge(record: &Record<'_>) -> bool {
+        Self::all_of(record).iter().any(|it| it.step == Step::Bridged)
     }
 
     /// The message id of the record that this step copies.

@@ -52,10 +52,6 @@ impl Schedule {
         }
     }
 
-    pub fn is_deliverable(&self, now: Timestamp) -> bool {
-        self.key.due <= now && !self.has_expired(now)
-    }
-
     pub fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
     }

@@ -39,11 +39,12 @@ pub mod transaction;
 
 pub use audit::{AuditEntry, AuditHead, AuditLog, Author, Chains};
 pub use catalog::{
-    AccessCommand, Binding, Catalog, CatalogCommand, Check, ClusterCommand, ClusterMap, Control,
-    Credentials, Detour, ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint,
-    FlowDef, FlowKind, GroupDef, Job, KeyDef, KeyPlacement, Layout, Missed, NewFlow, NodeDef,
-    OnFailure, Pause, Precondition, PrincipalDef, PrincipalPatch, Probe, Proxy, PurgeBounds,
-    QueuePurge, Recurrence, Replay, Replica, Role, Routes, Rule, ScramKeys, Selector, Standing,
+    AccessCommand, Binding, Bridge, Catalog, CatalogCommand, Check, ClusterCommand, ClusterMap,
+    Control, Credentials, Detour, Direction, ErasedCounts, Erasure, ErasureProgress,
+    ErasureRequest, Fingerprint, FlowDef, FlowKind, GroupDef, Job, KeyDef, KeyPlacement, Layout,
+    Missed, MqttServer, NewFlow, NodeDef, OnFailure, Pause, Precondition, PrincipalDef,
+    PrincipalPatch, Probe, Proxy, PurgeBounds, Push, PushChange, PushPatch, QueuePurge, Rate,
+    Recurrence, Replay, Replica, Role, Routes, Rule, ScramKeys, Secret, Selector, Standing,
     Steering, StreamDef, Subject, SubscriptionDef, Tap, TenantDef, Test, TestResult, TestStatus,
     Times, Webhook, grants_for,
 };

@@ -48,6 +48,10 @@ pub const UNSETTLED: usize = 200_000;
 pub const UNSETTLED_KEYS: usize = 1_000_000;
 /// Beyond [`UNSETTLED`], what the reasons of those entries may add up to.
 pub const REASONS_BYTES: u64 = 200 * MIB;
+/// The entries up to which a fair queue takes on its backlog, to see the keys in it.
+pub const FAIR_LOOK_AHEAD: usize = 500_000;
+/// Jobs of one partition that are rescheduled and not yet due.
+pub const NEW_TIMES: usize = 100_000;
 /// A router's rules, and the streams that they name.
 pub const ROUTES: u64 = 1000;
 

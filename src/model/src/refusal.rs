@@ -1,6 +1,6 @@
 //! Why a request was refused. A refusal always means that nothing changed.
 
-use crate::{Excess, FlowKind, Name, Offset};
+use crate::{Excess, FlowKind, Name, Offset, Rate};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 
@@ -27,8 +27,8 @@ pub enum Refusal {
         "stream '{0}' is paused; retry later, or resume it with `mq cli control resume stream:{0}`"
     )]
     Paused(Name),
-    #[error("stream '{0}' is throttled to {1} records a second; slow down, or lift the throttle")]
-    Throttled(Name, u32),
+    #[error("stream '{0}' is throttled to {1}; slow down, or lift the throttle")]
+    Throttled(Name, Rate),
     #[error("detour '{0}' refused a record: {1}")]
     DetourRejected(Name, String),
     #[error("that record is not in quarantine; list those that are")]
@@ -174,6 +174,8 @@ pub enum Refusal {
     /// Things are not as the caller saw them.
     #[error("{0}")]
     PreconditionFailed(String),
+    #[error("it is too late to change the job: {0}")]
+    TooLate(String),
 }
 
 impl Refusal {

@@ -12,7 +12,7 @@ use crate::{
     catalog::amqp::{AmqpRow, RowId},
     format::Malformed,
     partition::PartitionHead,
-    queue::{Entry, QueueHead, QueueKey, Slot},
+    queue::{Entry, JobBlock, QueueHead, QueueKey, Slot},
     shard::ShardSettings,
     transaction::{CoordinatorKey, Transaction},
 };
@@ -54,6 +54,8 @@ pub enum RowKey {
     TransactionTotals(TenantId),
     SavedGroup(CoordinatorKey),
     Amqp(RowId),
+    JobMarks(PartitionKey, u64),
+    TakenEarly(QueueKey, u64),
 }
 
 impl RowKey {
@@ -83,6 +85,10 @@ impl RowKey {
             Self::TransactionTotals(tenant) => (33, &[tenant.0]),
             Self::SavedGroup(key) => (34, &[key.tenant.0, key.hash]),
             Self::Amqp([high, low]) => (35, &[high, low]),
+            Self::JobMarks(key, block) => (36, &[key.stream.0, key.partition.into(), block]),
+            Self::TakenEarly(key, block) => {
+                (37, &[key.subscription.0, key.source.partition.into(), block])
+            }
             Self::Producer(key, id) => (25, &[key.stream.0, key.partition.into(), id]),
             Self::Hold(key, start) => (20, &[key.stream.0, key.partition.into(), start.0]),
             Self::Damage(key, start) => (21, &[key.stream.0, key.partition.into(), start.0]),
@@ -155,6 +161,8 @@ pub enum Row {
     TransactionTotals(TenantId, TransactionTotals),
     SavedGroup(CoordinatorKey, SavedGroup),
     Amqp(AmqpRow),
+    JobMarks(PartitionKey, JobBlock),
+    TakenEarly(QueueKey, Vec<crate::Schedule>),
 }
 
 impl Row {

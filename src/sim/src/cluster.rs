@@ -162,6 +162,8 @@ impl Cluster {
                 "--archive=/outside/archive".into(),
                 "--scrub-interval=2s".into(),
                 "--heal-after=8s".into(),
+                "--webhook-allow=127.0.0.1".into(),
+                "--mqtt-allow=127.0.0.1".into(),
                 // So that message ids and sequences are moved to disk.
                 "--dedup-entries=20".into(),
             ]);

@@ -80,6 +80,26 @@ fn a_prefetch_can_change_while_consuming_for_a_consumer_or_a_channel() {
 }
 
 #[test]
+fn a_fast_consumer_that_stops_keeps_only_its_prefetch_and_the_rest_stays_in_order() {
+    let (broker, mut amqp) = with_queue(NONE);
+    broker.publish_all("q", (0..9000).map(|it| json!({"payload": it.to_string()})));
+    amqp.qos(1000, false);
+    amqp.consume("q", "c", NONE).unwrap();
+    let bodies =
+        |range: std::ops::Range<u32>| Vec::from_iter(range.map(|it| it.to_string())).join(" ");
+    for round in 0..5 {
+        assert_eq!(marked(&amqp.deliveries(1000)), bodies(1000 * round..1000 * (round + 1)));
+        amqp.ack(&json!(1000 * (round + 1)), true);
+    }
+    broker.until("streams/q/subscriptions/amqp", "acked", 5000);
+    assert_eq!(marked(&gets_just(&broker, &mut amqp, 1000, 1000)), bodies(5000..6000));
+    let mut other = broker.amqp();
+    other.await_ready("q", 3000);
+    other.consume("q", "other", NONE).unwrap();
+    assert_eq!(marked(&other.deliveries(3000)), bodies(6000..9000));
+}
+
+#[test]
 fn a_channels_prefetch_is_shared_and_a_consumers_is_its_own() {
     let (broker, mut amqp) = with_queue(NONE);
     amqp.fill("q", 0..20);

@@ -251,6 +251,13 @@ impl Broker {
         command
     }
 
+    /// For a command whose arguments have no spaces.
+    #[track_caller]
+    pub fn cli_line(&self, line: &str) -> Finished {
+        self.cli(&Vec::from_iter(line.split(' ')))
+    }
+
+    #[track_caller]
     pub fn cli(&self, args: &[&str]) -> Finished {
         run(&mut self.cli_command(args), b"")
     }

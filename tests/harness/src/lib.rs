@@ -16,7 +16,9 @@ pub mod kafka;
 pub mod kafka_transactions;
 mod local_cluster;
 mod manual;
+mod mqtt;
 mod queue;
+mod server;
 mod session;
 mod workload;
 
@@ -31,9 +33,10 @@ pub use self::{
     cluster::Cluster,
     command::{Finished, built, mq, run, signal},
     files::{copy_tree, files_in, files_with, flip_bit, tree_bytes},
-    hook::Hook,
+    hook::{Call, Hook},
     local_cluster::LocalCluster,
     manual::follow_manual,
+    mqtt::Mqtt,
     queue::{Queue, payloads_of},
     session::Session,
     workload::Workload,

@@ -7,6 +7,7 @@ mod methods;
 mod prefetch;
 mod publishing;
 mod pump;
+mod read_ahead;
 mod unacked;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};

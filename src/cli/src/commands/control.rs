@@ -3,7 +3,8 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{
-    Client, ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, Time, build,
+    Client, ComponentInfo, ComponentList, ControlCommand, ControlOutcome, ControlVerb, Throttle,
+    Time, build,
 };
 
 use super::{all_pages, confirm};
@@ -28,12 +29,15 @@ pub enum Control {
     Pause(On),
     /// Undo a pause
     Resume(On),
-    /// Limit the records a second
+    /// Limit the records a second, or in another period
     Throttle {
         #[command(flatten)]
         on: On,
         /// 0 lifts the throttle
-        records_per_second: u32,
+        records: u32,
+        /// The period, as in 1m [default: 1s]
+        #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+        per: Option<u64>,
     },
     /// Start its actor afresh, even if that is parked
     Restart(On),
@@ -79,8 +83,11 @@ impl Control {
             Self::Restart(on) => plain(ControlVerb::Restart, on),
             Self::Enable(on) => plain(ControlVerb::Enable, on),
             Self::Disable(on) => plain(ControlVerb::Disable, on),
-            Self::Throttle { on, records_per_second } => {
-                plain(ControlVerb::Throttle, on).records_per_second(records_per_second)
+            Self::Throttle { on, records, per: None } => {
+                plain(ControlVerb::Throttle, on).records_per_second(records)
+            }
+            Self::Throttle { on, records, per: Some(ms) } => {
+                plain(ControlVerb::Throttle, on).rate(Throttle::new(records, ms))
             }
             Self::Purge {
                 on,
@@ -149,9 +156,13 @@ fn describe(it: &ControlOutcome) -> String {
 
 fn describe_list(list: &ComponentList) -> String {
     let row = |it: &ComponentInfo| {
-        let state = it
-            .records_per_second
-            .map_or(it.state.clone(), |rate| format!("{}, {rate}/s", it.state));
+        let state = match (it.records_per_second, &it.rate) {
+            (Some(rate), _) => format!("{}, {rate}/s", it.state),
+            (_, Some(rate)) => {
+                format!("{}, {}/{}", it.state, rate.records, output::duration(rate.period_ms))
+            }
+            _ => it.state.clone(),
+        };
         [
             it.target.clone(),
             state,

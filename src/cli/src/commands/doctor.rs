@@ -135,6 +135,7 @@ impl Report {
         let read: BTreeSet<Id> = resources
             .iter()
             .filter(|(id, _)| !matches!(id.kind, Kind::Detour | Kind::Probe | Kind::Schedule))
+            .filter(|(id, info)| id.kind != Kind::Bridge || info["from_stream"].is_string())
             .filter_map(|(id, info)| id.source(info))
             .collect();
         let is_for_replies = |id: &Id| {

@@ -1,4 +1,4 @@
-//! Listing, showing and deleting, which are alike for taps, detours, proxies, probes, schedules and replays.
+//! Listing, showing and deleting, which are alike for taps, detours, proxies, probes, schedules, bridges and replays.
 
 use anyhow::Result;
 use clap::Subcommand;

@@ -2,6 +2,7 @@
 
 mod audit;
 mod backup;
+mod bridge;
 mod cluster;
 mod consume;
 mod control;
@@ -9,9 +10,11 @@ mod detour;
 mod erase;
 mod exchange;
 mod flow;
+mod job;
 mod message;
 mod probe;
 mod proxy;
+mod push;
 mod quarantine;
 mod queue;
 mod replay;
@@ -143,6 +146,12 @@ enum Command {
     /// Send test messages, once or on a schedule
     #[command(subcommand, visible_alias = "probes")]
     Probe(probe::ProbeCommand),
+    /// Show, cancel, reschedule and list jobs
+    #[command(subcommand, visible_alias = "jobs")]
+    Job(job::JobCommand),
+    /// Connect streams to an MQTT broker
+    #[command(subcommand, visible_alias = "bridges")]
+    Bridge(bridge::BridgeCommand),
     /// Publish a record at set times
     #[command(subcommand, visible_alias = "schedules")]
     Schedule(schedule::ScheduleCommand),
@@ -222,6 +231,8 @@ impl Cli {
             Command::Replication(command) => command.run(&client, output).await,
             Command::Cluster(command) => command.run(&client, output).await,
             Command::Proxy(command) => command.run(&client, output).await,
+            Command::Job(command) => command.run(&client, output).await,
+            Command::Bridge(command) => command.run(&client, output).await,
             Command::Schedule(command) => command.run(&client, output).await,
             Command::Probe(command) => command.run(&client, output).await,
             Command::Replay(command) => command.run(&client, output).await,

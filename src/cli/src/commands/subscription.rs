@@ -7,7 +7,11 @@ use mq_client::{
     SubscriptionList, SubscriptionSettings, build,
 };
 
-use super::{all_pages, confirm, delivery::DeliveryCommand};
+use super::{
+    all_pages, confirm,
+    delivery::DeliveryCommand,
+    push::{self, PushArgs},
+};
 use crate::{
     output::{self, Output},
     removal,
@@ -68,6 +72,8 @@ pub struct Definition {
     name: SubscriptionName,
     #[command(flatten)]
     settings: Box<Settings>,
+    #[command(flatten)]
+    push: Box<PushArgs>,
     /// Don't ask first, even if the change removes dead letters
     #[arg(long, short)]
     yes: bool,
@@ -104,6 +110,12 @@ pub struct Settings {
     /// One record of a key at a time, in order; only when creating
     #[arg(long)]
     ordered_by_key: bool,
+    /// Take turns between keys
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    fair_by_key: Option<bool>,
+    /// With --fair-by-key: deliveries that one key may have; 0 is no limit [default: 0]
+    #[arg(long, value_name = "N")]
+    max_in_flight_per_key: Option<u32>,
     /// Deliver test messages too
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     include_test: Option<bool>,
@@ -141,6 +153,8 @@ impl From<Settings> for SubscriptionSettings {
             max_in_flight: given.max_in_flight,
             prefetch: given.prefetch,
             ordered_by_key: given.ordered_by_key.then_some(true),
+            fair_by_key: given.fair_by_key,
+            max_in_flight_per_key: given.max_in_flight_per_key,
             include_test: given.include_test,
             holds_records: given.holds_records,
             dead_letter_expired: given.dead_letter_expired,
@@ -158,7 +172,9 @@ impl SubscriptionCommand {
         let is_update = matches!(self, Self::Update(_));
         match self {
             Self::Create(it) | Self::Update(it) => {
-                let (name, settings) = (it.name, (*it.settings).into());
+                let (name, mut settings) = (it.name, SubscriptionSettings::from(*it.settings));
+                settings.push = it.push.into_settings()?;
+                let shown = settings.without_secrets();
                 if is_update && !it.yes {
                     let old = name.of(client).info().await?;
                     if let Some(removal) = removal::by_subscription_update(&old, &settings) {
@@ -170,7 +186,7 @@ impl SubscriptionCommand {
                 }
                 let defined = super::define(
                     (client, is_update),
-                    &settings,
+                    &shown,
                     async |client| name.of(client).info().await,
                     async |client| name.of(client).put(&settings).await,
                 );
@@ -244,48 +260,59 @@ fn describe(it: &SubscriptionInfo) -> String {
     let keep = |it: &Retention| {
         format!("{} or {} a partition", output::duration(it.max_age_ms), output::size(it.max_bytes))
     };
-    let summary = output::fields([
-        ("subscription", format!("{} of stream {}", it.name, it.stream)),
-        ("ready", with_part(it.ready, it.blocked, "behind their key")),
-        ("in flight", it.in_flight.to_string()),
-        ("delayed", with_part(it.delayed, it.retrying, "to be retried")),
-        (
-            "dead letters",
-            with_part(
-                it.dead_letters,
-                it.dead_letters_dropped,
-                "more were removed by their retention",
+    let summary = output::fields(
+        [
+            ("subscription", format!("{} of stream {}", it.name, it.stream)),
+            ("ready", with_part(it.ready, it.blocked, "behind their key")),
+            ("in flight", it.in_flight.to_string()),
+            ("delayed", with_part(it.delayed, it.retrying, "to be retried")),
+            (
+                "dead letters",
+                with_part(
+                    it.dead_letters,
+                    it.dead_letters_dropped,
+                    "more were removed by their retention",
+                ),
             ),
-        ),
-        ("oldest", output::or_dash(it.oldest_age_ms.map(output::age))),
-        (
-            "so far",
-            format!(
-                "{} acked, {} dead-lettered, {} expired, {} lost",
-                it.acked, it.dead_lettered, it.expired, it.lost
+            ("oldest", output::or_dash(it.oldest_age_ms.map(output::age))),
+            (
+                "so far",
+                format!(
+                    "{} acked, {} dead-lettered, {} cancelled, {} expired, {} lost",
+                    it.acked, it.dead_lettered, it.cancelled, it.expired, it.lost
+                ),
             ),
-        ),
-        ("filter", output::filter(&it.filter)),
-        (
-            "lease",
-            format!(
-                "{}, extended to at most {}",
-                output::duration(it.lease_ms),
-                output::duration(it.max_processing_ms)
+            ("filter", output::filter(&it.filter)),
+            (
+                "lease",
+                format!(
+                    "{}, extended to at most {}",
+                    output::duration(it.lease_ms),
+                    output::duration(it.max_processing_ms)
+                ),
             ),
-        ),
-        ("max deliveries", it.max_deliveries.to_string()),
-        (
-            "backoff",
-            it.backoff_ms.iter().map(|ms| output::duration(*ms)).collect::<Vec<_>>().join(","),
-        ),
-        ("max in flight", format!("{}, and {} a consumer", it.max_in_flight, it.prefetch)),
-        ("ordered by key", it.ordered_by_key.to_string()),
-        ("holds records", it.holds_records.to_string()),
-        ("dead-letters expired", it.dead_letter_expired.to_string()),
-        ("keeps dead letters", keep(&it.dead_letter_retention)),
-        ("keeps journal", keep(&it.journal_retention)),
-    ]);
+            ("max deliveries", it.max_deliveries.to_string()),
+            (
+                "backoff",
+                it.backoff_ms.iter().map(|ms| output::duration(*ms)).collect::<Vec<_>>().join(","),
+            ),
+            ("max in flight", format!("{}, and {} a consumer", it.max_in_flight, it.prefetch)),
+            ("ordered by key", it.ordered_by_key.to_string()),
+            (
+                "fair by key",
+                match it.max_in_flight_per_key {
+                    0 => it.fair_by_key.to_string(),
+                    most => format!("true, with up to {most} in flight for each"),
+                },
+            ),
+            ("holds records", it.holds_records.to_string()),
+            ("dead-letters expired", it.dead_letter_expired.to_string()),
+            ("keeps dead letters", keep(&it.dead_letter_retention)),
+            ("keeps journal", keep(&it.journal_retention)),
+        ]
+        .into_iter()
+        .chain(it.push.iter().flat_map(push::fields)),
+    );
     if it.consumers.is_empty() {
         return summary;
     }

@@ -41,11 +41,13 @@ struct Document {
     probes: Option<Vec<Entry>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     schedules: Option<Vec<Entry>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bridges: Option<Vec<Entry>>,
 }
 
 impl Document {
     /// In the order of [`Kind::ALL`].
-    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 14] {
+    fn sections(&mut self) -> [&mut Option<Vec<Entry>>; 15] {
         [
             &mut self.tenants,
             &mut self.principals,
@@ -61,6 +63,7 @@ impl Document {
             &mut self.proxies,
             &mut self.probes,
             &mut self.schedules,
+            &mut self.bridges,
         ]
     }
 }
@@ -199,6 +202,15 @@ impl Entry {
             ));
         }
         let mut settings = Value::from(settings);
+        let secrets = [&settings["push"]["secret"], &settings["password"], &settings["client_key"]];
+        if matches!(kind, Kind::Subscription | Kind::Bridge)
+            && secrets.iter().any(|it| !it.is_null())
+        {
+            return Err(format!(
+                "the file holds no secrets; leave it out, and give it with `mq cli {} update`",
+                kind.as_str()
+            ));
+        }
         units::to_numbers(&mut settings)?;
         let mut settings = match kind {
             Kind::Tenant => checks::tenant(&settings),
@@ -214,6 +226,7 @@ impl Entry {
             Kind::Detour => checks::detour(&settings),
             Kind::Proxy => checks::proxy(&settings),
             Kind::Probe => checks::probe(&settings),
+            Kind::Bridge => checks::bridge(&settings),
             Kind::Schedule => checks::schedule(&settings),
         }?;
         complete(kind, &name, &mut settings);
@@ -241,6 +254,10 @@ fn complete(kind: Kind, name: &str, settings: &mut Value) {
         Kind::Schedule => json!({
             "cron": null, "timezone": settings["cron"].is_string().then_some("UTC"), "every_ms": null, "missed": "once",
             "payload": {}, "type": null, "key": null, "correlation_id": null, "headers": {}, "priority": null, "ttl_ms": null,
+        }),
+        Kind::Bridge => json!({
+            "topics": ["{key}"], "to_stream": null, "from_stream": null, "version": "5",
+            "client_id": null, "username": null, "ca_cert": null, "client_cert": null,
         }),
         Kind::Queue => json!({"durable": true, "auto_delete": false, "arguments": {}}),
         Kind::Exchange => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use mq_client::{Action, Client, ErrorCode, ExchangeBinding, Identity};
+use mq_client::{Action, Client, ErrorCode, ExchangeBinding, Identity, SubscriptionInfo};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -109,6 +109,18 @@ impl Live {
         let list =
             async |query: &_| client.schedules(query).await.map(|it| (it.schedules, it.next_page));
         all_pages(list).await?.iter().try_for_each(|it| self.add(Kind::Schedule, tenant, it))?;
+        let bridges = all_pages(async |query| {
+            client.bridges(query).await.map(|it| (it.bridges, it.next_page))
+        })
+        .await?;
+        bridges.iter().try_for_each(|it| self.add(Kind::Bridge, tenant, it))?;
+        // Such a subscription comes and goes with its bridge.
+        let is_of_bridge = |it: &SubscriptionInfo| {
+            bridges.iter().any(|bridge| {
+                (bridge.from_stream.as_ref(), bridge.subscription.as_ref())
+                    == (Some(&it.stream), Some(&it.name))
+            })
+        };
         for stream in streams.into_iter().filter(|it| !temporary.contains(&it.name)) {
             let groups = all_pages(async |query| {
                 client.groups(&stream.name, query).await.map(|it| (it.groups, it.next_page))
@@ -135,6 +147,7 @@ impl Live {
             all_pages(list)
                 .await?
                 .iter()
+                .filter(|it| !is_of_bridge(it))
                 .try_for_each(|it| self.add(Kind::Subscription, tenant, it))?;
         }
         Ok(())
@@ -174,7 +187,9 @@ impl Live {
     }
 
     fn add(&mut self, kind: Kind, tenant: &str, info: &impl Serialize) -> Result<()> {
-        let info = serde_json::to_value(info)?;
+        let mut info = serde_json::to_value(info)?;
+        // The rest of a push is settings, which are exported as they are.
+        info.get_mut("push").and_then(Value::as_object_mut).map(|it| it.remove("obstacle"));
         let text = |field| info[field].as_str().map(str::to_owned);
         let id = Id {
             kind,
@@ -218,6 +233,7 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Detour => drop(tenant.put_detour(name, &typed(settings)?).await?),
         Kind::Proxy => drop(tenant.put_proxy(name, &typed(settings)?).await?),
         Kind::Schedule => drop(tenant.put_schedule(name, &typed(settings)?).await?),
+        Kind::Bridge => drop(tenant.put_bridge(name, &typed(settings)?).await?),
         Kind::Probe => drop(tenant.put_probe(name, &typed(settings)?).await?),
     }
     Ok(())
@@ -237,6 +253,7 @@ pub(super) async fn delete(client: &Client, id: &Id, info: &Value) -> Result<()>
         Kind::Detour => tenant.delete_detour(name).await,
         Kind::Proxy => tenant.delete_proxy(name).await,
         Kind::Schedule => tenant.delete_schedule(name).await,
+        Kind::Bridge => tenant.delete_bridge(name).await,
         Kind::Probe => tenant.delete_probe(name).await,
         Kind::Queue => tenant.delete_queue(name).await,
         Kind::Exchange => tenant.delete_exchange(name).await,

@@ -38,10 +38,11 @@ pub enum Kind {
     Proxy,
     Probe,
     Schedule,
+    Bridge,
 }
 
 impl Kind {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::Tenant,
         Self::Principal,
         Self::Queue,
@@ -56,6 +57,7 @@ impl Kind {
         Self::Proxy,
         Self::Probe,
         Self::Schedule,
+        Self::Bridge,
     ];
 
     fn as_str(self) -> &'static str {
@@ -74,6 +76,7 @@ impl Kind {
             "proxy",
             "probe",
             "schedule",
+            "bridge",
         ][self as usize]
     }
 
@@ -114,6 +117,9 @@ impl Kind {
                 "max_in_flight",
                 "prefetch",
                 "ordered_by_key",
+                "fair_by_key",
+                "max_in_flight_per_key",
+                "push",
                 "include_test",
                 "holds_records",
                 "dead_letter_expired",
@@ -137,6 +143,17 @@ impl Kind {
                 "headers",
                 "priority",
                 "ttl_ms",
+            ],
+            Self::Bridge => &[
+                "url",
+                "topics",
+                "to_stream",
+                "from_stream",
+                "version",
+                "client_id",
+                "username",
+                "ca_cert",
+                "client_cert",
             ],
             Self::Probe => &[
                 "stream",
@@ -203,7 +220,7 @@ impl Id {
         }
         self.stream
             .as_deref()
-            .or(["source", "stream", "request_stream"]
+            .or(["source", "stream", "request_stream", "from_stream", "to_stream"]
                 .into_iter()
                 .find_map(|field| settings[field].as_str()))
             .map(|stream| Self::of(Kind::Stream, &self.tenant, stream))

@@ -246,7 +246,11 @@ fn differences(settings: &Value, info: &Value) -> BTreeMap<String, Difference> {
     for (name, wanted) in
         settings.as_object().into_iter().flatten().filter(|(name, _)| *name != "start")
     {
-        match wanted.as_object().filter(|_| name.ends_with("retention")) {
+        // An empty push is none.
+        let is_empty = wanted.as_object().is_some_and(|it| it.is_empty());
+        match wanted.as_object().filter(|_| {
+            name.ends_with("retention") || name == "push" && !(is_empty && info[name].is_object())
+        }) {
             Some(limits) => pairs.extend(
                 limits
                     .iter()

@@ -3,13 +3,13 @@
 use mq_actors::{Broker, Purge, Restartable, clock};
 use mq_api::{ControlCommand, ControlOutcome, ControlVerb, ErrorCode, SitePurge, build};
 use mq_model::{
-    Action, Author, FlowKind, Name, Pause, Refusal, Steering, StreamName, Subject, limits,
+    Action, Author, FlowKind, Name, Pause, Rate, Refusal, Steering, StreamName, Subject, limits,
 };
 use serde_json::{Value, json};
 
 use crate::{Caller, Error, PurgeRequest};
 
-const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe:, schedule:, replay: or replication: and a name";
+const TARGETS: &str = "a target is stream:NAME, group:STREAM/NAME, subscription:STREAM/NAME, dead-letters:STREAM/NAME, or router:, tap:, detour:, proxy:, probe:, schedule:, bridge:, replay: or replication: and a name";
 
 /// Gives the subject, and whether its dead letters are meant.
 fn parse_target(tenant: &Name, target: &str) -> Result<(Subject, bool), Error> {
@@ -49,8 +49,13 @@ fn check_fields(it: &ControlCommand) -> Result<(), Error> {
         verb if verb != ControlVerb::Purge && is_for_purge => {
             "confirm, dry_run, before_offset, before_time, partition, end_offsets and max_records are only for purge"
         }
-        verb if verb != ControlVerb::Throttle && it.records_per_second.is_some() => {
-            "records_per_second is only for throttle"
+        verb if verb != ControlVerb::Throttle
+            && (it.records_per_second.is_some() || it.rate.is_some()) =>
+        {
+            "records_per_second and rate are only for throttle"
+        }
+        _ if it.records_per_second.is_some() && it.rate.is_some() => {
+            "give records_per_second or rate, not both"
         }
         _ => {
             return Ok(Refusal::check_size(
@@ -61,6 +66,18 @@ fn check_fields(it: &ControlCommand) -> Result<(), Error> {
         }
     };
     Err(Error::invalid(flaw))
+}
+
+/// `None` lifts a throttle.
+fn rate_of(command: &ControlCommand) -> Result<Option<Rate>, Refusal> {
+    let rate = match &command.rate {
+        Some(it) => Rate { records: it.records, period_ms: it.period_ms },
+        None => {
+            Rate { records: command.records_per_second.unwrap_or(0), period_ms: Rate::SECOND_MS }
+        }
+    };
+    Refusal::check_range("rate.period_ms", rate.period_ms, 100..=limits::CENTURY_MS)?;
+    Ok(Some(rate).filter(|it| it.records > 0))
 }
 
 fn author(caller: &Caller, command: &ControlCommand, detail: &Value) -> Author {
@@ -112,12 +129,11 @@ impl Caller {
             &stream,
         )?;
         let kind = if let Subject::Flow(_, kind, _) = subject { Some(kind) } else { None };
-        let per_second = command.records_per_second.filter(|rate| *rate > 0);
-        let by = author(
-            self,
-            command,
-            &per_second.map_or(Value::Null, |rate| json!({"records_per_second": rate})),
-        );
+        let rate = rate_of(command)?;
+        let detail = rate.map(|it| {
+            it.per_second().map_or(json!({"rate": it}), |rate| json!({"records_per_second": rate}))
+        });
+        let by = author(self, command, &detail.unwrap_or_default());
         let steer = |steering| broker.control().steer(subject.clone(), steering, by.clone());
         match (verb, kind) {
             (ControlVerb::Purge, _) => {
@@ -142,13 +158,15 @@ impl Caller {
             }
             (
                 ControlVerb::Throttle,
-                Some(FlowKind::Detour | FlowKind::Probe | FlowKind::Schedule),
+                Some(FlowKind::Detour | FlowKind::Probe | FlowKind::Schedule | FlowKind::Bridge),
             ) => {
                 return Err(Error::invalid(
-                    "a detour, a probe or a schedule has no rate of its own; throttle its stream",
+                    "a detour, a probe, a schedule or a bridge has no rate of its own; throttle its stream, or its subscription",
                 ));
             }
-            (ControlVerb::Throttle, _) => steer(Steering::Throttle(per_second)).await?,
+            (ControlVerb::Throttle, _) => {
+                steer(rate.map_or(Steering::Throttle(None), Steering::ThrottleTo)).await?
+            }
             (ControlVerb::Pause, _) => {
                 let reason = command.reason.clone().or(self.reason.clone());
                 let (by, reason) =

@@ -8,6 +8,7 @@
 mod control;
 mod erasures;
 mod flows;
+mod jobs;
 mod principals;
 mod purge;
 mod quarantine;

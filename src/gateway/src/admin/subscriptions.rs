@@ -3,7 +3,7 @@
 use mq_actors::{
     Clearing, DeadLetterId, ReadOptions, Selection, Start, StoredRecord, Subscription,
 };
-use mq_model::{Name, Refusal, queue::QueuePatch};
+use mq_model::{Name, Push, PushChange, Refusal, queue::QueuePatch};
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,9 +14,15 @@ impl OpenStream {
     pub async fn put_subscription(
         &self,
         name: &Name,
-        patch: QueuePatch,
+        mut patch: QueuePatch,
         detail: &impl Serialize,
     ) -> Result<(bool, Subscription), Error> {
+        if let Some(PushChange::Set(push)) = &mut patch.push {
+            Push::GRANTS
+                .iter()
+                .try_for_each(|it| self.caller.require(*it, &self.stream.name.name))?;
+            push.maker = self.caller.principal().id;
+        }
         let by = self.caller.author(detail);
         Ok(self.broker().subscriptions().put(&self.stream, name, patch, by).await?)
     }

@@ -27,6 +27,7 @@ const WAIT: Duration = Duration::from_secs(20);
 /// How often it checks that it is still a consumer, and more often while it waits to be the active one.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 const LOOK_FOR_TURN: Duration = Duration::from_millis(100);
+const ENOUGH_ATTEMPTS: u32 = 10;
 
 pub enum Fetched {
     Leased(Vec<Delivery>, Reservation),
@@ -245,9 +246,24 @@ impl Consumer {
         }
     }
 
+    /// Whether it may hold leases for a moment before its client has room for them. That must not bend a priority
+    /// or a length limit, and a crash uses an attempt of each.
+    pub fn may_read_ahead(&self) -> bool {
+        let Source::Queue(OpenQueue { subscription: it, .. }, ..) = &self.source else {
+            return false;
+        };
+        let is_plain = it
+            .stream
+            .queue_settings()
+            .is_some_and(|it| it.max_priority.is_none() && !it.has_limit());
+        is_plain && it.def.config.max_deliveries >= ENOUGH_ATTEMPTS && !it.def.config.goes_by_key()
+    }
+
     /// For deliveries that the client never got.
     pub async fn release(&mut self, ids: Vec<DeliveryId>) {
-        if let Source::Queue(queue, ..) = &self.source {
+        if let Source::Queue(queue, ..) = &self.source
+            && !ids.is_empty()
+        {
             queue.settle(Verdict::Release, ids).await;
         }
     }

@@ -60,6 +60,12 @@ export function parseTime(text: string): string {
   throw new Error(`“${text}” is not a time; give one such as 2030-01-31 12:00:00, in UTC, or how long ago, as in 15m`);
 }
 
+/** When a job is to be due: after a delay, or at a time. */
+export function parseDue(text: string): { delay_ms: number } | { deliver_at: string } {
+  if (/^\s*\d{4}-/.test(text)) return { deliver_at: parseTime(text) };
+  return { delay_ms: parseAmount(text, "duration") };
+}
+
 /** An offset, perhaps after its partition, as in `0:5`. */
 export function parsePlace(text: string, partition?: string): { partition?: number; offset: number } {
   const [, own = partition, offset = ""] = text.match(/^(?:([^:]*):)?(.*)$/) ?? [];

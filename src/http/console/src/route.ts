@@ -61,6 +61,7 @@ export function hrefOf(target: string): string {
   if (kind === "stream") return href(["streams", name]);
   if (kind === "quarantine") return href(["streams", name, "quarantine"]);
   if (kind === "group" || kind === "subscription") return href(["consumers", stream, kind, name]);
+  if (kind === "bridge") return href(["control", "bridges"]);
   if (kind === "schedule") return href(["control", "schedules"]);
   if (kind === "probe" || kind === "probes") return href(["control", "probes"]);
   if (kind === "cluster") return href(["cluster"]);

@@ -251,6 +251,31 @@ export interface Subscription {
   holds_records: boolean;
   oldest_age_ms: number | null;
   consumers: { consumer_id: string; in_flight: number }[];
+  cancelled: number;
+  fair_by_key: boolean;
+  max_in_flight_per_key: number;
+  push?: { url: string; concurrency: number; timeout_ms: number; obstacle: string | null };
+}
+export interface Job {
+  message_id: string;
+  state: string;
+  partition: number;
+  offset: number;
+  deliver_at: string | null;
+  key: string | null;
+  type: string | null;
+}
+export interface Bridge {
+  name: string;
+  url: string;
+  topics: string[];
+  to_stream: string | null;
+  from_stream: string | null;
+  state: string;
+  obstacle: string | null;
+  connected: boolean;
+  messages: number;
+  lag: number;
 }
 export interface Delivery {
   state: string;
@@ -275,7 +300,7 @@ export interface Component {
   restarts: number;
   mailbox_depth: number;
   depth: number;
-  records_per_second?: number;
+  rate?: { records: number; period_ms: number };
 }
 export interface Schedule {
   name: string;

@@ -6,11 +6,14 @@ import type { Browser, Page } from "playwright-core";
 import { ADMIN_KEY, Broker, launchBrowser, privateHost, watch } from "./harness";
 
 export const KAFKA_HOST = privateHost();
+/** Nothing listens here. */
+export const NOBODY = `${KAFKA_HOST}:9093`;
 export const broker = new Broker();
 export let browser: Browser;
 
 before(async () => {
-  [browser] = await Promise.all([launchBrowser(), broker.serve(["--kafka-listen", `${KAFKA_HOST}:9092`])]);
+  const flags = ["--kafka-listen", `${KAFKA_HOST}:9092`, "--webhook-allow", NOBODY, "--mqtt-allow", NOBODY];
+  [browser] = await Promise.all([launchBrowser(), broker.serve(flags)]);
 });
 after(() => Promise.all([browser.close(), broker.remove()]));
 

@@ -58,7 +58,7 @@ fn stream(
 }
 
 fn subscription(
-    SubscriptionDef { name, config, .. }: &SubscriptionDef,
+    SubscriptionDef { name, config, push, .. }: &SubscriptionDef,
     redactor: &mut Redactor,
 ) -> Value {
     json!({
@@ -70,6 +70,9 @@ fn subscription(
         "max_in_flight": config.max_in_flight,
         "prefetch": config.prefetch,
         "ordered_by_key": config.ordered_by_key,
+        "fair_by_key": config.fair_by_key,
+        "max_in_flight_per_key": config.max_in_flight_per_key,
+        "push": redactor.hide("addresses", push.is_some()),
         "holds_records": config.holds_records,
         "dead_letter_expired": config.dead_letter_expired,
     })

@@ -20,6 +20,7 @@ pub fn to_time(time: Timestamp) -> Time {
 fn to_step(step: &Step) -> mq_api::Step {
     match step {
         Step::Routed | Step::Exchanged => mq_api::Step::Routed,
+        Step::Bridged => mq_api::Step::Bridged,
         Step::Tapped => mq_api::Step::Tapped,
         Step::Replayed => mq_api::Step::Replayed,
         Step::Forwarded | Step::Returned => mq_api::Step::Proxied,

@@ -1,4 +1,4 @@
-//! The metrics of routers, taps, detours, proxies, probes, schedules, replays and bindings.
+//! The metrics of routers, taps, detours, proxies, probes, schedules, bridges, replays and bindings.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -35,6 +35,19 @@ fn add_condition(page: &mut Page, def: &FlowDef, report: &Report) {
             add("mq_replication_failing", "1 while its last run has failed.", is_held)
         }
         Role::Schedule(_) => add("mq_schedule_held", "1 while it can't fire.", is_held),
+        Role::Bridge(_) => {
+            add("mq_bridge_held", "1 while it is held back.", is_held);
+            add(
+                "mq_bridge_connected",
+                "1 while it is connected.",
+                report.bridge.is_connected.into(),
+            );
+            add(
+                "mq_bridged_messages_total",
+                "Messages that have crossed it.",
+                report.bridge.messages,
+            );
+        }
         Role::Tap(_) | Role::Replay(_) | Role::Proxy(_) => {}
         Role::Detour(_) => {
             add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
@@ -154,6 +167,6 @@ async fn add_counts(page: &mut Page, broker: &Broker, def: &FlowDef, status: &Fl
                 );
             }
         }
-        Role::Detour(_) | Role::Probe(_) => {}
+        Role::Detour(_) | Role::Probe(_) | Role::Bridge(_) => {}
     }
 }

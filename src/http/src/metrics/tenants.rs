@@ -225,6 +225,7 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
         ("mq_queue_without_consumer", "1 if there are none.", census.consumers.is_empty().into()),
         ("mq_deliveries_total", "Deliveries leased.", totals.delivered),
         ("mq_acked_records_total", "Deliveries acknowledged.", totals.acked),
+        ("mq_cancelled_jobs_total", "Jobs cancelled while they waited.", totals.cancelled),
         ("mq_expired_records_total", "Records whose TTL ended.", totals.expired),
         ("mq_dead_lettered_records_total", "Records given up on.", totals.dead_lettered),
         ("mq_lost_records_total", "Records removed before they were settled.", totals.lost),
@@ -235,6 +236,10 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
         ),
     ] {
         page.add(name, help, &labels, value);
+    }
+    if subscription.def.push.is_some() {
+        let is_held = broker.subscriptions().push_obstacle(subscription).await.is_some();
+        page.add("mq_push_held", "1 while its push is held back.", &labels, u64::from(is_held));
     }
     let shares = broker.subscriptions().dead_letter_shares(subscription).await;
     for (limit, share) in [("max_age_ms", shares.age), ("max_bytes", shares.size)] {

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod deletions;
+mod jobs;
 mod shipment;
 mod uplink;
 

@@ -20,6 +20,7 @@ use mq_model::{
 };
 
 use super::deletions::{erasure_from_wire, erasure_to_wire, purge_from_wire, purge_to_wire};
+use super::jobs;
 use crate::{
     error::ApiError,
     json::to_time,
@@ -107,6 +108,7 @@ fn positions_to_wire((partition, it): (u32, Positions)) -> ShippedPositions {
         subscriptions: by_name(it.subscriptions),
         holds: holds.collect(),
         quarantined: it.quarantined.map(|all| all.iter().map(|offset| offset.0).collect()),
+        jobs: (!it.jobs.is_empty()).then(|| it.jobs.iter().map(jobs::to_wire).collect()),
         first_offset: Some(it.first_offset.0),
         backlogs: Some(it.backlogs.into_iter().map(backlog_to_wire).collect()),
         skipped: Some(
@@ -311,6 +313,7 @@ fn positions_from_wire(it: ShippedPositions) -> Result<(u32, Positions), Refusal
                 .map(backlog_from_wire)
                 .collect::<Result<_, _>>()?,
             quarantined,
+            jobs: it.jobs.into_iter().flatten().map(jobs::from_wire).collect::<Result<_, _>>()?,
         },
     ))
 }

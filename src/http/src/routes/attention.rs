@@ -133,7 +133,7 @@ pub fn page(all: &[Concern], start: usize, size: usize) -> Attention {
 }
 
 pub fn is_state(kind: &str) -> bool {
-    matches!(kind, "failing" | "stalled")
+    matches!(kind, "failing" | "stalled" | "held")
 }
 
 /// A group's or a subscription's.

@@ -43,7 +43,7 @@ fn subjects(catalog: &Catalog, caller: &Caller) -> Vec<Subject> {
 pub fn state_of(control: Control) -> &'static str {
     match control {
         Control { is_paused: true, .. } => "paused",
-        Control { per_second: Some(_), .. } => "throttled",
+        _ if control.throttle().is_some() => "throttled",
         _ => "running",
     }
 }
@@ -109,7 +109,8 @@ pub async fn describe(broker: &Broker, subject: &Subject) -> Answer<ComponentInf
     let (mut info, (depth, consumers)) =
         (of_actors(target_of(subject), &actors, state), counts.unwrap_or_default());
     (info.records_per_second, info.depth, info.consumers) =
-        (control.per_second, depth, consumers as u64);
+        (control.throttle().and_then(|it| it.per_second()), depth, consumers as u64);
+    info.rate = control.throttle().map(|it| mq_api::Throttle::new(it.records, it.period_ms));
     Ok(info)
 }
 

@@ -1,17 +1,17 @@
 //! The checks that the routes make of a definition, for a file that has not been sent yet.
 
 use mq_api::{
-    DetourSettings, ExchangeBinding, ExchangeSettings, GroupSettings, PrincipalSettings,
-    ProbeSettings, ProxySettings, QueueSettings, RouterSettings, ScheduleSettings, StreamSettings,
-    SubscriptionSettings, TapSettings, TenantSettings,
+    BridgeSettings, DetourSettings, ExchangeBinding, ExchangeSettings, GroupSettings,
+    PrincipalSettings, ProbeSettings, ProxySettings, QueueSettings, RouterSettings,
+    ScheduleSettings, StreamSettings, SubscriptionSettings, TapSettings, TenantSettings,
 };
 use mq_model::{Name, Refusal, StreamConfig, amqp, limits, queue::QueueConfig};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    Answer, detours, exchanges, principals, probes, proxies, queues, routers, schedules, streams,
-    subscriptions, taps,
+    Answer, bridges, detours, exchanges, principals, probes, proxies, queues, routers, schedules,
+    streams, subscriptions, taps,
 };
 use crate::json;
 
@@ -65,7 +65,9 @@ pub fn group(settings: &Value) -> Result<Value, String> {
 
 pub fn subscription(settings: &Value) -> Result<Value, String> {
     checked(settings, |it: SubscriptionSettings| {
-        Ok(QueueConfig::patched(None, subscriptions::to_patch(it)?).map(drop)?)
+        let mut patch = subscriptions::to_patch(it)?;
+        patch.push.take().map(|it| it.applied_to(None)).transpose()?;
+        Ok(QueueConfig::patched(None, patch).map(drop)?)
     })
 }
 
@@ -100,6 +102,10 @@ pub fn probe(settings: &Value) -> Result<Value, String> {
 
 pub fn schedule(settings: &Value) -> Result<Value, String> {
     checked(settings, |it: ScheduleSettings| Ok(schedules::to_draft(&it).map(drop)?))
+}
+
+pub fn bridge(settings: &Value) -> Result<Value, String> {
+    checked(settings, |it: BridgeSettings| Ok(bridges::to_draft(&it).map(drop)?))
 }
 
 /// The name of the stream that is this queue.

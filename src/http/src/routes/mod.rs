@@ -3,6 +3,7 @@
 mod attention;
 mod audit;
 mod backup;
+mod bridges;
 mod cluster;
 mod components;
 mod control;
@@ -10,9 +11,11 @@ mod detours;
 mod erasures;
 mod exchanges;
 mod flows;
+mod jobs;
 mod messages;
 mod probes;
 mod proxies;
+pub mod push;
 mod quarantine;
 mod queues;
 mod replays;
@@ -132,6 +135,12 @@ fn documented_routes() -> OpenApiRouter<App> {
             schedules::put_schedule,
             schedules::delete_schedule
         ))
+        .routes(routes!(bridges::list_bridges))
+        .routes(routes!(bridges::get_bridge, bridges::put_bridge, bridges::delete_bridge))
+        .routes(routes!(jobs::list_jobs))
+        .routes(routes!(jobs::get_job))
+        .routes(routes!(jobs::cancel_job))
+        .routes(routes!(jobs::reschedule_job))
         .routes(routes!(probes::list_probes))
         .routes(routes!(probes::get_probe, probes::put_probe, probes::delete_probe))
         .routes(routes!(proxies::request))

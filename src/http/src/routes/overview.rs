@@ -62,7 +62,7 @@ impl Reader {
 fn readers(catalog: &Catalog, caller: &Caller, streams: &[Arc<StreamDef>]) -> Vec<Reader> {
     let is_shown = |def: &&Arc<FlowDef>| {
         def.tenant == *caller.tenant()
-            && !matches!(def.kind(), FlowKind::Probe | FlowKind::Schedule)
+            && !matches!(def.kind(), FlowKind::Probe | FlowKind::Schedule | FlowKind::Bridge)
             && caller
                 .principal()
                 .may(&[Action::Observe, Action::Manage], def.routes.source.as_str())

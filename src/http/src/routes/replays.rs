@@ -18,7 +18,7 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> ReplayInfo {
         stream: def.routes.source.to_string(),
         to_stream: flows::destination_of(def),
         filter: flows::filter_of(def),
-        records_per_second: def.control.per_second,
+        records_per_second: def.control.throttle().and_then(|it| it.per_second()),
         created_at: to_time(def.created_at),
         state: flows::state_of(def, status),
         obstacle: status.report.obstacle.clone(),

@@ -8,11 +8,11 @@ use mq_api::{
 };
 use mq_gateway::Caller;
 use mq_model::{
-    Offset,
+    Offset, PushChange,
     queue::{Keep, QueueConfig, QueuePatch},
 };
 
-use super::{Answer, State, list_page, page_size, put_status, read::seek_target};
+use super::{Answer, State, list_page, page_size, push, put_status, read::seek_target};
 use crate::{
     app::App,
     etag::{self, Tagged, tagged},
@@ -38,6 +38,10 @@ pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
         max_in_flight: settings.max_in_flight,
         prefetch: settings.prefetch,
         ordered_by_key: settings.ordered_by_key,
+        fair_by_key: settings.fair_by_key,
+        max_in_flight_per_key: settings.max_in_flight_per_key,
+        skips_bridged: None,
+        push: settings.push.map(push::to_change).transpose()?,
         include_test: settings.include_test,
         holds_records: settings.holds_records,
         dead_letter_expired: settings.dead_letter_expired,
@@ -47,12 +51,14 @@ pub fn to_patch(settings: SubscriptionSettings) -> Answer<QueuePatch> {
 }
 
 /// A subscription's settings as they are sent to a replica site. `start` is left out, since the
-/// replica follows this subscription's position.
+/// replica follows this subscription's position. So is `push`, which is this site's own.
 pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
     let retention = |keep: Keep| {
         RetentionSettings::default().max_age_ms(keep.max_age_ms).max_bytes(keep.max_bytes)
     };
-    SubscriptionSettings::default()
+    // Only if it is set, since a site of the last release knows neither field.
+    let fair = config.fair_by_key.then_some(config.max_in_flight_per_key);
+    build!(SubscriptionSettings { fair_by_key: fair.map(|_| true), max_in_flight_per_key: fair })
         .filter(from_filter(&config.filter))
         .lease_ms(config.lease_ms)
         .max_deliveries(config.max_deliveries)
@@ -68,11 +74,12 @@ pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
         .journal_retention(retention(config.journal))
 }
 
-async fn describe(app: &App, subscription: &Subscription) -> Answer<SubscriptionInfo> {
+async fn describe(caller: &Caller, subscription: &Subscription) -> Answer<SubscriptionInfo> {
+    let broker = &caller.gateway.broker;
     let (census, config) =
-        (app.broker.subscriptions().census(subscription).await?, &subscription.def.config);
-    let concerns = app.broker.monitor().subscription_concerns(subscription).await?;
-    let (dead_letters, ends) = app.broker.subscriptions().count_dead_letters(subscription).await?;
+        (broker.subscriptions().census(subscription).await?, &subscription.def.config);
+    let concerns = broker.monitor().subscription_concerns(subscription).await?;
+    let (dead_letters, ends) = broker.subscriptions().count_dead_letters(subscription).await?;
     let consumers = census
         .consumers
         .iter()
@@ -108,6 +115,10 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
         max_in_flight: config.max_in_flight,
         prefetch: config.prefetch,
         ordered_by_key: config.ordered_by_key,
+        cancelled: census.totals.cancelled,
+        fair_by_key: config.fair_by_key,
+        max_in_flight_per_key: config.max_in_flight_per_key,
+        push: push::describe(caller, subscription).await,
         include_test: config.include_test,
         holds_records: config.holds_records,
         dead_letter_expired: config.dead_letter_expired,
@@ -122,6 +133,7 @@ async fn describe(app: &App, subscription: &Subscription) -> Answer<Subscription
     responses((status = 200, description = "One page", body = SubscriptionList)))]
 pub async fn list_subscriptions(
     app: State,
+    caller: Caller,
     StreamPath(name): StreamPath,
     Query(query): Query<ListQuery>,
 ) -> Answer<Json<SubscriptionList>> {
@@ -131,7 +143,7 @@ pub async fn list_subscriptions(
     let ((found, next_page), mut subscriptions) =
         (list_page(&query, list, |it| &it.def.name)?, Vec::new());
     for subscription in found {
-        subscriptions.push(describe(&app, &subscription).await?);
+        subscriptions.push(describe(&caller, &subscription).await?);
     }
     Ok(Json(build!(SubscriptionList { subscriptions, next_page })))
 }
@@ -141,31 +153,36 @@ pub async fn list_subscriptions(
     responses((status = 200, description = "The subscription", body = SubscriptionInfo)))]
 pub async fn get_subscription(
     app: State,
+    caller: Caller,
     path: SubscriptionPath,
     _: NoQuery,
 ) -> Answer<Tagged<SubscriptionInfo>> {
     let subscription = find(&app, &path)?;
-    Ok(tagged(subscription.def.version, describe(&app, &subscription).await?))
+    Ok(tagged(subscription.def.version, describe(&caller, &subscription).await?))
 }
 
 /// Create a subscription, or change the given settings and keep its progress.
 #[utoipa::path(put, path = "/v1/streams/{stream}/subscriptions/{subscription}", tag = "subscriptions", request_body = Option<SubscriptionSettings>,
     responses((status = 201, description = "Created", body = SubscriptionInfo), (status = 200, description = "Updated", body = SubscriptionInfo)))]
 pub async fn put_subscription(
-    app: State,
     caller: Caller,
     SubscriptionPath(_, name): SubscriptionPath,
     _: NoQuery,
     JsonBody(settings): JsonBody<SubscriptionSettings>,
 ) -> Answer<(StatusCode, Tagged<SubscriptionInfo>)> {
-    let (created, subscription) = caller
-        .open_stream()?
-        .put_subscription(&name, to_patch(settings.clone())?, &settings)
-        .await?;
-    Ok((
-        put_status(created),
-        tagged(subscription.def.version, describe(&app, &subscription).await?),
-    ))
+    let patch = to_patch(settings.clone())?;
+    let drawn = if let Some(PushChange::Set(it)) = &patch.push {
+        Some(it.drawn_secret.clone())
+    } else {
+        None
+    };
+    let (created, subscription) =
+        caller.open_stream()?.put_subscription(&name, patch, &settings.without_secrets()).await?;
+    let mut info = describe(&caller, &subscription).await?;
+    if let Some((shown, push)) = info.push.as_mut().zip(subscription.def.push.as_deref()) {
+        shown.secret = drawn.filter(|it| *it == push.secret).map(|it| it.0);
+    }
+    Ok((put_status(created), tagged(subscription.def.version, info)))
 }
 
 /// Delete a subscription with its dead letters and its journal.
@@ -194,7 +211,7 @@ pub async fn seek_subscription(
 ) -> Answer<Json<SubscriptionInfo>> {
     let (subscription, to) = (find(&app, &path)?, seek_target(&request)?);
     caller.seek_subscription(&subscription, request.partition, to, &request).await?;
-    describe(&app, &subscription).await.map(Json)
+    describe(&caller, &subscription).await.map(Json)
 }
 
 /// Read what has happened to one partition's records, oldest first.

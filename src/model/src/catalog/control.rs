@@ -1,20 +1,52 @@
 //! What the control bus changes. It is kept in each definition, and carried to the data shards
 //! like any other change, so a purge that a crash interrupts is finished.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     Catalog, FlowDef, FlowKind, KeyPlacement, Role, StreamDef, SubscriptionDef, TestResult,
 };
-use crate::{Name, Offset, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp, Trim};
+use crate::{Name, Offset, Refusal, Reply, RowKey, StreamId, StreamName, Timestamp, Trim, limits};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Control {
     pub is_paused: bool,
-    /// Records a second.
-    pub per_second: Option<u32>,
+    /// Its throttle lets so many through in a second, or in `period_ms`.
+    records: Option<u32>,
+    #[serde(default)]
+    period_ms: Option<u64>,
+}
+
+/// So many records in a period.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rate {
+    pub records: u32,
+    pub period_ms: u64,
+}
+
+impl Rate {
+    pub const SECOND_MS: u64 = 1000;
+
+    /// If its period is a second.
+    pub fn per_second(self) -> Option<u32> {
+        (self.period_ms == Self::SECOND_MS).then_some(self.records)
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let noun = if self.records == 1 { "record" } else { "records" };
+        write!(formatter, "{} {noun} ", self.records)?;
+        match self.period_ms {
+            Self::SECOND_MS => write!(formatter, "a second"),
+            60_000 => write!(formatter, "a minute"),
+            3_600_000 => write!(formatter, "an hour"),
+            limits::DAY_MS => write!(formatter, "a day"),
+            ms => write!(formatter, "in {} s", ms as f64 / 1000.0),
+        }
+    }
 }
 
 /// Who paused something, and why.
@@ -64,6 +96,7 @@ pub struct PurgeBounds {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Steering {
     Pause(bool),
+    /// Records a second.
     Throttle(Option<u32>),
     PurgeStream(StreamId, Vec<Trim>, #[serde(default)] PurgeBounds),
     PurgeQueue(StreamId, Vec<(Offset, Offset)>),
@@ -79,14 +112,27 @@ pub enum Steering {
     Mirror(Vec<Name>, Vec<Name>),
     /// As `Pause(true)`, with a note.
     PauseFor(Pause),
+    /// As `Throttle`, with any period.
+    ThrottleTo(Rate),
 }
 
 impl Control {
+    pub(super) fn new(is_paused: bool, per_second: Option<u32>) -> Self {
+        Self { is_paused, records: per_second, period_ms: None }
+    }
+
+    pub fn throttle(self) -> Option<Rate> {
+        Some(Rate { records: self.records?, period_ms: self.period_ms.unwrap_or(Rate::SECOND_MS) })
+    }
+
     fn steer(&mut self, steering: Steering, note: &mut Option<Pause>) -> Result<(), Refusal> {
         match steering {
             Steering::Pause(is_paused) => (self.is_paused, *note) = (is_paused, None),
             Steering::PauseFor(pause) => (self.is_paused, *note) = (true, Some(pause)),
-            Steering::Throttle(per_second) => self.per_second = per_second,
+            Steering::Throttle(records) => (self.records, self.period_ms) = (records, None),
+            Steering::ThrottleTo(Rate { records, period_ms }) => {
+                (self.records, self.period_ms) = (Some(records), Some(period_ms))
+            }
             _ => {
                 return Err(Refusal::Invalid(
                     "the target was replaced meanwhile, or does not take this command".into(),

@@ -1,5 +1,5 @@
-//! The catalog's flows: routers, taps, detours, proxies, probes, replays and schedules. They name
-//! streams, so one that is made again is treated as before.
+//! The catalog's flows: routers, taps, detours, proxies, probes, replays, schedules and bridges.
+//! They name streams, so one that is made again is treated as before.
 
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map},
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Control, FlowKind, Role};
 use crate::{
-    Action, Binding, Check, Filter, FlowId, Name, PrincipalId, Refusal, Reply, RowKey, StreamId,
+    Binding, Check, Filter, FlowId, Name, PrincipalId, Refusal, Reply, RowKey, StreamId,
     StreamName, Timestamp, format::Record, limits,
 };
 
@@ -100,7 +100,7 @@ impl FlowDef {
     /// Whether it sends anything to another host.
     pub fn calls_out(&self) -> bool {
         match &self.role {
-            Role::Replication(_) => true,
+            Role::Replication(_) | Role::Bridge(_) => true,
             Role::Detour(it) => it.checks.iter().any(|check| matches!(check, Check::Webhook(_))),
             Role::Probe(it) => it.test.webhook.is_some(),
             _ => false,
@@ -120,66 +120,13 @@ impl FlowDef {
 
 fn reads<'a>(routes: &'a Routes, role: &'a Role) -> impl Iterator<Item = &'a Name> {
     let replies = if let Role::Proxy(proxy) = role { Some(&proxy.reply_stream) } else { None };
-    (!matches!(role, Role::Detour(_) | Role::Probe(_) | Role::Schedule(_)))
+    (!matches!(role, Role::Detour(_) | Role::Probe(_) | Role::Schedule(_) | Role::Bridge(_)))
         .then_some(&routes.source)
         .into_iter()
         .chain(replies)
 }
 
-/// The grants that a flow's maker needs.
-pub fn grants_for<'a>(routes: &'a Routes, role: &'a Role) -> Vec<(Action, &'a Name)> {
-    let source = &routes.source;
-    let mut needed = vec![(Action::Manage, source)];
-    match role {
-        Role::Probe(it) => {
-            needed.extend([(Action::Publish, source), (Action::Consume, &it.test.expect_stream)])
-        }
-        Role::Schedule(_) => needed.push((Action::Publish, source)),
-        Role::Detour(_) => needed.extend([(Action::Consume, source), (Action::Publish, source)]),
-        Role::Proxy(it) => needed.extend([
-            (Action::Consume, source),
-            (Action::Manage, &it.reply_stream),
-            (Action::Consume, &it.reply_stream),
-        ]),
-        _ => needed.push((Action::Consume, source)),
-    }
-    needed.extend(routes.destinations().map(|it| (Action::Publish, it)));
-    needed
-}
-
 impl Catalog {
-    /// Why a flow may not run, if its maker could no longer define it.
-    pub fn lack_of_grant(&self, def: &FlowDef) -> Option<String> {
-        let cure = "give that back, or define the flow again as someone who has its grants";
-        let maker = match self.principal_by_id(def.maker) {
-            _ if def.maker == PrincipalId::BUILT_IN => return None,
-            Some(maker) => maker,
-            None => {
-                return Some(
-                    "the principal that defined it has been deleted; define it again".into(),
-                );
-            }
-        };
-        if !maker.is_broker_admin()
-            && (maker.tenant != def.tenant || def.kind() == FlowKind::Replication)
-        {
-            return Some(format!(
-                "its maker, '{}', no longer administers the broker; {cure}",
-                maker.name
-            ));
-        }
-        let mut needed = grants_for(&def.routes, &def.role).into_iter();
-        needed.find(|(action, stream)| !maker.may(&[*action], stream.as_str())).map(
-            |(action, stream)| {
-                format!(
-                    "its maker, '{}', no longer has {} on '{stream}'; {cure}",
-                    maker.name,
-                    action.as_str()
-                )
-            },
-        )
-    }
-
     pub fn flow(
         &self,
         tenant: &Name,
@@ -220,9 +167,11 @@ impl Catalog {
     pub(super) fn put_flow(
         &mut self,
         now: Timestamp,
-        new: NewFlow,
+        mut new: NewFlow,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
+        self.check_flow(&new)?;
+        self.prepare_bridge(&mut new, dirty)?;
         let NewFlow {
             tenant,
             name,
@@ -233,38 +182,12 @@ impl Catalog {
             per_second,
             maker,
         } = new;
-        let kind = role.kind();
-        Refusal::check_range("the number of rules", routes.rules.len() as u64, 0..=limits::ROUTES)?;
-        Refusal::check_range(
-            "the number of destinations",
-            routes.destinations().count() as u64,
-            0..=limits::ROUTES,
-        )?;
-        let source =
-            self.stream(&StreamName { tenant: tenant.clone(), name: routes.source.clone() });
-        let skips = match &role {
-            // One in the config file may come before its stream.
-            Role::Replication(binding) => {
-                self.check_binding((&tenant, &name), &routes.source, binding)?;
-                if !binding.is_from_config {
-                    source?;
-                }
-                None
-            }
-            _ => Some(source?).filter(|_| starts_at_latest).map(|it| (it.id, it.config.partitions)),
-        };
-        // A replay ends, so it may even copy into its own source.
-        if kind != FlowKind::Replay {
-            self.check_has_no_cycle(&tenant, (kind, &name), &routes)?;
-        }
+        let (kind, source) =
+            (role.kind(), StreamName { tenant: tenant.clone(), name: routes.source.clone() });
+        let skipped =
+            self.stream(&source).ok().filter(|_| starts_at_latest && kind != FlowKind::Replication);
+        let skips = skipped.map(|it| (it.id, it.config.partitions));
         let existing = self.flow(&tenant, kind, &name).ok().cloned();
-        if existing.is_none() && self.flow_index.count(&tenant, kind) >= limits::FLOWS_PER_KIND {
-            return Err(Refusal::Invalid(format!(
-                "a tenant has at most {} of the kind {}; delete one",
-                limits::FLOWS_PER_KIND,
-                kind.as_str()
-            )));
-        }
         if let (Role::Probe(probe), Some(Role::Probe(old))) =
             (&mut role, existing.as_ref().map(|it| &it.role))
         {
@@ -278,7 +201,7 @@ impl Catalog {
         }
         let control = existing
             .as_ref()
-            .map_or(Control { is_paused: kind == FlowKind::Detour, per_second }, |old| old.control);
+            .map_or(Control::new(kind == FlowKind::Detour, per_second), |old| old.control);
         let def = match &existing {
             Some(old) if old.reads().eq(reads(&routes, &role)) => {
                 let revision = old.revision + u64::from(old.routes != routes || old.role != role);
@@ -307,6 +230,40 @@ impl Catalog {
         dirty.extend(existing.iter().map(|old| old.id).chain([def.id]).map(RowKey::FlowDef));
         self.set_flow(def);
         Ok(if existing.is_some() { Reply::Done } else { Reply::Created })
+    }
+
+    fn check_flow(
+        &self,
+        NewFlow { tenant, name, routes, role, .. }: &NewFlow,
+    ) -> Result<(), Refusal> {
+        let kind = role.kind();
+        Refusal::check_range("the number of rules", routes.rules.len() as u64, 0..=limits::ROUTES)?;
+        Refusal::check_range(
+            "the number of destinations",
+            routes.destinations().count() as u64,
+            0..=limits::ROUTES,
+        )?;
+        if let Role::Replication(binding) = role {
+            self.check_binding((tenant, name), &routes.source, binding)?;
+        }
+        // A binding in the config file may come before its stream.
+        if !matches!(role, Role::Replication(it) if it.is_from_config) {
+            self.stream(&StreamName { tenant: tenant.clone(), name: routes.source.clone() })?;
+        }
+        // A replay ends, so it may even copy into its own source.
+        if kind != FlowKind::Replay {
+            self.check_has_no_cycle(tenant, (kind, name), routes)?;
+        }
+        if self.flow(tenant, kind, name).is_err()
+            && self.flow_index.count(tenant, kind) >= limits::FLOWS_PER_KIND
+        {
+            return Err(Refusal::Invalid(format!(
+                "a tenant has at most {} of the kind {}; delete one",
+                limits::FLOWS_PER_KIND,
+                kind.as_str()
+            )));
+        }
+        Ok(())
     }
 
     /// The other flows have no cycle, so a new one would have to pass through this flow's source.
@@ -354,6 +311,7 @@ impl Catalog {
         dirty.insert(RowKey::FlowDef(self.flow(&key.0, key.1, &key.2)?.id));
         if let Some(def) = self.flows.remove(&key) {
             self.flow_index.remove(&def);
+            self.remove_bridge(&def, dirty);
         }
         self.list_detours(key.1);
         Ok(Reply::Done)

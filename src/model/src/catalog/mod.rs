@@ -2,6 +2,7 @@
 
 mod access;
 pub(crate) mod amqp;
+mod bridges;
 mod cluster;
 mod control;
 mod erasures;
@@ -9,7 +10,9 @@ mod flow_index;
 mod flows;
 mod groups;
 mod keys;
+mod makers;
 mod placement;
+mod push;
 mod replication;
 mod roles;
 mod streams;
@@ -26,12 +29,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     access::{AccessCommand, KeyDef, PrincipalDef, PrincipalPatch, ScramKeys, TenantDef},
+    bridges::{Bridge, Direction, MqttServer},
     cluster::{ClusterCommand, ClusterMap, NodeDef, Standing},
-    control::{Control, Pause, PurgeBounds, QueuePurge, Steering, Subject},
+    control::{Control, Pause, PurgeBounds, QueuePurge, Rate, Steering, Subject},
     erasures::{ErasedCounts, Erasure, ErasureProgress, ErasureRequest, Fingerprint, Selector},
-    flows::{FlowDef, NewFlow, Routes, Rule, grants_for},
+    flows::{FlowDef, NewFlow, Routes, Rule},
     groups::GroupDef,
     keys::{KeyPlacement, Layout},
+    makers::grants_for,
+    push::{Push, PushChange, PushPatch, Secret},
     replication::{Binding, Credentials, Replica},
     roles::{
         Check, Detour, FlowKind, Job, Missed, OnFailure, Probe, Proxy, Recurrence, Replay, Role,
@@ -159,6 +165,8 @@ pub struct Catalog {
     flows: BTreeMap<(Name, FlowKind, Name), Arc<FlowDef>>,
     flow_index: flow_index::FlowIndex,
     detours: BTreeMap<StreamName, Vec<Arc<FlowDef>>>,
+    /// The subscriptions that push.
+    pushing: BTreeSet<(StreamId, crate::SubscriptionId)>,
     access: access::Access,
     cluster: Option<ClusterMap>,
     erasures: BTreeMap<(StreamId, u64), Arc<Erasure>>,
@@ -255,6 +263,7 @@ impl Catalog {
             }
             CatalogCommand::DeleteSubscription { stream, name } => {
                 Self::check_not_of_queue(self.stream(&stream)?, &name)?;
+                self.check_not_of_bridge(self.stream(&stream)?, &name)?;
                 self.delete_subscription(self.stream(&stream)?.id, &name, dirty)
             }
             CatalogCommand::PutFlow(new) => self.put_flow(now, *new, dirty),

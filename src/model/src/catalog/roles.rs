@@ -14,10 +14,11 @@ pub enum FlowKind {
     Replay,
     Replication,
     Schedule,
+    Bridge,
 }
 
 impl FlowKind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Router,
         Self::Tap,
         Self::Detour,
@@ -26,10 +27,11 @@ impl FlowKind {
         Self::Replay,
         Self::Replication,
         Self::Schedule,
+        Self::Bridge,
     ];
 
     pub fn as_str(self) -> &'static str {
-        ["router", "tap", "detour", "proxy", "probe", "replay", "replication", "schedule"]
+        ["router", "tap", "detour", "proxy", "probe", "replay", "replication", "schedule", "bridge"]
             [self as usize]
     }
 }
@@ -44,6 +46,7 @@ pub enum Role {
     Replay(Replay),
     Replication(Box<Binding>),
     Schedule(Box<Recurrence>),
+    Bridge(Box<super::Bridge>),
 }
 
 impl Role {
@@ -62,6 +65,7 @@ impl Role {
             Self::Replay(_) => FlowKind::Replay,
             Self::Replication(_) => FlowKind::Replication,
             Self::Schedule(_) => FlowKind::Schedule,
+            Self::Bridge(_) => FlowKind::Bridge,
         }
     }
 }

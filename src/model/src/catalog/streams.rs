@@ -194,6 +194,7 @@ impl Catalog {
         dirty.extend(self.subscriptions(id).map(|def| RowKey::Subscription(id, def.id)));
         self.ids.remove(name);
         self.entries.remove(&id);
+        self.pushing.retain(|(stream, _)| *stream != id);
         self.follow_replicas(replicas, dirty);
         Ok(Reply::Done)
     }

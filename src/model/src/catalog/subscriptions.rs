@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Control, QueuePurge};
+use super::{Catalog, Control, Push, QueuePurge};
 use crate::{
     Name, PartitionKey, PrincipalId, Quota, Refusal, Reply, RowKey, StreamDef, StreamId,
     SubscriptionId, limits,
@@ -29,6 +29,8 @@ pub struct SubscriptionDef {
     pub version: u64,
     #[serde(default)]
     pub pause: Option<super::Pause>,
+    #[serde(default)]
+    pub push: Option<Box<Push>>,
 }
 
 impl SubscriptionDef {
@@ -60,19 +62,28 @@ impl Catalog {
         self.subscriptions(stream).find(|def| def.id == id)
     }
 
+    pub fn pushing_subscriptions(&self) -> impl Iterator<Item = (StreamId, SubscriptionId)> {
+        self.pushing.iter().copied()
+    }
+
     pub(super) fn put_subscription(
         &mut self,
         stream: &StreamDef,
         name: Name,
-        patch: QueuePatch,
+        mut patch: QueuePatch,
         by: PrincipalId,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
         let existing = self.subscription(stream.id, &name).ok().cloned();
+        let old_push = existing.as_ref().and_then(|it| it.push.clone());
+        let push = match patch.push.take() {
+            Some(change) => change.applied_to(old_push.as_deref())?.map(Box::new),
+            None => old_push,
+        };
         let config = QueueConfig::patched(existing.as_ref().map(|it| &it.config), patch)?;
         let (def, reply) = match existing {
             Some(existing) => {
-                (SubscriptionDef { config, ..SubscriptionDef::clone(&existing) }, Reply::Done)
+                (SubscriptionDef { config, push, ..SubscriptionDef::clone(&existing) }, Reply::Done)
             }
             None if self.subscriptions(stream.id).count() >= limits::SUBSCRIPTIONS_PER_STREAM => {
                 return Err(Refusal::Invalid(format!(
@@ -98,6 +109,7 @@ impl Catalog {
                         purge: QueuePurge::default(),
                         version: 0,
                         pause: None,
+                        push,
                     },
                     Reply::Created,
                 )
@@ -114,7 +126,9 @@ impl Catalog {
         name: &Name,
         dirty: &mut BTreeSet<RowKey>,
     ) -> Result<Reply, Refusal> {
-        dirty.insert(RowKey::Subscription(stream, self.subscription(stream, name)?.id));
+        let id = self.subscription(stream, name)?.id;
+        dirty.insert(RowKey::Subscription(stream, id));
+        self.pushing.remove(&(stream, id));
         self.entries.entry(stream).and_modify(|entry| drop(entry.subscriptions.remove(name)));
         Ok(Reply::Done)
     }
@@ -122,6 +136,10 @@ impl Catalog {
     pub(crate) fn set_subscription(&mut self, stream: StreamId, mut def: SubscriptionDef) {
         def.number = super::number_or_id(def.number, def.id.0);
         if let Some(entry) = self.entries.get_mut(&stream) {
+            match def.push {
+                Some(_) => self.pushing.insert((stream, def.id)),
+                None => self.pushing.remove(&(stream, def.id)),
+            };
             entry.subscriptions.insert(def.name.clone(), Arc::new(def));
         }
     }

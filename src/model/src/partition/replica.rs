@@ -9,7 +9,7 @@ use crate::{
     DedupEntry, DedupKey, Format, GroupId, Name, Offset, OffsetSet, Refusal, RowKey,
     SubscriptionId, Timestamp,
     format::{BatchBody, Placed},
-    queue::Backlog,
+    queue::{Backlog, JobBlock},
 };
 
 /// Batches that go on from `start_offset`, which has to be the partition's end.
@@ -58,6 +58,9 @@ pub struct Positions<G = Name, Q = Name> {
     /// The held records that groups have passed.
     #[serde(default)]
     pub skipped: Vec<(G, OffsetSet)>,
+    /// Only those that have changed.
+    #[serde(default)]
+    pub jobs: Vec<JobBlock>,
 }
 
 impl Partition {

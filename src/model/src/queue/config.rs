@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Filter, Format, Refusal, StreamConfig, WhenFull, format::Record, limits, limits::DAY_MS,
+    Filter, Format, Hop, PushChange, Refusal, StreamConfig, WhenFull, format::Record, limits,
+    limits::DAY_MS,
 };
 
 /// The limits of one of a subscription's own logs, for each partition.
@@ -43,6 +44,14 @@ pub struct QueueConfig {
     #[serde(default)]
     /// It also goes for those that overflow an AMQP queue.
     pub dead_letter_expired: bool,
+    #[serde(default)]
+    pub fair_by_key: bool,
+    /// 0 is no limit.
+    #[serde(default)]
+    pub max_in_flight_per_key: u32,
+    /// It is a bridge's, and leaves out the records that have come over one.
+    #[serde(default)]
+    pub skips_bridged: bool,
 }
 
 impl Default for QueueConfig {
@@ -62,6 +71,9 @@ impl Default for QueueConfig {
             journal: Keep { max_age_ms: 7 * DAY_MS, max_bytes: 256 * limits::MIB },
             holds_records: true,
             dead_letter_expired: true,
+            fair_by_key: false,
+            max_in_flight_per_key: 0,
+            skips_bridged: false,
         }
     }
 }
@@ -86,6 +98,15 @@ pub struct QueuePatch {
     pub holds_records: Option<bool>,
     #[serde(default)]
     pub dead_letter_expired: Option<bool>,
+    #[serde(default)]
+    pub fair_by_key: Option<bool>,
+    #[serde(default)]
+    pub max_in_flight_per_key: Option<u32>,
+    #[serde(default)]
+    pub skips_bridged: Option<bool>,
+    /// It stays in the catalog, since it has a secret.
+    #[serde(default)]
+    pub push: Option<PushChange>,
 }
 
 impl QueueConfig {
@@ -98,6 +119,7 @@ impl QueueConfig {
                 "ordered_by_key is fixed when a subscription is created; create another one".into(),
             ));
         }
+        let fair_by_key = patch.fair_by_key.unwrap_or(old.fair_by_key);
         let keep = |(age, bytes): (Option<u64>, Option<u64>), old: Keep| Keep {
             max_age_ms: age.unwrap_or(old.max_age_ms),
             max_bytes: bytes.unwrap_or(old.max_bytes),
@@ -120,6 +142,13 @@ impl QueueConfig {
             journal: keep(patch.journal, old.journal),
             holds_records: patch.holds_records.unwrap_or(old.holds_records),
             dead_letter_expired: patch.dead_letter_expired.unwrap_or(old.dead_letter_expired),
+            fair_by_key,
+            max_in_flight_per_key: patch.max_in_flight_per_key.unwrap_or(if fair_by_key {
+                old.max_in_flight_per_key
+            } else {
+                0
+            }),
+            skips_bridged: patch.skips_bridged.unwrap_or(old.skips_bridged),
         }
         .validated()
     }
@@ -132,6 +161,20 @@ impl QueueConfig {
         check("max_processing_ms", self.max_processing_ms, 1..=u64::MAX)?;
         check("max_in_flight", self.max_in_flight.into(), 1..=limits::IN_FLIGHT.into())?;
         check("prefetch", self.prefetch.into(), 1..=limits::IN_FLIGHT.into())?;
+        check(
+            "max_in_flight_per_key",
+            self.max_in_flight_per_key.into(),
+            0..=limits::IN_FLIGHT.into(),
+        )?;
+        if self.fair_by_key && self.ordered_by_key {
+            let cause = "ordered_by_key lets a key have one record in flight, so it needs no fair_by_key; leave one out";
+            return Err(Refusal::Invalid(cause.into()));
+        }
+        if self.max_in_flight_per_key > 0 && !self.fair_by_key {
+            return Err(Refusal::Invalid(
+                "max_in_flight_per_key needs fair_by_key; set that too".into(),
+            ));
+        }
         for (name, keep, least_bytes) in [
             ("dead_letter_retention", self.dead_letters, 1),
             ("journal_retention", self.journal, 0),
@@ -156,7 +199,19 @@ impl QueueConfig {
     }
 
     pub fn selects(&self, record: &Record<'_>) -> bool {
-        record.is_visible(self.include_test) && self.filter.matches(record)
+        record.is_visible(self.include_test)
+            && self.filter.matches(record)
+            && !(self.skips_bridged && Hop::has_bridge(record))
+    }
+
+    /// Whether it selects every record that is not hidden.
+    pub fn selects_all(&self) -> bool {
+        self.filter.matches_all() && !self.skips_bridged
+    }
+
+    /// Whether its entries have their records' keys.
+    pub fn goes_by_key(&self) -> bool {
+        self.ordered_by_key || self.fair_by_key
     }
 
     /// The wait after a failed attempt. The last one repeats.

@@ -97,7 +97,12 @@ impl Queue {
             per_second.and_then(|_| waiting.max()).map_or((now, 0), |last| (last, 1));
         let (mut cleared, mut count) = (OffsetSet::default(), 0);
         for Letter { offset, origin, priority, key } in letters {
-            let is_full = redrive.is_some() && self.entries.len() >= limits::UNSETTLED;
+            // A fair queue takes on much of its backlog, which must not shut the dead letters out.
+            let is_full = match self.head.config.fair_by_key {
+                true => self.room() == 0,
+                false => self.entries.len() >= limits::UNSETTLED,
+            };
+            let is_full = is_full && redrive.is_some();
             if is_full || !log.contains(&offset) || self.is_cleared(offset) {
                 continue;
             }
@@ -117,13 +122,15 @@ impl Queue {
                 reason: None,
                 is_overtaken: false,
             };
-            events.add(
-                if redrive.is_some() { EventKind::Redriven } else { EventKind::Discarded },
-                &entry,
-                None,
-            );
-            if redrive.is_some() {
-                self.entries.insert(Slot::redriven(offset), entry);
+            match redrive {
+                None => events.add(EventKind::Discarded, &entry, None),
+                Some(_) if self.job_marks.is_cancelled(origin) => {
+                    events.add(EventKind::Cancelled, &entry, None)
+                }
+                Some(_) => {
+                    events.add(EventKind::Redriven, &entry, None);
+                    self.entries.insert(Slot::redriven(offset), entry);
+                }
             }
             cleared.add(offset);
             count += 1;

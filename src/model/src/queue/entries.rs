@@ -3,17 +3,19 @@
 use std::{
     borrow::Cow,
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::slots::Slots;
+use super::{QueueConfig, slots::Slots};
 use crate::{Offset, Timestamp};
 
 /// Entries are checkpointed in rows of this many consecutive slots.
 pub(super) const CHUNK_SLOTS: u64 = 64;
+/// In a fair queue, the records without a key take their turns as this one.
+pub const NO_KEY: u64 = 0;
 const REDRIVEN: u64 = 1 << 63;
 
 /// Where an entry's record lies: in the stream, or for one that was redriven, among the dead letters.
@@ -75,7 +77,7 @@ pub struct Entry {
     pub attempts: u32,
     pub priority: u8,
     pub expires_at: Option<Timestamp>,
-    /// The hash of its key, in a queue that is ordered by key.
+    /// The hash of its key, in a queue that is ordered or fair by key.
     pub key: Option<u64>,
     pub behind: Option<Behind>,
     /// Why its last attempt failed.
@@ -86,9 +88,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The key whose later records wait for it.
-    fn held_key(&self, slot: Slot) -> Option<u64> {
-        self.key.filter(|_| !slot.is_redriven() && !self.is_overtaken)
+    fn turn(&self, slot: Slot) -> (u8, u64, Slot) {
+        (self.priority, self.key.unwrap_or(NO_KEY), slot)
     }
 
     fn reason_bytes(&self) -> u64 {
@@ -115,7 +116,11 @@ pub struct Entries {
     settled: BTreeSet<Slot>,
     /// The entry that later records of each key wait for. A redriven or overtaken one is outside that order.
     key_holders: HashMap<u64, Slot>,
-    leased_keys: HashSet<u64>,
+    is_ordered: bool,
+    /// In a fair queue: those that are ready, by priority and key.
+    ready_by_key: Option<BTreeSet<(u8, u64, Slot)>>,
+    /// How many of each key are in flight.
+    leased_keys: HashMap<u64, u32>,
     leases: BTreeMap<Arc<str>, u32>,
     in_flight: u32,
     reasons_bytes: u64,
@@ -123,6 +128,46 @@ pub struct Entries {
 }
 
 impl Entries {
+    pub(super) fn new(config: &QueueConfig) -> Self {
+        let ready_by_key = config.fair_by_key.then(BTreeSet::new);
+        Self { is_ordered: config.ordered_by_key, ready_by_key, ..Self::default() }
+    }
+
+    pub(super) fn set_fair(&mut self, is_fair: bool) {
+        if is_fair != self.ready_by_key.is_some() {
+            let ready = self.all_ready().filter_map(|slot| Some(self.get(slot)?.turn(slot)));
+            self.ready_by_key = is_fair.then(|| ready.collect());
+        }
+    }
+
+    /// The key whose later records wait for an entry.
+    fn held_key(&self, slot: Slot, entry: &Entry) -> Option<u64> {
+        entry.key.filter(|_| self.is_ordered && !slot.is_redriven() && !entry.is_overtaken)
+    }
+
+    /// In a fair queue: the keys that have a record of that priority ready, round from just after `last`.
+    pub fn ready_keys(&self, priority: u8, last: u64) -> impl Iterator<Item = u64> {
+        let from = move |key: u64| {
+            let next = self.ready_by_key.as_ref()?.range((priority, key, Slot(0))..).next()?;
+            (next.0 == priority).then_some(next.1)
+        };
+        let keys =
+            move |first| std::iter::successors(first, move |it: &u64| from(it.checked_add(1)?));
+        keys(last.checked_add(1).and_then(from))
+            .chain(keys(from(0)).take_while(move |it| *it <= last))
+    }
+
+    /// In a fair queue: those of one priority and key that are ready, oldest first.
+    pub fn ready_of_key(&self, priority: u8, key: u64) -> impl Iterator<Item = Slot> {
+        let range = move || (priority, key, Slot(0))..=(priority, key, Slot(u64::MAX));
+        self.ready_by_key.iter().flat_map(move |it| it.range(range())).map(|it| it.2)
+    }
+
+    /// Each key that is in flight, with how many of its records are.
+    pub fn leased_keys(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.leased_keys.iter().map(|(key, count)| (*key, *count))
+    }
+
     pub fn len(&self) -> usize {
         self.by_slot.len()
     }
@@ -196,24 +241,31 @@ impl Entries {
 
     pub(super) fn can_lease(&self, slot: Slot) -> bool {
         self.get(slot).is_some_and(|it| {
-            it.state == State::Ready && it.key.is_none_or(|key| !self.leased_keys.contains(&key))
+            let is_busy = |key| self.is_ordered && self.leased_keys.contains_key(&key);
+            it.state == State::Ready && !it.key.is_some_and(is_busy)
         })
     }
 
     pub(super) fn insert(&mut self, slot: Slot, entry: Entry) {
         match &entry.state {
-            State::Ready => drop(self.ready.insert((Reverse(entry.priority), slot))),
+            State::Ready => {
+                self.ready.insert((Reverse(entry.priority), slot));
+                self.ready_by_key.as_mut().map(|it| it.insert(entry.turn(slot)));
+            }
             State::Waiting { .. } => {}
             State::Leased { consumer, .. } => {
                 *self.leases.entry(Arc::clone(consumer)).or_default() += 1;
                 self.in_flight += 1;
-                self.leased_keys.extend(entry.key);
+                entry
+                    .key
+                    .into_iter()
+                    .for_each(|key| *self.leased_keys.entry(key).or_default() += 1);
             }
             State::Dead => drop(self.dead.insert(slot)),
             State::Settled => drop(self.settled.insert(slot)),
         }
         self.deadlines.extend(entry.deadline().map(|deadline| (deadline, slot)));
-        self.key_holders.extend(entry.held_key(slot).map(|key| (key, slot)));
+        self.key_holders.extend(self.held_key(slot, &entry).map(|key| (key, slot)));
         self.reasons_bytes += entry.reason_bytes();
         self.by_slot.insert(slot, entry);
         self.note_change(slot);
@@ -228,7 +280,10 @@ impl Entries {
         let entry = self.by_slot.remove(slot)?;
         self.reasons_bytes -= entry.reason_bytes();
         match &entry.state {
-            State::Ready => drop(self.ready.remove(&(Reverse(entry.priority), slot))),
+            State::Ready => {
+                self.ready.remove(&(Reverse(entry.priority), slot));
+                self.ready_by_key.as_mut().map(|it| it.remove(&entry.turn(slot)));
+            }
             State::Waiting { .. } => {}
             State::Leased { consumer, .. } => {
                 match self.leases.get_mut(consumer) {
@@ -236,13 +291,18 @@ impl Entries {
                     _ => drop(self.leases.remove(consumer)),
                 }
                 self.in_flight -= 1;
-                entry.key.map(|key| self.leased_keys.remove(&key));
+                if let Some(key) = entry.key {
+                    match self.leased_keys.get_mut(&key) {
+                        Some(count @ 2..) => *count -= 1,
+                        _ => drop(self.leased_keys.remove(&key)),
+                    }
+                }
             }
             State::Dead => drop(self.dead.remove(&slot)),
             State::Settled => drop(self.settled.remove(&slot)),
         }
         entry.deadline().map(|deadline| self.deadlines.remove(&(deadline, slot)));
-        entry.held_key(slot).map(|key| self.key_holders.remove(&key));
+        self.held_key(slot, &entry).map(|key| self.key_holders.remove(&key));
         self.note_change(slot);
         Some(entry)
     }

@@ -28,6 +28,9 @@ pub enum EventKind {
     Overflowed,
     /// To a dead-letter exchange.
     Forwarded,
+    /// This and the next have the principal as their consumer.
+    Cancelled,
+    Rescheduled,
 }
 
 impl EventKind {
@@ -49,6 +52,8 @@ impl EventKind {
             Self::Erased => "erased",
             Self::Overflowed => "overflowed",
             Self::Forwarded => "dead_letter_forwarded",
+            Self::Cancelled => "cancelled",
+            Self::Rescheduled => "rescheduled",
         }
     }
 }

@@ -1,9 +1,14 @@
 //! Taking records from the lanes, holding keys, and losing records to retention.
 
-use std::collections::VecDeque;
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+};
 
-use super::{Behind, Entry, EventKind, Events, Found, Queue, QueueReply, Slot, State, Take};
+use super::{
+    Behind, Entry, EventKind, Events, Found, JobMarks, Queue, QueueReply, Slot, State, Take,
+};
 use crate::{
     Lane, LaneKey, LaneSpan, Offset, Partition, Schedule, Timestamp, amqp::Reason, format::Record,
 };
@@ -12,8 +17,11 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Progress {
     is_ordered: bool,
+    goes_by_key: bool,
     start: Offset,
     cursors: BTreeMap<Lane, LaneKey>,
+    job_marks: Arc<JobMarks>,
+    taken_early: Arc<BTreeMap<Offset, Schedule>>,
 }
 
 impl Progress {
@@ -42,6 +50,25 @@ impl Progress {
     }
 
     pub fn is_untaken(&self, schedule: &Schedule) -> bool {
+        self.is_ahead(schedule) && !self.passes_over(schedule.key.offset)
+    }
+
+    /// Whether a lane passes over a record, because that is cancelled or was taken early.
+    pub fn passes_over(&self, offset: Offset) -> bool {
+        self.job_marks.is_cancelled(offset) || self.taken_early.contains_key(&offset)
+    }
+
+    /// When a record is due, which is not what it says itself if it has been rescheduled.
+    pub fn due_at(&self, schedule: &Schedule) -> Timestamp {
+        self.job_marks.new_time(schedule.key.offset).unwrap_or(schedule.key.due)
+    }
+
+    pub fn is_deliverable(&self, schedule: &Schedule, now: Timestamp) -> bool {
+        self.due_at(schedule) <= now && !schedule.has_expired(now)
+    }
+
+    /// Whether its lane has still to come to a record.
+    pub fn is_ahead(&self, schedule: &Schedule) -> bool {
         let (lane, key) = self.place(schedule);
         key.offset >= self.start && key >= self.cursor(lane)
     }
@@ -61,12 +88,16 @@ impl Progress {
     /// only reading them could tell.
     pub fn count(&self, span: &LaneSpan, within: Range<Offset>) -> (u64, bool) {
         let Some(untaken) = self.untaken(span) else { return (0, true) };
-        let offsets = untaken.end.min(within.end).since(untaken.start.max(within.start));
+        let range = untaken.start.max(within.start).min(within.end)..untaken.end.min(within.end);
+        let offsets = range.end.since(range.start);
         let width = span.end_offset.since(span.first_offset);
         let share = |count: u64, part: u64, whole: u64| {
             (u128::from(count) * u128::from(part)).div_ceil(whole.max(1).into()) as u64
         };
-        let records = share(span.records, offsets, width);
+        let early = self.taken_early.range(range.start..range.start.plus(offsets));
+        let passed = early.filter(|(_, it)| it.lane == span.lane).count() as u64
+            + self.job_marks.count_cancelled(span.lane, &range);
+        let records = share(span.records, offsets, width).saturating_sub(passed);
         let cursor = self.cursor(span.lane);
         if self.lane_of(span.lane).is_delayed && cursor > span.least {
             let (left, all) = (
@@ -79,7 +110,7 @@ impl Progress {
     }
 
     pub fn key_of(&self, record: &Record<'_>) -> Option<u64> {
-        record.key.filter(|_| self.is_ordered).map(hash_key)
+        record.key.filter(|_| self.goes_by_key).map(hash_key)
     }
 }
 
@@ -92,8 +123,11 @@ impl Queue {
     pub fn progress(&self) -> Progress {
         Progress {
             is_ordered: self.head.config.ordered_by_key,
+            goes_by_key: self.head.config.goes_by_key(),
             start: self.head.start,
             cursors: self.head.cursors.clone(),
+            job_marks: Arc::clone(&self.job_marks),
+            taken_early: Arc::clone(&self.taken_early),
         }
     }
 
@@ -160,7 +194,7 @@ impl Queue {
         }) {
             match found.key.and_then(|key| self.entries.holder_of(key)) {
                 Some(holder) => self.queue_behind(holder, found.schedule.key.offset),
-                None if found.key.is_none() && found.schedule.is_deliverable(now) => {
+                None if found.key.is_none() && progress.is_deliverable(&found.schedule, now) => {
                     fresh.push_back(self.new_entry(now, found))
                 }
                 None => self.admit(now, found, None, events),
@@ -198,8 +232,9 @@ impl Queue {
         self.keep_or_expire(now, Slot::in_stream(entry.origin), entry, events);
     }
 
-    fn new_entry(&self, now: Timestamp, Found { schedule, key }: Found) -> Entry {
-        let (origin, due) = (schedule.key.offset, schedule.key.due);
+    pub(super) fn new_entry(&self, now: Timestamp, Found { schedule, key }: Found) -> Entry {
+        let origin = schedule.key.offset;
+        let due = self.job_marks.new_time(origin).unwrap_or(schedule.key.due);
         Entry {
             state: if due > now { State::Waiting { until: due } } else { State::Ready },
             since: now,
@@ -222,6 +257,16 @@ impl Queue {
         }
     }
 
+    /// For a record that is given up while it may wait behind `holder`.
+    pub(super) fn count_one_less_behind(&mut self, holder: Slot, offset: Offset) {
+        if let Some(mut entry) = self.entries.remove(holder) {
+            if let Some(behind) = entry.behind.as_mut().filter(|it| offset <= it.last) {
+                behind.records = behind.records.saturating_sub(1);
+            }
+            self.entries.insert(holder, entry);
+        }
+    }
+
     fn pass_key_on(
         &mut self,
         now: Timestamp,
@@ -231,7 +276,8 @@ impl Queue {
         events: &mut Events,
     ) {
         let is_settled = self.entries.get(slot).is_some_and(|entry| entry.state == State::Settled);
-        if !is_settled || successor.is_some_and(|found| found.schedule.key.offset < first_offset) {
+        let is_gone = |offset| offset < first_offset || self.job_marks.is_cancelled(offset);
+        if !is_settled || successor.is_some_and(|found| is_gone(found.schedule.key.offset)) {
             return;
         }
         let Some(behind) = self.entries.remove(slot).and_then(|entry| entry.behind) else { return };
@@ -290,6 +336,7 @@ impl Queue {
         slots.into_iter().for_each(|slot| drop(self.entries.remove(slot)));
         self.head.cursors.clear();
         self.head.set_aside.clear();
+        self.forget_taken_early(Offset(0)..Offset(u64::MAX));
         self.head.start = offset;
     }
 }

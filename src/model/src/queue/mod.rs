@@ -10,27 +10,37 @@ mod config;
 mod dead_letters;
 mod entries;
 mod holds;
+mod job_marks;
+mod jobs;
 mod journal;
 mod lanes;
 mod leases;
 mod purge;
 mod slots;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::journal::Events;
+use self::job_marks::BLOCK_OFFSETS;
 pub use self::{
     activity::Activity,
     backlog::{Backlog, Blocked},
     command::{Found, Letter, QueueCommand, QueueReply, Take, Verdict},
     config::{Keep, QueueConfig, QueuePatch},
-    entries::{Behind, Entries, Entry, Slot, State},
+    entries::{Behind, Entries, Entry, NO_KEY, Slot, State},
+    job_marks::{JobBlock, JobMarks, NewTime},
+    jobs::JobChange,
     journal::{Event, EventKind},
     lanes::{Progress, hash_key},
 };
-use crate::{Lane, LaneKey, Offset, PartitionKey, Row, RowKey, SubscriptionId, Timestamp, limits};
+pub(crate) use self::{jobs::Standing, journal::Events};
+use crate::{
+    Lane, LaneKey, Offset, PartitionKey, Row, RowKey, Schedule, SubscriptionId, Timestamp, limits,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueKey {
@@ -65,6 +75,8 @@ pub struct Totals {
     pub lost: u64,
     /// Dead letters that their own retention removed.
     pub dead_letters_dropped: u64,
+    #[serde(default)]
+    pub cancelled: u64,
 }
 
 impl std::ops::Add for Totals {
@@ -78,6 +90,7 @@ impl std::ops::Add for Totals {
             dead_lettered: self.dead_lettered + other.dead_lettered,
             lost: self.lost + other.lost,
             dead_letters_dropped: self.dead_letters_dropped + other.dead_letters_dropped,
+            cancelled: self.cancelled + other.cancelled,
         }
     }
 }
@@ -112,6 +125,12 @@ pub struct Queue {
     /// A bit for each dead letter that has been redriven or discarded, 64 to a word.
     cleared: BTreeMap<u64, u64>,
     changed_words: Vec<u64>,
+    /// Its partition's, which it only reads.
+    job_marks: Arc<JobMarks>,
+    /// Records that got their entries before their lanes had come to them.
+    taken_early: Arc<BTreeMap<Offset, Schedule>>,
+    /// The blocks in which those have changed.
+    changed_early: Vec<u64>,
 }
 
 impl Queue {
@@ -137,10 +156,13 @@ impl Queue {
     pub(crate) fn from_head(key: QueueKey, head: QueueHead) -> Self {
         Self {
             key,
+            entries: Entries::new(&head.config),
             head,
-            entries: Entries::default(),
             cleared: BTreeMap::new(),
             changed_words: Vec::new(),
+            job_marks: Arc::default(),
+            taken_early: Arc::default(),
+            changed_early: Vec::new(),
         }
     }
 
@@ -159,7 +181,7 @@ impl Queue {
     /// How many more records it may take on.
     pub fn room(&self) -> usize {
         let is_roomy =
-            self.head.config.ordered_by_key && self.entries.reasons_bytes() < limits::REASONS_BYTES;
+            self.head.config.goes_by_key() && self.entries.reasons_bytes() < limits::REASONS_BYTES;
         let most = if is_roomy { limits::UNSETTLED_KEYS } else { limits::UNSETTLED };
         most.saturating_sub(self.entries.len())
     }
@@ -169,6 +191,7 @@ impl Queue {
     }
 
     pub(crate) fn set_config(&mut self, config: QueueConfig) {
+        self.entries.set_fair(config.fair_by_key);
         self.head.config = config;
     }
 
@@ -182,13 +205,20 @@ impl Queue {
                 .map(|chunk| RowKey::Entries(self.key, chunk)),
         );
         dirty.extend(self.changed_words.drain(..).map(|word| RowKey::Cleared(self.key, word)));
+        dirty.extend(self.changed_early.drain(..).map(|it| RowKey::TakenEarly(self.key, it)));
     }
 
     pub(crate) fn row_keys(&self) -> impl Iterator<Item = RowKey> {
         let entries =
             self.entries.chunks().into_iter().map(|chunk| RowKey::Entries(self.key, chunk));
         let cleared = self.cleared.keys().map(|word| RowKey::Cleared(self.key, *word));
-        [RowKey::Queue(self.key)].into_iter().chain(entries).chain(cleared)
+        let early =
+            self.taken_early.keys().map(|it| RowKey::TakenEarly(self.key, it.0 / BLOCK_OFFSETS));
+        [RowKey::Queue(self.key)]
+            .into_iter()
+            .chain(entries)
+            .chain(cleared)
+            .chain(BTreeSet::from_iter(early))
     }
 
     pub(crate) fn row(&self, key: RowKey) -> Option<Row> {
@@ -198,6 +228,12 @@ impl Queue {
                 .map(|it| Row::Entries(self.key, it)),
             RowKey::Cleared(_, word) => {
                 self.cleared.get(&word).map(|bits| Row::Cleared(self.key, word, *bits))
+            }
+            RowKey::TakenEarly(_, block) => {
+                let first = Offset(block * BLOCK_OFFSETS);
+                let all =
+                    Vec::from_iter(self.taken_early_in(first..first.plus(BLOCK_OFFSETS)).copied());
+                (!all.is_empty()).then_some(Row::TakenEarly(self.key, all))
             }
             _ => Some(Row::Queue(self.key, Box::new(self.head.clone()))),
         }

@@ -67,15 +67,9 @@ impl Queue {
     pub(crate) fn erase(&mut self, erase: &Erase, events: &mut Events) {
         for &(offset, key) in &erase.keys {
             let holder = self.entries.holder_of(key).filter(|slot| slot.offset() < offset);
-            let Some((slot, mut entry)) =
-                holder.and_then(|it| Some((it, self.entries.remove(it)?)))
-            else {
-                continue;
-            };
-            if let Some(behind) = entry.behind.as_mut().filter(|it| offset <= it.last) {
-                behind.records = behind.records.saturating_sub(1);
+            if let Some(holder) = holder.filter(|_| !self.job_marks.is_cancelled(offset)) {
+                self.count_one_less_behind(holder, offset);
             }
-            self.entries.insert(slot, entry);
         }
         self.drop_erased(erase, Slot::in_stream, events);
         for (_, entry) in self.head.set_aside.extract_if(.., |it, _| erase.offsets.contains(*it)) {

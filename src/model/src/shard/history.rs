@@ -219,7 +219,8 @@ impl ShardState {
 /// `letter` is the offset of the next dead letter.
 pub(super) fn outcomes(key: QueueKey, journal: &[queue::Event], mut letter: Offset) -> Vec<Event> {
     use EventKind::{
-        DeadLettered, Discarded, Erased, Expired, Forwarded, Lost, Overflowed, Purged, Redriven,
+        Cancelled, DeadLettered, Discarded, Erased, Expired, Forwarded, Lost, Overflowed, Purged,
+        Redriven,
     };
     let (scope, mut events) = (Scope::Subscription(key.subscription), Vec::new());
     for event in journal {
@@ -229,9 +230,8 @@ pub(super) fn outcomes(key: QueueKey, journal: &[queue::Event], mut letter: Offs
                 letter = letter.plus(offsets.end.since(offsets.start));
                 Some(Change::DeadLettered(first))
             }
-            Discarded | Erased | Expired | Forwarded | Lost | Overflowed | Purged | Redriven => {
-                Some(Change::Journal(event.kind))
-            }
+            Cancelled | Discarded | Erased | Expired | Forwarded | Lost | Overflowed | Purged
+            | Redriven => Some(Change::Journal(event.kind)),
             _ => None,
         };
         let ranges = event.offsets.ranges();

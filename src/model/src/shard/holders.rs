@@ -147,7 +147,7 @@ impl ShardState {
                 let untaken: u64 = spans.iter().map(|it| progress.count(it, range.clone()).0).sum();
                 let behind: u64 =
                     it.blocked_in(partition, range.clone()).map(|it| it.records).sum();
-                let sure = if it.config().filter.matches_all() { untaken } else { 0 };
+                let sure = if it.config().selects_all() { untaken } else { 0 };
                 (taken + sure, taken + untaken + behind)
             });
         let cursors = partition.cursors_of(partition.spec().config.cleanup);

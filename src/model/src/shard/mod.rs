@@ -4,6 +4,7 @@ mod audit;
 mod history;
 mod holders;
 mod invariants;
+mod jobs;
 mod memberships;
 mod queues;
 mod retention;
@@ -16,6 +17,7 @@ mod upgrade;
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Bound,
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
@@ -33,7 +35,7 @@ use crate::{
     history::Cause,
     limits,
     partition::Changes,
-    queue::{Queue, QueueKey},
+    queue::{JobMarks, Queue, QueueKey},
     transaction::{CoordinatorKey, Identity, Transaction},
 };
 
@@ -49,6 +51,8 @@ pub struct ShardSettings {
     last_event: u64,
     #[serde(default)]
     identity: Option<Identity>,
+    #[serde(default)]
+    last_job_revision: u64,
 }
 
 impl Default for ShardSettings {
@@ -59,6 +63,7 @@ impl Default for ShardSettings {
             format: Format::V1,
             last_event: 0,
             identity: None,
+            last_job_revision: 0,
         }
     }
 }
@@ -71,6 +76,7 @@ pub struct ShardState {
     audit: AuditHead,
     partitions: BTreeMap<PartitionKey, Partition>,
     queues: BTreeMap<QueueKey, Queue>,
+    job_marks: BTreeMap<PartitionKey, Arc<JobMarks>>,
     garbage: BTreeSet<ObjectId>,
     /// Audit events on their way to the catalog's shard.
     outbox: BTreeMap<u64, AuditEntry>,
@@ -155,6 +161,7 @@ impl ShardState {
                 return self.apply_to_partition(now, key, command, effects);
             }
             Command::Queue(key, command) => return self.apply_to_queue(now, key, command, effects),
+            Command::Job(key, change) => return self.change_job(now, key, &change, effects),
             Command::PutQueue { key, config, from_end } => {
                 self.define_queue(now, key, *config, from_end)?;
                 self.update_history(key.source);
@@ -212,6 +219,8 @@ impl ShardState {
         for queue in self.queues_of(key).map(Queue::key).collect::<Vec<_>>() {
             self.drop_queue(queue, effects);
         }
+        let marks = self.job_marks.remove(&key).unwrap_or_default();
+        self.dirty.extend(marks.indexes().map(|it| RowKey::JobMarks(key, it)));
         for partition in [key, key.history()].map(|it| self.partitions.remove(&it)) {
             let Some(partition) = partition else { continue };
             self.dedup_entries -= partition.dedup_entries();

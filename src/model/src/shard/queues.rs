@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-fn queues_of(source: PartitionKey) -> std::ops::RangeInclusive<QueueKey> {
+pub(super) fn queues_of(source: PartitionKey) -> std::ops::RangeInclusive<QueueKey> {
     QueueKey { source, subscription: SubscriptionId(0) }..=QueueKey {
         source,
         subscription: SubscriptionId(u64::MAX),
@@ -56,10 +56,11 @@ impl ShardState {
             self.put_partition(log, PartitionSpec { config, ..spec.clone() });
         }
         self.revise(key.source);
-        self.queues
-            .entry(key)
-            .or_insert_with(|| Queue::new(key, config.clone(), start))
-            .set_config(config);
+        let marks = self.job_marks(key.source);
+        let queue =
+            self.queues.entry(key).or_insert_with(|| Queue::new(key, config.clone(), start));
+        queue.set_config(config);
+        queue.share_job_marks(marks);
         self.dirty.insert(RowKey::Queue(key));
         Ok(Reply::Done)
     }
@@ -247,6 +248,7 @@ impl ShardState {
             }
             self.record(now, key, events, effects);
         }
+        self.forget_jobs(partition, &offsets);
     }
 
     /// Notes a queue's changes for the checkpoint, and its events in its journal and in the history.
@@ -265,7 +267,13 @@ impl ShardState {
             queue.note_activity(now, &events);
         }
         queue.mark_changes(&mut self.dirty);
-        if !events.0.is_empty() && queue.config().journal.max_bytes > 0 {
+        if events.0.is_empty() {
+            return;
+        }
+        if queue.config().journal.max_bytes == 0 {
+            // Workers that wait for room watch the journal.
+            effects.push(Effect::Wake(key.journal()));
+        } else {
             let (mut payload, mut body) = (Vec::new(), BodyBuilder::new(None, 0));
             crate::row::encode_into(&events.0, &mut payload);
             body.push(&Record { payload: Payload::Bytes(&payload), ..Record::default() });

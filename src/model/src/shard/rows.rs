@@ -99,9 +99,13 @@ impl ShardState {
             | RowKey::Quarantine(of, _)
             | RowKey::Conversation(of, _)
             | RowKey::Origin(of, ..) => self.partitions.get(&of)?.row(key),
-            RowKey::Queue(of) | RowKey::Entries(of, _) | RowKey::Cleared(of, _) => {
-                self.queues.get(&of)?.row(key)
+            RowKey::JobMarks(of, index) => {
+                Some(Row::JobMarks(of, self.job_marks.get(&of)?.block(index)?.clone()))
             }
+            RowKey::Queue(of)
+            | RowKey::Entries(of, _)
+            | RowKey::Cleared(of, _)
+            | RowKey::TakenEarly(of, _) => self.queues.get(&of)?.row(key),
         }
     }
 
@@ -112,6 +116,11 @@ impl ShardState {
             .chain(self.catalog.row_keys())
             .chain(self.partitions.values().flat_map(Partition::row_keys))
             .chain(self.queues.values().flat_map(Queue::row_keys))
+            .chain(
+                self.job_marks
+                    .iter()
+                    .flat_map(|(key, all)| all.indexes().map(|it| RowKey::JobMarks(*key, it))),
+            )
             .chain(self.garbage().map(RowKey::Garbage))
             .chain(self.outbox.keys().copied().map(RowKey::Outbox))
             .chain(self.transactions.keys().copied().map(RowKey::Transaction))
@@ -165,6 +174,8 @@ impl ShardState {
             Row::Withdrawal(key, origin) => self.restored(key)?.set_origin(origin, Fate::Withdrawn),
             Row::Queue(key, head) => drop(self.queues.insert(key, Queue::from_head(key, *head))),
             Row::Entries(key, entries) => self.restored_queue(key)?.restore_entries(entries),
+            Row::TakenEarly(key, all) => self.restored_queue(key)?.restore_taken_early(all),
+            Row::JobMarks(key, block) => self.restore_job_blocks(key, vec![block]),
             Row::Cleared(key, word, bits) => self.restored_queue(key)?.restore_cleared(word, bits),
         }
         Ok(())

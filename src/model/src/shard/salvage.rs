@@ -162,6 +162,7 @@ impl ShardState {
                         number: id.0,
                         version: 0,
                         pause: None,
+                        push: None,
                     },
                 );
             }

@@ -132,15 +132,14 @@ impl ShardState {
         let changes = &mut Changes::new(effects, &mut self.dirty, self.settings.format);
         let outcome = |is_current| Ok(if is_current { Reply::Done } else { Reply::Outdated });
         let (mut seeks, mut backlogs) = (Vec::new(), std::collections::BTreeMap::new());
+        let mut job_blocks = Vec::new();
         match command {
-            StorageCommand::Rewrite { new, cause, erased, removed } => {
-                return outcome(self.rewrite(
-                    now,
-                    key,
-                    (*new, cause, erased),
-                    &removed,
-                    effects,
-                )?);
+            StorageCommand::Rewrite { new, cause, erased, removed, removed_jobs } => {
+                let is_done = self.rewrite(now, key, (*new, cause, erased), &removed, effects)?;
+                if is_done {
+                    self.forget_jobs(key, &removed_jobs);
+                }
+                return outcome(is_done);
             }
             StorageCommand::Erase(erase) => {
                 return self.erase(now, key, erase, effects).map(|()| Reply::Done);
@@ -165,11 +164,12 @@ impl ShardState {
             StorageCommand::Follow(positions) => {
                 partition.check_is_replica()?;
                 partition.follow(&positions, changes);
-                seeks = positions.subscriptions;
+                (seeks, job_blocks) = (positions.subscriptions, positions.jobs);
                 backlogs.extend(positions.backlogs);
             }
         }
         let (holds, end) = (partition.holds().clone(), partition.end_offset());
+        self.follow_job_blocks(key, job_blocks);
         for (subscription, offset) in seeks {
             let Some(queue) = self.queues.get_mut(&QueueKey { source: key, subscription }) else {
                 continue;

@@ -146,7 +146,7 @@ impl ShardState {
         self.dedup_entries += partition.dedup_entries();
         let Some(OpenTransaction { records, commits, settlements, .. }) = ended else { return };
         self.bound_dedup(effects);
-        effects.push(Effect::Decided(key));
+        effects.push(Effect::Wake(key));
         if let Decision::Abort(reason) = decision {
             let (_, events) = self.removal_events(key, (&records, &[]), Cause::Abort(reason));
             self.add_to_history(now, key, &events, effects);

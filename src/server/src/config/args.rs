@@ -119,9 +119,12 @@ pub struct ServeArgs {
     /// The share of requests without a traceparent that are traced [default: 1]
     #[arg(long, env = "MQ_TRACE_SAMPLE_RATIO", value_name = "0..1", value_parser = parse_ratio)]
     pub(super) trace_sample_ratio: Option<f64>,
-    /// The hosts that the webhooks of detours and probes may reach [default: none]
+    /// The hosts that pushes, and the webhooks of detours and probes, may reach [default: none]
     #[arg(long, env = "MQ_WEBHOOK_ALLOW", value_name = "HOST[:PORT],…", value_delimiter = ',', value_parser = parse_host)]
     pub(super) webhook_allow: Option<Vec<String>>,
+    /// The MQTT brokers that bridges may reach [default: none]
+    #[arg(long, env = "MQ_MQTT_ALLOW", value_name = "HOST[:PORT],…", value_delimiter = ',', value_parser = parse_host)]
+    pub(super) mqtt_allow: Option<Vec<String>>,
     /// How often the built-in probe runs; 0s turns it off [default: 30s]
     #[arg(long, env = "MQ_SELF_PROBE_INTERVAL", value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub(super) self_probe_interval: Option<std::time::Duration>,

@@ -139,6 +139,8 @@ impl ServeArgs {
                 speaks_kafka: given!(kafka_listen).is_some(),
                 dedup_entries: given!(dedup_entries).unwrap_or(limits::DEFAULT_DEDUP_ENTRIES),
                 audit_retention,
+                push_body: mq_http::push_body,
+                mqtt_hosts: given!(mqtt_allow).unwrap_or_default(),
                 webhook_hosts: given!(webhook_allow).unwrap_or_default(),
                 self_probe_interval: given!(self_probe_interval)
                     .unwrap_or(std::time::Duration::from_secs(30)),

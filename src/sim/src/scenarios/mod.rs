@@ -2,6 +2,7 @@
 
 mod amqp;
 mod flows;
+mod jobs;
 mod kafka;
 mod queues;
 mod schedules;
@@ -11,14 +12,14 @@ mod transactions;
 
 use std::{
     cell::RefCell,
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use mq_harness::{
-    Answer, Api, column,
+    Answer, Api, Hook, Mqtt, column,
     faults::{Clients, DEDUP_WINDOW_MS},
 };
 use serde_json::{Value, json};
@@ -45,6 +46,10 @@ const ALL: &[(&str, Scenario)] = &[
     ("filter", queues::change_filter),
     ("priority", queues::priority),
     ("schedule", schedules::fire),
+    ("job", jobs::cancel_and_reschedule),
+    ("fair", jobs::take_turns),
+    ("push", jobs::push),
+    ("bridge", jobs::bridge),
     ("session", sessions::publish_and_work),
     ("kafka", kafka::produce_and_commit),
     ("amqp", amqp::confirm_and_reject),
@@ -75,6 +80,8 @@ pub fn names() -> Vec<&'static str> {
 pub struct Scenarios<'a> {
     clients: &'a Clients,
     other_site: Api,
+    hook: Hook,
+    mqtt: Mqtt,
     kinds: Vec<(&'static str, Scenario)>,
     /// One in so many of the nodes that are held back is held for long.
     long_holds: u8,
@@ -90,7 +97,22 @@ impl<'a> Scenarios<'a> {
         let kinds = ALL.iter().copied().filter(|(name, _)| is_chosen(*name)).collect();
         let long_holds = [4, 30][fastrand::usize(..2)];
         let (have_faults_ended, started, finished) = Default::default();
-        Self { clients, other_site, kinds, long_holds, have_faults_ended, started, finished }
+        let status = |call: &Value| if call["attempt"] == 1 { "422 Not Yet" } else { "200 OK" };
+        let hook = Hook::at((Ipv4Addr::LOCALHOST, 80).into(), move |it| {
+            Some((status(it).into(), Value::Null))
+        });
+        let mqtt = Mqtt::at((Ipv4Addr::LOCALHOST, 1883).into());
+        Self {
+            clients,
+            other_site,
+            hook,
+            mqtt,
+            kinds,
+            long_holds,
+            have_faults_ended,
+            started,
+            finished,
+        }
     }
 
     pub fn finished(&self) -> u64 {

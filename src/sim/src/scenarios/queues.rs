@@ -33,7 +33,7 @@ impl User<'_> {
 
     /// Receives until `verb` is accepted for a delivery, and gives that one's record.
     #[track_caller]
-    fn work(&self, queue: &str, verb: &str) -> Option<Value> {
+    pub(super) fn work(&self, queue: &str, verb: &str) -> Option<Value> {
         loop {
             let mut delivery = self.receive(queue);
             if self.settle(queue, verb, &delivery)? {

@@ -7,9 +7,7 @@ mod verify;
 
 use std::{path::Path, sync::Arc};
 
-use mq_model::{
-    Author, CatalogCommand, Command, FlowDef, Name, Offset, Steering, StreamId, Subject,
-};
+use mq_model::{Author, CatalogCommand, Command, Name, Offset, Steering, StreamId, Subject};
 use serde::Serialize;
 
 pub use self::restore::{check_backup, restore};
@@ -101,22 +99,47 @@ pub fn repair(root: &Path) -> Result<Report, OpenError> {
     Ok(report)
 }
 
+/// Gives the author of a pause, from its tenant and its target.
+pub type Sign = fn(&mq_model::Name, &str) -> Author;
+
 /// Opens the directory as a start would, so that each shard has its log, sled and mirror again.
-/// With `pauses`, it pauses the flows that call other hosts, and gives them.
+/// With `pauses`, it pauses the flows and the pushes that call other hosts, and gives them.
 fn settle(
     root: &Path,
     lock: DirectoryLock,
-    pauses: Option<fn(&FlowDef) -> Author>,
+    pauses: Option<Sign>,
 ) -> Result<Vec<String>, OpenError> {
     let store = Store::open_locked(lock, &StoreOptions::offline(root), Arc::new(|_| {}))?;
     let pinged = store.shards().iter().try_for_each(|shard| shard.commit(Command::Ping).map(drop));
-    let flows = Vec::from_iter(store.catalog().applied().state.catalog().flows().cloned());
-    let calling = flows.iter().filter(|it| it.calls_out() && !it.control.is_paused);
-    let paused = calling.filter_map(|def| Some((def, pauses?(def)))).map(|(def, by)| {
-        let subject = Subject::Flow(def.tenant.clone(), def.kind(), def.name.clone());
+    let calling = calling_out(store.catalog().applied().state.catalog());
+    let paused = calling.into_iter().filter_map(|(subject, tenant, target)| {
+        let by = pauses?(&tenant, &target);
         let pause = Command::Catalog(CatalogCommand::Steer(subject, Steering::Pause(true)), by);
-        store.catalog().commit(pause).map(|_| format!("{} {}", def.tenant, def.target()))
+        Some(store.catalog().commit(pause).map(|_| format!("{tenant} {target}")))
     });
     let paused = pinged.and(paused.collect());
     store.close().and(paused).map_err(|error| OpenError::Refused(error.to_string()))
+}
+
+/// What calls other hosts and is not paused, each with its tenant and its target.
+fn calling_out(catalog: &mq_model::Catalog) -> Vec<(Subject, mq_model::Name, String)> {
+    let flows = catalog.flows().filter(|it| it.calls_out() && !it.control.is_paused);
+    let flows = flows.map(|it| {
+        (
+            Subject::Flow(it.tenant.clone(), it.kind(), it.name.clone()),
+            it.tenant.clone(),
+            it.target(),
+        )
+    });
+    let pushes = catalog.pushing_subscriptions().filter_map(|(stream, id)| {
+        let def = catalog.subscription_by_id(stream, id).filter(|it| !it.control.is_paused)?;
+        let stream = &catalog.stream_by_id(stream)?.name;
+        let target = format!("subscription:{stream}/{}", def.name);
+        Some((
+            Subject::Subscription(stream.clone(), def.name.clone()),
+            stream.tenant.clone(),
+            target,
+        ))
+    });
+    flows.chain(pushes).collect()
 }

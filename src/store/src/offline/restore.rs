@@ -7,10 +7,10 @@ use std::{
     path::Path,
 };
 
-use mq_model::{Author, FlowDef};
+use mq_model::Author;
 use sha2::{Digest, Sha256};
 
-use super::{Report, survey::Survey};
+use super::{Report, Sign, survey::Survey};
 use crate::{
     OpenError,
     backup::{Hashed, SUMS},
@@ -86,12 +86,8 @@ pub fn check_backup(backup: &Path) -> Result<usize, OpenError> {
 
 /// `root` has to be empty or absent, or be what a restore that was cut short has left.
 ///
-/// The original may still be running, so the flows that call other hosts are paused, in the name that `sign` gives.
-pub fn restore(
-    backup: &Path,
-    root: &Path,
-    sign: fn(&FlowDef) -> Author,
-) -> Result<Report, OpenError> {
+/// The original may still be running, so what calls other hosts is paused, in the name that `sign` gives.
+pub fn restore(backup: &Path, root: &Path, sign: Sign) -> Result<Report, OpenError> {
     let marker = root.join(RESTORING);
     let names = files::if_present(files::list(root)).at(root)?.unwrap_or_default();
     if names.iter().any(|name| name != "lost+found") && !marker.exists() {
@@ -123,7 +119,7 @@ fn fill(
     backup: &Path,
     root: &Path,
     lock: directory::DirectoryLock,
-    sign: fn(&FlowDef) -> Author,
+    sign: Sign,
 ) -> Result<Report, OpenError> {
     unpack(backup, |name, content| {
         let path = root.join(name);

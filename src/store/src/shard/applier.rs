@@ -29,7 +29,7 @@ impl Shared {
                     applied.tails.push(key, Batch { segment, position, header, body });
                     grown.push(key.stream);
                 }
-                Effect::Decided(key) => grown.push(key.stream),
+                Effect::Wake(key) => grown.push(key.stream),
                 Effect::WipeLog => self.stats.wipes.want(applied.index),
                 Effect::SpillDedup(entries) => self.spill.add(entries, applied.index),
                 Effect::RemoveSegment { key, segment } => {

@@ -13,6 +13,7 @@ use super::{
     Proposal, Shared,
     flusher::FlushJob,
     flusher::Removal,
+    pace::Pace,
     saver::Saved,
     schedule::{Backlog, Schedule, add_to},
     worker::{RETRY_INTERVAL, Worker},
@@ -85,19 +86,26 @@ impl Committer {
 
     fn serve(&mut self) {
         self.log.purge(LogIndex(self.shared.saved_index.load(Relaxed)), false);
+        let mut pace = Pace::default();
         loop {
             self.log.wipe(&self.shared.stats.wipes);
             let deadline = self.sync_deadline().into_iter().chain(self.checkpoint_deadline()).min();
             let mail = self.shared.inbox.take(deadline);
             mail.saved.into_iter().for_each(|saved| self.finish_checkpoint(saved));
+            let bytes = mail.proposals.iter().map(|it| it.entry.stored_bytes()).sum();
+            let (started, size) = (Instant::now(), (mail.proposals.len(), bytes));
             self.commit(mail.proposals);
             if mail.closed.is_some() {
                 return;
             }
-            if !self.shared.inbox.has_proposals() {
+            let waiting = self.shared.inbox.waiting();
+            if waiting == 0 {
                 self.log.seal();
             }
             self.catch_up();
+            if let Some((count, deadline)) = pace.after(started, size, waiting) {
+                self.shared.inbox.wait_for_proposals(count, deadline);
+            }
         }
     }
 

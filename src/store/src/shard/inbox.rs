@@ -15,6 +15,8 @@ pub struct Mail {
     pub closed: Option<StoreError>,
     /// How many callers are in the middle of proposing several commands.
     gatherers: usize,
+    /// Fewer proposals than this don't wake the commit thread.
+    wanted: usize,
 }
 
 #[derive(Default)]
@@ -30,7 +32,7 @@ impl Drop for Gathering<'_> {
     fn drop(&mut self) {
         let mut mail = self.0.mail.lock();
         mail.gatherers -= 1;
-        let is_due = !mail.proposals.is_empty();
+        let is_due = mail.proposals.len() >= mail.wanted.max(1);
         drop(mail);
         if is_due {
             self.0.arrived.notify_one();
@@ -51,7 +53,7 @@ impl Inbox {
             return (proposal.done)(Err(error));
         }
         mail.proposals.push(proposal);
-        let is_due = mail.gatherers == 0;
+        let is_due = mail.gatherers == 0 && mail.proposals.len() >= mail.wanted;
         drop(mail);
         if is_due {
             self.arrived.notify_one();
@@ -85,8 +87,16 @@ impl Inbox {
         self.mail.lock().closed.clone()
     }
 
-    pub fn has_proposals(&self) -> bool {
-        !self.mail.lock().proposals.is_empty()
+    pub fn waiting(&self) -> usize {
+        self.mail.lock().proposals.len()
+    }
+
+    /// Waits until `deadline` at most for `count` proposals to be there, and leaves them.
+    pub fn wait_for_proposals(&self, count: usize, deadline: Instant) {
+        let mut mail = self.mail.lock();
+        mail.wanted = count;
+        self.arrived.wait_while_until(&mut mail, |mail| mail.proposals.len() < count, deadline);
+        mail.wanted = 0;
     }
 
     /// Takes all that has arrived, waiting for something until `deadline` if there is one.
@@ -104,6 +114,7 @@ impl Inbox {
             saved: mail.saved.take(),
             closed: mail.closed.clone(),
             gatherers: 0,
+            wanted: 0,
         }
     }
 

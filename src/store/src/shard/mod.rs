@@ -8,6 +8,7 @@ mod find;
 mod flusher;
 mod image;
 mod inbox;
+mod pace;
 mod peer_reads;
 mod piggyback;
 mod places;

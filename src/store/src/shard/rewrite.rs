@@ -118,7 +118,7 @@ impl Shard {
     pub(super) fn rewrite(
         &self,
         rewrite: &Rewrite<'_>,
-        keeps: impl FnMut(&Seen<'_>) -> bool,
+        mut keeps: impl FnMut(&Seen<'_>) -> bool,
     ) -> Result<Option<Segment>, StoreError> {
         let Rewrite { key, run, cause, .. } = *rewrite;
         self.flush(key, run[run.len() - 1].end_offset)?;
@@ -131,6 +131,15 @@ impl Shard {
         let drafts = directory.with_file_name(DRAFTS).join(id.stem());
         files::if_present(fs::remove_dir_all(&drafts))?;
         fs::create_dir_all(&drafts)?;
+        let all = id.base_offset..run[run.len() - 1].end_offset;
+        let mut removed_jobs = self.applied().state.marked_jobs(key, all);
+        let keeps = |seen: &Seen<'_>| {
+            let is_kept = keeps(seen);
+            if is_kept && removed_jobs.contains(seen.offset) {
+                removed_jobs.remove(seen.offset..seen.offset.plus(1));
+            }
+            is_kept
+        };
         let written = self.write_anew(rewrite, id, &drafts, keeps).and_then(|new| {
             for path in [SegmentId::index_path, SegmentId::path]
                 .into_iter()
@@ -149,8 +158,10 @@ impl Shard {
             removed = OffsetSet::default();
         }
         faults::crash("compaction-placed");
-        let (kept, command) =
-            (new.segment, StorageCommand::Rewrite { new: Box::new(new), cause, erased, removed });
+        let (kept, command) = (
+            new.segment,
+            StorageCommand::Rewrite { new: Box::new(new), cause, erased, removed, removed_jobs },
+        );
         let spread = self.peers().map_or(Ok(()), |peers| self.spread(peers, id, kept));
         match spread.and_then(|()| self.commit(Command::Storage(key, command))) {
             Ok(Reply::Done) => faults::crash("compaction-committed"),

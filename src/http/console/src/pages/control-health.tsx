@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { change, useLoad, v1 } from "../api";
 import { attempt, control, Switch, steer } from "../commands";
 import { count, duration, time } from "../format";
-import { parseWhole } from "../input";
+import { parseAmount, parseWhole } from "../input";
 import { route } from "../route";
 import type { Component, Page, Probe, Replication } from "../types";
 import { Chart } from "../ui/chart";
@@ -29,28 +29,29 @@ const BRANCHES: [string, RegExp][] = [
   ["flows", /:/],
 ];
 
-function throttle({ target, records_per_second }: Component): void {
+function throttle({ target, rate }: Component): void {
   ask({
     title: `Throttle ${target}`,
     verb: "Throttle",
     fields: [
-      {
-        name: "rate",
-        label: "Records a second",
-        value: String(records_per_second ?? ""),
-        hint: "0 lifts the throttle",
-      },
+      { name: "records", label: "Records", value: String(rate?.records ?? ""), hint: "0 lifts the throttle" },
+      { name: "period", label: "Per", value: `${(rate?.period_ms ?? 1000) / 1000} s`, hint: "Such as 1 s or 10 min" },
       REASON,
     ],
-    run: async ({ rate = "", reason }) =>
-      `${target} is ${(await control("throttle", target, { records_per_second: parseWhole(rate, "The rate"), reason: reason || undefined })).state}.`,
+    run: async ({ records = "", period = "", reason }) => {
+      const next = {
+        records: parseWhole(records, "The number of records"),
+        period_ms: parseAmount(period, "duration"),
+      };
+      return `${target} is ${(await control("throttle", target, { rate: next, reason: reason || undefined })).state}.`;
+    },
   });
 }
 
 function Commands({ it }: { it: Component }): JSX.Element {
   return (
     <>
-      {/^(?!detour|probe).*:/.test(it.target) && <Action onClick={() => throttle(it)}>Throttle</Action>}
+      {/^(?!detour|probe|schedule|bridge).*:/.test(it.target) && <Action onClick={() => throttle(it)}>Throttle</Action>}
       {it.target.includes(":") && <Switch target={it.target} isOff={/paused|disabled/.test(it.state)} />}
       <Action onClick={() => steer("Restart", it.target)}>Restart</Action>
     </>

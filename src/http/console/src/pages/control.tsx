@@ -2,6 +2,7 @@ import type { JSX } from "preact";
 import { Header, Tabs } from "../ui/parts";
 import { Exchanges, Queues } from "./control-amqp";
 import { Audit } from "./control-audit";
+import { Bridges } from "./control-bridges";
 import { Probes, ReplicationStatus, Supervision } from "./control-health";
 import { Principals } from "./control-principals";
 import { Schedules } from "./control-schedules";
@@ -12,6 +13,7 @@ const TABS: Record<string, () => JSX.Element> = {
   supervision: Supervision,
   probes: Probes,
   schedules: Schedules,
+  bridges: Bridges,
   replication: ReplicationStatus,
   transactions: Transactions,
   exchanges: Exchanges,

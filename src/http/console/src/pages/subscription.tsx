@@ -6,9 +6,10 @@ import { parseWhole } from "../input";
 import { route } from "../route";
 import type { DeadLetter, Delivery, Page, Subscription } from "../types";
 import { Action, ask, askTwice, REASON } from "../ui/dialog";
-import { Badge, Card, Empty, Load, MessageLink, Pager, Stats, Table } from "../ui/parts";
+import { Badge, Card, Empty, Facts, Load, MessageLink, Pager, Problem, Stats, Table } from "../ui/parts";
 import { Payload } from "../ui/records";
 import { ConsumerHeader, type ConsumerName, pathOf } from "./consumers";
+import { Jobs } from "./subscription-jobs";
 
 const GONE = "Nothing was done: that is no dead letter any more.";
 
@@ -141,6 +142,23 @@ function Deliveries({ of }: { of: ConsumerName }): JSX.Element {
   );
 }
 
+function Dealing({ info: { push, fair_by_key, max_in_flight_per_key: cap } }: { info: Subscription }): JSX.Element {
+  const turns = cap ? `take turns, each with at most ${count(cap)} in flight` : "take turns";
+  return (
+    <Card title="Delivery">
+      {push?.obstacle && <Problem>{push.obstacle}</Problem>}
+      <Facts
+        of={[
+          ["Keys", fair_by_key ? turns : undefined],
+          ["Pushed to", push?.url],
+          ["Posts at a time", push && count(push.concurrency)],
+          ["Timeout", push && duration(push.timeout_ms)],
+        ]}
+      />
+    </Card>
+  );
+}
+
 export function SubscriptionPage(of: ConsumerName): JSX.Element {
   return (
     <Load from={useLoad<Subscription>(v1(pathOf(of)))}>
@@ -159,12 +177,15 @@ export function SubscriptionPage(of: ConsumerName): JSX.Element {
               ["Dead letters", count(it.dead_letters)],
               ["Oldest", it.oldest_age_ms === null ? "–" : duration(it.oldest_age_ms)],
               ["Acked", count(it.acked)],
+              ["Cancelled", count(it.cancelled)],
               ["Lost", count(it.lost)],
               ["Holds records", it.holds_records ? "yes" : "no"],
             ]}
           />
+          {(it.push || it.fair_by_key) && <Dealing info={it} />}
           <DeadLetters of={of} info={it} />
           <Deliveries of={of} />
+          <Jobs of={of} />
           <Card title="Workers">
             <Table
               rows={it.consumers}

@@ -239,11 +239,13 @@ fn random_queue_command(
 ) -> Command {
     let key = QueueKey { source, subscription: SubscriptionId(1000 + 2 * source.stream.0) };
     let Ok(queue) = state.queue(key) else {
+        let kind = rng.u8(..3);
         let config = QueueConfig {
             lease_ms: 900,
             backoff_ms: vec![200],
             max_deliveries: 2,
-            ordered_by_key: rng.bool(),
+            ordered_by_key: kind == 0,
+            fair_by_key: kind == 1,
             ..QueueConfig::default()
         };
         return Command::PutQueue { key, config: Box::new(config), from_end: rng.bool() };
@@ -253,11 +255,25 @@ fn random_queue_command(
         State::Leased { token, .. } => Some((slot, token)),
         _ => None,
     };
-    let hash = queue.config().ordered_by_key.then(|| rng.u64(..3));
+    let hash = queue.config().goes_by_key().then(|| rng.u64(..3));
     let letters =
         vec![Letter { offset: Offset(rng.u64(..3)), origin: offset, priority: 0, key: hash }];
-    let command = match rng.u8(..30) {
+    let command = match rng.u8(..36) {
         0 => return Command::DropQueue(key),
+        30.. => {
+            let job = Found {
+                schedule: Schedule::of(&Record::default(), offset, Timestamp(0)),
+                key: hash,
+            };
+            let new_time = rng.bool().then(|| Timestamp(rng.i64(0..9000)));
+            let change = crate::queue::JobChange {
+                job,
+                subscriptions: vec![key.subscription],
+                new_time,
+                by: "p".into(),
+            };
+            return Command::Job(source, change.into());
+        }
         1 => QueueCommand::Seek { offset },
         2 => QueueCommand::Purge {
             number: rng.u64(..9),
@@ -372,4 +388,28 @@ fn only_a_purge_takes_a_record_from_a_subscription_that_holds_it() {
         }
     }
     assert!(refusals > 100);
+}
+
+#[test]
+fn no_queue_ever_has_a_cancelled_job_ready_or_in_flight() {
+    let mut cancelled = 0;
+    for seed in 0..100 {
+        let (mut rng, mut state, mut oldest_stream) =
+            (fastrand::Rng::with_seed(seed), ShardState::default(), 1);
+        state.apply(Timestamp(0), Command::Upgrade, &mut Vec::new()).unwrap();
+        for now in 0..600 {
+            let command = random_command(&mut rng, &state, &mut oldest_stream);
+            let _ = state.apply(Timestamp(now), command, &mut Vec::new());
+            for queue in state.queues() {
+                let own = queue.entries().from(Slot(0)).filter(|it| !it.0.is_redriven());
+                let mut open = own.filter(|it| !matches!(it.1.state, State::Dead | State::Settled));
+                assert!(
+                    open.all(|(_, it)| !queue.job_marks().is_cancelled(it.origin)),
+                    "seed {seed}"
+                );
+            }
+        }
+        cancelled += state.queues().map(|it| it.totals().cancelled).sum::<u64>();
+    }
+    assert!(cancelled > 20);
 }

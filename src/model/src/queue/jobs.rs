@@ -1,0 +1,150 @@
+//! Cancelling and rescheduling one record in a queue.
+//!
+//! A lane has a fixed order, so a record that gets a new time is taken **early**: it gets its entry at once, and
+//! the lane passes over it later.
+
+use std::{ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Entry, EventKind, Events, Found, JobMarks, Queue, Slot, State, job_marks::BLOCK_OFFSETS,
+};
+use crate::{Offset, Schedule, SubscriptionId, Timestamp};
+
+/// The records that were taken early are sifted each time that so many more have come.
+const SIFTED_EVERY: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobChange {
+    /// It has the hash of the record's key whatever the queues are like.
+    pub job: Found,
+    /// Those whose filters take the record.
+    pub subscriptions: Vec<SubscriptionId>,
+    /// Without one, the job is cancelled.
+    pub new_time: Option<Timestamp>,
+    /// The principal's name.
+    pub by: Arc<str>,
+}
+
+/// Where a queue has a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Untaken,
+    /// It waits for the key that the entry in this slot holds.
+    Behind(Slot),
+    /// It is ready, delayed or to be retried.
+    Entry(Slot),
+    SetAside,
+    InFlight,
+    Finished,
+}
+
+impl Queue {
+    pub fn job_marks(&self) -> &JobMarks {
+        &self.job_marks
+    }
+
+    pub(crate) fn share_job_marks(&mut self, marks: Arc<JobMarks>) {
+        self.job_marks = marks;
+    }
+
+    pub(crate) fn standing(&self, Found { schedule, key }: &Found) -> Standing {
+        let (offset, entries) = (schedule.key.offset, &self.entries);
+        let own = entries.get(Slot::in_stream(offset)).map(|it| (Slot::in_stream(offset), it));
+        let redriven = entries.from(Slot::redriven(Offset(0))).filter(|it| it.1.origin == offset);
+        let has_entry = own.is_some();
+        let of_entry = own.into_iter().chain(redriven).find_map(|(slot, it)| match it.state {
+            State::Leased { .. } => Some(Standing::InFlight),
+            State::Ready | State::Waiting { .. } => Some(Standing::Entry(slot)),
+            State::Dead | State::Settled => None,
+        });
+        let holder = key.and_then(|key| entries.holder_of(key)).filter(|slot| {
+            let last = entries.get(*slot).and_then(|it| it.behind).map(|it| it.last);
+            slot.offset() < offset && last >= Some(offset) && offset >= self.head.start
+        });
+        match of_entry {
+            Some(standing) => standing,
+            None if self.has_set_aside(offset) => Standing::SetAside,
+            None if has_entry => Standing::Finished,
+            None if self.progress().is_untaken(schedule) => Standing::Untaken,
+            None => holder.map_or(Standing::Finished, Standing::Behind),
+        }
+    }
+
+    /// For a job that still waits here. The partition's marks see to one that has no entry.
+    pub(crate) fn change_job(
+        &mut self,
+        now: Timestamp,
+        (change, standing): (&JobChange, Standing),
+        events: &mut Events,
+    ) {
+        let config = &self.head.config;
+        let key = change.job.key.filter(|_| config.goes_by_key());
+        let (is_in_order, job) =
+            (config.ordered_by_key && key.is_some(), Found { key, ..change.job });
+        let (offset, new) = (job.schedule.key.offset, self.new_entry(now, job));
+        let kind = change.new_time.map_or(EventKind::Cancelled, |_| EventKind::Rescheduled);
+        events.add(kind, &new, Some(&change.by));
+        let Some(until) = change.new_time else { return self.cancel(offset, standing) };
+        let state = if until > now { State::Waiting { until } } else { State::Ready };
+        match standing {
+            Standing::Entry(slot) => {
+                if let Some(entry) = self.entries.remove(slot) {
+                    self.entries.insert(slot, Entry { state, since: now, ..entry });
+                }
+            }
+            Standing::SetAside => {
+                drop(self.head.set_aside.entry(offset).and_modify(|it| it.state = state))
+            }
+            Standing::Untaken if !is_in_order => {
+                self.note_taken_early(job.schedule);
+                self.entries.insert(Slot::in_stream(offset), Entry { state, ..new });
+            }
+            _ => {}
+        }
+    }
+
+    fn cancel(&mut self, offset: Offset, standing: Standing) {
+        self.head.totals.cancelled += 1;
+        self.forget_taken_early(offset..offset.plus(1));
+        match standing {
+            Standing::Entry(slot) => {
+                self.entries.remove(slot).into_iter().for_each(|entry| self.retire(slot, entry))
+            }
+            Standing::Behind(holder) => self.count_one_less_behind(holder, offset),
+            _ => drop(self.head.set_aside.remove(&offset)),
+        }
+    }
+
+    fn note_taken_early(&mut self, schedule: Schedule) {
+        if self.taken_early.len() % SIFTED_EVERY == SIFTED_EVERY - 1 {
+            let progress = self.progress();
+            let passed = self.taken_early.iter().filter(|(_, it)| !progress.is_ahead(it));
+            let passed = Vec::from_iter(passed.map(|(offset, _)| *offset));
+            drop(progress);
+            passed.into_iter().for_each(|it| self.forget_taken_early(it..it.plus(1)));
+        }
+        self.restore_taken_early([schedule]);
+        self.changed_early.push(schedule.key.offset.0 / BLOCK_OFFSETS);
+    }
+
+    pub(crate) fn restore_taken_early(&mut self, all: impl IntoIterator<Item = Schedule>) {
+        Arc::make_mut(&mut self.taken_early).extend(all.into_iter().map(|it| (it.key.offset, it)));
+    }
+
+    pub(crate) fn has_none_taken_early(&self) -> bool {
+        self.taken_early.is_empty()
+    }
+
+    pub(crate) fn taken_early_in(&self, range: Range<Offset>) -> impl Iterator<Item = &Schedule> {
+        self.taken_early.range(range).map(|(_, it)| it)
+    }
+
+    pub(crate) fn forget_taken_early(&mut self, range: Range<Offset>) {
+        if self.taken_early_in(range.clone()).next().is_some() {
+            let gone = Arc::make_mut(&mut self.taken_early).extract_if(range, |_, _| true);
+            self.changed_early.extend(gone.map(|(offset, _)| offset.0 / BLOCK_OFFSETS));
+        }
+    }
+}
