@@ -19,7 +19,7 @@ use crate::{
     BrokerError, DeliveryId, PushBody, Subscription,
     audit::Tally,
     ledger::Ledger,
-    memory::Budget,
+    memory::{Budget, Share},
     replication::Connect,
     throttle::Throttles,
     watchers::Watchers,
@@ -60,6 +60,13 @@ pub(crate) struct Core {
 }
 
 impl Core {
+    /// The memory for work that the broker does on a principal's behalf.
+    pub fn share_of(&self, tenant: &mq_model::Name, maker: mq_model::PrincipalId) -> Arc<Share> {
+        let (share, tenant) =
+            (self.memory.share(), self.with_catalog(|it| it.tenant(tenant).map(|it| it.id)));
+        tenant.ok().and_then(|it| share.as_principal(it, maker)).unwrap_or(share)
+    }
+
     /// The term, while this node leads `shard`. One node always does.
     pub fn leader_term(&self, shard: ShardId) -> Option<u64> {
         self.cluster.as_ref().map_or(Some(0), |cluster| cluster.leader_term(shard))

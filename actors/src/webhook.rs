@@ -71,6 +71,8 @@ impl Webhooks {
         let has_tls = url.scheme() == "https";
         let client = self.clients[usize::from(has_tls)].get_or_init(|| {
             let builder = Client::builder().no_proxy().redirect(redirect::Policy::none());
+            // Without it, a host that never answers would look like a slow endpoint.
+            let builder = builder.connect_timeout(Duration::from_secs(5));
             if has_tls { builder } else { builder.tls_certs_only([]) }
                 .build()
                 .map_err(|error| error.to_string())

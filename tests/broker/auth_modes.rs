@@ -168,3 +168,19 @@ fn the_sdk_keeps_a_key_off_plain_http_and_out_of_its_debug_output() {
             .unwrap();
     assert!(!format!("{client:?} {options:?}").contains("a-secret"));
 }
+
+#[test]
+fn only_the_pages_of_an_allowed_origin_may_call_and_read() {
+    let broker = Broker::with(&["--cors-allow", "https://App.example.com/"]);
+    let ask = |origin, method| {
+        let request = broker.request(method, "/v1/streams/s").header("origin", origin);
+        let answer = request.header("access-control-request-method", "PUT").send().unwrap();
+        (answer.status().as_u16(), answer.headers().get("access-control-allow-origin").is_some())
+    };
+    for stranger in ["https://app.example.com.example.org", "http://app.example.com", "null"] {
+        assert_eq!([ask(stranger, "OPTIONS"), ask(stranger, "PUT")], [(403, false); 2]);
+    }
+    let allowed = ["OPTIONS", "GET", "PUT"].map(|method| ask("https://app.example.com", method));
+    assert_eq!(allowed, [(204, true), (404, true), (201, true)]);
+    assert_has(&run(&mut mq(&["serve", "--cors-allow", "*"]), b"").failure(2), &["give origins"]);
+}

@@ -148,3 +148,16 @@ fn it_needs_an_allowed_host_and_its_makers_grants_hides_its_secrets_and_is_in_de
     broker.grant("default", "maker", &["manage:s"]);
     assert_has(&obstacle(&broker, "b"), &["no longer has consume"]);
 }
+
+#[test]
+fn a_backlog_that_is_larger_than_its_stream_comes_in_parts() {
+    let (mqtt, broker) = (Mqtt::start(), Broker::with(&ALLOW));
+    broker.create("s", json!({"cleanup": "acked", "retention": {"max_bytes": 20_000}}));
+    let queue = broker.subscribe("s", "q", json!({}));
+    mqtt.send("t", vec!["x".repeat(4000); 8]);
+    broker.define("bridges/in", mqtt.bridge(json!({"topics": "t", "to_stream": "s"})));
+    eventually("all are done", || {
+        queue.settle("ack", &queue.receive(10));
+        queue.counts(["acked"]) == [8]
+    });
+}

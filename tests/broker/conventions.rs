@@ -241,7 +241,7 @@ fn every_documented_route_answers_as_the_document_says() {
     let cluster = mq_harness::Cluster::start(3, &[]);
 
     let mut broker = Broker::stopped(&[]);
-    broker.set_flag("--mqtt-allow", broker.address);
+    broker.set_flag("mqtt-allow", broker.address);
     let broker = broker.with_kafka();
     let document = broker.get("/v1/openapi.json").is(200);
     let record = json!({"payload": {"a": 1}, "key": "k", "type": "t", "message_id": "m", "correlation_id": "c", "reply_to": "r",

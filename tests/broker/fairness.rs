@@ -108,12 +108,13 @@ fn it_can_be_switched_on_and_off_with_a_backlog_and_loses_nothing_to_a_purge_or_
     assert_eq!((keys_of(&rest).len(), queue.settle("ack", &rest)), (40, 40));
     let purge = json!({"confirm": "subscription:s/q", "reason": "r"});
     assert_eq!(broker.command_with("purge", "subscription:s/q", purge).is(200)["records"], 8);
+    broker.call("PUT", "other", json!({})).is(201);
     for (settings, cause) in [
         (json!({"fair_by_key": true, "ordered_by_key": true}), "leave one out"),
         (json!({"max_in_flight_per_key": 1}), "needs fair_by_key"),
     ] {
         assert_has(
-            &broker.call("PUT", "s/subscriptions/new", settings).fails(400, "invalid_request"),
+            &broker.call("PUT", "other/subscriptions/new", settings).fails(400, "invalid_request"),
             &[cause],
         );
     }
@@ -143,4 +144,28 @@ fn a_throttle_takes_any_period_and_spreads_its_records_over_that() {
     broker
         .command_with("throttle", "stream:s", json!({"rate": {"records": 1, "period_ms": 0}}))
         .fails(400, "invalid_request");
+}
+
+#[test]
+fn a_narrower_filter_applies_to_what_it_has_looked_ahead_at() {
+    let broker = Broker::with_stream(json!({}));
+    let queue = broker.subscribe("s", "q", json!({"fair_by_key": true}));
+    publish(&broker, "L", 50, json!({}));
+    work(&queue, 1);
+    publish(&broker, "a", 2, json!({}));
+    broker.call("PUT", "s/subscriptions/q", json!({"filter": {"key": "a"}})).is(200);
+    assert_eq!(work(&queue, 4), "aa");
+    assert_eq!(queue.counts(["ready", "lost"]), [0, 0]);
+}
+
+#[test]
+fn urgent_jobs_in_between_do_not_upset_the_turns_of_the_others() {
+    let broker = Broker::with_stream(json!({}));
+    let queue = broker.subscribe("s", "q", json!({"fair_by_key": true}));
+    ["a", "b"].iter().for_each(|key| publish(&broker, key, 10, json!({})));
+    let round = |_| {
+        publish(&broker, "u", 1, json!({"priority": 5}));
+        work(&queue, 2)
+    };
+    assert_eq!(sorted(&String::from_iter((0..4).map(round))), "aabbuuuu");
 }

@@ -7,23 +7,23 @@ use mq_harness::{
 };
 use serde_json::{Value, json};
 
-const HOUR_MS: u64 = 3_600_000;
+pub const HOUR_MS: u64 = 3_600_000;
 
 /// Its payload is its id.
-fn job(id: &str, mut more: Value) -> Value {
+pub fn job(id: &str, mut more: Value) -> Value {
     (more["message_id"], more["payload"]) = (id.into(), id.into());
     more
 }
 
-fn later(id: &str) -> Value {
+pub fn later(id: &str) -> Value {
     job(id, json!({"delay_ms": HOUR_MS}))
 }
 
-fn cancel(api: &Api, id: &str) -> Answer {
+pub fn cancel(api: &Api, id: &str) -> Answer {
     api.post(&format!("s/jobs/{id}/cancel"), "")
 }
 
-fn reschedule(api: &Api, id: &str, delay_ms: u64) -> Answer {
+pub fn reschedule(api: &Api, id: &str, delay_ms: u64) -> Answer {
     api.post(&format!("s/jobs/{id}/reschedule"), json!({"delay_ms": delay_ms}))
 }
 
@@ -51,7 +51,7 @@ fn listed(api: &Api, query: &str) -> Vec<String> {
 
 /// Acks all that is due.
 #[track_caller]
-fn drain(queue: &Queue) -> Vec<String> {
+pub fn drain(queue: &Queue) -> Vec<String> {
     let mut done = Vec::new();
     loop {
         let deliveries = queue.receive(100);
@@ -271,6 +271,8 @@ fn a_publisher_may_change_only_its_own_jobs_and_is_named_in_the_trace() {
         ann.publish("s", json!({"payload": 1, "delay_ms": HOUR_MS})).is(201)["message_id"].take();
     let id = given.as_str().unwrap();
     cancel(&bob, id).fails(403, "forbidden");
+    bob.get(&format!("s/jobs/{id}")).fails(403, "forbidden");
+    assert_eq!(state(&ann, id), "delayed");
     assert_has(&broker.cli_line("job list s --state delayed").text(), &[id]);
     assert!(cancel(&ann, id).is(200)["job"]["subscriptions"][0]["reason"].is_null());
     assert_has(&broker.cli_line(&format!("job status s {id}")).text(), &["cancelled by ann"]);
@@ -282,7 +284,8 @@ fn changes_hold_under_a_new_leader_and_at_a_site_that_takes_over() {
     let (mut cluster, site) = (Cluster::start(3, &["--site", "a"]), Broker::with(&["--site", "b"]));
     cluster[0].create("s", json!({}));
     cluster[0].subscribe("s", "q", json!({}));
-    cluster[0].publish_all("s", ["cancelled", "later", "kept"].map(later));
+    cluster[0].publish_all("s", ["cancelled", "later", "kept", "sooner"].map(later));
+    reschedule(&cluster[0], "sooner", HOUR_MS / 2).is(200);
     cluster[0].define(
         "replication/bindings/b",
         json!({"stream": "s", "target_site": "b", "target_url": site.url}),
@@ -293,16 +296,18 @@ fn changes_hold_under_a_new_leader_and_at_a_site_that_takes_over() {
     reschedule(&other, "later", 2 * HOUR_MS).is(200);
     eventually("the site has heard", || {
         site.get("s/jobs?state=delayed").status == 200
-            && listed(&site, "state=delayed") == ["later", "kept"]
+            && listed(&site, "state=delayed") == ["later", "kept", "sooner"]
     });
     other.post("/v1/replication/workers/poll", "").is(200);
     cancel(&site, "kept").fails(409, "replica_read_only");
     cluster[leader].kill();
     eventually("another leads", || reschedule(&other, "kept", 0).status == 200);
     assert_eq!(drain(&other.queue("s", "q")), ["kept"]);
-    assert_eq!(listed(&other, ""), ["later"]);
+    assert_eq!(listed(&other, ""), ["later", "sooner"]);
 
     site.post("/v1/replication/promote", json!({"stream": "s"})).is(200);
+    site.set_clock_minutes(31);
+    assert!(drain(&site.queue("s", "q")).contains(&"sooner".into()));
     site.set_clock_minutes(61);
     assert!(drain(&site.queue("s", "q")).iter().all(|it| it == "kept"));
     site.set_clock_minutes(121);

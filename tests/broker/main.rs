@@ -39,6 +39,7 @@ mod history;
 mod holding;
 mod holding_at_replicas;
 mod isolation;
+mod job_corners;
 mod jobs;
 mod kafka;
 mod key_order;

@@ -218,3 +218,37 @@ fn a_new_leader_goes_on_posting_each_key_in_order() {
     payloads.dedup();
     assert_eq!(json!(payloads), json!(Vec::from_iter(0..60)));
 }
+
+#[test]
+fn records_that_always_fail_end_as_dead_letters_although_no_other_shows_that_the_endpoint_works() {
+    let hook = Hook::start(|_| answer("500 Oops"));
+    let (broker, queue) =
+        pushing(&hook.url(), json!({"max_deliveries": 1, "push": {"concurrency": 1}}));
+    broker.fill("s", 0, 0..5);
+    eventually("all have ended", || queue.counts(["dead_letters"]) == [5]);
+}
+
+#[test]
+fn records_that_were_refused_are_given_back_when_the_endpoint_then_takes_no_connection() {
+    let hook = Hook::start(|_| answer("503 Busy"));
+    let (broker, queue) = pushing(&hook.url(), json!({"backoff_ms": [600_000]}));
+    broker.fill("s", 0, 0..30);
+    eventually("it is held", || obstacle(&broker).contains("503"));
+    drop(hook);
+    eventually("none is leased", || {
+        obstacle(&broker).contains("refused") && queue.counts(["in_flight"]) == [0]
+    });
+}
+
+#[test]
+fn a_new_url_is_used_while_a_post_to_the_old_one_hangs() {
+    let [old, new] = [Hook::start(|_| None), Hook::start(|_| answer("200 OK"))];
+    let broker = Broker::with(&["--webhook-allow", "127.0.0.1"]);
+    broker.create("s", json!({}));
+    broker.subscribe("s", "q", json!({"push": {"url": old.url(), "timeout_ms": 600_000}}));
+    broker.fill("s", 0, [0]);
+    eventually("it hangs", || old.requests().len() == 1);
+    broker.call("PUT", &format!("/v1/{PATH}"), json!({"push": {"url": new.url()}})).is(200);
+    broker.fill("s", 0, [1]);
+    broker.until(PATH, "acked", 1);
+}

@@ -31,7 +31,7 @@ fn cli(broker: &Broker, line: &str, more: &[&str]) -> mq_harness::Finished {
 #[test]
 fn each_time_fires_once_through_crashes_growth_and_a_pause_of_its_stream() {
     let mut broker = Broker::with_stream(json!({"dedup_window_ms": 0}));
-    let line = "schedule create tick --stream s --missed catch_up --key k --type t --header a=b --priority 3 --ttl 1h --payload";
+    let line = "schedule create tick --stream s --missed catch_up --key k --type t --header a=b --priority 3 --ttl 1h --reply-to r --delay 1s --payload";
     cli(&broker, line, &[r#"{"n": 1}"#, "--cron", "* * * * * *"]).text();
     assert_fires_more_and_each_second_once(&broker);
     let record = broker.read_all("s", 0).0[0].take();
@@ -41,9 +41,11 @@ fn each_time_fires_once_through_crashes_growth_and_a_pause_of_its_stream() {
             record["type"],
             record["headers"]["a"],
             record["priority"],
-            record["ttl_ms"]
+            record["ttl_ms"],
+            record["reply_to"],
+            record["delay_ms"]
         ]),
-        json!([{"n": 1}, "t", "b", 3, 3_600_000])
+        json!([{"n": 1}, "t", "b", 3, 3_600_000, "r", 1000])
     );
     assert_eq!(broker.steps(record["message_id"].as_str().unwrap()), "published");
     broker.crash_and_restart();
@@ -179,4 +181,18 @@ fn it_needs_its_makers_grants_hides_its_payload_from_observers_and_is_in_definit
     );
     broker.grant("default", "maker", &["manage:s"]);
     assert_has(&broker.show("schedules/t")["obstacle"].to_string(), &["no longer has publish"]);
+}
+
+#[test]
+fn one_with_a_key_waits_until_every_partition_knows_that_its_stream_has_grown() {
+    let broker = Broker::with_stream(json!({}));
+    cli(&broker, "schedule create tick --stream s --missed catch_up --key k --every 1s", &[])
+        .text();
+    let stall = broker.inject("stall-after-catalog-commit", "");
+    std::thread::scope(|scope| {
+        scope.spawn(|| broker.call("PATCH", "s", json!({"partitions": 2})).is(200));
+        broker.until("schedules/tick", "obstacle", "its stream is being given more partitions");
+        std::fs::remove_file(stall).unwrap();
+    });
+    assert_fires_more_and_each_second_once(&broker);
 }

@@ -148,7 +148,7 @@ fn loses_nothing_when_either_side_goes(version: &str) {
     eventually("they flow again", || broker.show("bridges/out")["messages"] != 0);
     mosquitto.restart();
     eventually("all have come", || distinct(&broker, "s") == 3101);
-    assert_eq!(broker.payloads("s").to_string().matches("retained").count(), 1);
+    assert!(broker.payloads("s").to_string().contains("retained"));
     broker.until("streams/commands/subscriptions/bridge.out", "acked", 200);
     mosquitto.publish("-t devices/last/do -m end");
     // Some may come twice, so it takes all that come within a moment.
@@ -157,6 +157,20 @@ fn loses_nothing_when_either_side_goes(version: &str) {
         .output()
         .unwrap();
     assert_eq!(BTreeSet::from_iter(String::from_utf8_lossy(&output.stdout).lines()).len(), 201);
+}
+
+#[test]
+fn a_retained_message_is_stored_although_the_first_connection_could_not_store_it() {
+    let (mosquitto, mut broker, flags) = start();
+    mosquitto.publish("-r -t seen -m retained");
+    broker.steer("pause", "stream:s");
+    create(&broker, "in", &format!("{flags} --topic seen --to s"));
+    eventually("it is held", || {
+        broker.show("bridges/in")["obstacle"].to_string().contains("paused")
+    });
+    broker.crash_and_restart();
+    broker.steer("resume", "stream:s");
+    eventually("it is stored", || broker.payloads("s") == json!(["retained"]));
 }
 
 #[test]

@@ -51,11 +51,13 @@ fn the_generated_calls_are_those_of_the_brokers_document() {
 }
 
 #[test]
-fn a_page_publishes_and_tails_with_a_key_and_resumes_after_a_crash() {
-    let mut broker = Broker::with_keys(&[]);
+fn a_page_of_another_origin_publishes_and_tails_with_a_key_and_resumes_after_a_crash() {
+    // Any server will do for the page's own origin.
+    let site = Broker::start();
+    let mut broker = Broker::with_keys(&["--cors-allow", &site.url]);
     broker.create("s", json!({}));
     let mut command = script("mjs", include_str!("drivers/browser.mjs"));
-    command.arg(&broker.url).env("KEY", ADMIN_KEY);
+    command.args([&site.url, &broker.url]).env("KEY", ADMIN_KEY);
     let page = Driver::start(command);
     assert_eq!([page.next(), page.next()], [json!({"from": "a page é"}), json!([0, 255])]);
     broker.crash_and_restart();

@@ -24,12 +24,14 @@ pub(super) struct Inbound<'a> {
     pub def: &'a FlowDef,
     pub status: &'a Status,
     pub filters: &'a [String],
-    /// If so, it has had the retained messages already.
-    pub has_session: bool,
 }
 
 impl Inbound<'_> {
-    pub async fn run(self, mut link: Link) -> Result<Infallible, String> {
+    pub async fn run(
+        self,
+        mut link: Link,
+        has_subscribed: &mut bool,
+    ) -> Result<Infallible, String> {
         loop {
             let (mut messages, mut packet_ids, mut memory) = (Vec::new(), Vec::new(), Vec::new());
             let (mut next, mut bytes, mut outcome) = (Some(link.next().await), 0, Ok(()));
@@ -39,10 +41,12 @@ impl Inbound<'_> {
                         bytes += reserved.bytes() / 2;
                         memory.push(reserved);
                         packet_ids.extend(it.packet_id);
-                        let is_old = it.is_retained && self.has_session;
-                        messages.extend(Some(it.message).filter(|it| !is_old && !self.is_echo(it)));
+                        messages.extend(Some(it.message).filter(|it| !self.is_echo(it)));
                     }
-                    Ok((Event::Subscribed(granted), _)) => outcome = self.check_granted(&granted),
+                    Ok((Event::Subscribed(granted), _)) => {
+                        outcome = self.check_granted(&granted);
+                        *has_subscribed = outcome.is_ok();
+                    }
                     Ok(_) => {}
                     Err(cause) => outcome = Err(cause),
                 }
@@ -84,10 +88,12 @@ impl Inbound<'_> {
 
     /// It waits for as long as the stream does not take them.
     async fn store_all(&self, mut messages: Vec<Message>) {
-        let mut was_held = false;
+        let (mut was_held, mut most) = (false, messages.len());
         while !messages.is_empty() {
             let before = messages.len();
-            let outcome = self.store(&mut messages).await;
+            let outcome = self.store(&mut messages, most).await;
+            // A small stream may never have room for all at once.
+            most = if outcome.is_ok() { BATCH_MESSAGES.min(2 * most) } else { 1 };
             self.status.lock().messages += (before - messages.len()) as u64;
             if let Err(error) = outcome {
                 (self.status.lock().obstacle, was_held) = (Some(error.to_string()), true);
@@ -99,10 +105,10 @@ impl Inbound<'_> {
         }
     }
 
-    /// Takes out of `messages` what it has stored.
-    async fn store(&self, messages: &mut Vec<Message>) -> Result<(), BrokerError> {
+    /// Stores up to `most`, and takes those out of `messages`.
+    async fn store(&self, messages: &mut Vec<Message>, most: usize) -> Result<(), BrokerError> {
         let stream = self.broker.stream(&self.def.stream(&self.def.routes.source))?;
-        let (batches, partitions) = self.encode(&stream, messages)?;
+        let (batches, partitions) = self.encode(&stream, &messages[..most.min(messages.len())])?;
         let store =
             async |batch: PartitionBatch| (batch.partition, self.store_batch(&stream, batch).await);
         let (mut stored, mut outcome) = (BTreeSet::new(), Ok(()));

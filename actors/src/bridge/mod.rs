@@ -21,7 +21,7 @@ use crate::{
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// About what a message takes in memory beyond its topic and its payload.
+/// About what a message takes in memory beyond its own bytes.
 const MESSAGE_BYTES: usize = 512;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -83,11 +83,19 @@ impl Core {
     }
 }
 
+/// What a connection has to know of those before it.
+#[derive(Default)]
+struct Past {
+    has_subscribed: bool,
+    failed: outbound::Failed,
+}
+
 async fn run(broker: Broker, def: Arc<FlowDef>, status: Arc<Status>) {
     let (Some(bridge), mut pause) = (def.bridge(), FIRST_PAUSE) else { return };
+    let mut past = Past::default();
     while !broker.is_stopping() {
         let started = Instant::now();
-        let Err(cause) = serve(&broker, (&def, bridge), &status).await;
+        let Err(cause) = serve(&broker, (&def, bridge), &status, &mut past).await;
         if status.lock().obstacle.replace(cause.clone()).is_none() && !broker.is_stopping() {
             tracing::warn!(flow = def.target(), "a flow is held back: {cause}");
         }
@@ -105,21 +113,32 @@ async fn serve(
     broker: &Broker,
     (def, bridge): (&FlowDef, &Bridge),
     status: &Status,
+    past: &mut Past,
 ) -> Result<Infallible, String> {
-    let mut link = Link::open(broker.core(), &bridge.server, !bridge.sends())?;
+    let mut link = Link::open(broker.core(), def, bridge)?;
     let (Event::Connected { has_session }, _) = link.next().await? else {
         return Err("the MQTT broker did not answer as one".into());
     };
     match &bridge.direction {
         Direction::In { filters, former } => {
             former.iter().filter(|_| has_session).for_each(|it| link.client.unsubscribe(it));
-            link.client.subscribe(filters);
-            inbound::Inbound { broker, def, status, filters, has_session }.run(link).await
+            // In version 3.1.1, each subscribe brings all retained messages again.
+            past.has_subscribed &= has_session;
+            if past.has_subscribed {
+                note_working(status);
+            } else {
+                link.client.subscribe(filters);
+            }
+            inbound::Inbound { broker, def, status, filters }
+                .run(link, &mut past.has_subscribed)
+                .await
         }
         Direction::Out { topic } => {
-            note_working(status);
+            if !past.failed.is_outage() {
+                note_working(status);
+            }
             outbound::Outbound { broker, def, status, topic, server: &bridge.server }
-                .run(link)
+                .run(link, &mut past.failed)
                 .await
         }
     }
@@ -141,10 +160,11 @@ struct Link {
 }
 
 impl Link {
-    fn open(core: &Core, server: &MqttServer, keeps_session: bool) -> Result<Self, String> {
+    fn open(core: &Core, def: &FlowDef, bridge: &Bridge) -> Result<Self, String> {
+        let (server, keeps_session) = (&bridge.server, !bridge.sends());
         core.check_mqtt_host(server).map_err(|it| it.to_string())?;
         let ((client, mut events), share) =
-            (mq_mqtt::connect(server, keeps_session)?, core.memory.share());
+            (mq_mqtt::connect(server, keeps_session)?, core.share_of(&def.tenant, def.maker));
         // There is room for all that may be unacknowledged, so only QoS 0 can fill it.
         let (sender, receiver) = mpsc::channel(2 * usize::from(mq_mqtt::IN_FLIGHT));
         let task = tokio::spawn(async move {
@@ -155,7 +175,7 @@ impl Link {
                     .map_err(|it| format!("the connection to the MQTT broker failed: {it}"))?;
                 let memory = share.reserve(memory::Direction::In);
                 if let Event::Received(it) = &event {
-                    let bytes = it.message.topic.len() + it.message.payload.len() + MESSAGE_BYTES;
+                    let bytes = it.message.bytes() + MESSAGE_BYTES;
                     memory.grow(2 * bytes).await.map_err(|it| it.to_string())?;
                 }
                 Ok((event, memory))

@@ -1,16 +1,21 @@
 //! From a stream to an MQTT broker. The bridge is the worker of its own subscription, and acks what that broker has.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     convert::Infallible,
+    sync::Arc,
     time::Duration,
 };
 
-use mq_model::{Author, Bridge, FlowDef, Hop, MqttServer, Refusal, Schedule, queue::Verdict};
+use mq_model::{
+    Author, Bridge, FlowDef, Hop, MqttServer, Refusal, Schedule,
+    queue::{Slot, Verdict},
+};
 use mq_mqtt::{Event, Message};
 use mq_store::clock;
+use tokio::time::Instant;
 
-use super::{Link, Status, translate};
+use super::{Link, Status, note_working, translate};
 use crate::{
     Activity, Broker, BrokerError, Delivery, DeliveryId, ReadOptions, Subscription,
     memory::Direction,
@@ -19,7 +24,9 @@ use crate::{
 const CONSUMER: &str = "bridge";
 const BATCH_RECORDS: usize = 500;
 const WAIT: Duration = Duration::from_secs(10);
-/// It is well within the default lease.
+/// An MQTT broker that has failed so many different records in a row takes none.
+const FAILED_RECORDS: usize = 5;
+/// Twice this is within the default lease.
 const ACK_DEADLINE: Duration = Duration::from_secs(10);
 
 pub(super) struct Outbound<'a> {
@@ -33,9 +40,36 @@ pub(super) struct Outbound<'a> {
 /// What has become of the deliveries of one receive.
 type Verdicts = Vec<(DeliveryId, Verdict)>;
 
+/// The records that have failed by themselves since the MQTT broker last took one, and why the last did.
+#[derive(Default)]
+pub(super) struct Failed {
+    records: HashSet<(u32, Slot)>,
+    cause: Option<Arc<str>>,
+}
+
+impl Failed {
+    pub fn is_outage(&self) -> bool {
+        self.records.len() >= FAILED_RECORDS
+    }
+
+    /// During an outage, it has failures given back without using an attempt.
+    fn judge(&mut self, verdicts: &mut Verdicts) {
+        if verdicts.iter().any(|it| it.1 == Verdict::Ack) {
+            return *self = Self::default();
+        }
+        for (id, verdict) in verdicts {
+            let Verdict::Nack { reason, .. } = verdict else { continue };
+            self.records.extend((!self.is_outage()).then_some((id.partition, id.slot)));
+            if self.is_outage() {
+                (self.cause, *verdict) = (reason.take(), Verdict::Release);
+            }
+        }
+    }
+}
+
 impl Outbound<'_> {
-    pub async fn run(self, mut link: Link) -> Result<Infallible, String> {
-        let share = self.broker.core().memory.share();
+    pub async fn run(self, mut link: Link, failed: &mut Failed) -> Result<Infallible, String> {
+        let share = self.broker.core().share_of(&self.def.tenant, self.def.maker);
         while !self.broker.is_stopping() {
             let subscription = self.subscription().await.map_err(|it| it.to_string())?;
             let options =
@@ -45,20 +79,28 @@ impl Outbound<'_> {
                 (_, received) = self.broker.receive(&subscription, CONSUMER, &[], &options) => received.map_err(|it| it.to_string())?,
                 Err(cause) = link.next() => return Err(cause),
             };
-            let (mut verdicts, mut outcome) = (Verdicts::new(), Ok(()));
+            let (leased_at, mut unsent, mut outcome) = (Instant::now(), Verdicts::new(), Ok(()));
             // A record may be what made the MQTT broker hang up, so a retry goes by itself.
             for group in
                 deliveries.chunk_by(|first, second| first.attempt == 1 && second.attempt == 1)
             {
-                match outcome {
-                    Ok(()) => {
-                        outcome = self.send(&mut link, (&subscription, group), &mut verdicts).await
-                    }
-                    Err(_) => verdicts.extend(group.iter().map(|it| (it.id, Verdict::Release))),
+                if outcome.is_err() || leased_at.elapsed() > ACK_DEADLINE {
+                    unsent.extend(group.iter().map(|it| (it.id, Verdict::Release)));
+                    continue;
                 }
+                let mut verdicts = Verdicts::new();
+                outcome = self.send(&mut link, (&subscription, group), &mut verdicts).await;
+                if outcome.is_ok() || group.len() == 1 {
+                    failed.judge(&mut verdicts);
+                }
+                self.settle(&subscription, verdicts).await;
             }
-            self.settle(&subscription, verdicts).await;
+            self.settle(&subscription, unsent).await;
             outcome?;
+            match failed.cause.as_ref().filter(|_| !deliveries.is_empty()) {
+                Some(cause) => return Err(cause.to_string()),
+                None => note_working(self.status),
+            }
         }
         Err("the broker is stopping".into())
     }
@@ -168,5 +210,34 @@ impl Outbound<'_> {
             let ids = Vec::from_iter(alike.iter().map(|it| it.0));
             self.broker.settle(subscription, &alike[0].1, &ids).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mq_model::Offset;
+
+    use super::*;
+
+    #[test]
+    fn from_the_fifth_record_that_fails_in_a_row_none_uses_an_attempt() {
+        let (mut failed, nack) =
+            (Failed::default(), Verdict::Nack { reason: Some("no".into()), delay_ms: None });
+        let mut judge = |offset, verdict: &Verdict| {
+            let id = DeliveryId {
+                partition: 0,
+                slot: Slot::in_stream(Offset(offset)),
+                token: 1,
+                subscription: Default::default(),
+            };
+            let mut verdicts = vec![(id, verdict.clone())];
+            failed.judge(&mut verdicts);
+            verdicts[0].1 == Verdict::Release
+        };
+        assert_eq!(
+            [0, 0, 1, 2, 3, 4, 0].map(|it| u8::from(judge(it, &nack))),
+            [0, 0, 0, 0, 0, 1, 1]
+        );
+        assert_eq!([judge(5, &Verdict::Ack), judge(6, &nack)], [false; 2]);
     }
 }

@@ -9,7 +9,7 @@ use chrono::{DateTime, SecondsFormat};
 use mq_model::{
     Durability, FlowDef, FlowId, Job, Name, NewRecord, Origin, PartitionBatch, PartitionKey,
     PublishBuilder, Recurrence, Refusal, Role, StreamDef, Timestamp,
-    format::{Headers, Record, Sender},
+    format::{Delay, Headers, Record, Sender},
 };
 use mq_store::{Shard, StoreError, clock};
 use serde::{Deserialize, Serialize};
@@ -89,11 +89,16 @@ async fn fire_if_due(
         (Timetable::new(recurrence)?, broker.stream(&def.stream(&def.routes.source))?);
     broker.cluster().catch_up(&stream.shards).await?;
     // A stream that was made again has forgotten what has fired.
-    let last = last_fired(broker.core(), def.id, &stream).await?.unwrap_or(stream.created_at);
+    let Fired { last, is_growing } = fired(broker.core(), def.id, &stream).await?;
+    let last = last.unwrap_or(stream.created_at);
     let (now, never) = (clock::now(), Timestamp(i64::MAX));
     let time = table.next(last, now).unwrap_or(never);
     if time > now {
         return Ok(time);
+    }
+    // Until the key's old partition has heard of the growth, it would still take this time from a former leader.
+    if is_growing && recurrence.job.key.is_some() {
+        return Err(Refusal::Invalid("its stream is being given more partitions".into()).into());
     }
     let mut batches = job_at(&recurrence.job, &def.name, &stream, time)?;
     let tenant = broker.with_catalog(|catalog| catalog.tenant(&def.tenant).cloned())?;
@@ -136,6 +141,8 @@ pub fn job_at(
         ),
         priority: job.priority,
         ttl_ms: job.ttl_ms,
+        reply_to: job.reply_to.as_deref(),
+        delay: job.delay_ms.map(Delay::ForMs),
         ..Record::default()
     };
     let mut builder = PublishBuilder::new(&stream.config, clock::now(), None, 0, 0)?
@@ -147,13 +154,22 @@ pub fn job_at(
     Ok(builder.finish())
 }
 
-pub(crate) async fn last_fired(
+pub(crate) struct Fired {
+    pub last: Option<Timestamp>,
+    /// Some partition does not know yet how many the stream has.
+    is_growing: bool,
+}
+
+pub(crate) async fn fired(
     core: &Arc<Core>,
     flow: FlowId,
     stream: &StreamDef,
-) -> Result<Option<Timestamp>, BrokerError> {
-    let times = core.ask_existing(stream.partitions(), LastFired(flow)).await?;
-    Ok(times.into_iter().flatten().max().map(|it| Timestamp(it.cast_signed())))
+) -> Result<Fired, BrokerError> {
+    let answers = core.ask_existing(stream.partitions(), LastFired(flow)).await?;
+    Ok(Fired {
+        last: answers.iter().filter_map(|it| it.0).max().map(|it| Timestamp(it.cast_signed())),
+        is_growing: answers.iter().any(|it| it.1 < stream.config.partitions),
+    })
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -161,9 +177,12 @@ pub(crate) struct LastFired(FlowId);
 
 impl Query for LastFired {
     type Key = PartitionKey;
-    type Answer = Option<u64>;
+    /// With the number of partitions that this one knows of.
+    type Answer = (Option<u64>, u32);
 
     fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
-        Ok(shard.applied().state.partition(key)?.last_from(self.0, key))
+        let applied = shard.applied();
+        let partition = applied.state.partition(key)?;
+        Ok((partition.last_from(self.0, key), partition.spec().config.partitions))
     }
 }

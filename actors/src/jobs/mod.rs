@@ -54,12 +54,17 @@ impl Jobs<'_> {
     ) -> Result<(), BrokerError> {
         let (Hit { stream, partition, record: stored, .. }, core) = (job, self.broker.core());
         let (record, (shard, key)) = (stored.content(), stream.locate(*partition)?);
-        let subscriptions = core.with_catalog(|catalog| {
+        let (subscriptions, holds): (Vec<_>, Vec<_>) = core.with_catalog(|catalog| {
             let selecting =
                 catalog.subscriptions(stream.id).filter(|it| it.config.selects(&record));
-            selecting.map(|it| it.id).collect()
+            selecting.map(|it| (it.id, it.config.holds_records)).unzip()
         });
         let schedule = Schedule::of(&record, stored.offset, stored.time);
+        let kept_until = stored.time.max(schedule.key.due).plus_ms(stream.config.max_age_ms);
+        if new_time >= Some(kept_until) && !holds.contains(&true) {
+            let cause = "no subscription holds the job, so the stream's age limit would remove it before that time";
+            return Err(Refusal::Invalid(cause.into()).into());
+        }
         let job = Found { schedule, key: record.key.map(hash_key) };
         let change = JobChange { job, subscriptions, new_time, by: by.as_str().into() };
         core.propose(shard, Command::Job(key, change.into())).await.map(drop)

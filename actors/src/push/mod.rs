@@ -3,7 +3,7 @@
 mod outage;
 mod post;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -71,6 +71,11 @@ impl Behavior for Pusher {
     }
 }
 
+fn share_for(broker: &Broker, Subscription { stream, def }: &Subscription) -> Arc<Share> {
+    let maker = def.push.as_ref().map(|it| it.maker).unwrap_or_default();
+    broker.core().share_of(&stream.name.tenant, maker)
+}
+
 type Posted = (DeliveryId, Result<(), Failure>);
 
 struct Work {
@@ -84,21 +89,43 @@ struct Work {
     /// What the endpoint has refused during an outage. These stay leased, so that each try is with another
     /// record, and a run of bad ones can't keep the rest back.
     parked: Vec<DeliveryId>,
+    parked_since: Instant,
+    /// Whether every record within reach has been refused since an attempt was last used.
+    has_tried_all: bool,
 }
 
 impl Work {
     fn new(broker: Broker, subscription: Subscription) -> Self {
-        let (memory, (outage, receiving, posts, settling, parked)) =
-            (broker.core().memory.share(), Default::default());
-        Self { broker, subscription, memory, outage, receiving, posts, settling, parked }
+        let (memory, (outage, receiving, posts, settling, parked, has_tried_all)) =
+            (share_for(&broker, &subscription), Default::default());
+        let parked_since = Instant::now();
+        Self {
+            broker,
+            subscription,
+            memory,
+            outage,
+            receiving,
+            posts,
+            settling,
+            parked,
+            parked_since,
+            has_tried_all,
+        }
     }
 
     async fn run(mut self, obstacle: Arc<Mutex<Option<String>>>) {
-        let broker = self.broker.clone();
-        let mut stopping = pin!(broker.stopping());
-        while let Some(push) = self.settings() {
-            let room =
-                self.outage.room(push.concurrency as usize, self.posts.len() + self.settling.len());
+        loop {
+            let push = self.settings();
+            if push.is_none() {
+                self.start_afresh();
+            }
+            *obstacle.lock() = self.outage.describe();
+            let busy = self.posts.len() + self.settling.len();
+            let room = match push {
+                Some(push) => self.outage.room(push.concurrency as usize, busy),
+                None if busy == 0 => return,
+                None => 0,
+            };
             if room > 0 && self.receiving.is_none() {
                 self.receiving = Some(self.receive(room));
             }
@@ -110,28 +137,27 @@ impl Work {
                 Some(posted) = self.posts.next() => self.judge(posted),
                 Some(received) = OptionFuture::from(self.receiving.as_mut()) => self.post_all(received),
                 () = sleep_until(wake_at) => {}
-                () = &mut stopping => {}
+                () = self.broker.stopping(), if !self.broker.is_stopping() => {}
             }
-            *obstacle.lock() = self.outage.describe();
         }
-        (self.receiving, *obstacle.lock()) = (None, None);
+    }
+
+    fn start_afresh(&mut self) {
+        (self.outage, self.receiving, self.has_tried_all) = Default::default();
         self.release_parked();
-        while !self.posts.is_empty() || !self.settling.is_empty() {
-            tokio::select! {
-                Some(()) = self.settling.next() => {}
-                Some(posted) = self.posts.next() => self.judge(posted),
-            }
-            self.release_parked();
-        }
     }
 
     /// The latest, for as long as this node is to push.
     fn settings(&mut self) -> Option<Push> {
-        let core = self.broker.core();
-        let latest = core.subscription(self.subscription.ids()).ok()?;
-        // New settings may be the cure for an outage, so the work ends and starts afresh.
-        self.subscription = Some(latest).filter(|it| it.def.push == self.subscription.def.push)?;
-        let Subscription { stream, def } = &self.subscription;
+        let latest = self.broker.core().subscription(self.subscription.ids()).ok()?;
+        let old = std::mem::replace(&mut self.subscription, latest);
+        // New settings may be the cure for an outage.
+        if old.def.push != self.subscription.def.push {
+            self.memory = share_for(&self.broker, &self.subscription);
+            self.outage = Outage::default();
+            self.release_parked();
+        }
+        let (core, Subscription { stream, def }) = (self.broker.core(), &self.subscription);
         let push =
             def.push.as_deref().filter(|_| !def.control.is_paused && !self.broker.is_stopping())?;
         core.leader_term(stream.home())?;
@@ -158,6 +184,8 @@ impl Work {
     fn post_all(&mut self, (mut deliveries, memory): (Vec<Delivery>, Reservation)) {
         self.receiving = None;
         if deliveries.is_empty() {
+            self.has_tried_all |=
+                !self.parked.is_empty() && self.subscription.def.control.throttle().is_none();
             return self.release_parked();
         }
         // The settings may have changed, or an outage begun, during the wait.
@@ -188,32 +216,47 @@ impl Work {
     fn judge(&mut self, (id, outcome): Posted) {
         let is_down =
             self.outage.note((id.partition, id.slot), outcome.as_ref().err(), Instant::now());
+        self.has_tried_all &= is_down;
         match outcome {
             Ok(()) => self.settle(Verdict::Ack, vec![id]),
             Err(Failure { fault: Fault::Unreachable, .. }) => {
-                self.settle(Verdict::Release, vec![id])
+                self.parked.push(id);
+                self.release_parked();
             }
-            Err(_) if is_down => self.park(id),
+            // The fault may be theirs after all, so each round costs one of them an attempt.
+            Err(it)
+                if is_down
+                    && (it.fault == Fault::Unavailable
+                        || !std::mem::take(&mut self.has_tried_all)) =>
+            {
+                self.park(id)
+            }
             Err(Failure { reason, retry_after, .. }) => {
                 let delay_ms = retry_after.map(|it| it.as_millis() as u64);
                 self.settle(Verdict::Nack { reason: Some(reason.into()), delay_ms }, vec![id])
             }
         }
+        self.has_tried_all |= self.parked.len() >= MOST_PARKED;
         if !is_down || self.parked.len() >= MOST_PARKED {
             self.release_parked();
         }
     }
 
     fn park(&mut self, id: DeliveryId) {
+        if self.parked.is_empty() {
+            self.parked_since = Instant::now();
+        }
         self.parked.push(id);
         // They have to last through the pause, and through the next post.
         let pause = self.outage.next_try().map(|it| it.saturating_duration_since(Instant::now()));
-        let timeout_ms = self.subscription.def.push.as_ref().map_or(0, |it| it.webhook.timeout_ms);
+        let def = &self.subscription.def;
+        let timeout_ms = def.push.as_ref().map_or(0, |it| it.webhook.timeout_ms);
         let lease_ms = PARKED_LEASE_MS + timeout_ms + pause.unwrap_or_default().as_millis() as u64;
-        self.settle(
-            Verdict::Extend { lease_ms: Some(lease_ms.min(limits::LEASE_MS)) },
-            self.parked.clone(),
-        );
+        let needed_ms = self.parked_since.elapsed().as_millis() as u64 + timeout_ms + lease_ms;
+        if lease_ms > limits::LEASE_MS || needed_ms > def.config.max_processing_ms {
+            return self.release_parked();
+        }
+        self.settle(Verdict::Extend { lease_ms: Some(lease_ms) }, self.parked.clone());
     }
 
     fn release_parked(&mut self) {

@@ -26,6 +26,8 @@ pub type PushBody = fn(&Subscription, &Delivery) -> Vec<u8>;
 pub(super) enum Fault {
     /// Nothing was sent.
     Unreachable,
+    /// The endpoint, or a gateway before it, says that it can't serve now.
+    Unavailable,
     /// The endpoint works, and refuses this record.
     Record,
     /// It may be either.
@@ -119,7 +121,11 @@ pub(super) async fn post(
 }
 
 fn fault_of(status: StatusCode) -> Fault {
-    if matches!(status.as_u16(), 400 | 409 | 413 | 422) { Fault::Record } else { Fault::Unclear }
+    match status.as_u16() {
+        400 | 409 | 413 | 422 => Fault::Record,
+        429 | 502..=504 => Fault::Unavailable,
+        _ => Fault::Unclear,
+    }
 }
 
 /// It is a number of seconds, or a date.

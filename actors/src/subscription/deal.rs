@@ -118,7 +118,7 @@ impl SubscriptionActor {
         ahead: &Cursors,
     ) -> Result<Findings, BrokerError> {
         let mut keys = BusyKeys::new(subscription);
-        keys.turns.last_key = self.last_key;
+        keys.turns.last_keys = self.last_keys.clone();
         if BusyKeys::is_needed(subscription) {
             let own = self.queues(subscription, |queue, _| (queue.key(), BusyKeys::of(queue)));
             own.iter().for_each(|(queue, busy)| keys.add(queue.source.partition, busy));
@@ -271,8 +271,7 @@ impl SubscriptionActor {
         findings: &mut Findings,
     ) -> impl Future<Output = (Vec<Waiter>, Option<BrokerError>)> + use<> {
         let Subscription { def, .. } = subscription;
-        self.last_key =
-            findings.candidates.last().and_then(|it| it.turn).map_or(self.last_key, |it| it.key);
+        self.last_keys.note(findings.candidates.iter().filter_map(|it| it.turn));
         self.core.throttles.charge(def.id.0, def.control, findings.candidates.len());
         self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
         let hands = Hands::deal(subscription, &mut self.waiting, wants, findings);

@@ -170,8 +170,7 @@ pub(crate) struct SubscriptionActor {
     windows: Windows,
     ahead: Ahead,
     last_search: Duration,
-    /// In a fair subscription, the key that was served last.
-    last_key: u64,
+    last_keys: turns::LastKeys,
     last_seen: HashMap<Arc<str>, Instant>,
     /// In which `windows` were filled.
     term: Option<u64>,
@@ -198,7 +197,7 @@ impl Behavior for SubscriptionActor {
             acks: Vec::new(),
             sweep_at: Instant::now(),
             last_search: Duration::MAX,
-            last_key: 0,
+            last_keys: turns::LastKeys::default(),
             is_dispatch_queued: false,
             alarm: None,
             windows,

@@ -123,6 +123,8 @@ pub(super) struct Tally {
     pub keys: BusyKeys,
     /// How much more of a fair backlog it may take on.
     look_ahead: Search,
+    /// How many of those that it took on at this priority could go out.
+    newly_ready: usize,
     arena: BytesMut,
 }
 
@@ -189,13 +191,14 @@ impl Tally {
     }
 
     /// Counts a record that a fair queue takes on, for a later search to offer.
-    pub fn look_at(&mut self, bytes: u64) -> ControlFlow<()> {
+    pub fn look_at(&mut self, bytes: u64, can_go_out: bool) -> ControlFlow<()> {
         let Search { max_records, max_bytes } = &mut self.look_ahead;
         self.findings.has_more = true;
         if *max_records == 0 || *max_bytes == 0 {
             return Break(());
         }
         (*max_records, *max_bytes) = (*max_records - 1, max_bytes.saturating_sub(bytes));
+        self.newly_ready += usize::from(can_go_out);
         Continue(())
     }
 
@@ -256,11 +259,11 @@ impl Search {
             findings: Findings::default(),
             keys: std::mem::take(keys),
             look_ahead: LOOK_AHEAD,
+            newly_ready: 0,
             arena: BytesMut::new(),
         };
         let priorities = BTreeSet::from_iter(views.iter().flat_map(View::priorities).chain([0]));
         for priority in priorities.into_iter().rev() {
-            let before = tally.look_ahead.max_records;
             views.iter_mut().try_for_each(|view| view.offer_ready(priority, &mut tally))?;
             views
                 .iter_mut()
@@ -277,7 +280,7 @@ impl Search {
             }
             // What it has just taken on comes before all of a lower priority.
             tally.room_records =
-                tally.room_records.saturating_sub(before - tally.look_ahead.max_records);
+                tally.room_records.saturating_sub(std::mem::take(&mut tally.newly_ready));
         }
         tally.findings.has_more |= !tally.is_upkeep && tally.is_over();
         *keys = tally.keys;

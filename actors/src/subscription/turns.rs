@@ -16,14 +16,24 @@ use super::{search::Tally, view::View};
 pub(crate) struct Turn {
     round: u32,
     distance: u64,
-    pub key: u64,
+    key: u64,
+    priority: u8,
+}
+
+/// The key that was served last, for each priority.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct LastKeys(HashMap<u8, u64>);
+
+impl LastKeys {
+    pub fn note(&mut self, served: impl Iterator<Item = Turn>) {
+        self.0.extend(served.map(|it| (it.priority, it.key)));
+    }
 }
 
 /// What the searches of all partitions have to know.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Turns {
-    /// The key that was served last.
-    pub last_key: u64,
+    pub last_keys: LastKeys,
     /// It is kept only if there is a limit for each key.
     in_flight: HashMap<u64, u32>,
 }
@@ -34,7 +44,7 @@ impl Turns {
     }
 
     /// How many more of `key` may go out. A `limit` of 0 is none.
-    fn room(&self, key: u64, limit: u32) -> u32 {
+    pub fn room(&self, key: u64, limit: u32) -> u32 {
         match limit == 0 || key == NO_KEY {
             true => u32::MAX,
             false => limit.saturating_sub(self.in_flight.get(&key).copied().unwrap_or(0)),
@@ -48,13 +58,19 @@ impl Turns {
         (wanted, limit): (usize, u32),
         is_free: impl Fn(&Slot) -> bool + Copy,
     ) -> Vec<(Turn, Slot)> {
+        let last_key = self.last_keys.0.get(&priority).copied().unwrap_or(0);
         let of_key = |key: u64| {
-            let distance = key.wrapping_sub(self.last_key).wrapping_sub(1);
-            let turns = (0..self.room(key, limit)).map(move |round| Turn { round, distance, key });
+            let distance = key.wrapping_sub(last_key).wrapping_sub(1);
+            let turns = (0..self.room(key, limit)).map(move |round| Turn {
+                round,
+                distance,
+                key,
+                priority,
+            });
             turns.zip(entries.ready_of_key(priority, key).filter(is_free))
         };
         let (mut found, mut open) = (Vec::new(), Vec::new());
-        for mut rest in entries.ready_keys(priority, self.last_key).map(of_key) {
+        for mut rest in entries.ready_keys(priority, last_key).map(of_key) {
             if found.len() == wanted {
                 break;
             }

@@ -10,7 +10,7 @@ use mq_model::{
     Holds, Lane, LaneKey, Offset, Schedule, Timestamp,
     format::Record,
     limits,
-    queue::{Found, Progress, QueueConfig, QueueKey, Slot, Take},
+    queue::{Found, NO_KEY, Progress, QueueConfig, QueueKey, Slot, Take},
 };
 use mq_store::{Shard, StoreError, StoredRecord};
 
@@ -166,6 +166,12 @@ impl<'a> View<'a> {
                 tally.room_bytes,
             )?) {
                 match record {
+                    Some(record)
+                        if !self.config.selects(&record.content()) && self.is_untried(*slot) =>
+                    {
+                        self.take.filtered_out.push(*slot);
+                        tally.findings.has_more = true;
+                    }
                     Some(record) => {
                         _ = tally.offer(
                             (self.partition(), *slot, false),
@@ -181,6 +187,12 @@ impl<'a> View<'a> {
             }
         }
         Ok(())
+    }
+
+    fn is_untried(&self, slot: Slot) -> bool {
+        let state = &self.shard.applied().state;
+        let entry = state.queue(self.key).ok().and_then(|it| it.entries().get(slot));
+        !slot.is_redriven() && entry.is_some_and(|it| it.is_untried())
     }
 
     /// Finds the next record of each key that has been let go, in one pass over the log.
@@ -278,7 +290,12 @@ impl<'a> View<'a> {
         if gets_entry && self.config.fair_by_key {
             self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;
             if !tally.is_upkeep {
-                tally.look_at(bytes)?;
+                let has_turn =
+                    tally.keys.turns.room(key.unwrap_or(NO_KEY), self.limit_per_key()) > 0;
+                tally.look_at(
+                    bytes,
+                    has_turn && self.progress.is_deliverable(&schedule, tally.now),
+                )?;
             }
         } else if gets_entry && !key.is_some_and(is_held) {
             self.room_entries = self.room_entries.checked_sub(1).map_or(Break(()), Continue)?;

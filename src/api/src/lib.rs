@@ -105,8 +105,8 @@ pub use replication::{
     ApplyRequest, ApplyResponse, BindingInfo, BindingList, BindingSettings, PromoteRequest,
     ReplicaInfo, ReplicationCheckpoint, ReplicationControl, ReplicationStatus, SchedulerStatus,
     ShippedBacklog, ShippedBatch, ShippedConsumers, ShippedErasure, ShippedErasureState,
-    ShippedHold, ShippedJobs, ShippedPartition, ShippedPositions, ShippedPurge, TransportStatus,
-    WorkerError, WorkerList, WorkerRequest, WorkerState,
+    ShippedHold, ShippedJobs, ShippedPartition, ShippedPositions, ShippedPurge, ShippedTime,
+    TransportStatus, WorkerError, WorkerList, WorkerRequest, WorkerState,
 };
 pub use router::{FlowState, RouterInfo, RouterList, RouterSettings, Rule, RuleInfo};
 pub use schedule::{Missed, ScheduleInfo, ScheduleList, ScheduleSettings};

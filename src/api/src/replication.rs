@@ -183,8 +183,20 @@ requests! {
         pub block: u64,
         /// A priority, whether its records are delayed, and a bit for each of those.
         pub cancelled: Vec<(u8, bool, u64)>,
-        /// An offset, its new time in ms, and the later of that and its first time.
-        pub new_times: Vec<(u64, i64, i64)>,
+        pub new_times: Vec<ShippedTime>,
+        /// A bit for each cancelled record that may be a dead letter too.
+        pub maybe_dead: u64,
+    }
+
+    /// A rescheduled job. Times are in ms.
+    pub struct ShippedTime {
+        pub offset: u64,
+        pub due: i64,
+        /// The time in its record, if that is delayed.
+        pub first_due: Option<i64>,
+        pub expires_at: Option<i64>,
+        pub priority: u8,
+        pub key_hash: Option<u64>,
     }
 
     /// The records that a subscription has not finished with.

@@ -48,10 +48,15 @@ requests! {
         pub priority: Option<u8>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub ttl_ms: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub reply_to: Option<String>,
+        /// How long after its time each record is due for subscriptions.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub delay_ms: Option<u64>,
     }
 }
 
-setters!(ScheduleSettings { every_ms: u64, missed: Missed, payload: serde_json::Value, headers: BTreeMap<String, String>, priority: u8, ttl_ms: u64; cron: String, timezone: String, record_type: String, key: String, correlation_id: String });
+setters!(ScheduleSettings { every_ms: u64, missed: Missed, payload: serde_json::Value, headers: BTreeMap<String, String>, priority: u8, ttl_ms: u64, delay_ms: u64; reply_to: String, cron: String, timezone: String, record_type: String, key: String, correlation_id: String });
 
 impl ScheduleSettings {
     pub fn new(stream: impl Into<String>) -> Self {
@@ -80,6 +85,8 @@ responses! {
         pub headers: BTreeMap<String, String>,
         pub priority: Option<u8>,
         pub ttl_ms: Option<u64>,
+        pub reply_to: Option<String>,
+        pub delay_ms: Option<u64>,
         pub state: FlowState,
         /// Why it is held.
         pub obstacle: Option<String>,

@@ -1,18 +1,12 @@
 //! The flags that say which broker to call, and as whom.
 
-use std::{
-    fs::File,
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
-use crate::values::text_in;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, builder::BoolishValueParser};
 use mq_client::{Client, ClientOptions, PRINCIPAL_HEADER, TENANT_HEADER};
 
-use crate::values;
+use crate::values::{self, text_in};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Connection")]

@@ -16,6 +16,7 @@ pub struct Settings {
     pub site: String,
     pub auth_mode: AuthMode,
     pub has_tls: bool,
+    pub cors_origins: Vec<String>,
     pub exposes_metrics: bool,
     pub metrics_limit: usize,
     /// Gives all of the broker's settings, for a diagnostics bundle.

@@ -116,7 +116,6 @@ macro_rules! path_part {
 path_part!(GroupPath(StreamPath: StreamName, "group": Name = group_in_path));
 path_part!(SubscriptionPath(StreamPath: StreamName, "subscription": Name = name_in_path));
 path_part!(MessagePath(Tenant: Name, "message": String = text_in_path));
-path_part!(JobPath(StreamPath: StreamName, "message": String = text_in_path));
 path_part!(ErasurePath(StreamPath: StreamName, "erasure": String = text_in_path));
 path_part!(SubjectPath(Tenant: Name, "subject": String = text_in_path));
 
@@ -138,6 +137,7 @@ macro_rules! text_part {
 
 text_part!(ExchangePath("exchange"));
 text_part!(QueuePath("queue"));
+text_part!(JobPath("message"));
 text_part!(RecordPath("record"));
 text_part!(TransactionPath("transaction"));
 

@@ -19,7 +19,7 @@ use mq_gateway::{AuthMode, Connection, Gateway};
 use tokio::sync::SetOnce;
 use tower_service::Service;
 
-use crate::{Settings, app::App, error::ApiError, guard::Shortcut, routes};
+use crate::{Settings, app::App, cors, error::ApiError, guard::Shortcut, routes};
 
 /// Most starts are over within this, and a short wait serves a caller better than a refusal.
 const START_WAIT: Duration = Duration::from_secs(2);
@@ -57,7 +57,11 @@ impl Front {
         request: Request<Incoming>,
         connection: &Arc<Connection>,
     ) -> Response {
-        let mut response = self.route(request, connection).await;
+        let origin = cors::allowed_origin(request.headers(), &self.settings.cors_origins);
+        let mut response = match origin.as_ref().and_then(|_| cors::preflight(&request)) {
+            Some(answer) => answer,
+            None => self.route(request, connection, origin.is_some()).await,
+        };
         if self.is_leaving.load(Relaxed) {
             if response.status().is_informational() {
                 response = stopping();
@@ -67,6 +71,9 @@ impl Front {
                 drop(response.headers_mut().insert(name, header::HeaderValue::from_static(value)))
             });
         }
+        if let Some(origin) = origin {
+            cors::share(&mut response, origin);
+        }
         response
     }
 
@@ -74,11 +81,14 @@ impl Front {
         &self,
         mut request: Request<Incoming>,
         connection: &Arc<Connection>,
+        is_origin_allowed: bool,
     ) -> Response {
         if let Some(file) = crate::console::file(request.method(), request.uri().path()) {
             return file;
         }
-        if let Err(error) = check_origin(request.headers(), self.settings.auth_mode) {
+        if !is_origin_allowed
+            && let Err(error) = check_origin(request.headers(), self.settings.auth_mode)
+        {
             return error.into_response();
         }
         if let Some(((app, _), publish)) = self.router.get().zip(Shortcut::find(&request)) {

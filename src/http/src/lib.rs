@@ -2,6 +2,7 @@
 
 mod app;
 mod console;
+mod cors;
 mod counters;
 mod diagnostics;
 mod encoding;

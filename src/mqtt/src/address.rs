@@ -53,6 +53,7 @@ fn certificates(field: &str, pem: &str) -> Result<Vec<CertificateDer<'static>>, 
 
 fn tls_config(server: &MqttServer) -> Result<ClientConfig, Refusal> {
     let unusable = |error: rustls::Error| Refusal::Invalid(format!("TLS can't be set up: {error}"));
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
     let builder =
         ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
     let builder = builder.with_safe_default_protocol_versions().map_err(unusable)?;

@@ -36,11 +36,20 @@ pub struct Message {
     pub user_properties: Vec<(String, String)>,
 }
 
+impl Message {
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        let own = self.user_properties.iter().map(|it| size_of_val(it) + it.0.len() + it.1.len());
+        let texts =
+            [&self.content_type, &self.response_topic].into_iter().flatten().map(String::len);
+        let correlation = self.correlation_data.iter().map(Bytes::len);
+        self.topic.len() + self.payload.len() + own.chain(texts).chain(correlation).sum::<usize>()
+    }
+}
+
 #[derive(Debug)]
 pub struct Received {
     pub message: Message,
-    /// It comes because of a subscribe, and is not news.
-    pub is_retained: bool,
     /// One that was sent with QoS 0 has none.
     pub packet_id: Option<u16>,
 }
@@ -73,6 +82,12 @@ pub enum Events {
 /// The first event is `Connected`. With `keeps_session`, the broker keeps messages while nobody is connected.
 pub fn connect(server: &MqttServer, keeps_session: bool) -> Result<(Client, Events), String> {
     let address = Address::parse(&server.url).map_err(|it| it.to_string())?;
+    if server.client_cert.is_some() && server.client_key.is_none() {
+        return Err(
+            "it has a client certificate without its key; give both with `mq cli bridge update`"
+                .into(),
+        );
+    }
     let transport = address.transport(server).map_err(|it| it.to_string())?;
     let connect = if server.is_v5 { v5::connect } else { v3::connect };
     Ok(connect(server, (address, transport), keeps_session))

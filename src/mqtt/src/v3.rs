@@ -52,7 +52,6 @@ pub fn to_event(event: rumqttc::Event) -> Option<Event> {
         }
         Incoming(Packet::Publish(it)) => Event::Received(Box::new(Received {
             message: Message { topic: it.topic.into(), payload: it.payload, ..Message::default() },
-            is_retained: it.retain,
             packet_id: (it.qos != QoS::AtMostOnce).then_some(it.pkid),
         })),
         Incoming(Packet::PubAck(it)) => Event::Acked(it.pkid, None),

@@ -9,7 +9,10 @@ use rumqttc::{
         MqttOptions,
         mqttbytes::{
             QoS,
-            v5::{Filter, Packet, PubAckReason, Publish, PublishProperties, SubscribeReasonCode},
+            v5::{
+                Filter, Packet, PubAckReason, Publish, PublishProperties, RetainForwardRule,
+                SubscribeReasonCode,
+            },
         },
     },
 };
@@ -41,7 +44,11 @@ pub fn connect(
 }
 
 pub fn subscribe(client: &AsyncClient, filters: &[String]) {
-    let _ = client.try_subscribe_many(filters.iter().map(|it| Filter::new(it, QoS::AtLeastOnce)));
+    let filter = |it| Filter {
+        retain_forward_rule: RetainForwardRule::OnNewSubscribe,
+        ..Filter::new(it, QoS::AtLeastOnce)
+    };
+    let _ = client.try_subscribe_many(filters.iter().map(filter));
 }
 
 pub fn ack(client: &AsyncClient, pkid: u16) {
@@ -68,7 +75,7 @@ pub fn publish(client: &AsyncClient, message: Message) {
     );
 }
 
-fn to_received(Publish { qos, retain, topic, pkid, payload, properties, .. }: Publish) -> Received {
+fn to_received(Publish { qos, topic, pkid, payload, properties, .. }: Publish) -> Received {
     let properties = properties.unwrap_or_default();
     let message = Message {
         topic,
@@ -80,7 +87,7 @@ fn to_received(Publish { qos, retain, topic, pkid, payload, properties, .. }: Pu
         expiry_seconds: properties.message_expiry_interval,
         user_properties: properties.user_properties,
     };
-    Received { message, is_retained: retain, packet_id: (qos != QoS::AtMostOnce).then_some(pkid) }
+    Received { message, packet_id: (qos != QoS::AtMostOnce).then_some(pkid) }
 }
 
 pub fn to_event(event: rumqttc::v5::Event) -> Option<Event> {

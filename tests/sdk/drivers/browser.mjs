@@ -1,4 +1,4 @@
-// Usage: browser.mjs URL. Bundles the SDK, and in Chromium publishes two records and prints the first three.
+// Usage: browser.mjs PAGE_URL BROKER_URL. Bundles the SDK, and in Chromium publishes two records and prints the first three.
 
 import { buildSync } from "esbuild";
 import { chromium } from "playwright-core";
@@ -11,8 +11,8 @@ try {
   await page.exposeFunction("say", (value) => console.log(JSON.stringify(value)));
   await page.goto(`${process.argv[2]}/health`);
   await page.evaluate(`${bundle.text}; globalThis.sdk = sdk; undefined`);
-  await page.evaluate(async (apiKey) => {
-    const mq = new globalThis.sdk.Client(undefined, { apiKey });
+  await page.evaluate(async ([url, apiKey]) => {
+    const mq = new globalThis.sdk.Client(url, { apiKey });
     const producer = mq.producer("s");
     producer.send({ from: "a page é" });
     producer.send(new Uint8Array([0, 255]));
@@ -21,7 +21,7 @@ try {
       await globalThis.say(payload instanceof Uint8Array ? [...payload] : payload);
       if (offset === 2) break;
     }
-  }, process.env.KEY);
+  }, [process.argv[3], process.env.KEY]);
 } finally {
   await browser.close();
 }

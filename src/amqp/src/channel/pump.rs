@@ -63,7 +63,7 @@ pub async fn run(
             continue;
         }
         let (room, is_idle) = (limit.saturating_sub(fetched), unsent.is_some() || has_ended);
-        consumer.release(ahead.surplus(room)).await;
+        consumer.release(ahead.surplus(room, consumer.is_asking())).await;
         let credit = ahead.credit(room);
         consumer.set_credit(credit.filter(|_| unsent.is_none()).unwrap_or(0));
         if !acks.is_empty() && (is_idle || credit.is_some() && consumer.can_take_acks()) {

@@ -1,7 +1,7 @@
 //! Leases that a fast consumer holds beyond its prefetch, so that an ack brings the next messages without a sync between.
 //!
 //! It holds about what its client takes in one tick, and gives that back as soon as the client slows down. So it
-//! keeps nothing from other consumers for longer than two ticks.
+//! keeps nothing from other consumers for much longer than two ticks.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -13,6 +13,8 @@ use tokio::time::Instant;
 const TICK: Duration = Duration::from_millis(20);
 /// A client is fast if it takes so many in a tick.
 const FAST: u64 = 400;
+/// How many slow ticks it waits for an open request, whose records would overtake those that it gives back.
+const PATIENCE: u32 = 25;
 const MOST_RECORDS: u64 = 2000;
 const MOST_BYTES: u64 = 512 * KIB;
 
@@ -22,6 +24,7 @@ pub struct ReadAhead {
     window: u64,
     held: VecDeque<(VecDeque<Delivery>, Reservation)>,
     tick_started: Instant,
+    slow_ticks: u32,
     /// The records and bytes that were sent in this tick.
     sent: (u64, u64),
 }
@@ -33,6 +36,7 @@ impl ReadAhead {
             window: 0,
             held: VecDeque::new(),
             tick_started: Instant::now(),
+            slow_ticks: 0,
             sent: (0, 0),
         }
     }
@@ -74,20 +78,22 @@ impl ReadAhead {
 
     /// When it has to be looked at, even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        (self.window > 0).then(|| self.tick_started + TICK)
+        (self.window > 0 || !self.held.is_empty()).then(|| self.tick_started + TICK)
     }
 
     /// Sets the window by the last tick, if that is over. Gives the leases that it may not keep.
-    pub fn surplus(&mut self, room: u64) -> Vec<DeliveryId> {
+    pub fn surplus(&mut self, room: u64, is_asking: bool) -> Vec<DeliveryId> {
         let elapsed = self.tick_started.elapsed();
         if elapsed >= TICK {
             let (records, bytes) = std::mem::take(&mut self.sent);
             let pace = (records as f64 * TICK.div_duration_f64(elapsed)) as u64;
             let fitting = (MOST_BYTES * records).checked_div(bytes).unwrap_or(0);
             self.window = if pace >= FAST { pace.min(fitting).min(MOST_RECORDS) } else { 0 };
+            self.slow_ticks = if self.window == 0 { self.slow_ticks.saturating_add(1) } else { 0 };
             self.tick_started = Instant::now();
         }
-        if self.window == 0 && room == 0 { self.take_leases() } else { Vec::new() }
+        let is_in_order = !is_asking || self.slow_ticks > PATIENCE;
+        if self.window == 0 && room == 0 && is_in_order { self.take_leases() } else { Vec::new() }
     }
 
     pub fn take_leases(&mut self) -> Vec<DeliveryId> {
@@ -102,7 +108,7 @@ mod tests {
     /// What it leases for a client without room, after a time in which it sent so much.
     fn credit_after(ahead: &mut ReadAhead, elapsed: Duration, sent: (u64, u64)) -> Option<u64> {
         (ahead.sent, ahead.tick_started) = (sent, Instant::now() - elapsed);
-        ahead.surplus(0);
+        ahead.surplus(0, false);
         ahead.credit(0)
     }
 

@@ -57,6 +57,12 @@ pub struct Definition {
     /// How long each record may wait for a worker
     #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
     ttl: Option<u64>,
+    /// Where its reply should go
+    #[arg(long, value_name = "NAME")]
+    reply_to: Option<String>,
+    /// How long after its time each record is due for a worker
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    delay: Option<u64>,
 }
 
 impl ScheduleCommand {
@@ -77,6 +83,8 @@ impl ScheduleCommand {
                     headers: Some(it.headers.into_iter().collect()),
                     priority: it.priority,
                     ttl_ms: it.ttl,
+                    reply_to: it.reply_to,
+                    delay_ms: it.delay,
                 });
                 let defined = super::define(
                     (client, is_update),

@@ -221,7 +221,14 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Stream if exists => drop(tenant.update_stream(name, &typed(settings)?).await?),
         Kind::Stream => drop(tenant.create_stream(name, &typed(settings)?).await?),
         Kind::Group => drop(tenant.group(stream, name).put(&typed(settings)?).await?),
-        Kind::Subscription => drop(tenant.subscription(stream, name).put(&typed(settings)?).await?),
+        Kind::Subscription => {
+            let info = tenant.subscription(stream, name).put(&typed(settings)?).await?;
+            if info.push.is_some_and(|it| it.secret.is_some()) {
+                eprintln!(
+                    "warning: {stream}/{name} signs with a random secret; give it yours with `mq cli subscription update {stream} {name} --push-secret-file FILE`"
+                );
+            }
+        }
         Kind::Queue => drop(tenant.declare_queue(name, &typed(settings)?).await?),
         Kind::Exchange => drop(tenant.declare_exchange(name, &typed(settings)?).await?),
         Kind::Binding => {

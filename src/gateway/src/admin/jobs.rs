@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mq_actors::{BrokerError, Fate, HistoryStep, StoreError};
+use mq_actors::{BrokerError, Fate, HistoryStep, Hit, StoreError};
 use mq_api::{JobChanged, JobInfo, JobProgress, Time, build};
 use mq_model::{Action, Refusal, Timestamp};
 
@@ -33,7 +33,27 @@ fn attempts(steps: &[HistoryStep], fate: &Fate) -> u32 {
 }
 
 impl OpenStream {
+    /// While a job is in its stream, a caller who may only publish sees it only if it is the caller's own.
     pub async fn job(&self, message_id: &str) -> Result<JobInfo, Error> {
+        if !self.caller.principal().may(VIEW_GRANTS, self.stream.name.name.as_str()) {
+            self.own_records(message_id, Action::Observe).await?;
+        }
+        self.describe_job(message_id).await
+    }
+
+    /// Those of another publisher take the grant `for_others`.
+    async fn own_records(&self, message_id: &str, for_others: Action) -> Result<Vec<Hit>, Error> {
+        let records = self.broker().jobs().find(&self.stream, message_id).await?;
+        if records
+            .iter()
+            .any(|it| it.record.publisher().as_ref() != Some(&self.caller.principal().name))
+        {
+            self.caller.require(for_others, &self.stream.name.name)?;
+        }
+        Ok(records)
+    }
+
+    async fn describe_job(&self, message_id: &str) -> Result<JobInfo, Error> {
         let (name, streams) = (&self.stream.name, vec![Arc::clone(&self.stream)]);
         let history =
             self.broker().messages().history(&name.tenant, streams, message_id.into()).await?;
@@ -85,10 +105,7 @@ impl OpenStream {
         new_time: Option<Timestamp>,
     ) -> Result<JobChanged, Error> {
         let (jobs, me) = (self.broker().jobs(), &self.caller.principal().name);
-        let records = jobs.find(&self.stream, message_id).await?;
-        if records.iter().any(|it| it.record.publisher().as_ref() != Some(me)) {
-            self.caller.require(Action::Manage, &self.stream.name.name)?;
-        }
+        let records = self.own_records(message_id, Action::Manage).await?;
         let (mut changed, mut refusal) = (0, Refusal::TooLate("it has left its stream".into()));
         for record in &records {
             match jobs.change(record, new_time, me).await {
@@ -100,7 +117,7 @@ impl OpenStream {
             }
         }
         self.caller.count(changed, 0);
-        let job = self.job(message_id).await?;
+        let job = self.describe_job(message_id).await?;
         // A cancel can be repeated, also once the stream has let the record go.
         if changed == 0 && (new_time.is_some() || job.state != "cancelled") {
             return Err(refusal.into());

@@ -225,6 +225,10 @@ impl Consumer {
         self.credit = records;
     }
 
+    pub fn is_asking(&self) -> bool {
+        matches!(&self.source, Source::Queue(_, session, _) if session.is_asking())
+    }
+
     pub fn can_take_acks(&self) -> bool {
         !matches!(&self.source, Source::Queue(_, session, _) if !session.can_take_more())
     }

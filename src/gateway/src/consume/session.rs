@@ -175,6 +175,11 @@ impl ConsumeSession {
         self.credit = self.credit.saturating_add(records.into());
     }
 
+    /// Whether deliveries may come without further credit.
+    pub(crate) fn is_asking(&self) -> bool {
+        self.requests > 0 || !self.ready.is_empty()
+    }
+
     pub fn can_take_more(&self) -> bool {
         self.settling.len() < OPEN_SETTLEMENTS
     }

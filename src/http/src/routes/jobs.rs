@@ -77,7 +77,7 @@ pub async fn list_jobs(
 #[utoipa::path(get, path = "/v1/streams/{stream}/jobs/{message}", tag = "jobs",
     params(("message" = String, Path, description = "A message id")),
     responses((status = 200, description = "The job", body = JobInfo)))]
-pub async fn get_job(caller: Caller, JobPath(_, id): JobPath, _: NoQuery) -> Answer<Json<JobInfo>> {
+pub async fn get_job(caller: Caller, JobPath(id): JobPath, _: NoQuery) -> Answer<Json<JobInfo>> {
     Ok(Json(caller.open_stream()?.job(&id).await?))
 }
 
@@ -90,7 +90,7 @@ pub async fn get_job(caller: Caller, JobPath(_, id): JobPath, _: NoQuery) -> Ans
     responses((status = 200, description = "It is cancelled, and that is synced", body = JobChanged)))]
 pub async fn cancel_job(
     caller: Caller,
-    JobPath(_, id): JobPath,
+    JobPath(id): JobPath,
     _: NoQuery,
 ) -> Answer<Json<JobChanged>> {
     Ok(Json(caller.open_stream()?.change_job(&id, None).await?))
@@ -102,7 +102,7 @@ pub async fn cancel_job(
     responses((status = 200, description = "It has its new time, and that is synced", body = JobChanged)))]
 pub async fn reschedule_job(
     caller: Caller,
-    JobPath(_, id): JobPath,
+    JobPath(id): JobPath,
     _: NoQuery,
     JsonBody(request): JsonBody<RescheduleRequest>,
 ) -> Answer<Json<JobChanged>> {

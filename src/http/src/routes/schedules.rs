@@ -49,6 +49,8 @@ pub fn to_draft(settings: &ScheduleSettings) -> Result<Draft, Refusal> {
             headers: settings.headers.clone().into_iter().flatten().collect(),
             priority: settings.priority,
             ttl_ms: settings.ttl_ms,
+            reply_to: settings.reply_to.clone(),
+            delay_ms: settings.delay_ms,
         },
     };
     let never = || Refusal::Invalid("cron names a date that never comes".into());
@@ -85,6 +87,8 @@ fn describe(def: &FlowDef, status: &FlowStatus) -> ScheduleInfo {
         headers: job.headers.iter().cloned().collect(),
         priority: job.priority,
         ttl_ms: job.ttl_ms,
+        reply_to: job.reply_to.clone(),
+        delay_ms: job.delay_ms,
         state: flows::state_of(def, status),
         obstacle: status.report.obstacle.clone(),
         last_time: status.last_fired.map(to_time),

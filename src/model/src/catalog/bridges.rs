@@ -129,8 +129,9 @@ impl Catalog {
             }
             bridge.inherit(old);
         }
-        if bridge.server.client_cert.is_some() != bridge.server.client_key.is_some() {
-            return Err(Refusal::Invalid("give client_cert and client_key together".into()));
+        // A file of definitions has only the certificate, and the bridge then waits for its key.
+        if bridge.server.client_key.is_some() && bridge.server.client_cert.is_none() {
+            return Err(Refusal::Invalid("client_key needs client_cert".into()));
         }
         let is_namesake = |it: &&Arc<FlowDef>| {
             let other = it.bridge().filter(|_| it.name != new.name).map(|it| &it.server);

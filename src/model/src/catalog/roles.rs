@@ -209,4 +209,8 @@ pub struct Job {
     pub headers: Vec<(String, String)>,
     pub priority: Option<u8>,
     pub ttl_ms: Option<u64>,
+    #[serde(default)]
+    pub reply_to: Option<String>,
+    #[serde(default)]
+    pub delay_ms: Option<u64>,
 }

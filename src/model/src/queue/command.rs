@@ -81,6 +81,9 @@ pub struct Take {
     /// Records at the head of a queue that is too long. Those that are ready are given up.
     #[serde(default)]
     pub overflow: Vec<Slot>,
+    /// Entries that were never delivered, and that the filter now leaves out.
+    #[serde(default)]
+    pub filtered_out: Vec<Slot>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -88,7 +88,11 @@ impl Queue {
         let per_second = redrive.flatten().map(|rate| u64::from(rate.max(1)));
         let waiting = self.entries.from(Slot::redriven(Offset(0))).filter_map(|(_, entry)| {
             match entry.state {
-                State::Waiting { until } if entry.attempts == 0 => Some(until),
+                State::Waiting { until }
+                    if entry.attempts == 0 && self.job_marks.new_time(entry.origin).is_none() =>
+                {
+                    Some(until)
+                }
                 _ => None,
             }
         });
@@ -124,7 +128,7 @@ impl Queue {
             };
             match redrive {
                 None => events.add(EventKind::Discarded, &entry, None),
-                Some(_) if self.job_marks.is_cancelled(origin) => {
+                Some(_) if self.job_marks.forbids_redrive(origin) => {
                     events.add(EventKind::Cancelled, &entry, None)
                 }
                 Some(_) => {

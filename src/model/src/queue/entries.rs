@@ -88,6 +88,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Whether it is ready for its first attempt.
+    pub fn is_untried(&self) -> bool {
+        self.attempts == 0 && self.state == State::Ready
+    }
+
     fn turn(&self, slot: Slot) -> (u8, u64, Slot) {
         (self.priority, self.key.unwrap_or(NO_KEY), slot)
     }

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
+use super::Found;
 use crate::{Lane, Offset, OffsetSet, Timestamp};
 
 pub(super) const BLOCK_OFFSETS: u64 = u64::BITS as u64;
@@ -13,10 +14,19 @@ pub(super) const BLOCK_OFFSETS: u64 = u64::BITS as u64;
 /// A job's new time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewTime {
-    pub offset: Offset,
+    pub job: Found,
     pub due: Timestamp,
-    /// The later of that and the time in its record. From then on it is due by either.
-    pub matters_until: Timestamp,
+}
+
+impl NewTime {
+    pub fn offset(&self) -> Offset {
+        self.job.schedule.key.offset
+    }
+
+    /// The time in its record.
+    fn first_due(&self) -> Timestamp {
+        self.job.schedule.key.due
+    }
 }
 
 /// The marks of 64 consecutive offsets. It is one row.
@@ -29,6 +39,8 @@ pub struct JobBlock {
     /// A bit for each offset. They are by lane, so that a lane can be counted without reading it.
     pub cancelled: Vec<(Lane, u64)>,
     pub new_times: Vec<NewTime>,
+    /// A bit for each cancelled job that may be a dead letter too, and so outlive its record.
+    pub maybe_dead: u64,
 }
 
 impl JobBlock {
@@ -42,8 +54,12 @@ impl JobBlock {
     }
 
     fn is_cancelled(&self, offset: Offset) -> bool {
-        self.cancelled.iter().any(|(_, bits)| bits >> (offset.0 % BLOCK_OFFSETS) & 1 == 1)
+        self.cancelled.iter().any(|(_, bits)| bits & bit_of(offset) != 0)
     }
+}
+
+fn bit_of(offset: Offset) -> u64 {
+    1 << (offset.0 % BLOCK_OFFSETS)
 }
 
 #[derive(Clone, Debug, Default)]
@@ -52,6 +68,7 @@ pub struct JobMarks {
     /// The highest of the blocks'.
     revision: u64,
     new_times: usize,
+    maybe_dead: usize,
 }
 
 impl JobMarks {
@@ -67,9 +84,21 @@ impl JobMarks {
         self.block(offset.0 / BLOCK_OFFSETS).is_some_and(|it| it.is_cancelled(offset))
     }
 
+    /// It also knows of records that have left the stream.
+    pub(super) fn forbids_redrive(&self, offset: Offset) -> bool {
+        self.block(offset.0 / BLOCK_OFFSETS)
+            .is_some_and(|it| it.is_cancelled(offset) || it.maybe_dead & bit_of(offset) != 0)
+    }
+
+    /// The jobs whose new time is before their first, which their lanes would come to too late.
+    pub(crate) fn brought_forward(&self) -> impl Iterator<Item = Found> {
+        let all = self.blocks.values().flat_map(|it| &it.new_times);
+        all.filter(|it| it.due < it.first_due()).map(|it| it.job)
+    }
+
     pub fn new_time(&self, offset: Offset) -> Option<Timestamp> {
         let times = &self.block(offset.0 / BLOCK_OFFSETS)?.new_times;
-        times.iter().find(|it| it.offset == offset).map(|it| it.due)
+        times.iter().find(|it| it.offset() == offset).map(|it| it.due)
     }
 
     /// Up to `count` of the blocks that have changed after `revision`, in the order of their changes.
@@ -112,7 +141,7 @@ impl JobMarks {
         let mut marked = OffsetSet::default();
         for block in self.blocks_in(&range) {
             let all = (0..BLOCK_OFFSETS).map(|bit| Offset(block.index * BLOCK_OFFSETS + bit));
-            let moved = block.new_times.iter().map(|it| it.offset);
+            let moved = block.new_times.iter().map(NewTime::offset);
             let offsets = all.filter(|it| block.is_cancelled(*it)).chain(moved);
             offsets.filter(|it| range.contains(it)).for_each(|it| marked.add(it));
         }
@@ -124,7 +153,9 @@ impl JobMarks {
         let old = self.blocks.remove(&block.index).unwrap_or_default();
         self.new_times = self.new_times + block.new_times.len() - old.new_times.len();
         self.revision = self.revision.max(block.revision);
-        if !block.cancelled.is_empty() || !block.new_times.is_empty() {
+        self.maybe_dead =
+            self.maybe_dead + usize::from(block.maybe_dead != 0) - usize::from(old.maybe_dead != 0);
+        if !block.cancelled.is_empty() || !block.new_times.is_empty() || block.maybe_dead != 0 {
             self.blocks.insert(block.index, block);
         }
     }
@@ -133,18 +164,19 @@ impl JobMarks {
     pub(crate) fn changed(
         &self,
         (offset, lane): (Offset, Lane),
-        new_time: Option<NewTime>,
+        (new_time, may_be_dead): (Option<NewTime>, bool),
         revision: u64,
     ) -> JobBlock {
-        let (index, bit) = (offset.0 / BLOCK_OFFSETS, 1 << (offset.0 % BLOCK_OFFSETS));
+        let (index, bit) = (offset.0 / BLOCK_OFFSETS, bit_of(offset));
         let mut block =
             JobBlock { index, revision, ..self.block(index).cloned().unwrap_or_default() };
-        block.new_times.retain(|it| it.offset != offset);
+        block.new_times.retain(|it| it.offset() != offset);
         match (new_time, block.cancelled.iter_mut().find(|it| it.0 == lane)) {
             (Some(time), _) => block.new_times.push(time),
             (None, Some((_, bits))) => *bits |= bit,
             (None, None) => block.cancelled.push((lane, bit)),
         }
+        block.maybe_dead |= if may_be_dead && new_time.is_none() { bit } else { 0 };
         block.cancelled.shrink_to_fit();
         block.new_times.shrink_to_fit();
         block
@@ -156,15 +188,21 @@ impl JobMarks {
             let mut block = old.clone();
             block.cancelled.iter_mut().for_each(|(_, bits)| *bits &= !old.mask(&range));
             block.cancelled.retain(|(_, bits)| *bits != 0);
-            block.new_times.retain(|it| !range.contains(&it.offset));
+            block.new_times.retain(|it| !range.contains(&it.offset()));
             block
         };
         self.blocks_in(&range).map(cut).collect()
     }
 
+    /// The blocks that change when there are no dead letters any more.
+    pub(crate) fn without_dead(&self) -> Vec<JobBlock> {
+        let marked = self.blocks.values().filter(|it| it.maybe_dead != 0).take(self.maybe_dead);
+        marked.map(|it| JobBlock { maybe_dead: 0, ..it.clone() }).collect()
+    }
+
     /// The blocks that change when the new times that no longer matter are forgotten.
     pub(crate) fn without_past(&self, now: Timestamp) -> Vec<JobBlock> {
-        let is_past = |it: &NewTime| it.matters_until <= now;
+        let is_past = |it: &NewTime| it.due.max(it.first_due()) <= now;
         let changed = self.blocks.values().filter(|it| it.new_times.iter().any(is_past));
         let mut blocks = Vec::from_iter(changed.cloned());
         blocks.iter_mut().for_each(|block| block.new_times.retain(|it| !is_past(it)));
@@ -189,8 +227,10 @@ mod tests {
                     marks.without(range.clone()).into_iter().for_each(|it| marks.put(it));
                     plain.retain(|it, _| !range.contains(it));
                 } else if plain.get(&offset) != Some(&None) {
-                    let time = rng.bool().then_some(NewTime { offset, due, matters_until: due });
-                    marks.put(marks.changed((offset, lane_of(offset)), time, revision));
+                    let schedule = crate::Schedule::of(&Default::default(), offset, due);
+                    let time =
+                        rng.bool().then_some(NewTime { job: Found { schedule, key: None }, due });
+                    marks.put(marks.changed((offset, lane_of(offset)), (time, false), revision));
                     plain.insert(offset, time.map(|it| it.due));
                 }
                 let (lane, within) = (lane_of(offset), || plain.range(range.clone()));

@@ -3,7 +3,7 @@
 //! A lane has a fixed order, so a record that gets a new time is taken **early**: it gets its entry at once, and
 //! the lane passes over it later.
 
-use std::{ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -49,26 +49,42 @@ impl Queue {
         self.job_marks = marks;
     }
 
-    pub(crate) fn standing(&self, Found { schedule, key }: &Found) -> Standing {
+    /// One for the record, and one for each time that it is being redriven.
+    pub(crate) fn standings(&self, Found { schedule, key }: &Found) -> Vec<Standing> {
         let (offset, entries) = (schedule.key.offset, &self.entries);
-        let own = entries.get(Slot::in_stream(offset)).map(|it| (Slot::in_stream(offset), it));
-        let redriven = entries.from(Slot::redriven(Offset(0))).filter(|it| it.1.origin == offset);
-        let has_entry = own.is_some();
-        let of_entry = own.into_iter().chain(redriven).find_map(|(slot, it)| match it.state {
-            State::Leased { .. } => Some(Standing::InFlight),
-            State::Ready | State::Waiting { .. } => Some(Standing::Entry(slot)),
-            State::Dead | State::Settled => None,
-        });
+        let of_entry = |(slot, entry): (Slot, Cow<'_, Entry>)| match entry.state {
+            State::Leased { .. } => Standing::InFlight,
+            State::Ready | State::Waiting { .. } => Standing::Entry(slot),
+            State::Dead | State::Settled => Standing::Finished,
+        };
         let holder = key.and_then(|key| entries.holder_of(key)).filter(|slot| {
             let last = entries.get(*slot).and_then(|it| it.behind).map(|it| it.last);
             slot.offset() < offset && last >= Some(offset) && offset >= self.head.start
         });
-        match of_entry {
-            Some(standing) => standing,
+        let own = match entries.get(Slot::in_stream(offset)) {
+            Some(entry) => of_entry((Slot::in_stream(offset), entry)),
             None if self.has_set_aside(offset) => Standing::SetAside,
-            None if has_entry => Standing::Finished,
             None if self.progress().is_untaken(schedule) => Standing::Untaken,
             None => holder.map_or(Standing::Finished, Standing::Behind),
+        };
+        let redriven = entries.from(Slot::redriven(Offset(0))).filter(|it| it.1.origin == offset);
+        redriven.map(of_entry).chain([own]).collect()
+    }
+
+    /// Whether it may have given up on a record that it has still to deliver.
+    pub(crate) fn has_sought(&self) -> bool {
+        self.head.has_sought
+    }
+
+    /// Gives a job its entry now, by the time in the partition's marks, unless its key's order is to decide.
+    pub(crate) fn take_early(&mut self, now: Timestamp, job: Found) {
+        let key = job.key.filter(|_| self.head.config.goes_by_key());
+        if key.is_none() || !self.head.config.ordered_by_key {
+            self.note_taken_early(job.schedule);
+            self.entries.insert(
+                Slot::in_stream(job.schedule.key.offset),
+                self.new_entry(now, Found { key, ..job }),
+            );
         }
     }
 
@@ -79,11 +95,7 @@ impl Queue {
         (change, standing): (&JobChange, Standing),
         events: &mut Events,
     ) {
-        let config = &self.head.config;
-        let key = change.job.key.filter(|_| config.goes_by_key());
-        let (is_in_order, job) =
-            (config.ordered_by_key && key.is_some(), Found { key, ..change.job });
-        let (offset, new) = (job.schedule.key.offset, self.new_entry(now, job));
+        let (offset, new) = (change.job.schedule.key.offset, self.new_entry(now, change.job));
         let kind = change.new_time.map_or(EventKind::Cancelled, |_| EventKind::Rescheduled);
         events.add(kind, &new, Some(&change.by));
         let Some(until) = change.new_time else { return self.cancel(offset, standing) };
@@ -97,9 +109,9 @@ impl Queue {
             Standing::SetAside => {
                 drop(self.head.set_aside.entry(offset).and_modify(|it| it.state = state))
             }
-            Standing::Untaken if !is_in_order => {
-                self.note_taken_early(job.schedule);
-                self.entries.insert(Slot::in_stream(offset), Entry { state, ..new });
+            // If it is due by both of its times, its lane will do.
+            Standing::Untaken if until.max(change.job.schedule.key.due) > now => {
+                self.take_early(now, change.job)
             }
             _ => {}
         }

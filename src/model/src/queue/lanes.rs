@@ -184,6 +184,11 @@ impl Queue {
             return QueueReply::Done;
         }
         self.lose(take.unreadable, events);
+        for slot in take.filtered_out {
+            if self.entries.get(slot).is_some_and(|it| it.is_untried()) {
+                self.entries.remove(slot).into_iter().for_each(|entry| self.retire(slot, entry));
+            }
+        }
         self.head.totals.lost += take.damaged;
         for (slot, successor) in take.successors {
             self.pass_key_on(now, slot, successor, first_offset, events);
@@ -337,6 +342,6 @@ impl Queue {
         self.head.cursors.clear();
         self.head.set_aside.clear();
         self.forget_taken_early(Offset(0)..Offset(u64::MAX));
-        self.head.start = offset;
+        (self.head.start, self.head.has_sought) = (offset, true);
     }
 }

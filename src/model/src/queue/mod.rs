@@ -115,6 +115,8 @@ pub struct QueueHead {
     followed: Option<Box<Backlog>>,
     #[serde(default)]
     activity: Activity,
+    #[serde(default)]
+    has_sought: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -149,6 +151,7 @@ impl Queue {
                 totals,
                 followed: None,
                 activity: Activity::default(),
+                has_sought: false,
             },
         )
     }

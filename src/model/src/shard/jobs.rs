@@ -43,10 +43,22 @@ impl ShardState {
         if self.job_marks(key).is_cancelled(offset) {
             return change.new_time.map_or(Ok(Reply::Done), |_| too_late("it has been cancelled"));
         }
-        let queues =
-            change.subscriptions.iter().map(|it| QueueKey { source: key, subscription: *it });
-        let standing = |key| Some((key, self.queue(key).ok()?.standing(&change.job)));
-        let mut standings = Vec::from_iter(queues.filter_map(standing));
+        let (mut standings, mut may_be_dead) = (Vec::new(), false);
+        for queue in self.queues_of(key) {
+            let own = queue.standings(&change.job);
+            may_be_dead |= (queue.has_sought() || own.contains(&Standing::Finished))
+                && self.has_dead_letters(queue);
+            // What a queue has taken stays there when its filter changes.
+            let is_selected = change.subscriptions.contains(&queue.key().subscription);
+            let is_taken = |it: &Standing| {
+                matches!(it, Standing::Entry(_) | Standing::SetAside | Standing::InFlight)
+            };
+            standings.extend(
+                own.into_iter()
+                    .filter(|it| is_selected || is_taken(it))
+                    .map(|it| (queue.key(), it)),
+            );
+        }
         if standings.iter().any(|it| it.1 == Standing::InFlight) {
             return too_late("a worker has it now");
         }
@@ -60,16 +72,18 @@ impl ShardState {
                     "the job's TTL ends before that time; choose an earlier one".into(),
                 ));
             }
+            let is_full = |key| self.queue(key).is_ok_and(|it| it.room() == 0);
+            if standings.iter().any(|it| it.1 == Standing::Untaken && is_full(it.0)) {
+                let cause = "a subscription has taken on all that it can; let it work, or cancel this job and publish another";
+                return Err(Refusal::Invalid(cause.into()));
+            }
             self.make_room_for_new_time(now, key, offset)?;
         }
 
-        let new_time = change.new_time.map(|due| NewTime {
-            offset,
-            due,
-            matters_until: due.max(schedule.key.due),
-        });
+        let new_time = change.new_time.map(|due| NewTime { job: change.job, due });
         let revision = self.next_job_revision();
-        let block = self.job_marks(key).changed((offset, schedule.lane), new_time, revision);
+        let block =
+            self.job_marks(key).changed((offset, schedule.lane), (new_time, may_be_dead), revision);
         self.put_job_blocks(key, vec![block]);
         for (queue, standing) in standings {
             let mut events = Events::default();
@@ -80,6 +94,35 @@ impl ShardState {
             self.record(now, queue, events, effects);
         }
         Ok(Reply::Done)
+    }
+
+    fn has_dead_letters(&self, queue: &Queue) -> bool {
+        let log = self.partition(queue.key().dead_letters());
+        queue.entries().dead().next().is_some()
+            || log.is_ok_and(|it| it.first_offset() < it.end_offset())
+    }
+
+    /// For a queue that is new, has been moved, or is no replica any more.
+    pub(super) fn bring_jobs_forward(
+        &mut self,
+        now: Timestamp,
+        key: QueueKey,
+        effects: &mut Vec<Effect>,
+    ) {
+        let (marks, mut events) = (self.job_marks(key.source), Events::default());
+        let source = self
+            .partitions
+            .get(&key.source)
+            .filter(|it| !it.spec().is_replica && !marks.is_empty());
+        let Some((source, queue)) = source.zip(self.queues.get_mut(&key)) else { return };
+        for job in marks.brought_forward().filter(|it| it.schedule.key.offset < source.stable_end())
+        {
+            if queue.room() > 0 && queue.standings(&job).contains(&Standing::Untaken) {
+                queue.take_early(now, job);
+            }
+        }
+        queue.follow_holds(now, source.holds(), &mut events);
+        self.record(now, key, events, effects);
     }
 
     fn make_room_for_new_time(
@@ -95,7 +138,7 @@ impl ShardState {
         let sifted = if is_due { marks.without_past(now) } else { Vec::new() };
         if is_full && sifted.is_empty() {
             return Err(Refusal::Invalid(format!(
-                "{} jobs of this partition are rescheduled and not yet due, which is the limit; cancel this one and publish another",
+                "{} jobs of this partition are rescheduled and have their old or their new time still to come, which is the limit; cancel this one and publish another",
                 limits::NEW_TIMES
             )));
         }
@@ -143,6 +186,10 @@ impl ShardState {
             && self.queues_of(key).all(Queue::has_none_taken_early)
         {
             return;
+        }
+        if !self.queues_of(key).any(|it| self.has_dead_letters(it)) {
+            let blocks = self.job_marks(key).without_dead();
+            self.put_job_blocks(key, blocks);
         }
         for range in gone.ranges() {
             let blocks = self.job_marks(key).without(range.clone());

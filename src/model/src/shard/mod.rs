@@ -163,7 +163,11 @@ impl ShardState {
             Command::Queue(key, command) => return self.apply_to_queue(now, key, command, effects),
             Command::Job(key, change) => return self.change_job(now, key, &change, effects),
             Command::PutQueue { key, config, from_end } => {
+                let is_new = self.queue(key).is_err();
                 self.define_queue(now, key, *config, from_end)?;
+                if is_new {
+                    self.bring_jobs_forward(now, key, effects);
+                }
                 self.update_history(key.source);
             }
             Command::DropQueue(key) => {
@@ -171,7 +175,13 @@ impl ShardState {
                 self.update_history(key.source);
             }
             Command::PutPartition(key, spec) => {
+                let was_replica = self.partition(key).is_ok_and(|it| it.spec().is_replica);
                 self.put_partition(key, *spec);
+                for queue in
+                    Vec::from_iter(self.queues_of(key).filter(|_| was_replica).map(Queue::key))
+                {
+                    self.bring_jobs_forward(now, queue, effects);
+                }
                 self.update_history(key);
             }
             Command::DropPartition(key) => self.drop_partition(key, effects),

@@ -123,6 +123,7 @@ impl ShardState {
             _ => Vec::new(),
         };
         let is_purge = matches!(command, QueueCommand::Purge { .. });
+        let is_seek = matches!(command, QueueCommand::Seek { .. });
         let (Some(queue), Some(source)) =
             (self.queues.get_mut(&key), self.partitions.get_mut(&key.source))
         else {
@@ -197,6 +198,9 @@ impl ShardState {
         }
         self.add_to_history(now, key.source, &history, effects);
         self.record(now, key, events, effects);
+        if is_seek {
+            self.bring_jobs_forward(now, key, effects);
+        }
         if let Some(copies) = buried {
             self.append_to_log(now, key.dead_letters(), copies, effects);
         }

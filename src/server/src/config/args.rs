@@ -94,6 +94,9 @@ pub struct ServeArgs {
     #[arg(long, env = "MQ_ALLOW_PLAIN_HTTP", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new())]
     pub(super) allow_plain_http: Option<bool>,
+    /// The origins of the web pages that may call the API [default: none]
+    #[arg(long, env = "MQ_CORS_ALLOW", value_name = "ORIGIN,…", value_delimiter = ',', value_parser = parse_origin)]
+    pub(super) cors_allow: Option<Vec<String>>,
     /// How long administrative changes stay in the audit log [default: 400d]
     #[arg(long, env = "MQ_AUDIT_RETENTION", value_name = "DURATION", value_parser = parse_ms)]
     pub(super) audit_retention: Option<u64>,
@@ -263,6 +266,18 @@ fn parse_url(text: &str) -> Result<reqwest::Url, String> {
         .ok()
         .filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or_else(|| "give an HTTP address, as in http://127.0.0.1:4318".to_owned())
+}
+
+/// Gives it as browsers write it.
+fn parse_origin(text: &str) -> Result<String, String> {
+    let url = reqwest::Url::parse(text.trim()).ok();
+    url.filter(|it| {
+        matches!(it.scheme(), "http" | "https") && it.path() == "/" && !text.contains('*')
+    })
+    .map(|it| it.origin().ascii_serialization())
+    .ok_or_else(|| {
+        "give origins, as in https://app.example.com or http://localhost:5173".to_owned()
+    })
 }
 
 fn parse_host(text: &str) -> Result<String, String> {

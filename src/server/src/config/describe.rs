@@ -22,6 +22,7 @@ pub fn describe(config: &Config, redactor: &mut Redactor) -> Value {
         "trust_file": trust,
         "trusted_proxies": redactor.hide("addresses", !config.trusted_proxies.is_empty()),
         "admin_listen": config.admin_listen.map(|it| redactor.text(it)),
+        "cors_allow": redactor.hide("addresses", !config.cors_origins.is_empty()),
         "mqtt_allow": redactor.hide("addresses", !config.broker.mqtt_hosts.is_empty()),
         "webhook_allow": redactor.hide("addresses", !config.broker.webhook_hosts.is_empty()),
         "indexes": store.indexes,

@@ -19,7 +19,10 @@ fn to_text(key: &str, value: toml::Value) -> Result<String, String> {
             Ok(value.to_string())
         }
         toml::Value::Array(list)
-            if matches!(key, "peers" | "trusted_proxies" | "webhook_allow" | "mqtt_allow") =>
+            if matches!(
+                key,
+                "peers" | "trusted_proxies" | "webhook_allow" | "mqtt_allow" | "cors_allow"
+            ) =>
         {
             Ok(list
                 .into_iter()

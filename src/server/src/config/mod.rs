@@ -34,6 +34,7 @@ pub(crate) struct Config {
     pub trusted_proxies: Vec<IpNet>,
     pub trusted_header: HeaderName,
     pub allow_plain_http: bool,
+    pub cors_origins: Vec<String>,
     pub audit_traffic: bool,
     pub memory_budget: u64,
     pub metrics_exposure: MetricsExposure,
@@ -111,6 +112,7 @@ impl ServeArgs {
             trusted_header: given!(trusted_header)
                 .unwrap_or(HeaderName::from_static(PRINCIPAL_HEADER)),
             allow_plain_http: given!(allow_plain_http).unwrap_or(false),
+            cors_origins: given!(cors_allow).unwrap_or_default(),
             audit_traffic: given!(audit_traffic).unwrap_or(true),
             memory_budget: given!(memory_budget).unwrap_or(256 * limits::MIB),
             metrics_exposure: given!(metrics_exposure).unwrap_or_default(),
@@ -183,6 +185,7 @@ impl Config {
             site: self.site.clone(),
             auth_mode: self.auth_mode,
             has_tls: self.has_tls(),
+            cors_origins: self.cors_origins.clone(),
             exposes_metrics: self.metrics_exposure == MetricsExposure::Http,
             metrics_limit: self.metrics_limit,
             describe: Box::new(move |redactor| describe::describe(&config, redactor)),
@@ -223,6 +226,9 @@ impl Config {
             }
             AuthMode::TrustedHeader if self.kafka_listen.is_some() => {
                 "Kafka's protocol has no header to trust; use --kafka-listen with --auth-mode api-key or mtls"
+            }
+            AuthMode::Mtls | AuthMode::TrustedHeader if !self.cors_origins.is_empty() => {
+                "a browser would add this mode's credentials for any page; use --cors-allow with --auth-mode api-key"
             }
             _ if self.kafka.advertise.is_some() && self.kafka_listen.is_none() => {
                 "--kafka-advertise needs --kafka-listen"

@@ -7,7 +7,6 @@ use std::{
     path::Path,
 };
 
-use mq_model::Author;
 use sha2::{Digest, Sha256};
 
 use super::{Report, Sign, survey::Survey};
