@@ -25,7 +25,7 @@ fn a_cancelled_dead_letter_is_not_redriven_once_its_record_has_gone() {
     broker.publish("s", job("a", json!({}))).is(201);
     first.settle("reject", &first.receive(1));
     cancel(&broker, "a").is(200);
-    eventually("it has gone", || broker.payloads("s") == json!([]));
+    eventually("it has gone", || broker.read_all("s", 0).0 == json!([]));
     broker.stop();
     broker.launch();
     first.reconnect();

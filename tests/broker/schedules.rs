@@ -182,17 +182,3 @@ fn it_needs_its_makers_grants_hides_its_payload_from_observers_and_is_in_definit
     broker.grant("default", "maker", &["manage:s"]);
     assert_has(&broker.show("schedules/t")["obstacle"].to_string(), &["no longer has publish"]);
 }
-
-#[test]
-fn one_with_a_key_waits_until_every_partition_knows_that_its_stream_has_grown() {
-    let broker = Broker::with_stream(json!({}));
-    cli(&broker, "schedule create tick --stream s --missed catch_up --key k --every 1s", &[])
-        .text();
-    let stall = broker.inject("stall-after-catalog-commit", "");
-    std::thread::scope(|scope| {
-        scope.spawn(|| broker.call("PATCH", "s", json!({"partitions": 2})).is(200));
-        broker.until("schedules/tick", "obstacle", "its stream is being given more partitions");
-        std::fs::remove_file(stall).unwrap();
-    });
-    assert_fires_more_and_each_second_once(&broker);
-}

@@ -155,7 +155,7 @@ impl Flows<'_> {
             (&def.role, self.broker.stream(&def.stream(&def.routes.source)))
         {
             status.last_fired =
-                crate::flow::schedule::fired(self.broker.core(), def.id, &stream).await?.last;
+                crate::flow::schedule::last_fired(self.broker.core(), def.id, &stream).await?;
         }
         if let Some(subscription) = self.subscription_of(def) {
             let census = census(self.broker.core(), &subscription).await?;

@@ -89,16 +89,11 @@ async fn fire_if_due(
         (Timetable::new(recurrence)?, broker.stream(&def.stream(&def.routes.source))?);
     broker.cluster().catch_up(&stream.shards).await?;
     // A stream that was made again has forgotten what has fired.
-    let Fired { last, is_growing } = fired(broker.core(), def.id, &stream).await?;
-    let last = last.unwrap_or(stream.created_at);
+    let last = last_fired(broker.core(), def.id, &stream).await?.unwrap_or(stream.created_at);
     let (now, never) = (clock::now(), Timestamp(i64::MAX));
     let time = table.next(last, now).unwrap_or(never);
     if time > now {
         return Ok(time);
-    }
-    // Until the key's old partition has heard of the growth, it would still take this time from a former leader.
-    if is_growing && recurrence.job.key.is_some() {
-        return Err(Refusal::Invalid("its stream is being given more partitions".into()).into());
     }
     let mut batches = job_at(&recurrence.job, &def.name, &stream, time)?;
     let tenant = broker.with_catalog(|catalog| catalog.tenant(&def.tenant).cloned())?;
@@ -148,28 +143,20 @@ pub fn job_at(
     let mut builder = PublishBuilder::new(&stream.config, clock::now(), None, 0, 0)?
         .sent_by(Sender { principal: "", received_us: clock::now_us() }, None)
         .with_queue_ttl(stream.queue_settings().and_then(|it| it.message_ttl_ms));
-    // A repeat has to go where the first try went, also if the stream has grown.
+    // A repeat has to go where the first try went, also if the stream has grown. With a key,
+    // the first try is either seen by now or refused, since a growth first fences the old partitions.
     let partition = job.key.is_none().then_some(0);
     builder.push(&NewRecord { record, partition, expected_offset: None })?;
     Ok(builder.finish())
 }
 
-pub(crate) struct Fired {
-    pub last: Option<Timestamp>,
-    /// Some partition does not know yet how many the stream has.
-    is_growing: bool,
-}
-
-pub(crate) async fn fired(
+pub(crate) async fn last_fired(
     core: &Arc<Core>,
     flow: FlowId,
     stream: &StreamDef,
-) -> Result<Fired, BrokerError> {
-    let answers = core.ask_existing(stream.partitions(), LastFired(flow)).await?;
-    Ok(Fired {
-        last: answers.iter().filter_map(|it| it.0).max().map(|it| Timestamp(it.cast_signed())),
-        is_growing: answers.iter().any(|it| it.1 < stream.config.partitions),
-    })
+) -> Result<Option<Timestamp>, BrokerError> {
+    let times = core.ask_existing(stream.partitions(), LastFired(flow)).await?;
+    Ok(times.into_iter().flatten().max().map(|it| Timestamp(it.cast_signed())))
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -177,12 +164,9 @@ pub(crate) struct LastFired(FlowId);
 
 impl Query for LastFired {
     type Key = PartitionKey;
-    /// With the number of partitions that this one knows of.
-    type Answer = (Option<u64>, u32);
+    type Answer = Option<u64>;
 
     fn run(&self, _: &Core, shard: &Shard, key: Self::Key) -> Result<Self::Answer, StoreError> {
-        let applied = shard.applied();
-        let partition = applied.state.partition(key)?;
-        Ok((partition.last_from(self.0, key), partition.spec().config.partitions))
+        Ok(shard.applied().state.partition(key)?.last_from(self.0, key))
     }
 }
