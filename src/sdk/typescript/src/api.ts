@@ -31,6 +31,26 @@ export class Api {
     return (await this.#transport.call("GET", `/v1/audit/events`, { query })) as t.AuditPage;
   }
 
+  /** List those whose stream the caller may observe or manage, by name. */
+  async listBridges(query?: { page?: string; search?: string; max_records?: number }): Promise<t.BridgeList> {
+    return (await this.#transport.call("GET", `/v1/bridges`, { query })) as t.BridgeList;
+  }
+
+  /** Describe it: its settings, its state and its counts. */
+  async getBridge(bridge: string): Promise<t.BridgeInfo> {
+    return (await this.#transport.call("GET", `/v1/bridges/${segment(bridge)}`)) as t.BridgeInfo;
+  }
+
+  /** Create a bridge from an MQTT broker to a stream or the other way, or replace its settings. */
+  async putBridge(bridge: string, body: t.BridgeSettings): Promise<t.BridgeInfo> {
+    return (await this.#transport.call("PUT", `/v1/bridges/${segment(bridge)}`, { body })) as t.BridgeInfo;
+  }
+
+  /** Delete it. The records that it stored stay. */
+  async deleteBridge(bridge: string): Promise<void> {
+    await this.#transport.call("DELETE", `/v1/bridges/${segment(bridge)}`);
+  }
+
   /** Describe the nodes, and each shard's leader and replicas. */
   async getCluster(): Promise<t.ClusterStatus> {
     return (await this.#transport.call("GET", `/v1/cluster`)) as t.ClusterStatus;
@@ -474,6 +494,26 @@ export class Api {
   /** Move the group to an offset, a time, the start or the end. */
   async seek(stream: string, group: string, body: t.SeekRequest): Promise<t.GroupInfo> {
     return (await this.#transport.call("POST", `/v1/streams/${segment(stream)}/groups/${segment(group)}/seek`, { body })) as t.GroupInfo;
+  }
+
+  /** List the jobs that a subscription has not finished, without their payloads. */
+  async listJobs(stream: string, query?: { subscription?: string; state?: t.JobStage; page?: string; max_records?: number }): Promise<t.JobList> {
+    return (await this.#transport.call("GET", `/v1/streams/${segment(stream)}/jobs`, { query })) as t.JobList;
+  }
+
+  /** Tell how far each subscription is with a job. */
+  async getJob(stream: string, message: string): Promise<t.JobInfo> {
+    return (await this.#transport.call("GET", `/v1/streams/${segment(stream)}/jobs/${segment(message)}`)) as t.JobInfo;
+  }
+
+  /** Cancel a job, so that no subscription delivers it any more. Its record stays in the log. */
+  async cancelJob(stream: string, message: string): Promise<t.JobChanged> {
+    return (await this.#transport.call("POST", `/v1/streams/${segment(stream)}/jobs/${segment(message)}/cancel`)) as t.JobChanged;
+  }
+
+  /** Give a job a new time, earlier or later. It is refused as a cancel is. */
+  async rescheduleJob(stream: string, message: string, body: t.RescheduleRequest): Promise<t.JobChanged> {
+    return (await this.#transport.call("POST", `/v1/streams/${segment(stream)}/jobs/${segment(message)}/reschedule`, { body })) as t.JobChanged;
   }
 
   /** List what is in quarantine, by partition and offset. */

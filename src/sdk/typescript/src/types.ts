@@ -176,6 +176,63 @@ export interface BindingSettings {
   target_url: string;
 }
 
+export interface BridgeInfo {
+  ca_cert?: string | null;
+  client_cert?: string | null;
+  /** If one was given. */
+  client_id?: string | null;
+  connected: boolean;
+  /** For `If-Match`. It changes whenever this is defined anew. */
+  etag: string;
+  from_stream?: string | null;
+  /** The records that it has still to send. */
+  lag: number;
+  /** Those that have crossed since the node that runs it began to. */
+  messages: number;
+  name: string;
+  /** Why it is held. */
+  obstacle?: string | null;
+  /** The client id by which the MQTT broker knows it. */
+  session: string;
+  state: FlowState;
+  /** The subscription of `from_stream` through which it sends. */
+  subscription?: string | null;
+  to_stream?: string | null;
+  topics: Array<string>;
+  url: string;
+  username?: string | null;
+  version: MqttVersion;
+}
+
+export interface BridgeList {
+  bridges: Array<BridgeInfo>;
+  /** `null` on the last page. */
+  next_page?: string | null;
+}
+
+/** It has exactly one of `to_stream` and `from_stream`. */
+export interface BridgeSettings {
+  /** PEM. Default: the system's authorities. */
+  ca_cert?: string | null;
+  /** PEM. */
+  client_cert?: string | null;
+  /** Default: a random one, which it keeps. */
+  client_id?: string | null;
+  /** PEM. It is never shown, and stays as `password` does. */
+  client_key?: string | null;
+  from_stream?: string | null;
+  /** It is never shown. If it is left out it stays, as long as `url`, `ca_cert` and `username` do. */
+  password?: string | null;
+  start?: StartAt | null;
+  to_stream?: string | null;
+  /** With `to_stream`: the filters to subscribe to. With `from_stream`: the one topic to publish to, in which `{key}` stands for a record's key. That is the default. */
+  topics?: Array<string> | null;
+  /** `mqtts://HOST:PORT`, or `mqtt://` without TLS. The host must be in the broker's `--mqtt-allow`. */
+  url: string;
+  username?: string | null;
+  version?: MqttVersion | null;
+}
+
 /** What removes records, besides the age and size limits. */
 export type Cleanup = "delete" | "compact" | "acked";
 
@@ -222,7 +279,8 @@ export interface ComponentInfo {
   /** The records that a stream holds, or that wait for a consumer or a flow. Not known while it is `unavailable`. */
   depth: number;
   mailbox_depth: number;
-  /** Its throttle. */
+  rate?: Throttle | null;
+  /** Its throttle, if that is by the second. */
   records_per_second?: number | null;
   /** Since its actor was last needed. */
   restarts: number;
@@ -273,6 +331,7 @@ export interface ControlCommand {
   /** For `purge`: it is refused with 412 if it would remove more. */
   max_records?: number | null;
   partition?: number | null;
+  rate?: Throttle | null;
   /** For the audit log. A purge needs it. */
   reason?: string | null;
   /** For `throttle`. Without it, or with 0, the throttle is lifted. */
@@ -485,7 +544,7 @@ export interface ErrorBody {
 }
 
 /** What went wrong, for programs to act on. */
-export type ErrorCode = "invalid_request" | "offset_out_of_range" | "unauthenticated" | "forbidden" | "route_not_found" | "tenant_not_found" | "stream_not_found" | "group_not_found" | "subscription_not_found" | "router_not_found" | "principal_not_found" | "key_not_found" | "tap_not_found" | "detour_not_found" | "proxy_not_found" | "probe_not_found" | "schedule_not_found" | "replay_not_found" | "binding_not_found" | "replication_worker_not_found" | "node_not_found" | "message_not_found" | "not_quarantined" | "erasure_not_found" | "transaction_not_found" | "exchange_not_found" | "metrics_disabled" | "method_not_allowed" | "request_timeout" | "stream_config_conflict" | "stream_protected" | "duplicate_conflict" | "offset_conflict" | "tenant_not_empty" | "principal_conflict" | "group_conflict" | "key_order_conflict" | "declaration_conflict" | "queue_locked" | "node_conflict" | "not_clustered" | "still_damaged" | "replica_read_only" | "replication_not_configured" | "stream_mismatch" | "policy_mismatch" | "gap" | "fenced" | "transaction_conflict" | "stale_delivery" | "earlier_batch_failed" | "precondition_failed" | "payload_too_large" | "unsupported_encoding" | "upgrade_required" | "slow_listener" | "detour_rejected" | "throttled" | "paused" | "proxy_timeout" | "quota_exceeded" | "audit_storage_error" | "overloaded" | "unavailable" | "outcome_unknown" | "queue_persistence_error" | "stream_full" | "queue_full" | "write_not_allowed" | "unknown";
+export type ErrorCode = "invalid_request" | "offset_out_of_range" | "unauthenticated" | "forbidden" | "route_not_found" | "tenant_not_found" | "stream_not_found" | "group_not_found" | "subscription_not_found" | "router_not_found" | "principal_not_found" | "key_not_found" | "tap_not_found" | "detour_not_found" | "proxy_not_found" | "probe_not_found" | "schedule_not_found" | "bridge_not_found" | "replay_not_found" | "binding_not_found" | "replication_worker_not_found" | "node_not_found" | "message_not_found" | "not_quarantined" | "erasure_not_found" | "transaction_not_found" | "exchange_not_found" | "metrics_disabled" | "method_not_allowed" | "request_timeout" | "stream_config_conflict" | "stream_protected" | "duplicate_conflict" | "offset_conflict" | "tenant_not_empty" | "principal_conflict" | "group_conflict" | "key_order_conflict" | "declaration_conflict" | "queue_locked" | "node_conflict" | "not_clustered" | "still_damaged" | "replica_read_only" | "replication_not_configured" | "stream_mismatch" | "policy_mismatch" | "gap" | "fenced" | "transaction_conflict" | "stale_delivery" | "too_late" | "earlier_batch_failed" | "precondition_failed" | "payload_too_large" | "unsupported_encoding" | "upgrade_required" | "slow_listener" | "detour_rejected" | "throttled" | "paused" | "proxy_timeout" | "quota_exceeded" | "audit_storage_error" | "overloaded" | "unavailable" | "outcome_unknown" | "queue_persistence_error" | "stream_full" | "queue_full" | "write_not_allowed" | "unknown";
 
 export interface ErrorDetail {
   code: ErrorCode;
@@ -571,7 +630,7 @@ export interface Fate {
   /** When that happened, or since when it has been so. `null` if that is not stored any more. */
   at?: string | null;
   component: string;
-  /** For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`, `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the history has ended, `settled` or `removed`. */
+  /** For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`, `cancelled`, `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the history has ended, `settled` or `removed`. */
   fate: string;
   offset: number;
   partition: number;
@@ -731,6 +790,47 @@ export interface Identity {
   tenant: string;
 }
 
+/** The answer to a cancel or a reschedule that has taken effect. */
+export interface JobChanged {
+  job: JobInfo;
+  /** The subscriptions that had done it, or given up on it, before. */
+  too_late_for: Array<string>;
+}
+
+export interface JobInfo {
+  /** When it is due, while it is `delayed` or `retrying`. */
+  deliver_at?: string | null;
+  message_id: string;
+  /** That of the subscription that is least far with it: `waiting`, `delayed`, `retrying`, `in_flight`, `acked`, `dead`, `cancelled`, or another `fate` of a trace. */
+  state: string;
+  stream: string;
+  /** One for each subscription, and for each record that has the id. */
+  subscriptions: Array<JobProgress>;
+}
+
+export interface JobList {
+  /** In the order of partitions and offsets. A page may be short, or empty, and still have a next. */
+  jobs: Array<ListedJob>;
+  /** `null` on the last page. */
+  next_page?: string | null;
+  subscription: string;
+}
+
+export interface JobProgress {
+  /** As far as the journal has kept them. */
+  attempts: number;
+  deliver_at?: string | null;
+  offset: number;
+  partition: number;
+  /** A sentence for people. It is left out for a caller who may only publish. */
+  reason?: string | null;
+  state: string;
+  subscription: string;
+}
+
+/** Where a job is that has not been finished. */
+export type JobStage = "waiting" | "delayed" | "retrying" | "in_flight";
+
 /** The same thing happening to several records of a partition. */
 export interface JournalEvent {
   at: string;
@@ -788,6 +888,20 @@ export interface Link {
   to: Array<string>;
 }
 
+export interface ListedJob {
+  attempts: number;
+  deliver_at?: string | null;
+  /** Its first 1 KiB. */
+  key?: string | null;
+  message_id: string;
+  offset: number;
+  partition: number;
+  state: JobStage;
+  /** When it was stored. */
+  timestamp: string;
+  type?: string | null;
+}
+
 export interface MemberInfo {
   consumer_id: string;
   lease_remaining_ms: number;
@@ -807,6 +921,8 @@ export interface MessageList {
 
 /** What a schedule does about times that it is more than a minute late for. */
 export type Missed = "once" | "catch_up" | "skip";
+
+export type MqttVersion = "5" | "3.1.1";
 
 export interface NackRequest {
   /** The wait until the next attempt, instead of the subscription's backoff. */
@@ -1166,6 +1282,28 @@ export interface PublishRequest {
   durability_mode?: DurabilityMode | null;
 }
 
+export interface PushInfo {
+  concurrency: number;
+  /** Why it is holding back. */
+  obstacle?: string | null;
+  /** Only in the answer to the request for which it was drawn. */
+  secret?: string | null;
+  timeout_ms: number;
+  /** A caller who may not manage the stream sees only its origin. */
+  url: string;
+}
+
+export interface PushSettings {
+  /** The posts under way at a time. Default 10, at most 1,000. */
+  concurrency?: number | null;
+  /** `whsec_` and 24 to 64 bytes in base64. Default: a random one, which the answer shows once. */
+  secret?: string | null;
+  /** Default 15 s, at most 30 min. */
+  timeout_ms?: number | null;
+  /** Its host must be in the broker's `--webhook-allow`. */
+  url?: string | null;
+}
+
 /** Why something is in quarantine. */
 export type QuarantineKind = "operator" | "detour" | "damaged" | "unknown";
 
@@ -1463,6 +1601,13 @@ export interface ReplicationStatus {
   workers: Array<BindingInfo>;
 }
 
+/** It has exactly one of its fields. */
+export interface RescheduleRequest {
+  /** From now. With 0 the job is due at once. */
+  delay_ms?: number | null;
+  deliver_at?: string | null;
+}
+
 export interface Retention {
   max_age_ms: number;
   max_bytes: number;
@@ -1538,6 +1683,7 @@ export interface RuleInfo {
 export interface ScheduleInfo {
   correlation_id?: string | null;
   cron?: string | null;
+  delay_ms?: number | null;
   /** For `If-Match`. It changes whenever this is defined anew. */
   etag: string;
   every_ms?: number | null;
@@ -1554,6 +1700,7 @@ export interface ScheduleInfo {
   /** It and `headers` are left out for a caller who may only observe the stream. */
   payload?: unknown;
   priority?: number | null;
+  reply_to?: string | null;
   state: FlowState;
   stream: string;
   timezone?: string | null;
@@ -1572,6 +1719,8 @@ export interface ScheduleSettings {
   correlation_id?: string | null;
   /** Five fields, as in `30 2 * * MON-FRI`, or six with the seconds first. */
   cron?: string | null;
+  /** How long after its time each record is due for subscriptions. */
+  delay_ms?: number | null;
   /** At least 1 second. It counts from when it is set. */
   every_ms?: number | null;
   headers?: { [name: string]: string } | null;
@@ -1580,6 +1729,7 @@ export interface ScheduleSettings {
   /** A string or any other JSON value. Default `{}`. */
   payload?: unknown;
   priority?: number | null;
+  reply_to?: string | null;
   stream: string;
   /** For `cron`, as in `Europe/Paris`. Default `UTC`. */
   timezone?: string | null;
@@ -1746,6 +1896,17 @@ export interface ShippedHold {
   reason: string;
 }
 
+/** Which of 64 records are cancelled, and which have a new time. */
+export interface ShippedJobs {
+  /** Their first offset, divided by 64. */
+  block: number;
+  /** A priority, whether its records are delayed, and a bit for each of those. */
+  cancelled: Array<Array<unknown>>;
+  /** A bit for each cancelled record that may be a dead letter too. */
+  maybe_dead: number;
+  new_times: Array<ShippedTime>;
+}
+
 export interface ShippedPartition {
   batches: Array<ShippedBatch>;
   partition: number;
@@ -1761,6 +1922,8 @@ export interface ShippedPositions {
   /** Each group's cursor. */
   groups: { [name: string]: number };
   holds: Array<ShippedHold>;
+  /** Only what has changed. */
+  jobs?: Array<ShippedJobs> | null;
   partition: number;
   /** The records that detours have set aside, if they are few enough to list. */
   quarantined?: Array<number> | null;
@@ -1774,6 +1937,17 @@ export interface ShippedPositions {
 export interface ShippedPurge {
   before_offset: number;
   before_time: string;
+}
+
+/** A rescheduled job. Times are in ms. */
+export interface ShippedTime {
+  due: number;
+  expires_at?: number | null;
+  /** The time in its record, if that is delayed. */
+  first_due?: number | null;
+  key_hash?: number | null;
+  offset: number;
+  priority: number;
 }
 
 export interface Signal {
@@ -1804,7 +1978,7 @@ export interface SitePurge {
 export type StartAt = "earliest" | "latest";
 
 /** Something that happened to a record. */
-export type Step = "published" | "detoured" | "quarantined" | "routed" | "tapped" | "proxied" | "replayed" | "replicated" | "purged" | "delivered" | "acked" | "nacked" | "released" | "rejected" | "lease_expired" | "expired" | "overflowed" | "dead_letter_forwarded" | "dead_lettered" | "redriven" | "discarded" | "lost" | "unknown";
+export type Step = "published" | "detoured" | "quarantined" | "routed" | "tapped" | "proxied" | "replayed" | "replicated" | "purged" | "delivered" | "acked" | "nacked" | "released" | "rejected" | "lease_expired" | "expired" | "overflowed" | "dead_letter_forwarded" | "dead_lettered" | "redriven" | "cancelled" | "rescheduled" | "bridged" | "discarded" | "lost" | "unknown";
 
 export interface StorageHealth {
   accepts_publishes: boolean;
@@ -1901,6 +2075,8 @@ export interface SubscriptionInfo {
   backoff_ms: Array<number>;
   /** Behind another record of their key. */
   blocked: number;
+  /** The jobs that were cancelled while they waited here. */
+  cancelled?: number;
   /** Those that hold a delivery, or have asked for one within a minute. */
   consumers: Array<ConsumerInfo>;
   /** Where the dead letters of each partition end, for a redrive or a discard of no later ones. */
@@ -1918,6 +2094,7 @@ export interface SubscriptionInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
   etag?: string;
   expired: number;
+  fair_by_key?: boolean;
   filter?: Filter;
   holds_records?: boolean;
   in_flight: number;
@@ -1928,6 +2105,7 @@ export interface SubscriptionInfo {
   lost: number;
   max_deliveries: number;
   max_in_flight: number;
+  max_in_flight_per_key?: number;
   max_processing_ms: number;
   name: string;
   /** The age of the oldest record that has been due and is not settled. */
@@ -1935,6 +2113,7 @@ export interface SubscriptionInfo {
   ordered_by_key: boolean;
   paused: boolean;
   prefetch: number;
+  push?: PushInfo | null;
   /** Those that it has passed because an operator holds them. It delivers them on release. */
   quarantined: number;
   /** Due, and waiting for a worker. It includes `blocked`. */
@@ -1942,7 +2121,7 @@ export interface SubscriptionInfo {
   /** Waiting for a backoff to end. */
   retrying: number;
   start: StartAt;
-  /** `running`, `paused`, `throttled`, `failing` or `stalled`. */
+  /** `running`, `paused`, `throttled`, `held`, `failing` or `stalled`. */
   state?: string;
   stream: string;
 }
@@ -1960,6 +2139,8 @@ export interface SubscriptionSettings {
   /** Default `true`: a record whose TTL ends becomes a dead letter. */
   dead_letter_expired?: boolean | null;
   dead_letter_retention?: RetentionSettings | null;
+  /** Take turns between keys, so that none waits behind another's backlog. */
+  fair_by_key?: boolean | null;
   filter?: Filter | null;
   /** Default `true`: its unfinished records stay, whatever the stream's limits say. */
   holds_records?: boolean | null;
@@ -1972,12 +2153,15 @@ export interface SubscriptionSettings {
   max_deliveries?: number | null;
   /** Deliveries that all consumers together may hold. Default 10,000, at most 100,000. */
   max_in_flight?: number | null;
+  /** With `fair_by_key`. Default 0, which is no limit. */
+  max_in_flight_per_key?: number | null;
   /** No extending takes a lease further than this from its delivery. Default 1 day. */
   max_processing_ms?: number | null;
   /** One record of a key at a time, in order. It is fixed when the subscription is created. */
   ordered_by_key?: boolean | null;
   /** Deliveries that one consumer may hold. Default 10,000. */
   prefetch?: number | null;
+  push?: PushSettings | null;
   start?: StartAt | null;
 }
 
@@ -2054,6 +2238,13 @@ export interface TestResult {
 }
 
 export type TestStatus = "ok" | "late" | "missing" | "corrupt" | "unknown";
+
+/** So many records in a period, spread evenly over it. */
+export interface Throttle {
+  period_ms: number;
+  /** With 0, the throttle is lifted. */
+  records: number;
+}
 
 export interface Tiering {
   enabled: boolean;

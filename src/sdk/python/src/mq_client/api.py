@@ -29,6 +29,22 @@ class Api:
         'Read audit events, oldest or newest first.'
         return cast('t.AuditPage', self._call('GET', '/v1/audit/events', {'start_offset': start_offset, 'newest_first': newest_first, 'principal': principal, 'action': action, 'target': target, 'outcome': outcome, 'max_records': max_records, 'tenant': tenant, 'log': log}, None))
 
+    def list_bridges(self, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.BridgeList:
+        'List those whose stream the caller may observe or manage, by name.'
+        return cast('t.BridgeList', self._call('GET', '/v1/bridges', {'page': page, 'search': search, 'max_records': max_records}, None))
+
+    def get_bridge(self, bridge: str) -> t.BridgeInfo:
+        'Describe it: its settings, its state and its counts.'
+        return cast('t.BridgeInfo', self._call('GET', f'/v1/bridges/{segment(bridge)}', {}, None))
+
+    def put_bridge(self, bridge: str, body: t.BridgeSettings) -> t.BridgeInfo:
+        'Create a bridge from an MQTT broker to a stream or the other way, or replace its settings.'
+        return cast('t.BridgeInfo', self._call('PUT', f'/v1/bridges/{segment(bridge)}', {}, body))
+
+    def delete_bridge(self, bridge: str) -> None:
+        'Delete it. The records that it stored stay.'
+        self._call('DELETE', f'/v1/bridges/{segment(bridge)}', {}, None)
+
     def get_cluster(self) -> t.ClusterStatus:
         "Describe the nodes, and each shard's leader and replicas."
         return cast('t.ClusterStatus', self._call('GET', '/v1/cluster', {}, None))
@@ -385,6 +401,22 @@ class Api:
         'Move the group to an offset, a time, the start or the end.'
         return cast('t.GroupInfo', self._call('POST', f'/v1/streams/{segment(stream)}/groups/{segment(group)}/seek', {}, body))
 
+    def list_jobs(self, stream: str, *, subscription: str | None = None, state: t.JobStage | None = None, page: str | None = None, max_records: int | None = None) -> t.JobList:
+        'List the jobs that a subscription has not finished, without their payloads.'
+        return cast('t.JobList', self._call('GET', f'/v1/streams/{segment(stream)}/jobs', {'subscription': subscription, 'state': state, 'page': page, 'max_records': max_records}, None))
+
+    def get_job(self, stream: str, message: str) -> t.JobInfo:
+        'Tell how far each subscription is with a job.'
+        return cast('t.JobInfo', self._call('GET', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}', {}, None))
+
+    def cancel_job(self, stream: str, message: str) -> t.JobChanged:
+        'Cancel a job, so that no subscription delivers it any more. Its record stays in the log.'
+        return cast('t.JobChanged', self._call('POST', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}/cancel', {}, None))
+
+    def reschedule_job(self, stream: str, message: str, body: t.RescheduleRequest) -> t.JobChanged:
+        'Give a job a new time, earlier or later. It is refused as a cancel is.'
+        return cast('t.JobChanged', self._call('POST', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}/reschedule', {}, body))
+
     def list_quarantine(self, stream: str, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.QuarantineList:
         'List what is in quarantine, by partition and offset.'
         return cast('t.QuarantineList', self._call('GET', f'/v1/streams/{segment(stream)}/quarantine', {'page': page, 'search': search, 'max_records': max_records}, None))
@@ -571,6 +603,22 @@ class AsyncApi:
     async def audit_events(self, *, start_offset: int | None = None, newest_first: bool | None = None, principal: str | None = None, action: str | None = None, target: str | None = None, outcome: str | None = None, max_records: int | None = None, tenant: str | None = None, log: t.AuditLog | None = None) -> t.AuditPage:
         'Read audit events, oldest or newest first.'
         return cast('t.AuditPage', await self._call('GET', '/v1/audit/events', {'start_offset': start_offset, 'newest_first': newest_first, 'principal': principal, 'action': action, 'target': target, 'outcome': outcome, 'max_records': max_records, 'tenant': tenant, 'log': log}, None))
+
+    async def list_bridges(self, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.BridgeList:
+        'List those whose stream the caller may observe or manage, by name.'
+        return cast('t.BridgeList', await self._call('GET', '/v1/bridges', {'page': page, 'search': search, 'max_records': max_records}, None))
+
+    async def get_bridge(self, bridge: str) -> t.BridgeInfo:
+        'Describe it: its settings, its state and its counts.'
+        return cast('t.BridgeInfo', await self._call('GET', f'/v1/bridges/{segment(bridge)}', {}, None))
+
+    async def put_bridge(self, bridge: str, body: t.BridgeSettings) -> t.BridgeInfo:
+        'Create a bridge from an MQTT broker to a stream or the other way, or replace its settings.'
+        return cast('t.BridgeInfo', await self._call('PUT', f'/v1/bridges/{segment(bridge)}', {}, body))
+
+    async def delete_bridge(self, bridge: str) -> None:
+        'Delete it. The records that it stored stay.'
+        await self._call('DELETE', f'/v1/bridges/{segment(bridge)}', {}, None)
 
     async def get_cluster(self) -> t.ClusterStatus:
         "Describe the nodes, and each shard's leader and replicas."
@@ -927,6 +975,22 @@ class AsyncApi:
     async def seek(self, stream: str, group: str, body: t.SeekRequest) -> t.GroupInfo:
         'Move the group to an offset, a time, the start or the end.'
         return cast('t.GroupInfo', await self._call('POST', f'/v1/streams/{segment(stream)}/groups/{segment(group)}/seek', {}, body))
+
+    async def list_jobs(self, stream: str, *, subscription: str | None = None, state: t.JobStage | None = None, page: str | None = None, max_records: int | None = None) -> t.JobList:
+        'List the jobs that a subscription has not finished, without their payloads.'
+        return cast('t.JobList', await self._call('GET', f'/v1/streams/{segment(stream)}/jobs', {'subscription': subscription, 'state': state, 'page': page, 'max_records': max_records}, None))
+
+    async def get_job(self, stream: str, message: str) -> t.JobInfo:
+        'Tell how far each subscription is with a job.'
+        return cast('t.JobInfo', await self._call('GET', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}', {}, None))
+
+    async def cancel_job(self, stream: str, message: str) -> t.JobChanged:
+        'Cancel a job, so that no subscription delivers it any more. Its record stays in the log.'
+        return cast('t.JobChanged', await self._call('POST', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}/cancel', {}, None))
+
+    async def reschedule_job(self, stream: str, message: str, body: t.RescheduleRequest) -> t.JobChanged:
+        'Give a job a new time, earlier or later. It is refused as a cancel is.'
+        return cast('t.JobChanged', await self._call('POST', f'/v1/streams/{segment(stream)}/jobs/{segment(message)}/reschedule', {}, body))
 
     async def list_quarantine(self, stream: str, *, page: str | None = None, search: str | None = None, max_records: int | None = None) -> t.QuarantineList:
         'List what is in quarantine, by partition and offset.'

@@ -177,6 +177,63 @@ class BindingSettings(TypedDict):
     target_url: 'str'
     'Such as `https://mq.site-b.example.com:9101`.'
 
+
+class BridgeInfo(TypedDict):
+    ca_cert: NotRequired['str | None']
+    client_cert: NotRequired['str | None']
+    client_id: NotRequired['str | None']
+    'If one was given.'
+    connected: 'bool'
+    etag: 'str'
+    'For `If-Match`. It changes whenever this is defined anew.'
+    from_stream: NotRequired['str | None']
+    lag: 'int'
+    'The records that it has still to send.'
+    messages: 'int'
+    'Those that have crossed since the node that runs it began to.'
+    name: 'str'
+    obstacle: NotRequired['str | None']
+    'Why it is held.'
+    session: 'str'
+    'The client id by which the MQTT broker knows it.'
+    state: 'FlowState'
+    subscription: NotRequired['str | None']
+    'The subscription of `from_stream` through which it sends.'
+    to_stream: NotRequired['str | None']
+    topics: 'list[str]'
+    url: 'str'
+    username: NotRequired['str | None']
+    version: 'MqttVersion'
+
+
+class BridgeList(TypedDict):
+    bridges: 'list[BridgeInfo]'
+    next_page: NotRequired['str | None']
+    '`null` on the last page.'
+
+
+class BridgeSettings(TypedDict):
+    'It has exactly one of `to_stream` and `from_stream`.'
+    ca_cert: NotRequired['str | None']
+    "PEM. Default: the system's authorities."
+    client_cert: NotRequired['str | None']
+    'PEM.'
+    client_id: NotRequired['str | None']
+    'Default: a random one, which it keeps.'
+    client_key: NotRequired['str | None']
+    'PEM. It is never shown, and stays as `password` does.'
+    from_stream: NotRequired['str | None']
+    password: NotRequired['str | None']
+    'It is never shown. If it is left out it stays, as long as `url`, `ca_cert` and `username` do.'
+    start: NotRequired['StartAt | None']
+    to_stream: NotRequired['str | None']
+    topics: NotRequired['list[str] | None']
+    "With `to_stream`: the filters to subscribe to. With `from_stream`: the one topic to publish to, in which `{key}` stands for a record's key. That is the default."
+    url: 'str'
+    "`mqtts://HOST:PORT`, or `mqtt://` without TLS. The host must be in the broker's `--mqtt-allow`."
+    username: NotRequired['str | None']
+    version: NotRequired['MqttVersion | None']
+
 Cleanup: TypeAlias = Literal["delete", "compact", "acked"]
 
 
@@ -223,8 +280,9 @@ class ComponentInfo(TypedDict):
     depth: 'int'
     'The records that a stream holds, or that wait for a consumer or a flow. Not known while it is `unavailable`.'
     mailbox_depth: 'int'
+    rate: NotRequired['Throttle | None']
     records_per_second: NotRequired['int | None']
-    'Its throttle.'
+    'Its throttle, if that is by the second.'
     restarts: 'int'
     'Since its actor was last needed.'
     state: 'str'
@@ -274,6 +332,7 @@ class ControlCommand(TypedDict):
     max_records: NotRequired['int | None']
     'For `purge`: it is refused with 412 if it would remove more.'
     partition: NotRequired['int | None']
+    rate: NotRequired['Throttle | None']
     reason: NotRequired['str | None']
     'For the audit log. A purge needs it.'
     records_per_second: NotRequired['int | None']
@@ -482,7 +541,7 @@ class ErrorBody(TypedDict):
     'The body of every error. Nothing was stored, unless the code is `outcome_unknown`, `queue_persistence_error` or `proxy_timeout`.'
     error: 'ErrorDetail'
 
-ErrorCode: TypeAlias = Literal["invalid_request", "offset_out_of_range", "unauthenticated", "forbidden", "route_not_found", "tenant_not_found", "stream_not_found", "group_not_found", "subscription_not_found", "router_not_found", "principal_not_found", "key_not_found", "tap_not_found", "detour_not_found", "proxy_not_found", "probe_not_found", "schedule_not_found", "replay_not_found", "binding_not_found", "replication_worker_not_found", "node_not_found", "message_not_found", "not_quarantined", "erasure_not_found", "transaction_not_found", "exchange_not_found", "metrics_disabled", "method_not_allowed", "request_timeout", "stream_config_conflict", "stream_protected", "duplicate_conflict", "offset_conflict", "tenant_not_empty", "principal_conflict", "group_conflict", "key_order_conflict", "declaration_conflict", "queue_locked", "node_conflict", "not_clustered", "still_damaged", "replica_read_only", "replication_not_configured", "stream_mismatch", "policy_mismatch", "gap", "fenced", "transaction_conflict", "stale_delivery", "earlier_batch_failed", "precondition_failed", "payload_too_large", "unsupported_encoding", "upgrade_required", "slow_listener", "detour_rejected", "throttled", "paused", "proxy_timeout", "quota_exceeded", "audit_storage_error", "overloaded", "unavailable", "outcome_unknown", "queue_persistence_error", "stream_full", "queue_full", "write_not_allowed", "unknown"]
+ErrorCode: TypeAlias = Literal["invalid_request", "offset_out_of_range", "unauthenticated", "forbidden", "route_not_found", "tenant_not_found", "stream_not_found", "group_not_found", "subscription_not_found", "router_not_found", "principal_not_found", "key_not_found", "tap_not_found", "detour_not_found", "proxy_not_found", "probe_not_found", "schedule_not_found", "bridge_not_found", "replay_not_found", "binding_not_found", "replication_worker_not_found", "node_not_found", "message_not_found", "not_quarantined", "erasure_not_found", "transaction_not_found", "exchange_not_found", "metrics_disabled", "method_not_allowed", "request_timeout", "stream_config_conflict", "stream_protected", "duplicate_conflict", "offset_conflict", "tenant_not_empty", "principal_conflict", "group_conflict", "key_order_conflict", "declaration_conflict", "queue_locked", "node_conflict", "not_clustered", "still_damaged", "replica_read_only", "replication_not_configured", "stream_mismatch", "policy_mismatch", "gap", "fenced", "transaction_conflict", "stale_delivery", "too_late", "earlier_batch_failed", "precondition_failed", "payload_too_large", "unsupported_encoding", "upgrade_required", "slow_listener", "detour_rejected", "throttled", "paused", "proxy_timeout", "quota_exceeded", "audit_storage_error", "overloaded", "unavailable", "outcome_unknown", "queue_persistence_error", "stream_full", "queue_full", "write_not_allowed", "unknown"]
 
 
 class ErrorDetail(TypedDict):
@@ -566,7 +625,7 @@ class Fate(TypedDict):
     'When that happened, or since when it has been so. `null` if that is not stored any more.'
     component: 'str'
     fate: 'str'
-    'For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`, `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the history has ended, `settled` or `removed`.'
+    'For a consumer: `waiting`, `in_flight`, `acked`, `passed`, `dead`, `redriven`, `discarded`, `cancelled`, `expired`, `overflowed`, `forwarded`, `purged`, `erased`, `compacted`, `filtered_out` or `before_start`; and once the history has ended, `settled` or `removed`.'
     offset: 'int'
     partition: 'int'
     reason: 'str'
@@ -725,6 +784,46 @@ class Identity(TypedDict):
     'The tenant that it acts in.'
 
 
+class JobChanged(TypedDict):
+    'The answer to a cancel or a reschedule that has taken effect.'
+    job: 'JobInfo'
+    too_late_for: 'list[str]'
+    'The subscriptions that had done it, or given up on it, before.'
+
+
+class JobInfo(TypedDict):
+    deliver_at: NotRequired['str | None']
+    'When it is due, while it is `delayed` or `retrying`.'
+    message_id: 'str'
+    state: 'str'
+    'That of the subscription that is least far with it: `waiting`, `delayed`, `retrying`, `in_flight`, `acked`, `dead`, `cancelled`, or another `fate` of a trace.'
+    stream: 'str'
+    subscriptions: 'list[JobProgress]'
+    'One for each subscription, and for each record that has the id.'
+
+
+class JobList(TypedDict):
+    jobs: 'list[ListedJob]'
+    'In the order of partitions and offsets. A page may be short, or empty, and still have a next.'
+    next_page: NotRequired['str | None']
+    '`null` on the last page.'
+    subscription: 'str'
+
+
+class JobProgress(TypedDict):
+    attempts: 'int'
+    'As far as the journal has kept them.'
+    deliver_at: NotRequired['str | None']
+    offset: 'int'
+    partition: 'int'
+    reason: NotRequired['str | None']
+    'A sentence for people. It is left out for a caller who may only publish.'
+    state: 'str'
+    subscription: 'str'
+
+JobStage: TypeAlias = Literal["waiting", "delayed", "retrying", "in_flight"]
+
+
 class JournalEvent(TypedDict):
     'The same thing happening to several records of a partition.'
     at: 'str'
@@ -782,6 +881,20 @@ class Link(TypedDict):
     'Where it leads, as in `stream:orders.eu` or `site:site-b`.'
 
 
+class ListedJob(TypedDict):
+    attempts: 'int'
+    deliver_at: NotRequired['str | None']
+    key: NotRequired['str | None']
+    'Its first 1 KiB.'
+    message_id: 'str'
+    offset: 'int'
+    partition: 'int'
+    state: 'JobStage'
+    timestamp: 'str'
+    'When it was stored.'
+    type: NotRequired['str | None']
+
+
 class MemberInfo(TypedDict):
     consumer_id: 'str'
     lease_remaining_ms: 'int'
@@ -799,6 +912,8 @@ class MessageList(TypedDict):
     'In the order in which they were stored, or the reverse, each with its `stream`.'
 
 Missed: TypeAlias = Literal["once", "catch_up", "skip"]
+
+MqttVersion: TypeAlias = Literal["5", "3.1.1"]
 
 
 class NackRequest(TypedDict):
@@ -1156,6 +1271,28 @@ class PublishRequest(TypedDict):
     'A dotted name for filters to match, such as `orders.created.eu`.'
     durability_mode: NotRequired['DurabilityMode | None']
 
+
+class PushInfo(TypedDict):
+    concurrency: 'int'
+    obstacle: NotRequired['str | None']
+    'Why it is holding back.'
+    secret: NotRequired['str | None']
+    'Only in the answer to the request for which it was drawn.'
+    timeout_ms: 'int'
+    url: 'str'
+    'A caller who may not manage the stream sees only its origin.'
+
+
+class PushSettings(TypedDict):
+    concurrency: NotRequired['int | None']
+    'The posts under way at a time. Default 10, at most 1,000.'
+    secret: NotRequired['str | None']
+    '`whsec_` and 24 to 64 bytes in base64. Default: a random one, which the answer shows once.'
+    timeout_ms: NotRequired['int | None']
+    'Default 15 s, at most 30 min.'
+    url: NotRequired['str | None']
+    "Its host must be in the broker's `--webhook-allow`."
+
 QuarantineKind: TypeAlias = Literal["operator", "detour", "damaged", "unknown"]
 
 
@@ -1453,6 +1590,13 @@ class ReplicationStatus(TypedDict):
     workers: 'list[BindingInfo]'
 
 
+class RescheduleRequest(TypedDict):
+    'It has exactly one of its fields.'
+    delay_ms: NotRequired['int | None']
+    'From now. With 0 the job is due at once.'
+    deliver_at: NotRequired['str | None']
+
+
 class Retention(TypedDict):
     max_age_ms: 'int'
     max_bytes: 'int'
@@ -1528,6 +1672,7 @@ class RuleInfo(TypedDict):
 class ScheduleInfo(TypedDict):
     correlation_id: NotRequired['str | None']
     cron: NotRequired['str | None']
+    delay_ms: NotRequired['int | None']
     etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     every_ms: NotRequired['int | None']
@@ -1544,6 +1689,7 @@ class ScheduleInfo(TypedDict):
     payload: NotRequired['Any']
     'It and `headers` are left out for a caller who may only observe the stream.'
     priority: NotRequired['int | None']
+    reply_to: NotRequired['str | None']
     state: 'FlowState'
     stream: 'str'
     timezone: NotRequired['str | None']
@@ -1562,6 +1708,8 @@ class ScheduleSettings(TypedDict):
     correlation_id: NotRequired['str | None']
     cron: NotRequired['str | None']
     'Five fields, as in `30 2 * * MON-FRI`, or six with the seconds first.'
+    delay_ms: NotRequired['int | None']
+    'How long after its time each record is due for subscriptions.'
     every_ms: NotRequired['int | None']
     'At least 1 second. It counts from when it is set.'
     headers: NotRequired['dict[str, str] | None']
@@ -1570,6 +1718,7 @@ class ScheduleSettings(TypedDict):
     payload: NotRequired['Any']
     'A string or any other JSON value. Default `{}`.'
     priority: NotRequired['int | None']
+    reply_to: NotRequired['str | None']
     stream: 'str'
     timezone: NotRequired['str | None']
     'For `cron`, as in `Europe/Paris`. Default `UTC`.'
@@ -1735,6 +1884,17 @@ class ShippedHold(TypedDict):
     reason: 'str'
 
 
+class ShippedJobs(TypedDict):
+    'Which of 64 records are cancelled, and which have a new time.'
+    block: 'int'
+    'Their first offset, divided by 64.'
+    cancelled: 'list[list[Any]]'
+    'A priority, whether its records are delayed, and a bit for each of those.'
+    maybe_dead: 'int'
+    'A bit for each cancelled record that may be a dead letter too.'
+    new_times: 'list[ShippedTime]'
+
+
 class ShippedPartition(TypedDict):
     batches: 'list[ShippedBatch]'
     partition: 'int'
@@ -1750,6 +1910,8 @@ class ShippedPositions(TypedDict):
     groups: 'dict[str, int]'
     "Each group's cursor."
     holds: 'list[ShippedHold]'
+    jobs: NotRequired['list[ShippedJobs] | None']
+    'Only what has changed.'
     partition: 'int'
     quarantined: NotRequired['list[int] | None']
     'The records that detours have set aside, if they are few enough to list.'
@@ -1763,6 +1925,17 @@ class ShippedPurge(TypedDict):
     'The source has purged the records before either of these.'
     before_offset: 'int'
     before_time: 'str'
+
+
+class ShippedTime(TypedDict):
+    'A rescheduled job. Times are in ms.'
+    due: 'int'
+    expires_at: NotRequired['int | None']
+    first_due: NotRequired['int | None']
+    'The time in its record, if that is delayed.'
+    key_hash: NotRequired['int | None']
+    offset: 'int'
+    priority: 'int'
 
 
 class Signal(TypedDict):
@@ -1790,7 +1963,7 @@ class SitePurge(TypedDict):
 
 StartAt: TypeAlias = Literal["earliest", "latest"]
 
-Step: TypeAlias = Literal["published", "detoured", "quarantined", "routed", "tapped", "proxied", "replayed", "replicated", "purged", "delivered", "acked", "nacked", "released", "rejected", "lease_expired", "expired", "overflowed", "dead_letter_forwarded", "dead_lettered", "redriven", "discarded", "lost", "unknown"]
+Step: TypeAlias = Literal["published", "detoured", "quarantined", "routed", "tapped", "proxied", "replayed", "replicated", "purged", "delivered", "acked", "nacked", "released", "rejected", "lease_expired", "expired", "overflowed", "dead_letter_forwarded", "dead_lettered", "redriven", "cancelled", "rescheduled", "bridged", "discarded", "lost", "unknown"]
 
 
 class StorageHealth(TypedDict):
@@ -1888,6 +2061,8 @@ class SubscriptionInfo(TypedDict):
     backoff_ms: 'list[int]'
     blocked: 'int'
     'Behind another record of their key.'
+    cancelled: NotRequired['int']
+    'The jobs that were cancelled while they waited here.'
     consumers: 'list[ConsumerInfo]'
     'Those that hold a delivery, or have asked for one within a minute.'
     dead_letter_end_offsets: NotRequired['list[int]']
@@ -1905,6 +2080,7 @@ class SubscriptionInfo(TypedDict):
     etag: NotRequired['str']
     'For `If-Match`. It changes whenever this is defined anew.'
     expired: 'int'
+    fair_by_key: NotRequired['bool']
     filter: NotRequired['Filter']
     holds_records: NotRequired['bool']
     in_flight: 'int'
@@ -1915,6 +2091,7 @@ class SubscriptionInfo(TypedDict):
     'Purged, damaged or, without `holds_records`, removed by retention before they were settled. With a filter it is an upper bound.'
     max_deliveries: 'int'
     max_in_flight: 'int'
+    max_in_flight_per_key: NotRequired['int']
     max_processing_ms: 'int'
     name: 'str'
     oldest_age_ms: NotRequired['int | None']
@@ -1922,6 +2099,7 @@ class SubscriptionInfo(TypedDict):
     ordered_by_key: 'bool'
     paused: 'bool'
     prefetch: 'int'
+    push: NotRequired['PushInfo | None']
     quarantined: 'int'
     'Those that it has passed because an operator holds them. It delivers them on release.'
     ready: 'int'
@@ -1930,7 +2108,7 @@ class SubscriptionInfo(TypedDict):
     'Waiting for a backoff to end.'
     start: 'StartAt'
     state: NotRequired['str']
-    '`running`, `paused`, `throttled`, `failing` or `stalled`.'
+    '`running`, `paused`, `throttled`, `held`, `failing` or `stalled`.'
     stream: 'str'
 
 
@@ -1947,6 +2125,8 @@ class SubscriptionSettings(TypedDict):
     dead_letter_expired: NotRequired['bool | None']
     'Default `true`: a record whose TTL ends becomes a dead letter.'
     dead_letter_retention: NotRequired['RetentionSettings | None']
+    fair_by_key: NotRequired['bool | None']
+    "Take turns between keys, so that none waits behind another's backlog."
     filter: NotRequired['Filter | None']
     holds_records: NotRequired['bool | None']
     "Default `true`: its unfinished records stay, whatever the stream's limits say."
@@ -1959,12 +2139,15 @@ class SubscriptionSettings(TypedDict):
     'After this many failed attempts a record is a dead letter. Default 5.'
     max_in_flight: NotRequired['int | None']
     'Deliveries that all consumers together may hold. Default 10,000, at most 100,000.'
+    max_in_flight_per_key: NotRequired['int | None']
+    'With `fair_by_key`. Default 0, which is no limit.'
     max_processing_ms: NotRequired['int | None']
     'No extending takes a lease further than this from its delivery. Default 1 day.'
     ordered_by_key: NotRequired['bool | None']
     'One record of a key at a time, in order. It is fixed when the subscription is created.'
     prefetch: NotRequired['int | None']
     'Deliveries that one consumer may hold. Default 10,000.'
+    push: NotRequired['PushSettings | None']
     start: NotRequired['StartAt | None']
 
 
@@ -2040,6 +2223,13 @@ class TestResult(TypedDict):
     status: 'TestStatus'
 
 TestStatus: TypeAlias = Literal["ok", "late", "missing", "corrupt", "unknown"]
+
+
+class Throttle(TypedDict):
+    'So many records in a period, spread evenly over it.'
+    period_ms: 'int'
+    records: 'int'
+    'With 0, the throttle is lifted.'
 
 
 class Tiering(TypedDict):
