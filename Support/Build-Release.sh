@@ -22,7 +22,7 @@ install --strip "$mq" "$work/$name"
 cd "$root"
 bash Support/Test-Licenses.sh >&2
 cp -r LICENSE README.md docs "$work/$name"
-cp Support/{mq.service,prometheus-rules.yml,grafana-dashboard.json} "$work/$name/Support"
+cp -rL Support/{helm,mq.service,prometheus-rules.yml,grafana-dashboard.json} "$work/$name/Support"
 bash Support/Get-Sbom.sh >"$work/$name/sbom.cdx.json"
 cargo metadata --locked --format-version 1 --filter-platform "$host" |
     jq --raw-output --slurpfile sbom "$work/$name/sbom.cdx.json" \

@@ -5,6 +5,8 @@
 mod amqp;
 mod cluster_faults;
 mod curl;
+mod dashboard;
+mod deploy;
 mod exactly_once;
 mod full_disk;
 mod kafka;

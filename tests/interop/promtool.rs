@@ -1,9 +1,9 @@
-//! Prometheus's own checks of the metrics, the alert rules and the dashboard's queries.
+//! Prometheus's own checks of the metrics and the alert rules.
 
 use std::process::Command;
 
 use mq_harness::{Broker, run};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Support/prometheus-rules.yml");
 
@@ -52,18 +52,4 @@ fn promtool_accepts_the_metrics_and_alerts_fire_on_them() {
     ]);
     let test = json!({"rule_files": [RULES], "tests": [{"interval": "1m", "input_series": series, "alert_rule_test": expected}]});
     promtool(&["test", "rules", &broker.write("test.yml", test.to_string())], "");
-}
-
-#[test]
-fn every_query_of_the_dashboard_parses() {
-    let dashboard: Value = serde_json::from_str(
-        &include_str!("../../Support/grafana-dashboard.json").replace("$__rate_interval", "1m"),
-    )
-    .unwrap();
-    let rule = |panel: &Value| json!({"record": format!("panel:{}", panel["id"]), "expr": panel["targets"][0]["expr"]});
-    let rules: Vec<_> = dashboard["panels"].as_array().unwrap().iter().map(rule).collect();
-    promtool(
-        &["check", "rules", "/dev/stdin"],
-        &json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string(),
-    );
 }
