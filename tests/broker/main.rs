@@ -62,6 +62,7 @@ mod queue_order;
 mod queue_waiting_keys;
 mod quotas;
 mod reading;
+mod reference;
 mod releases;
 mod repair;
 mod replication;

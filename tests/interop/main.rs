@@ -10,6 +10,7 @@ mod deploy;
 mod exactly_once;
 mod full_disk;
 mod kafka;
+mod migration;
 mod mosquitto;
 mod power_cut;
 mod promtool;

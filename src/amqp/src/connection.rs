@@ -1,20 +1,15 @@
 //! One client's connection. It reads frames and hands them to their channels, each of which is a task.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use amq_protocol::{protocol::AMQPClass, types::ShortString};
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use futures_util::{FutureExt, future::BoxFuture};
 use mq_actors::memory::{Direction, Reservation};
 use mq_gateway::{Session, Socket, amqp::AmqpClient};
 use mq_model::limits::{KIB, MIB};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
-    sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::timeout,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -26,6 +21,7 @@ use crate::{
     frames::{self, Frame, HEARTBEAT, METHOD},
     handshake::{self, Refused, Terms},
     output::{self, Frames, method},
+    shared::Shared,
 };
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -38,72 +34,12 @@ const COMMAND_BYTES: usize = 128;
 /// The buffer grows from the one to the other while reads fill it.
 const READ_BYTES: (usize, usize) = (4 * KIB as usize, 256 * KIB as usize);
 const QUEUED_WRITES: usize = 8;
-/// A shorter wait is not worth a notice.
-pub const BLOCKED_AFTER: Duration = Duration::from_millis(100);
 
 const CLOSE: MethodId = (10, 50);
 const CLOSE_OK: MethodId = (10, 51);
 const CHANNEL_OPEN: MethodId = (20, 10);
 pub const CHANNEL_CLOSE: MethodId = (20, 40);
 const CHANNEL_CLOSE_OK: MethodId = (20, 41);
-
-/// What a connection's channels share.
-pub struct Shared {
-    pub client: Arc<AmqpClient>,
-    pub terms: Terms,
-    pub output: mpsc::Sender<Bytes>,
-    /// Cancelled once nobody waits for answers any more.
-    pub gone: CancellationToken,
-    failures: mpsc::Sender<Failure>,
-    /// How many have messages that can't be stored yet.
-    blocked: Mutex<usize>,
-}
-
-impl Shared {
-    /// Closes the whole connection.
-    pub fn fail(&self, failure: Failure) {
-        let _ = self.failures.try_send(failure);
-    }
-
-    /// Each call with a reason must be followed by one without.
-    pub async fn set_blocked(&self, reason: Option<&str>) {
-        let (mut blocked, counters) =
-            (self.blocked.lock().await, &self.client.session.gateway.counters);
-        *blocked = if reason.is_some() { *blocked + 1 } else { *blocked - 1 };
-        let notice = match (reason, *blocked) {
-            (Some(reason), 1) => {
-                counters.amqp_blocked_connections.fetch_add(1, Relaxed);
-                method!(Connection, connection, Blocked { reason: ShortString::truncated(reason) })
-            }
-            (None, 0) => {
-                counters.amqp_blocked_connections.fetch_sub(1, Relaxed);
-                method!(Connection, connection, Unblocked {})
-            }
-            _ => return,
-        };
-        if self.terms.takes_blocked_notices {
-            self.send(&notice).await;
-        }
-    }
-
-    async fn await_memory(self: &Arc<Self>, bytes: usize) {
-        let next = self.client.session.connection.reserve(Direction::In);
-        if timeout(BLOCKED_AFTER, next.await_room(bytes)).await.is_err() {
-            let shared = Arc::clone(self);
-            // It has a task of its own, so that the notice is taken back however the connection ends.
-            let blocked = tokio::spawn(async move {
-                shared.set_blocked(Some("low on memory")).await;
-                while next.await_room(bytes).await.is_err() && !shared.gone.is_cancelled() {}
-                shared.set_blocked(None).await;
-            });
-            let _ = blocked.await;
-        }
-    }
-
-    async fn send(&self, method: &AMQPClass) {
-        let _ = self.output.send(Frames::of_connection(method)).await;
-    }
-}
 
 /// What one read has brought for a channel.
 pub struct Batch {

@@ -10,6 +10,7 @@ mod failure;
 mod frames;
 mod handshake;
 mod output;
+mod shared;
 #[cfg(test)]
 mod tests;
 

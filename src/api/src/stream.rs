@@ -43,12 +43,14 @@ requests! {
         /// 1 to 1,024. Default 1. It can only grow.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub partitions: Option<u32>,
+        /// `max_age_ms`, by default 7 days, and `max_bytes`, by default 10 GiB a partition. Neither removes unfinished work.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub retention: Option<RetentionSettings>,
-        /// Default `reject`, or `drop_oldest` if `retention.max_bytes` is given and `cleanup` is `delete`.
+        /// What a full partition does. Default `reject`, or `drop_oldest` if `retention.max_bytes` is given and `cleanup` is `delete`.
         /// Raising the limit later does not change it. Neither drops a record that a consumer holds.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub when_full: Option<WhenFull>,
+        /// Default `delete`. `acked` also removes what every consumer has finished, and `compact` all but each key's last record.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub cleanup: Option<Cleanup>,
         /// How long a `message_id` is remembered. Default 15 minutes; 0 turns that off.
@@ -57,21 +59,22 @@ requests! {
         /// The largest payload. Default 1 MiB, at most 16 MiB.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_record_bytes: Option<u64>,
-        /// 1 KiB to 1 GiB. Default 64 MiB.
+        /// The size of its files, from 1 KiB to 1 GiB. Default 64 MiB.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub segment_bytes: Option<u64>,
         /// The weakest mode that a publish gets, whatever it asks for. By default there is no floor.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub durability_mode: Option<DurabilityMode>,
-        /// At most the number of nodes.
+        /// The least number of copies. Default 1, or 3 in a cluster. At most the number of nodes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub replicas: Option<u32>,
-        /// Refuse to delete, purge or erase the stream, or to have it keep less.
+        /// Refuse to delete, purge or erase the stream, to discard what an operator has put in quarantine, or to have it keep less.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub protected: Option<bool>,
         /// With `cleanup: compact`, how long a tombstone stays. Default 1 day.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub tombstone_grace_ms: Option<u64>,
+        /// With `enabled`, segments move to the archive once they are `max_age_ms` old, by default a day. Giving an age turns it on.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub tiering: Option<TieringSettings>,
     }

@@ -16,10 +16,10 @@ words! {
 requests! {
     /// A field that is left out takes its default in a new subscription, and stays as it is otherwise.
     pub struct SubscriptionSettings {
-        /// Default `earliest`. It matters only when the subscription is created.
+        /// `earliest`, the default, or `latest`. It matters only when the subscription is created.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub start: Option<StartAt>,
-        /// A change applies to records that have not been delivered yet. `{}` matches all.
+        /// Which records it takes; `{}` is all. A change applies to those that it has neither delivered nor passed over.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub filter: Option<Filter>,
         /// How long a worker has a delivery, unless it extends it. Default 30 s.
@@ -46,7 +46,7 @@ requests! {
         /// Take turns between keys, so that none waits behind another's backlog.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub fair_by_key: Option<bool>,
-        /// With `fair_by_key`. Default 0, which is no limit.
+        /// With `fair_by_key`: the deliveries that one key may have. Default 0, which is no limit.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_in_flight_per_key: Option<u32>,
         /// Post each record to an endpoint. `{}` ends that.
@@ -61,10 +61,10 @@ requests! {
         /// Default `true`: a record whose TTL ends becomes a dead letter.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub dead_letter_expired: Option<bool>,
-        /// Default 14 days, and 1 GiB a partition.
+        /// The limits for its dead letters. Default 14 days, and 1 GiB a partition.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub dead_letter_retention: Option<RetentionSettings>,
-        /// Default 7 days, and 256 MiB a partition.
+        /// The limits for its record of deliveries, which traces show. Default 7 days, and 256 MiB a partition; 0 bytes keeps none.
         #[serde(default, deserialize_with = "crate::shapes::object", skip_serializing_if = "Option::is_none")]
         pub journal_retention: Option<RetentionSettings>,
     }

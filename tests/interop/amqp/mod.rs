@@ -4,4 +4,4 @@ mod clients;
 mod differential;
 mod moving_in;
 mod operations;
-mod rabbit;
+pub mod rabbit;

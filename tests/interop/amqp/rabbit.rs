@@ -13,7 +13,7 @@ use mq_harness::{
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Support/Run-RabbitMQ.sh");
+pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/Support/Run-RabbitMQ.sh");
 
 pub struct Rabbit {
     pub address: SocketAddr,

@@ -29,11 +29,12 @@ use self::{
     unacked::{Marked, Settle, Unacked},
 };
 use crate::{
-    connection::{Batch, CHANNEL_CLOSE, Shared},
+    connection::{Batch, CHANNEL_CLOSE},
     content::{PUBLISH, Publish},
     failure::{Failure, Outcome},
     frames,
     output::{Frames, method},
+    shared::Shared,
 };
 
 /// It takes no commands while so many of its answers are not sent.

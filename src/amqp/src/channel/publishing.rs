@@ -18,10 +18,10 @@ use tokio::{
 
 use super::{Channel, Done, unacked::Marked};
 use crate::{
-    connection::{BLOCKED_AFTER, Shared},
     content::{PUBLISH, Publish},
     failure::{Code, Failure, MethodId, Outcome},
     output::method,
+    shared::{BLOCKED_AFTER, Shared},
 };
 
 const COMMIT: MethodId = (90, 20);

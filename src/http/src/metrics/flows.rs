@@ -30,27 +30,31 @@ fn add_condition(page: &mut Page, def: &FlowDef, report: &Report) {
     let (labels, is_held) = (labels_of(def), report.obstacle.is_some().into());
     let mut add = |name, help, value: u64| page.add(name, help, &labels, value);
     match &def.role {
-        Role::Router => add("mq_router_held", "1 while it is held back.", is_held),
+        Role::Router => add("mq_router_held", "1 while the router is held back.", is_held),
         Role::Replication(_) => {
-            add("mq_replication_failing", "1 while its last run has failed.", is_held)
+            add("mq_replication_failing", "1 while the binding's last run has failed.", is_held)
         }
-        Role::Schedule(_) => add("mq_schedule_held", "1 while it can't fire.", is_held),
+        Role::Schedule(_) => add("mq_schedule_held", "1 while the schedule can't fire.", is_held),
         Role::Bridge(_) => {
-            add("mq_bridge_held", "1 while it is held back.", is_held);
+            add("mq_bridge_held", "1 while the bridge is held back.", is_held);
             add(
                 "mq_bridge_connected",
-                "1 while it is connected.",
+                "1 while the bridge is connected.",
                 report.bridge.is_connected.into(),
             );
             add(
                 "mq_bridged_messages_total",
-                "Messages that have crossed it.",
+                "Messages that have crossed the bridge.",
                 report.bridge.messages,
             );
         }
         Role::Tap(_) | Role::Replay(_) | Role::Proxy(_) => {}
         Role::Detour(_) => {
-            add("mq_detour_enabled", "1 while it is enabled.", (!def.control.is_paused).into());
+            add(
+                "mq_detour_enabled",
+                "1 while the detour is enabled.",
+                (!def.control.is_paused).into(),
+            );
             let it = &report.detoured;
             for (outcome, count) in [
                 ("passed", &it.passed),
@@ -77,13 +81,13 @@ fn add_condition(page: &mut Page, def: &FlowDef, report: &Report) {
             };
             add(
                 "mq_probe_ok",
-                "1 if its last test message came whole and in time.",
+                "1 if the probe's last test message came whole and in time.",
                 (last.status == TestStatus::Ok).into(),
             );
             if let Some(latency_us) = last.latency_us {
                 page.add(
                     "mq_probe_latency_seconds",
-                    "How long that took.",
+                    "How long the probe's last test message took.",
                     &labels,
                     latency_us as f64 / 1e6,
                 );
@@ -98,7 +102,7 @@ async fn add_counts(page: &mut Page, broker: &Broker, def: &FlowDef, status: &Fl
     match &def.role {
         Role::Router => {
             add("mq_router_lag", "Records still to be routed.", lag);
-            add("mq_routed_records_total", "Copies made.", totals.copied);
+            add("mq_routed_records_total", "Copies that the router has made.", totals.copied);
         }
         Role::Replication(_) => {
             let info = crate::replication::describe(broker, def, status).await;
@@ -115,15 +119,19 @@ async fn add_counts(page: &mut Page, broker: &Broker, def: &FlowDef, status: &Fl
                     "Records that the target does not have.",
                     records as f64,
                 );
-                add("mq_replication_lag_seconds", "The age of the oldest of them.", seconds);
+                add(
+                    "mq_replication_lag_seconds",
+                    "Age of the oldest record that the target does not have.",
+                    seconds,
+                );
             }
         }
         Role::Tap(_) => {
             add("mq_tap_lag", "Records that the tap has not looked at.", lag);
-            add("mq_tapped_records_total", "Copies made.", totals.copied);
+            add("mq_tapped_records_total", "Copies that the tap has made.", totals.copied);
             add(
                 "mq_tap_missed_records_total",
-                "Records removed before it got to them.",
+                "Records removed before the tap got to them.",
                 totals.lost,
             );
         }

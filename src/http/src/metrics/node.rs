@@ -77,7 +77,11 @@ pub fn add_storage(page: &mut Page, broker: &Broker) {
             ),
             ("mq_dedup_entries", "Dedup entries in memory.", shard.dedup_entries),
             ("mq_dedup_evicted_total", "Dedup entries moved to disk.", shard.dedup_evicted),
-            ("mq_dedup_disk_bytes", "The size of those on disk.", shard.dedup_disk_bytes),
+            (
+                "mq_dedup_disk_bytes",
+                "The size of the dedup entries on disk.",
+                shard.dedup_disk_bytes,
+            ),
         ] {
             page.add(name, help, &labels, value);
         }
@@ -121,12 +125,12 @@ pub fn add_cluster(page: &mut Page, broker: &Broker) {
         let labels = [("node", &*node.node_id)];
         page.add(
             "mq_cluster_node_up",
-            "1 while this node reaches it.",
+            "1 while this node reaches that one.",
             &labels,
             u8::from(node.state != NodeState::Down),
         );
-        page.add("mq_cluster_node_leads", "Shards that it leads.", &labels, node.leads);
-        page.add("mq_cluster_node_replicas", "Shards that it keeps.", &labels, node.replicas);
+        page.add("mq_cluster_node_leads", "Shards that the node leads.", &labels, node.leads);
+        page.add("mq_cluster_node_replicas", "Shards that the node keeps.", &labels, node.replicas);
     }
     for shard in &cluster.shards {
         page.add(
@@ -160,7 +164,7 @@ pub fn add_process(page: &mut Page, app: &App) {
         ("mq_amqp_connections", "Open AMQP connections.", counters.amqp_connections.load(Relaxed)),
         (
             "mq_amqp_blocked_connections",
-            "Those with messages that can't be stored yet.",
+            "AMQP connections with messages that can't be stored yet.",
             counters.amqp_blocked_connections.load(Relaxed),
         ),
         (
@@ -169,14 +173,18 @@ pub fn add_process(page: &mut Page, app: &App) {
             counters.unroutable_messages.load(Relaxed),
         ),
         ("mq_memory_budget_bytes", "What clients may make the broker hold.", memory.limit_bytes),
-        ("mq_memory_used_bytes", "What they make it hold now.", memory.used_bytes),
-        ("mq_memory_refusals_total", "Requests that found no room in that.", memory.refusals),
+        ("mq_memory_used_bytes", "How much of the memory budget is in use.", memory.used_bytes),
+        (
+            "mq_memory_refusals_total",
+            "Requests that found no room in the memory budget.",
+            memory.refusals,
+        ),
         ("mq_memory_evictions_total", "Slow connections closed to make room.", memory.evictions),
         ("process_resident_memory_bytes", "Resident memory.", 1024 * resident_kib.unwrap_or(0)),
         ("process_open_fds", "Open file descriptors.", descriptors),
         (
             "process_max_fds",
-            "The limit on them.",
+            "The limit on open file descriptors.",
             getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
         ),
         ("mq_connections", "Open connections.", counters.connections.load(Relaxed)),

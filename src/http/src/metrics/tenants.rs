@@ -102,7 +102,7 @@ fn add_concerns(
             ("severity", severity(it.is_critical)),
         ];
         if listed.insert(labels) {
-            page.add("mq_concern", "1 for each of those.", &labels, 1);
+            page.add("mq_concern", "1 for each thing that needs attention.", &labels, 1);
         }
     }
 }
@@ -113,7 +113,11 @@ async fn add_tenants(page: &mut Page, broker: &Broker, tenants: &[Arc<TenantDef>
         let label = ("tenant", tenant.name.as_str());
         for (name, help, quota) in [
             ("mq_published_records_total", "Records and signals admitted.", Quota::PublishRecords),
-            ("mq_published_bytes_total", "Their bytes.", Quota::PublishBytes),
+            (
+                "mq_published_bytes_total",
+                "Bytes of the records and signals admitted.",
+                Quota::PublishBytes,
+            ),
             ("mq_read_bytes_total", "Bytes given to readers.", Quota::ReadBytes),
         ] {
             page.add(name, help, &[label], usage[quota as usize].total);
@@ -146,13 +150,13 @@ async fn add_stream(
     };
     add("mq_stream_records_total", "Records ever stored in the stream.", |it| it.end_offset.0);
     add("mq_stored_records", "Records that the stream holds.", |it| it.records);
-    add("mq_stored_bytes", "Their stored size.", |it| it.bytes);
-    add("mq_archived_bytes", "The part of that which is in the archive.", |it| it.archived_bytes);
+    add("mq_stored_bytes", "The size of the stream's records.", |it| it.bytes);
+    add("mq_archived_bytes", "The stream's bytes that are in the archive.", |it| it.archived_bytes);
     add("mq_quarantined_records", "Records that an operator or a detour has set aside.", |it| {
         it.quarantined
     });
     if stream.config.when_full == WhenFull::Reject {
-        let help = "Its fullest partition's share of max_bytes. At 1, publishers are refused.";
+        let help = "The fullest partition's share of max_bytes. At 1, publishers are refused.";
         page.add(
             "mq_stream_full_ratio",
             help,
@@ -168,8 +172,7 @@ async fn add_stream(
             &labels,
             holder.bytes,
         );
-        let help =
-            "Their share of max_bytes, in the worst partition. At 1, publishers are refused.";
+        let help = "A consumer's unfinished records as a share of max_bytes, in the worst partition. At 1, publishers are refused.";
         page.add("mq_held_ratio", help, &labels, holder.share);
     }
 }
@@ -194,7 +197,12 @@ fn add_erasures(page: &mut Page, broker: &Broker, viewer: &Viewer<'_>) {
             count,
         );
         let seconds = clock::now().ms_since(at) as f64 / 1000.0;
-        page.add("mq_erasure_oldest_age_seconds", "Age of the oldest of them.", &labels, seconds);
+        page.add(
+            "mq_erasure_oldest_age_seconds",
+            "Age of the oldest unfinished erasure.",
+            &labels,
+            seconds,
+        );
     }
 }
 
@@ -204,7 +212,7 @@ async fn add_group(page: &mut Page, broker: &Broker, stream: &StreamDef, group: 
     page.add("mq_consumer_lag", "Records that the group has not committed.", &labels, progress.lag);
     page.add(
         "mq_group_lost_records_total",
-        "Records removed before it committed them.",
+        "Records removed before the group committed them.",
         &labels,
         progress.lost,
     );
@@ -222,7 +230,11 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
         ("mq_in_flight", "Deliveries that are not acknowledged yet.", census.in_flight),
         ("mq_dead_letters", "Dead letters that are kept.", census.dead_letters),
         ("mq_queue_consumers", "Consumers seen in the last minute.", census.consumers.len() as u64),
-        ("mq_queue_without_consumer", "1 if there are none.", census.consumers.is_empty().into()),
+        (
+            "mq_queue_without_consumer",
+            "1 if the subscription has had no consumer in the last minute.",
+            census.consumers.is_empty().into(),
+        ),
         ("mq_deliveries_total", "Deliveries leased.", totals.delivered),
         ("mq_acked_records_total", "Deliveries acknowledged.", totals.acked),
         ("mq_cancelled_jobs_total", "Jobs cancelled while they waited.", totals.cancelled),
@@ -239,13 +251,18 @@ async fn add_subscription(page: &mut Page, broker: &Broker, subscription: &Subsc
     }
     if subscription.def.push.is_some() {
         let is_held = broker.subscriptions().push_obstacle(subscription).await.is_some();
-        page.add("mq_push_held", "1 while its push is held back.", &labels, u64::from(is_held));
+        page.add(
+            "mq_push_held",
+            "1 while the subscription's push is held back.",
+            &labels,
+            u64::from(is_held),
+        );
     }
     let shares = broker.subscriptions().dead_letter_shares(subscription).await;
     for (limit, share) in [("max_age_ms", shares.age), ("max_bytes", shares.size)] {
         let (labels, help) = (
             [&labels[..], &[("limit", limit)]].concat(),
-            "How near its dead letters are to a limit.",
+            "How near the dead letters are to a limit.",
         );
         page.add("mq_dead_letter_retention_ratio", help, &labels, share);
     }

@@ -14,6 +14,6 @@ pub async fn add(page: &mut Page, broker: &Broker, tenant: &Name) {
     }
     page.add("mq_transactions_open", "Transactions that are under way.", &labels, under_way.len());
     let age_ms = under_way.into_iter().min().map_or(0, |it| clock::now().ms_since(it));
-    let help = "The age of the oldest of those. Consumers of its partitions wait for it.";
+    let help = "Age of the oldest open transaction. Consumers of its partitions wait for it.";
     page.add("mq_transaction_oldest_seconds", help, &labels, age_ms as f64 / 1000.0);
 }

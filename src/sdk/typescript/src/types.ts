@@ -2057,12 +2057,12 @@ export interface StreamSettings {
   max_record_bytes?: number | null;
   /** 1 to 1,024. Default 1. It can only grow. */
   partitions?: number | null;
-  /** Refuse to delete, purge or erase the stream, or to have it keep less. */
+  /** Refuse to delete, purge or erase the stream, to discard what an operator has put in quarantine, or to have it keep less. */
   protected?: boolean | null;
-  /** At most the number of nodes. */
+  /** The least number of copies. Default 1, or 3 in a cluster. At most the number of nodes. */
   replicas?: number | null;
   retention?: RetentionSettings | null;
-  /** 1 KiB to 1 GiB. Default 64 MiB. */
+  /** The size of its files, from 1 KiB to 1 GiB. Default 64 MiB. */
   segment_bytes?: number | null;
   tiering?: TieringSettings | null;
   /** With `cleanup: compact`, how long a tombstone stays. Default 1 day. */
@@ -2153,7 +2153,7 @@ export interface SubscriptionSettings {
   max_deliveries?: number | null;
   /** Deliveries that all consumers together may hold. Default 10,000, at most 100,000. */
   max_in_flight?: number | null;
-  /** With `fair_by_key`. Default 0, which is no limit. */
+  /** With `fair_by_key`: the deliveries that one key may have. Default 0, which is no limit. */
   max_in_flight_per_key?: number | null;
   /** No extending takes a lease further than this from its delivery. Default 1 day. */
   max_processing_ms?: number | null;

@@ -47,7 +47,7 @@ pub struct ServeArgs {
     /// Serve Kafka clients on this address
     #[arg(long, env = "MQ_KAFKA_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) kafka_listen: Option<SocketAddr>,
-    /// Where Kafka clients are told to reach this node [default: where they did]
+    /// Where Kafka clients are told to reach this node [default: where they reached it]
     #[arg(long, env = "MQ_KAFKA_ADVERTISE", value_name = "HOST:PORT", value_parser = |text: &str| mq_http::parse_peer(text).map_err(|_| "give a host and a port, as in mq-1.example:9092"))]
     pub(super) kafka_advertise: Option<String>,
     /// Create a topic that a Kafka client asks for, if it may manage that [default: only in auth mode insecure-local]
@@ -66,7 +66,7 @@ pub struct ServeArgs {
     /// The name of the site that this node is in [default: local]
     #[arg(long, env = "MQ_SITE", value_name = "NAME", value_parser = |text: &str| Name::new("site", text))]
     pub(super) site: Option<Name>,
-    /// How callers prove who they are [default: insecure-local]
+    /// How callers prove who they are: insecure-local, api-key, mtls or trusted-header [default: insecure-local]
     #[arg(long, env = "MQ_AUTH_MODE", value_name = "MODE", ignore_case = true)]
     pub(super) auth_mode: Option<AuthMode>,
     /// A file with the first administrator's key
@@ -100,17 +100,17 @@ pub struct ServeArgs {
     /// How long administrative changes stay in the audit log [default: 400d]
     #[arg(long, env = "MQ_AUDIT_RETENTION", value_name = "DURATION", value_parser = parse_ms)]
     pub(super) audit_retention: Option<u64>,
-    /// How long refusals and traffic counts stay in it [default: 30d]
+    /// How long refusals and traffic counts stay in the audit log [default: 30d]
     #[arg(long, env = "MQ_AUDIT_TRAFFIC_RETENTION", value_name = "DURATION", value_parser = parse_ms)]
     pub(super) audit_traffic_retention: Option<u64>,
-    /// The most that each of its three logs holds [default: 1GiB]
+    /// The most that each of the three audit logs holds [default: 1GiB]
     #[arg(long, env = "MQ_AUDIT_MAX_BYTES", value_name = "SIZE", value_parser = parse_size)]
     pub(super) audit_max_bytes: Option<u64>,
     /// Count publishes, reads and queue operations in the audit log [default: true]
     #[arg(long, env = "MQ_AUDIT_TRAFFIC", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new())]
     pub(super) audit_traffic: Option<bool>,
-    /// Whether to serve /metrics [default: none]
+    /// With http, serve /metrics [default: none]
     #[arg(long, env = "MQ_METRICS_EXPOSURE", value_name = "HOW", ignore_case = true)]
     pub(super) metrics_exposure: Option<MetricsExposure>,
     /// How many streams, groups, subscriptions and flows each have metrics of their own [default: 1000]
@@ -175,7 +175,7 @@ pub struct ServeArgs {
     /// The PEM certificate chain that this node shows the others
     #[arg(long, env = "MQ_CLUSTER_CERT", value_name = "FILE")]
     pub(super) cluster_cert: Option<PathBuf>,
-    /// Its PEM private key
+    /// The PEM private key of --cluster-cert
     #[arg(long, env = "MQ_CLUSTER_KEY", value_name = "FILE")]
     pub(super) cluster_key: Option<PathBuf>,
     /// The PEM authority of the nodes; whoever it has signed is taken for one
@@ -200,7 +200,7 @@ pub struct ServeArgs {
     #[arg(long, env = "MQ_KEEP_COMMAND_LOG", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new())]
     pub(super) keep_command_log: Option<bool>,
-    /// How logs are written [default: text]
+    /// How logs are written: text or json [default: text]
     #[arg(long, env = "MQ_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
     pub(super) log_format: Option<LogFormat>,
     /// off, error, warn, info, debug or trace [default: info]

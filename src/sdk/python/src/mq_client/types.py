@@ -2044,12 +2044,12 @@ class StreamSettings(TypedDict):
     partitions: NotRequired['int | None']
     '1 to 1,024. Default 1. It can only grow.'
     protected: NotRequired['bool | None']
-    'Refuse to delete, purge or erase the stream, or to have it keep less.'
+    'Refuse to delete, purge or erase the stream, to discard what an operator has put in quarantine, or to have it keep less.'
     replicas: NotRequired['int | None']
-    'At most the number of nodes.'
+    'The least number of copies. Default 1, or 3 in a cluster. At most the number of nodes.'
     retention: NotRequired['RetentionSettings | None']
     segment_bytes: NotRequired['int | None']
-    '1 KiB to 1 GiB. Default 64 MiB.'
+    'The size of its files, from 1 KiB to 1 GiB. Default 64 MiB.'
     tiering: NotRequired['TieringSettings | None']
     tombstone_grace_ms: NotRequired['int | None']
     'With `cleanup: compact`, how long a tombstone stays. Default 1 day.'
@@ -2140,7 +2140,7 @@ class SubscriptionSettings(TypedDict):
     max_in_flight: NotRequired['int | None']
     'Deliveries that all consumers together may hold. Default 10,000, at most 100,000.'
     max_in_flight_per_key: NotRequired['int | None']
-    'With `fair_by_key`. Default 0, which is no limit.'
+    'With `fair_by_key`: the deliveries that one key may have. Default 0, which is no limit.'
     max_processing_ms: NotRequired['int | None']
     'No extending takes a lease further than this from its delivery. Default 1 day.'
     ordered_by_key: NotRequired['bool | None']
