@@ -77,3 +77,26 @@ fn a_redriven_job_that_is_put_off_does_not_put_off_later_redrives() {
     queue.post("dead-letters/redrive", json!({"records_per_second": 10})).is(200);
     assert_eq!(drain(&queue), ["b"]);
 }
+
+#[test]
+fn calls_on_a_stream_that_is_never_idle_stop_reading_its_newest_segment() {
+    let broker = Broker::with_stream(json!({}));
+    broker.subscribe("s", "q", json!({}));
+    // A partition's time never goes back, so from here on it seems to have just been written.
+    broker.set_clock_minutes(30);
+    broker.publish("s", later("first")).is(201);
+    broker.set_clock_minutes(0);
+    for batch in 0..40 {
+        broker.publish_all(
+            "s",
+            (0..100).map(
+                |it| json!({"message_id": format!("{batch}-{it}"), "payload": "x".repeat(1000)}),
+            ),
+        );
+    }
+    eventually("a call reads little", || {
+        let before = broker.bytes_read();
+        broker.get("s/jobs/20-20").is(200);
+        broker.bytes_read() - before < 1_000_000
+    });
+}

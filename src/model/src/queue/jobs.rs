@@ -107,7 +107,7 @@ impl Queue {
                 }
             }
             Standing::SetAside => {
-                drop(self.head.set_aside.entry(offset).and_modify(|it| it.state = state))
+                self.head.set_aside.entry(offset).and_modify(|it| it.state = state);
             }
             // If it is due by both of its times, its lane will do.
             Standing::Untaken if until.max(change.job.schedule.key.due) > now => {

@@ -30,8 +30,15 @@ const UNINDEXED_BYTES: u64 = 32 * KIB;
 const IDLE_MS: u64 = 1500;
 const YOUNG_MS: u64 = 5000;
 
-/// How far each index that has been looked at reaches.
-pub(super) type Reaches = HashMap<SegmentId, Reach>;
+/// Each index that has been looked at.
+pub(super) type Reaches = HashMap<SegmentId, Indexed>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Indexed {
+    reach: Reach,
+    /// What searches have had to read beyond that.
+    scanned_bytes: u64,
+}
 
 impl Shard {
     /// Visits the records in `range` that have `term`, and maybe others. Without one, it visits all.
@@ -162,6 +169,13 @@ impl Shard {
                 files::if_present(fs::remove_file(path))?;
                 self.reaches.lock().remove(&id);
             }
+            if is_indexed
+                && end == segment.end_offset
+                && range.start <= found.reach.end_offset.max(segment.base_offset)
+            {
+                let unindexed = segment.bytes.saturating_sub(found.reach.end_position);
+                self.reaches.lock().entry(id).and_modify(|it| it.scanned_bytes += unindexed);
+            }
             let offsets =
                 found.deltas.iter().map(|delta| segment.base_offset.plus((*delta).into()));
             let offsets: Vec<_> = offsets.filter(|offset| range.contains(offset)).collect();
@@ -215,20 +229,24 @@ impl Shard {
             let known = self.reaches.lock().get(&id).copied();
             let look = || {
                 terms::look_up(&id.terms_path(&self.shared.segments_path), None, segment.end_offset)
-                    .map(|it| it.reach)
+                    .map(|it| Indexed { reach: it.reach, scanned_bytes: 0 })
             };
-            let mut reach = known.map_or_else(look, Ok)?;
+            let indexed @ Indexed { reach, scanned_bytes } = known.map_or_else(look, Ok)?;
             let unindexed = segment.bytes.saturating_sub(reach.end_position);
-            // An index is always built whole. So one that is still growing waits for a pause, or until it has doubled.
+            // An index is always built whole. So one that is still growing waits for a pause, until it has doubled,
+            // or until searches have read as much as building it would.
             let is_worth_it = now.ms_since(segment.last_time) >= IDLE_MS
+                || scanned_bytes >= segment.bytes
                 || now.ms_since(segment.first_time) >= YOUNG_MS && unindexed >= reach.end_position;
             if is_closed && unindexed > 0 || unindexed >= UNINDEXED_BYTES && is_worth_it {
                 if !goes_on() {
                     return Ok(true);
                 }
-                reach = self.build_index(id, segment, is_journal)?;
+                let reach = self.build_index(id, segment, is_journal)?;
+                self.reaches.lock().insert(id, Indexed { reach, scanned_bytes: 0 });
+            } else if known.is_none() {
+                self.reaches.lock().insert(id, indexed);
             }
-            self.reaches.lock().insert(id, reach);
         }
         Ok(false)
     }
