@@ -5,6 +5,9 @@
 # Usage: Support/Compare-Clusters.sh [--runs N]
 #
 # It installs Debian's nats-server if that is missing. The data is under MQ_BENCH_DIR (default: target/).
+#
+# Publishers go to the stream's leader. After it is killed, a client tries a survivor every 100 ms, for at most 30
+# s. JetStream gets new nodes for each death, because its stream stops taking writes after three in a row.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

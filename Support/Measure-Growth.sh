@@ -4,6 +4,9 @@
 # Usage: Support/Measure-Growth.sh [--runs N]
 #
 # It installs Debian's iproute2 if that is missing. The data is under MQ_BENCH_DIR (default: target/).
+#
+# Two cores can't show a cluster taking more. So the SDK publishes 24,000 records of 1 KiB a second to 48 streams,
+# and the kernel counts each node's disk, network and CPU for 12 s.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

@@ -4,6 +4,8 @@
 # Usage: Support/Measure-History.sh [RUNS]     (default: 7)
 #
 # The brokers keep their data under MQ_BENCH_DIR (default: target/).
+#
+# Each record has a message id, a correlation id, a type and a key. "Without" has no indexes and no journal.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

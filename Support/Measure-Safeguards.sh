@@ -5,6 +5,9 @@
 # Usage: Support/Measure-Safeguards.sh [RUNS]     (default: 7)
 #
 # The brokers keep their data under MQ_BENCH_DIR (default: target/).
+#
+# "With" has an API key, all quotas, audit counts and a scrape each second. The neighbour has 64 connections, and
+# sends again as soon as it is refused.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

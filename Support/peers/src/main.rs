@@ -1,4 +1,8 @@
 //! Runs the same loads on mq and its peers, for the scripts in `Support`.
+//!
+//! The brokers take turns, and the disks are synced before each run. Publishing is timed after a warm-up, and the
+//! stored count is then compared with the acknowledged one. A draining worker acks its last 100 records and takes
+//! the next 100 in one round trip. Latency is timed from when a record should have been sent.
 
 mod chart;
 mod cluster;

@@ -2,6 +2,10 @@
 //!
 //! A probe, a schedule, a bridge or a binding runs where its source's home shard is led. A flow that copies runs on each node
 //! that leads some of its source's partitions, for those.
+//!
+//! A new leader starts work once it has applied an entry of its own term. It may still be behind in other shards.
+//! So what judges a record comes from that record's shard, as a queue's filter does, or from a catalog that was
+//! caught up after the record was seen, as a flow's rules do.
 
 use std::{collections::BTreeMap, sync::Arc};
 

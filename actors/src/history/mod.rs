@@ -1,4 +1,7 @@
 //! The message store's search, and a message's history.
+//!
+//! A consumer's fate for a message comes from its cursor or queue. Journals and histories only add how and when, so
+//! an answer gets shorter as they expire, and never wrong.
 
 pub(crate) mod conversation;
 mod copy;

@@ -27,7 +27,7 @@ requests! {
         /// The share of records that it copies, from 0 to 1 (the default).
         #[serde(skip_serializing_if = "Option::is_none")]
         pub sample: Option<f64>,
-        /// Default `true`. Without it a copy's payload is `null`, and its header `mq-payload-bytes` has the size.
+        /// Default `true`. Without it a copy's payload is empty, and its header `mq-payload-bytes` has the size.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub include_payload: Option<bool>,
         /// Default `latest`. It matters only when the tap is created.

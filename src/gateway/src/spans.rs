@@ -1,4 +1,6 @@
 //! A span for each request, and one in a producer's trace when its record reaches a consumer.
+//!
+//! A request with a `traceparent` is sampled as that says. A page reports to at most 128 traces.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -1,4 +1,7 @@
 //! The data directory's lock and format version.
+//!
+//! Beside what `docs/storage-format.md` lists, `RESTORING` is there until a restore is verified, `former/` has what
+//! a node set aside when it joined anew, and `backup-links/` and each shard's `drafts/` are emptied at start.
 
 use std::{
     fs::{self, File, TryLockError},

@@ -2,6 +2,10 @@
 //!
 //! This is the only crate that names sled or touches data files. Its interface is blocking, and
 //! each shard has three threads: one commits, one writes segments, and one saves checkpoints.
+//!
+//! Only checkpoints are in sled. Its `flush` is no fsync on Linux, so the log is our own. It gives no disk back
+//! after a delete, so segments are files. Writing a record only to its segment would take two syncs in a row, one
+//! of a growing file, and measures slower.
 
 mod archive;
 mod backup;

@@ -1,4 +1,7 @@
 //! Who leads a shard: heartbeats, early elections, and handing over.
+//!
+//! Followers whose connection to the leader broke stand for election in turn, once its lease has run out. They
+//! never cut the lease short, since a broken connection does not prove it dead.
 
 use std::{
     sync::atomic::Ordering::Relaxed,

@@ -143,6 +143,9 @@ pub fn state_of(control: Control, concerns: &[Found]) -> String {
 }
 
 /// List what needs attention, over all of the caller's streams, consumers and flows, the gravest first.
+///
+/// A group's member has 5 minutes, or its lease, to commit before the group is `stalled`. A job within its lease
+/// counts as work, and a seek or a release does not.
 #[utoipa::path(get, path = "/v1/attention", tag = "control", params(AttentionQuery),
     responses((status = 200, description = "One page", body = Attention)))]
 pub async fn attention(

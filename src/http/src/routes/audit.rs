@@ -76,6 +76,10 @@ async fn read(caller: &Caller, query: mq_actors::AuditQuery) -> Answer<mq_actors
 }
 
 /// Read audit events, oldest or newest first.
+///
+/// While the disk is full, counts wait in memory. Beyond 1,000 different refusals or 50,000 kinds of traffic at a
+/// time, they are summed under the target `*`. Empty reads are not counted. A change that takes several commits has
+/// an event for each.
 #[utoipa::path(get, path = "/v1/audit/events", tag = "audit", params(AuditQuery),
     responses((status = 200, description = "One page", body = AuditPage)))]
 pub async fn audit_events(caller: Caller, Query(query): Query<AuditQuery>) -> Answer {

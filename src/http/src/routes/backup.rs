@@ -34,6 +34,9 @@ impl Write for Pipe {
 /// Take a backup of the whole broker at one moment, for `mq storage restore`.
 ///
 /// If it fails after it has begun, the connection is cut.
+///
+/// Files that retention removes meanwhile keep their disk space until it ends. In a cluster, writes pause while the
+/// moment is fixed.
 #[utoipa::path(get, path = "/v1/backup", tag = "storage",
     responses((status = 200, description = "A tar file", body = String, content_type = "application/x-tar")))]
 pub async fn backup(caller: Caller, _: NoQuery) -> Answer {

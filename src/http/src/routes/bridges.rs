@@ -115,6 +115,9 @@ flow_routes!(
 /// Create a bridge from an MQTT broker to a stream or the other way, or replace its settings.
 ///
 /// The caller needs `manage` on the stream, with `publish` on `to_stream` or `consume` on `from_stream`.
+///
+/// Correlation data or a response topic that does not fit a record's field goes into the header
+/// `mqtt-correlation-data` or `mqtt-response-topic`. A header that MQTT can't carry is not sent.
 #[utoipa::path(put, path = "/v1/bridges/{bridge}", tag = "bridges", request_body = BridgeSettings,
     responses((status = 201, description = "Created", body = BridgeInfo), (status = 200, description = "Updated", body = BridgeInfo)))]
 pub async fn put_bridge(

@@ -215,6 +215,8 @@ pub async fn rebalance(app: State, caller: Caller, _: NoQuery) -> Answer<Json<Cl
 }
 
 /// Raise the number of data shards. New partitions go to the new ones first, and no partition moves.
+///
+/// It is refused while two nodes are down whose replicas have not been rebuilt. No shard is ever removed.
 #[utoipa::path(put, path = "/v1/cluster/shards", tag = "cluster", request_body = ShardCount,
     responses((status = 200, description = "It is recorded; the new shards start until `settled`", body = ClusterStatus)))]
 pub async fn set_shards(

@@ -11,6 +11,10 @@ use crate::extract::{JsonBody, NoQuery};
 /// Pause, resume, throttle, restart, enable, disable or purge something.
 ///
 /// It answers once the command is in force. A purge needs `purge` on the stream, and the others `manage`.
+///
+/// A throttle's period is at least 100 ms, and a burst is at most one second's share, or one record. `restart` also
+/// starts an actor that is parked. In a cluster, restarting one of the broker's own actors concerns the node that
+/// is asked.
 #[utoipa::path(post, path = "/v1/control/commands", tag = "control", request_body = ControlCommand,
     responses((status = 200, description = "It is in force", body = ControlOutcome)))]
 pub async fn send_command(

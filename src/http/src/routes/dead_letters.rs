@@ -82,6 +82,9 @@ pub async fn list_dead_letters(
 }
 
 /// Deliver dead letters again, to this subscription only, with their attempts reset.
+///
+/// It moves none in a partition where the subscription has 200,000 records started. A redriven record is outside
+/// its key's order, but is never in flight beside another of that key.
 #[utoipa::path(post, path = "/v1/streams/{stream}/subscriptions/{subscription}/dead-letters/redrive", tag = "dead letters", request_body = Option<RedriveRequest>,
     responses((status = 200, description = "The outcome, synced", body = RedriveResponse)))]
 pub async fn redrive(

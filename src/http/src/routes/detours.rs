@@ -89,6 +89,10 @@ flow_routes!(
 /// Create a detour, which is off until it is enabled, or replace its settings.
 ///
 /// The caller needs `manage`, `consume` and `publish` on the stream.
+///
+/// It does not apply to what site replication brings. A failed validation names the field and quotes no value. A
+/// webhook may take 2 seconds by default, and an empty 2xx accepts. Dedup compares the payload as it was sent, and
+/// quotas count it as it is stored. Its counts start again when the broker does.
 #[utoipa::path(put, path = "/v1/detours/{detour}", tag = "detours", request_body = DetourSettings,
     responses((status = 201, description = "Created", body = DetourInfo), (status = 200, description = "Updated", body = DetourInfo)))]
 pub async fn put_detour(

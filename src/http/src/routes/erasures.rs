@@ -74,6 +74,10 @@ fn select(request: &EraseRequest) -> Answer<Selected> {
 ///
 /// It answers once nobody at this site can read them. Their bytes then leave every node, the
 /// archive and the bound sites. Copies in another stream go only if the caller has `purge` on that.
+///
+/// A retry of an erased record is still a duplicate, and a lease on one becomes stale. Only a hash of each message
+/// id stays, so that a trace can answer `erased`. Bytes stay longer on a node that is down or is writing a backup,
+/// and for up to an hour in a file that a failed leader was writing.
 #[utoipa::path(post, path = "/v1/streams/{stream}/erasures", tag = "storage", request_body = EraseRequest,
     responses((status = 202, description = "It has begun", body = ErasureInfo), (status = 200, description = "A dry run", body = ErasureInfo)))]
 pub async fn erase(

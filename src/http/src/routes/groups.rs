@@ -132,6 +132,10 @@ pub async fn delete_group(
 ///
 /// Records that have not been committed come again, unless `after_poll` names the poll that gave them.
 /// Members share the partitions by lease. A partition's new owner starts at the cursor.
+///
+/// Only a member's newest poll gets records, and an earlier one that still waits ends with 503. While the group has
+/// Kafka members, a poll is 409 `group_conflict`. A group's name may be any text of up to 1 KiB without control
+/// characters, other than `.` and `..`.
 #[utoipa::path(post, path = "/v1/streams/{stream}/groups/{group}/poll", tag = "groups", request_body = PollRequest,
     responses((status = 200, description = "Records of the member's partitions", body = PollResponse)))]
 pub async fn poll(

@@ -49,6 +49,8 @@ fn describe(it: mq_actors::ListedJob) -> ListedJob {
 }
 
 /// List the jobs that a subscription has not finished, without their payloads.
+///
+/// Redriven dead letters are not listed.
 #[utoipa::path(get, path = "/v1/streams/{stream}/jobs", tag = "jobs", params(JobQuery),
     responses((status = 200, description = "One page", body = JobList)))]
 pub async fn list_jobs(
@@ -85,6 +87,8 @@ pub async fn get_job(caller: Caller, JobPath(id): JobPath, _: NoQuery) -> Answer
 ///
 /// It is refused with `too_late` while a worker has the job, and once every subscription has finished with it.
 /// With `publish` alone, a caller may cancel only what it has published.
+///
+/// A replica at another site gets the change, and refuses changes of its own until it is promoted.
 #[utoipa::path(post, path = "/v1/streams/{stream}/jobs/{message}/cancel", tag = "jobs",
     params(("message" = String, Path, description = "A message id")),
     responses((status = 200, description = "It is cancelled, and that is synced", body = JobChanged)))]

@@ -38,6 +38,8 @@ fn streams(caller: &Caller, only: Option<&str>) -> Answer<Vec<Arc<StreamDef>>> {
 }
 
 /// Find records across streams, in the order in which they were stored or newest first.
+///
+/// The newest records, which are not indexed yet, are read instead, so none is missed.
 #[utoipa::path(get, path = "/v1/messages", tag = "messages", params(MessageQuery),
     responses((status = 200, description = "One page", body = MessageList)))]
 pub async fn search(caller: Caller, Query(query): Query<MessageQuery>) -> Answer {
@@ -165,6 +167,10 @@ fn show_history(message_id: String, found: mq_actors::History) -> History {
 /// Trace the message that has an id, and all that have it as their correlation id.
 ///
 /// It shows no payload, so `observe` is enough.
+///
+/// A partition's history lasts 7 days, or as long as the stream's longest `journal_retention`. It is no larger than
+/// the stream's `retention.max_bytes`, within 1 and 256 MiB, and counts against no quota. It has each record's ids
+/// and a 32-bit hash of its key. Deliveries are listed while the subscription's journal has them.
 #[utoipa::path(get, path = "/v1/trace", tag = "messages", params(TraceQuery),
     responses((status = 200, description = "One page, which is empty if nothing has the id", body = Trace)))]
 pub async fn trace(caller: Caller, Query(query): Query<TraceQuery>) -> Answer<Json<Trace>> {
@@ -212,6 +218,8 @@ pub async fn history(
 }
 
 /// Add a step of the application's own to a message's history.
+///
+/// Such steps are kept for 7 days, and 1 GiB in all.
 #[utoipa::path(post, path = "/v1/messages/{message}/history", tag = "messages", request_body = NewStep,
     params(("message" = String, Path, description = "A message id")),
     responses((status = 201, description = "Stored", body = HistoryStep)))]

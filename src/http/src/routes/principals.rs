@@ -172,6 +172,10 @@ pub async fn get_principal(
 /// Create a principal, or change it and keep its keys.
 ///
 /// Its tails and long polls end if they are no longer allowed.
+///
+/// Names are unique within a tenant. When an administrator of the broker gives no tenant, a name means the one in
+/// `default`, or else the only one of that name. In a trust file or a trusted header, a name without `TENANT/`
+/// means the oldest that an administrator of the broker has made, so that no tenant can take it over.
 #[utoipa::path(put, path = "/v1/principals/{principal}", tag = "access", request_body = Option<PrincipalSettings>,
     responses((status = 201, description = "Created", body = PrincipalInfo), (status = 200, description = "Updated", body = PrincipalInfo)))]
 pub async fn put_principal(

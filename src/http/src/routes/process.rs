@@ -151,6 +151,10 @@ pub async fn ready(app: State, _: NoQuery) -> Answer<Json<Readiness>> {
 }
 
 /// Give metrics for Prometheus, of the streams that the caller may observe.
+///
+/// A tenant's own series need `observe` on `*`, and the node's need that in the tenant `default`. A scrape reads
+/// the backlog of each subscription that has a filter, in order to count it. A session counts once in
+/// `mq_requests_total`.
 #[utoipa::path(get, path = "/metrics", tag = "process", responses((status = 200, description = "Prometheus text", body = String)))]
 pub async fn metrics(app: State, caller: Caller, _: NoQuery) -> Answer {
     if !app.settings.exposes_metrics {
@@ -165,6 +169,9 @@ pub async fn metrics(app: State, caller: Caller, _: NoQuery) -> Answer {
 }
 
 /// Collect a diagnostics bundle, which holds no payload and no secret.
+///
+/// It has the last 100 events of each audit log, and the last 100 warnings and errors. Filters, addresses, reasons
+/// and the paths of secrets are left out.
 #[utoipa::path(get, path = "/v1/diagnostics", tag = "process", params(DiagnosticsQuery),
     responses((status = 200, description = "The bundle, with `schema_version`, `bundle_id` and `redaction`", body = Object)))]
 pub async fn diagnostics(

@@ -76,6 +76,9 @@ pub async fn list_quarantine(
 }
 
 /// Set records aside, so that consumers skip them until they are released.
+///
+/// Their leases end, their keys are freed, and their dead letters are hidden. Retention keeps them if any consumer
+/// of the stream holds records.
 #[utoipa::path(post, path = "/v1/streams/{stream}/quarantine", tag = "storage", request_body = QuarantineRequest,
     responses((status = 201, description = "They are in quarantine", body = Quarantined)))]
 pub async fn add_to_quarantine(
@@ -111,6 +114,8 @@ pub async fn release_by_query(
 ///
 /// What a detour set aside is copied to the end of its partition, past all detours. What an operator
 /// held is readable where it is. A damaged range must be whole again, or it is 409 `still_damaged`.
+///
+/// In a compacted stream, flows and groups don't get a record whose key has a later value.
 #[utoipa::path(delete, path = "/v1/streams/{stream}/quarantine/{record}", tag = "storage",
     params(("record" = String, Path, description = "Its id, as in `0:17`")),
     responses((status = 200, description = "Released", body = Released)))]

@@ -83,6 +83,8 @@ async fn ranges(
 /// Start a job that copies a range of a stream, exactly once and past dedup.
 ///
 /// The caller needs `manage` and `consume` on `stream`, and `publish` on `to_stream`.
+///
+/// A replay is forgotten after 30 days.
 #[utoipa::path(post, path = "/v1/replays", tag = "replays", request_body = ReplayRequest,
     responses((status = 201, description = "Started", body = ReplayInfo), (status = 200, description = "One with that id exists", body = ReplayInfo)))]
 pub async fn start_replay(

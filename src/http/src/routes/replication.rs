@@ -92,6 +92,11 @@ pub async fn get_binding(
 }
 
 /// Replicate a stream to another site, or replace a binding's settings and keep its checkpoints.
+///
+/// A binding that would make a loop is refused. It ships only what is synced, up to 4 MiB at a time, and retries
+/// 250 ms to 10 s apart. The replica starts with the source's settings, and then follows only its number of
+/// partitions. Times never go back in a partition: once a delay or a lease has ended on the replica, records that
+/// arrive with an earlier time get that time.
 #[utoipa::path(put, path = "/v1/replication/bindings/{binding}", tag = "replication", request_body = BindingSettings,
     responses((status = 201, description = "Created", body = BindingInfo), (status = 200, description = "Updated", body = BindingInfo)))]
 pub async fn put_binding(

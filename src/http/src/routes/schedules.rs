@@ -118,6 +118,8 @@ flow_routes!(
 /// Create a schedule, which publishes a record at each of its times, or replace its settings.
 ///
 /// The caller needs `manage` and `publish` on `stream`.
+///
+/// Without a key, its records go to partition 0. Time zone rules are those of the broker's release.
 #[utoipa::path(put, path = "/v1/schedules/{schedule}", tag = "schedules", request_body = ScheduleSettings,
     responses((status = 201, description = "Created", body = ScheduleInfo), (status = 200, description = "Updated", body = ScheduleInfo)))]
 pub async fn put_schedule(

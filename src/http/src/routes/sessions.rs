@@ -13,6 +13,9 @@ use crate::{
 /// Publish over a WebSocket.
 ///
 /// Each message is a `BatchRequest`. Each is answered in turn, with a `BatchReceipt` or an `ErrorBody`.
+///
+/// The broker pings every 15 seconds, and needs no pong. Each batch counts as a request. After a failure, batches
+/// that were under way may still be stored in other partitions, and the rest get `earlier_batch_failed`.
 #[utoipa::path(get, path = "/v1/streams/{stream}/publish", tag = "records", params(PublishSessionQuery),
     responses((status = 101, description = "The session has begun", body = BatchReceipt)))]
 pub async fn publish_session(
@@ -30,6 +33,9 @@ pub async fn publish_session(
 /// Work on a subscription over a WebSocket.
 ///
 /// The worker sends `WorkerMessage`s, and is sent `WorkerEvent`s. Its leases end when the session does.
+///
+/// The subscription's `prefetch` and `max_in_flight` apply beside the credit. Deliveries come in pages of up to 8
+/// MiB. A message that is not valid ends the session.
 #[utoipa::path(get, path = "/v1/streams/{stream}/subscriptions/{subscription}/consume", tag = "deliveries", params(ConsumeSessionQuery),
     responses((status = 101, description = "The session has begun", body = WorkerEvent)))]
 pub async fn consume_session(

@@ -184,6 +184,10 @@ pub async fn list_segments(
 }
 
 /// Compact a stream whose cleanup is `compact` now, without waiting until that is due.
+///
+/// Compaction stops before a record that is being delivered or is in quarantine. It takes about 13 MiB of memory
+/// however many keys there are, and disk for one more segment. A consumer that is behind gets only each key's last
+/// record, and counts no loss.
 #[utoipa::path(post, path = "/v1/streams/{stream}/compact", tag = "storage",
     responses((status = 200, description = "It is done", body = CompactionOutcome)))]
 pub async fn compact(

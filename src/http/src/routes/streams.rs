@@ -197,6 +197,9 @@ pub async fn put_stream(
 }
 
 /// Change the given settings of a stream.
+///
+/// With `max_removed_records`, a change that would remove more is refused. Changing `cleanup` to `compact` lifts
+/// the default age limit, and keeps any other.
 #[utoipa::path(patch, path = "/v1/streams/{stream}", tag = "streams", request_body = StreamSettings, params(StreamUpdateQuery),
     responses((status = 200, description = "The stream as it now is", body = StreamInfo)))]
 pub async fn patch_stream(

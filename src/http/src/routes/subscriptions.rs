@@ -149,6 +149,9 @@ pub async fn list_subscriptions(
 }
 
 /// Describe a subscription: its counts, consumers and settings.
+///
+/// `lost` counts records that were damaged, or that retention took while it held none. With a filter it may count
+/// some that would not have matched, and it can leave out damaged ones that were delayed.
 #[utoipa::path(get, path = "/v1/streams/{stream}/subscriptions/{subscription}", tag = "subscriptions",
     responses((status = 200, description = "The subscription", body = SubscriptionInfo)))]
 pub async fn get_subscription(
@@ -162,6 +165,10 @@ pub async fn get_subscription(
 }
 
 /// Create a subscription, or change the given settings and keep its progress.
+///
+/// With `push`, the caller needs `consume` too. Its secret is `whsec_` and 24 to 64 bytes in base64. `Retry-After`
+/// is honoured up to a day, or an hour while the endpoint is down, and the trace has the first 500 bytes of each
+/// answer. An ordered subscription tracks a million keys only while their nack reasons are under 200 MiB.
 #[utoipa::path(put, path = "/v1/streams/{stream}/subscriptions/{subscription}", tag = "subscriptions", request_body = Option<SubscriptionSettings>,
     responses((status = 201, description = "Created", body = SubscriptionInfo), (status = 200, description = "Updated", body = SubscriptionInfo)))]
 pub async fn put_subscription(

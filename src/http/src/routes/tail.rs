@@ -52,6 +52,9 @@ struct Tail {
 /// Each unnamed event is a `Record`. The event `gap` is a `Gap`, and the event `error` is an
 /// `ErrorBody` that ends the tail. To resume, send the last id as `Last-Event-ID`. The first id comes
 /// at once, before any record.
+///
+/// An id is an offset, a list such as `0:17,1:4`, or for over 64 partitions a packed form that fits nginx's default
+/// buffers. Line breaks between the tokens of a JSON payload become spaces.
 #[utoipa::path(get, path = "/v1/streams/{stream}/tail", tag = "records",
     params(TailQuery, ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event")),
     responses((status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream")))]

@@ -71,7 +71,7 @@ flow_routes!(
 
 /// Create a tap, or replace its settings.
 ///
-/// It never holds up its stream or the cleanup of it. The caller needs `manage` and `consume` on
+/// It never holds up publishers. The caller needs `manage` and `consume` on
 /// `stream`, and `publish` on `to_stream`.
 #[utoipa::path(put, path = "/v1/taps/{tap}", tag = "taps", request_body = TapSettings,
     responses((status = 201, description = "Created", body = TapInfo), (status = 200, description = "Updated", body = TapInfo)))]

@@ -87,6 +87,12 @@ pub async fn get_tenant(
 }
 
 /// Create a tenant, or replace its quotas. They are in force by the time that this answers.
+///
+/// A page is cut to what `read_bytes_per_second` has left, but has at least one record. At `stored_bytes`, which
+/// includes dead letters and journals, routers are held too. A principal that is refused twice in a second gets
+/// each 429 after 100 ms, so that it can't take the processor from others. No quota stops an administrator of the
+/// broker from managing tenants and principals. In a cluster, `connections` and `stored_bytes` can be under a
+/// second behind, and the latter counts one replica.
 #[utoipa::path(put, path = "/v1/tenants/{tenant}", tag = "access", request_body = Option<TenantSettings>,
     responses((status = 201, description = "Created", body = TenantInfo), (status = 200, description = "Updated", body = TenantInfo)))]
 pub async fn put_tenant(

@@ -43,6 +43,9 @@ fn to_settlement(asked: TransactionSettle) -> Result<(Name, Name, Settlement), R
 ///
 /// Only after `outcome_unknown`, or with no answer, is it not known which. It can then be sent again
 /// if it settles a delivery, or if its records have message ids.
+///
+/// It takes 10,000 records and deliveries together. One that a crash cuts short is aborted after 10 seconds. An
+/// aborted record counts in its stream's size until retention or compaction takes it.
 #[utoipa::path(post, path = "/v1/transactions", tag = "transactions", request_body = TransactionRequest,
     responses((status = 201, description = "Committed", body = TransactionReceipt)))]
 pub async fn transact(caller: Caller, _: NoQuery, Body(received): Body) -> Answer {

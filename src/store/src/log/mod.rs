@@ -1,6 +1,10 @@
 //! A shard's command log: its source of truth, ordered and checksummed.
 //!
 //! On one node the commit thread writes it. In a cluster it is the shard's [`RaftLog`].
+//!
+//! A file is closed at 8 MiB, and a later file overrides an earlier one from its own first index on. Files that a
+//! checkpoint covers are written over while the shard is busy, since syncing those commits no file metadata, and
+//! are deleted once it is idle. An idle log ends with a seal that says how far it was synced.
 
 mod file;
 mod frame;
