@@ -3,8 +3,19 @@
 use std::path::Path;
 
 use kafka_protocol::records::Record;
-use mq_harness::{Broker, Workload, copy_tree, eventually, kafka};
-use serde_json::json;
+use mq_harness::{Broker, Hook, Mqtt, Workload, copy_tree, eventually, kafka};
+use serde_json::{Value, json};
+
+use crate::{jobs::later, kafka::form_group, transactions::Client};
+
+/// A broker that keeps its logs, and has the flags that every feature needs. `with_kafka` launches it.
+pub fn stopped_broker() -> Broker {
+    let mut broker = Broker::stopped(&["--keep-command-log"]);
+    broker.set_flag("webhook-allow", "127.0.0.1");
+    broker.set_flag("mqtt-allow", "127.0.0.1");
+    broker.speak_amqp();
+    broker
+}
 
 /// An idempotent producer's first batch.
 pub fn numbered_batch() -> bytes::Bytes {
@@ -122,6 +133,10 @@ pub fn use_everything(broker: &mut Broker) {
     broker.grant("team", "app", &["publish:jobs*"]);
     broker.new_key("app", json!({"expires_in_ms": 600_000}));
     broker.set_quotas("tenants/team", json!({"streams": 3}));
+    use_jobs(broker);
+    use_push_and_bridges(broker);
+    use_amqp(broker);
+    use_transactions(broker);
     broker.crash_and_restart();
 
     for (stream, settings) in [
@@ -137,4 +152,65 @@ pub fn use_everything(broker: &mut Broker) {
     eventually("retention has acted", || {
         ["aged", "acked"].iter().all(|stream| broker.get(stream).is(200)["records"] == 0)
     });
+}
+
+fn use_jobs(broker: &Broker) {
+    broker.create("work", json!({}));
+    let fair = broker.subscribe("work", "fair", json!({"fair_by_key": true, "lease_ms": 600_000}));
+    broker.publish_all("work", "LLLLLa".chars().map(|it| json!({"payload": 1, "key": it})));
+    broker.publish_all("work", ["cancelled", "moved", "delayed"].map(later));
+    fair.receive(2);
+    broker.post("work/jobs/cancelled/cancel", "").is(200);
+    broker.post("work/jobs/moved/reschedule", json!({"delay_ms": 9_000_000})).is(200);
+    let rate = json!({"rate": {"records": 30, "period_ms": 60_000}});
+    broker.command_with("throttle", "subscription:work/fair", rate).is(200);
+    broker.create("ticks", json!({}));
+    broker.define("schedules/tick", json!({"stream": "ticks", "every_ms": 1000, "payload": 1}));
+    eventually("it has fired", || broker.get("ticks").is(200)["records"] != 0);
+    broker.steer("pause", "schedule:tick");
+}
+
+/// They end paused, since their other sides are gone when a fixture is opened.
+fn use_push_and_bridges(broker: &Broker) {
+    let (hook, mqtt) = (Hook::start(|_| Some(("200 OK".into(), Value::Null))), Mqtt::start());
+    broker.create_all(&["readings", "commands"]);
+    let pushed = broker.subscribe("readings", "push", json!({"push": {"url": hook.url()}}));
+    broker.define("bridges/in", mqtt.bridge(json!({"topics": "t", "to_stream": "readings"})));
+    broker.define("bridges/out", mqtt.bridge(json!({"topics": "c", "from_stream": "commands"})));
+    broker.until("bridges/in", "connected", true);
+    mqtt.send("t", 0..3);
+    broker.fill("commands", 0, 0..3);
+    for queue in [pushed, broker.queue("commands", "bridge.out")] {
+        eventually("all are acked", || queue.counts(["acked"]) == [3]);
+    }
+    for target in ["bridge:in", "bridge:out", "subscription:readings/push"] {
+        broker.steer("pause", target);
+    }
+}
+
+fn use_amqp(broker: &Broker) {
+    let mut amqp = broker.amqp();
+    amqp.exchange("events", "topic", json!({"alternate-exchange": "amq.fanout"})).unwrap();
+    amqp.queue("mail: eu", json!({"x-max-priority": 5, "x-dead-letter-exchange": "amq.fanout"}));
+    amqp.queue("failed", json!({"x-queue-type": "quorum"}));
+    amqp.bind("events", "mail: eu", "order.#", Value::Null).unwrap();
+    amqp.bind("amq.fanout", "failed", "", Value::Null).unwrap();
+    for body in ["rejected", "waiting"] {
+        let properties = json!({"priority": 3, "headers": {"number": 7}});
+        assert!(amqp.publish(("events", "order.new"), body, properties).unwrap());
+    }
+    let first = amqp.get("mail: eu", false).unwrap();
+    amqp.nack(&first["tag"], false, false);
+    amqp.await_ready("failed", 1);
+    eventually("it has left", || broker.show("queues/mail:%20eu")["in_flight"] == 0);
+    amqp.close();
+}
+
+fn use_transactions(broker: &Broker) {
+    broker.create("ledger", json!({"partitions": 2}));
+    form_group(&mut broker.kafka(), "ledger");
+    let mut client = Client::with_timeout(broker, "t", 900_000);
+    client.transact("ledger", "committed", true);
+    client.transact("ledger", "aborted", false);
+    client.write("ledger", "open");
 }

@@ -1,7 +1,7 @@
 //! Data that a release has stored opens whole in every later one.
 //!
 //! A fixture has a broker's directory as `kill -9` left it, the same grown into a cluster's node, their archive, and what each answered.
-//! `MQ_KEEP_FIXTURE=tests/fixtures/format-N.tar.gz` keeps a new one. An old one is never made again.
+//! `MQ_KEEP_FIXTURE=tests/fixtures/NAME.tar.gz` keeps a new one. An old one is never made again.
 
 use std::{fs, path::Path, time::UNIX_EPOCH};
 
@@ -9,7 +9,7 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use mq_harness::{Broker, copy_tree, eventually};
 use serde_json::{Map, Value, json};
 
-use crate::everything::{copy_rewritten, numbered_batch, use_everything};
+use crate::everything::{copy_rewritten, numbered_batch, stopped_broker, use_everything};
 
 /// These depend on the moment, or on what runs.
 const PASSING: [&str; 14] = [
@@ -35,7 +35,7 @@ fn now_ms() -> i64 {
 
 /// A broker on a copy of `part` of the directory `name`, with its clock where it was.
 fn open(fixture: &Path, (name, part): (&str, &str), made_ms: i64) -> Broker {
-    let mut broker = Broker::stopped(&["--keep-command-log"]);
+    let mut broker = stopped_broker();
     copy_tree(&fixture.join(name), &broker.data_dir, part);
     copy_rewritten(&fixture.join(name), &broker.data_dir);
     copy_tree(&fixture.join("archive"), &broker.scratch.path().join("archive"), "");
@@ -60,6 +60,14 @@ fn paths(broker: &Broker) -> Vec<String> {
         "principals/app/keys",
         "messages/q4/history",
         "streams/private/erasures",
+        "streams/work/jobs",
+        "streams/work/jobs/moved",
+        "schedules",
+        "bridges",
+        "exchanges",
+        "exchanges/events",
+        "queues",
+        "transactions",
     ];
     let mut paths = Vec::from(lists.map(|it| format!("/v1/{it}")));
     paths.extend(["plain", "ordered"].into_iter().flat_map(|queue| {
@@ -80,7 +88,7 @@ fn paths(broker: &Broker) -> Vec<String> {
 }
 
 fn make(fixture: &Path) {
-    let mut broker = Broker::stopped(&["--keep-command-log"]);
+    let mut broker = stopped_broker();
     broker.set_flag("archive", fixture.join("archive").display());
     let mut broker = broker.with_kafka();
     use_everything(&mut broker);

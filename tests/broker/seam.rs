@@ -2,10 +2,10 @@
 
 use std::{fs, path::Path, sync::Arc};
 
-use mq_harness::{Broker, copy_tree, files_in};
+use mq_harness::{copy_tree, files_in};
 use mq_store::{Store, StoreOptions};
 
-use crate::everything::{copy_rewritten, use_everything};
+use crate::everything::{copy_rewritten, stopped_broker, use_everything};
 
 /// Each shard's rows and dedup entries, and then each segment and index.
 fn everything_in(directory: &Path) -> Vec<String> {
@@ -44,8 +44,9 @@ fn everything_in(directory: &Path) -> Vec<String> {
 
 #[test]
 fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
-    let mut broker =
-        Broker::stopped(&["--keep-command-log", "--dedup-entries", "100"]).with_kafka();
+    let mut broker = stopped_broker();
+    broker.set_flag("dedup-entries", 100);
+    let mut broker = broker.with_kafka();
     use_everything(&mut broker);
     broker.stop();
     let replica = broker.scratch.path().join("replica");
@@ -75,6 +76,14 @@ fn one_brokers_command_logs_give_an_empty_store_the_same_state() {
         "Tenant(",
         "Principal(",
         "Audit(",
+        "OpenTransaction(",
+        "Aborted(",
+        "TransactionTotals(",
+        "SavedGroup(",
+        "Amqp(Exchange(",
+        "Amqp(Binding(",
+        "JobMarks(",
+        "TakenEarly(",
         "DedupChange",
         ".seg",
         ".idx",

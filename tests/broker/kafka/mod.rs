@@ -73,6 +73,11 @@ fn join_request(group: &str, member: &str, topic: &str) -> JoinGroupRequest {
     })
 }
 
+/// Gives the group `g` one member, who has two partitions.
+pub fn form_group(kafka: &mut Kafka, topic: &str) {
+    groups::settle_alone(kafka, &join_request("g", "", topic), 3);
+}
+
 fn commit(kafka: &mut Kafka, who: (&str, i32), topic: &str, offset: i64) -> i16 {
     kafka.call(8, &commit_request("g", who, topic, offset)).topics[0].partitions[0].error_code
 }

@@ -16,7 +16,7 @@ use mq_harness::{
 use serde_json::{Value, json};
 
 /// A transactional producer with its connection.
-struct Client {
+pub struct Client {
     kafka: Kafka,
     producer: Producer,
     sequences: BTreeMap<(String, i32), i32>,
@@ -40,9 +40,13 @@ fn persist(mut call: impl FnMut() -> i16) -> i16 {
 
 impl Client {
     fn new(broker: &Broker, name: &str) -> Self {
+        Self::with_timeout(broker, name, 60_000)
+    }
+
+    pub fn with_timeout(broker: &Broker, name: &str, timeout_ms: i32) -> Self {
         let (mut kafka, mut answer) = (broker.kafka(), InitProducerIdResponse::default());
         let code = persist(|| {
-            answer = kafka.call(4, &Producer::init_request(name, 60_000));
+            answer = kafka.call(4, &Producer::init_request(name, timeout_ms));
             answer.error_code
         });
         assert_eq!(code, 0);
@@ -67,7 +71,7 @@ impl Client {
     }
 
     #[track_caller]
-    fn write(&mut self, topic: &str, value: &str) {
+    pub fn write(&mut self, topic: &str, value: &str) {
         assert_eq!([self.add((topic, 0)), self.produce((topic, 0), value)], [0, 0]);
     }
 
@@ -87,7 +91,7 @@ impl Client {
     }
 
     #[track_caller]
-    fn transact(&mut self, topic: &str, value: &str, commits: bool) {
+    pub fn transact(&mut self, topic: &str, value: &str, commits: bool) {
         self.write(topic, value);
         assert_eq!(self.end(commits), 0);
     }
