@@ -101,7 +101,9 @@ scenario("a list that is not whole says so", async (page) => {
   await broker.call("POST", "streams/busy/subscriptions/q/receive", { consumer_id: "w", max_records: 80 });
   await open(page, "consumers/busy/subscription/q");
   await see(page, "50 on this page, and there are more");
-  await press(page, "Next page");
+  // The list of jobs has a next page too.
+  const deliveries = page.locator("section", { hasText: "In flight or waiting to retry" });
+  await deliveries.getByText("Next page").click();
   await see(page, "30 on this page");
 });
 

@@ -107,8 +107,12 @@ pub fn run(
             run.cluster.settle();
         }
     });
-    clients.drain();
-    let contents = read_every_node(&run.cluster.nodes(), !faults.contains(&Fault::Planted));
+    // Once replicas differ, a consumer may wait for ever for a record that its node lacks.
+    let is_sound = !faults.contains(&Fault::Planted);
+    if is_sound {
+        clients.drain();
+    }
+    let contents = read_every_node(&run.cluster.nodes(), is_sound);
     (clients.into_history(), contents)
 }
 
