@@ -1,25 +1,21 @@
 //! The command line asks before a change removes records, and `update` creates nothing.
 
-use mq_harness::{Broker, Finished, assert_has, eventually};
+use mq_harness::{Broker, assert_has, eventually};
 use serde_json::json;
 
 /// `line` has no argument with a space in it.
-fn cli(broker: &Broker, line: &str) -> Finished {
-    broker.cli(&Vec::from_iter(line.split(' ')))
-}
-
 #[track_caller]
 fn assert_asks(broker: &Broker, line: &str, parts: &[&str]) {
-    let before = cli(broker, "definitions export").text();
-    assert_has(&cli(broker, line).failure(1), &[parts, &["--yes"]].concat());
-    assert_eq!(cli(broker, "definitions export").text(), before);
+    let before = broker.cli_line("definitions export").text();
+    assert_has(&broker.cli_line(line).failure(1), &[parts, &["--yes"]].concat());
+    assert_eq!(broker.cli_line("definitions export").text(), before);
 }
 
 #[test]
 fn a_shorter_age_asks_even_for_records_that_have_not_quite_reached_it() {
     let broker = Broker::with_stream(json!({}));
-    cli(&broker, "stream update s --max-age 1s").text();
-    cli(&broker, "stream update s --max-age 7d").text();
+    broker.cli_line("stream update s --max-age 1s").text();
+    broker.cli_line("stream update s --max-age 7d").text();
     broker.fill("s", 0, 0..5);
     broker.post("s/groups/g/commit", json!({"next_offset": 2})).is(200);
     assert_asks(
@@ -27,13 +23,13 @@ fn a_shorter_age_asks_even_for_records_that_have_not_quite_reached_it() {
         "stream update s --max-age 30s",
         &["5 records", "group:s/g has not read 3"],
     );
-    cli(&broker, "stream update s --max-age 2d --partitions 2").text();
+    broker.cli_line("stream update s --max-age 2d --partitions 2").text();
 
     // The records are now just too old, though within the slack that retention allows itself.
     broker.set_clock_minutes(24 * 60 + 1);
     assert_asks(&broker, "stream update s --max-age 1d", &["5 records"]);
-    assert_has(&cli(&broker, "stream update s --max-age 0s").failure(1), &["max_age_ms"]);
-    cli(&broker, "stream update s --max-age 1s --yes").text();
+    assert_has(&broker.cli_line("stream update s --max-age 0s").failure(1), &["max_age_ms"]);
+    broker.cli_line("stream update s --max-age 1s --yes").text();
     broker.until("streams/s", "records", 0);
 }
 
@@ -41,9 +37,9 @@ fn a_shorter_age_asks_even_for_records_that_have_not_quite_reached_it() {
 fn a_size_limit_asks_only_if_it_drops_records() {
     let broker = Broker::with_stream(json!({"when_full": "drop_oldest"}));
     (0..10).for_each(|_| broker.fill("s", 0, ["x".repeat(1000)]));
-    cli(&broker, "stream update s --max-bytes 1MiB").text();
+    broker.cli_line("stream update s --max-bytes 1MiB").text();
     assert_asks(&broker, "stream update s --max-bytes 2500", &["8 records"]);
-    cli(&broker, "stream update s --max-bytes 2500 --when-full reject").text();
+    broker.cli_line("stream update s --max-bytes 2500 --when-full reject").text();
     assert_asks(&broker, "stream update s --when-full drop_oldest", &["8 records"]);
     assert_eq!(broker.get("s").is(200)["records"], 10);
 }
@@ -51,13 +47,13 @@ fn a_size_limit_asks_only_if_it_drops_records() {
 #[test]
 fn another_cleanup_asks_if_it_may_remove_records() {
     let broker = Broker::with_stream(json!({}));
-    cli(&broker, "stream update s --cleanup compact").text();
-    cli(&broker, "stream update s --cleanup delete").text();
+    broker.cli_line("stream update s --cleanup compact").text();
+    broker.cli_line("stream update s --cleanup delete").text();
     broker.publish_all("s", (0..5).map(|it| json!({"payload": it, "key": "k"})));
     assert_asks(&broker, "stream update s --cleanup compact", &["5 records", "last of their key"]);
     let queue = broker.subscribe("s", "q", json!({}));
-    cli(&broker, "stream update s --cleanup acked").text();
-    cli(&broker, "stream update s --cleanup delete").text();
+    broker.cli_line("stream update s --cleanup acked").text();
+    broker.cli_line("stream update s --cleanup delete").text();
     queue.settle("ack", &queue.receive(3));
     assert_asks(&broker, "stream update s --cleanup acked", &["3 records"]);
 }
@@ -76,7 +72,7 @@ fn a_plan_names_the_records_that_would_go_and_apply_asks() {
         let streams = json!([{"name": "s", "retention": {"max_age_ms": age}}, {"name": "jobs"}]);
         broker.write("file", json!({"streams": streams}).to_string())
     };
-    cli(&broker, &format!("definitions apply {}", file("1d"))).text();
+    broker.cli_line(&format!("definitions apply {}", file("1d"))).text();
     assert_asks(
         &broker,
         &format!("definitions apply --prune {}", file("1d")),
@@ -88,13 +84,13 @@ fn a_plan_names_the_records_that_would_go_and_apply_asks() {
 
     let short = file("1s");
     assert_has(
-        &cli(&broker, &format!("definitions plan {short}")).text(),
+        &broker.cli_line(&format!("definitions plan {short}")).text(),
         &["! removes 5 records"],
     );
-    let plan = cli(&broker, &format!("definitions plan --json {short}")).json();
+    let plan = broker.cli_line(&format!("definitions plan --json {short}")).json();
     assert_eq!(plan["changes"][0]["removes"][0]["records"], 5);
     assert_asks(&broker, &format!("definitions apply {short}"), &["! removes 5 records"]);
-    cli(&broker, &format!("definitions apply --prune --yes {short}")).text();
+    broker.cli_line(&format!("definitions apply --prune --yes {short}")).text();
     broker.until("streams/s", "records", 0);
     broker.get("full").fails(404, "stream_not_found");
 }
@@ -116,11 +112,11 @@ fn update_changes_what_exists_and_refuses_a_mistyped_name() {
         ("replication", &binding, "binding"),
     ] {
         let run = |verb: &str, name: &str| {
-            cli(&broker, &format!("{kind} {verb} {}", rest.replace("NAME", name)))
+            broker.cli_line(&format!("{kind} {verb} {}", rest.replace("NAME", name)))
         };
         run("create", "right").text();
         run("update", "right").text();
         assert_has(&run("update", "rihgt").failure(1), &["rihgt", &format!("{code}_not_found")]);
     }
-    assert!(!cli(&broker, "definitions export").text().contains("rihgt"));
+    assert!(!broker.cli_line("definitions export").text().contains("rihgt"));
 }

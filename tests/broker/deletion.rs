@@ -1,14 +1,9 @@
 //! What is discarded, purged or deleted can't be read, and its bytes leave the disk.
 
 use mq_harness::{Broker, Cluster, column, files_with, payloads_of};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const SECRET: &str = "the-secret-payload";
-
-fn purge(api: &mq_harness::Api, target: &str, mut more: Value) {
-    (more["confirm"], more["reason"]) = (target.into(), "r".into());
-    api.command_with("purge", target, more).is(200);
-}
 
 fn is_in_a_backup(broker: &Broker) -> bool {
     let directory = tempfile::tempdir().unwrap();
@@ -51,7 +46,7 @@ fn a_purge_of_most_of_a_quarantined_range_leaves_the_rest_in_quarantine() {
     let broker = Broker::with_stream(json!({}));
     broker.fill("s", 0, 0..10);
     broker.post("s/quarantine", json!({"offset": 0, "end_offset": 8})).is(201);
-    purge(&broker, "stream:s", json!({"before_offset": 5}));
+    broker.purge("stream:s", json!({"before_offset": 5}));
     let held = broker.get("s/quarantine").is(200)["quarantined"][0]["id"].take();
     broker.call("DELETE", &format!("s/quarantine/{}", held.as_str().unwrap()), "").is(200);
     assert_eq!(column(&broker.read_all("s", 0).0, "payload"), json!([5, 6, 7, 8, 9]));
@@ -83,9 +78,9 @@ fn what_a_detour_set_aside_is_gone_once_it_is_discarded() {
 fn each_way_to_delete_takes_the_bytes_from_logs_segments_and_new_backups() {
     let broker = Broker::start();
     let ways: [&dyn Fn(); 5] = [
-        &|| purge(&broker, "stream:s", json!({"before_offset": 1})),
+        &|| _ = broker.purge("stream:s", json!({"before_offset": 1})),
         &|| drop(broker.call("DELETE", "s", "").is(204)),
-        &|| purge(&broker, "dead-letters:s/q", json!({"before_offset": 1})),
+        &|| _ = broker.purge("dead-letters:s/q", json!({"before_offset": 1})),
         &|| {
             drop(
                 broker
@@ -102,7 +97,7 @@ fn each_way_to_delete_takes_the_bytes_from_logs_segments_and_new_backups() {
         if number >= 2 {
             let queue = broker.subscribe("s", "q", json!({}));
             queue.settle("reject", &queue.receive(2));
-            purge(&broker, "stream:s", json!({}));
+            broker.purge("stream:s", json!({}));
         }
         assert!(broker.stores(SECRET) && is_in_a_backup(&broker), "{number}");
         delete();
@@ -116,14 +111,14 @@ fn each_way_to_delete_takes_the_bytes_from_logs_segments_and_new_backups() {
 fn purged_bytes_leave_a_busy_broker_and_one_that_crashed_at_once() {
     let mut broker = Broker::with_streams(&["s"]);
     broker.fill("s", 0, [SECRET, "kept"]);
-    purge(&broker, "stream:s", json!({"before_offset": 1}));
+    broker.purge("stream:s", json!({"before_offset": 1}));
     mq_harness::eventually("no file has it", || {
         broker.fill("s", 0, ["x".repeat(1000)]);
         !broker.stores(SECRET)
     });
     broker.create("other", json!({}));
     broker.fill("other", 0, [SECRET, "kept"]);
-    purge(&broker, "stream:other", json!({"before_offset": 1}));
+    broker.purge("stream:other", json!({"before_offset": 1}));
     broker.crash_and_restart();
     broker.await_wiped(SECRET);
     assert_eq!(column(&broker.read_all("other", 0).0, "payload"), json!(["kept"]));

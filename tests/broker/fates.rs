@@ -33,12 +33,6 @@ fn publish(api: &Api, ids: &[&str]) {
     );
 }
 
-fn purge(api: &Api, target: &str, more: Value) {
-    let mut more = more;
-    (more["confirm"], more["reason"]) = (target.into(), "test".into());
-    api.command_with("purge", target, more).is(200);
-}
-
 fn await_empty(api: &Api) {
     eventually("the stream is empty", || api.show("streams/s")["records"] == 0);
 }
@@ -55,7 +49,7 @@ fn every_end_in_a_subscription_is_told_with_and_without_a_journal_and_after_a_cr
         publish(&broker, &["purged-letter", "dead", "discarded", "redriven", "redone"]);
         queue.settle("reject", &queue.receive(5));
         eventually("all are dead letters", || queue.counts(["dead_letters"]) == [5]);
-        purge(&broker, "dead-letters:s/q", json!({"before_offset": 1}));
+        broker.purge("dead-letters:s/q", json!({"before_offset": 1}));
         queue.post("dead-letters/discard", json!({"message_ids": ["discarded"]})).is(200);
         queue.post("dead-letters/redrive", json!({"message_ids": ["redone"]})).is(200);
         queue.settle("ack", &queue.wait());
@@ -123,7 +117,7 @@ fn a_group_that_committed_a_record_differs_from_one_that_lost_or_skipped_it() {
     publish(&broker, &["a", "b"]);
     broker.post("s/groups/reader/commit", json!({"next_offset": 1})).is(200);
     broker.post("s/groups/jumper/seek", json!({"to": "end"})).is(200);
-    purge(&broker, "stream:s", json!({}));
+    broker.purge("stream:s", json!({}));
     broker.call("PUT", "s/groups/late", "").is(201);
     assert_fates(&broker, "reader", &[("a", "passed"), ("b", "purged")]);
     broker.post("s/groups/reader/commit", json!({"next_offset": 2})).is(200);
@@ -273,7 +267,7 @@ fn a_router_is_not_judged_by_later_rules_and_tells_of_what_it_never_got() {
 
     broker.steer("pause", "router:r");
     send("missed");
-    purge(&broker, "stream:s", json!({}));
+    broker.purge("stream:s", json!({}));
     broker.steer("resume", "router:r");
     assert_eq!([fate("copied"), fate("missed")], [Value::Null, json!("purged")]);
 }

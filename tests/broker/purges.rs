@@ -1,12 +1,7 @@
 //! The channel purger.
 
-use mq_harness::{Api, Broker, assert_has, eventually, payloads_of};
+use mq_harness::{Broker, assert_has, eventually, payloads_of};
 use serde_json::{Value, json};
-
-fn purge(api: &Api, target: &str, mut more: Value) -> Value {
-    (more["confirm"], more["reason"]) = (target.into(), "bad data".into());
-    api.command_with("purge", target, more).is(200)["records"].take()
-}
 
 #[test]
 fn a_stream_is_purged_up_to_an_offset_or_a_time_and_its_offsets_go_on() {
@@ -14,12 +9,12 @@ fn a_stream_is_purged_up_to_an_offset_or_a_time_and_its_offsets_go_on() {
     broker.fill("s", 0, 0..10);
     broker.set_clock_minutes(1);
     broker.publish("s", json!({"payload": 10, "message_id": "m"})).is(201);
-    assert_eq!(purge(&broker, "stream:s", json!({"dry_run": true})), 11);
-    assert_eq!(purge(&broker, "stream:s", json!({"before_offset": 4})), 4);
+    assert_eq!(broker.purge("stream:s", json!({"dry_run": true})), 11);
+    assert_eq!(broker.purge("stream:s", json!({"before_offset": 4})), 4);
     let (records, skipped) = broker.read_all("s", 0);
     assert_eq!((&records[0]["payload"], skipped), (&json!(4), 4));
-    assert_eq!(purge(&broker, "stream:s", json!({"before_time": records[6]["timestamp"]})), 6);
-    assert_eq!(purge(&broker, "stream:s", json!({})), 1);
+    assert_eq!(broker.purge("stream:s", json!({"before_time": records[6]["timestamp"]})), 6);
+    assert_eq!(broker.purge("stream:s", json!({})), 1);
     assert_eq!(
         broker.publish("s", json!({"payload": 10, "message_id": "m"})).is(201)["duplicate"],
         true
@@ -70,15 +65,12 @@ fn a_backlog_and_dead_letters_are_purged_without_touching_other_consumers() {
     broker.publish("s", json!({"payload": 8, "delay_ms": 600_000})).is(201);
     queue.settle("reject", &queue.receive(2));
     let held = queue.receive(2);
-    assert_eq!(purge(&broker, "subscription:s/q", json!({"before_offset": 6})), 4);
+    assert_eq!(broker.purge("subscription:s/q", json!({"before_offset": 6})), 4);
     assert_eq!(queue.counts(["ready", "in_flight", "delayed", "dead_letters"]), [2, 0, 1, 2]);
     assert_eq!(queue.settle("ack", &held), 0);
     assert_eq!(payloads_of(&queue.receive(9)), json!([6, 7]));
     assert_eq!(
-        [
-            purge(&broker, "dead-letters:s/q", json!({})),
-            purge(&broker, "subscription:s/q", json!({}))
-        ],
+        [broker.purge("dead-letters:s/q", json!({})), broker.purge("subscription:s/q", json!({}))],
         [2, 3]
     );
     assert_eq!(queue.counts(["ready", "in_flight", "delayed", "dead_letters"]), [0; 4]);
@@ -93,7 +85,7 @@ fn purged_records_free_their_leases() {
     let queue = broker.subscribe("s", "q", json!({"max_in_flight": 2}));
     broker.fill("s", 0, 0..2);
     let held = queue.receive(2);
-    purge(&broker, "stream:s", json!({}));
+    broker.purge("stream:s", json!({}));
     broker.fill("s", 0, 2..4);
     assert_eq!(payloads_of(&queue.receive(2)), json!([2, 3]));
     assert_eq!((queue.settle("ack", &held), queue.counts(["in_flight"])), (0, [2]));

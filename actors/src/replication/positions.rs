@@ -22,7 +22,7 @@ const SHIPPED_ENTRIES: usize = 20_000;
 const JOB_BLOCKS: usize = 100;
 
 #[derive(Default)]
-pub(super) struct Told {
+pub(super) struct SentPositions {
     groups: BTreeMap<Name, u64>,
     subscriptions: BTreeMap<Name, QueueConfig>,
     positions: BTreeMap<u32, Positions>,
@@ -31,7 +31,7 @@ pub(super) struct Told {
     has_named_consumers: bool,
 }
 
-impl Told {
+impl SentPositions {
     /// Whether the target lacks a group or subscription. Those must arrive before their records, or
     /// the replica could drop records that they need.
     pub fn lacks_consumers(&self, core: &Core, stream: &StreamDef) -> bool {

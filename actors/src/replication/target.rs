@@ -118,9 +118,8 @@ impl Broker {
             }
         }
         for (name, patch) in subscriptions {
-            // A source leaves the first out unless it is set, and has no say in what this site calls.
-            let patch =
-                QueuePatch { fair_by_key: patch.fair_by_key.or(Some(false)), push: None, ..patch };
+            // A source has no say in what this site calls.
+            let patch = QueuePatch { push: None, ..patch };
             let known =
                 self.subscription(Arc::clone(stream), &name).ok().map(|it| it.def.config.clone());
             let differs = |refusal| {

@@ -21,7 +21,7 @@ use super::{
     Outgoing, ShipError, Uplink,
     deletions::erasures_for,
     pack::{Advance, Load, pack},
-    positions::{Told, split},
+    positions::{SentPositions, split},
 };
 use crate::{Broker, BrokerError, broker::flows::GetFlowCursor, query::GetBounds};
 
@@ -75,7 +75,7 @@ struct Session {
     /// The revision of the binding, and the stream.
     subject: (u64, StreamId),
     ends: Vec<Offset>,
-    told: Told,
+    told: SentPositions,
     told_at: Option<Instant>,
     shipped_at: Instant,
     /// The bandwidth limit allows no record before this.
@@ -280,14 +280,14 @@ impl Run<'_> {
             // A full replica frees space only when it learns of acks and deletions, so send those
             // without records.
             let mut news = self.empty_shipment();
-            self.add_news(&mut Told::default(), &ends, &mut news).await;
+            self.add_news(&mut SentPositions::default(), &ends, &mut news).await;
             self.send(&*uplink, news).await?;
         }
         Ok(Session {
             uplink,
             subject: (self.def.revision, self.stream.id),
             ends,
-            told: Told::default(),
+            told: SentPositions::default(),
             told_at: None,
             shipped_at: now,
             credit_at: now,
@@ -295,7 +295,7 @@ impl Run<'_> {
         })
     }
 
-    async fn add_news(&self, told: &mut Told, ends: &[Offset], shipment: &mut Outgoing) {
+    async fn add_news(&self, told: &mut SentPositions, ends: &[Offset], shipment: &mut Outgoing) {
         let core = self.broker.core();
         told.update(core, &self.stream, ends, shipment).await;
         shipment.erasures = core
@@ -389,7 +389,7 @@ impl Run<'_> {
             session.shipped_at = Instant::now();
             if session.ends.iter().zip(&ends).any(|(end, expected)| end < expected) {
                 // The replica has been recreated, so it must be told about all consumers again.
-                session.told = Told::default();
+                session.told = SentPositions::default();
             }
         }
         core.throttles.charge(

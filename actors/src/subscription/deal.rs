@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use super::{
     Subscription, SubscriptionActor, Waiter,
     ahead::Cursors,
-    hands::{Hands, Leases},
+    assignments::{Assignments, Leases},
     remote::{SearchQueues, highest_priority},
     search::{BusyKeys, Findings, Search},
     standby::Offer,
@@ -274,7 +274,7 @@ impl SubscriptionActor {
         self.last_keys.note(findings.candidates.iter().filter_map(|it| it.turn));
         self.core.throttles.charge(def.id.0, def.control, findings.candidates.len());
         self.waiting.front().inspect(|(first, _)| first.memory.resize(0));
-        let hands = Hands::deal(subscription, &mut self.waiting, wants, findings);
+        let assignments = Assignments::deal(subscription, &mut self.waiting, wants, findings);
         let (core, mut proposed) = (Arc::clone(&self.core), Vec::new());
         let has_commands = !self.acks.is_empty() || !findings.takes.is_empty();
         let shards = if has_commands && core.cluster.is_none() {
@@ -307,7 +307,7 @@ impl SubscriptionActor {
                     }
                 }
             }
-            (hands.answer(&core, &subscription, leases), failure)
+            (assignments.answer(&core, &subscription, leases), failure)
         }
     }
 }

@@ -5,11 +5,11 @@
 //! no search, so it goes straight to the shard. Those for whom there is nothing go on [`standby`].
 
 mod ahead;
+mod assignments;
 pub(crate) mod bury;
 pub(crate) mod census;
 mod deal;
 mod delays;
-mod hands;
 pub(crate) mod length;
 pub(crate) mod remote;
 mod search;

@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 use super::{
     Subscription, SubscriptionActor, SubscriptionMessage, Waiter,
     ahead::Cursors,
-    hands::{Hands, Leases},
+    assignments::{Assignments, Leases},
     search::{Candidate, Findings},
 };
 use crate::{core::Core, supervision::Address};
@@ -55,7 +55,7 @@ struct State {
     offer: Option<Offer>,
     /// By partition, the commits under way: how many records each leases, and where it moves the lanes.
     leasing: BTreeMap<u32, (usize, Cursors)>,
-    unanswered: Vec<(Subscription, Hands, Leases)>,
+    unanswered: Vec<(Subscription, Assignments, Leases)>,
     /// Those whose leases came to nothing.
     unserved: Vec<Waiter>,
 }
@@ -69,8 +69,8 @@ pub(super) struct Leasing {
 
 impl State {
     fn answer(&mut self, core: &Core) {
-        for (subscription, hands, leases) in self.unanswered.drain(..) {
-            self.unserved.extend(hands.answer(core, &subscription, leases));
+        for (subscription, assignments, leases) in self.unanswered.drain(..) {
+            self.unserved.extend(assignments.answer(core, &subscription, leases));
         }
     }
 }
@@ -109,10 +109,16 @@ impl Standby {
         }
     }
 
-    fn complete(&self, subscription: Subscription, partition: u32, hands: Hands, leases: Leases) {
+    fn complete(
+        &self,
+        subscription: Subscription,
+        partition: u32,
+        assignments: Assignments,
+        leases: Leases,
+    ) {
         let (mut state, ids) = (self.state.lock(), subscription.ids());
         state.leasing.remove(&partition);
-        state.unanswered.push((subscription, hands, leases));
+        state.unanswered.push((subscription, assignments, leases));
         if !state.offer.as_ref().is_some_and(|it| it.is_behind_others) {
             state.answer(&self.core);
         }
@@ -142,20 +148,21 @@ impl Piggyback for Standby {
             offer.wants.clear();
             return None;
         };
-        let hands = Hands::deal(&subscription, &mut offer.waiting, &mut offer.wants, &mut findings);
+        let assignments =
+            Assignments::deal(&subscription, &mut offer.waiting, &mut offer.wants, &mut findings);
         if findings.has_more {
             offer.wants.clear();
         }
         let take = findings.takes.remove(&partition).unwrap_or_default();
         let cursors = take.cursors.iter().map(|(lane, key)| ((partition, *lane), *key));
-        state.leasing.insert(partition, (hands.records(), cursors.collect()));
+        state.leasing.insert(partition, (assignments.records(), cursors.collect()));
         drop(state);
         Some(Proposal::new(Command::Queue(key, QueueCommand::Take(take)), move |reply| {
             let mut leases = Leases::new();
             if let Ok(Reply::Queue(QueueReply::Leased { token, attempts })) = reply {
                 leases.insert(partition, (token, attempts.into()));
             }
-            self.complete(subscription, partition, hands, leases);
+            self.complete(subscription, partition, assignments, leases);
         }))
     }
 }

@@ -118,7 +118,6 @@ responses! {
     pub struct TenantInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         /// The limits that are set, by name.
         pub quotas: BTreeMap<String, u64>,
@@ -142,7 +141,6 @@ responses! {
     pub struct PrincipalInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub tenant: String,
         pub operator: bool,

@@ -117,7 +117,6 @@ responses! {
         pub nodes_up: u32,
         pub under_replicated_shards: u32,
         pub leaderless_shards: u32,
-        #[serde(default)]
         pub stalled_shards: u32,
     }
 }

@@ -57,10 +57,8 @@ responses! {
     pub struct DeadLetterList {
         pub dead_letters: Vec<DeadLetter>,
         /// Whatever the filter, and with those that are hidden while their record is in quarantine.
-        #[serde(default)]
         pub total: u64,
         /// Where the dead letters of each partition end now.
-        #[serde(default)]
         pub end_offsets: Vec<u64>,
         /// `null` on the last page.
         pub next_page: Option<String>,

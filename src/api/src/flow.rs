@@ -171,7 +171,6 @@ responses! {
     pub struct TapInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub stream: String,
         pub to_stream: String,
@@ -195,7 +194,6 @@ responses! {
     pub struct DetourInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub stream: String,
         #[serde(default, deserialize_with = "Filter::from_newer")]
@@ -216,7 +214,6 @@ responses! {
     pub struct ProxyInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub request_stream: String,
         pub service_stream: String,

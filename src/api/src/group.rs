@@ -119,10 +119,8 @@ responses! {
     pub struct GroupInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         /// `running`, `paused`, `throttled`, or `stalled`.
-        #[serde(default)]
         pub state: String,
         pub paused: bool,
         pub stream: String,

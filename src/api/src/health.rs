@@ -75,7 +75,6 @@ responses! {
 
     pub struct Readiness {
         pub ready: bool,
-        #[serde(default)]
         pub node_id: String,
     }
 }

@@ -121,11 +121,9 @@ responses! {
         pub message_id: String,
         pub steps: Vec<HistoryStep>,
         /// The record and each copy in its stream: `stored`, `released`, or how it was removed.
-        #[serde(default)]
         pub records: Vec<Fate>,
         /// For each of those, exactly one for each group and subscription, and one for each flow that
         /// has not passed it on.
-        #[serde(default)]
         pub fates: Vec<Fate>,
         /// Those of `fates` that are not finished.
         pub waiting: Vec<Waiting>,

@@ -24,20 +24,17 @@ responses! {
         pub published: u64,
         pub stored_bytes: u64,
         /// Those with a shard that can't be read now. They are in neither `published` nor `stored_bytes`.
-        #[serde(default)]
         pub unavailable_streams: u64,
         /// Until publishes are refused, at the pace of the last 10 minutes. `null` while the disk is not filling.
         pub seconds_until_full: Option<f64>,
         /// Those that `links` name, those that are paused, and a few of the largest others.
         pub streams: Vec<StreamFigures>,
         /// The first 20 of `/v1/attention`, over all consumers and flows, listed or not.
-        #[serde(default)]
         pub attention: crate::Attention,
         /// At most 1,000, those that need attention first.
         pub links: Vec<Link>,
         pub unlisted_links: u64,
         /// The ways through AMQP's exchanges, at most 1,000.
-        #[serde(default)]
         pub exchange_routes: Vec<ExchangeRoute>,
     }
 
@@ -54,7 +51,6 @@ responses! {
         pub published: u64,
         pub records: u64,
         /// One of its shards can't be read now, so it has no counts.
-        #[serde(default)]
         pub unavailable: bool,
         pub paused: bool,
         pub replica_of: Option<String>,

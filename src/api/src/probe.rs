@@ -77,7 +77,6 @@ responses! {
     pub struct ProbeInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub stream: String,
         pub expect_stream: String,

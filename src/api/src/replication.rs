@@ -251,7 +251,6 @@ responses! {
     pub struct BindingInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub stream: String,
         pub source_site: String,

@@ -62,7 +62,6 @@ responses! {
     pub struct RouterInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub source: String,
         pub rules: Vec<RuleInfo>,

@@ -133,7 +133,6 @@ responses! {
     pub struct StreamInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         pub paused: bool,
         /// Never reused: a stream that is deleted and made again has another.
@@ -160,7 +159,6 @@ responses! {
         pub archived_bytes: u64,
         pub offsets: Vec<PartitionInfo>,
         /// Those whose unfinished records are kept against the limits, the largest first.
-        #[serde(default)]
         pub holders: Vec<Holder>,
         /// The topic configs that were given through Kafka's protocol, and have no setting above.
         #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
@@ -189,7 +187,6 @@ responses! {
     pub struct PartitionInfo {
         pub partition: u32,
         /// The shard that it is in.
-        #[serde(default)]
         pub shard: u32,
         /// In a cluster, the node that leads that. Any other passes a request on to it.
         #[serde(default, skip_serializing_if = "Option::is_none")]

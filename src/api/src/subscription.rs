@@ -121,13 +121,10 @@ responses! {
     pub struct SubscriptionInfo {
         pub name: String,
         /// For `If-Match`. It changes whenever this is defined anew.
-        #[serde(default)]
         pub etag: String,
         /// `running`, `paused`, `throttled`, `held`, `failing` or `stalled`.
-        #[serde(default)]
         pub state: String,
         /// Where the dead letters of each partition end, for a redrive or a discard of no later ones.
-        #[serde(default)]
         pub dead_letter_end_offsets: Vec<u64>,
         pub paused: bool,
         pub stream: String,
@@ -157,7 +154,6 @@ responses! {
         /// Dead letters that `dead_letter_retention` removed.
         pub dead_letters_dropped: u64,
         /// The jobs that were cancelled while they waited here.
-        #[serde(default)]
         pub cancelled: u64,
         pub start: StartAt,
         #[serde(default, deserialize_with = "Filter::from_newer")]
@@ -169,16 +165,12 @@ responses! {
         pub max_in_flight: u32,
         pub prefetch: u32,
         pub ordered_by_key: bool,
-        #[serde(default)]
         pub fair_by_key: bool,
-        #[serde(default)]
         pub max_in_flight_per_key: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pub push: Option<PushInfo>,
         pub include_test: bool,
-        #[serde(default)]
         pub holds_records: bool,
-        #[serde(default)]
         pub dead_letter_expired: bool,
         pub dead_letter_retention: Retention,
         pub journal_retention: Retention,

@@ -55,13 +55,13 @@ pub struct ClusterOptions {
 }
 
 /// Handles requests on the cluster's port, both before and after this node becomes a member.
-struct Door {
+struct PeerHandler {
     introduction: Mutex<Introduction>,
     welcome: SetOnce<Identity>,
     cluster: OnceLock<Arc<Cluster>>,
 }
 
-impl Handler for Door {
+impl Handler for PeerHandler {
     fn welcome(&self, hello: &Hello) -> Result<Welcome, String> {
         let Some(wanted) = hello.to else { return Ok(Welcome::Serve) };
         let cluster = self.cluster.get().ok_or("it is not running as a member yet")?;
@@ -176,23 +176,24 @@ async fn become_member(
         (known.as_ref().map(|it| it.cluster), block_in_place(|| home.has_data())?);
     let introduction =
         Introduction { node, cluster, has_data, may_found: home.is_unattached() }.into();
-    let door = Arc::new(Door { introduction, welcome: SetOnce::new(), cluster: OnceLock::new() });
-    tokio::spawn(listen(socket, Arc::clone(&options.tls), Arc::clone(&door)));
+    let handler =
+        Arc::new(PeerHandler { introduction, welcome: SetOnce::new(), cluster: OnceLock::new() });
+    tokio::spawn(listen(socket, Arc::clone(&options.tls), Arc::clone(&handler)));
     let mut identity = match known {
         Some(identity) => identity,
-        None => find_cluster(&options, &home, &door).await?,
+        None => find_cluster(&options, &home, &handler).await?,
     };
     let (store, logs) = block_in_place(|| open(&home, &mut identity, on_append))?;
     let me = {
-        let mut own = door.introduction.lock();
+        let mut own = handler.introduction.lock();
         (own.node.id, own.cluster, own.has_data) = (identity.node, Some(identity.cluster), false);
         own.node.clone()
     };
     let cluster = Cluster::assemble(options, me, (home, identity), (store, logs)).await;
     let cluster =
         cluster.map_err(|error| OpenError::Refused(format!("cannot start Raft: {error}")))?;
-    let _ = door.cluster.set(Arc::clone(&cluster));
-    cluster.start_stewards();
+    let _ = handler.cluster.set(Arc::clone(&cluster));
+    cluster.start_controllers();
     Ok(cluster)
 }
 
@@ -233,10 +234,10 @@ fn open(
 async fn find_cluster(
     options: &ClusterOptions,
     home: &Home,
-    door: &Door,
+    handler: &PeerHandler,
 ) -> Result<Identity, OpenError> {
     let (own, refused, mut last_said) = (
-        door.introduction.lock().clone(),
+        handler.introduction.lock().clone(),
         |text: &str| Err(OpenError::Refused(text.to_owned())),
         String::new(),
     );
@@ -260,7 +261,7 @@ async fn find_cluster(
         let found: Vec<_> = answers.iter().flatten().collect();
         let members: Vec<_> = found.iter().filter(|it| it.cluster.is_some()).collect();
         let obstacle = match fastrand::choice(members) {
-            _ if door.welcome.initialized() => None,
+            _ if handler.welcome.initialized() => None,
             Some(_) if own.has_data => {
                 return refused(
                     "--peers has a cluster already, and this data directory has streams of its own; give an empty one, or use site replication to move them",
@@ -313,7 +314,7 @@ async fn find_cluster(
             tracing::info!("waiting to join a cluster: {obstacle}");
             last_said = obstacle;
         }
-        if let Ok(identity) = tokio::time::timeout(LOOK_AGAIN, door.welcome.wait()).await {
+        if let Ok(identity) = tokio::time::timeout(LOOK_AGAIN, handler.welcome.wait()).await {
             return home
                 .start_afresh()
                 .and_then(|()| home.save(identity))

@@ -11,6 +11,7 @@
 mod admission;
 mod backup;
 mod cluster;
+mod controller;
 mod copies;
 mod group;
 mod handle;
@@ -24,7 +25,6 @@ mod replies;
 mod route;
 mod serve;
 mod status;
-mod steward;
 
 pub use admission::{ClusterOptions, start};
 pub use backup::Frozen;

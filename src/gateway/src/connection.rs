@@ -21,7 +21,7 @@ pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
-const SEAT: [(Quota, u64); 1] = [(Quota::Connections, 1)];
+const ONE_CONNECTION: [(Quota, u64); 1] = [(Quota::Connections, 1)];
 
 #[derive(Debug)]
 pub struct Connection {
@@ -32,17 +32,17 @@ pub struct Connection {
     pub stopping: CancellationToken,
     pub is_to_admin_port: bool,
     pub certificate: Option<ClientCertificate>,
-    seat: Mutex<Option<Seat>>,
+    permit: Mutex<Option<ConnectionPermit>>,
     /// As the principal of its latest request.
     share: Mutex<Arc<Share>>,
 }
 
 #[derive(Debug)]
-struct Seat(Payer);
+struct ConnectionPermit(Payer);
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.0.release(0, &SEAT);
+        self.0.release(0, &ONE_CONNECTION);
     }
 }
 
@@ -61,7 +61,7 @@ impl Connection {
             address: address.to_canonical(),
             is_to_admin_port,
             certificate: None,
-            seat: Mutex::default(),
+            permit: Mutex::default(),
         }
     }
 
@@ -87,12 +87,12 @@ impl Connection {
     }
 
     /// Counts the connection as `payer`'s until it closes, or carries a request of another.
-    pub(crate) fn seat(&self, payer: &Payer) -> Result<(), Refusal> {
-        let mut seat = self.seat.lock();
-        if !seat.as_ref().is_some_and(|Seat(seated)| seated.has_same_accounts(payer)) {
-            *seat = None;
-            payer.admit(&SEAT)?;
-            *seat = Some(Seat(payer.clone()));
+    pub(crate) fn admit(&self, payer: &Payer) -> Result<(), Refusal> {
+        let mut permit = self.permit.lock();
+        if !permit.as_ref().is_some_and(|ConnectionPermit(held)| held.has_same_accounts(payer)) {
+            *permit = None;
+            payer.admit(&ONE_CONNECTION)?;
+            *permit = Some(ConnectionPermit(payer.clone()));
         }
         Ok(())
     }

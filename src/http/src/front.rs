@@ -19,7 +19,7 @@ use mq_gateway::{AuthMode, Connection, Gateway};
 use tokio::sync::SetOnce;
 use tower_service::Service;
 
-use crate::{Settings, app::App, cors, error::ApiError, guard::Shortcut, routes};
+use crate::{Settings, app::App, cors, error::ApiError, guard::FastPath, routes};
 
 /// Most starts are over within this, and a short wait serves a caller better than a refusal.
 const START_WAIT: Duration = Duration::from_secs(2);
@@ -91,7 +91,7 @@ impl Front {
         {
             return error.into_response();
         }
-        if let Some(((app, _), publish)) = self.router.get().zip(Shortcut::find(&request)) {
+        if let Some(((app, _), publish)) = self.router.get().zip(FastPath::find(&request)) {
             return publish.serve(app, connection, request).boxed().await;
         }
         request.extensions_mut().insert(Arc::clone(connection));

@@ -65,13 +65,13 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
 }
 
 /// A publish that goes round the router, whose layers would cost about as much as the publish itself.
-pub struct Shortcut {
+pub struct FastPath {
     route: Route,
     stream: Name,
     is_batch: bool,
 }
 
-impl Shortcut {
+impl FastPath {
     /// Whatever is unusual is left to the router.
     pub fn find<B>(request: &Request<B>) -> Option<Self> {
         let is_plain = request.method() == Method::POST && request.uri().query().is_none();

@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn cli(broker: &Broker, line: &str) -> mq_harness::Finished {
-    broker.cli(&Vec::from_iter(line.split(' ')))
-}
-
 #[test]
 fn what_the_cli_makes_is_what_clients_declare_and_it_is_in_the_flow_map_and_the_metrics() {
     let broker = Broker::stopped(&[]).with_amqp();
@@ -14,17 +10,20 @@ fn what_the_cli_makes_is_what_clients_declare_and_it_is_in_the_flow_map_and_the_
         "queue create jobs@eu --arg x-max-length=5 --arg x-dead-letter-exchange=amq.fanout",
         "exchange bind a/ü --queue jobs@eu --key order.#",
     ] {
-        cli(&broker, line).text();
+        broker.cli_line(line).text();
     }
     let mut amqp = broker.amqp();
     amqp.exchange("a/ü", "topic", NONE).unwrap();
     amqp.queue("jobs@eu", json!({"x-max-length": 5, "x-dead-letter-exchange": "amq.fanout"}));
     amqp.publish(("a/ü", "order.new"), "m", NONE).unwrap();
-    let queue = cli(&broker, "--json queue show jobs@eu").json();
+    let queue = broker.cli_line("--json queue show jobs@eu").json();
     assert_eq!(queue["ready"], 1);
-    assert_has(&cli(&broker, "exchange show a/ü").text(), &["topic", "order.#", "queue jobs@eu"]);
     assert_has(
-        &(cli(&broker, "exchange list").text() + &cli(&broker, "queue list").text()),
+        &broker.cli_line("exchange show a/ü").text(),
+        &["topic", "order.#", "queue jobs@eu"],
+    );
+    assert_has(
+        &(broker.cli_line("exchange list").text() + &broker.cli_line("queue list").text()),
         &["amq.topic", "a/ü", "jobs@eu"],
     );
     let stream = format!("stream:{}", queue["stream"].as_str().unwrap());
@@ -40,9 +39,9 @@ fn what_the_cli_makes_is_what_clients_declare_and_it_is_in_the_flow_map_and_the_
         [1; 3]
     );
 
-    assert_has(&cli(&broker, "exchange create a/ü").failure(1), &["inequivalent arg 'type'"]);
+    assert_has(&broker.cli_line("exchange create a/ü").failure(1), &["inequivalent arg 'type'"]);
     assert_has(
-        &cli(&broker, "exchange unbind a/ü --queue jobs@eu").failure(1),
+        &broker.cli_line("exchange unbind a/ü --queue jobs@eu").failure(1),
         &["no such binding"],
     );
     for line in [
@@ -50,7 +49,7 @@ fn what_the_cli_makes_is_what_clients_declare_and_it_is_in_the_flow_map_and_the_
         "exchange delete a/ü --yes",
         "queue delete jobs@eu --yes",
     ] {
-        cli(&broker, line).text();
+        broker.cli_line(line).text();
     }
     broker.get("/v1/exchanges/a%2F%C3%BC").fails(404, "exchange_not_found");
     assert_eq!(broker.show("queues")["queues"], json!([]));
@@ -69,12 +68,15 @@ fn an_export_rebuilds_the_lasting_exchanges_queues_and_bindings_and_pruning_spar
     amqp.bind_exchange("amq.topic", "x", "#", NONE).unwrap();
     broker.create("s", json!({}));
     amqp.get("s", true).unwrap();
-    let export = |broker: &Broker| cli(broker, "definitions export").text();
+    let export = |broker: &Broker| broker.cli_line("definitions export").text();
     let (text, other) = (export(&broker), Broker::stopped(&[]).with_amqp());
     let file = broker.write("definitions.toml", &text);
     assert!(!text.contains("amq.gen"), "{text}");
-    assert_eq!(cli(&broker, &format!("definitions apply --prune {file}")).text(), "No changes.\n");
-    cli(&other, &format!("definitions apply {file}")).text();
+    assert_eq!(
+        broker.cli_line(&format!("definitions apply --prune {file}")).text(),
+        "No changes.\n"
+    );
+    other.cli_line(&format!("definitions apply {file}")).text();
     assert_eq!(export(&other), text);
     let mut amqp = other.amqp();
     amqp.queue("a b", json!({"x-max-priority": 5}));
@@ -83,7 +85,7 @@ fn an_export_rebuilds_the_lasting_exchanges_queues_and_bindings_and_pruning_spar
     assert_eq!([amqp.bodies("q"), amqp.bodies("a b")], [json!(["m"]), json!(["m"])]);
     assert_eq!(other.show("queues/s")["adopted"], true);
     let only_the_stream = other.write("less.toml", "[[streams]]\nname = 's'");
-    cli(&other, &format!("definitions apply --prune --yes {only_the_stream}")).text();
+    other.cli_line(&format!("definitions apply --prune --yes {only_the_stream}")).text();
     assert_eq!(column(&other.show("queues")["queues"], "name"), json!(["s"]));
     other.get("s/subscriptions/amqp").is(200);
 }
@@ -103,9 +105,9 @@ fn an_import_names_what_it_cannot_carry_over_and_can_be_repeated() {
         "policies": [{"name": "short", "vhost": "/", "pattern": ".*", "definition": {"max-length": 5}}],
     });
     let file = broker.write("export.json", format!("\u{feff}{export:#}").replace('\n', "\r\n"));
-    cli(&broker, &format!("definitions import --dry-run {file}")).text();
+    broker.cli_line(&format!("definitions import --dry-run {file}")).text();
     assert_eq!(broker.show("queues")["queues"], json!([]));
-    let import = || cli(&broker, &format!("definitions import {file}")).text();
+    let import = || broker.cli_line(&format!("definitions import {file}")).text();
     assert_has(
         &import(),
         &[
@@ -129,6 +131,6 @@ fn an_import_names_what_it_cannot_carry_over_and_can_be_repeated() {
         [(json!({}), "export_definitions"), (twins, "would both be the tenant prod")]
     {
         let file = broker.write("other.json", export.to_string());
-        assert_has(&cli(&broker, &format!("definitions import {file}")).failure(1), &[cause]);
+        assert_has(&broker.cli_line(&format!("definitions import {file}")).failure(1), &[cause]);
     }
 }

@@ -52,6 +52,13 @@ impl Api {
     }
 
     /// Gives the target's state after the command.
+    /// Gives how many records it has removed.
+    #[track_caller]
+    pub fn purge(&self, target: &str, mut more: Value) -> Value {
+        (more["confirm"], more["reason"]) = (target.into(), "bad data".into());
+        self.command_with("purge", target, more).is(200)["records"].take()
+    }
+
     #[track_caller]
     pub fn steer(&self, command: &str, target: &str) -> Value {
         self.command_with(command, target, json!({})).is(200)["state"].take()

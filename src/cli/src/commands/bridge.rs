@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{BridgeInfo, BridgeSettings, Client, MqttVersion, StartAt, build};
 
-use super::flow::Usual;
+use super::flow::FlowCommand;
 use crate::{output::Output, values};
 
 #[derive(Debug, Subcommand)]
@@ -16,7 +16,7 @@ pub enum BridgeCommand {
     /// Replace the settings of a bridge that exists
     Update(Box<Definition>),
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -97,11 +97,11 @@ impl BridgeCommand {
                 );
                 output.show(&defined.await?, describe)
             }
-            Self::Usual(Usual::Show { name }) => {
+            Self::Common(FlowCommand::Show { name }) => {
                 output.show(&client.bridge(&name).await?, describe)
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         ("bridge", "bridges", ["name", "url", "to_stream", "from_stream", "state"]),
                         output,

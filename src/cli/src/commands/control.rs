@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Debug, Args)]
-pub struct On {
+pub struct TargetArgs {
     /// Such as stream:orders or subscription:orders/mail; `control list` shows them all
     #[arg(value_name = "TARGET")]
     component: String,
@@ -26,13 +26,13 @@ pub enum Control {
     #[command(visible_aliases = ["components", "ls"])]
     List,
     /// Refuse a stream's publishes, or stop a consumer or a flow
-    Pause(On),
+    Pause(TargetArgs),
     /// Undo a pause
-    Resume(On),
+    Resume(TargetArgs),
     /// Limit the records a second, or in another period
     Throttle {
         #[command(flatten)]
-        on: On,
+        on: TargetArgs,
         /// 0 lifts the throttle
         records: u32,
         /// The period, as in 1m [default: 1s]
@@ -40,15 +40,15 @@ pub enum Control {
         per: Option<u64>,
     },
     /// Start its actor afresh, even if that is parked
-    Restart(On),
+    Restart(TargetArgs),
     /// Switch a detour on
-    Enable(On),
+    Enable(TargetArgs),
     /// Switch a detour off
-    Disable(On),
+    Disable(TargetArgs),
     /// Empty stream:S, the backlog of subscription:S/Q, or dead-letters:S/Q; it needs --reason
     Purge {
         #[command(flatten)]
-        on: On,
+        on: TargetArgs,
         /// Only count
         #[arg(long)]
         dry_run: bool,
@@ -69,7 +69,7 @@ pub enum Control {
 
 impl Control {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let plain = |verb, on: On| ControlCommand::new(verb, on.component);
+        let plain = |verb, on: TargetArgs| ControlCommand::new(verb, on.component);
         let command = match self {
             Self::List => {
                 let components = all_pages(async |query| {

@@ -4,7 +4,7 @@ use anyhow::{Context, Error, Result, ensure};
 use clap::{Args, Subcommand};
 use mq_client::{Client, DetourSettings, DetourStep, OnFailure, Webhook, build};
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{
     output::Output,
     values::{self, FilterArgs},
@@ -17,7 +17,7 @@ pub enum DetourCommand {
     /// Replace the settings of a detour that exists
     Update(Definition),
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -85,8 +85,8 @@ impl DetourCommand {
                 );
                 output.show(&defined.await?, describe)
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         (
                             "detour",

@@ -9,7 +9,7 @@ use super::{all_pages, confirm};
 use crate::output::{self, Output};
 
 #[derive(Debug, Subcommand)]
-pub enum Usual {
+pub enum FlowCommand {
     /// List them with their state
     #[command(visible_alias = "ls")]
     List,
@@ -33,7 +33,7 @@ pub enum Usual {
 pub type Kind = (&'static str, &'static str, [&'static str; 5]);
 type Answer<T> = Result<T, mq_client::Error>;
 
-impl Usual {
+impl FlowCommand {
     pub async fn run<T: Serialize>(
         self,
         (kind, plural, columns): Kind,

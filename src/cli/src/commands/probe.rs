@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use mq_client::{Client, ProbeSettings, TestStatus, Webhook, build};
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{output::Output, values};
 
 #[derive(Debug, Subcommand)]
@@ -22,7 +22,7 @@ pub enum ProbeCommand {
         test: Test,
     },
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -107,8 +107,8 @@ impl ProbeCommand {
                 ensure!(result.status == TestStatus::Ok, "the test message is {}", result.status);
                 Ok(())
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         ("probe", "probes", ["name", "stream", "expect_stream", "state", "status"]),
                         output,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{Client, NewRecord, ProxySettings, build};
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{
     output::{self, Output},
     values,
@@ -24,7 +24,7 @@ pub enum ProxyCommand {
         payload: String,
     },
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -90,8 +90,8 @@ impl ProxyCommand {
                     output::printable(&String::from_utf8_lossy(&it.reply.bytes()))
                 })
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         ("proxy", "proxies", ["name", "pending", "replied", "timed_out", "state"]),
                         output,

@@ -11,7 +11,7 @@ use crate::{output, values};
 #[derive(Debug, Args)]
 pub struct PushArgs {
     /// Post each record to this address, whose host is in the broker's --webhook-allow
-    #[arg(long, visible_alias = "push-url", value_name = "URL")]
+    #[arg(long, value_name = "URL")]
     push: Option<String>,
     /// The posts under way at a time [default: 10]
     #[arg(long, value_name = "N")]

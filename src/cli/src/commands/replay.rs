@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{Client, FlowState, ReplayRequest, Time, build};
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{
     output::{self, Output},
     values::{self, FilterArgs},
@@ -23,7 +23,7 @@ pub enum ReplayCommand {
         id: String,
     },
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -104,8 +104,8 @@ impl ReplayCommand {
                 output.show(&info, describe)
             }
             Self::Cancel { id } => output.show(&client.cancel_replay(&id).await?, describe),
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         (
                             "replay",

@@ -7,7 +7,7 @@ use mq_client::{
     WorkerRequest, WorkerState, build,
 };
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{
     output::{self, Output},
     values,
@@ -25,16 +25,16 @@ pub enum ReplicationCommand {
     /// Run each worker once, and report
     Poll,
     /// Stop shipping a stream
-    Pause(Which),
+    Pause(WorkerArgs),
     /// Undo a pause
-    Resume(Which),
+    Resume(WorkerArgs),
     /// At the target: make a replica writable, and refuse its source from now on
     Promote {
         /// The replica's name
         stream: String,
     },
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -77,7 +77,7 @@ pub struct Bind {
 }
 
 #[derive(Debug, Args)]
-pub struct Which {
+pub struct WorkerArgs {
     /// The stream's name
     stream: String,
     /// Only the worker from this site
@@ -88,8 +88,8 @@ pub struct Which {
     target_site: Option<String>,
 }
 
-impl From<Which> for WorkerRequest {
-    fn from(Which { stream, source_site, target_site }: Which) -> Self {
+impl From<WorkerArgs> for WorkerRequest {
+    fn from(WorkerArgs { stream, source_site, target_site }: WorkerArgs) -> Self {
         build!(Self { stream: Some(stream), source_site, target_site })
     }
 }
@@ -133,8 +133,8 @@ impl ReplicationCommand {
                 );
                 output.show(&defined.await?, describe)
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         (
                             "replication",

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use mq_client::{Client, Missed, ScheduleSettings, build};
 
-use super::flow::{Usual, describe};
+use super::flow::{FlowCommand, describe};
 use crate::{output::Output, values};
 
 #[derive(Debug, Subcommand)]
@@ -14,7 +14,7 @@ pub enum ScheduleCommand {
     /// Replace the settings of a schedule that exists
     Update(Definition),
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -94,8 +94,8 @@ impl ScheduleCommand {
                 );
                 output.show(&defined.await?, describe)
             }
-            Self::Usual(usual) => {
-                usual
+            Self::Common(common) => {
+                common
                     .run(
                         ("schedule", "schedules", ["name", "stream", "state", "cron", "last_time"]),
                         output,

@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use mq_client::{Client, Error, StartAt, TailQuery, TapSettings, build};
 
 use super::{
-    flow::{Usual, describe},
+    flow::{FlowCommand, describe},
     read::warn_of_gap,
 };
 use crate::{
@@ -58,7 +58,7 @@ enum TapCommand {
     /// Replace the settings of a tap that exists
     Update(Definition),
     #[command(flatten)]
-    Usual(Usual),
+    Common(FlowCommand),
 }
 
 #[derive(Debug, Args)]
@@ -105,8 +105,8 @@ impl Tap {
                 );
                 output.show(&defined.await?, describe)
             }
-            Some(TapCommand::Usual(usual)) => {
-                usual
+            Some(TapCommand::Common(common)) => {
+                common
                     .run(
                         ("tap", "taps", ["name", "stream", "to_stream", "lag", "state"]),
                         output,

@@ -1,7 +1,7 @@
 //! Runs a handler on the deliveries of a subscription.
 
 mod channel;
-mod shift;
+mod run;
 
 use std::time::Duration;
 
@@ -127,17 +127,17 @@ impl Worker {
     where
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        if !(1..=shift::LARGEST_BATCH).contains(&self.options.concurrency) {
+        if !(1..=run::LARGEST_BATCH).contains(&self.options.concurrency) {
             return Err(Error::InvalidArgument(format!(
                 "a worker's concurrency is 1 to {}",
-                shift::LARGEST_BATCH
+                run::LARGEST_BATCH
             )));
         }
         let consumer_id =
             self.options.consumer_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         let channel =
             channel::Channel::new(&self.subscription, consumer_id, self.options.stop_at_end);
-        let outcome = shift::Shift::new(&self, &channel).run(handler, shutdown).await;
+        let outcome = run::WorkerRun::new(&self, &channel).run(handler, shutdown).await;
         channel.close().await;
         outcome
     }

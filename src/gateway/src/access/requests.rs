@@ -58,12 +58,12 @@ impl Caller {
         if self.is_free() {
             return Ok(());
         }
-        Ok(self.connection.seat(self.payer()).and_then(|()| self.payer().admit(&REQUEST))?)
+        Ok(self.connection.admit(self.payer()).and_then(|()| self.payer().admit(&REQUEST))?)
     }
 
     /// Charges a request and its connection, for a client that is slowed rather than refused.
     pub async fn await_turn(&self) -> Result<(), Error> {
-        self.connection.seat(self.payer()).map_err(|refusal| self.refused(refusal))?;
+        self.connection.admit(self.payer()).map_err(|refusal| self.refused(refusal))?;
         let debt = self.debt(&[Quota::Requests]).map_err(|refusal| self.refused(refusal))?;
         self.payer().charge((Quota::Requests, 1));
         if let Some((debt, quota)) = debt {

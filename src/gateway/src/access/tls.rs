@@ -1,4 +1,4 @@
-//! TLS from PEM files. This is the only module that names rustls-pemfile.
+//! TLS from PEM files.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use mq_model::Timestamp;
 use rustls::{
     RootCertStore, ServerConfig,
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, UnixTime},
+    pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use tokio_rustls::TlsAcceptor;
@@ -22,7 +22,7 @@ pub fn provider() -> CryptoProvider {
 }
 
 pub fn parse_chain(pem: Vec<u8>) -> Result<Chain, String> {
-    match rustls_pemfile::certs(&mut pem.as_slice()).collect::<Result<Chain, _>>() {
+    match CertificateDer::pem_slice_iter(&pem).collect::<Result<Chain, _>>() {
         Ok(chain)
             if !chain.is_empty() && chain.iter().all(|it| Certificate::parse(it).is_some()) =>
         {
@@ -34,8 +34,8 @@ pub fn parse_chain(pem: Vec<u8>) -> Result<Chain, String> {
 }
 
 pub fn parse_key(pem: Vec<u8>) -> Result<PrivateKeyDer<'static>, String> {
-    let key = rustls_pemfile::private_key(&mut pem.as_slice()).ok().flatten();
-    key.ok_or_else(|| "it must hold a PEM private key without a passphrase".to_owned())
+    PrivateKeyDer::from_pem_slice(&pem)
+        .map_err(|_| "it must hold a PEM private key without a passphrase".to_owned())
 }
 
 /// A client may come without a certificate, for `/health` or with the administrator's key.

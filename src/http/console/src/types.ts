@@ -26,7 +26,6 @@ export interface Health {
   storage: { free_bytes: number; problems: { kind: string; file?: string; message: string }[] };
   actors: { restarts: number; parked: string[] };
   probes: { built_in: string; failing: string[] };
-  security: { auth_mode: string; reload_failed: boolean };
   release: { version: string };
   cluster?: { nodes: number; nodes_up: number; under_replicated_shards: number; leaderless_shards: number };
 }
@@ -121,7 +120,6 @@ export interface Stream {
   partitions: number;
   records: number;
   stored_bytes: number;
-  archived_bytes: number;
   retention: { max_age_ms: number; max_bytes: number };
   when_full: string;
   cleanup: string;

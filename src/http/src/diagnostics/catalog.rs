@@ -1,10 +1,10 @@
 //! The definitions in a bundle. Each field is chosen here, so a new one stays out until it is.
 
 use mq_actors::{Broker, PartitionInfo};
-use mq_model::{Catalog, FlowDef, Name, PrincipalDef, Quotas, StreamDef, SubscriptionDef};
+use mq_model::{Catalog, FlowDef, Name, PrincipalDef, StreamDef, SubscriptionDef};
 use serde_json::{Value, json};
 
-use crate::{json::to_time, redact::Redactor};
+use crate::{json::to_time, redact::Redactor, routes::tenants::show_quotas};
 
 pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     let catalog = broker.with_catalog(Catalog::clone);
@@ -12,7 +12,7 @@ pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     let partitions = broker.streams().partitions_of_each(&streams).await;
     let tenants: Vec<_> = catalog
         .tenants()
-        .map(|it| json!({"name": redactor.name(&it.name), "quotas": quotas(&it.quotas)}))
+        .map(|it| json!({"name": redactor.name(&it.name), "quotas": show_quotas(&it.quotas)}))
         .collect();
     json!({
         "tenants": tenants,
@@ -22,10 +22,6 @@ pub async fn describe(broker: &Broker, redactor: &mut Redactor) -> Value {
     })
 }
 
-fn quotas(quotas: &Quotas) -> Value {
-    quotas.iter().map(|(quota, limit)| (quota.as_str(), *limit)).collect()
-}
-
 fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
     let grants: Vec<_> = def
         .grants
@@ -33,7 +29,7 @@ fn principal(def: &PrincipalDef, redactor: &mut Redactor) -> Value {
         .map(|it| json!({"action": it.action.as_str(), "streams": redactor.scope(&it.scope)}))
         .collect();
     let keys: Vec<_> = def.keys.iter().map(|it| json!({"expires_at": it.expires_at.map(to_time), "hash": redactor.hide("key_hashes", true)})).collect();
-    json!({"name": redactor.name(&def.name), "tenant": redactor.name(&def.tenant), "grants": grants, "quotas": quotas(&def.quotas), "keys": keys})
+    json!({"name": redactor.name(&def.name), "tenant": redactor.name(&def.tenant), "grants": grants, "quotas": show_quotas(&def.quotas), "keys": keys})
 }
 
 fn stream(

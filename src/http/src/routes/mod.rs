@@ -41,7 +41,7 @@ mod signals;
 pub mod streams;
 pub mod subscriptions;
 mod tail;
-mod tenants;
+pub mod tenants;
 mod transactions;
 
 use axum::{

@@ -56,9 +56,9 @@ pub fn to_settings(config: &QueueConfig) -> SubscriptionSettings {
     let retention = |keep: Keep| {
         RetentionSettings::default().max_age_ms(keep.max_age_ms).max_bytes(keep.max_bytes)
     };
-    // Only if it is set, since a site of the last release knows neither field.
-    let fair = config.fair_by_key.then_some(config.max_in_flight_per_key);
-    build!(SubscriptionSettings { fair_by_key: fair.map(|_| true), max_in_flight_per_key: fair })
+    SubscriptionSettings::default()
+        .fair_by_key(config.fair_by_key)
+        .max_in_flight_per_key(config.max_in_flight_per_key)
         .filter(from_filter(&config.filter))
         .lease_ms(config.lease_ms)
         .max_deliveries(config.max_deliveries)

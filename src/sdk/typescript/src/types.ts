@@ -127,7 +127,7 @@ export interface BindingInfo {
   /** Any of `api_key` and `client_certificate`. */
   credentials: Array<string>;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   from_config: boolean;
   /** `null`, like `lag_seconds`, while the replica is not known to be a copy of this stream. */
   lag_records?: number | null;
@@ -240,7 +240,7 @@ export interface ClusterHealth {
   leaderless_shards: number;
   nodes: number;
   nodes_up: number;
-  stalled_shards?: number;
+  stalled_shards: number;
   under_replicated_shards: number;
 }
 
@@ -380,11 +380,11 @@ export interface DeadLetter {
 export interface DeadLetterList {
   dead_letters: Array<DeadLetter>;
   /** Where the dead letters of each partition end now. */
-  end_offsets?: Array<number>;
+  end_offsets: Array<number>;
   /** `null` on the last page. */
   next_page?: string | null;
   /** Whatever the filter, and with those that are hidden while their record is in quarantine. */
-  total?: number;
+  total: number;
 }
 
 export interface Delivery {
@@ -428,7 +428,7 @@ export type DeliveryState = "in_flight" | "retrying" | "waiting" | "blocking" | 
 export interface DetourInfo {
   enabled: boolean;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   /** Those that failed and were let through. */
   failed: number;
   filter?: Filter;
@@ -674,7 +674,7 @@ export interface GrantInfo {
 
 export interface GroupInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   /** The lag of all partitions together. */
   lag: number;
   lease_ms: number;
@@ -685,7 +685,7 @@ export interface GroupInfo {
   partitions: Array<CursorInfo>;
   paused: boolean;
   /** `running`, `paused`, `throttled`, or `stalled`. */
-  state?: string;
+  state: string;
   stream: string;
 }
 
@@ -733,11 +733,11 @@ export interface HeartbeatRequest {
 
 export interface History {
   /** For each of those, exactly one for each group and subscription, and one for each flow that has not passed it on. */
-  fates?: Array<Fate>;
+  fates: Array<Fate>;
   groups: Array<GroupProgress>;
   message_id: string;
   /** The record and each copy in its stream: `stored`, `released`, or how it was removed. */
-  records?: Array<Fate>;
+  records: Array<Fate>;
   steps: Array<HistoryStep>;
   /** Those of `fates` that are not finished. */
   waiting: Array<Waiting>;
@@ -1013,9 +1013,9 @@ export type OnFailure = "reject" | "quarantine" | "pass";
 export interface Overview {
   at: string;
   /** The first 20 of `/v1/attention`, over all consumers and flows, listed or not. */
-  attention?: Attention;
+  attention: Attention;
   /** The ways through AMQP's exchanges, at most 1,000. */
-  exchange_routes?: Array<ExchangeRoute>;
+  exchange_routes: Array<ExchangeRoute>;
   /** At most 1,000, those that need attention first. */
   links: Array<Link>;
   /** Records ever stored. */
@@ -1028,7 +1028,7 @@ export interface Overview {
   /** Those that `links` name, those that are paused, and a few of the largest others. */
   streams: Array<StreamFigures>;
   /** Those with a shard that can't be read now. They are in neither `published` nor `stored_bytes`. */
-  unavailable_streams?: number;
+  unavailable_streams: number;
   unlisted_links: number;
 }
 
@@ -1040,7 +1040,7 @@ export interface PartitionInfo {
   leader?: string | null;
   partition: number;
   /** The shard that it is in. */
-  shard?: number;
+  shard: number;
   stored_bytes: number;
 }
 
@@ -1089,7 +1089,7 @@ export interface Position {
 
 export interface PrincipalInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   grants: Array<GrantInfo>;
   keys: Array<KeyInfo>;
   name: string;
@@ -1127,7 +1127,7 @@ export interface ProbeHealth {
 export interface ProbeInfo {
   deadline_ms: number;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   expect_payload?: unknown;
   expect_stream: string;
   headers: { [name: string]: string };
@@ -1188,7 +1188,7 @@ export interface PromoteRequest {
 
 export interface ProxyInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   forwarded: number;
   /** Requests and replies that it has not looked at yet. */
   lag: number;
@@ -1423,7 +1423,7 @@ export interface ReadResponse {
 }
 
 export interface Readiness {
-  node_id?: string;
+  node_id: string;
   ready: boolean;
 }
 
@@ -1635,7 +1635,7 @@ export interface RetentionSettings {
 
 export interface RouterInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   /** Source records that have not been routed yet. */
   lag: number;
   /** Source records that retention removed, or that were damaged, before they were routed. */
@@ -2005,7 +2005,7 @@ export interface StreamFigures {
   records: number;
   replica_of?: string | null;
   /** One of its shards can't be read now, so it has no counts. */
-  unavailable?: boolean;
+  unavailable: boolean;
 }
 
 export interface StreamInfo {
@@ -2016,9 +2016,9 @@ export interface StreamInfo {
   dedup_window_ms: number;
   durability_mode?: DurabilityMode | null;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   /** Those whose unfinished records are kept against the limits, the largest first. */
-  holders?: Array<Holder>;
+  holders: Array<Holder>;
   /** Never reused: a stream that is deleted and made again has another. */
   id: number;
   /** The topic configs that were given through Kafka's protocol, and have no setting above. */
@@ -2076,12 +2076,12 @@ export interface SubscriptionInfo {
   /** Behind another record of their key. */
   blocked: number;
   /** The jobs that were cancelled while they waited here. */
-  cancelled?: number;
+  cancelled: number;
   /** Those that hold a delivery, or have asked for one within a minute. */
   consumers: Array<ConsumerInfo>;
   /** Where the dead letters of each partition end, for a redrive or a discard of no later ones. */
-  dead_letter_end_offsets?: Array<number>;
-  dead_letter_expired?: boolean;
+  dead_letter_end_offsets: Array<number>;
+  dead_letter_expired: boolean;
   dead_letter_retention: Retention;
   dead_lettered: number;
   dead_letters: number;
@@ -2092,11 +2092,11 @@ export interface SubscriptionInfo {
   /** This and the next five count over the subscription's life. */
   delivered: number;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   expired: number;
-  fair_by_key?: boolean;
+  fair_by_key: boolean;
   filter?: Filter;
-  holds_records?: boolean;
+  holds_records: boolean;
   in_flight: number;
   include_test: boolean;
   journal_retention: Retention;
@@ -2105,7 +2105,7 @@ export interface SubscriptionInfo {
   lost: number;
   max_deliveries: number;
   max_in_flight: number;
-  max_in_flight_per_key?: number;
+  max_in_flight_per_key: number;
   max_processing_ms: number;
   name: string;
   /** The age of the oldest record that has been due and is not settled. */
@@ -2122,7 +2122,7 @@ export interface SubscriptionInfo {
   retrying: number;
   start: StartAt;
   /** `running`, `paused`, `throttled`, `held`, `failing` or `stalled`. */
-  state?: string;
+  state: string;
   stream: string;
 }
 
@@ -2168,7 +2168,7 @@ export interface SubscriptionSettings {
 export interface TapInfo {
   copied_records: number;
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   expires_at?: string | null;
   filter?: Filter;
   include_payload: boolean;
@@ -2197,7 +2197,7 @@ export interface TapSettings {
   /** The tap is deleted this long from now. */
   expires_in_ms?: number | null;
   filter?: Filter | null;
-  /** Default `true`. Without it a copy's payload is `null`, and its header `mq-payload-bytes` has the size. */
+  /** Default `true`. Without it a copy's payload is empty, and its header `mq-payload-bytes` has the size. */
   include_payload?: boolean | null;
   /** The share of records that it copies, from 0 to 1 (the default). */
   sample?: number | null;
@@ -2208,7 +2208,7 @@ export interface TapSettings {
 
 export interface TenantInfo {
   /** For `If-Match`. It changes whenever this is defined anew. */
-  etag?: string;
+  etag: string;
   name: string;
   /** The limits that are set, by name. */
   quotas: { [name: string]: number };

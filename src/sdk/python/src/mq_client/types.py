@@ -128,7 +128,7 @@ class BindingInfo(TypedDict):
     'A binding and its worker. It shows nothing of the credentials but their kinds.'
     credentials: 'list[str]'
     'Any of `api_key` and `client_certificate`.'
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     from_config: 'bool'
     lag_records: NotRequired['int | None']
@@ -241,7 +241,7 @@ class ClusterHealth(TypedDict):
     leaderless_shards: 'int'
     nodes: 'int'
     nodes_up: 'int'
-    stalled_shards: NotRequired['int']
+    stalled_shards: 'int'
     under_replicated_shards: 'int'
 
 
@@ -380,11 +380,11 @@ class DeadLetter(TypedDict):
 
 class DeadLetterList(TypedDict):
     dead_letters: 'list[DeadLetter]'
-    end_offsets: NotRequired['list[int]']
+    end_offsets: 'list[int]'
     'Where the dead letters of each partition end now.'
     next_page: NotRequired['str | None']
     '`null` on the last page.'
-    total: NotRequired['int']
+    total: 'int'
     'Whatever the filter, and with those that are hidden while their record is in quarantine.'
 
 
@@ -428,7 +428,7 @@ DeliveryState: TypeAlias = Literal["in_flight", "retrying", "waiting", "blocking
 class DetourInfo(TypedDict):
     'Its counts are since the broker started.'
     enabled: 'bool'
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     failed: 'int'
     'Those that failed and were let through.'
@@ -667,7 +667,7 @@ class GrantInfo(TypedDict):
 
 
 class GroupInfo(TypedDict):
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     lag: 'int'
     'The lag of all partitions together.'
@@ -678,7 +678,7 @@ class GroupInfo(TypedDict):
     name: 'str'
     partitions: 'list[CursorInfo]'
     paused: 'bool'
-    state: NotRequired['str']
+    state: 'str'
     '`running`, `paused`, `throttled`, or `stalled`.'
     stream: 'str'
 
@@ -726,11 +726,11 @@ class HeartbeatRequest(TypedDict):
 
 
 class History(TypedDict):
-    fates: NotRequired['list[Fate]']
+    fates: 'list[Fate]'
     'For each of those, exactly one for each group and subscription, and one for each flow that has not passed it on.'
     groups: 'list[GroupProgress]'
     message_id: 'str'
-    records: NotRequired['list[Fate]']
+    records: 'list[Fate]'
     'The record and each copy in its stream: `stored`, `released`, or how it was removed.'
     steps: 'list[HistoryStep]'
     waiting: 'list[Waiting]'
@@ -1002,9 +1002,9 @@ OnFailure: TypeAlias = Literal["reject", "quarantine", "pass"]
 class Overview(TypedDict):
     'It has what the caller may see. Two of them give rates.'
     at: 'str'
-    attention: NotRequired['Attention']
+    attention: 'Attention'
     'The first 20 of `/v1/attention`, over all consumers and flows, listed or not.'
-    exchange_routes: NotRequired['list[ExchangeRoute]']
+    exchange_routes: 'list[ExchangeRoute]'
     "The ways through AMQP's exchanges, at most 1,000."
     links: 'list[Link]'
     'At most 1,000, those that need attention first.'
@@ -1017,7 +1017,7 @@ class Overview(TypedDict):
     'These three are of all streams, listed or not.'
     streams: 'list[StreamFigures]'
     'Those that `links` name, those that are paused, and a few of the largest others.'
-    unavailable_streams: NotRequired['int']
+    unavailable_streams: 'int'
     "Those with a shard that can't be read now. They are in neither `published` nor `stored_bytes`."
     unlisted_links: 'int'
 
@@ -1029,7 +1029,7 @@ class PartitionInfo(TypedDict):
     leader: NotRequired['str | None']
     'In a cluster, the node that leads that. Any other passes a request on to it.'
     partition: 'int'
-    shard: NotRequired['int']
+    shard: 'int'
     'The shard that it is in.'
     stored_bytes: 'int'
 
@@ -1078,7 +1078,7 @@ class Position(TypedDict):
 
 
 class PrincipalInfo(TypedDict):
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     grants: 'list[GrantInfo]'
     keys: 'list[KeyInfo]'
@@ -1116,7 +1116,7 @@ class ProbeHealth(TypedDict):
 
 class ProbeInfo(TypedDict):
     deadline_ms: 'int'
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     expect_payload: NotRequired['Any']
     expect_stream: 'str'
@@ -1177,7 +1177,7 @@ class PromoteRequest(TypedDict):
 
 
 class ProxyInfo(TypedDict):
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     forwarded: 'int'
     lag: 'int'
@@ -1412,7 +1412,7 @@ class ReadResponse(TypedDict):
 
 
 class Readiness(TypedDict):
-    node_id: NotRequired['str']
+    node_id: 'str'
     ready: 'bool'
 
 
@@ -1623,7 +1623,7 @@ class RetentionSettings(TypedDict):
 
 
 class RouterInfo(TypedDict):
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     lag: 'int'
     'Source records that have not been routed yet.'
@@ -1990,7 +1990,7 @@ class StreamFigures(TypedDict):
     'Records ever stored.'
     records: 'int'
     replica_of: NotRequired['str | None']
-    unavailable: NotRequired['bool']
+    unavailable: 'bool'
     "One of its shards can't be read now, so it has no counts."
 
 
@@ -2001,9 +2001,9 @@ class StreamInfo(TypedDict):
     created_at: 'str'
     dedup_window_ms: 'int'
     durability_mode: NotRequired['DurabilityMode | None']
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
-    holders: NotRequired['list[Holder]']
+    holders: 'list[Holder]'
     'Those whose unfinished records are kept against the limits, the largest first.'
     id: 'int'
     'Never reused: a stream that is deleted and made again has another.'
@@ -2061,13 +2061,13 @@ class SubscriptionInfo(TypedDict):
     backoff_ms: 'list[int]'
     blocked: 'int'
     'Behind another record of their key.'
-    cancelled: NotRequired['int']
+    cancelled: 'int'
     'The jobs that were cancelled while they waited here.'
     consumers: 'list[ConsumerInfo]'
     'Those that hold a delivery, or have asked for one within a minute.'
-    dead_letter_end_offsets: NotRequired['list[int]']
+    dead_letter_end_offsets: 'list[int]'
     'Where the dead letters of each partition end, for a redrive or a discard of no later ones.'
-    dead_letter_expired: NotRequired['bool']
+    dead_letter_expired: 'bool'
     dead_letter_retention: 'Retention'
     dead_lettered: 'int'
     dead_letters: 'int'
@@ -2077,12 +2077,12 @@ class SubscriptionInfo(TypedDict):
     'Not due yet. It includes `retrying`.'
     delivered: 'int'
     "This and the next five count over the subscription's life."
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     expired: 'int'
-    fair_by_key: NotRequired['bool']
+    fair_by_key: 'bool'
     filter: NotRequired['Filter']
-    holds_records: NotRequired['bool']
+    holds_records: 'bool'
     in_flight: 'int'
     include_test: 'bool'
     journal_retention: 'Retention'
@@ -2091,7 +2091,7 @@ class SubscriptionInfo(TypedDict):
     'Purged, damaged or, without `holds_records`, removed by retention before they were settled. With a filter it is an upper bound.'
     max_deliveries: 'int'
     max_in_flight: 'int'
-    max_in_flight_per_key: NotRequired['int']
+    max_in_flight_per_key: 'int'
     max_processing_ms: 'int'
     name: 'str'
     oldest_age_ms: NotRequired['int | None']
@@ -2107,7 +2107,7 @@ class SubscriptionInfo(TypedDict):
     retrying: 'int'
     'Waiting for a backoff to end.'
     start: 'StartAt'
-    state: NotRequired['str']
+    state: 'str'
     '`running`, `paused`, `throttled`, `held`, `failing` or `stalled`.'
     stream: 'str'
 
@@ -2153,7 +2153,7 @@ class SubscriptionSettings(TypedDict):
 
 class TapInfo(TypedDict):
     copied_records: 'int'
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     expires_at: NotRequired['str | None']
     filter: NotRequired['Filter']
@@ -2184,7 +2184,7 @@ class TapSettings(TypedDict):
     'The tap is deleted this long from now.'
     filter: NotRequired['Filter | None']
     include_payload: NotRequired['bool | None']
-    "Default `true`. Without it a copy's payload is `null`, and its header `mq-payload-bytes` has the size."
+    "Default `true`. Without it a copy's payload is empty, and its header `mq-payload-bytes` has the size."
     sample: NotRequired['float | None']
     'The share of records that it copies, from 0 to 1 (the default).'
     start: NotRequired['StartAt | None']
@@ -2193,7 +2193,7 @@ class TapSettings(TypedDict):
 
 
 class TenantInfo(TypedDict):
-    etag: NotRequired['str']
+    etag: 'str'
     'For `If-Match`. It changes whenever this is defined anew.'
     name: 'str'
     quotas: 'dict[str, int]'

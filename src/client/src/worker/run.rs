@@ -25,7 +25,7 @@ const FIRST_CHECK: Duration = Duration::from_millis(50);
 type Request<'a, T> = Option<BoxFuture<'a, Result<T, Error>>>;
 type Verdicts = BTreeMap<Verdict, Vec<String>>;
 
-pub(super) struct Shift<'a> {
+pub(super) struct WorkerRun<'a> {
     subscription: &'a Subscription,
     options: &'a WorkerOptions,
     channel: &'a Channel<'a>,
@@ -56,7 +56,7 @@ async fn finish<T>(request: &mut Request<'_, T>) -> Result<T, Error> {
     outcome
 }
 
-impl<'a> Shift<'a> {
+impl<'a> WorkerRun<'a> {
     pub fn new(Worker { subscription, options }: &'a Worker, channel: &'a Channel<'a>) -> Self {
         Self {
             subscription,

@@ -23,9 +23,9 @@ pub(super) type Leases = BTreeMap<u32, (u64, VecDeque<(Slot, u32)>)>;
 
 /// Waiters, each with the records that are being leased to it.
 #[derive(Default)]
-pub(super) struct Hands(Vec<(Waiter, Vec<Candidate>)>);
+pub(super) struct Assignments(Vec<(Waiter, Vec<Candidate>)>);
 
-impl Hands {
+impl Assignments {
     /// Deals out the candidates, and adds the leases to the takes. `wants` are those of the first
     /// waiters. Whoever gets a record is taken out of both.
     pub fn deal(
@@ -40,7 +40,7 @@ impl Hands {
             false => wants.clone(),
         };
         let mut candidates = std::mem::take(&mut findings.candidates).into_iter().peekable();
-        let (mut hands, mut index) = (Vec::<(Waiter, _)>::new(), 0);
+        let (mut assignments, mut index) = (Vec::<(Waiter, _)>::new(), 0);
         for share in shares {
             if share == 0 || candidates.peek().is_none() {
                 index += 1;
@@ -56,18 +56,19 @@ impl Hands {
                 let take = findings.takes.entry(run[0].partition).or_default();
                 take.leases.push((Arc::clone(&waiter.0.consumer), slots));
             }
-            hands.push((waiter, hand));
+            assignments.push((waiter, hand));
         }
         if takes_turns {
             // A consumer may have a second request, which must not come before the others' turns.
-            let was_served =
-                |waiter: &Waiter| hands.iter().any(|(it, _)| it.0.consumer == waiter.0.consumer);
+            let was_served = |waiter: &Waiter| {
+                assignments.iter().any(|(it, _)| it.0.consumer == waiter.0.consumer)
+            };
             let mut rest = Vec::from_iter(waiting.drain(..wants.len()).zip(wants.drain(..)));
             rest.sort_by_cached_key(|(waiter, _)| was_served(waiter));
             wants.extend(rest.iter().map(|(_, want)| *want));
             rest.into_iter().rev().for_each(|(waiter, _)| waiting.push_front(waiter));
         }
-        Self(hands)
+        Self(assignments)
     }
 
     pub fn records(&self) -> usize {

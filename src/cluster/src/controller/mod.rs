@@ -16,7 +16,7 @@ use mq_model::ShardId;
 use crate::{Cluster, group::Group, raft::TICK};
 
 impl Cluster {
-    pub(crate) fn start_stewards(self: &Arc<Self>) {
+    pub(crate) fn start_controllers(self: &Arc<Self>) {
         tokio::spawn(Arc::clone(self).announce());
         tokio::spawn(Arc::clone(self).watch_peers());
         tokio::spawn(Arc::clone(self).become_ready());
