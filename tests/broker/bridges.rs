@@ -112,6 +112,7 @@ fn it_needs_an_allowed_host_and_its_makers_grants_hides_its_secrets_and_is_in_de
         (json!({"ca_cert": "text"}), "mqtts://"),
         (json!({"url": "mqtts://127.0.0.1", "ca_cert": "text"}), "PEM"),
         (json!({"password": "p"}), "username"),
+        (json!({"to_stream": null, "from_stream": "s", "topics": "to/{id}"}), "placeholder"),
     ] {
         let mut all = mqtt.bridge(json!({"topics": "t", "to_stream": "s"}));
         all.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
@@ -160,4 +161,22 @@ fn a_backlog_that_is_larger_than_its_stream_comes_in_parts() {
         queue.settle("ack", &queue.receive(10));
         queue.counts(["acked"]) == [8]
     });
+}
+
+#[test]
+fn an_update_keeps_what_it_does_not_name_and_an_apply_asks_for_the_password() {
+    let (mqtt, broker) = (Mqtt::start(), Broker::with(&ALLOW));
+    broker.create("s", json!({}));
+    let settings = json!({"name": "b", "topics": ["t"], "to_stream": "s", "username": "me"});
+    let file = broker.write("all.json", json!({"bridges": [mqtt.bridge(settings)]}).to_string());
+    assert_has(&broker.cli(&["definitions", "apply", &file]).stderr, &["--password-file"]);
+    let password = broker.write("password", "hunter2\n");
+    broker.cli(&["bridge", "update", "b", "--password-file", &password]).text();
+    broker.cli_line("bridge update b --topic other").text();
+    let it = broker.show("bridges/b");
+    assert_eq!(
+        json!([it["topics"], it["to_stream"], it["username"], it["version"]]),
+        json!([["other"], "s", "me", "3.1.1"])
+    );
+    broker.cli_line("bridge create c --to s --topic t").failure(2);
 }

@@ -86,6 +86,8 @@ fn an_endpoint_that_is_down_uses_up_none_of_the_backlog() {
     eventually("it is held", || obstacle(&broker).contains("refused"));
     assert_eq!((&broker.show(PATH)["state"], broker.metric("mq_push_held")), (&json!("held"), 1));
     assert_has(&broker.show("attention").to_string(), &["endpoint is down"]);
+    broker.publish("s", json!({"payload": 1, "message_id": "last"})).is(201);
+    assert_has(&broker.show("trace?id=last").to_string(), &["It is held", "endpoint is down"]);
 
     let is_up = Arc::new(AtomicBool::new(false));
     let works = Arc::clone(&is_up);
@@ -96,7 +98,7 @@ fn an_endpoint_that_is_down_uses_up_none_of_the_backlog() {
     eventually("it has tried again", || hook.requests().len() >= before + 2);
     assert!(hook.requests().len() < 40);
     is_up.store(true, Relaxed);
-    eventually("all have arrived", || queue.counts(["acked", "dead_lettered"]) == [200, 0]);
+    eventually("all have arrived", || queue.counts(["acked", "dead_lettered"]) == [201, 0]);
     assert_eq!(obstacle(&broker), "");
 }
 

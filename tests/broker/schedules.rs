@@ -137,6 +137,7 @@ fn a_mistake_is_named_when_it_is_defined() {
         (json!({}), "one of cron and every_ms"),
         (json!({"cron": "* * * * *", "every_ms": 1000}), "one of cron and every_ms"),
         (json!({"cron": "61 * * * *"}), "61 * * * *"),
+        (json!({"cron": "*/90 * * * *"}), "step of 90"),
         (json!({"cron": "0 0 30 2 *"}), "never comes"),
         (json!({"cron": "@daily", "timezone": "Paris"}), "Europe/Paris"),
         (json!({"every_ms": 10}), "every_ms"),
@@ -181,4 +182,20 @@ fn it_needs_its_makers_grants_hides_its_payload_from_observers_and_is_in_definit
     );
     broker.grant("default", "maker", &["manage:s"]);
     assert_has(&broker.show("schedules/t")["obstacle"].to_string(), &["no longer has publish"]);
+}
+
+#[test]
+fn an_update_keeps_what_it_does_not_name() {
+    let broker = Broker::with_stream(json!({}));
+    let line = "schedule create t --stream s --cron @yearly --timezone Europe/Paris --payload 7 --missed skip";
+    broker.cli_line(line).text();
+    let after = |change: &str| {
+        broker.cli_line(&format!("schedule update t {change}")).text();
+        let it = broker.show("schedules/t");
+        json!(["cron", "timezone", "every_ms", "payload", "missed"].map(|field| &it[field]))
+    };
+    assert_eq!(after("--cron @monthly"), json!(["@monthly", "Europe/Paris", null, 7, "skip"]));
+    assert_eq!(after("--every 1h"), json!([null, null, 3_600_000, 7, "skip"]));
+    assert_eq!(after("--payload 8"), json!([null, null, 3_600_000, 8, "skip"]));
+    broker.cli_line("schedule create u --stream s").failure(2);
 }

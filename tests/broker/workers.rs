@@ -188,3 +188,16 @@ fn the_command_line_covers_routers_and_signals() {
         });
     });
 }
+
+#[test]
+fn a_drain_waits_for_a_throttle_and_fails_at_a_pause() {
+    let broker = Broker::with_stream(json!({}));
+    let queue = broker.subscribe("s", "q", json!({}));
+    broker.fill("s", 0, 0..3);
+    broker.steer("pause", "subscription:s/q");
+    assert_has(&broker.cli_line("work s q --drain -- true").failure(3), &["paused", "3 jobs"]);
+    broker.steer("resume", "subscription:s/q");
+    broker.cli_line("control throttle subscription:s/q 1").text();
+    broker.cli_line("work s q --drain -- true").text();
+    assert_eq!(queue.counts(["acked", "ready"]), [3, 0]);
+}

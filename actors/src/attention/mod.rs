@@ -143,7 +143,7 @@ impl Monitor<'_> {
                 "{} refused, the last {} s ago: {cause}.",
                 match publishes {
                     1 => "1 publish was".to_owned(),
-                    _ => format!("{publishes} publishes were"),
+                    _ => format!("{publishes} attempts to publish were"),
                 },
                 clock::now().ms_since(*last) / 1000
             );

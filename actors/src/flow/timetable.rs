@@ -31,9 +31,10 @@ impl Timetable {
                 let cron =
                     parser.year(Year::Disallowed).build().parse(expression).map_err(|it| {
                         Refusal::Invalid(format!(
-                            "cron {expression:?} is not like \"30 2 * * MON\": {it}"
+                            "cron {expression:?} is not like \"30 2 * * MON\", which has the minute (0-59), hour (0-23), day (1-31), month and weekday, with ranges that rise: {it}"
                         ))
                     })?;
+                check_steps(expression)?;
                 let zone = Tz::from_str_insensitive(timezone).map_err(|_| {
                     Refusal::Invalid(format!(
                         "timezone {timezone:?} is unknown; give one like Europe/Paris"
@@ -76,6 +77,19 @@ impl Timetable {
             _ => Some(next),
         }
     }
+}
+
+/// Cron counts anew in each hour or day, so `*/90` would fire every 60 minutes.
+fn check_steps(expression: &str) -> Result<(), Refusal> {
+    for (field, size) in expression.split_whitespace().rev().zip([7, 12, 31, 24, 60, 60]) {
+        let mut steps = field.split(',').filter_map(|it| it.split_once('/')?.1.parse::<u32>().ok());
+        if let Some(step) = steps.find(|step| *step > size) {
+            return Err(Refusal::Invalid(format!(
+                "cron {expression:?} has a step of {step} in a field of {size} values; give an interval instead"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn to_second(time: Timestamp, zone: Tz) -> Option<DateTime<Tz>> {

@@ -48,8 +48,11 @@ impl Messages<'_> {
             Standing::Ready { since, is_redriven } => {
                 let has_consumer =
                     self.broker.upkeep(subscription).await.is_ok_and(|it| !it.is_empty());
-                let outcome =
-                    Outcome::ready((def.control, def.pause.as_ref()), has_consumer, since);
+                let obstacle = self.broker.subscriptions().push_obstacle(subscription).await;
+                let outcome = match obstacle.filter(|_| !def.control.is_paused) {
+                    Some(cause) => Outcome::waiting("held", since, format!("It is held: {cause}")),
+                    None => Outcome::ready((def.control, def.pause.as_ref()), has_consumer, since),
+                };
                 match is_redriven {
                     true => Outcome { fate: "redriven".into(), at: since, ..outcome },
                     false => outcome,

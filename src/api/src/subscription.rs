@@ -127,6 +127,7 @@ responses! {
         /// Where the dead letters of each partition end, for a redrive or a discard of no later ones.
         pub dead_letter_end_offsets: Vec<u64>,
         pub paused: bool,
+        pub throttled: bool,
         pub stream: String,
         /// Due, and waiting for a worker. It includes `blocked`.
         pub ready: u64,

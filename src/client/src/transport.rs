@@ -73,7 +73,7 @@ impl Transport {
             .find(|part| matches!(**part, "" | "." | "..") || part.contains(['\t', '\n', '\r']));
         let flaw = flaw.map(|name| {
             Error::InvalidArgument(format!(
-                "{name:?} is not a name; use 1 to 249 characters of A-Z a-z 0-9 . _ -"
+                "{name:?} is not a name or an id that a URL's path can hold; use another"
             ))
         });
         Call {

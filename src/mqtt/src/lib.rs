@@ -141,12 +141,20 @@ impl Events {
     pub async fn next(&mut self) -> Result<Event, String> {
         loop {
             let event = match self {
-                Self::V3(events) => v3::to_event(events.poll().await.map_err(|it| it.to_string())?),
-                Self::V5(events) => v5::to_event(events.poll().await.map_err(|it| it.to_string())?),
+                Self::V3(events) => v3::to_event(events.poll().await.map_err(explain)?),
+                Self::V5(events) => v5::to_event(events.poll().await.map_err(explain)?),
             };
             if let Some(event) = event {
                 return Ok(event);
             }
         }
+    }
+}
+
+fn explain(error: impl ToString) -> String {
+    let text = error.to_string();
+    match ["NotAuthorized", "BadUserNamePassword"].iter().any(|code| text.contains(code)) {
+        true => format!("the MQTT broker does not accept the user name or the password ({text})"),
+        false => text,
     }
 }

@@ -43,5 +43,8 @@ fn a_seed_gives_the_same_run_whatever_else_is_asked_for() {
 fn disks_that_only_pretend_to_sync_are_caught() {
     let (has_passed, text) = simulate("0 --rounds 2 --faults fake-syncs");
     // The checker or a scenario may be the first to miss something.
-    assert!(!has_passed && (text.contains("\"lost\"") || text.to_lowercase().contains("not_found")), "{text}");
+    assert!(
+        !has_passed && (text.contains("\"lost\"") || text.to_lowercase().contains("not_found")),
+        "{text}"
+    );
 }

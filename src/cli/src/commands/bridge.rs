@@ -12,8 +12,11 @@ use crate::{output::Output, values};
 #[derive(Debug, Subcommand)]
 pub enum BridgeCommand {
     /// Bring an MQTT broker's messages into a stream, or send a stream's records to one
+    #[command(mut_arg("mqtt", |it| it.required(true)))]
+    #[command(mut_arg("topics", |it| it.required_unless_present("from")))]
+    #[command(mut_arg("to", |it| it.required_unless_present("from")))]
     Create(Box<Definition>),
-    /// Replace the settings of a bridge that exists
+    /// Change the given settings of a bridge; another URL, authority or user needs the secrets again
     Update(Box<Definition>),
     #[command(flatten)]
     Common(FlowCommand),
@@ -25,12 +28,12 @@ pub struct Definition {
     name: String,
     /// The MQTT broker, as in mqtts://iot.example.com:8883
     #[arg(long, value_name = "URL")]
-    mqtt: String,
+    mqtt: Option<String>,
     /// With --to, a filter; may be repeated. With --from, the topic, in which {key} is a record's key [default: {key}]
-    #[arg(long = "topic", value_name = "TOPIC", required_unless_present = "from")]
+    #[arg(long = "topic", value_name = "TOPIC")]
     topics: Vec<String>,
     /// The stream that gets the messages
-    #[arg(long, value_name = "STREAM", required_unless_present = "from")]
+    #[arg(long, value_name = "STREAM")]
     to: Option<String>,
     /// Or the stream whose records are sent
     #[arg(long, value_name = "STREAM", conflicts_with = "to")]
@@ -48,7 +51,7 @@ pub struct Definition {
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
     /// A file that holds the password
-    #[arg(long, value_name = "FILE", requires = "username")]
+    #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
     /// Trust only these PEM certificates to sign the MQTT broker's
     #[arg(long, value_name = "FILE")]
@@ -57,45 +60,52 @@ pub struct Definition {
     #[arg(long, value_name = "FILE")]
     mqtt_client_cert: Option<PathBuf>,
     /// The PEM private key for that
-    #[arg(long, value_name = "FILE", requires = "mqtt_client_cert")]
+    #[arg(long, value_name = "FILE")]
     mqtt_client_key: Option<PathBuf>,
 }
 
 impl Definition {
-    fn settings(&self) -> Result<BridgeSettings> {
-        let read = |path: &Option<PathBuf>| path.as_deref().map(values::text_in).transpose();
+    /// What is not given is as in `old`. The broker keeps the secrets.
+    fn settings(self, old: BridgeInfo) -> Result<BridgeSettings> {
+        let read = |path: Option<PathBuf>| path.as_deref().map(values::text_in).transpose();
+        let topics = if self.topics.is_empty() { old.topics } else { self.topics };
+        let keeps_stream = self.to.is_none() && self.from.is_none();
         Ok(build!(BridgeSettings {
-            url: self.mqtt.clone(),
-            topics: Some(self.topics.clone()).filter(|it| !it.is_empty()),
-            to_stream: self.to.clone(),
-            from_stream: self.from.clone(),
+            url: self.mqtt.unwrap_or(old.url),
+            topics: Some(topics).filter(|it| !it.is_empty()),
+            to_stream: if keeps_stream { old.to_stream } else { self.to },
+            from_stream: if keeps_stream { old.from_stream } else { self.from },
             start: self.start,
-            version: self.mqtt_version,
-            client_id: self.client_id.clone(),
-            username: self.username.clone(),
-            password: read(&self.password_file)?
+            version: Some(self.mqtt_version.unwrap_or(old.version)),
+            client_id: self.client_id.or(old.client_id),
+            username: self.username.or(old.username),
+            password: read(self.password_file)?
                 .map(|it| it.trim_end_matches(['\r', '\n']).to_owned()),
-            ca_cert: read(&self.mqtt_ca_cert)?,
-            client_cert: read(&self.mqtt_client_cert)?,
-            client_key: read(&self.mqtt_client_key)?,
+            ca_cert: read(self.mqtt_ca_cert)?.or(old.ca_cert),
+            client_cert: read(self.mqtt_client_cert)?.or(old.client_cert),
+            client_key: read(self.mqtt_client_key)?,
         }))
     }
 }
 
 impl BridgeCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let is_update = matches!(self, Self::Update(_));
         match self {
-            Self::Create(it) | Self::Update(it) => {
-                let settings = it.settings()?;
+            Self::Create(it) => {
+                let (name, settings) = (it.name.clone(), it.settings(BridgeInfo::default())?);
                 let shown = settings.without_secrets();
                 let defined = super::define(
-                    (client, is_update),
+                    (client, false),
                     &shown,
-                    async |client| client.bridge(&it.name).await,
-                    async |client| client.put_bridge(&it.name, &settings).await,
+                    async |client| client.bridge(&name).await,
+                    async |client| client.put_bridge(&name, &settings).await,
                 );
                 output.show(&defined.await?, describe)
+            }
+            Self::Update(it) => {
+                let (name, old) = (it.name.clone(), client.bridge(&it.name).await?);
+                let client = client.if_match(&old.etag)?;
+                output.show(&client.put_bridge(&name, &it.settings(old)?).await?, describe)
             }
             Self::Common(FlowCommand::Show { name }) => {
                 output.show(&client.bridge(&name).await?, describe)

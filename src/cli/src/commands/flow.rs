@@ -30,13 +30,13 @@ pub enum FlowCommand {
 }
 
 /// A kind's name, its plural, and the fields that its list shows.
-pub type Kind = (&'static str, &'static str, [&'static str; 5]);
+type Kind<const N: usize> = (&'static str, &'static str, [&'static str; N]);
 type Answer<T> = Result<T, mq_client::Error>;
 
 impl FlowCommand {
-    pub async fn run<T: Serialize>(
+    pub async fn run<T: Serialize, const N: usize>(
         self,
-        (kind, plural, columns): Kind,
+        (kind, plural, columns): Kind<N>,
         output: Output,
         list: impl AsyncFn(&mq_client::ListQuery) -> Answer<(Vec<T>, Option<String>)>,
         get: impl AsyncFn(&str) -> Answer<T>,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use mq_client::{Client, Missed, ScheduleSettings, build};
+use mq_client::{Client, Missed, ScheduleInfo, ScheduleSettings, build};
 
 use super::flow::{FlowCommand, describe};
 use crate::{output::Output, values};
@@ -10,8 +10,10 @@ use crate::{output::Output, values};
 #[derive(Debug, Subcommand)]
 pub enum ScheduleCommand {
     /// Publish a record at set times
+    #[command(mut_arg("stream", |it| it.required(true)))]
+    #[command(mut_arg("cron", |it| it.required_unless_present("every")))]
     Create(Definition),
-    /// Replace the settings of a schedule that exists
+    /// Change the given settings of a schedule, and keep the others
     Update(Definition),
     #[command(flatten)]
     Common(FlowCommand),
@@ -23,9 +25,9 @@ pub struct Definition {
     name: String,
     /// The stream to publish to
     #[arg(long)]
-    stream: String,
+    stream: Option<String>,
     /// When, as in '30 2 * * MON-FRI'; a sixth field in front is for seconds
-    #[arg(long, value_name = "EXPRESSION", required_unless_present = "every")]
+    #[arg(long, value_name = "EXPRESSION")]
     cron: Option<String>,
     /// For --cron, as in Europe/Paris [default: UTC]
     #[arg(long, value_name = "ZONE")]
@@ -36,7 +38,7 @@ pub struct Definition {
     /// For times that it is over a minute late for: once, catch_up or skip [default: once]
     #[arg(long, value_name = "RULE")]
     missed: Option<Missed>,
-    /// What to publish: JSON, or else text [default: {}]
+    /// What to publish: a JSON value, or else text [default: {}]
     #[arg(long)]
     payload: Option<String>,
     /// Its type
@@ -65,39 +67,63 @@ pub struct Definition {
     delay: Option<u64>,
 }
 
+impl Definition {
+    /// What is not given is as in `old`.
+    fn settings(self, old: ScheduleInfo) -> ScheduleSettings {
+        let keeps_cron = self.every.is_none();
+        build!(ScheduleSettings {
+            stream: self.stream.unwrap_or(old.stream),
+            every_ms: self.every.or(old.every_ms.filter(|_| self.cron.is_none())),
+            cron: self.cron.or(old.cron.filter(|_| keeps_cron)),
+            timezone: self.timezone.or(old.timezone.filter(|_| keeps_cron)),
+            missed: Some(self.missed.unwrap_or(old.missed)),
+            payload: self.payload.as_deref().map(values::json_or_text).or(old.payload),
+            record_type: self.record_type.or(old.record_type),
+            key: self.key.or(old.key),
+            correlation_id: self.correlation_id.or(old.correlation_id),
+            headers: Some(old.headers.into_iter().chain(self.headers).collect()),
+            priority: self.priority.or(old.priority),
+            ttl_ms: self.ttl.or(old.ttl_ms),
+            reply_to: self.reply_to.or(old.reply_to),
+            delay_ms: self.delay.or(old.delay_ms),
+        })
+    }
+}
+
 impl ScheduleCommand {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let is_update = matches!(self, Self::Update(_));
         match self {
-            Self::Create(it) | Self::Update(it) => {
-                let settings = build!(ScheduleSettings {
-                    stream: it.stream,
-                    cron: it.cron,
-                    timezone: it.timezone,
-                    every_ms: it.every,
-                    missed: it.missed,
-                    payload: it.payload.as_deref().map(values::json_or_text),
-                    record_type: it.record_type,
-                    key: it.key,
-                    correlation_id: it.correlation_id,
-                    headers: Some(it.headers.into_iter().collect()),
-                    priority: it.priority,
-                    ttl_ms: it.ttl,
-                    reply_to: it.reply_to,
-                    delay_ms: it.delay,
-                });
+            Self::Create(it) => {
+                let (name, settings) = (it.name.clone(), it.settings(ScheduleInfo::default()));
                 let defined = super::define(
-                    (client, is_update),
+                    (client, false),
                     &settings,
-                    async |client| client.schedule(&it.name).await,
-                    async |client| client.put_schedule(&it.name, &settings).await,
+                    async |client| client.schedule(&name).await,
+                    async |client| client.put_schedule(&name, &settings).await,
                 );
                 output.show(&defined.await?, describe)
+            }
+            Self::Update(it) => {
+                let (name, old) = (it.name.clone(), client.schedule(&it.name).await?);
+                let client = client.if_match(&old.etag)?;
+                output.show(&client.put_schedule(&name, &it.settings(old)).await?, describe)
             }
             Self::Common(common) => {
                 common
                     .run(
-                        ("schedule", "schedules", ["name", "stream", "state", "cron", "last_time"]),
+                        (
+                            "schedule",
+                            "schedules",
+                            [
+                                "name",
+                                "stream",
+                                "state",
+                                "cron",
+                                "timezone",
+                                "every_ms",
+                                "last_time",
+                            ],
+                        ),
                         output,
                         async |query| {
                             client.schedules(query).await.map(|it| (it.schedules, it.next_page))

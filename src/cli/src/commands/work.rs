@@ -111,6 +111,16 @@ impl Work {
         });
         let failed = failed.lock().len() as u64;
         ensure!(failed == 0, "{} failed", output::count(failed, "job"));
+        if work.drain
+            && let info = subscription.info().await?
+            && info.paused
+            && info.ready > 0
+        {
+            let left = output::count(info.ready, "job");
+            return Err(
+                crate::Transient(format!("the subscription is paused, with {left} left")).into()
+            );
+        }
         Ok(())
     }
 

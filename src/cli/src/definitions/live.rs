@@ -240,7 +240,14 @@ pub(super) async fn put(client: &Client, id: &Id, settings: &Value, exists: bool
         Kind::Detour => drop(tenant.put_detour(name, &typed(settings)?).await?),
         Kind::Proxy => drop(tenant.put_proxy(name, &typed(settings)?).await?),
         Kind::Schedule => drop(tenant.put_schedule(name, &typed(settings)?).await?),
-        Kind::Bridge => drop(tenant.put_bridge(name, &typed(settings)?).await?),
+        Kind::Bridge => {
+            let info = tenant.put_bridge(name, &typed(settings)?).await?;
+            if !exists && info.username.is_some() {
+                eprintln!(
+                    "warning: bridge {name} has no password; give it one with `mq cli bridge update {name} --password-file FILE`"
+                );
+            }
+        }
         Kind::Probe => drop(tenant.put_probe(name, &typed(settings)?).await?),
     }
     Ok(())

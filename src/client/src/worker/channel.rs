@@ -20,6 +20,7 @@ use crate::{
 };
 
 const RECEIVE_WAIT_MS: u64 = 20_000;
+const THROTTLED_WAIT_MS: u64 = 1000;
 /// A session that has been silent for this long is asked whether it is still there.
 const SILENCE: Duration = Duration::from_secs(20);
 
@@ -93,9 +94,22 @@ impl<'a> Channel<'a> {
         if let Some(received) = self.ask(|answer| Call::Receive(room, answer)).await {
             return received;
         }
-        let wait_ms = if self.stops_at_end { 0 } else { RECEIVE_WAIT_MS };
-        let request = ReceiveRequest::new(&self.consumer_id).max_records(room).wait_ms(wait_ms);
-        self.subscription.receive(&request).await
+        let mut wait_ms = if self.stops_at_end { 0 } else { RECEIVE_WAIT_MS };
+        loop {
+            let request = ReceiveRequest::new(&self.consumer_id).max_records(room).wait_ms(wait_ms);
+            let received = self.subscription.receive(&request).await?;
+            if !self.stops_at_end || !received.deliveries.is_empty() || !self.is_throttled().await?
+            {
+                return Ok(received);
+            }
+            wait_ms = THROTTLED_WAIT_MS;
+        }
+    }
+
+    /// Whether records are ready, and a throttle may be what keeps them back.
+    async fn is_throttled(&self) -> Result<bool, Error> {
+        let info = self.subscription.info().await?;
+        Ok(info.throttled && !info.paused && info.ready > info.blocked)
     }
 
     pub async fn settle(&self, message: &WorkerMessage) -> Result<SettleResponse, Error> {

@@ -47,7 +47,8 @@ impl WorkerOptions {
         Self { shutdown_grace, ..self }
     }
 
-    /// End once nothing is ready, rather than wait for more. Delayed records and retries are left.
+    /// End once nothing is ready, rather than wait for more. Delayed records and retries are left,
+    /// and a throttle is waited for.
     #[must_use]
     pub fn stop_at_end(self, stop_at_end: bool) -> Self {
         Self { stop_at_end, ..self }

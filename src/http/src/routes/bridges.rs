@@ -54,6 +54,9 @@ pub fn to_draft(settings: &BridgeSettings) -> Result<Draft, Refusal> {
         }
         (None, Some(stream)) => {
             let topic = topics.into_iter().next().unwrap_or_else(|| "{key}".into());
+            if topic.replace("{key}", "").contains('{') {
+                return invalid("the only placeholder in a topic is {key}, for the record's key");
+            }
             (("from_stream", stream.as_str()), Direction::Out { topic })
         }
         _ => {

@@ -30,7 +30,9 @@ fn subscription(caller: &Caller, stream: &StreamName, name: Option<&str>) -> Ans
     match &broker.subscriptions().list(&stream, None, 2)[..] {
         [only] => Ok(only.clone()),
         [] => Err(ApiError::invalid("the stream has no subscription, and so no jobs; create one")),
-        _ => Err(ApiError::invalid("the stream has several subscriptions; name one")),
+        _ => Err(ApiError::invalid(
+            "the stream has several subscriptions; name one with `subscription`",
+        )),
     }
 }
 

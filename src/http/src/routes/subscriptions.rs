@@ -88,6 +88,7 @@ async fn describe(caller: &Caller, subscription: &Subscription) -> Answer<Subscr
     Ok(build!(SubscriptionInfo {
         etag: etag::of(subscription.def.version),
         state: super::attention::state_of(subscription.def.control, &concerns),
+        throttled: subscription.def.control.throttle().is_some(),
         dead_letter_end_offsets: ends.into_iter().map(|it| it.0).collect(),
         name: subscription.def.name.to_string(),
         stream: subscription.stream.name.to_string(),

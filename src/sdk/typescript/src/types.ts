@@ -2124,6 +2124,7 @@ export interface SubscriptionInfo {
   /** `running`, `paused`, `throttled`, `held`, `failing` or `stalled`. */
   state: string;
   stream: string;
+  throttled: boolean;
 }
 
 export interface SubscriptionList {

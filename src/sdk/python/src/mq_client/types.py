@@ -2110,6 +2110,7 @@ class SubscriptionInfo(TypedDict):
     state: 'str'
     '`running`, `paused`, `throttled`, `held`, `failing` or `stalled`.'
     stream: 'str'
+    throttled: 'bool'
 
 
 class SubscriptionList(TypedDict):
