@@ -74,13 +74,14 @@ work_once() {
 # Makes a stream, fills it, drains it and deletes it; then looks around as an operator does.
 churn() {
     "$mq" bench --target "127.0.0.1:$port" --drain 50000
+    cli dead-letter discard orders jobs --yes
     cli metrics
     cli overview
 }
 
 # Sends mail and takes it, while a temporary queue watches.
 use_amqp() {
-    timeout 1 amqp-consume --url "amqp://$amqp" --exchange amq.topic --routing-key '#' --count 1 cat &
+    timeout 1 amqp-consume --url "amqp://$amqp" --exchange amq.topic --routing-key '#' --count 1 cat 2>/dev/null &
     seq 20 | amqp-publish --url "amqp://$amqp" --exchange amq.topic --routing-key mail.new --line-buffered
     amqp-consume --url "amqp://$amqp" --queue mail --count 20 cat
     wait $! || true

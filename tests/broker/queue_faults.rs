@@ -60,15 +60,8 @@ fn a_hundred_thousand_empty_receives_write_nothing() {
     // This stores the audit counts of the publish.
     broker.audit("");
     let commands = broker.metric("mq_commands_total");
-    let poll = || {
-        pipeline(
-            broker.address,
-            "POST /v1/streams/s/subscriptions/q/receive",
-            r#"{"consumer_id": "c"}"#,
-            12_500,
-        )
-    };
-    std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(poll))));
+    let receive = "POST /v1/streams/s/subscriptions/q/receive";
+    pipeline(broker.address, receive, r#"{"consumer_id": "c"}"#, 100_000);
     assert_eq!(
         (broker.metric("mq_commands_total"), &queue.get("journal")["events"]),
         (commands, &json!([]))

@@ -244,6 +244,12 @@ impl Iterator for Events {
 
 /// Sends one request `count` times without waiting for answers, and checks that each is a 200.
 pub fn pipeline(address: std::net::SocketAddr, request_line: &str, body: &str, count: usize) {
+    const CONNECTIONS: usize = 8;
+    let send = || pipeline_on_one(address, request_line, body, count.div_ceil(CONNECTIONS));
+    std::thread::scope(|scope| (0..CONNECTIONS).for_each(|_| drop(scope.spawn(send))));
+}
+
+fn pipeline_on_one(address: std::net::SocketAddr, request_line: &str, body: &str, count: usize) {
     let request = format!(
         "{request_line} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
