@@ -191,3 +191,14 @@ fn a_bindings_bandwidth_in_the_config_file_may_have_a_unit() {
     eventually("the binding is there", || broker.get("/v1/replication/bindings/b").status == 200);
     assert_eq!(broker.show("replication/bindings/b")["max_bytes_per_second"], 2 << 20);
 }
+
+#[test]
+fn cargo_install_from_git_finds_only_one_program() {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    let output = cargo.args(["metadata", "--no-deps", "--format-version", "1"]).output().unwrap();
+    let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let packages = metadata["packages"].as_array().unwrap();
+    let targets = packages.iter().flat_map(|it| it["targets"].as_array().unwrap());
+    let programs = targets.filter(|it| it["kind"][0] == "bin").map(|it| &it["name"]);
+    assert_eq!(Vec::from_iter(programs), ["mq"]);
+}

@@ -4,7 +4,7 @@ use std::process::Command;
 
 /// Gives whether every seed passed, and what they printed.
 fn simulate(args: &str) -> (bool, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mq-sim"));
+    let mut command = Command::new(mq_harness::built("examples/mq-sim"));
     let output = command.args(args.split(' ')).output().expect("the simulator starts");
     (output.status.success(), String::from_utf8_lossy(&output.stdout).into_owned())
 }
