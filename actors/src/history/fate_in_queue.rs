@@ -46,12 +46,14 @@ impl Messages<'_> {
         Some(match standing.ok()? {
             Standing::Known(outcome) => outcome,
             Standing::Ready { since, is_redriven } => {
-                let has_consumer =
-                    self.broker.upkeep(subscription).await.is_ok_and(|it| !it.is_empty());
                 let obstacle = self.broker.subscriptions().push_obstacle(subscription).await;
                 let outcome = match obstacle.filter(|_| !def.control.is_paused) {
                     Some(cause) => Outcome::waiting("held", since, format!("It is held: {cause}")),
-                    None => Outcome::ready((def.control, def.pause.as_ref()), has_consumer, since),
+                    None => {
+                        let has_consumer =
+                            self.broker.upkeep(subscription).await.is_ok_and(|it| !it.is_empty());
+                        Outcome::ready((def.control, def.pause.as_ref()), has_consumer, since)
+                    }
                 };
                 match is_redriven {
                     true => Outcome { fate: "redriven".into(), at: since, ..outcome },

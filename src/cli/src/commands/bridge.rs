@@ -94,8 +94,8 @@ impl BridgeCommand {
             Self::Create(it) => {
                 let (name, settings) = (it.name.clone(), it.settings(BridgeInfo::default())?);
                 let shown = settings.without_secrets();
-                let defined = super::define(
-                    (client, false),
+                let defined = super::define::create(
+                    client,
                     &shown,
                     async |client| client.bridge(&name).await,
                     async |client| client.put_bridge(&name, &settings).await,

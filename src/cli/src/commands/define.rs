@@ -35,8 +35,7 @@ fn is_same_item(given: &Value, has: &Value) -> bool {
         && ["log", "all_tenants"].iter().all(|it| is_set(&given[it]) == is_set(&has[it]))
 }
 
-/// A `create` of what exists changes nothing, and succeeds only if that agrees with `settings`, so
-/// a script can be run again.
+/// For a resource whose `update` sends the same settings as its `create`.
 pub async fn define<T: Serialize>(
     (client, is_update): (&Client, bool),
     settings: &impl Serialize,
@@ -47,6 +46,17 @@ pub async fn define<T: Serialize>(
         let old = serde_json::to_value(get(client).await?)?;
         return Ok(put(&client.if_match(old["etag"].as_str().unwrap_or("*"))?).await?);
     }
+    create(client, settings, get, put).await
+}
+
+/// A `create` of what exists changes nothing, and succeeds only if that agrees with `settings`, so
+/// a script can be run again.
+pub async fn create<T: Serialize>(
+    client: &Client,
+    settings: &impl Serialize,
+    get: impl AsyncFn(&Client) -> Result<T, Error>,
+    put: impl AsyncFn(&Client) -> Result<T, Error>,
+) -> Result<T> {
     match put(&client.if_absent()?).await {
         Err(error) if error.code() == Some(ErrorCode::PreconditionFailed) => {
             let Ok(old) = get(client).await else { return Err(error.into()) };

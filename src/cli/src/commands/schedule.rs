@@ -95,8 +95,8 @@ impl ScheduleCommand {
         match self {
             Self::Create(it) => {
                 let (name, settings) = (it.name.clone(), it.settings(ScheduleInfo::default()));
-                let defined = super::define(
-                    (client, false),
+                let defined = super::define::create(
+                    client,
                     &settings,
                     async |client| client.schedule(&name).await,
                     async |client| client.put_schedule(&name, &settings).await,
